@@ -1,0 +1,1 @@
+"""Runs Greenroom's coordinator and workers as Ray actors."""

@@ -1,0 +1,1 @@
+"""Durable trees of LLM agents on Ray."""

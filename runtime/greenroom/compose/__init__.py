@@ -1,0 +1,1 @@
+"""Graphs and the scheduler that runs them."""

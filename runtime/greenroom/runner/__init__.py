@@ -1,0 +1,1 @@
+"""The Runner, its coordinator and its workers."""

@@ -1,0 +1,120 @@
+"""Greenroom's errors, and the form in which any error is stored or crosses between processes."""
+
+import traceback
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+
+class GreenroomError(Exception):
+    """`code` is the stable name under which an error is stored and reported."""
+
+    code: ClassVar[str] = "error"
+    _by_code: ClassVar[dict[str, type["GreenroomError"]]] = {}
+
+    def __init_subclass__(cls, code: str | None = None) -> None:
+        if code is not None:
+            cls.code = code
+            cls._by_code[code] = cls
+
+
+class DefinitionError(GreenroomError, code="definition"):
+    """An agent, tool or graph is put together in a way that cannot run."""
+
+
+class InvalidInput(GreenroomError, code="invalid_input"):
+    """An argument was refused, and nothing changed."""
+
+
+class InvalidAnswer(InvalidInput, code="invalid_answer"):
+    """An answer names no open interrupt, or does not fit it."""
+
+
+class UnstorableValue(GreenroomError, code="unstorable"):
+    """A value is too large, too deep, or not data."""
+
+
+class RunNotFound(GreenroomError, code="not_found"):
+    """This tenant has no run with that id."""
+
+
+class Conflict(GreenroomError, code="conflict"):
+    """The request contradicts what is already on record."""
+
+
+class SessionBusy(Conflict, code="session_busy"):
+    """Another run holds the session."""
+
+
+class Misfit(GreenroomError, code="misfit"):
+    """What a run stored does not fit the code that is resuming it."""
+
+
+class NeedsRunner(GreenroomError, code="needs_runner"):
+    """Something paused outside a Runner, where no answer can reach it."""
+
+
+class StoreError(GreenroomError, code="store"):
+    """The store cannot be opened, read or written."""
+
+
+class HostError(GreenroomError, code="host"):
+    """An actor cannot be started, or keeps dying."""
+
+
+class ModelError(GreenroomError, code="model"):
+    """A model call failed, after any retries."""
+
+
+class ModelUnavailable(ModelError, code="model_unavailable"):
+    """No request would succeed: the key, URL or model name is wrong, or the server is down."""
+
+
+class LimitReached(GreenroomError, code="limit"):
+    """A bound on iterations, steps or spending stopped the work."""
+
+
+class StepFailed(GreenroomError, code="step_failed"):
+    """User code raised. A replay cannot rebuild that exception, so the first run raises this too."""
+
+
+class RunPaused(GreenroomError, code="paused"):
+    """The run has no output yet because it waits for an answer."""
+
+
+class RunCancelled(GreenroomError, code="cancelled"):
+    """The run was cancelled."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An error as data. `code` is that of a GreenroomError; `address` is the step that raised it."""
+
+    code: str
+    message: str
+    address: str = ""
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException, address: str = "") -> "Failure":
+        if isinstance(known := getattr(error, "_failure", None), Failure):
+            return known
+        if isinstance(error, GreenroomError):
+            return cls(error.code, str(error), address)
+        trace = "".join(traceback.format_exception(error))
+        return cls(StepFailed.code, f"{type(error).__name__}: {error}", address, trace)
+
+    @classmethod
+    def cancelled(cls, reason: str) -> Self:
+        return cls(RunCancelled.code, reason)
+
+    def exception(self) -> GreenroomError:
+        error = GreenroomError._by_code.get(self.code, GreenroomError)(self.message)
+        vars(error)["_failure"] = self
+        if self.address:
+            error.add_note(f"at {self.address}")
+        if self.traceback:
+            error.add_note(self.traceback.rstrip())
+        return error
+
+    def __str__(self) -> str:
+        return self.message
