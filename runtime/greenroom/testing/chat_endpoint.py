@@ -87,6 +87,8 @@ async def _play(
                     await response.write(b": keep-alive\n\n")
                     await asyncio.sleep(step.every)
             case Drop():
+                # A client discards what it has not yet read when the connection breaks.
+                await asyncio.sleep(0.05)
                 if request.transport:
                     request.transport.close()
                 return

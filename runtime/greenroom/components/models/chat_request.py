@@ -1,0 +1,183 @@
+"""Encoding a Chat Completions request. Each turn resends the history, so each message is encoded once."""
+
+import base64
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from greenroom.components.models.identity_cache import cached_by_identity
+from greenroom.schema.errors import ModelError
+from greenroom.schema.messages import (
+    Audio,
+    Block,
+    Content,
+    File,
+    Image,
+    Media,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolSpec,
+)
+
+EchoReasoning = Literal["auto", "always", "never"]
+
+_TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
+_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+class _Encoded(NamedTuple):
+    json: bytes
+    has_reasoning_content: bool = False
+
+
+def encode_request(
+    options: Mapping[str, Any], messages: Sequence[Message], tools: Sequence[ToolSpec], echo: EchoReasoning
+) -> bytes:
+    """`options` are the body's other fields; one that is None is left out."""
+    fields = {k: v for k, v in options.items() if v is not None and (tools or k not in _TOOL_OPTIONS)}
+    body = [_dump(fields)[:-1], b',"messages":[', b",".join(_history(messages, bool(tools), echo)), b"]"]
+    if tools:
+        body += b',"tools":[', b",".join(map(_tool, tools)), b"]"
+    return b"".join([*body, b"}"])
+
+
+def _history(messages: Sequence[Message], has_tools: bool, echo: EchoReasoning) -> list[bytes]:
+    encode = _without_reasoning if echo == "never" else _with_reasoning
+    # Many chat templates accept one system message only, and only first.
+    system = [message for message in messages if message.role == "system"]
+    turns = [message for message in messages if message.role != "system"]
+    if len(system) > 1:
+        system = [Message.system("\n\n".join(message.text for message in system))]
+    ordered = system + turns
+    encoded = [encode(message) for message in ordered]
+    if has_tools and (echo == "always" or any(item.has_reasoning_content for item in encoded)):
+        # DeepSeek wants the field on every assistant turn, even one that had no reasoning.
+        return [
+            item.json[:-1] + b',"reasoning_content":""}'
+            if message.role == "assistant" and not item.has_reasoning_content
+            else item.json
+            for message, item in zip(ordered, encoded, strict=True)
+        ]
+    return [item.json for item in encoded if item.json]
+
+
+def _message(message: Message, reasoning: bool) -> _Encoded:
+    if message.role == "tool":
+        return _Encoded(b",".join(map(_dump, _results(message))))
+    if message.role == "assistant":
+        sent = _assistant(message, reasoning)
+    else:
+        sent = {"role": message.role, "content": _content(message.content)}
+        if message.name:
+            sent["name"] = _legal(message.name)
+    return _Encoded(_dump(sent), "reasoning_content" in sent)
+
+
+_with_reasoning = cached_by_identity(partial(_message, reasoning=True))
+_without_reasoning = cached_by_identity(partial(_message, reasoning=False))
+
+
+def _assistant(message: Message, reasoning: bool) -> dict[str, Any]:
+    provider = message.provider or {}
+    sent: dict[str, Any] = {"role": "assistant", "content": message.text}
+    if "extra_content" in provider:
+        sent["extra_content"] = provider["extra_content"]
+    if reasoning:
+        if "reasoning_details" in provider:
+            sent["reasoning_details"] = provider["reasoning_details"]
+        for block in message.content:
+            if isinstance(block, Reasoning):
+                field = (block.provider or {}).get("field")
+                if field == "think":
+                    sent["content"] = f"<think>{block.text}</think>{sent['content']}"
+                elif field in ("reasoning", "reasoning_content"):
+                    sent[field] = sent.get(field, "") + block.text
+    if calls := message.tool_calls:
+        sent["tool_calls"] = [_call(call) for call in calls]
+        if not sent["content"].strip():
+            sent["content"] = None
+    return sent
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    """Servers check the history too, so a bad call, whose result says what was wrong, goes back valid."""
+    try:
+        arguments = call.arguments if isinstance(json.loads(call.arguments), dict) else "{}"
+    except (ValueError, RecursionError):
+        arguments = "{}"
+    function = {"name": _legal(call.name), "arguments": arguments}
+    return (call.provider or {}) | {"id": call.id, "type": "function", "function": function}
+
+
+def _results(message: Message) -> list[dict[str, Any]]:
+    sent: list[dict[str, Any]] = []
+    attached: list[Content] = []
+    for result in message.tool_results:
+        text = result.text
+        # A tool message can hold only text, so media follows in a user message.
+        if media := [block for block in result.content if not isinstance(block, Text)]:
+            attached += Text(f"From the tool call {result.call_id}:"), *media
+            text = text or "See the next message."
+        sent.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
+    return [*sent, {"role": "user", "content": _content(attached)}] if attached else sent
+
+
+def _content(blocks: Sequence[Block]) -> str | list[dict[str, Any]]:
+    if len(blocks) == 1 and isinstance(blocks[0], Text) and not blocks[0].provider:
+        return blocks[0].text
+    return [_part(block) for block in blocks] or ""
+
+
+def _part(block: Block) -> dict[str, Any]:
+    match block:
+        case Text():
+            return {"type": "text", "text": block.text} | (block.provider or {})
+        case Image():
+            kind, value = "image_url", {"url": _url(block, "image/png")}
+        case Audio(data=bytes(data)):
+            encoding = (
+                "mp3" if block.media_type == "audio/mpeg" else (block.media_type or "wav").split("/")[-1]
+            )
+            kind, value = "input_audio", {"data": base64.b64encode(data).decode(), "format": encoding}
+        case File():
+            kind, value = (
+                "file",
+                {"filename": block.name or "file", "file_data": _url(block, "application/pdf")},
+            )
+        case Audio():
+            raise ModelError("Chat Completions takes audio only inline: give the Audio block its data.")
+        case _:
+            raise ModelError(
+                f"Chat Completions cannot send a {block.type} block in a user or system message."
+            )
+    return {"type": kind, kind: value | (block.provider or {})}
+
+
+def _url(media: Media, default_type: str) -> str:
+    if media.url:
+        return media.url
+    if media.data is None:
+        raise ModelError(f"Give the {type(media).__name__} block a url or data.")
+    return f"data:{media.media_type or default_type};base64,{base64.b64encode(media.data).decode()}"
+
+
+@cached_by_identity
+def _tool(spec: ToolSpec) -> bytes:
+    function = {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
+    return _dump({"type": "function", "function": function})
+
+
+def _legal(name: str) -> str:
+    return _ILLEGAL_IN_NAME.sub("_", name)[:64] or "unnamed"
+
+
+def _dump(value: Any) -> bytes:
+    try:
+        return _to_json(value).encode(errors="replace")  # Servers refuse lone surrogates.
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"The model's options, tools and messages must be JSON: {error}.") from None

@@ -1,0 +1,91 @@
+"""A model behind any OpenAI-compatible Chat Completions endpoint."""
+
+import importlib
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+from greenroom.components.models.base import ChatModel
+from greenroom.components.models.chat_deltas import DeltaReader
+from greenroom.components.models.chat_request import EchoReasoning, encode_request
+from greenroom.components.models.endpoint import Endpoint
+from greenroom.components.models.retries import RetryPolicy
+from greenroom.schema.chunks import Chunk
+from greenroom.schema.messages import Message
+
+
+class OpenAIChat(ChatModel):
+    """A model behind any OpenAI-compatible Chat Completions endpoint.
+
+    Args:
+        model: The server's name for the model.
+        base_url: Defaults to OPENAI_BASE_URL, else OpenAI's.
+        api_key: Defaults to OPENAI_API_KEY, but only for the server that `base_url` defaults to.
+        headers: Added to each request.
+        max_tokens: The longest reply, sent under the name that the server obeys.
+        options: Other fields of the request body, such as `temperature`. None removes a field.
+        max_retries: Further attempts after a failure that may pass.
+        idle_timeout: Seconds to wait for the reply's next content. Keep-alives are not content.
+        accept_unterminated: For a server that ends replies with neither a finish reason nor `[DONE]`.
+        echo_reasoning: "auto" sends reasoning back in the field it came in, "always" also sends an empty
+            `reasoning_content` for turns that had none, and "never" sends none.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        max_tokens: int | None = None,
+        options: Mapping[str, Any] | None = None,
+        max_retries: int = 3,
+        idle_timeout: float = 300.0,
+        accept_unterminated: bool = False,
+        echo_reasoning: EchoReasoning = "auto",
+    ) -> None:
+        self.name = model
+        headers = {name.lower(): value for name, value in (headers or {}).items()}
+        self._endpoint = Endpoint(
+            (base_url or "").strip(), (api_key or "").strip(), headers
+        ).with_environment()
+        self._max_tokens = max_tokens
+        self._options = dict(options or {})
+        self._policy = RetryPolicy(max_retries, idle_timeout)
+        self._accept_unterminated = accept_unterminated
+        self._echo_reasoning = echo_reasoning
+
+    def __repr__(self) -> str:
+        return f"OpenAIChat({self.name!r}, base_url='{self._endpoint}')"
+
+    def prepare(self) -> None:
+        importlib.import_module("greenroom.components.models.streaming")
+
+    def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
+        from greenroom.components.models.streaming import stream_reply
+
+        endpoint = self._endpoint.settled()
+        return stream_reply(
+            self.name,
+            endpoint,
+            "/chat/completions",
+            self._body(endpoint.host, messages),
+            DeltaReader,
+            policy=self._policy,
+            accept_unterminated=self._accept_unterminated,
+        )
+
+    def _body(self, host: str, messages: Sequence[Message]) -> bytes:
+        # OpenAI's reasoning models refuse the old name, and other servers ignore the new one.
+        is_openai = host.endswith(("api.openai.com", ".openai.azure.com"))
+        options = {
+            "model": self.name,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "max_completion_tokens" if is_openai else "max_tokens": self._max_tokens,
+            **self._options,
+        }
+        echo = self._echo_reasoning
+        if echo == "auto" and host == "api.deepseek.com":
+            echo = "always"
+        return encode_request(options, messages, self.tools, echo)
