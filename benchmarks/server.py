@@ -1,0 +1,113 @@
+"""A Chat Completions server that costs almost nothing, as it shares its cores with what is measured.
+
+It parses no JSON: the URL names the agent, and counting marks in the body gives the turn. A history that
+lacks a tool's real result is refused. Any GET returns the number of replies so far.
+"""
+
+import asyncio
+import json
+import re
+from typing import Any, cast
+
+import uvloop
+
+from benchmarks.workloads import LAST_WORD, PROMPT, RESULT_MARK, WORKLOADS, AgentPlan
+
+_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_SERIAL = b"########"
+
+
+class Replies:
+    """One agent's responses, encoded beforehand."""
+
+    def __init__(self, plan: AgentPlan) -> None:
+        self._plan = plan
+        self._mark = (f" {LAST_WORD.strip()}" if plan.delegate else RESULT_MARK).encode()
+        self._answer = _stream([{"content": word} for word in plan.answer], "stop")
+        name, arguments = (
+            (plan.delegate.name, {"request": PROMPT}) if plan.delegate else ("fetch", {"key": 1})
+        )
+        fragments = []
+        for index in range(plan.width):
+            opening = {"index": index, "id": f"call_{_SERIAL.decode()}_{index}", "type": "function"}
+            fragments.append(opening | {"function": {"name": name, "arguments": ""}})
+            fragments.append({"index": index, "function": {"arguments": json.dumps(arguments)}})
+        self._calls = _stream([{"tool_calls": [fragment]} for fragment in fragments], "tool_calls")
+
+    def to(self, body: bytes, serial: int) -> bytes:
+        results = body.count(b'"tool_call_id"')
+        if body.count(self._mark) < results:
+            return _plain(b"400 Bad Request", b"A tool message does not hold the tool's result.")
+        # A lead's history also holds the prompts that it passed on.
+        prompts = body.count(PROMPT.encode()) - (results if self._plan.delegate else 0)
+        if results >= prompts * self._plan.turns * self._plan.width:
+            return self._answer.replace(_SERIAL, b"%08x" % serial)
+        return self._calls.replace(_SERIAL, b"%08x" % serial)
+
+
+def _stream(deltas: list[dict[str, Any]], finish_reason: str) -> bytes:
+    head = {
+        "id": f"chatcmpl-{_SERIAL.decode()}",
+        "object": "chat.completion.chunk",
+        "created": 1,
+        "model": "m",
+    }
+    choices: list[dict[str, Any]] = [
+        {"delta": delta, "finish_reason": None} for delta in ({"role": "assistant"}, *deltas)
+    ]
+    choices.append({"delta": {}, "finish_reason": finish_reason})
+    usage = {"prompt_tokens": 100, "completion_tokens": len(deltas), "total_tokens": 100 + len(deltas)}
+    events = [json.dumps(head | {"choices": [{"index": 0} | choice]}) for choice in choices]
+    events += json.dumps(head | {"choices": [], "usage": usage}), "[DONE]"
+    chunks = [*(f"data: {event}\n\n".encode() for event in events), b""]
+    return _STREAM_HEAD + b"".join(b"%x\r\n%b\r\n" % (len(chunk), chunk) for chunk in chunks)
+
+
+def _plain(status: bytes, body: bytes) -> bytes:
+    return b"HTTP/1.1 %b\r\ncontent-length: %d\r\n\r\n%b" % (status, len(body), body)
+
+
+class Connection(asyncio.Protocol):
+    served = 0
+
+    def __init__(self, agents: dict[bytes, Replies]) -> None:
+        self._agents = agents
+        self._buffer = bytearray()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        while (head_end := self._buffer.find(b"\r\n\r\n")) >= 0:
+            head = bytes(self._buffer[:head_end])
+            length = _LENGTH.search(head)
+            end = head_end + 4 + (int(length[1]) if length else 0)
+            if len(self._buffer) < end:
+                return
+            self._transport.write(self._respond(head, bytes(self._buffer[head_end + 4 : end])))
+            del self._buffer[:end]
+
+    def _respond(self, head: bytes, body: bytes) -> bytes:
+        if head.startswith(b"GET"):
+            return _plain(b"200 OK", b"%d" % Connection.served)
+        Connection.served += 1
+        return self._agents[head.split(b"/", 2)[1]].to(body, Connection.served)
+
+
+async def serve() -> None:
+    agents = {}
+    for workload in WORKLOADS.values():
+        plan: AgentPlan | None = workload.agent
+        while plan:
+            agents[plan.name.encode()] = Replies(plan)
+            plan = plan.delegate
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(lambda: Connection(agents), "127.0.0.1", 0, backlog=4096)
+    print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve())

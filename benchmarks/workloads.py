@@ -1,0 +1,64 @@
+"""What is measured. The server plays these agents, and each system builds them in its own way."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Literal
+
+PROMPT = "Please begin."
+RESULT_MARK = "result:"
+LAST_WORD = "end "
+
+
+@dataclass(frozen=True)
+class AgentPlan:
+    """For each prompt: `turns` of `width` parallel calls, to `delegate` or else `fetch`, then an answer."""
+
+    name: str
+    turns: int = 0
+    width: int = 1
+    words: int = 50
+    delegate: "AgentPlan | None" = None
+
+    @property
+    def answer(self) -> list[str]:
+        return [*(f"w{number} " for number in range(self.words - 1)), LAST_WORD]
+
+    @property
+    def model_calls(self) -> int:
+        return self.turns + 1 + (self.turns * self.width * self.delegate.model_calls if self.delegate else 0)
+
+    @property
+    def streamed_words(self) -> int:
+        return self.words + (self.turns * self.width * self.delegate.streamed_words if self.delegate else 0)
+
+    def base_url(self, server: str) -> str:
+        return f"{server}/{self.name}/v1"
+
+
+async def fetch(key: int) -> str:
+    """Read a record."""
+    # Distinct results, so that no store can keep just one.
+    return RESULT_MARK + secrets.token_urlsafe(768)[len(RESULT_MARK) :]
+
+
+@dataclass(frozen=True)
+class Workload:
+    agent: AgentPlan
+    unit: Literal["ms", "runs/s", "words/s", "KB"]
+    concurrency: int = 1
+    session_turns: int = 0
+
+
+_REACT = AgentPlan("react", turns=10)
+_WRITER = AgentPlan("writer", words=5000)
+
+WORKLOADS = {
+    "react-alone": Workload(_REACT, "ms"),
+    "react": Workload(_REACT, "runs/s", concurrency=50),
+    "deep": Workload(
+        AgentPlan("lead", turns=1, width=4, delegate=AgentPlan("worker", turns=3)), "runs/s", concurrency=50
+    ),
+    "stream": Workload(_WRITER, "words/s"),
+    "stream-nested": Workload(AgentPlan("editor", turns=1, delegate=_WRITER), "words/s"),
+    "storage": Workload(AgentPlan("clerk", turns=1), "KB", session_turns=200),
+}
