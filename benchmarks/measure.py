@@ -51,9 +51,7 @@ async def measure(system: System, workload: Workload, server: str, seconds: floa
             return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1000
 
 
-async def _keep_busy(
-    run: Callable[[], Awaitable[None]], concurrency: int, seconds: float
-) -> tuple[list[float], float]:
+async def _keep_busy(run: Callable[[], Awaitable[None]], concurrency: int, seconds: float) -> tuple[list[float], float]:
     """Start runs for `seconds`, so many at a time. Return how long each took, and how long all did."""
     durations: list[float] = []
     start = time.perf_counter()

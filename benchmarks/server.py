@@ -25,9 +25,7 @@ class Replies:
         self._plan = plan
         self._mark = (f" {LAST_WORD.strip()}" if plan.delegate else RESULT_MARK).encode()
         self._answer = _stream([{"content": word} for word in plan.answer], "stop")
-        name, arguments = (
-            (plan.delegate.name, {"request": PROMPT}) if plan.delegate else ("fetch", {"key": 1})
-        )
+        name, arguments = (plan.delegate.name, {"request": PROMPT}) if plan.delegate else ("fetch", {"key": 1})
         fragments = []
         for index in range(plan.width):
             opening = {"index": index, "id": f"call_{_SERIAL.decode()}_{index}", "type": "function"}

@@ -14,9 +14,7 @@ from benchmarks.systems import Ask, Outcome
 from benchmarks.workloads import AgentPlan, fetch
 
 
-async def _deltas(
-    client: openai.AsyncOpenAI, url: str, body: dict[str, Any]
-) -> AsyncIterator[dict[str, Any]]:
+async def _deltas(client: openai.AsyncOpenAI, url: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
     response = await client.post(
         f"{url}/chat/completions",
         content=json.dumps(body).encode(),
@@ -34,9 +32,7 @@ async def _deltas(
                         yield choice["delta"]
 
 
-async def _run(
-    client: openai.AsyncOpenAI, server: str, plan: AgentPlan, prompt: str, streamed: list[str]
-) -> str:
+async def _run(client: openai.AsyncOpenAI, server: str, plan: AgentPlan, prompt: str, streamed: list[str]) -> str:
     async def execute(call: dict[str, Any]) -> dict[str, Any]:
         arguments = json.loads(call["function"]["arguments"])
         if plan.delegate:

@@ -17,9 +17,7 @@ def _build(plan: AgentPlan, server: str) -> Agent[str]:
 
 
 @asynccontextmanager
-async def open_agent(
-    plan: AgentPlan, server: str, folder: Path, host: Literal["ray", "local"]
-) -> AsyncIterator[Ask]:
+async def open_agent(plan: AgentPlan, server: str, folder: Path, host: Literal["ray", "local"]) -> AsyncIterator[Ask]:
     async with Runner(_build(plan, server), store=str(folder / "runs.db"), host=host) as runner:
 
         async def ask(prompt: str, session: str | None) -> Outcome:

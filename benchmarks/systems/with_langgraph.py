@@ -18,9 +18,7 @@ from benchmarks.workloads import AgentPlan, fetch
 
 
 def _build(plan: AgentPlan, server: str, saver: AsyncSqliteSaver | None = None) -> Any:
-    model = ChatOpenAI(
-        model="m", base_url=plan.base_url(server), api_key=SecretStr("unused"), stream_usage=True
-    )
+    model = ChatOpenAI(model="m", base_url=plan.base_url(server), api_key=SecretStr("unused"), stream_usage=True)
     tools = [_as_tool(plan.delegate, server) if plan.delegate else tool(fetch)]
     return create_agent(model, tools, checkpointer=saver, name=plan.name)
 

@@ -1,1 +1,116 @@
 """Durable trees of LLM agents on Ray."""
+
+from greenroom.agents.agent import Agent
+from greenroom.agents.base import AgentTool, BaseAgent
+from greenroom.agents.flow import FlowAgent
+from greenroom.components.models.base import ChatModel
+from greenroom.components.models.openai_chat import OpenAIChat
+from greenroom.components.tools.base import Tool, ToolError, ToolOptions
+from greenroom.components.tools.function import tool
+from greenroom.compose.runnable import Runnable
+from greenroom.compose.tools_node import ToolsNode
+from greenroom.core.context import Context
+from greenroom.core.journal import StoredValue
+from greenroom.runner.operations import Operations
+from greenroom.runner.result import Result, RunSummary
+from greenroom.runner.run import Run
+from greenroom.runner.runner import Runner
+from greenroom.schema.chunks import Chunk
+from greenroom.schema.errors import (
+    Conflict,
+    DeadlinePassed,
+    DefinitionError,
+    Expired,
+    Failure,
+    GreenroomError,
+    HostError,
+    InvalidAnswer,
+    InvalidInput,
+    LimitReached,
+    Misfit,
+    ModelError,
+    ModelUnavailable,
+    NeedsRunner,
+    RunCancelled,
+    RunNotFound,
+    RunPaused,
+    SessionBusy,
+    StepFailed,
+    StoreError,
+    UnstorableValue,
+)
+from greenroom.schema.events import Event
+from greenroom.schema.interrupts import Approve, Completed, CompositeInterrupt, Interrupt, Reject, Retry
+from greenroom.schema.messages import (
+    Audio,
+    File,
+    Image,
+    Message,
+    ProviderBlock,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from greenroom.schema.usage import Usage
+
+__all__ = [
+    "Agent",
+    "AgentTool",
+    "Approve",
+    "Audio",
+    "BaseAgent",
+    "ChatModel",
+    "Chunk",
+    "Completed",
+    "CompositeInterrupt",
+    "Conflict",
+    "Context",
+    "DeadlinePassed",
+    "DefinitionError",
+    "Event",
+    "Expired",
+    "Failure",
+    "File",
+    "FlowAgent",
+    "GreenroomError",
+    "HostError",
+    "Image",
+    "Interrupt",
+    "InvalidAnswer",
+    "InvalidInput",
+    "LimitReached",
+    "Message",
+    "Misfit",
+    "ModelError",
+    "ModelUnavailable",
+    "NeedsRunner",
+    "OpenAIChat",
+    "Operations",
+    "ProviderBlock",
+    "Reasoning",
+    "Reject",
+    "Result",
+    "Retry",
+    "Run",
+    "RunCancelled",
+    "RunNotFound",
+    "RunPaused",
+    "RunSummary",
+    "Runnable",
+    "Runner",
+    "SessionBusy",
+    "StepFailed",
+    "StoreError",
+    "StoredValue",
+    "Text",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "ToolOptions",
+    "ToolResult",
+    "ToolsNode",
+    "UnstorableValue",
+    "Usage",
+    "tool",
+]

@@ -48,9 +48,7 @@ async def test_a_stream_with_no_ending_is_truncated_unless_the_provider_is_known
     with ScriptedServer(["half", Truncate()]) as server:
         with pytest.raises(ModelError, match=r"truncated.*accept_unterminated"):
             await OpenAIChat("m", base_url=server.url, max_retries=0).generate(HI)
-        assert (
-            await OpenAIChat("m", base_url=server.url, accept_unterminated=True).generate(HI)
-        ).text == "half"
+        assert (await OpenAIChat("m", base_url=server.url, accept_unterminated=True).generate(HI)).text == "half"
 
 
 @pytest.mark.parametrize("cut", [Drop(), Raw(b'data: {"choices": [{"del')])
@@ -76,9 +74,7 @@ async def test_retries_wait_as_long_as_the_server_asks(monkeypatch):
 
     monkeypatch.setattr(asyncio, "sleep", note_and_skip)
     past = "Wed, 21 Oct 2015 07:28:00 GMT"
-    with ScriptedServer(
-        Attempts(HttpError(429, retry_after=40), HttpError(503, retry_after=past), "ok")
-    ) as server:
+    with ScriptedServer(Attempts(HttpError(429, retry_after=40), HttpError(503, retry_after=past), "ok")) as server:
         reply = await OpenAIChat("m", base_url=server.url).generate(HI)
     assert (reply.text, reply.usage.model_calls) == ("ok", 1)
     assert 40 <= waits[0] == sum(waits) <= 50

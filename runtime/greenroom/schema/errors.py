@@ -77,12 +77,20 @@ class StepFailed(GreenroomError, code="step_failed"):
     """User code raised. A replay cannot rebuild that exception, so the first run raises this too."""
 
 
+class Expired(GreenroomError, code="expired"):
+    """Nobody answered a question in time."""
+
+
 class RunPaused(GreenroomError, code="paused"):
     """The run has no output yet because it waits for an answer."""
 
 
 class RunCancelled(GreenroomError, code="cancelled"):
     """The run was cancelled."""
+
+
+class DeadlinePassed(RunCancelled, code="deadline"):
+    """The run was cancelled because its time ran out."""
 
 
 @dataclass(frozen=True, slots=True)

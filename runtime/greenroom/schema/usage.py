@@ -1,5 +1,6 @@
 """What model and tool calls consume."""
 
+import operator
 from dataclasses import dataclass
 
 
@@ -18,12 +19,10 @@ class Usage:
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
+    def counts(self) -> tuple[int, ...]:
+        """The fields in order, as they are stored."""
+        tokens = self.input_tokens, self.output_tokens, self.cached_tokens, self.reasoning_tokens
+        return *tokens, self.model_calls, self.tool_calls
+
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cached_tokens + other.cached_tokens,
-            self.reasoning_tokens + other.reasoning_tokens,
-            self.model_calls + other.model_calls,
-            self.tool_calls + other.tool_calls,
-        )
+        return Usage(*map(operator.add, self.counts(), other.counts()))

@@ -44,9 +44,7 @@ class Script:
             return await reply if inspect.isawaitable(reply) else reply
         turn = turn_of(messages)
         if turn >= len(self.replies):
-            raise ModelError(
-                f"The script ran out: reply {turn + 1} was asked for, and it has {len(self.replies)}."
-            )
+            raise ModelError(f"The script ran out: reply {turn + 1} was asked for, and it has {len(self.replies)}.")
         return self.replies[turn]
 
 

@@ -134,9 +134,7 @@ class DeltaReader:
                 self._reason(reasoning, "think")
             if text or _TEXT in (self._half_characters or ()):
                 self._unsent[_TEXT] = [text]
-        parts = tuple(
-            (index, self._block(index, "".join(self._unsent[index]))) for index in sorted(self._unsent)
-        )
+        parts = tuple((index, self._block(index, "".join(self._unsent[index]))) for index in sorted(self._unsent))
         self._unsent.clear()
         return parts
 

@@ -140,9 +140,7 @@ def _part(block: Block) -> dict[str, Any]:
         case Image():
             kind, value = "image_url", {"url": _url(block, "image/png")}
         case Audio(data=bytes(data)):
-            encoding = (
-                "mp3" if block.media_type == "audio/mpeg" else (block.media_type or "wav").split("/")[-1]
-            )
+            encoding = "mp3" if block.media_type == "audio/mpeg" else (block.media_type or "wav").split("/")[-1]
             kind, value = "input_audio", {"data": base64.b64encode(data).decode(), "format": encoding}
         case File():
             kind, value = (
@@ -152,9 +150,7 @@ def _part(block: Block) -> dict[str, Any]:
         case Audio():
             raise ModelError("Chat Completions takes audio only inline: give the Audio block its data.")
         case _:
-            raise ModelError(
-                f"Chat Completions cannot send a {block.type} block in a user or system message."
-            )
+            raise ModelError(f"Chat Completions cannot send a {block.type} block in a user or system message.")
     return {"type": kind, kind: value | (block.provider or {})}
 
 

@@ -38,17 +38,13 @@ async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
     request = httpx2.Request("POST", url, headers=_headers(endpoint), content=body, extensions=_EXTENSIONS)
     key = (asyncio.get_running_loop(), endpoint.url)
     if key not in _clients:
-        keeper = _keep_client(
-            key, local=url.scheme == "http" and url.host in ("127.0.0.1", "localhost", "::1")
-        )
+        keeper = _keep_client(key, local=url.scheme == "http" and url.host in ("127.0.0.1", "localhost", "::1"))
         _clients[key] = (await anext(keeper), keeper)
     try:
         return await _clients[key][0].send(request, stream=True)
     except NETWORK_ERRORS as error:
         detail = str(error) or type(error).__name__
-        raise RequestFailed(
-            "cannot be reached", CHECK_SERVER, detail, retryable=True, unavailable=True
-        ) from None
+        raise RequestFailed("cannot be reached", CHECK_SERVER, detail, retryable=True, unavailable=True) from None
 
 
 async def _keep_client(key: _Key, local: bool) -> AsyncGenerator[httpx2.AsyncClient, None]:

@@ -28,9 +28,7 @@ class Endpoint:
         their_url = their_url or OPENAI_URL
         if self.url and _origin(self.url) != _origin(their_url):
             return self
-        return Endpoint(
-            self.url or their_url, self.api_key or their_key, _environment_headers() | self.headers
-        )
+        return Endpoint(self.url or their_url, self.api_key or their_key, _environment_headers() | self.headers)
 
     def settled(self) -> "Endpoint":
         """The endpoint to call: this process's environment supplies what the constructing one lacked."""

@@ -107,11 +107,7 @@ async def _read(
                 break
             if events is None:
                 mend = "If this server never marks the end of a reply, pass accept_unterminated=True."
-                cut = (
-                    None
-                    if accept_unterminated
-                    else RequestFailed("sent a truncated reply", mend, retryable=True)
-                )
+                cut = None if accept_unterminated else RequestFailed("sent a truncated reply", mend, retryable=True)
                 break
             if chunk := reader.read(events):
                 yield chunk

@@ -1,0 +1,110 @@
+"""Getting the user's definitions, and the modules beside their program, to every actor."""
+
+import io
+import os
+import pickle
+import site
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+from ray import cloudpickle
+
+from greenroom.runner.catalog import Catalog
+from greenroom.schema.errors import DefinitionError, HostError
+
+MAX_CODE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """On the caller's node an actor imports from where the caller does. Elsewhere it imports from `code`."""
+
+    definitions: bytes
+    node: str
+    directory: str
+    search_path: list[str]
+    code: bytes
+
+    def open(self) -> Catalog:
+        if ray.get_runtime_context().get_node_id() == self.node:
+            os.chdir(self.directory)
+            sys.path[:0] = self.search_path
+        else:
+            folder = tempfile.mkdtemp(
+                prefix="greenroom-", dir=ray.get_runtime_context().worker.node.get_session_dir_path()
+            )
+            zipfile.ZipFile(io.BytesIO(self.code)).extractall(folder)
+            sys.path.insert(0, folder)
+        try:
+            catalog: Catalog = pickle.loads(self.definitions)
+        except Exception as error:
+            raise HostError(
+                f"An actor cannot load the program ({type(error).__name__}: {error}). Install the same packages "
+                "on every node, and start the Runner under `if __name__ == '__main__':`."
+            ) from None
+        return catalog
+
+
+def pack_parcel(catalog: Catalog) -> Parcel:
+    search_path = [os.path.abspath(entry) for entry in sys.path]
+    node = ray.get_runtime_context().get_node_id()
+    return Parcel(_pickle(catalog), node, os.getcwd(), search_path, _zip_sources())
+
+
+def _pickle(catalog: Catalog) -> bytes:
+    try:
+        pickled: bytes = cloudpickle.dumps(catalog)
+    except Exception as error:
+        raise DefinitionError(
+            f"{_culprit(catalog)} cannot be sent to an actor ({error}). It holds a client, a lock or the like: "
+            "make that in Runner(deps=factory), which runs in each actor, and reach it through ctx.deps."
+        ) from None
+    return pickled
+
+
+def _culprit(catalog: Catalog) -> str:
+    for definition in reversed(catalog.definitions):
+        try:
+            cloudpickle.dumps(definition)
+        except Exception:
+            return f"The {type(definition).__name__.removeprefix('Function').lower()} {definition.name!r}"
+    return "The Runner's deps, callbacks or migrate hook"
+
+
+def _zip_sources() -> bytes:
+    """Only Python sources are shipped, so data and .env files stay where they are."""
+    archive, size = io.BytesIO(), 0
+    with zipfile.ZipFile(archive, "w", strict_timestamps=False) as zipped:
+        for name, path in dict(_sources()).items():
+            size += path.stat().st_size
+            if size > MAX_CODE_BYTES:
+                raise HostError(
+                    f"The modules beside the program exceed {MAX_CODE_BYTES >> 20} MB. Install them instead."
+                )
+            zipped.write(path, name)
+    return archive.getvalue()
+
+
+def _sources() -> Iterator[tuple[str, Path]]:
+    """The modules in each folder that the program has imported its own code from, and their packages."""
+    installed = [Path(each) for each in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
+    loaded = {name.partition(".")[0] for name in sys.modules}
+    for folder in reversed([Path(entry).absolute() for entry in sys.path]):
+        if not folder.is_dir() or any(folder.is_relative_to(each) for each in installed):
+            continue
+        for entry in folder.iterdir():
+            if entry.suffix == ".py" and entry.is_file():
+                yield entry.name, entry
+            elif entry.name in ("greenroom", "greenroom_ray") or not entry.name.isidentifier():
+                continue
+            elif os.path.isfile(entry / "__init__.py") or _is_loaded_namespace(entry, loaded):
+                yield from ((str(path.relative_to(folder)), path) for path in entry.rglob("*.py") if path.is_file())
+
+
+def _is_loaded_namespace(entry: Path, loaded: set[str]) -> bool:
+    return entry.name in loaded and str(entry) in getattr(sys.modules.get(entry.name), "__path__", ())

@@ -1,0 +1,62 @@
+"""The actors that run user code. They differ only in which work they are given."""
+
+import os
+
+from greenroom.core.placement import Placement
+from greenroom.runner.wire.loop_thread import LoopThread
+from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.worker import Worker, make_deps
+from greenroom.schema.errors import Failure, GreenroomError
+from greenroom_ray.shipping import Parcel
+from greenroom_ray.sockets import Door
+
+
+class WorkerActor:
+    """User code runs on the loop's thread, so `ping` is answered even while that code blocks."""
+
+    def __init__(self) -> None:
+        self._thread = LoopThread("greenroom")
+
+    def load(self, name: str, placement: Placement, parcel: Parcel) -> Failure | None:
+        async def build() -> Worker:
+            return Worker(name, placement, catalog, await make_deps(catalog.deps))
+
+        # Ray has read its token by now, and processes that tools start must not inherit it.
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        try:
+            catalog = parcel.open()
+            self._worker = self._thread.submit(build()).result()
+        except GreenroomError as error:
+            return Failure.of(error)
+        return None
+
+    def connect(self, door: Door) -> None:
+        """Returns at once: the loop may be busy in a tool, and pings must not wait behind that."""
+
+        async def connect() -> None:
+            await door.connect(mailbox := Mailbox())
+            await self._worker.connect(mailbox)
+
+        self._connecting = self._thread.submit(connect())
+
+    def connected(self, seconds: float) -> bool:
+        try:
+            self._connecting.result(seconds)
+        except (TimeoutError, OSError, GreenroomError):
+            return False
+        return True
+
+    def ping(self) -> None:
+        pass
+
+
+class AgentActor(WorkerActor):
+    """Runs one agent's loop, or a root graph, for many runs at once."""
+
+
+class ToolsNodeActor(WorkerActor):
+    """Runs one ToolsNode's calls. A crash here takes no agent down."""
+
+
+class ToolWorkerActor(WorkerActor):
+    """Runs one call at a time, and is killed when that call times out or is cancelled."""

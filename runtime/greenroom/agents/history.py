@@ -1,0 +1,86 @@
+"""A session's messages, read from the journals of its runs.
+
+Nothing is written to close a run's history, so it is valid however the run ended.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from pydantic_core import to_json
+
+from greenroom.agents.conversation import apply_edit
+from greenroom.core.addresses import name_of
+from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT
+from greenroom.core.records import Record
+from greenroom.schema.messages import Message, ToolCall, ToolResult
+
+HISTORY_EDIT = "history"
+_NOT_RUN = "Error: the run ended before this call was made."
+_UNFINISHED = "Error: the run ended while this call was waiting for an answer. It did not finish."
+_UNKNOWN = "Error: the run ended while this call was in progress. It may or may not have taken effect."
+
+
+def history_of(turns: Iterable[Sequence[Record]]) -> list[Message]:
+    messages: list[Message] = []
+    for records in turns:
+        messages = _Turn(messages).read(records)
+    return messages
+
+
+class _Turn:
+    def __init__(self, messages: list[Message]) -> None:
+        self._messages = messages
+        self._calls: list[ToolCall] = []
+        self._progress: dict[int, Record] = {}
+        self._partial = ""
+
+    def read(self, records: Sequence[Record]) -> list[Message]:
+        created = records[0].read()
+        if created["kind"] != "agent":
+            return self._messages
+        self._messages += MESSAGES.load(created["input"])
+        spoke_last = False
+        for record in records[1:]:
+            if record.kind == "tool":
+                self._progress[int(record.address.rpartition("#")[2])] = record
+            elif record.kind == "model" and record.phase != "started":
+                self._close_calls()
+                self._read_reply(record)
+                spoke_last = True
+            elif record.kind == "decision" and record.phase == "done" and name_of(record.address) == HISTORY_EDIT:
+                self._close_calls()
+                self._messages = apply_edit(self._messages, record.read()["value"])
+            elif record.kind == "agent":
+                spoke_last = False
+        self._close_calls()
+        if self._partial:
+            self._messages.append(Message.assistant(self._partial))
+        ending = records[-1]
+        if ending.kind == "run" and ending.phase == "done" and not spoke_last:
+            output = ending.read()["value"]
+            self._messages.append(Message.assistant(output if isinstance(output, str) else to_json(output).decode()))
+        return self._messages
+
+    def _read_reply(self, record: Record) -> None:
+        body = record.read()
+        self._partial = body.get("partial") or ""
+        if record.phase == "done":
+            reply = MESSAGE.load(body["value"])
+            self._messages.append(reply)
+            self._calls = reply.tool_calls
+
+    def _close_calls(self) -> None:
+        if self._calls:
+            results = [_result(call, self._progress.get(position)) for position, call in enumerate(self._calls, 1)]
+            self._messages.append(Message.tool(*results))
+        self._calls, self._progress = [], {}
+
+
+def _result(call: ToolCall, latest: Record | None) -> ToolResult:
+    if latest is None:
+        return ToolResult.error(call, _NOT_RUN)
+    body = latest.read()
+    if latest.phase == "done":
+        return TOOL_RESULT.load(body["value"])
+    if latest.phase == "stopped" and not body["entered"] and latest.attempt == 1:
+        return ToolResult.error(call, _NOT_RUN)
+    return ToolResult.error(call, _UNFINISHED if latest.phase == "paused" else _UNKNOWN)

@@ -1,0 +1,109 @@
+"""What every tool provides."""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from pydantic_core import to_json
+
+from greenroom.core.addresses import digest
+from greenroom.core.context import Context
+from greenroom.core.placement import Definition, Placement
+from greenroom.core.schemas import violation
+from greenroom.core.steps import Effect
+from greenroom.core.threads import call_anywhere
+from greenroom.schema.errors import GreenroomError
+from greenroom.schema.messages import Audio, Content, File, Image, Text, ToolSpec
+
+Approval = bool | Callable[..., bool | Awaitable[bool]]
+_MAX_NAME = 64
+
+
+class ToolError(GreenroomError, code="tool"):
+    """Raise this in a tool to give the model just this message as an error result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolOptions:
+    approval: Approval = False
+    approval_expires_in: float | None = None
+    idempotent: bool = False
+    timeout: float | None = None
+    isolated: bool = False
+    num_gpus: float = 0
+    resources: Mapping[str, float] = field(default_factory=dict)
+    return_direct: bool = False
+
+
+class Tool(Definition, ABC):
+    """Subclass this for a tool that is not a Python function. The runtime enforces its `options`."""
+
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = {"type": "object", "properties": {}}
+    options = ToolOptions()
+
+    @abstractmethod
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
+        """Return text, content blocks, or anything that can be written as JSON."""
+
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments that `run` would act on, as JSON data, or raise ToolError."""
+        if problem := violation(self.parameters, arguments):
+            raise ToolError(f"Invalid arguments: {problem}")
+        return arguments
+
+    async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
+        """A predicate names the arguments that it wants, and gets the Context as `ctx`."""
+        approval = self.options.approval
+        if isinstance(approval, bool):
+            return approval
+        available = {"ctx": ctx, **arguments}
+        wanted = inspect.signature(approval).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
+            given = {name: value for name, value in available.items() if name in wanted or name in arguments}
+        else:
+            given = {name: available[name] for name in wanted if name in available}
+        return bool(await call_anywhere(approval, **given))
+
+    @property
+    def effect(self) -> Effect:
+        return "idempotent" if self.options.idempotent else "once"
+
+    def placement(self, shared: Placement) -> Placement | None:
+        """Where a call runs, given the pool of its ToolsNode. None keeps it with the caller."""
+        options = self.options
+        if not (options.isolated or options.timeout or options.num_gpus or options.resources):
+            return shared
+        resources = tuple(sorted(options.resources.items()))
+        return Placement("isolated", self.name, shared.uid, None, options.num_gpus, resources)
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        return ToolSpec(legal_name(self.name), self.description, dict(self.parameters))
+
+
+def legal_name(name: str) -> str:
+    """The name that a model sees: at most 64 letters, digits, underscores and hyphens."""
+    legal = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if len(legal) > _MAX_NAME or not name.isascii():
+        return f"{legal[: _MAX_NAME - 9]}_{digest(name, size=4).hex()}"
+    return legal
+
+
+def as_content(result: Any) -> tuple[Content, ...]:
+    """A tool's return value as a model reads it."""
+    if isinstance(result, str):
+        return (Text(result),)
+    blocks = result if isinstance(result, list | tuple) else [result]
+    if any(isinstance(block, Text | Image | Audio | File) for block in blocks):
+        return tuple(
+            part
+            for block in blocks
+            for part in ((block,) if isinstance(block, Text | Image | Audio | File) else as_content(block))
+        )
+    return (Text(to_json(result, fallback=str, bytes_mode="base64").decode()),)

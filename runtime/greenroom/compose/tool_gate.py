@@ -1,0 +1,93 @@
+"""Deciding whether a tool call may run, and with which arguments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from greenroom.components.tools.base import Tool, ToolError
+from greenroom.core.asking import answer_to, asked, raise_interrupt
+from greenroom.core.context import Context
+from greenroom.core.frame import Frame
+from greenroom.core.records import Inquiry
+from greenroom.schema.errors import Failure
+from greenroom.schema.messages import ToolCall
+
+_APPROVAL = "approval"
+
+
+@dataclass(slots=True)
+class ToolRequest:
+    """A call that has been through the gate. It is the body of the call's intent, so replays reuse it."""
+
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    refusal: str | None = None
+    edited: bool = False
+
+    def as_data(self) -> dict[str, Any]:
+        data = {"call_id": self.call_id, "name": self.name, "arguments": self.arguments}
+        return data | ({"refusal": self.refusal} if self.refusal else {}) | ({"edited": True} if self.edited else {})
+
+
+async def admit(frame: Frame, call: ToolCall, tools: Mapping[str, Tool], cut_short: bool) -> ToolRequest:
+    """Return the call as it is to be made or refused, or pause until a person has decided."""
+    tool = tools.get(call.name)
+    if intent := frame.scope.intents.get(frame.address):
+        request = ToolRequest(**intent.read())
+        if not request.refusal and frame.scope.latest[frame.address].phase != "done" and tool is None:
+            raise frame.misfit(f"the tool {call.name!r} no longer exists")
+        return request
+    if inquiry := asked(frame, _APPROVAL):
+        return _as_decided(frame, call, tool, inquiry)
+    arguments: dict[str, Any] = {}
+    try:
+        if cut_short:
+            raise ToolError("The reply hit its token limit before this call was complete. Make it shorter.")
+        arguments = _parse(call.arguments)
+        if tool is None:
+            raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
+        if tool.options.approval is False:
+            return ToolRequest(call.id, call.name, arguments)
+        arguments = tool.check(arguments)
+        if not await tool.needs_approval(arguments, Context(frame)):
+            return ToolRequest(call.id, call.name, arguments)
+    except Exception as error:
+        return ToolRequest(call.id, call.name, arguments, Failure.of(error).message)
+    info = {"tool": tool.name, "arguments": arguments}
+    expires_in = tool.options.approval_expires_in
+    inquiry = raise_interrupt(frame, _APPROVAL, "approval", info, dict(tool.parameters), expires_in=expires_in)
+    return _as_decided(frame, call, tool, inquiry)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        arguments = from_json(text or "{}", allow_inf_nan=False)
+    except (ValueError, TypeError) as error:
+        raise ToolError(f"The arguments are not valid JSON: {error}.") from None
+    if not isinstance(arguments, dict):
+        raise ToolError("The arguments must be a JSON object.")
+    return arguments
+
+
+def _as_decided(frame: Frame, call: ToolCall, tool: Tool | None, inquiry: Inquiry) -> ToolRequest:
+    answer = answer_to(frame, inquiry)
+    shown = inquiry.record.read()
+    proposed = shown["info"]["arguments"]
+    if answer["kind"] == "expired":
+        return ToolRequest(call.id, call.name, proposed, "Nobody approved this call in time, so it was not run.")
+    if answer["kind"] == "reject":
+        refusal = f"A person rejected this call, so it was not run. {answer['reason']}".strip()
+        return ToolRequest(call.id, call.name, proposed, refusal)
+    if tool is None:
+        raise frame.misfit(f"the approved tool {call.name!r} no longer exists")
+    approved = proposed if answer["arguments"] is None else answer["arguments"]
+    try:
+        tool.check(approved)
+    except ToolError as error:
+        if shown["schema"] != tool.parameters:
+            raise frame.misfit(f"the approved call no longer fits the tool {tool.name!r} ({error})") from None
+        return ToolRequest(call.id, call.name, approved, f"A person edited this call, but it was not run. {error}")
+    return ToolRequest(call.id, call.name, approved, edited=approved != proposed)

@@ -1,0 +1,112 @@
+"""Running the tool calls of one assistant message."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+from greenroom.components.tools.base import Tool, ToolError, as_content
+from greenroom.components.tools.toolset import ToolLike, index_tools
+from greenroom.compose.tool_gate import ToolRequest, admit
+from greenroom.core.addresses import segment
+from greenroom.core.codec import TOOL_RESULT, pack
+from greenroom.core.context import Context
+from greenroom.core.frame import Frame
+from greenroom.core.placement import Call, Definition, Placement
+from greenroom.core.siblings import together
+from greenroom.core.steps import Step
+from greenroom.core.threads import call_anywhere
+from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
+from greenroom.schema.usage import Usage
+
+_ONE_CALL = Usage(tool_calls=1).counts()
+ToolSource = Sequence[ToolLike] | Callable[[Context], Sequence[ToolLike] | Awaitable[Sequence[ToolLike]]]
+
+
+class _RequestCodec:
+    def dump(self, value: ToolRequest) -> Any:
+        return value.as_data()
+
+    def load(self, data: Any) -> ToolRequest:
+        return ToolRequest(**data)
+
+
+class _ToolStep(Step[ToolResult]):
+    def from_answer(self, result: Any) -> ToolResult:
+        assert self.about is not None
+        return ToolResult(self.about["call_id"], self.about["name"], as_content(result))
+
+    def answer_schema(self) -> dict[str, Any]:
+        return {}
+
+
+class ToolsNode(Definition):
+    """Runs up to `max_parallel` calls at once; with 1, in order. `tools` may be a function of the Context."""
+
+    request_codec = _RequestCodec()
+    reply_codec = TOOL_RESULT
+
+    def __init__(
+        self, tools: ToolSource, *, name: str = "tools", max_parallel: int = 32, replicas: int | None = None
+    ) -> None:
+        if isinstance(tools, Tool):
+            raise DefinitionError(f"{name!r} needs a list of tools: write tools=[{tools.name}].")
+        if max_parallel < 1:
+            raise DefinitionError(f"max_parallel of {name!r} must be at least 1.")
+        self.name, self.max_parallel, self.uid = name, max_parallel, uuid4().hex
+        self.placement = Placement("tools", name, self.uid, replicas)
+        self.source = tools if callable(tools) else None
+        self.fixed = {} if callable(tools) else index_tools(tools, name)
+
+    def parts(self) -> Iterable[Definition]:
+        return self.fixed.values()
+
+    def placements(self) -> Iterable[Placement]:
+        used = [self.placement] if self.source else []
+        return used + [each for tool in self.fixed.values() if (each := tool.placement(self.placement))]
+
+    async def resolve(self, frame: Frame) -> Mapping[str, Tool]:
+        if self.source is None:
+            return self.fixed
+        return index_tools(await call_anywhere(self.source, Context(frame)), self.name)
+
+    async def answer(self, frame: Frame, message: Message, tools: Mapping[str, Tool]) -> Message:
+        """Give each call exactly one result. No call waits for another's failure or pause."""
+        slots = asyncio.Semaphore(self.max_parallel)
+
+        async def run(position: int, call: ToolCall) -> ToolResult:
+            place = frame.at(segment(call.name[:64], position))
+            async with slots:
+                request = await admit(place, call, tools, cut_short=message.finish_reason == "length")
+                return await self._step(place, request, tools.get(call.name)).perform()
+
+        calls = [partial(run, position, call) for position, call in enumerate(message.tool_calls, 1)]
+        return Message.tool(*await together(frame, calls))
+
+    def _step(self, frame: Frame, request: ToolRequest, tool: Tool | None) -> Step[ToolResult]:
+        step = _ToolStep(frame, "tool", TOOL_RESULT, partial(_run, request, tool), about=request.as_data())
+        if tool is None or request.refusal:
+            return step
+        step.effect = tool.effect
+        journal, wanted = frame.env.journal, tool.placement(self.placement)
+        if wanted:
+            step.usage = [frame.agent, *_ONE_CALL]
+        if wanted and journal and journal.knows(self.uid):
+            placement = wanted if journal.knows(wanted.uid) else self.placement
+            step.call = lambda: Call(self.uid, placement, pack(step.about), tool.options.timeout)
+        return step
+
+    async def serve(self, request: ToolRequest, frame: Frame) -> ToolResult:
+        return await _run(request, (await self.resolve(frame)).get(request.name), frame)
+
+
+async def _run(request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:
+    if request.refusal or tool is None:
+        raise ToolError(request.refusal or f"The tool {request.name!r} is no longer available.")
+    content = as_content(await tool.run(request.arguments, Context(frame)))
+    if request.edited:
+        content += (Text(f"\n\nA person changed the arguments to {json.dumps(request.arguments)}."),)
+    return ToolResult(request.call_id, request.name, content)

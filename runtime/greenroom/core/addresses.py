@@ -1,0 +1,35 @@
+"""Addresses: the stable path of names and visit numbers that identifies a step within a run."""
+
+from functools import lru_cache
+from hashlib import blake2b
+from urllib.parse import unquote
+
+ROOT_SCOPE = 0
+_ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
+
+
+@lru_cache(maxsize=4096)
+def segment(name: str, visit: int | None = None) -> str:
+    escaped = name.translate(_ESCAPES)
+    return escaped if visit is None else f"{escaped}#{visit}"
+
+
+def name_of(address: str) -> str:
+    """The name in an address's last segment."""
+    return unquote(address.rpartition("/")[2].partition("#")[0])
+
+
+def is_within(address: str, ancestor: str) -> bool:
+    return address == ancestor or address.startswith(ancestor + "/")
+
+
+def scope_key(address: str) -> int:
+    """The number under which the store indexes the steps directly inside `address`."""
+    below_root = address.partition("/")[2]
+    if not below_root:
+        return ROOT_SCOPE
+    return int.from_bytes(digest(below_root, size=8), signed=True)
+
+
+def digest(*parts: object, size: int) -> bytes:
+    return blake2b(ascii(parts).encode(), digest_size=size).digest()

@@ -1,0 +1,64 @@
+"""Raising an interrupt, and finding its answer on the way back."""
+
+import time
+from typing import Any
+
+from greenroom.core.codec import pack, unpack
+from greenroom.core.frame import Frame
+from greenroom.core.records import Inquiry
+from greenroom.core.signals import Halt, Paused
+from greenroom.schema.errors import Failure, NeedsRunner
+from greenroom.schema.interrupts import InterruptKind
+
+ID_BYTES = 6
+
+
+def asked(frame: Frame, key: str) -> Inquiry | None:
+    """The interrupt already raised under `key` at this address."""
+    journal = frame.env.journal
+    if journal is None or not journal.inquiries:
+        return None
+    return journal.inquiries.get(frame.env.run.key(frame.address, key, ID_BYTES))
+
+
+def raise_interrupt(
+    frame: Frame,
+    key: str,
+    kind: InterruptKind,
+    info: Any,
+    schema: dict[str, Any],
+    *,
+    state: Any = None,
+    expires_in: float | None = None,
+) -> Inquiry:
+    """Record an interrupt, unless it is on record already. Its id follows from the address and `key`."""
+    journal = frame.env.journal
+    if journal is None:
+        message = f"{frame.address} needs an answer ({kind}). Run it with Runner(...), which can pause."
+        raise Halt(Failure(NeedsRunner.code, message, frame.address))
+    interrupt_id = frame.env.run.key(frame.address, key, ID_BYTES)
+    if interrupt_id not in journal.inquiries:
+        body = {
+            "id": interrupt_id,
+            "kind": kind,
+            "info": info,
+            "schema": schema,
+            "state": state,
+            "expires_at": None if expires_in is None else time.time() + expires_in,
+        }
+        record = frame.record("decision", "interrupt", pack(body))
+        journal.append(record)
+        journal.inquiries[interrupt_id] = Inquiry(interrupt_id, record)
+    return journal.inquiries[interrupt_id]
+
+
+def answer_to(frame: Frame, inquiry: Inquiry) -> dict[str, Any]:
+    """The stored answer. Without one, the step pauses here."""
+    if inquiry.answer is None:
+        raise Paused(frame.address, [inquiry.interrupt(frame.env.run.run_id)])
+    answer: dict[str, Any] = unpack(inquiry.answer)
+    return answer
+
+
+def unknown_outcome_key(attempt: int) -> str:
+    return f"unknown_outcome#{attempt}"

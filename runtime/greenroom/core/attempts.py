@@ -1,0 +1,89 @@
+"""One attempt at a step: running its work, and turning whatever happens into a record."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+from greenroom.core.codec import TOOL_RESULT, Coder
+from greenroom.core.frame import Frame, current_frame
+from greenroom.core.records import Record, failure_data
+from greenroom.core.signals import Halt, Paused, most_urgent
+from greenroom.schema.errors import Failure, Misfit
+from greenroom.schema.messages import Text, ToolResult
+
+T = TypeVar("T")
+Work = Callable[[Frame], Awaitable[T]]
+
+
+async def run_inside(frame: Frame, work: Work[T]) -> T:
+    """Run a step's work. However user code gathers or catches pauses, they come out as one Paused."""
+    scope = frame.scope
+    outer = current_frame.set(frame)
+    try:
+        value = await work(frame)
+    except (Exception, Paused, BaseExceptionGroup) as error:
+        signals = [each for each in _leaves(error) if isinstance(each, Paused | Halt)]
+        while scope.unfinished:
+            await asyncio.wait(scope.unfinished)
+        if signals or scope.pauses:
+            raise most_urgent(frame.address, [*signals, *scope.pauses]) from None
+        raise
+    except (asyncio.CancelledError, SystemExit) as error:
+        if is_being_cancelled():
+            raise
+        raise RuntimeError(f"the step ended itself with {type(error).__name__}") from error
+    finally:
+        current_frame.reset(outer)
+    if scope.pauses:
+        raise most_urgent(frame.address, scope.pauses)
+    return value
+
+
+async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T]) -> Record:
+    """Return the attempt's outcome. A cancel ends it as `stopped`, and the caller passes that on."""
+    journal, scope = frame.env.journal, frame.scope
+    assert journal is not None
+    answers_seen = journal.answered_within(frame.address)
+    entered = False
+    body: dict[str, Any]
+    try:
+        if intent.attempt > 1:
+            await scope.load(journal)
+        entered = True
+        value = await run_inside(frame, work)
+        return intent.then("done", {"value": codec.dump(value)}, scope.usage)
+    except Paused:
+        return intent.then("paused", {"answers_seen": answers_seen}, scope.usage)
+    except Halt as halt:
+        # A misfit stops a replay before it gets to anything new.
+        body = {"error": failure_data(halt.failure), "entered": halt.failure.code != Misfit.code}
+    except asyncio.CancelledError:
+        body = {"entered": entered}
+    except Exception as error:
+        return failure_record(intent, Failure.of(error, frame.address), scope.usage)
+    return intent.then("stopped", body | {"partial": scope.partial}, scope.usage)
+
+
+def failure_record(intent: Record, failure: Failure, usage: list[Any] | None = None) -> Record:
+    """A tool's failure is its result, and so is final. Any other step's can be tried again."""
+    body: dict[str, Any] = {"error": failure_data(failure)}
+    if intent.kind != "tool":
+        return intent.then("failed", body, usage)
+    return intent.then("done", body | {"value": TOOL_RESULT.dump(error_result(intent.read(), failure))}, usage)
+
+
+def error_result(call: dict[str, Any], failure: Failure) -> ToolResult:
+    return ToolResult(call["call_id"], call["name"], (Text(f"Error: {failure.message}"),), is_error=True)
+
+
+def is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _leaves(member)
+    else:
+        yield error

@@ -1,0 +1,144 @@
+"""Values to plain data and msgpack, and back through the types that the running code declares."""
+
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgpack
+from pydantic import PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
+
+from greenroom.schema.errors import DefinitionError, UnstorableValue
+from greenroom.schema.messages import Message, ToolResult
+
+MAX_VALUE_BYTES = 32 << 20
+MAX_VALUE_DEPTH = 100
+_BIG_INT = 1
+
+T = TypeVar("T")
+
+
+def pack(data: Any, limit: int | None = MAX_VALUE_BYTES) -> bytes:
+    try:
+        packed: bytes = msgpack.packb(data, default=_plain, unicode_errors="surrogatepass")
+    except ValueError as error:
+        raise UnstorableValue(f"Cannot store this value ({error}). Use data or a pydantic model.") from None
+    if limit and len(packed) > limit:
+        raise UnstorableValue(
+            f"A value of {len(packed) >> 20} MB is over the limit of {limit >> 20} MB. "
+            "Keep it in a file or an object store and pass its name."
+        )
+    return packed
+
+
+def unpack(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, ext_hook=extension, strict_map_key=False, unicode_errors="surrogatepass")
+
+
+def extension(code: int, payload: bytes) -> int:
+    if code != _BIG_INT:
+        raise ValueError(f"unknown msgpack extension {code}")
+    return int.from_bytes(payload, signed=True)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, int):
+        return msgpack.ExtType(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
+    if isinstance(value, Secret | SecretStr | SecretBytes):
+        raise UnstorableValue("A secret cannot be stored in a run. Reach it through ctx.deps instead.")
+    # A set's own order differs between processes.
+    return sorted(value, key=repr) if isinstance(value, set | frozenset) else to_jsonable_python(value)
+
+
+def explain(error: ValidationError) -> str:
+    """A validation error on one line, without the offending values."""
+    problems = [
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]])) for problem in error.errors()[:5]
+    ]
+    return "; ".join(problems)
+
+
+class Coder(Protocol[T]):
+    def dump(self, value: T) -> Any: ...
+
+    def load(self, data: Any) -> T:
+        """Raises ValidationError if the data does not fit."""
+
+
+class Codec(Generic[T]):
+    """Stores the values of one annotation. It can be pickled, which a TypeAdapter cannot always be."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.annotation,)
+
+    @cached_property
+    def adapter(self) -> TypeAdapter[T]:
+        try:
+            return TypeAdapter(self.annotation)
+        except PydanticUserError as error:
+            reason = error.message.partition(". ")[0]
+            raise DefinitionError(
+                f"Values of {self.name} cannot be stored ({reason}). Use data, a dataclass or a pydantic model."
+            ) from None
+
+    @property
+    def name(self) -> str:
+        return self.annotation.__name__ if isinstance(self.annotation, type) else str(self.annotation)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return self.adapter.json_schema()
+
+    def dump(self, value: T) -> Any:
+        """Plain data that is known to load again."""
+        try:
+            dumped = self.adapter.dump_python(
+                self.adapter.validate_python(value),
+                by_alias=True,
+                round_trip=True,
+                polymorphic_serialization=True,
+                warnings=False,
+            )
+            if isinstance(dumped, dict | list | tuple):
+                _check_depth(dumped)
+            data = unpack(pack(dumped))
+            self.load(data)
+        except ValidationError as error:
+            raise UnstorableValue(
+                f"This {type(value).__name__} does not fit its declared type {self.name}: {explain(error)}"
+            ) from None
+        except (TypeError, ValueError) as error:
+            raise UnstorableValue(f"Cannot store this {type(value).__name__}: {error}") from None
+        return data
+
+    def load(self, data: Any) -> T:
+        return self.adapter.validate_python(data, strict=False, extra="forbid", by_alias=True, by_name=True)
+
+
+class OwnCodec(Codec[T]):
+    """For Greenroom's own types, which always load again and whose empty fields are not worth storing."""
+
+    def dump(self, value: T) -> Any:
+        return self.adapter.serializer.to_python(value, exclude_none=True)
+
+    def load(self, data: Any) -> T:
+        loaded: T = self.adapter.validator.validate_python(data)
+        return loaded
+
+
+def _check_depth(data: object) -> None:
+    level = [data]
+    for _ in range(MAX_VALUE_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise UnstorableValue(f"A value is nested more than {MAX_VALUE_DEPTH} levels deep. Flatten it.")
+
+
+PLAIN: Codec[Any] = Codec(Any)
+MESSAGE: Codec[Message] = OwnCodec(Message)
+MESSAGES: Codec[list[Message]] = OwnCodec(list[Message])
+TOOL_RESULT: Codec[ToolResult] = OwnCodec(ToolResult)

@@ -1,0 +1,191 @@
+"""What a tool, a node or a custom agent knows about its run, and can ask of it."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import lru_cache, partial
+from itertools import count
+from types import MappingProxyType
+from typing import Any, TypeVar, get_type_hints, overload
+
+from pydantic import ValidationError
+
+from greenroom.core.addresses import digest
+from greenroom.core.asking import answer_to, raise_interrupt
+from greenroom.core.codec import PLAIN, Codec, explain, pack
+from greenroom.core.frame import Frame
+from greenroom.core.steps import Step, idempotency_key
+from greenroom.core.threads import call_anywhere
+from greenroom.schema.errors import Expired
+
+T = TypeVar("T")
+codec_for: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1024)(Codec)
+
+
+class Context:
+    """Annotate a parameter with this class to receive it."""
+
+    __slots__ = ("_loop", "frame")
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def run_id(self) -> str:
+        return self.frame.env.run.run_id
+
+    @property
+    def session(self) -> str | None:
+        return self.frame.env.run.session
+
+    @property
+    def tenant(self) -> str:
+        return self.frame.env.run.tenant
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """What the caller gave as `values=`."""
+        return MappingProxyType(self.frame.env.values)
+
+    @property
+    def address(self) -> str:
+        return self.frame.address
+
+    @property
+    def idempotency_key(self) -> str:
+        """Unique to this step of this run, and the same on every attempt at it."""
+        return idempotency_key(self.frame)
+
+    @property
+    def state(self) -> Any:
+        """This node's private view of its graph's state."""
+        return self.frame.state
+
+    @property
+    def deps(self) -> Any:
+        """What the Runner's `deps` factory made in this actor."""
+        return self.frame.env.deps
+
+    def emit(self, data: Any) -> None:
+        """Send readers a `custom` event. A function that restarts does not send it twice."""
+        if journal := self.frame.env.journal:
+            place = self.frame.at(self.frame.scope.visit("event"))
+            if place.address in place.scope.latest:
+                return
+            record = place.record("decision", "event", pack({"value": PLAIN.dump(data)}))
+            if self._on_loop():
+                journal.append(record)
+            else:
+                self._loop.call_soon_threadsafe(journal.append, record)
+
+    @overload
+    async def ask(
+        self, info: Any, *, key: str | None = None, state: Any = None, expires_in: float | None = None
+    ) -> str: ...
+    @overload
+    async def ask(
+        self,
+        info: Any,
+        answer: type[T],
+        *,
+        key: str | None = None,
+        state: Any = None,
+        expires_in: float | None = None,
+    ) -> T: ...
+    async def ask(
+        self,
+        info: Any,
+        answer: Any = str,
+        *,
+        key: str | None = None,
+        state: Any = None,
+        expires_in: float | None = None,
+    ) -> Any:
+        """Pause the run until someone answers. On resume the function restarts, and this returns the answer.
+
+        A question is known by its `info`, so an answer never reaches a different one. Give a `key` if
+        `info` changes between restarts. `state` comes back from `saved`.
+        """
+        return await self.frame.scope.track(partial(self._ask, info, codec_for(answer), key, state, expires_in))
+
+    async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
+        shown, saved = PLAIN.dump(info), PLAIN.dump(state)
+        question = self.frame.scope.visit(f"ask:{key or digest(shown, size=8).hex()}")
+        asking = shown
+        for round_number in count():
+            inquiry = raise_interrupt(
+                self.frame,
+                f"{question}/{round_number}",
+                "question",
+                asking,
+                codec.schema,
+                state=saved,
+                expires_in=expires_in,
+            )
+            answer = answer_to(self.frame, inquiry)
+            if answer["kind"] == "expired":
+                raise Expired("Nobody answered the question in time.")
+            try:
+                return codec.load(answer["value"])
+            except ValidationError as error:
+                if inquiry.record.read()["schema"] != codec.schema:
+                    return self.frame.rebuild(codec, answer["value"])
+                # Only the type's own validators could refuse it, and they run only here.
+                asking = {"question": shown, "refused": explain(error)}
+        raise AssertionError("unreachable")
+
+    def saved(self, kind: type[T]) -> T | None:
+        """The `state` of this function's latest question, or None before it has asked one."""
+        inquiries = self.frame.env.journal.inquiries.values() if self.frame.env.journal else ()
+        states = [each.record.read()["state"] for each in inquiries if each.record.address == self.address]
+        states = [state for state in states if state is not None]
+        return self.frame.rebuild(codec_for(kind), states[-1]) if states else None
+
+    @overload
+    async def step(self, name: str, function: Callable[..., Awaitable[T]], *, idempotent: bool = False) -> T: ...
+    @overload
+    async def step(self, name: str, function: Callable[..., T], *, idempotent: bool = False) -> T: ...
+    async def step(self, name: str, function: Callable[..., Any], *, idempotent: bool = False) -> Any:
+        """Run `function` once, whatever restarts around it. It may take a Context of its own.
+
+        The result is rebuilt by the function's return annotation; without one it is plain data.
+        """
+        hints = hints_of(function)
+        parameter = context_parameter(hints)
+
+        async def work(frame: Frame) -> Any:
+            return await call_anywhere(function, **({parameter: Context(frame)} if parameter else {}))
+
+        place = self.frame.at(self.frame.scope.visit(name))
+        step = Step(place, "step", codec_for(hints.get("return", Any)), work, "idempotent" if idempotent else "once")
+        return await self.frame.scope.track(step.perform)
+
+    def ask_sync(self, info: Any, answer: type[T] = str, **options: Any) -> T:  # type: ignore[assignment]
+        """`ask`, for a function that is not async."""
+        return self._wait(lambda: self.ask(info, answer, **options))
+
+    def step_sync(self, name: str, function: Callable[..., T], *, idempotent: bool = False) -> T:
+        """`step`, for a function that is not async."""
+        return self._wait(lambda: self.step(name, function, idempotent=idempotent))
+
+    def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if self._on_loop():
+            raise RuntimeError("In an async function, use `await ctx.ask(...)` and `await ctx.step(...)`.")
+        return asyncio.run_coroutine_threadsafe(work(), self._loop).result()
+
+    def _on_loop(self) -> bool:
+        return asyncio._get_running_loop() is self._loop
+
+
+def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The resolved annotations of a function, a partial or a callable object."""
+    if isinstance(function, partial):
+        unbound = inspect.signature(function).parameters.keys() - function.keywords.keys() | {"return"}
+        return {name: hint for name, hint in hints_of(function.func).items() if name in unbound}
+    target = function if inspect.isroutine(function) else type(function).__call__
+    return get_type_hints(target, include_extras=True)
+
+
+def context_parameter(hints: Mapping[str, Any]) -> str | None:
+    return next((name for name, hint in hints.items() if hint is Context and name != "return"), None)

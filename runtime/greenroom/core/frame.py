@@ -1,0 +1,142 @@
+"""Where execution stands: the engine's side of a Context."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from greenroom.core.addresses import scope_key, segment
+from greenroom.core.codec import Coder, explain
+from greenroom.core.journal import Journal, RunIdentity, StoredValue
+from greenroom.core.records import Phase, Record, Snapshot
+from greenroom.core.signals import Halt, Paused
+from greenroom.schema.errors import Failure, Misfit
+from greenroom.schema.events import StepKind
+
+T = TypeVar("T")
+
+
+@dataclass
+class Environment:
+    """What all frames of one run share on one worker. Outside a Runner there is no journal."""
+
+    run: RunIdentity
+    values: dict[str, Any]
+    journal: Journal | None = None
+    deps: Any = None
+
+
+class Scope:
+    """One entry into a step, and the records of the steps directly inside it.
+
+    `generation` is how often this step has failed. A failure inside it is replayed within a generation,
+    and tried again in the next.
+    """
+
+    round = 0
+    snapshot: Snapshot | None = None
+    # What the step's own outcome will record besides its value.
+    usage: list[Any] | None = None
+    partial: Any = None
+
+    def __init__(self, address: str, generation: int = 0) -> None:
+        self.address = address
+        self.generation = generation
+        self.latest: dict[str, Record] = {}
+        self.intents: dict[str, Record] = {}
+        self.pauses: list[Paused] = []
+        self.unfinished: set[asyncio.Future[None]] = set()
+
+    @cached_property
+    def key(self) -> int:
+        return scope_key(self.address)
+
+    @cached_property
+    def _visits(self) -> Counter[str]:
+        return Counter()
+
+    def visit(self, name: str) -> str:
+        self._visits[name] += 1
+        return segment(name, self._visits[name])
+
+    async def load(self, journal: Journal) -> None:
+        self.snapshot, records = await journal.load(self.key)
+        for record in records:
+            if record.kind != "run" and record.phase not in ("interrupt", "retracted"):
+                self.note(record)
+
+    def note(self, record: Record) -> None:
+        # Reinserting keeps `latest` in the order in which steps ended.
+        self.latest.pop(record.address, None)
+        self.latest[record.address] = record
+        if record.phase == "started":
+            self.intents[record.address] = record
+
+    def forget(self, address: str) -> None:
+        self.latest.pop(address, None)
+        self.intents.pop(address, None)
+
+    async def track(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run work that user code asked for, so that the step neither outruns it nor hides its pause."""
+        finished = asyncio.get_running_loop().create_future()
+        self.unfinished.add(finished)
+        try:
+            return await work()
+        except Paused as pause:
+            self.pauses.append(pause)
+            raise
+        finally:
+            self.unfinished.remove(finished)
+            finished.set_result(None)
+
+
+@dataclass(slots=True)
+class Frame:
+    env: Environment
+    scope: Scope
+    address: str
+    agent: str = ""
+    state: Any = field(default=None, repr=False)
+
+    def at(self, name: str) -> "Frame":
+        """A deeper address in the same scope, for a part of an invocation that is not itself a step."""
+        return Frame(self.env, self.scope, f"{self.address}/{name}", self.agent, self.state)
+
+    def enter(self, failures: int = 0) -> "Frame":
+        """The frame inside the step at this address."""
+        return Frame(self.env, Scope(self.address, failures), self.address, self.agent, self.state)
+
+    def record(self, kind: StepKind, phase: Phase, body: bytes) -> Record:
+        scope = self.scope
+        return Record(scope.key, scope.round, self.address, kind, phase, body, generation=scope.generation)
+
+    def rebuild(self, codec: Coder[T], data: Any) -> T:
+        """Load a stored value through today's types, with the migration hook as a second chance."""
+        try:
+            return codec.load(data)
+        except ValidationError as error:
+            problem = f"{error.title}: {explain(error)}"
+        if self.env.journal and self.env.journal.migrate:
+            stored = StoredValue(self.address, data, self.env.run.version, problem)
+            try:
+                return codec.load(self.env.journal.migrate(stored))
+            except Exception as error:
+                reason = explain(error) if isinstance(error, ValidationError) else repr(error)
+                problem += f", and after migration: {reason}"
+        raise self.misfit(f"a stored value no longer fits {problem}")
+
+    def misfit(self, problem: str) -> Halt:
+        version = f" (version {self.env.run.version})" if self.env.run.version else ""
+        message = (
+            f"At {self.address}, {problem}. Resume the run with the code that started it{version}, "
+            "or give the Runner a migrate= hook for changed values."
+        )
+        return Halt(Failure(Misfit.code, message, self.address))
+
+
+current_frame: ContextVar[Frame | None] = ContextVar("greenroom_frame", default=None)

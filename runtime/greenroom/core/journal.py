@@ -1,0 +1,106 @@
+"""What a running step can ask of the Runner."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from greenroom.core.addresses import digest
+from greenroom.core.placement import Call
+from greenroom.core.records import Inquiry, Record, Snapshot, within
+
+SafePoint = Literal["after_model", "after_tools"]
+CancelMode = Literal["now", "safe_point"] | SafePoint
+Channel = Literal["text", "reasoning"]
+
+
+@dataclass(slots=True)
+class RunIdentity:
+    """`salt` keeps the keys of two runs apart when they have one id in different stores."""
+
+    run_id: str
+    salt: str
+    tenant: str = "default"
+    session: str | None = None
+    version: str | None = None
+    values: bytes = b"\x80"
+
+    def key(self, address: str, purpose: str, size: int) -> str:
+        return digest(self.salt, address, purpose, size=size).hex()
+
+
+@dataclass(frozen=True, slots=True)
+class StoredValue:
+    """A value that no longer fits its type, as a migration hook sees it."""
+
+    address: str
+    data: Any
+    version: str | None
+    problem: str
+
+
+Migration = Callable[[StoredValue], Any]
+
+
+@dataclass
+class Journal(ABC):
+    """One worker's view of a run, limited to the step that it is serving."""
+
+    inquiries: dict[str, Inquiry] = field(default_factory=dict)
+    migrate: Migration | None = None
+    cancel_mode: CancelMode | None = None
+    # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
+    audience: int = 0
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def answered_within(self, address: str) -> int:
+        return sum(inquiry.answer is not None for inquiry in within(self.inquiries, address))
+
+    def open_within(self, address: str) -> list[Inquiry]:
+        return [inquiry for inquiry in within(self.inquiries, address) if inquiry.answer is None]
+
+    def learn(self, inquiries: Sequence[Inquiry]) -> None:
+        for inquiry in inquiries:
+            if inquiry.answer is not None or inquiry.id not in self.inquiries:
+                self.inquiries[inquiry.id] = inquiry
+        self.news.set()
+        self.news = asyncio.Event()
+
+    @abstractmethod
+    def append(self, record: Record) -> None:
+        """Queue a record. Records commit in the order given."""
+
+    @abstractmethod
+    async def commit(self) -> None:
+        """Wait until everything appended so far is durable."""
+
+    @abstractmethod
+    async def keep_pace(self) -> None:
+        """Wait for the store if too much is queued."""
+
+    @abstractmethod
+    def save(self, snapshot: Snapshot) -> None: ...
+
+    @abstractmethod
+    async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
+
+    @abstractmethod
+    def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
+        """Send readers a piece of text, unless the way is full."""
+
+    @abstractmethod
+    async def earlier_turns(self) -> list[list[Record]]:
+        """The root's records in the session's earlier runs."""
+
+    @abstractmethod
+    def knows(self, uid: str) -> bool:
+        """Whether other workers have this definition. One built during the run exists only here."""
+
+    @abstractmethod
+    async def dispatch(self, intent: Record, call: Call) -> Record | None:
+        """Commit the intent, run the call elsewhere and return its outcome, or None if that was lost."""
+
+    @abstractmethod
+    async def join(self, intent: Record) -> Record | None:
+        """Like `dispatch`, for an attempt that may have outlived the worker that started it."""

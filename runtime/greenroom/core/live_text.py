@@ -1,0 +1,32 @@
+"""Text on its way to readers, before the record that holds all of it."""
+
+from greenroom.core.frame import Frame
+from greenroom.core.journal import Channel
+
+
+class LiveText:
+    """Sends nothing while nobody reads or the way is full, and catches up when that changes."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._pieces: dict[Channel, list[str]] = {}
+        # For each channel: how many pieces, and how many characters, have been sent.
+        self._sent: dict[Channel, tuple[int, int]] = {}
+        self._audience = 0
+
+    def add(self, channel: Channel, text: str) -> None:
+        if text:
+            self._pieces.setdefault(channel, []).append(text)
+
+    def show(self) -> None:
+        journal = self._frame.env.journal
+        if journal is None or not journal.audience:
+            return
+        if journal.audience != self._audience:
+            self._audience, self._sent = journal.audience, {}
+        for channel, pieces in self._pieces.items():
+            count, offset = self._sent.get(channel, (0, 0))
+            if count < len(pieces):
+                text = "".join(pieces[count:])
+                if journal.show(self._frame.address, self._frame.agent, channel, offset, text):
+                    self._sent[channel] = len(pieces), offset + len(text)

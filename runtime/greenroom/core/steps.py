@@ -1,0 +1,173 @@
+"""The one place where work becomes durable: running, replaying and recovering are all `Step.perform`."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, TypeVar, cast
+
+from pydantic import ValidationError
+
+from greenroom.core.asking import answer_to, raise_interrupt, unknown_outcome_key
+from greenroom.core.attempts import (
+    Work,
+    attempt,
+    error_result,
+    failure_record,
+    is_being_cancelled,
+    run_inside,
+)
+from greenroom.core.codec import Coder, explain, pack
+from greenroom.core.frame import Frame
+from greenroom.core.journal import Journal
+from greenroom.core.placement import Call
+from greenroom.core.records import NOTHING, Record, failure_in
+from greenroom.core.signals import Halt, Paused
+from greenroom.schema.errors import Failure, GreenroomError, HostError, StepFailed
+from greenroom.schema.events import StepKind
+
+T = TypeVar("T")
+
+# "none": built-in work that only reads, or only holds other steps. "once": must not silently repeat.
+Effect = Literal["none", "idempotent", "once"]
+# How often in a row an attempt may be lost. Long-lived steps that hold others meet more crashes.
+MAX_LOSSES = {"none": 10, "idempotent": 4}
+
+
+@dataclass(slots=True)
+class Step(Generic[T]):
+    """A piece of work at `frame.address`. It runs `work` here, unless `call` sends it to another worker."""
+
+    frame: Frame
+    kind: StepKind
+    codec: Coder[T]
+    work: Work[T]
+    effect: Effect = "none"
+    about: dict[str, Any] | None = None
+    call: Callable[[], Call] | None = None
+    usage: list[Any] | None = None
+
+    async def perform(self, *, retry: bool = False) -> T:
+        """Return the recorded result, producing it first if there is none. `retry` overrides a failure."""
+        journal = self.frame.env.journal
+        if journal is None:
+            try:
+                return await run_inside(self.frame.enter(), self.work)
+            except Exception as error:
+                return self._fail_unrecorded(error)
+        record = self.frame.scope.latest.get(self.frame.address)
+        if record is not None and record.phase == "started" and self.call:
+            record = self._note(await journal.join(record) or record)
+        if record is None or not self._still_stands(journal, record, retry):
+            record = await self._advance(journal, record)
+        return self._conclude(journal, record)
+
+    def from_answer(self, result: Any) -> T:
+        """The step's value when a person says `Completed(result)`."""
+        return self.codec.load(result)
+
+    def answer_schema(self) -> dict[str, Any]:
+        schema: dict[str, Any] = getattr(self.codec, "schema", {})
+        return schema
+
+    def _still_stands(self, journal: Journal, record: Record, retry: bool) -> bool:
+        match record.phase:
+            case "done":
+                return True
+            case "failed":
+                return not retry and record.generation == self.frame.scope.generation
+            case "paused":
+                nothing_new = journal.answered_within(record.address) == record.read()["answers_seen"]
+                return nothing_new and bool(journal.open_within(record.address))
+        return False
+
+    async def _advance(self, journal: Journal, last: Record | None) -> Record:
+        """Make attempts until one has an outcome."""
+        while True:
+            intent = self.frame.record(self.kind, "started", pack(self.about) if self.about else NOTHING)
+            if last is None:
+                intent.usage = self.usage
+            else:
+                intent.attempt, intent.failures = last.attempt, last.failures
+                if ruling := self._rule_on_loss(last, intent):
+                    journal.append(ruling)
+                    return self._note(ruling)
+                losses = last.losses + 1 if last.phase == "started" else 0
+                intent = replace(intent, attempt=last.attempt + 1, losses=losses)
+            last = self._note(await self._attempt(journal, self._note(intent)) or intent)
+            if last.phase != "started":
+                return last
+
+    async def _attempt(self, journal: Journal, intent: Record) -> Record | None:
+        if journal.cancel_mode == "now":
+            raise asyncio.CancelledError
+        if self.call:
+            call = self.call()
+            call.agent, call.is_effect = self.frame.agent, self.effect != "none"
+            return await journal.dispatch(intent, call)
+        journal.append(intent)
+        try:
+            await (journal.keep_pace() if self.effect == "none" else journal.commit())
+        except asyncio.CancelledError:
+            journal.append(intent.then("stopped", {"entered": False}))
+            raise
+        outcome = await attempt(self.frame.enter(intent.failures), intent, self.codec, self.work)
+        journal.append(outcome)
+        return outcome
+
+    def _note(self, record: Record) -> Record:
+        self.frame.scope.note(record)
+        return record
+
+    def _rule_on_loss(self, last: Record, intent: Record) -> Record | None:
+        """The outcome of an attempt that left none, or None if the step may be tried again."""
+        lost = last.phase == "started"
+        if self.effect != "once":
+            if lost and last.losses + 1 >= MAX_LOSSES[self.effect]:
+                reason = f"Gave up after {last.losses + 1} tries: each one crashed its process or timed out."
+                return failure_record(intent, Failure(HostError.code, reason, intent.address))
+            return None
+        if not lost and not (last.phase == "stopped" and last.read()["entered"]):
+            return None
+        info = {"step": self.kind, "idempotency_key": idempotency_key(self.frame), **(self.about or {})}
+        key = unknown_outcome_key(last.attempt)
+        inquiry = raise_interrupt(self.frame, key, "unknown_outcome", info, self.answer_schema())
+        answer = answer_to(self.frame, inquiry)
+        match answer["kind"]:
+            case "retry":
+                return None
+            case "late":
+                return intent.then("done", answer["body"])
+            case "completed":
+                try:
+                    return intent.then("done", {"value": self.codec.dump(self.from_answer(answer["value"]))})
+                except ValidationError as error:
+                    # A failure could be tried again, and this step is known to have taken effect.
+                    raise self.frame.misfit(f"the result given does not fit ({explain(error)})") from None
+        reason = f"Its outcome is unknown, and it was not tried again. {answer['reason']}".strip()
+        return failure_record(intent, Failure(StepFailed.code, reason, intent.address))
+
+    def _conclude(self, journal: Journal, record: Record) -> T:
+        body = record.read()
+        if record.phase == "done":
+            self.frame.scope.forget(record.address)
+            return self.frame.rebuild(self.codec, body["value"])
+        if record.phase == "paused":
+            run_id = self.frame.env.run.run_id
+            raise Paused(record.address, (each.interrupt(run_id) for each in journal.open_within(record.address)))
+        if record.phase == "stopped" and is_being_cancelled():
+            raise asyncio.CancelledError
+        failure = failure_in(body) or Failure.cancelled("The run was cancelled.")
+        raise failure.exception() if record.phase == "failed" else Halt(failure)
+
+    def _fail_unrecorded(self, error: Exception) -> T:
+        """Fail as a recorded step would, with the original error as the cause."""
+        failure = Failure.of(error, self.frame.address)
+        if self.kind == "tool" and self.about:
+            return cast(T, error_result(self.about, failure))
+        if isinstance(error, GreenroomError):
+            raise error
+        raise replace(failure, traceback="").exception() from error
+
+
+def idempotency_key(frame: Frame) -> str:
+    return frame.env.run.key(frame.address, "idempotency", 16)

@@ -1,0 +1,146 @@
+"""What the Runner needs from a store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from greenroom.core.records import Inquiry, Record, Snapshot
+from greenroom.schema.events import RunStatus
+
+LEASE_SECONDS = 12.0
+WORKING: tuple[RunStatus, ...] = ("queued", "running")
+UNFINISHED: tuple[RunStatus, ...] = (*WORKING, "paused")
+UsageByAgent = dict[str, list[int]]
+
+
+@dataclass(slots=True)
+class NewRun:
+    """`created` is the run's first record, which holds its input and settings."""
+
+    tenant: str
+    run_id: str
+    root: str
+    created: Record
+    session: str | None = None
+    job: str | None = None
+    queue: bool = False
+
+
+@dataclass(slots=True)
+class RunRow:
+    """`mail` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending."""
+
+    key: int
+    tenant: str
+    run_id: str
+    root: str
+    session: str | None
+    job: str | None
+    status: RunStatus
+    owner: str | None
+    epoch: int
+    mail: int
+    cursor: int
+    created_at: float
+    updated_at: float
+    wake_at: float | None
+    usage: UsageByAgent
+
+
+@dataclass(slots=True)
+class Settlement:
+    """Ends an owner's turn at a run. With `mail` set, it is refused if more has come since."""
+
+    status: RunStatus
+    ending: Record
+    usage: UsageByAgent
+    mail: int | None = None
+    wake_at: float | None = None
+
+
+@dataclass(slots=True)
+class Write:
+    """One run's share of a group commit. `withdrawn` names interrupts that need no answer any more."""
+
+    run: int
+    epoch: int
+    records: list[Record] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
+    withdrawn: list[str] = field(default_factory=list)
+    settlement: Settlement | None = None
+
+
+# "mail": everything but the settlement was written. "stale": nothing was.
+Verdict = Literal["written", "mail", "stale"]
+
+
+@dataclass(slots=True)
+class Inbox:
+    mail: int
+    inquiries: list[Inquiry]
+    notes: list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class RunFilter:
+    """A tenant of None is for the Runner's own upkeep, which covers all of them."""
+
+    tenant: str | None
+    status: Sequence[RunStatus] = ()
+    session: str | None = None
+    root: str | None = None
+    job: str | None = None
+    due_by: float | None = None
+    updated_since: float | None = None
+    unowned: bool = False
+    before: int | None = None
+    limit: int = 100
+
+
+class Store(Protocol):
+    """Every method is one transaction, is safe to repeat, and raises StoreError if the store fails."""
+
+    async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | None]:
+        """Record new runs. None stands for one whose id is taken or whose session is busy."""
+
+    async def claim(self, run: int, owner: str, statuses: Sequence[RunStatus]) -> RunRow | None:
+        """Take a run in a new epoch, unless another owner's lease is alive or its session is busy."""
+
+    async def commit(self, writes: Sequence[Write]) -> list[Verdict]: ...
+
+    async def renew(self, owner: str) -> None: ...
+
+    async def release(self, owner: str, run: int | None = None) -> None:
+        """Let others claim one of this owner's runs, or all of them, without waiting out the lease."""
+
+    async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
+        """The epoch and mail count of each run that this owner holds."""
+
+    async def answer(self, run: int, answers: dict[str, bytes]) -> None:
+        """Record all the answers or none. Raises Conflict if one differs from an earlier answer."""
+
+    async def send(self, run: int, note: dict[str, Any]) -> None:
+        """Leave a note, such as a cancel, for the run's present or next owner."""
+
+    async def inbox(self, run: int) -> Inbox: ...
+
+    async def find(self, tenant: str, run_id: str) -> RunRow | None: ...
+
+    async def runs(self, where: RunFilter) -> list[RunRow]:
+        """Newest first."""
+
+    async def open_inquiries(self, where: RunFilter) -> list[tuple[str, Inquiry]]:
+        """Unanswered interrupts with their run ids, oldest first."""
+
+    async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]: ...
+
+    async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+        """An invocation's snapshot, its records from that round on, and those outside any round."""
+
+    async def turns(self, tenant: str, session: str, before: int | None = None) -> list[list[Record]]:
+        """The root's records in each of a session's runs, in order, up to but not including `before`."""
+
+    async def prune(self, tenant: str | None, older_than: float) -> int:
+        """Delete finished runs, a whole session at a time, and return how many."""
+
+    async def close(self) -> None: ...

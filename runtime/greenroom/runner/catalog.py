@@ -1,0 +1,31 @@
+"""Everything that a worker needs from the user's program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from greenroom.core.journal import Migration
+from greenroom.core.placement import AnyUnit, Definition, Placement
+
+
+@dataclass
+class Catalog:
+    """The definitions under a root, parents first. Each worker gets them once."""
+
+    root: Definition
+    deps: Callable[[], Any] | None = None
+    migrate: Migration | None = None
+    definitions: list[Definition] = field(init=False)
+    units: dict[str, AnyUnit] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.definitions, seen = [self.root], {id(self.root)}
+        for definition in self.definitions:
+            for part in definition.parts():
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    self.definitions.append(part)
+        self.units = {each.uid: cast(AnyUnit, each) for each in self.definitions if hasattr(each, "uid")}
+
+    def placements(self) -> list[Placement]:
+        return list(dict.fromkeys(each for definition in self.definitions for each in definition.placements()))

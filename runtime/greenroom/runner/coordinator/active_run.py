@@ -1,0 +1,151 @@
+"""One claimed run, from its claim to its ending."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from greenroom.core.addresses import ROOT_SCOPE, segment
+from greenroom.core.codec import pack
+from greenroom.core.journal import CancelMode
+from greenroom.core.placement import Call, Placement
+from greenroom.core.records import Phase, Record, failure_data, failure_in
+from greenroom.core.steps import MAX_LOSSES
+from greenroom.core.store import Store
+from greenroom.runner.coordinator.ledger import Superseded
+from greenroom.runner.coordinator.tasks import Tasks
+from greenroom.runner.wire.protocol import Ending
+from greenroom.schema.errors import Conflict, DeadlinePassed, Failure, HostError, InvalidAnswer
+from greenroom.schema.events import RunStatus
+
+QUEUE_POLL_SECONDS = 0.1
+# How long an effect in progress gets to finish when its Runner closes.
+CLOSE_GRACE_SECONDS = 5.0
+_ENDING_PHASE: dict[RunStatus, Phase] = {
+    "completed": "done",
+    "paused": "paused",
+    "failed": "failed",
+    "cancelled": "stopped",
+}
+
+
+class ActiveRun:
+    def __init__(
+        self, tasks: Tasks, store: Store, root: Placement | None, created: dict[str, Any], last: Record | None
+    ) -> None:
+        """`last` is the run's latest record about itself, if it has been started before."""
+        self.tasks, self.ledger, self.settling = tasks, tasks.ledger, False
+        self._store, self._root, self._created, self._last = store, root, created, last
+        self._address = segment(self.ledger.row.root)
+        self.mail = 0
+        self._cancel: Failure | None = None
+        self._escalate_at: float | None = None
+        self._closing = False
+
+    async def drive(self) -> Ending | None:
+        """Work until the run ends or pauses. None if the Runner closed first."""
+        if self.ledger.row.mail or self._last:
+            await self.read_inbox(first=True)
+        await self.keep_time()
+        await self._wait_for_turn()
+        while True:
+            mail = self.mail
+            outcome = await self._run_root()
+            await self.tasks.drained()
+            status, body = self._judge(outcome)
+            if self._closing and status == "running":
+                await self.ledger.durable()
+                return None
+            if status in ("completed", "cancelled"):
+                self.ledger.withdraw(self._address)
+            ending = replace(
+                outcome or self._intent(),
+                phase=_ENDING_PHASE[status],
+                body=pack(body | {"status": status}, limit=None),
+            )
+            self.settling = True
+            if await self.ledger.settle(status, ending, mail if status == "paused" else None, self._wake_at(status)):
+                return Ending(ending, self.ledger.usage, self.ledger.open_inquiries())
+            self.settling = False
+            await self.read_inbox()
+
+    async def _wait_for_turn(self) -> None:
+        while (row := self.ledger.row).status == "queued" and not (self._cancel or self._closing):
+            assert row.owner is not None
+            if not (claimed := await self._store.claim(row.key, row.owner, ["queued"])):
+                raise Superseded
+            self.ledger.row = claimed
+            if claimed.status == "queued":
+                await asyncio.sleep(QUEUE_POLL_SECONDS)
+
+    async def _run_root(self) -> Record | None:
+        """The root's outcome, trying again when its worker dies."""
+        for losses in range(MAX_LOSSES["none"]):
+            if self._cancel or self._closing or self._root is None or self.ledger.broken.done():
+                break
+            self._last = replace(self._intent(), losses=losses)
+            call = Call(self._root.uid, self._root, pack(self._created["input"], limit=None))
+            if outcome := (await self.tasks.dispatch(None, self._last, call)).outcome:
+                return outcome
+        self.tasks.stop(self._address, CLOSE_GRACE_SECONDS if self._closing else 0)
+        return None
+
+    def _intent(self) -> Record:
+        attempt, failures = (self._last.attempt + 1, self._last.failures) if self._last else (1, 0)
+        return Record(ROOT_SCOPE, 0, self._address, "run", "started", attempt=attempt, failures=failures)
+
+    def _judge(self, outcome: Record | None) -> tuple[RunStatus, dict[str, Any]]:
+        body = outcome.read() if outcome else {}
+        if outcome and outcome.phase == "done":
+            return "completed", body
+        if self._cancel:
+            return "cancelled", {"error": failure_data(self._cancel), "unstopped": self.tasks.unstopped}
+        if outcome and outcome.phase == "paused":
+            return "paused", {}
+        if self._closing and not (outcome and outcome.phase == "failed"):
+            return "running", {}
+        died = Failure(HostError.code, "The root's actor kept dying. See Ray's logs, then resume the run.")
+        return "failed", {"error": failure_data(failure_in(body) or died)}
+
+    def _wake_at(self, status: RunStatus) -> float | None:
+        if status != "paused":
+            return None
+        times = [
+            self._created["deadline"],
+            *(each.record.read()["expires_at"] for each in self.ledger.open_inquiries()),
+        ]
+        return min((each for each in times if each is not None), default=None)
+
+    async def read_inbox(self, *, first: bool = False) -> None:
+        inbox = await self._store.inbox(self.ledger.row.key)
+        # After the first reading, the open interrupts are better known here than in the store.
+        self.ledger.inquiries |= {each.id: each for each in inbox.inquiries if first or each.answer is not None}
+        self.mail = max(self.mail, inbox.mail)
+        for note in inbox.notes:
+            if note["kind"] == "cancel":
+                self.cancel(Failure.cancelled(note["reason"]), note["mode"], note["escalate_at"])
+        self.tasks.spread_news()
+
+    async def keep_time(self) -> None:
+        """Act on a deadline, a cancel's timeout or an interrupt's expiry that has come."""
+        now, deadline = time.time(), self._created["deadline"]
+        if deadline is not None and now >= deadline:
+            self.cancel(Failure(DeadlinePassed.code, "The run passed its deadline."), "now", None)
+        if self._cancel and self._escalate_at is not None and now >= self._escalate_at:
+            self.cancel(self._cancel, "now", None)
+        for inquiry in self.ledger.open_inquiries():
+            if (inquiry.record.read()["expires_at"] or float("inf")) <= now:
+                with suppress(Conflict, InvalidAnswer):
+                    await self._store.answer(self.ledger.row.key, {inquiry.id: pack({"kind": "expired"})})
+                await self.read_inbox()
+
+    def cancel(self, reason: Failure, mode: CancelMode, escalate_at: float | None) -> None:
+        if self.tasks.cancel_mode != "now":
+            self._cancel, self._escalate_at, self.tasks.cancel_mode = reason, escalate_at, mode
+            if mode == "now":
+                self.tasks.stop(self._address)
+
+    def close(self) -> None:
+        self._closing = True
+        self.tasks.stop(self._address, CLOSE_GRACE_SECONDS)

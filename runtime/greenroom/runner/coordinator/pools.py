@@ -1,0 +1,224 @@
+"""Pools of workers: which one gets a task, and when workers start, die and retire."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+from uuid import uuid4
+
+from greenroom.core.addresses import name_of
+from greenroom.core.journal import RunIdentity
+from greenroom.core.placement import Call, Placement
+from greenroom.core.records import Record
+from greenroom.runner.wire.mailbox import Disconnected, Mailbox
+from greenroom.runner.wire.protocol import Assignment, News, ToCaller, ToWorker
+from greenroom.schema.errors import Failure, GreenroomError
+
+if TYPE_CHECKING:
+    from greenroom.runner.coordinator.tasks import Tasks
+
+IDLE_SECONDS = 300.0
+ISOLATED_IDLE_SECONDS = 60.0
+ISOLATED_WORKERS = max(4, os.cpu_count() or 1)
+# A tool that was running in this many crashes within SUSPECT_SECONDS runs apart until they age out.
+SUSPECT_CRASHES = 2
+SUSPECT_SECONDS = 30.0
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """A task with no `owner` is a stray from a dead coordinator. It keeps its outcome in `held`."""
+
+    id: int
+    run: RunIdentity
+    intent: Record
+    call: Call
+    owner: "Tasks | None" = None
+    worker: "WorkerHandle | None" = None
+    held: tuple[Record | None] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class WorkerHandle:
+    name: str
+    pool: "_Pool"
+    mailbox: Mailbox | None = None
+    tasks: dict[int, Task] = field(default_factory=dict)
+    idle_since: float = field(default_factory=time.monotonic)
+    stopping: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class _Pool:
+    placement: Placement
+    workers: list[WorkerHandle] = field(default_factory=list)
+    queue: deque[Task] = field(default_factory=deque)
+
+    @property
+    def holds_resources(self) -> bool:
+        return bool(self.placement.num_gpus or self.placement.resources)
+
+    def free_worker(self) -> WorkerHandle | None:
+        ready = (worker for worker in self.workers if worker.mailbox and not worker.stopping)
+        worker = min(ready, key=lambda each: len(each.tasks), default=None)
+        return None if worker and worker.tasks and self.placement.role == "isolated" else worker
+
+    def wanted(self) -> int:
+        if self.placement.role != "isolated":
+            return self.placement.replicas or 1
+        busy = sum(bool(worker.tasks) for worker in self.workers)
+        return min(self.placement.replicas or ISOLATED_WORKERS, busy + len(self.queue))
+
+
+class Pools:
+    def __init__(self, caller: Mailbox) -> None:
+        self._caller = caller
+        self._pools: dict[Placement, _Pool] = {}
+        self._strays: dict[tuple[str, str, int], Task] = {}
+        self._crashes: dict[tuple[str, str], list[float]] = {}
+        self._errands: set[asyncio.Task[None]] = set()
+
+    def submit(self, task: Task) -> None:
+        if task.call.placement.role != "isolated" and self._is_suspect(task):
+            apart = replace(task.call.placement, role="isolated", replicas=None)
+            task.call = replace(task.call, placement=apart)
+        pool = self._pool(task.call.placement)
+        pool.queue.append(task)
+        self._assign(pool)
+
+    def withdraw(self, task: Task) -> None:
+        with suppress(ValueError):
+            self._pool(task.call.placement).queue.remove(task)
+
+    def update(self, task: Task, news: News) -> None:
+        if task.worker and task.worker.mailbox:
+            task.worker.mailbox.tell(ToWorker.update, task.id, news)
+
+    def kill(self, task: Task) -> None:
+        if task.worker and task.id in task.worker.tasks:
+            self._retire(task.worker)
+
+    def warm(self, placement: Placement) -> None:
+        self._grow(self._pool(placement))
+
+    def adopt(self, run: RunIdentity, intent: Record) -> Task | None:
+        return self._strays.pop((run.salt, intent.address, intent.attempt), None)
+
+    def forget_strays(self, run: RunIdentity) -> None:
+        if self._strays:
+            self._strays = {key: task for key, task in self._strays.items() if key[0] != run.salt}
+
+    def welcome(self, name: str, placement: Placement, mailbox: Mailbox, held: Sequence[Assignment]) -> WorkerHandle:
+        pool = self._pool(placement)
+        worker = next((each for each in pool.workers if each.name == name), None)
+        if worker is None:
+            pool.workers.append(worker := WorkerHandle(name, pool))
+        worker.mailbox, worker.idle_since = mailbox, time.monotonic()
+        for each in held:
+            stray = worker.tasks[each.task] = Task(each.task, each.run, each.intent, each.call, worker=worker)
+            self._strays[each.run.salt, each.intent.address, each.intent.attempt] = stray
+        mailbox.closed.add_done_callback(lambda _: self._lost(worker))
+        self._assign(pool)
+        return worker
+
+    def finish(self, worker: WorkerHandle, task: Task, outcome: Record | None) -> None:
+        del worker.tasks[task.id]
+        worker.idle_since = time.monotonic()
+        if task.owner:
+            task.owner.finished(task, outcome)
+        else:
+            task.held = (outcome,)
+        if worker.pool.queue:
+            self._assign(worker.pool)
+
+    def retire_idle(self, keep: Placement | None) -> None:
+        """An idle worker also gives way when it holds resources and another pool is waiting for some."""
+        now = time.monotonic()
+        starved = any(pool.holds_resources and pool.queue and not pool.free_worker() for pool in self._pools.values())
+        for pool in [each for each in self._pools.values() if each.placement != keep and not each.queue]:
+            patience = ISOLATED_IDLE_SECONDS if pool.placement.role == "isolated" else IDLE_SECONDS
+            for worker in list(pool.workers):
+                unwanted = pool.holds_resources and (starved or not worker.mailbox)
+                if not worker.tasks and (unwanted or now - worker.idle_since > patience):
+                    self._retire(worker)
+
+    def _pool(self, placement: Placement) -> _Pool:
+        return self._pools.get(placement) or self._pools.setdefault(placement, _Pool(placement))
+
+    def _assign(self, pool: _Pool) -> None:
+        while pool.queue and (worker := pool.free_worker()):
+            task = pool.queue.popleft()
+            assert task.owner is not None and worker.mailbox is not None
+            task.worker, worker.tasks[task.id] = worker, task
+            worker.mailbox.tell(ToWorker.assign, task.owner.assignment(task))
+        self._grow(pool)
+
+    def _grow(self, pool: _Pool) -> None:
+        while len(pool.workers) < pool.wanted() and not self._caller.closed.done():
+            pool.workers.append(worker := WorkerHandle(uuid4().hex[:12], pool))
+            self._errand(asyncio.create_task(self._start(worker)))
+
+    async def _start(self, worker: WorkerHandle) -> None:
+        pool = worker.pool
+        try:
+            await self._caller.ask(ToCaller.start_worker, worker.name, pool.placement)
+        except GreenroomError as error:
+            if worker.stopping or worker not in pool.workers:
+                return
+            pool.workers.remove(worker)
+            while pool.queue and not pool.workers:
+                task = pool.queue.popleft()
+                assert task.owner is not None
+                task.owner.refused(task, Failure.of(error))
+
+    def _retire(self, worker: WorkerHandle) -> None:
+        async def stop() -> None:
+            with suppress(Disconnected):
+                await self._caller.ask(ToCaller.stop_worker, worker.name)
+            self._lost(worker)
+
+        if not worker.stopping:
+            worker.stopping = True
+            self._errand(asyncio.create_task(stop()))
+
+    def dismiss(self, name: str) -> None:
+        """The caller has seen this worker die or fall silent."""
+        for worker in [each for pool in self._pools.values() for each in pool.workers if each.name == name]:
+            self._lost(worker)
+
+    def _lost(self, worker: WorkerHandle) -> None:
+        if worker not in worker.pool.workers:
+            return
+        worker.pool.workers.remove(worker)
+        if worker.mailbox:
+            worker.mailbox.close()
+        tasks = list(worker.tasks.values())
+        if not worker.stopping:
+            self._retire(worker)
+            for suspect in {_tool_of(task) for task in tasks if task.call.is_effect}:
+                self._crashes[suspect] = [*self._crashes.get(suspect, ()), time.monotonic()][-SUSPECT_CRASHES:]
+        # Parents first, so that a child's outcome is kept for the parent's successor.
+        for task in sorted(tasks, key=lambda each: len(each.intent.address)):
+            self.finish(worker, task, None)
+        if worker.pool.queue:
+            self._assign(worker.pool)
+
+    def _is_suspect(self, task: Task) -> bool:
+        """What was running in a crash is tried again apart, which singles out the cause."""
+        if not task.call.is_effect:
+            return task.intent.losses >= 3
+        crashes = self._crashes.get(_tool_of(task), []) if self._crashes else []
+        repeated = len(crashes) == SUSPECT_CRASHES and time.monotonic() - crashes[0] < SUSPECT_SECONDS
+        return repeated or task.intent.losses > 0
+
+    def _errand(self, errand: "asyncio.Task[None]") -> None:
+        self._errands.add(errand)
+        errand.add_done_callback(self._errands.discard)
+
+
+def _tool_of(task: Task) -> tuple[str, str]:
+    return task.call.unit, name_of(task.intent.address)

@@ -1,0 +1,187 @@
+"""The steps of one run that are out on workers."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from greenroom.core.addresses import is_within
+from greenroom.core.journal import CancelMode, RunIdentity
+from greenroom.core.placement import Call
+from greenroom.core.records import Record, failure_data, within
+from greenroom.runner.coordinator.ledger import Ledger
+from greenroom.runner.coordinator.pools import Pools, Task
+from greenroom.runner.wire.protocol import Assignment, News, Reply
+from greenroom.schema.errors import Failure
+
+# How long a cancelled step gets to stop and say how far it came.
+GRACE_SECONDS = 1.5
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    """`parent` is the task that waits, through `waiter`. An orphan keeps its `reply` for the next one."""
+
+    task: Task
+    parent: Task | None = None
+    waiter: "asyncio.Future[Reply] | None" = None
+    reply: Reply | None = None
+    stopping: bool = False
+    timers: list[asyncio.TimerHandle] = field(default_factory=list)
+
+
+class Tasks:
+    def __init__(
+        self, run: RunIdentity, ledger: Ledger, pools: Pools, late: Callable[[RunIdentity, Record], None]
+    ) -> None:
+        self.run, self.ledger, self._pools, self._late = run, ledger, pools, late
+        self.cancel_mode: CancelMode | None = None
+        self.audience = 0
+        self.unstopped: list[str] = []
+        self._entries: dict[str, _Entry] = {}
+        self._working = 0
+        self._idle = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+
+    def dispatch(self, parent: Task | None, intent: Record, call: Call) -> "asyncio.Future[Reply]":
+        """The work starts only once its intent is durable."""
+        self.ledger.append(intent)
+        entry = self._add(Task(secrets.randbits(63), self.run, intent, call))
+        waiter = self._wait(entry, parent)
+        if parent is None:
+            # The root's intent is the run's own row.
+            self._pools.submit(entry.task)
+        else:
+            self.ledger.durable().add_done_callback(partial(self._launch, entry))
+        return waiter
+
+    def join(self, parent: Task, intent: Record) -> "asyncio.Future[Reply]":
+        entry = self._entries.get(intent.address)
+        if entry is None and (stray := self._pools.adopt(self.run, intent)):
+            entry = self._add(stray)
+            self._started(stray)
+            if stray.held:
+                self.finished(stray, stray.held[0])
+        if entry is None or entry.task.intent.attempt != intent.attempt:
+            return _resolved(Reply(None, []))
+        if entry.reply is None:
+            return self._wait(entry, parent)
+        del self._entries[intent.address]
+        return _resolved(self._reply(intent, entry.reply.outcome))
+
+    def assignment(self, task: Task) -> Assignment:
+        self._started(task)
+        return Assignment(task.id, self.run, task.intent, task.call, self._news(self._entries[task.intent.address]))
+
+    def is_current(self, task: Task) -> bool:
+        """False once a task is fenced: nothing that it says is recorded any more."""
+        entry = self._entries.get(task.intent.address)
+        return entry is not None and entry.task is task and entry.reply is None
+
+    def finished(self, task: Task, outcome: Record | None) -> None:
+        if not self.is_current(task):
+            if outcome and outcome.phase == "done" and task.call.is_effect:
+                self._late(self.run, outcome)
+            return
+        entry = self._entries[task.intent.address]
+        for timer in entry.timers:
+            timer.cancel()
+        if outcome and outcome.kind != "run":
+            self.ledger.append(outcome)
+        entry.reply = self._reply(task.intent, outcome)
+        if entry.waiter and not entry.waiter.done():
+            entry.waiter.set_result(entry.reply)
+            if entry.parent is None or self.is_current(entry.parent):
+                del self._entries[task.intent.address]
+        self._working -= 1
+        if not self._working:
+            self._idle.set()
+
+    def refused(self, task: Task, failure: Failure) -> None:
+        """No worker could be had, so the step never began."""
+        self.finished(task, task.intent.then("stopped", {"entered": False, "error": failure_data(failure)}))
+
+    def spread_news(self) -> None:
+        for entry in self._entries.values():
+            if entry.reply is None:
+                self._pools.update(entry.task, self._news(entry))
+
+    def stop(self, address: str, effect_grace: float = 0) -> None:
+        """Cancel everything at or below an address. Effects get `effect_grace` seconds to finish first."""
+        for entry in [each for each in self._entries.values() if is_within(each.task.intent.address, address)]:
+            if effect_grace and entry.task.call.is_effect and entry.task.worker and entry.reply is None:
+                entry.timers.append(self._loop.call_later(effect_grace, self._stop, entry))
+                entry.waiter = None
+            else:
+                self._stop(entry)
+
+    def fence(self) -> None:
+        """The run is no longer ours. Effects run on, since their outcomes can still settle it."""
+        for entry in list(self._entries.values()):
+            if not (entry.task.call.is_effect and entry.task.worker):
+                self._stop(entry)
+            self.finished(entry.task, None)
+
+    async def drained(self) -> None:
+        while self._working:
+            self._idle.clear()
+            await self._idle.wait()
+
+    def _add(self, task: Task) -> _Entry:
+        if earlier := self._entries.get(task.intent.address):
+            self._stop(earlier)
+            self.finished(earlier.task, None)
+        task.owner = self
+        entry = self._entries[task.intent.address] = _Entry(task)
+        self._working += 1
+        return entry
+
+    def _launch(self, entry: _Entry, durable: "asyncio.Future[None]") -> None:
+        if durable.exception() is None and entry.reply is None:
+            self._pools.submit(entry.task)
+
+    def _started(self, task: Task) -> None:
+        if task.call.timeout:
+            timer = self._loop.call_later(task.call.timeout, self._pools.kill, task)
+            self._entries[task.intent.address].timers.append(timer)
+
+    def _wait(self, entry: _Entry, parent: Task | None) -> "asyncio.Future[Reply]":
+        entry.parent, entry.waiter = parent, self._loop.create_future()
+        entry.waiter.add_done_callback(partial(self._abandon_if_cancelled, entry))
+        return entry.waiter
+
+    def _abandon_if_cancelled(self, entry: _Entry, waiter: "asyncio.Future[Reply]") -> None:
+        if waiter.cancelled() and entry.waiter is waiter and not entry.stopping:
+            self.stop(entry.task.intent.address)
+
+    def _stop(self, entry: _Entry) -> None:
+        task = entry.task
+        if entry.reply is not None or entry.stopping:
+            return
+        entry.stopping = True
+        if task.worker is None:
+            self._pools.withdraw(task)
+            self.finished(task, task.intent.then("stopped", {"entered": False}))
+        elif task.call.placement.role == "isolated":
+            self._pools.kill(task)
+        else:
+            self._pools.update(task, self._news(entry))
+            entry.timers.append(self._loop.call_later(GRACE_SECONDS, self._give_up_on, task))
+
+    def _give_up_on(self, task: Task) -> None:
+        self.unstopped.append(task.intent.address)
+        self.finished(task, None)
+
+    def _news(self, entry: _Entry) -> News:
+        inquiries = within(self.ledger.inquiries, entry.task.intent.address)
+        return News(inquiries, "now" if entry.stopping else self.cancel_mode, self.audience)
+
+    def _reply(self, intent: Record, outcome: Record | None) -> Reply:
+        return Reply(outcome, within(self.ledger.inquiries, intent.address))
+
+
+def _resolved(reply: Reply) -> "asyncio.Future[Reply]":
+    future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+    future.set_result(reply)
+    return future

@@ -1,0 +1,24 @@
+"""Where a Runner's coordinator and workers live. That is all a host decides."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from greenroom.core.placement import Placement
+from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire.protocol import Settings
+
+
+class Host(Protocol):
+    """Methods raise HostError when an actor cannot be had."""
+
+    async def open(self, on_worker_lost: Callable[[str], None]) -> None: ...
+
+    async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:
+        """Connect `mailbox` to a new coordinator, which replaces any earlier one and inherits its workers."""
+
+    async def start_worker(self, name: str, placement: Placement) -> None:
+        """Return once the worker has greeted the coordinator, which may still be starting."""
+
+    async def stop_worker(self, name: str) -> None: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,110 @@
+"""The caller's connection to its coordinator, which outlives any one Runner actor."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from uuid import uuid4
+
+from greenroom.core.placement import Placement
+from greenroom.core.records import Record
+from greenroom.runner.host import Host
+from greenroom.runner.wire.mailbox import Disconnected, Mailbox
+from greenroom.runner.wire.protocol import Delta, Settings, ToCaller, ToCoordinator
+from greenroom.schema.errors import HostError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+MAX_RESTARTS_A_MINUTE = 10
+
+
+class Reader(Protocol):
+    def offer(self, items: Sequence[Record | Delta]) -> None: ...
+
+
+class Link(ToCaller):
+    def __init__(self, host: Host, settings: Settings, on_wake: Callable[[str, str], object]) -> None:
+        self._host, self._settings, self._on_wake = host, settings, on_wake
+        self._mailbox = Mailbox()
+        self._restarting = asyncio.Lock()
+        self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS_A_MINUTE)
+        self._readers: dict[tuple[str, str], list[Reader]] = {}
+        self._connected = self._closed = False
+
+    async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
+        """Start the coordinator and the `first` workers side by side, so that their faults show now."""
+        await self._host.open(lambda name: self.tell(ToCoordinator.dismiss, name))
+        workers = [asyncio.create_task(self.start_worker(uuid4().hex[:12], placement)) for placement in first]
+        try:
+            await self._connect()
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+        self.tell(ToCoordinator.warm, later)
+
+    async def ask(self, method: Callable[Concatenate[Any, P], Awaitable[R]], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Every request is safe to repeat, so one that a dying coordinator took is asked of the next."""
+        while True:
+            mailbox = self._mailbox
+            with suppress(Disconnected):
+                return await mailbox.ask(method, *args, **kwargs)
+            await self._restart(mailbox)
+
+    def tell(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
+        self._mailbox.tell(method, *args, **kwargs)
+
+    def add_reader(self, tenant: str, run_id: str, reader: Reader) -> None:
+        self._readers.setdefault((tenant, run_id), []).append(reader)
+        self.tell(ToCoordinator.watch, tenant, run_id, True)
+
+    def remove_reader(self, tenant: str, run_id: str, reader: Reader) -> None:
+        self._readers[tenant, run_id].remove(reader)
+        if not self._readers[tenant, run_id]:
+            del self._readers[tenant, run_id]
+            self.tell(ToCoordinator.watch, tenant, run_id, False)
+
+    async def close(self) -> None:
+        self._closed = True
+        try:
+            if self._connected:
+                with suppress(Disconnected):
+                    await self._mailbox.ask(ToCoordinator.close)
+        finally:
+            self._mailbox.close()
+            await self._host.close()
+
+    async def _connect(self) -> None:
+        mailbox = Mailbox()
+        mailbox.handler = self
+        await self._host.start_coordinator(self._settings, mailbox)
+        self._mailbox, self._connected = mailbox, True
+        for name in self._readers:
+            self.tell(ToCoordinator.watch, *name, True)
+
+    async def _restart(self, dead: Mailbox) -> None:
+        async with self._restarting:
+            if self._closed:
+                raise HostError("The Runner has closed. Resume the run with another.")
+            if dead is not self._mailbox:
+                return
+            if len(self._restarts) == MAX_RESTARTS_A_MINUTE and time.monotonic() - self._restarts[0] < 60:
+                raise HostError("The Runner actor keeps dying. See Ray's logs, then resume the run.")
+            self._restarts.append(time.monotonic())
+            await self._connect()
+
+    def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
+        for reader in self._readers.get((tenant, run_id), ()):
+            reader.offer(items)
+
+    def wake(self, tenant: str, run_id: str) -> None:
+        self._on_wake(tenant, run_id)
+
+    async def start_worker(self, name: str, placement: Placement) -> None:
+        await self._host.start_worker(name, placement)
+
+    async def stop_worker(self, name: str) -> None:
+        await self._host.stop_worker(name)

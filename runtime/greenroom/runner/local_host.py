@@ -1,0 +1,70 @@
+"""The host that needs no Ray: workers share the caller's event loop."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from greenroom.core.placement import Placement
+from greenroom.runner.catalog import Catalog
+from greenroom.runner.coordinator.service import Coordinator
+from greenroom.runner.wire.loop_thread import LoopThread
+from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire.protocol import Settings
+from greenroom.runner.worker import Worker, make_deps
+
+
+class LocalHost:
+    """The coordinator has its own thread, so leases renew even while user code blocks the caller's loop."""
+
+    def __init__(self, catalog: Catalog | None) -> None:
+        self._catalog = catalog
+        self._deps: Any = None
+        self._thread = LoopThread("greenroom-coordinator")
+        self._coordinator: asyncio.Future[Coordinator] = asyncio.get_running_loop().create_future()
+        self._far_ends: set[Mailbox] = set()
+        self._workers: dict[str, Worker] = {}
+
+    async def open(self, on_worker_lost: Callable[[str], None]) -> None:
+        self._deps = self._catalog and await make_deps(self._catalog.deps)
+
+    async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:
+        far_end = await self._link(mailbox)
+        self._coordinator.set_result(
+            await asyncio.wrap_future(self._thread.submit(Coordinator.open(settings, far_end)))
+        )
+
+    async def start_worker(self, name: str, placement: Placement) -> None:
+        assert self._catalog is not None
+        worker = self._workers[name] = Worker(name, placement, self._catalog, self._deps)
+        coordinator = await asyncio.shield(self._coordinator)
+        await self._link(mailbox := Mailbox(), coordinator.admit_worker)
+        await worker.connect(mailbox)
+
+    async def stop_worker(self, name: str) -> None:
+        if (worker := self._workers.pop(name, None)) and (cancelled := worker.abort()):
+            await asyncio.wait(cancelled, timeout=0.5)
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self.stop_worker, list(self._workers)))
+
+        async def hang_up() -> None:
+            for far_end in list(self._far_ends):
+                far_end.close()
+
+        await asyncio.wrap_future(self._thread.submit(hang_up()))
+        await asyncio.to_thread(self._thread.stop)
+
+    async def _link(self, mailbox: Mailbox, admit: Callable[[Mailbox], None] = lambda _: None) -> Mailbox:
+        """Connect a mailbox on this loop to a new one on the coordinator's."""
+        near, far = socket.socketpair()
+
+        async def far_end() -> Mailbox:
+            admit(other := Mailbox())
+            self._far_ends.add(other)
+            other.closed.add_done_callback(lambda _: self._far_ends.discard(other))
+            await asyncio.get_running_loop().create_unix_connection(lambda: other, sock=far)
+            return other
+
+        await asyncio.get_running_loop().create_unix_connection(lambda: mailbox, sock=near)
+        return await asyncio.wrap_future(self._thread.submit(far_end()))

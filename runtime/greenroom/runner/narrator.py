@@ -1,0 +1,101 @@
+"""Events, derived from a run's records and the text that passes between them."""
+
+import time
+from collections.abc import Generator, Iterator
+from typing import Any, get_args
+
+from greenroom.core.codec import MESSAGE, TOOL_RESULT
+from greenroom.core.journal import Channel
+from greenroom.core.records import Inquiry, Record, failure_in
+from greenroom.runner.wire.protocol import Delta
+from greenroom.schema import events
+from greenroom.schema.events import Event
+from greenroom.schema.messages import Reasoning, Text
+
+_DELTAS: dict[Channel, type[events.TextDelta | events.ReasoningDelta]] = {
+    "reasoning": events.ReasoningDelta,
+    "text": events.TextDelta,
+}
+
+
+class _Speech:
+    """How much of one reply a reader has been given."""
+
+    def __init__(self, agent: str, since: int) -> None:
+        self.agent, self.since = agent, since
+        self.given: dict[Channel, int] = dict.fromkeys(get_args(Channel), 0)
+
+
+class Narrator:
+    """Whichever deltas get through, a reader's text events add up to exactly each reply's text."""
+
+    def __init__(self, run_id: str, cursor: int) -> None:
+        self._run_id, self.cursor = run_id, cursor
+        self._speeches: dict[str, _Speech] = {}
+
+    def hear(self, delta: Delta) -> Iterator[Event]:
+        speech = self._speeches.get(delta.address)
+        if speech is None and delta.cursor == self.cursor and delta.offset == 0:
+            speech = yield from self._rejoin(delta.address, delta.agent, time.time())
+        if speech and delta.cursor >= speech.since and delta.offset <= speech.given[delta.channel]:
+            yield from self._give(speech, delta.address, delta.channel, delta.text, delta.offset, time.time())
+
+    def read(self, record: Record) -> Iterator[Event]:
+        body = record.read()
+        # Text comes under the cursor before its record, so that rejoining there loses neither.
+        yield from self._rest_of_speech(record, body)
+        self.cursor = record.seq
+        place = record.address, record.seq, record.at
+        match record.kind, record.phase:
+            case _, "interrupt":
+                yield events.Interrupted(*place, Inquiry(body["id"], record).interrupt(self._run_id))
+            case _, "event":
+                yield events.Custom(*place, body["value"])
+            case ("decision", _) | (_, "created"):
+                pass
+            case "tool", "started":
+                yield events.ToolCalled(*place, body["call_id"], body["name"], body["arguments"], record.attempt)
+            case "tool", "done":
+                yield events.ToolReturned(*place, TOOL_RESULT.load(body["value"]), failure_in(body))
+            case "model", "done":
+                yield events.Replied(*place, record.usage[0] if record.usage else "", MESSAGE.load(body["value"]))
+            case _, "retracted":
+                self._speeches[record.address] = _Speech(body["agent"], record.seq)
+                yield events.Retracted(*place)
+            case kind, "started":
+                if kind == "model":
+                    self._speeches[record.address] = _Speech(body["agent"], record.seq)
+                    if record.attempt > 1:
+                        yield events.Retracted(record.address, record.seq - 1, record.at)
+                yield events.Started(*place, kind, record.attempt)
+            case "run", _:
+                yield events.Ended(*place, body["status"], failure_in(body))
+            case kind, ("done" | "paused" | "failed" | "stopped") as outcome:
+                yield events.Finished(*place, kind, outcome, failure_in(body))
+
+    def _rest_of_speech(self, record: Record, body: dict[str, Any]) -> Iterator[Event]:
+        if record.kind != "model" or record.phase in ("started", "retracted", "interrupt"):
+            return
+        said: dict[Channel, str] = {"reasoning": "", "text": body.get("partial") or ""}
+        for block in MESSAGE.load(body["value"]).content if record.phase == "done" else ():
+            if isinstance(block, Text | Reasoning):
+                said[block.type] += block.text
+        speech = self._speeches.get(record.address)
+        if speech is None:
+            speech = yield from self._rejoin(record.address, record.usage[0] if record.usage else "", record.at)
+        for channel, text in said.items():
+            yield from self._give(speech, record.address, channel, text, 0, record.at)
+        del self._speeches[record.address]
+
+    def _rejoin(self, address: str, agent: str, at: float) -> Generator[Event, None, _Speech]:
+        """This reply began before the reader's cursor, so the reader may hold part of it already."""
+        speech = self._speeches[address] = _Speech(agent, self.cursor)
+        yield events.Retracted(address, self.cursor, at)
+        return speech
+
+    def _give(
+        self, speech: _Speech, address: str, channel: Channel, text: str, offset: int, at: float
+    ) -> Iterator[Event]:
+        if new := text[speech.given[channel] - offset :]:
+            speech.given[channel] += len(new)
+            yield _DELTAS[channel](address, self.cursor, at, speech.agent, new)

@@ -1,0 +1,195 @@
+"""What can be done with stored runs without their code."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+from datetime import timedelta
+from os import PathLike
+from typing import Any, Self, get_args
+from uuid import uuid4
+
+from greenroom.agents.history import history_of
+from greenroom.core.codec import PLAIN, Coder
+from greenroom.core.journal import CancelMode
+from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, Store
+from greenroom.runner.answers import encode_answers
+from greenroom.runner.link import Link
+from greenroom.runner.local_host import LocalHost
+from greenroom.runner.result import Result, RunSummary
+from greenroom.runner.run import Beginning, Run
+from greenroom.runner.wire.protocol import Settings, ToCoordinator
+from greenroom.schema.errors import GreenroomError, InvalidInput, RunNotFound
+from greenroom.schema.events import RunStatus
+from greenroom.schema.interrupts import Interrupt
+from greenroom.schema.messages import Message
+from greenroom.stores import locate, open_store
+
+DEFAULT_TENANT = "default"
+MAX_NAME_LENGTH = 256
+_CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
+
+
+class Operations:
+    """Lists, reads, answers, cancels and prunes runs. It needs no Ray. A Runner has all of these too."""
+
+    def __init__(self, store: str | PathLike[str] | None = None) -> None:
+        self._location = locate(store)
+        self._opened: tuple[Store, Link] | None = None
+        self._cleanup = AsyncExitStack()
+        self._following: set[asyncio.Task[Any]] = set()
+
+    async def __aenter__(self) -> Self:
+        if self._opened:
+            raise GreenroomError("This Runner is already open.")
+        async with AsyncExitStack() as cleanup:
+            store = await open_store(self._location)
+            cleanup.push_async_callback(store.close)
+            cleanup.push_async_callback(self._stop_following)
+            self._opened = store, await self._open_link(cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        try:
+            await self._cleanup.aclose()
+        finally:
+            self._opened = None
+
+    async def _open_link(self, cleanup: AsyncExitStack) -> Link:
+        link = Link(LocalHost(None), Settings(self._location, uuid4().hex, None), lambda *_: None)
+        cleanup.push_async_callback(link.close)
+        await link.open((), ())
+        return link
+
+    async def _stop_following(self) -> None:
+        for task in self._following:
+            task.cancel()
+        await asyncio.gather(*self._following, return_exceptions=True)
+
+    @property
+    def store(self) -> Store:
+        return self._require_open()[0]
+
+    @property
+    def link(self) -> Link:
+        return self._require_open()[1]
+
+    def _require_open(self) -> tuple[Store, Link]:
+        if self._opened is None:
+            raise GreenroomError("Open the Runner first: `async with Runner(agent) as runner:`, or use run_sync.")
+        return self._opened
+
+    def attach(self, run_id: str, *, after: int = 0, tenant: str = DEFAULT_TENANT) -> Run[Any]:
+        """Follow a run from a cursor, wherever it is running, without taking it over."""
+
+        async def begin() -> Beginning:
+            return Beginning(await self._find(tenant, run_id), after, ())
+
+        return self._handle(tenant, run_id, begin)
+
+    async def answer(self, run_id: str, answers: Mapping[str, Any], *, tenant: str = DEFAULT_TENANT) -> None:
+        """Record answers, all or none. The run's owner takes them up; if it has none, `resume` does."""
+        await self._answer(await self._find(tenant, run_id), answers)
+
+    async def cancel(
+        self,
+        run_id: str,
+        *,
+        tenant: str = DEFAULT_TENANT,
+        mode: CancelMode = "now",
+        timeout: float | None = 30,
+        reason: str = "",
+    ) -> Result[Any]:
+        """End a run for good, wherever it is running. One that has finished is left as it is."""
+        if mode not in _CANCEL_MODES:
+            raise InvalidInput(f"A cancel's mode is one of {', '.join(_CANCEL_MODES)}.")
+
+        async def begin() -> Beginning:
+            row = await self._find(tenant, run_id)
+            if row.status not in UNFINISHED:
+                return Beginning(row, 0, ())
+            escalate_at = None if timeout is None else time.time() + timeout
+            note = {
+                "kind": "cancel",
+                "mode": mode,
+                "escalate_at": escalate_at,
+                "reason": reason or "The run was cancelled.",
+            }
+            await self.store.send(row.key, note)
+            self.link.tell(ToCoordinator.nudge, tenant, run_id)
+            return Beginning(row, 0, WORKING)
+
+        return await self._handle(tenant, run_id, begin)
+
+    async def runs(
+        self,
+        *,
+        status: RunStatus | None = None,
+        session: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        limit: int = 100,
+        before: str | None = None,
+    ) -> list[RunSummary]:
+        """Newest first. For the next page, pass the last run's id as `before`."""
+        if status not in (None, *get_args(RunStatus)):
+            raise InvalidInput(f"A status is one of {', '.join(get_args(RunStatus))}.")
+        check_names(tenant=tenant, session=session)
+        newer = (await self._find(tenant, before)).key if before else None
+        where = RunFilter(tenant, [status] if status else (), session, before=newer, limit=limit)
+        return [RunSummary.of(row) for row in await self.store.runs(where)]
+
+    async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
+        return RunSummary.of(await self._find(tenant, run_id))
+
+    async def interrupts(
+        self, run_id: str | None = None, *, tenant: str = DEFAULT_TENANT, limit: int = 100
+    ) -> list[Interrupt]:
+        """The inbox: what waits for an answer, oldest first, in one run or in all."""
+        if run_id is None:
+            check_names(tenant=tenant)
+            found = await self.store.open_inquiries(RunFilter(tenant, UNFINISHED, limit=limit))
+        else:
+            inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
+            found = [(run_id, inquiry) for inquiry in inbox.inquiries if inquiry.answer is None]
+        return [inquiry.interrupt(run) for run, inquiry in found]
+
+    async def history(self, session: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
+        """The root agent's messages in a session, as its next turn would see them."""
+        check_names(tenant=tenant, session=session)
+        return history_of(await self.store.turns(tenant, session))
+
+    async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
+        """Delete finished runs, and return how many. A session goes only once all its runs can."""
+        check_names(tenant=tenant)
+        return await self.store.prune(tenant, time.time() - older_than.total_seconds())
+
+    @property
+    def _output_codec(self) -> Coder[Any]:
+        return PLAIN
+
+    def _handle(self, tenant: str, run_id: str, begin: Callable[[], Awaitable[Beginning]]) -> Run[Any]:
+        self._require_open()
+        run: Run[Any] = Run(self, tenant, run_id, self._output_codec, begin)
+        self._following.add(run.task)
+        run.task.add_done_callback(self._following.discard)
+        return run
+
+    async def _find(self, tenant: str, run_id: str) -> RunRow:
+        check_names(tenant=tenant, run_id=run_id)
+        if row := await self.store.find(tenant, run_id):
+            return row
+        raise RunNotFound(f"There is no run {run_id!r}. Check the id, the store and the tenant.")
+
+    async def _answer(self, row: RunRow, answers: Mapping[str, Any]) -> None:
+        inbox = await self.store.inbox(row.key)
+        await self.store.answer(row.key, encode_answers(row.run_id, answers, inbox.inquiries))
+        self.link.tell(ToCoordinator.nudge, row.tenant, row.run_id)
+
+
+def check_names(*, tenant: str, **optional: str | None) -> None:
+    for label, name in {"tenant": tenant, **optional}.items():
+        if name is None and label != "tenant":
+            continue
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+            raise InvalidInput(f"{label} must be text of 1 to {MAX_NAME_LENGTH} printable characters.")

@@ -1,0 +1,170 @@
+"""A handle on a run: await it for the result, or iterate it for events."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol
+
+from greenroom.core.codec import Coder
+from greenroom.core.journal import CancelMode
+from greenroom.core.records import Record
+from greenroom.core.store import WORKING, RunRow, Store
+from greenroom.runner.link import Link
+from greenroom.runner.narrator import Narrator
+from greenroom.runner.result import Out, Result
+from greenroom.runner.wire.protocol import Delta, Ending, ToCoordinator
+from greenroom.schema.errors import Conflict, RunNotFound
+from greenroom.schema.events import Event, RunStatus
+
+# How often the store is read for a run that another Runner owns.
+POLL_SECONDS = 0.1
+READER_BUFFER = 2048
+RECORDS_PER_READ = 500
+
+
+@dataclass(slots=True)
+class Beginning:
+    """A run that is on record: the cursor to read on from, and the statuses in which to claim it."""
+
+    row: RunRow
+    after: int
+    claim: Sequence[RunStatus]
+
+
+class Keeper(Protocol):
+    @property
+    def store(self) -> Store: ...
+
+    @property
+    def link(self) -> Link: ...
+
+    async def cancel(
+        self, run_id: str, *, tenant: str, mode: CancelMode, timeout: float | None, reason: str
+    ) -> Any: ...
+
+
+class Run(Generic[Out]):
+    """It is already started, and carries on whether or not anyone awaits it or reads it."""
+
+    def __init__(
+        self,
+        keeper: Keeper,
+        tenant: str,
+        run_id: str,
+        codec: Coder[Any],
+        begin: Callable[[], Awaitable[Beginning]],
+    ) -> None:
+        self.id, self.tenant = run_id, tenant
+        self._keeper, self._codec = keeper, codec
+        self._begun: asyncio.Future[Beginning] = asyncio.ensure_future(begin())
+        self._owned_elsewhere = False
+        self.task = asyncio.create_task(self._follow())
+
+    def __await__(self) -> Generator[Any, None, Result[Out]]:
+        return asyncio.shield(self.task).__await__()
+
+    async def recorded(self) -> None:
+        """Wait until the input or the answers are in the store, where they survive any crash."""
+        await asyncio.shield(self._begun)
+
+    async def cancel(self, mode: CancelMode = "now", *, timeout: float | None = 30, reason: str = "") -> Result[Out]:
+        """End the run for good, at once or at a safe point. After `timeout` seconds, it is at once."""
+        await self.recorded()
+        result: Result[Out] = await self._keeper.cancel(
+            self.id, tenant=self.tenant, mode=mode, timeout=timeout, reason=reason
+        )
+        return result
+
+    async def _follow(self) -> Result[Out]:
+        claim = (await self._begun).claim
+        while True:
+            self._owned_elsewhere = False
+            ending = await self._keeper.link.ask(ToCoordinator.drive, self.tenant, self.id, claim)
+            if ending := ending or await self._stored_ending(claim):
+                return Result.of(self.id, ending, self._codec)
+            # One request tries a failed or paused run once. From here on, it only waits or takes over.
+            claim, self._owned_elsewhere = WORKING if claim else (), True
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _stored_ending(self, claim: Sequence[RunStatus]) -> Ending | None:
+        store = self._keeper.store
+        if (row := await store.find(self.tenant, self.id)) is None:
+            raise RunNotFound(f"Run {self.id} has been pruned.")
+        if row.status in WORKING:
+            return None
+        if row.status == "failed" and "failed" in claim and row.epoch == self._begun.result().row.epoch:
+            raise Conflict(f"Session {row.session} has moved on since run {self.id} failed. Start a new run.")
+        (record,) = await store.records(row.key, after=row.cursor - 1, limit=1)
+        inbox = await store.inbox(row.key) if row.status in ("paused", "failed") else None
+        if inbox and inbox.mail != row.mail:
+            return None
+        return Ending(record, row.usage, [each for each in inbox.inquiries if each.answer is None] if inbox else [])
+
+    async def __aiter__(self) -> AsyncGenerator[Event, None]:
+        """Each iteration reads from the start of this handle, at its own pace, and ends with the run."""
+        feed, link = _Feed(), self._keeper.link
+        link.add_reader(self.tenant, self.id, feed)
+        self.task.add_done_callback(feed.wake)
+        try:
+            begun = await asyncio.shield(self._begun)
+            narrator = Narrator(self.id, begun.after)
+            # What was committed before this reader came is only in the store.
+            behind = not (begun.row.epoch == 1 and feed.starts_at_creation)
+            while not (self.task.done() and narrator.cursor >= self.task.result().cursor):
+                items = feed.take()
+                if behind or (not items and (self.task.done() or self._owned_elsewhere)):
+                    stored = await self._keeper.store.records(begun.row.key, narrator.cursor, RECORDS_PER_READ)
+                    behind = len(stored) == RECORDS_PER_READ
+                    items = [*stored, *([] if behind else items)]
+                for item in items:
+                    position = item.cursor if isinstance(item, Delta) else item.seq - 1
+                    if position > narrator.cursor:
+                        behind = True
+                        break
+                    if isinstance(item, Delta) or position == narrator.cursor:
+                        for event in narrator.hear(item) if isinstance(item, Delta) else narrator.read(item):
+                            yield event
+                behind = feed.overflowed() or behind
+                if not (items or behind or self.task.done()):
+                    behind = not await feed.wait(POLL_SECONDS if self._owned_elsewhere else 1.0)
+        finally:
+            self.task.remove_done_callback(feed.wake)
+            link.remove_reader(self.tenant, self.id, feed)
+
+
+class _Feed:
+    """What has come for one reader. A reader that falls behind loses it, and catches up from the store."""
+
+    def __init__(self) -> None:
+        self._items: list[Record | Delta] = []
+        self._arrived = asyncio.Event()
+        self._overflowed = False
+
+    @property
+    def starts_at_creation(self) -> bool:
+        return bool(self._items) and isinstance(self._items[0], Record) and self._items[0].seq == 1
+
+    def offer(self, items: Sequence[Record | Delta]) -> None:
+        if len(self._items) > READER_BUFFER:
+            self._items, self._overflowed = [], True
+        self._items += items
+        self.wake()
+
+    def wake(self, *_: object) -> None:
+        self._arrived.set()
+
+    def take(self) -> list[Record | Delta]:
+        items, self._items = self._items, []
+        self._arrived.clear()
+        return items
+
+    def overflowed(self) -> bool:
+        overflowed, self._overflowed = self._overflowed, False
+        return overflowed
+
+    async def wait(self, seconds: float) -> bool:
+        """False if nothing came in time."""
+        timer = asyncio.get_running_loop().call_later(seconds, self.wake)
+        await self._arrived.wait()
+        timer.cancel()
+        return bool(self._items)

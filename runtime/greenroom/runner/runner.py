@@ -1,0 +1,209 @@
+"""The Runner: durable runs of one root agent or graph."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from datetime import datetime, timedelta
+from importlib import import_module
+from os import PathLike
+from typing import Any, Generic, Literal, TypedDict, Unpack, get_args
+from uuid import uuid4
+
+from typing_extensions import TypeVar
+
+from greenroom.compose.runnable import Runnable
+from greenroom.core.addresses import ROOT_SCOPE, segment
+from greenroom.core.codec import PLAIN, Coder, pack
+from greenroom.core.journal import Migration
+from greenroom.core.records import Record
+from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow
+from greenroom.runner.catalog import Catalog
+from greenroom.runner.host import Host
+from greenroom.runner.link import Link
+from greenroom.runner.local_host import LocalHost
+from greenroom.runner.operations import DEFAULT_TENANT, Operations, check_names
+from greenroom.runner.result import Result
+from greenroom.runner.run import Beginning, Run
+from greenroom.runner.wire.protocol import Settings, ToCoordinator
+from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput, Misfit, SessionBusy, StoreError
+
+In = TypeVar("In", default=Any)
+Out = TypeVar("Out", default=Any)
+OnBusy = Literal["reject", "queue", "supersede"]
+logger = logging.getLogger("greenroom")
+# Beyond the root's own, this many pools start in the background. The rest start on first use.
+WARM_POOLS = 6
+WAKE_POLL_SECONDS = 0.5
+
+
+class RunOptions(TypedDict, total=False):
+    run_id: str | None
+    session: str | None
+    tenant: str
+    values: Mapping[str, Any] | None
+    on_busy: OnBusy
+    deadline: datetime | timedelta | None
+
+
+class Runner(Operations, Generic[In, Out]):
+    """`deps` is a factory, called once in each actor. `version` is recorded with each run, for `migrate`."""
+
+    def __init__(
+        self,
+        root: Runnable[In, Out],
+        *,
+        store: str | PathLike[str] | None = None,
+        host: Literal["ray", "local"] = "ray",
+        address: str | None = None,
+        deps: Callable[[], Any] | None = None,
+        version: str | None = None,
+        migrate: Migration | None = None,
+    ) -> None:
+        if not isinstance(root, Runnable):
+            raise DefinitionError(f"A Runner runs an agent or a compiled graph, not this {type(root).__name__}.")
+        if host not in ("ray", "local") or (address and host == "local"):
+            raise DefinitionError('host is "ray" or "local", and only "ray" takes an address.')
+        if deps is not None and not callable(deps):
+            raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
+        super().__init__(store)
+        self.root, self._host, self._address, self._version = root, host, address, version
+        self._catalog = Catalog(root, deps, migrate)
+        self._wakes_since = 0.0
+
+    async def _open_link(self, cleanup: AsyncExitStack) -> Link:
+        host: Host
+        if self._host == "ray":
+            host = import_module("greenroom_ray.host").RayHost(self._catalog, self._address)
+        else:
+            host = LocalHost(self._catalog)
+        link = Link(host, Settings(self._location, uuid4().hex, self.root.placement), self._wake)
+        cleanup.push_async_callback(link.close)
+        shared = [each for each in self._catalog.placements() if each.role != "isolated"]
+        first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]
+        await link.open(first, shared[: len(first) + WARM_POOLS])
+        self._wakes_since = time.time()
+        cleanup.callback(asyncio.create_task(self._wake_when_due()).cancel)
+        return link
+
+    def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
+        """Start a run. A `run_id` that is already used gives that run, never a second one."""
+        new, on_busy = self._new_run(input, **options), options.get("on_busy", "reject")
+        return self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy))
+
+    def resume(
+        self, run_id: str, answers: Mapping[str, Any] | None = None, *, tenant: str = DEFAULT_TENANT
+    ) -> Run[Out]:
+        """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
+
+        async def begin() -> Beginning:
+            row = self._own(await self._find(tenant, run_id))
+            if answers:
+                await self._answer(row, answers)
+            if row.status == "failed":
+                return Beginning(row, row.cursor, (*WORKING, "failed"))
+            return Beginning(row, row.cursor, UNFINISHED if row.wake_at and row.wake_at <= time.time() else WORKING)
+
+        return self._handle(tenant, run_id, begin)
+
+    def attach(self, run_id: str, *, after: int = 0, tenant: str = DEFAULT_TENANT) -> Run[Out]:
+        return super().attach(run_id, after=after, tenant=tenant)
+
+    async def recover(self) -> list[Run[Out]]:
+        """Continue this root's runs that nobody is driving, in all tenants, and wake its paused ones when due."""
+        self._wakes_since = 0.0
+        rows = await self.store.runs(RunFilter(None, WORKING, root=self.root.name, unowned=True, limit=1 << 30))
+        return [self.resume(row.run_id, tenant=row.tenant) for row in reversed(rows) if row.job is None]
+
+    def run_sync(self, input: In, **options: Unpack[RunOptions]) -> Result[Out]:
+        """For a script: open the Runner, make one run, and close it."""
+
+        async def once() -> Result[Out]:
+            async with self:
+                return await self.run(input, **options)
+
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            raise InvalidInput("An event loop is running here. Use `async with runner:` and `await runner.run(...)`.")
+        return asyncio.run(once())
+
+    @property
+    def _output_codec(self) -> Coder[Any]:
+        return self.root.reply_codec
+
+    def _new_run(
+        self,
+        input: In,
+        run_id: str | None = None,
+        session: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        values: Mapping[str, Any] | None = None,
+        on_busy: OnBusy = "reject",
+        deadline: datetime | timedelta | None = None,
+    ) -> NewRun:
+        check_names(tenant=tenant, run_id=run_id, session=session)
+        if on_busy not in get_args(OnBusy):
+            raise InvalidInput(f"on_busy is one of {', '.join(get_args(OnBusy))}.")
+        if not isinstance(deadline, datetime | timedelta | None):
+            raise InvalidInput("deadline is a datetime, or a timedelta from now.")
+        now = time.time()
+        about = {
+            "kind": self.root.kind,
+            "input": self.root.request_codec.dump(input),
+            "values": PLAIN.dump(dict(values)) if values else {},
+            "salt": secrets.token_urlsafe(12),
+            "version": self._version,
+            "deadline": now + deadline.total_seconds()
+            if isinstance(deadline, timedelta)
+            else deadline and deadline.timestamp(),
+        }
+        created = Record(ROOT_SCOPE, 0, segment(self.root.name), "run", "created", pack(about), seq=1, at=now)
+        queue = on_busy == "queue" and session is not None
+        return NewRun(tenant, run_id or secrets.token_hex(8), self.root.name, created, session, queue=queue)
+
+    async def _start(self, new: NewRun, on_busy: OnBusy) -> Beginning:
+        while not (row := await self.link.ask(ToCoordinator.start, new)):
+            if row := await self.store.find(new.tenant, new.run_id):
+                await self._require_same(new, self._own(row))
+                break
+            for holder in await self.store.runs(RunFilter(new.tenant, UNFINISHED, new.session)):
+                if on_busy == "supersede":
+                    await self.cancel(holder.run_id, tenant=new.tenant, reason="A newer turn superseded the run.")
+                elif holder.status != "queued":
+                    raise SessionBusy(
+                        f"Session {new.session!r} is held by run {holder.run_id} ({holder.status}). "
+                        'Resume or cancel it, or pass on_busy="queue" or "supersede".'
+                    )
+        return Beginning(row, 0, WORKING)
+
+    async def _require_same(self, new: NewRun, row: RunRow) -> None:
+        (created,) = await self.store.records(row.key, limit=1)
+        stored, given = created.read(), new.created.read()
+        if (stored["input"], stored["values"], row.session) != (given["input"], given["values"], new.session):
+            raise Conflict(f"Run {new.run_id} exists, with another input. Choose a new run_id.")
+
+    def _own(self, row: RunRow) -> RunRow:
+        if row.root != self.root.name:
+            raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, and this Runner runs {self.root.name!r}.")
+        return row
+
+    def _wake(self, tenant: str, run_id: str) -> None:
+        self.resume(run_id, tenant=tenant).task.add_done_callback(_log_failure)
+
+    async def _wake_when_due(self) -> None:
+        """Act on the deadlines and expiries of runs that paused while this Runner was open."""
+        while True:
+            await asyncio.sleep(WAKE_POLL_SECONDS)
+            where = RunFilter(
+                None, ["paused"], root=self.root.name, due_by=time.time(), updated_since=self._wakes_since
+            )
+            with suppress(StoreError):
+                for row in await self.store.runs(where):
+                    self._wake(row.tenant, row.run_id)
+
+
+def _log_failure(task: "asyncio.Task[Any]") -> None:
+    if not task.cancelled() and task.exception():
+        logger.warning("A run could not be woken: %s", task.exception())

@@ -1,0 +1,1 @@
+"""How a Runner, its coordinator and its workers talk."""

@@ -1,0 +1,138 @@
+"""The messages between the caller, the coordinator and the workers, as typed methods."""
+
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from greenroom.core.journal import CancelMode, Channel, RunIdentity
+from greenroom.core.placement import Call, Placement
+from greenroom.core.records import Inquiry, Record, Snapshot
+from greenroom.core.store import NewRun, RunRow, UsageByAgent
+from greenroom.schema.errors import Failure
+from greenroom.schema.events import RunStatus
+
+
+@dataclass(slots=True)
+class Settings:
+    """`owner` names the Runner in the store. Without a `root`, runs can be cancelled but not run."""
+
+    store: str
+    owner: str
+    root: Placement | None
+
+
+@dataclass(slots=True)
+class News:
+    """What a running task must know about its run."""
+
+    inquiries: list[Inquiry]
+    cancel_mode: CancelMode | None
+    audience: int
+
+
+@dataclass(slots=True)
+class Assignment:
+    task: int
+    run: RunIdentity
+    intent: Record
+    call: Call
+    news: News
+
+
+@dataclass(slots=True)
+class Reply:
+    """A dispatched step's outcome, or None if it was lost, and the interrupts inside it."""
+
+    outcome: Record | None
+    inquiries: list[Inquiry]
+
+
+@dataclass(slots=True)
+class Delta:
+    """Text at `offset` in a reply. The coordinator sets `cursor`."""
+
+    address: str
+    agent: str
+    channel: Channel
+    offset: int
+    text: str
+    cursor: int = 0
+
+
+@dataclass(slots=True)
+class Ending:
+    record: Record
+    usage: UsageByAgent
+    open_inquiries: list[Inquiry]
+
+
+WIRE_TYPES: tuple[type, ...] = (
+    *(Record, Delta, Reply, Call, Placement, Assignment, News, RunIdentity),
+    *(Inquiry, Snapshot, NewRun, RunRow, Ending, Failure),
+)
+
+
+class ToCoordinator(Protocol):
+    """What the caller asks."""
+
+    async def start(self, run: NewRun) -> RunRow | None:
+        """Record a run and begin it. None if its id is taken or its session is busy."""
+
+    async def drive(self, tenant: str, run_id: str, claim: Sequence[RunStatus]) -> Ending | None:
+        """Claim a run whose status is in `claim`, and wait for its ending. None if it is not ours."""
+
+    def nudge(self, tenant: str, run_id: str) -> None:
+        """There is mail for this run."""
+
+    def watch(self, tenant: str, run_id: str, watching: bool) -> None: ...
+
+    def warm(self, placements: Sequence[Placement]) -> None: ...
+
+    def dismiss(self, worker: str) -> None:
+        """This worker has died or fallen silent, though its connection may not show it."""
+
+    async def close(self) -> None:
+        """Stop all work so that it can be resumed."""
+
+
+class ToCaller(Protocol):
+    def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...
+
+    def wake(self, tenant: str, run_id: str) -> None:
+        """This run has been answered from within, and needs a driver."""
+
+    async def start_worker(self, name: str, placement: Placement) -> None: ...
+
+    async def stop_worker(self, name: str) -> None: ...
+
+
+class ToWorker(Protocol):
+    def assign(self, assignment: Assignment) -> None: ...
+
+    def update(self, task: int, news: News) -> None: ...
+
+
+class FromWorker(Protocol):
+    """What a worker asks, on behalf of one of its tasks."""
+
+    def hello(self, name: str, placement: Placement, held: Sequence[Assignment]) -> Awaitable[None]:
+        """`held` are effects that the worker began for a coordinator that has since died."""
+
+    def append(self, task: int, record: Record) -> None: ...
+
+    def commit(self, task: int) -> Awaitable[None]: ...
+
+    def save(self, task: int, snapshot: Snapshot) -> None: ...
+
+    async def load(self, task: int, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
+
+    async def earlier_turns(self, task: int) -> list[list[Record]]: ...
+
+    def show(self, task: int, delta: Delta) -> None: ...
+
+    def dispatch(self, task: int, intent: Record, call: Call) -> Awaitable[Reply]: ...
+
+    def join(self, task: int, intent: Record) -> Awaitable[Reply]: ...
+
+    def finish(self, task: int, outcome: Record | None) -> Awaitable[None]:
+        """Resolves once the outcome is safe, so that the worker can forget it."""

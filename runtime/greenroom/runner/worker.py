@@ -1,0 +1,179 @@
+"""What runs in an agent, ToolsNode or tool worker actor: it serves steps for the coordinator."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from greenroom.core.attempts import attempt
+from greenroom.core.codec import unpack
+from greenroom.core.frame import Environment, Frame, Scope
+from greenroom.core.journal import Channel, Journal
+from greenroom.core.placement import Call, Definition, Placement
+from greenroom.core.records import Record, Snapshot
+from greenroom.core.signals import Halt
+from greenroom.core.threads import call_here
+from greenroom.runner.catalog import Catalog
+from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, News, Reply, ToWorker
+from greenroom.schema.errors import Failure, GreenroomError, HostError
+
+T = TypeVar("T")
+MAX_UNCOMMITTED = 256
+
+
+class Worker(ToWorker):
+    def __init__(self, name: str, placement: Placement, catalog: Catalog, deps: Any) -> None:
+        self._name, self._placement, self._catalog, self._deps = name, placement, catalog, deps
+        self._tasks: dict[int, tuple[Assignment, _TaskJournal, asyncio.Task[None]]] = {}
+        self._mailbox: Mailbox | None = None
+        self._connected = asyncio.Event()
+        if isinstance(hosted := catalog.units.get(placement.uid), Definition):
+            hosted.prepare()
+
+    async def connect(self, mailbox: Mailbox) -> None:
+        """Serve a coordinator, which may be the successor of one that died."""
+        if self._mailbox:
+            self._mailbox.close()
+            self._sever(self._mailbox)
+        self._mailbox, mailbox.handler = mailbox, self
+        mailbox.closed.add_done_callback(lambda _: self._sever(mailbox))
+        held = [assignment for assignment, _, _ in self._tasks.values() if assignment.call.is_effect]
+        self._connected.set()
+        await mailbox.ask(FromWorker.hello, self._name, self._placement, held)
+
+    def _sever(self, mailbox: Mailbox) -> None:
+        """Effects run on, and the next coordinator gets their outcomes. All else will be replayed."""
+        if mailbox is self._mailbox:
+            self._connected.clear()
+        for assignment, journal, task in self._tasks.values():
+            if journal.mailbox is mailbox and not assignment.call.is_effect:
+                task.cancel()
+
+    def abort(self) -> list["asyncio.Task[None]"]:
+        """Stop at once, as a killed process would."""
+        tasks = [task for _, _, task in self._tasks.values()]
+        self._tasks.clear()
+        if self._mailbox:
+            self._mailbox.close()
+        for task in tasks:
+            task.cancel()
+        return tasks
+
+    def assign(self, assignment: Assignment) -> None:
+        assert self._mailbox is not None
+        journal = _TaskJournal(self._mailbox, assignment.task, self._catalog)
+        journal.take(assignment.news)
+        task = asyncio.create_task(self._serve(assignment, journal))
+        self._tasks[assignment.task] = assignment, journal, task
+        task.add_done_callback(partial(self._forget, assignment))
+
+    def update(self, task: int, news: News) -> None:
+        if task in self._tasks:
+            _, journal, running = self._tasks[task]
+            if news.cancel_mode == "now" and journal.cancel_mode != "now" and not journal.ended:
+                running.cancel()
+            journal.take(news)
+
+    def _forget(self, assignment: Assignment, task: "asyncio.Task[None]") -> None:
+        if self._tasks.pop(assignment.task, None) and self._mailbox and (task.cancelled() or task.exception()):
+            unstarted = assignment.intent.then("stopped", {"entered": False}) if task.cancelled() else None
+            self._mailbox.tell(FromWorker.finish, assignment.task, unstarted)
+
+    async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
+        intent, call, run = assignment.intent, assignment.call, assignment.run
+        unit = self._catalog.units[call.unit]
+        env = Environment(run, unpack(run.values), journal, self._deps)
+
+        def work(frame: Frame) -> Awaitable[Any]:
+            return unit.serve(frame.rebuild(unit.request_codec, unpack(call.request)), frame)
+
+        frame = Frame(env, Scope(intent.address, intent.failures), intent.address, call.agent)
+        outcome = await attempt(frame, intent, unit.reply_codec, work)
+        journal.ended = True
+        if not call.is_effect:
+            journal.mailbox.tell(FromWorker.finish, assignment.task, outcome)
+            return
+        while assignment.task in self._tasks:
+            await self._connected.wait()
+            mailbox = self._mailbox or journal.mailbox
+            # A pause or a stop is only as good as the records before it, which a dead coordinator may have lost.
+            sound = mailbox is journal.mailbox or outcome.phase in ("done", "failed")
+            with suppress(GreenroomError):
+                await mailbox.ask(FromWorker.finish, assignment.task, outcome if sound else None)
+                return
+            if not mailbox.closed.done():
+                return
+            if mailbox is self._mailbox:
+                self._connected.clear()
+
+
+class _TaskJournal(Journal):
+    def __init__(self, mailbox: Mailbox, task: int, catalog: Catalog) -> None:
+        super().__init__(migrate=catalog.migrate)
+        self.mailbox, self.ended = mailbox, False
+        self._task, self._catalog, self._uncommitted = task, catalog, 0
+
+    def take(self, news: News) -> None:
+        self.cancel_mode, self.audience = news.cancel_mode, news.audience
+        if news.inquiries:
+            self.learn(news.inquiries)
+
+    def append(self, record: Record) -> None:
+        self._uncommitted += 1
+        self.mailbox.tell(FromWorker.append, self._task, record)
+
+    async def commit(self) -> None:
+        self._uncommitted = 0
+        await _or_halt(self.mailbox.ask(FromWorker.commit, self._task))
+
+    async def keep_pace(self) -> None:
+        if self._uncommitted > MAX_UNCOMMITTED:
+            await self.commit()
+
+    def save(self, snapshot: Snapshot) -> None:
+        self.mailbox.tell(FromWorker.save, self._task, snapshot)
+
+    async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]:
+        return await _or_halt(self.mailbox.ask(FromWorker.load, self._task, scope))
+
+    async def earlier_turns(self) -> list[list[Record]]:
+        return await _or_halt(self.mailbox.ask(FromWorker.earlier_turns, self._task))
+
+    def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
+        if not self.mailbox.congested:
+            self.mailbox.tell(FromWorker.show, self._task, Delta(address, agent, channel, offset, text))
+        return not self.mailbox.congested
+
+    def knows(self, uid: str) -> bool:
+        return uid in self._catalog.units
+
+    async def dispatch(self, intent: Record, call: Call) -> Record | None:
+        self._uncommitted = 0
+        return self._received(await _or_halt(self.mailbox.ask(FromWorker.dispatch, self._task, intent, call)))
+
+    async def join(self, intent: Record) -> Record | None:
+        return self._received(await _or_halt(self.mailbox.ask(FromWorker.join, self._task, intent)))
+
+    def _received(self, reply: Reply) -> Record | None:
+        if reply.inquiries:
+            self.learn(reply.inquiries)
+        return reply.outcome
+
+
+async def _or_halt(request: Awaitable[T]) -> T:
+    """Losing the coordinator or the store is no error for user code to catch and carry on from."""
+    try:
+        return await request
+    except GreenroomError as error:
+        raise Halt(Failure.of(error)) from None
+
+
+async def make_deps(factory: Callable[[], Any] | None) -> Any:
+    try:
+        return factory and await call_here(factory)
+    except Exception as error:
+        failure = Failure.of(error)
+        raise replace(failure, code=HostError.code, message=f"The deps factory raised {failure}").exception() from None

@@ -1,0 +1,122 @@
+"""The reading half of the SQL store."""
+
+from itertools import groupby
+from typing import Any
+
+from greenroom.core.addresses import ROOT_SCOPE
+from greenroom.core.codec import unpack
+from greenroom.core.records import Inquiry, Record, Snapshot
+from greenroom.core.store import Inbox, RunFilter, RunRow
+from greenroom.stores.database import Database, Row, Transaction, marks
+from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records
+
+RUN_COLUMNS = (
+    "id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor, created_at, updated_at, wake_at, usage"
+)
+OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.id = {runs}.owner AND o.expires_at > {{now}})"
+_INQUIRIES = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
+    CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
+
+
+def run_row(row: Row) -> RunRow:
+    *columns, usage = row
+    return RunRow(*columns, unpack(usage))  # type: ignore[call-arg]
+
+
+class SqlQueries:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def find(self, tenant: str, run_id: str) -> RunRow | None:
+        rows = await self._rows(f"SELECT {RUN_COLUMNS} FROM runs WHERE tenant = ? AND run_id = ?", tenant, run_id)
+        return run_row(rows[0]) if rows else None
+
+    async def runs(self, where: RunFilter) -> list[RunRow]:
+        condition, parameters = _condition(where)
+        # Ordering by when they are due lets the database use that index.
+        order = "id DESC" if where.due_by is None else "wake_at"
+        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY {order} LIMIT ?"
+        return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
+
+    async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
+        rows = await self._rows("SELECT id, epoch, mail FROM runs WHERE owner = ?", owner)
+        return {run: (epoch, mail) for run, epoch, mail in rows}
+
+    async def inbox(self, run: int) -> Inbox:
+        async def work(transaction: Transaction) -> Inbox:
+            # The count comes first: mail that arrives meanwhile is then seen again, rather than missed.
+            mail = await transaction.rows("SELECT mail FROM runs WHERE id = ?", run)
+            inquiries = await _inquiries(transaction, "i.run = ? ORDER BY i.seq", run)
+            notes = await transaction.rows("SELECT body FROM notes WHERE run = ? ORDER BY mail", run)
+            return Inbox(mail[0][0] if mail else 0, [each for _, each in inquiries], [unpack(row[0]) for row in notes])
+
+        return await self._database.read(work)
+
+    async def open_inquiries(self, where: RunFilter) -> list[tuple[str, Inquiry]]:
+        condition, parameters = _condition(where)
+        rest = f"i.answer IS NULL AND {condition} ORDER BY i.run, i.seq LIMIT ?"
+        return await self._database.read(lambda transaction: _inquiries(transaction, rest, *parameters, where.limit))
+
+    async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]:
+        statement = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
+
+        async def work(transaction: Transaction) -> list[Record]:
+            return await read_records(transaction, await transaction.rows(statement, run, after, limit or 1 << 62))
+
+        return await self._database.read(work)
+
+    async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+        async def work(transaction: Transaction) -> tuple[Snapshot | None, list[Record]]:
+            snapshot = None
+            for round_number, body in await transaction.rows(
+                "SELECT round, body FROM snapshots WHERE run = ? AND scope = ?", run, scope
+            ):
+                snapshot = Snapshot(scope, round_number, *await expand(transaction, [(run, body)]))
+            select = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND scope = ?"
+            rows = await transaction.rows(
+                f"{select} AND round = 0 UNION ALL {select} AND round >= ?",
+                *(run, scope, run, scope, snapshot.round if snapshot else 1),
+            )
+            return snapshot, await read_records(transaction, sorted(rows, key=lambda row: row[1]))
+
+        return await self._database.read(work)
+
+    async def turns(self, tenant: str, session: str, before: int | None = None) -> list[list[Record]]:
+        statement = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {ROOT_SCOPE}
+            WHERE r.tenant = ? AND r.session = ? AND r.turn < COALESCE((SELECT turn FROM runs WHERE id = ?), {1 << 62})
+            ORDER BY r.turn, j.seq"""
+
+        async def work(transaction: Transaction) -> list[list[Record]]:
+            rows = await transaction.rows(statement, tenant, session, before)
+            paired = zip(rows, await read_records(transaction, rows), strict=True)
+            return [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
+
+        return await self._database.read(work)
+
+    async def _rows(self, statement: str, *parameters: Any) -> list[Row]:
+        return list(await self._database.read(lambda transaction: transaction.rows(statement, *parameters)))
+
+
+async def _inquiries(transaction: Transaction, rest: str, *parameters: Any) -> list[tuple[str, Inquiry]]:
+    rows = await transaction.rows(f"{_INQUIRIES} AND {rest}", *parameters)
+    records = await read_records(transaction, rows)
+    return [(row[-1], Inquiry(row[-3], record, row[-2])) for row, record in zip(rows, records, strict=True)]
+
+
+def _condition(where: RunFilter) -> tuple[str, list[Any]]:
+    tests = {
+        "tenant = ?": where.tenant,
+        "session = ?": where.session,
+        "root = ?": where.root,
+        "job = ?": where.job,
+        "wake_at <= ?": where.due_by,
+        "updated_at >= ?": where.updated_since,
+        "runs.id < ?": where.before,
+    }
+    clauses = [clause for clause, value in tests.items() if value is not None]
+    parameters = [value for value in tests.values() if value is not None]
+    if where.status:
+        clauses.append(f"status IN {marks(len(where.status))}")
+    if where.unowned:
+        clauses.append("NOT " + OWNER_IS_ALIVE.format(runs="runs"))
+    return " AND ".join(clauses) or "1 = 1", [*parameters, *where.status]

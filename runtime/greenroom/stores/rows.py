@@ -1,0 +1,102 @@
+"""Records as rows. Long strings are kept apart, by hash, so a run stores each only once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Any
+
+import msgpack
+
+from greenroom.core.codec import extension, pack, unpack
+from greenroom.core.records import Record
+from greenroom.schema.errors import StoreError
+from greenroom.stores.database import Row, Transaction
+
+LARGE_BYTES = 512
+_REFERENCE = 2
+_HASHES_PER_QUERY = 500
+RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
+
+
+class RowWriter:
+    """Collects the rows of one transaction."""
+
+    def __init__(self) -> None:
+        self._journal: list[Row] = []
+        self._large: dict[tuple[int, bytes], bytes] = {}
+
+    def add(self, run: int, record: Record) -> None:
+        body, refers = self.shrink(run, record.body)
+        counters = record.attempt, record.losses, record.failures, record.generation
+        fields = record.address, record.kind, record.phase, *counters, record.usage, record.at, refers, body
+        self._journal.append((run, record.seq, record.scope, record.round, pack(fields, limit=None)))
+
+    def shrink(self, run: int, body: bytes) -> tuple[bytes, bool]:
+        if len(body) < LARGE_BYTES:
+            return body, False
+        return pack(self._refer(run, unpack(body)), limit=None), True
+
+    def _refer(self, run: int, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: self._refer(run, value) for key, value in data.items()}
+        if isinstance(data, list):
+            return [self._refer(run, item) for item in data]
+        if isinstance(data, str | bytes) and len(data) >= LARGE_BYTES:
+            packed = pack(data, limit=None)
+            key = blake2b(packed, digest_size=16).digest()
+            self._large[run, key] = packed
+            return msgpack.ExtType(_REFERENCE, key)
+        return data
+
+    async def write(self, transaction: Transaction) -> None:
+        await transaction.insert("journal", self._journal)
+        await transaction.insert("large_values", [(*key, body) for key, body in self._large.items()])
+
+
+async def read_records(transaction: Transaction, rows: Sequence[Row]) -> list[Record]:
+    """Rebuild records from rows that start with RECORD_COLUMNS."""
+    records, referring = [], []
+    for run, seq, scope, round_number, packed, *_ in rows:
+        try:
+            address, kind, phase, attempt, losses, failures, generation, usage, at, refers, body = unpack(packed)
+        except (ValueError, TypeError) as error:
+            raise _damaged(error) from None
+        counters = attempt, losses, failures, generation
+        records.append(Record(scope, round_number, address, kind, phase, body, *counters, usage, seq, at))
+        if refers:
+            referring.append((run, records[-1]))
+    bodies = await expand(transaction, [(run, record.body) for run, record in referring])
+    for (_, record), body in zip(referring, bodies, strict=True):
+        record.body = body
+    return records
+
+
+async def expand(transaction: Transaction, bodies: Sequence[tuple[int, bytes]]) -> list[bytes]:
+    """Put the long strings back into bodies, each given with its run."""
+    wanted: dict[bytes, set[int]] = defaultdict(set)
+    for run, body in bodies:
+        _unpack_with(body, lambda key, run=run: wanted[key].add(run))  # type: ignore[misc]
+    found: dict[bytes, Any] = {}
+    keys = [(min(runs), key) for key, runs in wanted.items()]
+    for start in range(0, len(keys), _HASHES_PER_QUERY):
+        batch = keys[start : start + _HASHES_PER_QUERY]
+        pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS {bytes}))"] * len(batch))
+        statement = f"""WITH wanted (run, hash) AS (VALUES {pairs})
+            SELECT v.hash, v.body FROM wanted w JOIN large_values v ON v.run = w.run AND v.hash = w.hash"""
+        for key, body in await transaction.rows(statement, *(part for pair in batch for part in pair)):
+            found[key] = unpack(body)
+    return [pack(_unpack_with(body, found.__getitem__), limit=None) for _, body in bodies]
+
+
+def _unpack_with(body: bytes, resolve: Callable[[bytes], Any]) -> Any:
+    def hook(code: int, payload: bytes) -> Any:
+        return resolve(payload) if code == _REFERENCE else extension(code, payload)
+
+    try:
+        return msgpack.unpackb(body, ext_hook=hook, strict_map_key=False, unicode_errors="surrogatepass")
+    except (ValueError, TypeError, KeyError) as error:
+        raise _damaged(error) from None
+
+
+def _damaged(error: Exception) -> StoreError:
+    return StoreError(f"A record in the store is damaged ({error!r}). Restore the store from a backup.")

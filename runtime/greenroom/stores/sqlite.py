@@ -1,0 +1,143 @@
+"""SQLite, through aiosqlite."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import aiosqlite
+
+from greenroom.schema.errors import StoreError
+from greenroom.stores.database import Row, Transaction, marks
+from greenroom.stores.patience import PATIENCE_SECONDS, Unavailable, patiently
+from greenroom.stores.tables import TABLES, require_known_format
+
+T = TypeVar("T")
+_DIALECT = {
+    "now": "((julianday('now') - 2440587.5) * 86400)",
+    "lock": "",
+    "key": "INTEGER PRIMARY KEY AUTOINCREMENT",
+    "bytes": "BLOB",
+    "compact": "WITHOUT ROWID",
+}
+_ROWS_PER_INSERT = 1000
+
+
+@lru_cache(maxsize=256)
+def _translate(statement: str) -> str:
+    return statement.format_map(_DIALECT)
+
+
+class _Connection:
+    def __init__(self, connection: aiosqlite.Connection) -> None:
+        self.connection = connection
+        self.turn = asyncio.Lock()
+
+    async def rows(self, statement: str, *parameters: Any) -> Sequence[Row]:
+        return list(await self.connection.execute_fetchall(_translate(statement), parameters))
+
+    async def each(self, statement: str, parameters: Sequence[Row]) -> None:
+        if parameters:
+            await self.connection.executemany(_translate(statement), parameters)
+
+    async def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "DO NOTHING") -> None:
+        # One statement for many rows: each statement costs a trip to the thread and a wait for the GIL.
+        for start in range(0, len(rows), _ROWS_PER_INSERT):
+            batch = rows[start : start + _ROWS_PER_INSERT]
+            values = ", ".join([marks(len(batch[0]))] * len(batch))
+            statement = f"INSERT INTO {table} VALUES {values} ON CONFLICT {on_conflict}"
+            await self.connection.execute_fetchall(statement, list(chain.from_iterable(batch)))
+
+    async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
+        async with self.turn:
+            try:
+                await self.rows("BEGIN IMMEDIATE")
+                result = await work(self)
+                await self.rows("COMMIT")
+            except BaseException:
+                with suppress(sqlite3.Error):
+                    await self.connection.rollback()
+                raise
+            return result
+
+
+class Sqlite:
+    """One connection writes and another reads, so that neither waits for the other."""
+
+    def __init__(self, path: Path, patience: float) -> None:
+        self._path, self._patience = path, patience
+        self._connections: list[_Connection] = []
+
+    @classmethod
+    async def open(cls, path: Path, patience: float = PATIENCE_SECONDS) -> Self:
+        database = cls(path, patience)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Runs hold conversations, so a new store is private to its user.
+            with suppress(FileExistsError):
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        except OSError as error:
+            raise StoreError(f"Cannot create the store {path}: {error.strerror}. Choose another path.") from None
+        try:
+            await database._guarded(database._connect)
+        except BaseException:
+            await database.close()
+            raise
+        return database
+
+    async def _connect(self) -> None:
+        while len(self._connections) < 2:
+            connection = await aiosqlite.connect(self._path, isolation_level=None, timeout=min(1, self._patience))
+            self._connections.append(_Connection(connection))
+        writer = self._connections[0]
+        if not await self._is_ready(writer):
+            await writer.rows("PRAGMA journal_mode = WAL")
+            await writer.transact(self._create_tables)
+        await writer.rows("PRAGMA synchronous = FULL")
+
+    async def _is_ready(self, transaction: Transaction) -> bool:
+        tables = [name for (name,) in await transaction.rows("SELECT name FROM sqlite_master")]
+        if tables and "greenroom" not in tables:
+            raise StoreError(f"{self._path} is another program's database. Choose a new path for the store.")
+        if tables:
+            require_known_format((await transaction.rows("SELECT format FROM greenroom"))[0][0], str(self._path))
+        return bool(tables)
+
+    async def _create_tables(self, transaction: Transaction) -> None:
+        for statement in () if await self._is_ready(transaction) else TABLES:
+            await transaction.rows(statement)
+
+    async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
+        return await self._guarded(partial(work, self._connections[1]))
+
+    async def write(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
+        return await self._guarded(partial(self._connections[0].transact, work))
+
+    async def _guarded(self, work: Callable[[], Awaitable[T]]) -> T:
+        async def attempt() -> T:
+            try:
+                return await work()
+            except sqlite3.Error as error:
+                raise self._explain(error) from None
+
+        return await patiently(attempt, self._patience)
+
+    def _explain(self, error: sqlite3.Error) -> StoreError:
+        store = f"The store {self._path}"
+        match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+            case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED | sqlite3.SQLITE_PROTOCOL:
+                return Unavailable(f"{store} is locked by another process. End its transaction, then resume.")
+            case sqlite3.SQLITE_FULL | sqlite3.SQLITE_IOERR:
+                return StoreError(f"{store} cannot be written ({error}). Free some disk space, then resume.")
+            case sqlite3.SQLITE_CORRUPT | sqlite3.SQLITE_NOTADB:
+                return StoreError(f"{store} is corrupt or not a store ({error}). Check the path, or restore a backup.")
+        return StoreError(f"{store} failed: {error}. Check the path and its permissions.")
+
+    async def close(self) -> None:
+        for each in reversed(self._connections):
+            await each.connection.close()

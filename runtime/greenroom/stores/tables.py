@@ -1,0 +1,47 @@
+"""The stored format: tables, and the version that names them and the records in them."""
+
+from greenroom.schema.errors import StoreError
+
+FORMAT = 1
+
+# {key} is an integer that the database assigns and never reuses, {bytes} a blob, {compact} a table option.
+TABLES = (
+    "CREATE TABLE greenroom (format BIGINT NOT NULL)",
+    f"INSERT INTO greenroom VALUES ({FORMAT})",
+    "CREATE TABLE owners (id TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL)",
+    """CREATE TABLE runs (
+        id {key}, tenant TEXT NOT NULL, run_id TEXT NOT NULL, root TEXT NOT NULL, session TEXT, job TEXT,
+        status TEXT NOT NULL, owner TEXT, epoch BIGINT NOT NULL, mail BIGINT NOT NULL, cursor BIGINT NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL, usage {bytes} NOT NULL,
+        turn BIGINT, wake_at DOUBLE PRECISION, UNIQUE (tenant, run_id))""",
+    """CREATE UNIQUE INDEX session_holder ON runs (tenant, session)
+        WHERE session IS NOT NULL AND status IN ('running', 'paused')""",
+    "CREATE INDEX session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL",
+    "CREATE INDEX owned_runs ON runs (owner) WHERE owner IS NOT NULL",
+    "CREATE INDEX due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
+    "CREATE INDEX job_runs ON runs (tenant, job, id) WHERE job IS NOT NULL",
+    """CREATE TABLE journal (
+        run BIGINT NOT NULL, seq BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL,
+        record {bytes} NOT NULL, PRIMARY KEY (run, seq)) {compact}""",
+    "CREATE INDEX scope_records ON journal (run, scope, round)",
+    """CREATE TABLE snapshots (
+        run BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL, body {bytes} NOT NULL,
+        PRIMARY KEY (run, scope))""",
+    """CREATE TABLE large_values (
+        run BIGINT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (run, hash))""",
+    """CREATE TABLE interrupts (
+        run BIGINT NOT NULL, id TEXT NOT NULL, seq BIGINT NOT NULL, answer {bytes},
+        PRIMARY KEY (run, id)) {compact}""",
+    "CREATE INDEX open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
+    """CREATE TABLE notes (
+        run BIGINT NOT NULL, id TEXT NOT NULL, mail BIGINT NOT NULL, body {bytes} NOT NULL,
+        PRIMARY KEY (run, id))""",
+)
+RUN_TABLES = ("journal", "snapshots", "large_values", "interrupts", "notes")
+
+
+def require_known_format(found: int, name: str) -> None:
+    if found != FORMAT:
+        raise StoreError(
+            f"The store {name} has format {found}, and this Greenroom reads format {FORMAT}. Upgrade Greenroom."
+        )
