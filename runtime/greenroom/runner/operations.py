@@ -68,6 +68,11 @@ class Operations:
         await asyncio.gather(*self._following, return_exceptions=True)
 
     @property
+    def location(self) -> str:
+        """Where the store is, whether or not it exists yet."""
+        return self._location
+
+    @property
     def store(self) -> Store:
         return self._require_open()[0]
 

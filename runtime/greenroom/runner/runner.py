@@ -6,10 +6,11 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
+from copy import copy
 from datetime import datetime, timedelta
 from importlib import import_module
 from os import PathLike
-from typing import Any, Generic, Literal, TypedDict, Unpack, get_args
+from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args
 from uuid import uuid4
 
 from typing_extensions import TypeVar
@@ -72,6 +73,22 @@ class Runner(Operations, Generic[In, Out]):
         self.root, self._host, self._address, self._version = root, host, address, version
         self._catalog = Catalog(root, deps, migrate)
         self._wakes_since = 0.0
+
+    def elsewhere(
+        self,
+        *,
+        store: str | PathLike[str] | None = None,
+        host: Literal["ray", "local"] | None = None,
+        address: str | None = None,
+    ) -> Self:
+        """An unopened copy with another store, host or cluster. What is not given stays as it is."""
+        if host not in (None, "ray", "local") or (address and host == "local"):
+            raise DefinitionError('host is "ray" or "local", and only "ray" takes an address.')
+        moved = copy(self)
+        Operations.__init__(moved, store or self._location)
+        moved._host = host or ("ray" if address else self._host)
+        moved._address = address or self._address
+        return moved
 
     async def _open_link(self, cleanup: AsyncExitStack) -> Link:
         host: Host
