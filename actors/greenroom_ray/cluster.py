@@ -5,24 +5,27 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 from greenroom.schema.errors import HostError
+from greenroom_ray.reaper import Reaper
 
 _OBJECT_STORE_BYTES = 256 << 20
-_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "configure_logging": True}
-# Greenroom ships the user's code itself; under `uv run`, Ray would rebuild the environment for each worker.
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",
+    # Greenroom ships the user's code itself. Under `uv run`, Ray would rebuild the environment for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Ray would fold what several tools print into one line.
+    "RAY_DEDUP_LOGS": "0",
 }
+# Ray keeps the first token that it reads for the life of the process.
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 _users = 0
-_started_here = False
-_token = secrets.token_hex(32)
+_started_here = ExitStack()
 
 
 @contextmanager
@@ -31,55 +34,71 @@ def ray_cluster(address: str | None = None, **resources: Any) -> Iterator[None]:
 
     Runners that overlap share it, and the last to leave stops what the first started.
     """
-    global _users, _started_here
-    if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        _connect(address or os.environ.get("RAY_ADDRESS"), resources)
-        _started_here = True
+    global _users
     _users += 1
     try:
+        if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+            address = address or os.environ.get("RAY_ADDRESS") or "local"
+            _started_here.enter_context(_private(resources) if address == "local" else _joined(address))
         yield
     finally:
         _users -= 1
-        if _started_here and not _users:
-            _started_here = False
-            sys.modules["ray"].shutdown(wait_for_processes=True)
+        if not _users:
+            _started_here.close()
 
 
-def _connect(address: str | None, resources: dict[str, Any]) -> None:
-    private = address in (None, "", "local")
-    if address and address.startswith("ray://"):
+@contextmanager
+def _private(resources: dict[str, Any]) -> Iterator[None]:
+    # After kill -9, Ray's own agents would linger for a minute.
+    reaper = Reaper()
+    try:
+        with _settings(_ALWAYS | _PRIVATE), ExitStack() as running:
+            # SPT_NOENV keeps a process that renames itself from writing over the marker.
+            with _settings({reaper.marker: "1", "SPT_NOENV": "1"}):
+                options = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES, **resources}
+                running.enter_context(_initialised("local", options, "Ray did not start: {}"))
+            yield
+    finally:
+        reaper.release()
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    if address.startswith("ray://"):
         raise HostError("Ray Client (ray://) is not supported. Run on a node of the cluster, with its HOST:PORT.")
-    os.environ.update(_ALWAYS)
-    if private:
-        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_token)
+    complaint = "Cannot join the Ray cluster: {} Check the address and RAY_AUTH_TOKEN."
+    with _settings(_ALWAYS), _initialised(address, {}, complaint):
+        yield
+
+
+@contextmanager
+def _initialised(address: str, options: dict[str, Any], complaint: str) -> Iterator[None]:
     import ray
     from ray._private import ray_constants
     from ray._private.node import Node
 
     # Ray reads these two when it is imported, which the program may already have done.
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    if private:
-        ray_constants.ENABLE_RAY_CLUSTER = False
+    constants: dict[str, Any] = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False, "ENABLE_RAY_CLUSTER": address != "local"}
     try:
         # The API server probes cloud metadata addresses even when the dashboard and statistics are off.
-        with mock.patch.object(Node, "start_api_server"):
-            if private:
-                ray.init(
-                    "local",
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    **resources,
-                    **_QUIET,
-                )
-            else:
-                ray.init(address, **_QUIET)
-    except BaseException as error:
-        ray.shutdown()
-        if not isinstance(error, Exception):
-            raise
-        reason = str(error).strip().partition("\n")[0]
-        if private:
-            raise HostError(f"Ray did not start: {reason}") from error
-        raise HostError(
-            f"Cannot join the Ray cluster at {address}: {reason} Check the address and RAY_AUTH_TOKEN."
-        ) from None
+        with mock.patch.object(Node, "start_api_server"), mock.patch.multiple(ray_constants, **constants):
+            try:
+                ray.init(address, logging_level=logging.ERROR, **options)
+            except Exception as error:
+                raise HostError(complaint.format(str(error).strip().partition("\n")[0])) from error
+        yield
+    finally:
+        ray.shutdown(wait_for_processes=True)
+
+
+@contextmanager
+def _settings(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for a while, leaving all others as the program sets them."""
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)

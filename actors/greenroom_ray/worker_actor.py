@@ -7,6 +7,7 @@ from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.worker import Worker, make_deps
 from greenroom.schema.errors import Failure, GreenroomError
+from greenroom_ray.reaper import Reaper
 from greenroom_ray.shipping import Parcel
 from greenroom_ray.sockets import Door
 
@@ -23,6 +24,8 @@ class WorkerActor:
 
         # Ray has read its token by now, and processes that tools start must not inherit it.
         os.environ.pop("RAY_AUTH_TOKEN", None)
+        self._reaper = Reaper(group=os.getpid())
+        os.environ[self._reaper.marker] = "1"
         try:
             catalog = parcel.open()
             self._worker = self._thread.submit(build()).result()

@@ -1,0 +1,117 @@
+import asyncio
+import os
+import socket
+import threading
+from collections import Counter
+
+import psutil
+import pytest
+from pydantic import BaseModel
+from support import call_then_report, until
+
+from greenroom import Agent, Context, DefinitionError, HostError, tool
+from greenroom.testing import ScriptedModel, call
+
+pytestmark = pytest.mark.parametrize("host", ["ray"], indirect=True)
+
+
+def living_actors():
+    import ray
+
+    return [actor for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
+
+
+async def test_each_part_is_one_actor_however_many_runs_there_are(runner_for):
+    def where() -> int:
+        return os.getpid()
+
+    def speak_from_here(*calls):
+        return lambda messages: f"{os.getpid()} {call_then_report(*calls)(messages)}" if len(messages) > 1 else [*calls]
+
+    clerk = Agent("clerk", ScriptedModel(speak_from_here(call("where"))), tools=[where])
+    lead_model = ScriptedModel(speak_from_here(call("where"), call("clerk", request="Where?")))
+    async with runner_for(Agent("lead", lead_model, tools=[where, clerk.as_tool()])) as runner:
+        first = (await runner.run("Where?")).output
+        actors = living_actors()
+        results = await asyncio.gather(*(runner.run("Where?") for _ in range(1000)))
+        assert {result.output for result in results} == {first}
+        assert len(living_actors()) == len(actors)
+
+    names = {actor["Pid"]: actor["Name"].rpartition(":")[0] for actor in actors}
+    assert [names[int(pid)] for pid in first.replace("|", "").split()] == [
+        "greenroom:agent:lead",
+        "greenroom:tools:lead",
+        "greenroom:agent:clerk",
+        "greenroom:tools:clerk",
+    ]
+    kinds = Counter(actor["ActorClassName"] for actor in actors)
+    assert kinds == {"RunnerActor": 1, "AgentActor": 2, "ToolsNodeActor": 2}
+    await until(lambda: not living_actors())
+
+
+async def test_replicas_share_the_runs(runner_for):
+    async def reply(messages):
+        await asyncio.sleep(0.01)
+        return str(os.getpid())
+
+    async with runner_for(Agent("lead", ScriptedModel(reply), replicas=2)) as runner:
+
+        async def both_answer():
+            results = await asyncio.gather(*(runner.run("Who?") for _ in range(8)))
+            return len({result.output for result in results}) == 2
+
+        await until(both_answer)
+
+
+async def test_a_tool_that_holds_a_lock_is_refused_by_name(runner_for):
+    lock = threading.Lock()
+
+    def charge() -> bool:
+        return lock.locked()
+
+    clerk = Agent("clerk", ScriptedModel("Done."), tools=[charge])
+    with pytest.raises(DefinitionError, match=r"tool 'charge'.*deps="):
+        await runner_for(Agent("lead", ScriptedModel("Done."), tools=[clerk.as_tool()])).__aenter__()
+
+
+async def test_a_resource_that_no_node_has_is_refused_at_start_up(runner_for):
+    @tool(resources={"telescope": 1})
+    def look() -> str:
+        return "stars"
+
+    with pytest.raises(HostError, match=r"'look' needs .*telescope"):
+        await runner_for(Agent("lead", ScriptedModel("Done."), tools=[look])).__aenter__()
+
+
+async def test_a_failing_deps_factory_is_reported_at_start_up(runner_for):
+    def deps():
+        raise KeyError("PAYMENTS_URL")
+
+    with pytest.raises(HostError, match=r"deps factory raised KeyError.*PAYMENTS_URL"):
+        await runner_for(Agent("lead", ScriptedModel("Done.")), deps=deps).__aenter__()
+
+
+async def test_tools_get_local_types_and_deps_but_not_the_cluster_token(runner_for):
+    class Order(BaseModel):
+        total: int
+
+    def inspect_order(order: Order, ctx: Context) -> list:
+        return [isinstance(order, Order), ctx.deps.locked(), os.environ.get("RAY_AUTH_TOKEN")]
+
+    model = ScriptedModel(call_then_report(call("inspect_order", order={"total": 3})))
+    async with runner_for(Agent("lead", model, tools=[inspect_order]), deps=lambda: threading.Lock()) as runner:
+        assert (await runner.run("Go")).output == "[true,false,null]"
+
+
+async def test_the_runner_actor_hangs_up_on_a_visitor_without_the_secret(runner_for, monkeypatch):
+    from greenroom_ray.sockets import Door
+
+    doors, connect = [], Door.connect
+    monkeypatch.setattr(Door, "connect", lambda door, mailbox: doors.append(door) or connect(door, mailbox))
+    async with runner_for(Agent("lead", ScriptedModel("Done."))) as runner:
+        (actor,) = [actor for actor in living_actors() if actor["ActorClassName"] == "RunnerActor"]
+        assert ("127.0.0.1", doors[0].port) in [each.laddr for each in psutil.Process(actor["Pid"]).net_connections()]
+        with socket.create_connection((doors[0].host, doors[0].port), timeout=30) as visitor:
+            visitor.sendall(b"x" * 32)
+            assert visitor.recv(1) == b""
+        assert (await runner.run("Go")).output == "Done."

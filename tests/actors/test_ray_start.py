@@ -1,0 +1,32 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.cluster import can_isolate, loopback_only
+
+PROGRAMS = Path(__file__).with_name("programs")
+ON_A_CLUSTER = """
+import subprocess, sys
+from benchmarks.cluster import Cluster
+
+with Cluster() as cluster:
+    cluster.add_node({"till": 1}, gpus=1)
+    subprocess.run([sys.executable, sys.argv[1]], cwd=sys.argv[2], env=cluster.environment, check=True, timeout=90)
+    print([node.process.poll() for node in cluster.nodes])
+"""
+
+
+@pytest.mark.skipif(not os.environ.get("CI") and not can_isolate(), reason="needs Linux network namespaces")
+def test_a_program_joins_a_cluster_ships_its_code_and_leaves_the_cluster_running(tmp_path):
+    command = loopback_only([sys.executable, "-c", ON_A_CLUSTER, PROGRAMS / "joining.py", tmp_path])
+    output, exit_codes = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
+
+    price, double = map(json.loads, json.loads(output))
+    assert (price["price"], price["node"]) == (40, "127.0.0.3")
+    assert not Path(price["file"]).is_relative_to(PROGRAMS)
+    assert double == {"amount": 8, "node": "127.0.0.3", "gpus": 1}
+    assert exit_codes == "[None, None]"
