@@ -7,10 +7,10 @@ from collections import Counter
 import psutil
 import pytest
 from pydantic import BaseModel
-from support import call_then_report, until
 
 from greenroom import Agent, Context, DefinitionError, HostError, tool
 from greenroom.testing import ScriptedModel, call
+from support import call_then_report, until
 
 pytestmark = pytest.mark.parametrize("host", ["ray"], indirect=True)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import until
 
 from greenroom import Operations
+from support import until
 
 PROGRAM = Path(__file__).with_name("programs") / "private_ray.py"
 
