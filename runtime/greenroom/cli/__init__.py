@@ -1,1 +1,6 @@
-"""The command line."""
+"""The `greenroom` command."""
+
+from greenroom.cli.app import main
+from greenroom.cli.exits import ExitCode
+
+__all__ = ["ExitCode", "main"]

@@ -1,0 +1,1 @@
+"""One command a file. Each is an async function whose parameters are its arguments and options."""

@@ -1,0 +1,48 @@
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from greenroom.cli import options
+from greenroom.cli.driving import drive
+from greenroom.cli.exits import ExitCode
+from greenroom.cli.parsing import input_for, values_from
+from greenroom.cli.program import Program
+from greenroom.cli.screen import Screen
+from greenroom.core.codec import MAX_VALUE_BYTES
+from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.schema.errors import InvalidInput
+
+
+async def run(
+    target: options.Target,
+    input: Annotated[str, Argument(metavar="INPUT", help="Text, or JSON for a typed root. '-' reads stdin.")],
+    session: options.Session = None,
+    on_busy: options.OnBusy = "reject",
+    run_id: Annotated[str | None, Option(metavar="ID", help="An id used before gives that run again.")] = None,
+    values: options.Values = None,
+    no_prompt: options.NoPrompt = False,
+    as_json: options.Json = False,
+    store: options.Store = None,
+    host: options.Host = None,
+    address: options.Address = None,
+    tenant: options.Tenant = DEFAULT_TENANT,
+) -> ExitCode:
+    """Start a run, and watch it until it ends or pauses."""
+    screen, program = Screen(as_json), Program(target, store, host, address, tenant)
+    request, entries = input_for(program.runner.root, _read_stdin() if input == "-" else input), values_from(values)
+    async with program.opened(screen):
+        started = program.runner.run(
+            request, run_id=run_id, session=session, tenant=tenant, values=entries, on_busy=on_busy
+        )
+        return await drive(screen, program, started, prompt=not no_prompt)
+
+
+def _read_stdin() -> str:
+    data = sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)
+    if len(data) > MAX_VALUE_BYTES:
+        raise InvalidInput(f"The input is over {MAX_VALUE_BYTES >> 20} MB. Keep it in a file, and pass its name.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInput("The input is not UTF-8 text. Convert it first.") from None

@@ -1,0 +1,79 @@
+from collections.abc import Sequence
+from typing import Any
+
+from rich.text import Text
+
+from greenroom.cli import options
+from greenroom.cli.interrupts import card_with_flags
+from greenroom.cli.log import log_line
+from greenroom.cli.screen import STATUS_STYLES, Screen
+from greenroom.cli.stored import existing_store
+from greenroom.cli.wording import as_data, harmless, moment, one_line, prose, spending
+from greenroom.core.codec import MESSAGES
+from greenroom.runner.narrator import Narrator
+from greenroom.runner.operations import DEFAULT_TENANT, Operations
+from greenroom.runner.result import RunSummary
+from greenroom.runner.run import RECORDS_PER_READ
+from greenroom.schema.errors import Failure
+from greenroom.schema.events import Event
+
+
+async def show(
+    run_id: options.RunId,
+    as_json: options.Json = False,
+    store: options.Store = None,
+    tenant: options.Tenant = DEFAULT_TENANT,
+) -> None:
+    """Print what a run has done so far, and how it stands."""
+    screen = Screen(as_json)
+    async with existing_store(store) as operations:
+        summary = await operations.summary(run_id, tenant=tenant)
+        given, events = await _story_so_far(operations, tenant, run_id)
+        interrupts = await operations.interrupts(run_id, tenant=tenant)
+        completed = summary.status == "completed"
+        output = (await operations.attach(run_id, tenant=tenant)).output if completed else None
+    errors = [event.error for event in events if event.type == "end" and event.status == summary.status]
+    error = errors[-1] if errors else None
+    if as_json:
+        story = {"input": given, "output": output, "error": error, "interrupts": interrupts, "events": events}
+        screen.write_json(as_data(summary) | story)
+        return
+    _print_story(screen, summary, given, events)
+    for interrupt in interrupts:
+        screen.results.print(Text.assemble("\n", card_with_flags(interrupt)))
+    if error:
+        screen.results.print(Text.assemble("\n", _failure(error)))
+    if completed:
+        screen.write("\n" + prose(output, indent=2))
+
+
+async def _story_so_far(operations: Operations, tenant: str, run_id: str) -> tuple[Any, list[Event]]:
+    """The input and the events. `attach` would wait for the end, which a run with no owner never reaches."""
+    row = await operations.store.find(tenant, run_id)
+    narrator, given, events = Narrator(run_id, 0), None, list[Event]()
+    while row and (records := await operations.store.records(row.key, narrator.cursor, RECORDS_PER_READ)):
+        for record in records:
+            if record.phase == "created":
+                created = record.read()
+                given = created["input"]
+                if created["kind"] == "agent":
+                    given = "\n".join(message.text for message in MESSAGES.load(given))
+            events += narrator.read(record)
+    return given, events
+
+
+def _print_story(screen: Screen, run: RunSummary, given: Any, events: Sequence[Event]) -> None:
+    facts = [one_line(run.root), *([f"session {run.session}"] if run.session else []), moment(run.created_at)]
+    screen.results.print(Text.assemble((f"Run {run.run_id} ", "bold"), (run.status, STATUS_STYLES[run.status])))
+    screen.results.print(Text(" · ".join([*facts, spending(run.usage)]), "dim"))
+    screen.results.print(Text.assemble(("\n> ", "bold cyan"), prose(given), "\n"))
+    for event in events:
+        if line := log_line(event):
+            screen.results.print(Text.assemble((moment(event.at, "%H:%M:%S "), "dim"), line))
+        if event.type == "tool_result" and event.error and event.error.traceback:
+            screen.results.print(Text(harmless(event.error.traceback.rstrip()), "dim"))
+
+
+def _failure(error: Failure) -> Text:
+    details = "".join(f"\n{part}" for part in (error.address and f"at {error.address}", error.traceback) if part)
+    return Text.assemble((harmless(error.message), "red"), (harmless(details.rstrip()), "dim"))

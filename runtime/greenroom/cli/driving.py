@@ -1,0 +1,92 @@
+"""Seeing a run through: watch it, ask at each pause, and say how it ended."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from rich.text import Text
+
+from greenroom.cli.exits import ExitCode
+from greenroom.cli.interrupts import answering_flags, card
+from greenroom.cli.program import Program
+from greenroom.cli.screen import Screen
+from greenroom.cli.watching import watch
+from greenroom.cli.wording import as_data, harmless, one_line, path_of, prose, spending
+from greenroom.runner.result import Result
+from greenroom.runner.run import Run
+from greenroom.schema.errors import GreenroomError
+
+
+async def drive(screen: Screen, program: Program, run: Run[Any], *, prompt: bool) -> ExitCode:
+    skipped: set[str] = set()
+    try:
+        while (result := await watch(screen, run)).status == "paused" and prompt and screen.attended:
+            # prompt_toolkit takes a tenth of a second to load, which a script should not pay.
+            from greenroom.cli.prompts import ask_all
+
+            if not await ask_all(screen, program.runner, program.tenant, run.id, skipped):
+                break
+            screen.notes.print()
+            run = program.runner.resume(run.id, tenant=program.tenant)
+    except asyncio.CancelledError:
+        with suppress(GreenroomError):
+            await run.recorded()
+            notice = "\nInterrupted. Tools at work get a few seconds to finish. Continue the run with:"
+            screen.notes.print(Text(notice, "yellow"))
+            screen.notes.print(_command("", program.resume_command(run.id)))
+        raise
+    if screen.as_json:
+        screen.write_json(result_data(result) | {"interrupts": _interrupts_data(program, result)})
+    else:
+        _report(screen, program, result)
+    return ExitCode[result.status.upper()]
+
+
+def result_data(result: Result[Any]) -> dict[str, Any]:
+    return {
+        "run_id": result.run_id,
+        "status": result.status,
+        "output": result.output if result.status == "completed" else None,
+        "interrupts": result.interrupts,
+        "error": result.error,
+        "usage": result.usage,
+        "unstopped": result.unstopped,
+    }
+
+
+def warn_of_unstopped(screen: Screen, result: Result[Any]) -> None:
+    for address in result.unstopped:
+        screen.notes.print(Text(f"{path_of(address)} could not be stopped, and may still take effect.", "yellow"))
+
+
+def _interrupts_data(program: Program, result: Result[Any]) -> list[dict[str, Any]]:
+    return [
+        as_data(each)
+        | {"commands": {way: program.resume_command(each.run_id, *f) for way, f in answering_flags(each).items()}}
+        for each in result.interrupts
+    ]
+
+
+def _report(screen: Screen, program: Program, result: Result[Any]) -> None:
+    if screen.animated:
+        screen.notes.print()
+    match result.status:
+        case "completed":
+            screen.write(prose(result.output, indent=2))
+            screen.note(f"run {result.run_id} · {spending(result.usage)}")
+        case "paused":
+            screen.results.print(f"Run {result.run_id} is paused. Answer in any order, now or later:")
+            for interrupt in result.interrupts:
+                screen.results.print(Text.assemble("\n", card(interrupt)))
+                for way, flags in answering_flags(interrupt).items():
+                    screen.results.print(_command(f"{way}: ", program.resume_command(result.run_id, *flags)))
+        case "failed":
+            screen.error(str(result.error))
+            screen.notes.print(_command("then: ", program.resume_command(result.run_id)))
+        case "cancelled":
+            screen.notes.print(Text(f"Run {result.run_id} is cancelled: {one_line(str(result.error))}", "magenta"))
+            warn_of_unstopped(screen, result)
+
+
+def _command(label: str, command: str) -> Text:
+    return Text.assemble("  ", (label, "dim"), (harmless(command), "cyan"))

@@ -1,0 +1,59 @@
+"""Interrupts, as a person reads them."""
+
+import time
+
+from rich.text import Text
+
+from greenroom.cli.wording import arguments_of, literal, one_line, path_of, prose, span
+from greenroom.schema.interrupts import Interrupt
+
+_HEADINGS = {
+    "approval": "Approval",
+    "question": "Question",
+    "breakpoint": "Breakpoint",
+    "unknown_outcome": "Unknown outcome",
+}
+
+
+def subject(interrupt: Interrupt) -> str:
+    """What is being asked, in full: a clipped call could hide what is being approved."""
+    info = interrupt.info
+    if interrupt.kind == "approval":
+        return one_line(info["tool"]) + arguments_of(info["arguments"])
+    if interrupt.kind == "unknown_outcome":
+        call = one_line(info["name"]) + arguments_of(info["arguments"]) if info["step"] == "tool" else "This step"
+        return f"{call} may or may not have taken effect. Its idempotency key is {info['idempotency_key']}."
+    return "" if info is None else prose(info)
+
+
+def card(interrupt: Interrupt) -> Text:
+    heading = Text.assemble(
+        (f"{_HEADINGS[interrupt.kind]} {interrupt.id}", "bold yellow"), (f"  {path_of(interrupt.address)}", "dim")
+    )
+    if interrupt.expires_at is not None:
+        left = interrupt.expires_at - time.time()
+        heading.append(f"  expires in {span(left)}" if left > 0 else "  expired", "red")
+    lines = [heading, *(Text(f"  {line}", "bold") for line in subject(interrupt).splitlines())]
+    if interrupt.kind == "question" and interrupt.schema not in ({}, {"type": "string"}):
+        lines.append(Text(f"  The answer must fit {literal(interrupt.schema)}", "dim"))
+    return Text("\n").join(lines)
+
+
+def answering_flags(interrupt: Interrupt) -> dict[str, list[str]]:
+    """The flags of `resume` for each way to answer. VALUE and RESULT are for the reader to fill in."""
+    approve, reject = ["--approve", interrupt.id], ["--reject", interrupt.id]
+    return {
+        "approval": {"approve": approve, "reject": reject},
+        "question": {"answer": ["--answer", f"{interrupt.id}=VALUE"]},
+        "breakpoint": {"approve": approve},
+        "unknown_outcome": {
+            "retry": ["--retry", interrupt.id],
+            "completed": ["--completed", f"{interrupt.id}=RESULT"],
+            "reject": reject,
+        },
+    }[interrupt.kind]
+
+
+def card_with_flags(interrupt: Interrupt) -> Text:
+    ways = " | ".join(" ".join(flags) for flags in answering_flags(interrupt).values())
+    return Text.assemble(card(interrupt), (f"\n  {ways}", "cyan"))

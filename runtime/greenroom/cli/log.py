@@ -1,0 +1,32 @@
+"""A run as lines of text, one for each thing that happened."""
+
+from rich.text import Text
+
+from greenroom.cli.wording import arguments_of, one_line, path_of, prose
+from greenroom.schema.events import Event
+
+
+def log_line(event: Event, limit: int | None = None) -> Text | None:
+    """Only whole replies are told, since a line cannot be retracted. An agent's last is its caller's result."""
+    match event.type:
+        case "message" if event.message.text and event.message.tool_calls:
+            verb, style, detail = "said", "", event.message.text
+        case "tool_call" if event.attempt == 1:
+            verb, style, detail = "called", "cyan", arguments_of(event.arguments)
+        case "tool_call":
+            verb, style, detail = "continued", "cyan", ""
+        case "tool_result" if event.result.is_error:
+            verb, style, detail = "failed", "red", event.result.text
+        case "tool_result":
+            verb, style, detail = "returned", "green", event.result.text
+        case "interrupt":
+            verb, style, detail = "paused", "yellow", f"{event.interrupt.kind} {event.interrupt.id}"
+        case "custom":
+            verb, style, detail = "emitted", "", prose(event.data)
+        case "finished" if event.kind != "model" and event.outcome in ("done", "failed"):
+            verb, style, detail = event.outcome, "red" if event.error else "green", str(event.error or "")
+        case _:
+            return None
+    line = Text.assemble((path_of(event.address), "bold"), " ", (verb, style), " ", one_line(detail, limit))
+    line.rstrip()
+    return line

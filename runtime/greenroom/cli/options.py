@@ -1,0 +1,28 @@
+"""The arguments and options that several commands take."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from greenroom.runner.runner import OnBusy as BusyRule
+from greenroom.stores import DEFAULT_STORE
+
+_WHERE = "Where"
+
+Target = Annotated[str, Argument(metavar="TARGET", help="An agent, a graph or a Runner: file.py:name or module:name.")]
+RunId = Annotated[str, Argument(metavar="RUN_ID", help="As listed by 'greenroom runs'.")]
+Store = Annotated[
+    str | None, Option(metavar="PATH", help="Where runs are kept.", show_default=DEFAULT_STORE, rich_help_panel=_WHERE)
+]
+Host = Annotated[
+    Literal["ray", "local"] | None,
+    Option(help="Run on Ray actors, or in this process.", show_default="ray", rich_help_panel=_WHERE),
+]
+Address = Annotated[str | None, Option(metavar="HOST:PORT", help="Join this Ray cluster.", rich_help_panel=_WHERE)]
+Tenant = Annotated[str, Option(metavar="NAME", help="Whose runs these are.", rich_help_panel=_WHERE)]
+Session = Annotated[str | None, Option(metavar="NAME", help="The conversation to continue or begin.")]
+OnBusy = Annotated[BusyRule, Option(help="What to do if another run holds the session.")]
+Values = Annotated[list[str] | None, Option("--value", metavar="KEY=TEXT", help="An entry of ctx.values. Repeatable.")]
+NoPrompt = Annotated[bool, Option("--no-prompt", help="At a pause, print how to answer instead of asking.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and never prompt.")]
+Limit = Annotated[int, Option(min=1, max=1_000_000, metavar="N", help="List at most this many.")]

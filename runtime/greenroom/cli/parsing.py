@@ -1,0 +1,55 @@
+"""What was typed, as values."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from greenroom.compose.runnable import Runnable
+from greenroom.core.codec import explain
+from greenroom.core.schemas import violation
+from greenroom.schema.errors import InvalidInput
+
+
+def pairs(flag: str, given: Iterable[str] | None, form: str) -> list[tuple[str, str]]:
+    split = [each.partition("=") for each in given or ()]
+    if not all(key and equals for key, equals, _ in split):
+        raise InvalidInput(f"Write {flag} {form}.")
+    return [(key, text) for key, _, text in split]
+
+
+def values_from(given: Iterable[str] | None) -> dict[str, str]:
+    return dict(pairs("--value", given, "KEY=TEXT"))
+
+
+def input_for(root: Runnable[Any, Any], text: str) -> Any:
+    """An agent takes the text. A typed root takes JSON, or the text if that is what fits."""
+    codec = root.request_codec
+    if root.kind == "agent" or codec.annotation is str:
+        return text
+    try:
+        return codec.adapter.validate_json(text, extra="forbid")
+    except ValidationError as error:
+        with suppress(ValidationError):
+            return codec.load(text)
+        raise InvalidInput(f"{root.name!r} takes JSON that fits {codec.name}: {explain(error)}") from None
+
+
+def value_for(schema: dict[str, Any], text: str) -> Any:
+    """JSON, unless the schema wants text: 007 may be a name, and 7 a number."""
+    if schema.get("type") == "string":
+        return text
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except (ValueError, TypeError):
+        return text
+    return text if violation(schema, value) and not violation(schema, text) else value
+
+
+def edited_arguments(text: str) -> dict[str, Any]:
+    arguments = value_for({}, text)
+    if not isinstance(arguments, dict):
+        raise InvalidInput('Give all the arguments as one JSON object, such as {"amount": 5}.')
+    return arguments

@@ -1,0 +1,87 @@
+"""From `file.py:name` or `module:name` to a Runner."""
+
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+
+from greenroom.compose.runnable import Runnable
+from greenroom.runner.runner import Runner
+from greenroom.schema.errors import GreenroomError, InvalidInput
+
+
+def load_runner(target: str) -> Runner:
+    source, _, name = target.rpartition(":")
+    if not source or not name.isidentifier():
+        raise InvalidInput(f"{target!r} is not a target. Write file.py:name or module:name, as in app.py:agent.")
+    with redirect_stdout(sys.stderr), _blaming(source):
+        module = _import_file(Path(source)) if source.endswith(".py") or os.sep in source else _import_module(source)
+        if not hasattr(module, name):
+            raise InvalidInput(f"{source} defines no {name!r}. {_suggestion(module)}")
+        found = getattr(module, name)
+        if _is_factory(found):
+            found = found()
+    if not isinstance(found, Runner | Runnable):
+        raise InvalidInput(f"{target} gives this {type(found).__name__}, which cannot be run. {_suggestion(module)}")
+    return found if isinstance(found, Runner) else Runner(found)
+
+
+def _is_factory(found: object) -> bool:
+    if not inspect.isfunction(found) or inspect.iscoroutinefunction(found):
+        return False
+    return all(each.default is not each.empty for each in inspect.signature(found).parameters.values())
+
+
+def _suggestion(module: ModuleType) -> str:
+    names = [name for name, value in vars(module).items() if isinstance(value, Runner | Runnable)]
+    if names:
+        return f"Name one of: {', '.join(names)}."
+    return "Name an agent, a graph, a Runner, or a function of no arguments that returns one."
+
+
+def _import_module(name: str) -> ModuleType:
+    _search_first(Path.cwd())
+    return import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import it under its own name, since that is how actors will find its tools."""
+    if path.suffix != ".py" or not path.is_file():
+        raise InvalidInput(f"There is no Python file {path}. Check the path, which starts from {Path.cwd()}.")
+    path = path.resolve()
+    folder, names = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
+        folder, names = folder.parent, [folder.name, *names]
+    _search_first(folder)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec = None if "." in path.stem else find_spec(".".join(names))
+    if spec is None or Path(spec.origin or "").resolve() != path:
+        raise InvalidInput(f"{path.name} cannot be imported, as its name has a dot or is another module's. Rename it.")
+    return import_module(spec.name)
+
+
+def _search_first(folder: Path) -> None:
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    """Turn what the user's module raises into one line that says where."""
+    try:
+        yield
+    except GreenroomError:
+        raise
+    except Exception as error:
+        libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(libraries)]
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        missing = isinstance(error, ModuleNotFoundError)
+        mend = "Check the name, or install it." if missing else "Fix that, and try again."
+        raise InvalidInput(f"Loading {source} raised {type(error).__name__}{where}: {error}. {mend}") from None

@@ -1,0 +1,141 @@
+"""A run as a tree of agents and tools that fits the terminal."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from greenroom.cli.wording import arguments_of, harmless, one_line, prose
+from greenroom.core.addresses import name_of
+from greenroom.schema.events import Event
+
+State = Literal["working", "done", "paused", "failed", "stopped"]
+MAX_FINISHED_NODES = 200
+MAX_TEXT = 4000
+MAX_DETAIL = 300
+_SPEECH_LINES = 3
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_MARKS = {"done": ("✓", "green"), "paused": ("?", "bold yellow"), "failed": ("✗", "red"), "stopped": ("■", "magenta")}
+_ENDINGS: dict[str, State] = {"completed": "done", "paused": "paused", "failed": "failed"}
+
+
+@dataclass(eq=False)
+class _Node:
+    address: str
+    parent: "_Node | None"
+    is_speech: bool = False
+    state: State = "working"
+    arguments: str = ""
+    outcome: str = ""
+    text: str = ""
+    children: dict[str, "_Node"] = field(default_factory=dict)
+
+
+class RunTree:
+    def __init__(self) -> None:
+        self._top = _Node("", None)
+        self._nodes: dict[str, _Node] = {}
+        self._finished: dict[str, None] = {}
+        self._forgotten = 0
+
+    def take(self, event: Event) -> None:
+        node = self._node(event.address)
+        match event.type:
+            case "started":
+                node.is_speech, node.state, node.outcome = event.kind == "model", "working", ""
+            case "text":
+                node.is_speech, node.text = True, (node.text + event.text)[-MAX_TEXT:]
+            case "reasoning":
+                node.is_speech, node.outcome = True, "thinking"
+            case "retracted":
+                node.is_speech, node.text, node.outcome = True, "", ""
+            case "message":
+                node.is_speech, node.state = True, "done"
+                # An agent's last reply is shown as its result.
+                if not (event.message.tool_calls and node.text.strip()):
+                    self._remove(node)
+            case "tool_call":
+                node.state, node.outcome = "working", ""
+                node.arguments = one_line(arguments_of(event.arguments), MAX_DETAIL)
+            case "tool_result":
+                node.state = "failed" if event.result.is_error else "done"
+                node.outcome = one_line(event.result.text, MAX_DETAIL)
+            case "interrupt":
+                node.state = "paused"
+                if event.interrupt.kind == "approval":
+                    node.arguments = one_line(arguments_of(event.interrupt.info["arguments"]), MAX_DETAIL)
+            case "custom":
+                node.outcome = one_line(prose(event.data), MAX_DETAIL)
+            case "finished":
+                node.state = event.outcome
+            case "end":
+                node.state = _ENDINGS.get(event.status, "stopped")
+                self.stop()
+        self._bound(node)
+
+    def stop(self) -> None:
+        for node in self._nodes.values():
+            if node.state == "working":
+                node.state = "stopped"
+
+    def _node(self, address: str) -> _Node:
+        if address not in self._nodes:
+            above = address
+            while above and above not in self._nodes:
+                above = above.rpartition("/")[0]
+            parent = self._nodes.get(above, self._top)
+            self._nodes[address] = parent.children[address] = _Node(address, parent)
+        return self._nodes[address]
+
+    def _remove(self, node: _Node) -> int:
+        removed = 1 + sum(map(self._remove, list(node.children.values())))
+        assert node.parent is not None
+        del node.parent.children[node.address], self._nodes[node.address]
+        self._finished.pop(node.address, None)
+        return removed
+
+    def _bound(self, changed: _Node) -> None:
+        self._finished.pop(changed.address, None)
+        if changed.state in ("done", "failed") and changed.address in self._nodes:
+            self._finished[changed.address] = None
+        if len(self._finished) > MAX_FINISHED_NODES:
+            self._forgotten += self._remove(self._nodes[next(iter(self._finished))])
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        room = max(console.height - 3, 2)
+        rows = [row for root in self._top.children.values() for row in self._rows(console, root, "", "", room)]
+        # What has finished gives way first, oldest first. Then the rest is cut from the bottom.
+        finished = [index for index, (node, _) in enumerate(rows) if index and node.state in ("done", "failed")]
+        dropped = set(finished[: max(len(rows) - room, 0)])
+        lines = [line for index, (_, line) in enumerate(rows) if index not in dropped][:room]
+        if hidden := len(rows) - len(lines) + self._forgotten:
+            lines.append(Text(f"… and {hidden:,} more", "dim"))
+        for line in lines:
+            line.truncate(options.max_width, overflow="ellipsis")
+        yield Text("\n").join(lines)
+
+    def _rows(self, console: Console, node: _Node, lead: str, indent: str, room: int) -> Iterator[tuple[_Node, Text]]:
+        if node.is_speech and node.text.strip():
+            is_roots = node.state == "working" and node.parent is not None and node.parent.parent is self._top
+            lines = list(Text(harmless(node.text.strip()), "italic").wrap(console, max(console.width - len(lead), 8)))
+            for index, line in enumerate(lines[-max(room // 2 if is_roots else 0, _SPEECH_LINES) :]):
+                yield node, Text.assemble((indent if index else lead, "dim"), line)
+            return
+        yield node, Text.assemble((lead, "dim"), _label(node, console.width - len(lead)))
+        for position, child in enumerate(node.children.values(), 1):
+            branch, trunk = ("└─ ", "   ") if position == len(node.children) else ("├─ ", "│  ")
+            yield from self._rows(console, child, indent + branch, indent + trunk, room)
+
+
+def _label(node: _Node, width: int) -> Text:
+    mark = _MARKS.get(node.state) or (_SPINNER[int(time.monotonic() * 10) % len(_SPINNER)], "cyan")
+    if node.is_speech:
+        return Text.assemble(mark, " ", (node.outcome or "model", "dim"))
+    label = Text.assemble(mark, " ", (one_line(name_of(node.address)), "bold"), (node.arguments, "dim"))
+    if node.outcome:
+        label.truncate(max(width // 2, width - len(node.outcome) - 3), overflow="ellipsis")
+        label.append(" → ", "dim").append(node.outcome, "red" if node.state == "failed" else "")
+    return label

@@ -1,0 +1,72 @@
+"""Values as text that is safe to show: no character from a model, a tool or a store can steer the terminal."""
+
+import json
+import re
+import time
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from greenroom.core.addresses import name_of
+from greenroom.schema.usage import Usage
+
+# Control characters but tab and newline, direction overrides, line separators and lone surrogates.
+_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def harmless(text: str) -> str:
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    clipped = text if limit is None or len(text) <= limit else text[:limit] + "…"
+    return " ".join(harmless(clipped).split())
+
+
+def as_data(value: Any) -> Any:
+    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings")
+
+
+def literal(value: Any, indent: int | None = None) -> str:
+    """JSON with every invisible character spelled out, so that what is approved is what was seen."""
+    text = json.dumps(as_data(value), ensure_ascii=False, indent=indent)
+    return "".join(each if each.isprintable() or each == "\n" else json.dumps(each)[1:-1] for each in text)
+
+
+def prose(value: Any, indent: int | None = None) -> str:
+    return harmless(value) if isinstance(value, str) else literal(value, indent)
+
+
+def arguments_of(arguments: dict[str, Any]) -> str:
+    pairs = (f"{key if key.isidentifier() else literal(key)}={literal(value)}" for key, value in arguments.items())
+    return f"({', '.join(pairs)})"
+
+
+def path_of(address: str) -> str:
+    """The names in an address, without the nodes that every agent has."""
+    root, *rest = map(name_of, address.split("/"))
+    return one_line(" > ".join([root, *(name for name in rest if name not in ("model", "tools"))]))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spending(usage: Usage) -> str:
+    counts = {"model call": usage.model_calls, "tool call": usage.tool_calls, "token": usage.tokens}
+    return " · ".join(counted(count, noun) for noun, count in counts.items())
+
+
+def span(seconds: float) -> str:
+    return next((f"{int(seconds // size)}{unit}" for unit, size in _UNITS.items() if seconds >= size), "0s")
+
+
+def seconds_in(text: str) -> int | None:
+    """The reverse of `span`."""
+    found = re.fullmatch(r"(\d{1,6})([dhms])", text)
+    return int(found[1]) * _UNITS[found[2]] if found else None
+
+
+def moment(at: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(form, time.localtime(at))
