@@ -15,10 +15,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from greenroom import Agent, Context, Message, OpenAIChat, Runner, ToolError, tool
+from greenroom import Agent, Context, Message, OpenAIChat, Runner, ToolCall, ToolError, ToolResult, tool
 from greenroom.testing import Reply, ScriptedServer, Wait, call
 
 REQUEST = "Refund order A-1042, which arrived broken, and order B-2077, which never came."
+DUTIES = "Look the order up, refund its total, and report what happened in one sentence."
 LEDGER = Path(".greenroom/refunds.txt")
 
 
@@ -52,11 +53,9 @@ def refund(order_id: str, amount: Decimal, ctx: Context) -> str:
 
 def desk() -> Runner:
     model = choose_model()
-    duties = "Look the order up, refund its total, and report what happened in one sentence."
-    returns = Agent(
-        "returns", model, description="Refunds a damaged order.", instruction=duties, tools=[lookup, refund]
-    )
-    shipping = Agent("shipping", model, description="Refunds a lost order.", instruction=duties, tools=[lookup, refund])
+    tools = lookup, refund
+    returns = Agent("returns", model, description="Refunds a damaged order.", instruction=DUTIES, tools=tools)
+    shipping = Agent("shipping", model, description="Refunds a lost order.", instruction=DUTIES, tools=tools)
     lead = Agent(
         "lead",
         model,
@@ -76,16 +75,29 @@ def choose_model() -> OpenAIChat:
 
 def understudy(messages: Sequence[Message]) -> Reply:
     """Say what a model would. It goes by the conversation alone, so a new process picks up where the last left off."""
-    results = messages[-1].tool_results
-    order_id = next((each for each in ORDERS if messages[1].text == f"Refund order {each}."), None)
-    if results and results[0].name != "lookup":
-        return [Wait(0.3), " ".join(result.text for result in results)]
-    if order_id is None:
-        handovers = call("returns", request="Refund order A-1042."), call("shipping", request="Refund order B-2077.")
-        return [Wait(0.3), "I will hand these to two clerks.", *handovers]
+    instruction, request, results = messages[0].text, messages[1].text, messages[-1].tool_results
+    if instruction == DUTIES:
+        return [Wait(0.3), play_clerk(request, results)]
+    return play_lead(results)
+
+
+def play_lead(reports: Sequence[ToolResult]) -> Reply:
+    if reports:
+        return " ".join(report.text for report in reports)
+    return [
+        "I will hand these to two clerks.",
+        call("returns", request="Refund order A-1042."),
+        call("shipping", request="Refund order B-2077."),
+    ]
+
+
+def play_clerk(request: str, results: Sequence[ToolResult]) -> ToolCall | str:
+    order_id = next(each for each in ORDERS if each in request)
     if not results:
-        return [Wait(0.3), call("lookup", order_id=order_id)]
-    return [Wait(0.3), call("refund", order_id=order_id, amount=str(ORDERS[order_id].total))]
+        return call("lookup", order_id=order_id)
+    if results[0].name == "lookup":
+        return call("refund", order_id=order_id, amount=str(ORDERS[order_id].total))
+    return f"Order {order_id} was not refunded." if results[0].is_error else results[0].text
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import errno
 import json
 import sys
+from io import TextIOWrapper
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -22,6 +23,8 @@ STATUS_STYLES = {
 
 class _Console(Console):
     def __init__(self, file: TextIO) -> None:
+        if isinstance(file, TextIOWrapper):
+            file.reconfigure(errors="backslashreplace")
         # Lines are left to the terminal to wrap, so that a command can be copied whole.
         super().__init__(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -38,8 +41,7 @@ class Screen:
 
     def write(self, text: str) -> None:
         """Text that is already harmless, with its tabs and spaces as they are."""
-        encoding = self.results.encoding
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=self.results.file, flush=True)
+        print(text, file=self.results.file, flush=True)
 
     def write_json(self, value: Any) -> None:
         self.write(json.dumps(as_data(value)))
