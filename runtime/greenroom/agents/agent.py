@@ -16,7 +16,7 @@ from greenroom.components.tools.base import Tool
 from greenroom.components.tools.toolset import index_tools
 from greenroom.compose.model_step import model_step
 from greenroom.compose.scheduler import END, Node, Plan, Schedule
-from greenroom.compose.tools_node import ToolsNode, ToolSource
+from greenroom.compose.tools_node import ToolsNode, ToolSource, own_text
 from greenroom.core.codec import PLAIN
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
@@ -50,6 +50,8 @@ class Agent(BaseAgent[Out]):
         super().__init__(name, description=description, output_type=output_type, replicas=replicas)
         if not isinstance(model, ChatModel) and not callable(model):
             raise DefinitionError(f"Agent {name!r} needs a model object, such as OpenAIChat({model!r}).")
+        if not isinstance(instruction, str) and not callable(instruction):
+            raise DefinitionError(f"The instruction of agent {name!r} must be text, or a function of the Context.")
         self.model, self.instruction, self.max_iterations = model, instruction, max_iterations
         self.tools_node = tools if isinstance(tools, ToolsNode) else ToolsNode(tools, name=name, replicas=replicas)
         self.output_tool = None if output_type is str else OutputTool(self.reply_codec)
@@ -129,7 +131,7 @@ class _Loop(Generic[Out]):
         for result in results.tool_results:
             tool = self._tools.get(result.name)
             if tool and tool.options.return_direct and not result.is_error:
-                self._finish(result.text)
+                self._finish(own_text(result))
 
     def _finish(self, text: str) -> bool:
         output_tool = self._agent.output_tool

@@ -117,4 +117,4 @@ class AgentTool(Tool):
         return arguments
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
-        return await self.agent.serve(self.check(arguments)["request"], ctx.frame)
+        return await self.agent.serve(arguments["request"], ctx.frame)

@@ -35,6 +35,10 @@ class OutputTool(Tool, Generic[Out]):
     def placement(self, shared: Placement) -> None:
         return None
 
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """`run` validates by the type, which accepts more than its schema does."""
+        return arguments
+
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         if self._wrapped and "answer" not in arguments:
             raise ToolError('Invalid answer: put it in the argument "answer".')

@@ -21,18 +21,18 @@ def model_step(frame: Frame, model: ChatModel, messages: Callable[[], Sequence[M
 
 async def _call(outside: Frame, model: ChatModel, messages: Callable[[], Sequence[Message]], frame: Frame) -> Message:
     chunks: list[Chunk] = []
-    live = LiveText(frame)
     try:
-        async with aclosing(model.stream(messages())) as stream:
-            async for chunk in stream:
-                chunks.append(chunk)
-                if chunk.restart and frame.env.journal:
-                    frame.env.journal.append(outside.record("model", "retracted", pack({"agent": frame.agent})))
-                    live = LiveText(frame)
-                for _, block in chunk.parts:
-                    if isinstance(block, Text | Reasoning):
-                        live.add(block.type, block.text)
-                live.show()
+        with LiveText(frame) as live:
+            async with aclosing(model.stream(messages())) as stream:
+                async for chunk in stream:
+                    chunks.append(chunk)
+                    if chunk.restart and frame.env.journal:
+                        frame.env.journal.append(outside.record("model", "retracted", pack({"agent": frame.agent})))
+                        live.restart()
+                    for _, block in chunk.parts:
+                        if isinstance(block, Text | Reasoning):
+                            live.add(block.type, block.text)
+                    live.show()
         reply = join_chunks(chunks)
         _require_whole(reply)
     except BaseException:

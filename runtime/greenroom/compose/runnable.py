@@ -1,7 +1,7 @@
 """Anything that can be run: by itself, inside another, as a tool, or by a Runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 from uuid import uuid4
@@ -49,10 +49,16 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         remote = journal is not None and journal.knows(self.uid)
         return Step(frame, self.kind, self.reply_codec, partial(self.serve, request), call=call if remote else None)
 
-    async def invoke(self, input: In, *, values: Mapping[str, Any] | None = None, deps: Any = None) -> Out:
+    def invoke(
+        self, input: In, *, values: Mapping[str, Any] | None = None, deps: Any = None
+    ) -> Coroutine[Any, Any, Out]:
         """Run to the end, here and with no store. Inside a run, this is a durable step of that run."""
         if outer := current_frame.get():
-            return await outer.scope.track(self.step(outer.at(outer.scope.visit(self.name)), input).perform)
+            # The address is taken by the caller, and not by whichever task comes to await this.
+            return outer.scope.track(self.step(outer.at(outer.scope.visit_alone(self.name)), input).perform)
+        return self._invoke_unrecorded(input, values, deps)
+
+    async def _invoke_unrecorded(self, input: In, values: Mapping[str, Any] | None, deps: Any) -> Out:
         run_id = uuid4().hex
         frame = Frame(
             Environment(RunIdentity(run_id, run_id), dict(values or {}), deps=deps),

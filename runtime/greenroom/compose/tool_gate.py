@@ -37,8 +37,8 @@ async def admit(frame: Frame, call: ToolCall, tools: Mapping[str, Tool], cut_sho
     tool = tools.get(call.name)
     if intent := frame.scope.intents.get(frame.address):
         request = ToolRequest(**intent.read())
-        if not request.refusal and frame.scope.latest[frame.address].phase != "done" and tool is None:
-            raise frame.misfit(f"the tool {call.name!r} no longer exists")
+        if not request.refusal and frame.scope.latest[frame.address].phase != "done":
+            _require_fit(frame, request, tool)
         return request
     if inquiry := asked(frame, _APPROVAL):
         return _as_decided(frame, call, tool, inquiry)
@@ -60,6 +60,18 @@ async def admit(frame: Frame, call: ToolCall, tools: Mapping[str, Tool], cut_sho
     expires_in = tool.options.approval_expires_in
     inquiry = raise_interrupt(frame, _APPROVAL, "approval", info, dict(tool.parameters), expires_in=expires_in)
     return _as_decided(frame, call, tool, inquiry)
+
+
+def _require_fit(frame: Frame, request: ToolRequest, tool: Tool | None) -> None:
+    """A call that is under way must be finished by a tool that can take it."""
+    if tool is None:
+        raise frame.misfit(f"the tool {request.name!r} no longer exists")
+    # Only a call that paused is known to have fitted before.
+    if frame.scope.latest[frame.address].phase == "paused":
+        try:
+            tool.check(request.arguments)
+        except ToolError as error:
+            raise frame.misfit(f"the paused call no longer fits the tool {tool.name!r} ({error})") from None
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
 from greenroom.schema.usage import Usage
 
+_EDIT_NOTE = "\n\nA person changed the arguments to "
 _ONE_CALL = Usage(tool_calls=1).counts()
 ToolSource = Sequence[ToolLike] | Callable[[Context], Sequence[ToolLike] | Awaitable[Sequence[ToolLike]]]
 
@@ -106,7 +107,13 @@ class ToolsNode(Definition):
 async def _run(request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:
     if request.refusal or tool is None:
         raise ToolError(request.refusal or f"The tool {request.name!r} is no longer available.")
-    content = as_content(await tool.run(request.arguments, Context(frame)))
+    content = as_content(await tool.call(request.arguments, Context(frame)))
     if request.edited:
-        content += (Text(f"\n\nA person changed the arguments to {json.dumps(request.arguments)}."),)
+        content += (Text(f"{_EDIT_NOTE}{json.dumps(request.arguments)}."),)
     return ToolResult(request.call_id, request.name, content)
+
+
+def own_text(result: ToolResult) -> str:
+    """What the tool returned, without the note that tells the model about edited arguments."""
+    texts = [block.text for block in result.content if isinstance(block, Text)]
+    return "".join(texts[:-1] if len(texts) > 1 and texts[-1].startswith(_EDIT_NOTE) else texts)

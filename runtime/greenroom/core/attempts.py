@@ -23,8 +23,7 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
         value = await work(frame)
     except (Exception, Paused, BaseExceptionGroup) as error:
         signals = [each for each in _leaves(error) if isinstance(each, Paused | Halt)]
-        while scope.unfinished:
-            await asyncio.wait(scope.unfinished)
+        await scope.settled()
         if signals or scope.pauses:
             raise most_urgent(frame.address, [*signals, *scope.pauses]) from None
         raise

@@ -6,14 +6,15 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import lru_cache, partial
 from itertools import count
 from types import MappingProxyType
-from typing import Any, TypeVar, get_type_hints, overload
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints, overload
 
 from pydantic import ValidationError
 
-from greenroom.core.addresses import digest
+from greenroom.core.addresses import digest, is_within
 from greenroom.core.asking import answer_to, raise_interrupt
 from greenroom.core.codec import PLAIN, Codec, explain, pack
-from greenroom.core.frame import Frame
+from greenroom.core.frame import Frame, current_frame, met_pause
+from greenroom.core.signals import Paused
 from greenroom.core.steps import Step, idempotency_key
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import Expired
@@ -67,10 +68,16 @@ class Context:
         """What the Runner's `deps` factory made in this actor."""
         return self.frame.env.deps
 
+    @property
+    def _here(self) -> Frame:
+        """A step's function may use the Context around it. What it does still belongs to that step."""
+        inner = current_frame.get()
+        return inner if inner and inner.env is self.frame.env and is_within(inner.address, self.address) else self.frame
+
     def emit(self, data: Any) -> None:
         """Send readers a `custom` event. A function that restarts does not send it twice."""
         if journal := self.frame.env.journal:
-            place = self.frame.at(self.frame.scope.visit("event"))
+            place = self._here.at(self._here.scope.visit("event"))
             if place.address in place.scope.latest:
                 return
             record = place.record("decision", "event", pack({"value": PLAIN.dump(data)}))
@@ -107,15 +114,16 @@ class Context:
         A question is known by its `info`, so an answer never reaches a different one. Give a `key` if
         `info` changes between restarts. `state` comes back from `saved`.
         """
-        return await self.frame.scope.track(partial(self._ask, info, codec_for(answer), key, state, expires_in))
+        return await self._here.scope.track(partial(self._ask, info, codec_for(answer), key, state, expires_in))
 
     async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
         shown, saved = PLAIN.dump(info), PLAIN.dump(state)
-        question = self.frame.scope.visit(f"ask:{key or digest(shown, size=8).hex()}")
+        frame = self._here
+        question = frame.scope.visit(f"ask:{key or digest(shown, size=8).hex()}")
         asking = shown
         for round_number in count():
             inquiry = raise_interrupt(
-                self.frame,
+                frame,
                 f"{question}/{round_number}",
                 "question",
                 asking,
@@ -123,14 +131,14 @@ class Context:
                 state=saved,
                 expires_in=expires_in,
             )
-            answer = answer_to(self.frame, inquiry)
+            answer = answer_to(frame, inquiry)
             if answer["kind"] == "expired":
                 raise Expired("Nobody answered the question in time.")
             try:
                 return codec.load(answer["value"])
             except ValidationError as error:
                 if inquiry.record.read()["schema"] != codec.schema:
-                    return self.frame.rebuild(codec, answer["value"])
+                    return frame.rebuild(codec, answer["value"])
                 # Only the type's own validators could refuse it, and they run only here.
                 asking = {"question": shown, "refused": explain(error)}
         raise AssertionError("unreachable")
@@ -138,18 +146,22 @@ class Context:
     def saved(self, kind: type[T]) -> T | None:
         """The `state` of this function's latest question, or None before it has asked one."""
         inquiries = self.frame.env.journal.inquiries.values() if self.frame.env.journal else ()
-        states = [each.record.read()["state"] for each in inquiries if each.record.address == self.address]
+        states = [each.record.read()["state"] for each in inquiries if each.record.address == self._here.address]
         states = [state for state in states if state is not None]
         return self.frame.rebuild(codec_for(kind), states[-1]) if states else None
 
     @overload
-    async def step(self, name: str, function: Callable[..., Awaitable[T]], *, idempotent: bool = False) -> T: ...
+    def step(
+        self, name: str, function: Callable[..., Awaitable[T]], *, idempotent: bool = False
+    ) -> Coroutine[Any, Any, T]: ...
     @overload
-    async def step(self, name: str, function: Callable[..., T], *, idempotent: bool = False) -> T: ...
-    async def step(self, name: str, function: Callable[..., Any], *, idempotent: bool = False) -> Any:
+    def step(self, name: str, function: Callable[..., T], *, idempotent: bool = False) -> Coroutine[Any, Any, T]: ...
+    def step(self, name: str, function: Callable[..., Any], *, idempotent: bool = False) -> Coroutine[Any, Any, Any]:
         """Run `function` once, whatever restarts around it. It may take a Context of its own.
 
         The result is rebuilt by the function's return annotation; without one it is plain data.
+        Steps of one name are told apart by the order of these calls, so parallel branches need their own
+        names, and so do the rounds of a loop that skips ahead with `saved`.
         """
         hints = hints_of(function)
         parameter = context_parameter(hints)
@@ -157,9 +169,9 @@ class Context:
         async def work(frame: Frame) -> Any:
             return await call_anywhere(function, **({parameter: Context(frame)} if parameter else {}))
 
-        place = self.frame.at(self.frame.scope.visit(name))
-        step = Step(place, "step", codec_for(hints.get("return", Any)), work, "idempotent" if idempotent else "once")
-        return await self.frame.scope.track(step.perform)
+        place = self._here.at(self._here.scope.visit_alone(name))
+        step = Step(place, "step", codec_for(result_type(hints)), work, "idempotent" if idempotent else "once")
+        return place.scope.track(step.perform)
 
     def ask_sync(self, info: Any, answer: type[T] = str, **options: Any) -> T:  # type: ignore[assignment]
         """`ask`, for a function that is not async."""
@@ -172,7 +184,11 @@ class Context:
     def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if self._on_loop():
             raise RuntimeError("In an async function, use `await ctx.ask(...)` and `await ctx.step(...)`.")
-        return asyncio.run_coroutine_threadsafe(work(), self._loop).result()
+        try:
+            return asyncio.run_coroutine_threadsafe(work(), self._loop).result()
+        except Paused as pause:
+            met_pause.set(pause)
+            raise
 
     def _on_loop(self) -> bool:
         return asyncio._get_running_loop() is self._loop
@@ -185,6 +201,12 @@ def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
         return {name: hint for name, hint in hints_of(function.func).items() if name in unbound}
     target = function if inspect.isroutine(function) else type(function).__call__
     return get_type_hints(target, include_extras=True)
+
+
+def result_type(hints: Mapping[str, Any]) -> Any:
+    """What a function gives once it has been awaited."""
+    hint = hints.get("return", Any)
+    return get_args(hint)[-1] if get_origin(hint) in (Awaitable, Coroutine) else hint
 
 
 def context_parameter(hints: Mapping[str, Any]) -> str | None:

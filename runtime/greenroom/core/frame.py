@@ -1,6 +1,7 @@
 """Where execution stands: the engine's side of a Context."""
 
 import asyncio
+import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -15,10 +16,12 @@ from greenroom.core.codec import Coder, explain
 from greenroom.core.journal import Journal, RunIdentity, StoredValue
 from greenroom.core.records import Phase, Record, Snapshot
 from greenroom.core.signals import Halt, Paused
-from greenroom.schema.errors import Failure, Misfit
+from greenroom.schema.errors import DefinitionError, Failure, Misfit
 from greenroom.schema.events import StepKind
 
 T = TypeVar("T")
+# The pause that this task or thread has run into. If it catches that, it still gets no further.
+met_pause: ContextVar[Paused | None] = ContextVar("greenroom_pause", default=None)
 
 
 @dataclass
@@ -60,9 +63,23 @@ class Scope:
     def _visits(self) -> Counter[str]:
         return Counter()
 
+    @cached_property
+    def _visitors(self) -> dict[str, object]:
+        return {}
+
     def visit(self, name: str) -> str:
         self._visits[name] += 1
         return segment(name, self._visits[name])
+
+    def visit_alone(self, name: str) -> str:
+        """Branches that shared a name would be numbered by a race, and could swap results on a replay."""
+        visitor = asyncio.current_task() if asyncio._get_running_loop() else threading.current_thread()
+        if self._visitors.setdefault(name, visitor) is not visitor:
+            raise DefinitionError(
+                f"Parallel branches both run {name!r}, so a replay could not tell them apart. "
+                "Put each branch's work in a ctx.step with a name of its own."
+            )
+        return self.visit(name)
 
     async def load(self, journal: Journal) -> None:
         self.snapshot, records = await journal.load(self.key)
@@ -83,16 +100,27 @@ class Scope:
 
     async def track(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run work that user code asked for, so that the step neither outruns it nor hides its pause."""
+        if (met := met_pause.get()) in self.pauses:
+            raise met
         finished = asyncio.get_running_loop().create_future()
         self.unfinished.add(finished)
         try:
             return await work()
-        except Paused as pause:
-            self.pauses.append(pause)
-            raise
+        except Paused as paused:
+            pause = paused
         finally:
             self.unfinished.remove(finished)
             finished.set_result(None)
+        self.pauses.append(pause)
+        met_pause.set(pause)
+        # A TaskGroup would cancel the work beside this, so that gets to start and to finish first.
+        await asyncio.sleep(0)
+        await self.settled()
+        raise pause
+
+    async def settled(self) -> None:
+        while self.unfinished:
+            await asyncio.wait(self.unfinished)
 
 
 @dataclass(slots=True)

@@ -52,6 +52,8 @@ class Journal(ABC):
     cancel_mode: CancelMode | None = None
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
     audience: int = 0
+    # By address, what sends a reply's text so far.
+    speakers: dict[str, Callable[[], None]] = field(default_factory=dict)
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
     def answered_within(self, address: str) -> int:

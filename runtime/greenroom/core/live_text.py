@@ -1,5 +1,7 @@
 """Text on its way to readers, before the record that holds all of it."""
 
+from typing import Self
+
 from greenroom.core.frame import Frame
 from greenroom.core.journal import Channel
 
@@ -13,6 +15,18 @@ class LiveText:
         # For each channel: how many pieces, and how many characters, have been sent.
         self._sent: dict[Channel, tuple[int, int]] = {}
         self._audience = 0
+
+    def __enter__(self) -> Self:
+        if journal := self._frame.env.journal:
+            journal.speakers[self._frame.address] = self.show
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if journal := self._frame.env.journal:
+            del journal.speakers[self._frame.address]
+
+    def restart(self) -> None:
+        self._pieces, self._sent = {}, {}
 
     def add(self, channel: Channel, text: str) -> None:
         if text:

@@ -18,7 +18,7 @@ async def call_anywhere(function: Callable[..., Any], /, *args: Any, **kwargs: A
     """Await an async function. Run any other in a thread, so that it holds up no other run."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    call = partial(contextvars.copy_context().run, function, *args, **kwargs)
+    call = partial(contextvars.copy_context().run, _in_thread, partial(function, *args, **kwargs))
     thread = asyncio.get_running_loop().run_in_executor(_threads, call)
     try:
         result = await asyncio.shield(thread)
@@ -29,6 +29,14 @@ async def call_anywhere(function: Callable[..., Any], /, *args: Any, **kwargs: A
         # A thread cannot be stopped, so the true outcome is still worth recording.
         result = await thread
     return await result if inspect.isawaitable(result) else result
+
+
+def _in_thread(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except StopIteration as error:
+        # A future cannot carry this one, and would never finish.
+        raise RuntimeError("the function raised StopIteration") from error
 
 
 async def call_here(function: Callable[..., Any], /, *args: Any) -> Any:

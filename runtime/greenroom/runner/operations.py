@@ -87,6 +87,8 @@ class Operations:
 
     def attach(self, run_id: str, *, after: int = 0, tenant: str = DEFAULT_TENANT) -> Run[Any]:
         """Follow a run from a cursor, wherever it is running, without taking it over."""
+        if not isinstance(after, int) or after < 0:
+            raise InvalidInput("after is the cursor of an event, or 0 for the start of the run.")
 
         async def begin() -> Beginning:
             return Beginning(await self._find(tenant, run_id), after, ())

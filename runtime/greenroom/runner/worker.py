@@ -118,6 +118,8 @@ class _TaskJournal(Journal):
 
     def take(self, news: News) -> None:
         self.cancel_mode, self.audience = news.cancel_mode, news.audience
+        for show in self.speakers.values():
+            show()
         if news.inquiries:
             self.learn(news.inquiries)
 

@@ -51,6 +51,11 @@ class Tool(Definition, ABC):
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
         """Return text, content blocks, or anything that can be written as JSON."""
 
+    async def call(self, arguments: dict[str, Any], ctx: Context) -> Any:
+        """How the runtime enters a tool: `run` sees only arguments that fit."""
+        self.check(arguments)
+        return await self.run(arguments, ctx)
+
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments that `run` would act on, as JSON data, or raise ToolError."""
         if problem := violation(self.parameters, arguments):

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from functools import cached_property
 from importlib import import_module
@@ -46,6 +47,8 @@ class FunctionTool(Tool, Generic[P, R]):
     """What `@tool` makes. Calling it calls the function, with no approval and no record."""
 
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
+        if not callable(function):
+            raise DefinitionError(f"@tool takes a function, not {function!r}. Give a name as @tool(name=...).")
         self.function = function
         original = getattr(function, "func", function)
         self.name = options.pop("name", "") or str(getattr(original, "__name__", type(original).__name__))
@@ -110,8 +113,20 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         # What was given stays as it is: a validator that changes it must not be applied twice.
-        defaults = self._parse(arguments).model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
-        return {name: value for name, value in defaults.items() if value is not None} | arguments
+        full = self._dump(arguments)
+        pinned: dict[str, Any] = _with_defaults(arguments, full)
+        # Aliases and validators can reshape a nested value, and then its defaults have no place to go.
+        with suppress(ToolError):
+            if self._dump(pinned) == full:
+                return pinned
+        return pinned | arguments
+
+    def _dump(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._parse(arguments).model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
+
+    async def call(self, arguments: dict[str, Any], ctx: Context) -> Any:
+        """`run` checks the arguments as it parses them."""
+        return await self.run(arguments, ctx)
 
     async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
         return await super().needs_approval(self._typed(arguments), ctx)
@@ -135,6 +150,16 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_model"}
+
+
+def _with_defaults(given: Any, full: Any) -> Any:
+    """What was given, and at every depth what parsing added to it."""
+    if isinstance(given, dict) and isinstance(full, dict):
+        defaults = {name: value for name, value in full.items() if value is not None}
+        return defaults | {name: _with_defaults(value, full.get(name)) for name, value in given.items()}
+    if isinstance(given, list) and isinstance(full, list) and len(given) == len(full):
+        return list(map(_with_defaults, given, full))
+    return given
 
 
 def _imported(module: str, name: str) -> Any:
