@@ -1,0 +1,229 @@
+"""ctx.ask, ctx.step and ctx.emit in a function that restarts."""
+
+import asyncio
+from contextlib import suppress
+from datetime import date
+from functools import partial
+from uuid import uuid4
+
+import pytest
+from pydantic import BaseModel, field_validator
+from scenes import answer_each, caller, events_of, local_only
+
+from greenroom import Approve, Context, InvalidAnswer
+from greenroom.testing import call
+
+
+class Slot(BaseModel):
+    day: date
+
+    @field_validator("day")
+    @classmethod
+    def on_a_weekday(cls, day):
+        assert day.weekday() < 5, "we are closed"
+        return day
+
+
+def using(function):
+    return caller([function], call(function.__name__))
+
+
+async def test_three_questions_are_answered_in_any_order(runner_for, effects):
+    async def pick(number: int, ctx: Context) -> str:
+        effects.add(f"entered {number}")
+        # They pause in the reverse of the order in which they were called.
+        if number < 3:
+            await effects.wait_for(f"entered {number + 1}")
+        return f"{number}={await ctx.ask(number, int)}"
+
+    async with runner_for(caller([pick], *(call("pick", number=n) for n in (1, 2, 3)))) as runner:
+        paused = await runner.run("go")
+        ids = {each.info: each.id for each in paused.interrupts}
+        assert len(set(ids.values())) == 3
+        still = await runner.resume(paused.run_id, {ids[3]: 30})
+        assert {each.info: each.id for each in still.interrupts} == {1: ids[1], 2: ids[2]}
+        assert (await runner.resume(paused.run_id, {ids[2]: 20, ids[1]: 10})).output == "1=10 | 2=20 | 3=30"
+    assert [effects.count(f"entered {n}") for n in (1, 2, 3)] == [2, 2, 2]
+
+
+@local_only
+async def test_an_answer_is_checked_and_rebuilt_by_its_type(runner_for):
+    async def book(ctx: Context) -> str:
+        return f"{(await ctx.ask('When?', Slot)).day:%A}"
+
+    async with runner_for(using(book)) as runner:
+        run = runner.run("go")
+        (question,) = (await run).interrupts
+        assert (question.kind, question.schema["required"]) == ("question", ["day"])
+        for bad in "Monday", {"day": "soon"}, Approve(), object():
+            with pytest.raises(InvalidAnswer):
+                await runner.resume(run.id, {question.id: bad})
+        asked, result = await answer_each(runner, run, {"day": "2030-01-05"}, Slot(day=date(2030, 1, 7)))
+    assert "we are closed" in asked[1]["refused"]
+    assert result.output == "Monday"
+
+
+@local_only
+async def test_a_key_holds_a_changing_question_and_its_state_comes_back(runner_for):
+    async def quote(ctx: Context) -> str:
+        offer = ctx.saved(str) or uuid4().hex
+        accepted = await ctx.ask({"offer": offer, "nonce": uuid4().hex}, bool, key="offer", state=offer)
+        return f"{offer} {accepted}"
+
+    async with runner_for(using(quote)) as runner:
+        (info,), result = await answer_each(runner, runner.run("go"), False)
+    assert result.output == f"{info['offer']} False"
+
+
+@local_only
+async def test_a_loop_gets_an_answer_and_a_step_for_each_round(runner_for, effects):
+    async def rounds(ctx: Context) -> None:
+        for number in range(3):
+            answer = await ctx.ask("Next?")
+            await ctx.step("note", partial(effects.add, f"{number}{answer}"))
+
+    async with runner_for(using(rounds)) as runner:
+        await answer_each(runner, runner.run("go"), "a", "b", "c")
+    assert effects.all() == ["0a", "1b", "2c"]
+
+
+async def test_a_blocking_tool_asks_steps_and_emits(runner_for, effects):
+    def book(ctx: Context) -> str:
+        def hold(ctx: Context) -> Slot:
+            effects.add(ctx.idempotency_key)
+            return Slot(day=date(2030, 1, 7))
+
+        ctx.emit("holding")
+        slots = [ctx.step_sync("hold", hold) for _ in range(2)]
+        seats = ctx.ask_sync("Seats?", int)
+        ctx.emit("held")
+        return f"{seats + 1} on {slots[1].day:%A}"
+
+    async with runner_for(using(book)) as runner:
+        _, result = await answer_each(runner, runner.run("go"), 2)
+        events = await events_of(runner.attach(result.run_id))
+    assert result.output == "3 on Monday"
+    assert len(effects.all()) == len(set(effects.all())) == 2
+    assert [event.data for event in events if event.type == "custom"] == ["holding", "held"]
+
+
+@local_only
+async def test_a_step_gives_the_same_value_or_error_first_and_on_replay(runner_for, effects):
+    async def probe(ctx: Context) -> None:
+        value = await ctx.step("pair", lambda: (1, {"__class__": "os.system"}))
+        try:
+            await ctx.step("divide", lambda: effects.add("divided") or 1 / 0)
+        except Exception as error:
+            effects.add(f"{value!r} {error!r} {ctx.idempotency_key}")
+        await ctx.ask("Go on?")
+
+    async with runner_for(using(probe)) as runner:
+        await answer_each(runner, runner.run("go"), "yes")
+    _, before, after = effects.all()
+    assert before == after
+    assert before.startswith("[1, {'__class__': 'os.system'}] StepFailed('ZeroDivisionError")
+
+
+async def in_gather(*works):
+    return await asyncio.gather(*works)
+
+
+async def in_task_group(*works):
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(work) for work in works]
+    return [task.result() for task in tasks]
+
+
+@local_only
+@pytest.mark.parametrize("together", [in_gather, in_task_group])
+async def test_parallel_questions_show_at_once_and_let_a_step_finish(runner_for, effects, together):
+    async def survey(ctx: Context) -> list:
+        return await together(ctx.ask("a"), ctx.ask("b"), ctx.step("note", lambda: effects.add("noted")))
+
+    async with runner_for(using(survey)) as runner:
+        paused = await runner.run("go")
+        assert effects.all() == ["noted"]
+        a, b = paused.interrupts
+        assert (await runner.resume(paused.run_id, {b.id: "B"})).interrupts == (a,)
+        assert (await runner.resume(paused.run_id, {a.id: "A"})).output == '["A","B",null]'
+    assert effects.all() == ["noted"]
+
+
+@local_only
+@pytest.mark.parametrize("caught", [Exception, BaseException])
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_a_pause_spends_no_retry_and_starts_no_fallback(runner_for, effects, caught, blocking):
+    async def stubborn(ctx: Context) -> str:
+        for _ in range(3):
+            with suppress(caught):
+                return await ctx.ask("Code?")
+        with suppress(caught):
+            await ctx.step("fallback", lambda: effects.add("fell back"))
+        return "gave up"
+
+    def stubborn_sync(ctx: Context) -> str:
+        for _ in range(3):
+            with suppress(caught):
+                return ctx.ask_sync("Code?")
+        with suppress(caught):
+            ctx.step_sync("fallback", lambda: effects.add("fell back"))
+        return "gave up"
+
+    async with runner_for(using(stubborn_sync if blocking else stubborn)) as runner:
+        _, result = await answer_each(runner, runner.run("go", session="s"), "1234")
+        assert not any(each.is_error for message in await runner.history("s") for each in message.tool_results)
+    assert (result.output, effects.all()) == ("1234", [])
+
+
+@local_only
+async def test_a_step_may_use_the_context_around_it(runner_for):
+    async def nest(ctx: Context) -> list:
+        async def inner() -> str:
+            ctx.emit("inside")
+            return await ctx.step("read", lambda: "inner") + await ctx.ask("Inside?")
+
+        before = await ctx.step("group", inner)
+        await ctx.ask("Outside?")
+        ctx.emit("outside")
+        return [before, await ctx.step("read", lambda: "outer")]
+
+    async with runner_for(using(nest)) as runner:
+        _, result = await answer_each(runner, runner.run("go"), "!", "yes")
+        events = await events_of(runner.attach(result.run_id))
+    assert result.output == '["inner!","outer"]'
+    assert [event.data for event in events if event.type == "custom"] == ["inside", "outside"]
+
+
+@local_only
+@pytest.mark.parametrize(("name", "expected"), [("pay {}", '["A","B"]'), ("pay", "a name of its own")])
+async def test_racing_branches_never_swap_results(runner_for, name, expected):
+    async def pay_both(ctx: Context) -> list:
+        b_has_paid = asyncio.Event()
+        if ctx.saved(bool):
+            b_has_paid.set()
+
+        async def branch(order):
+            if order == "A":
+                await b_has_paid.wait()
+            paid = await ctx.step(name.format(order), lambda: order)
+            b_has_paid.set()
+            return paid
+
+        paid = await asyncio.gather(branch("A"), branch("B"))
+        await ctx.ask("Go on?", state=True)
+        return paid
+
+    async with runner_for(using(pay_both)) as runner:
+        paused = await runner.run("go")
+        assert expected in (await runner.resume(paused.run_id, {i.id: "yes" for i in paused.interrupts})).output
+
+
+@local_only
+async def test_steps_that_one_function_gathers_may_share_a_name(runner_for):
+    async def pay_both(ctx: Context) -> list:
+        paid = await asyncio.gather(*(ctx.step("pay", partial(str.lower, order)) for order in "AB"))
+        await ctx.ask("Go on?")
+        return paid
+
+    async with runner_for(using(pay_both)) as runner:
+        assert (await answer_each(runner, runner.run("go"), "yes"))[1].output == '["a","b"]'

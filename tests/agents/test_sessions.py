@@ -1,0 +1,87 @@
+"""A session's history, and its one turn at a time."""
+
+import asyncio
+
+import pytest
+from scenes import approve_all, local_only, refund_tool
+
+from greenroom import Agent, Conflict, ModelError, SessionBusy
+from greenroom.testing import ScriptedModel, call
+
+
+@pytest.fixture
+def clerk(effects):
+    """Answers with what the user has said so far. Its model refuses a history with an unanswered call."""
+
+    def reply(messages):
+        if messages[-1].text == "refund":
+            return call("refund", order="A")
+        if messages[-1].text == "fail":
+            return ModelError("Down.")
+        return " ".join(message.text for message in messages if message.role == "user")
+
+    return Agent("clerk", ScriptedModel(reply), tools=[refund_tool(effects)], instruction="Be brief.")
+
+
+async def test_history_outlives_pauses_and_runners(runner_for, clerk):
+    async with runner_for(clerk) as runner:
+        await runner.run("one", session="s")
+        paused = await runner.run("refund", session="s")
+    async with runner_for(clerk, host="local") as runner:
+        assert (await runner.resume(paused.run_id, approve_all(paused))).output == "one refund"
+        assert (await runner.run("two", session="s")).output == "one refund two"
+        for elsewhere in {}, {"session": "other"}, {"session": "s", "tenant": "other"}:
+            assert (await runner.run("alone", **elsewhere)).output == "alone"
+        roles = [message.role for message in await runner.history("s")]
+    assert roles == ["user", "assistant", "user", "assistant", "tool", "assistant", "user", "assistant"]
+
+
+@local_only
+async def test_a_sub_agent_neither_sees_nor_adds_to_the_history(runner_for, clerk):
+    model = ScriptedModel(lambda said: "Done." if said[-1].role == "tool" else call("clerk", request="task"))
+    async with runner_for(Agent("lead", model, tools=[clerk.as_tool()])) as runner:
+        for _ in range(2):
+            await runner.run("private", session="s")
+        history = await runner.history("s")
+    assert (len(history), history[6].tool_results[0].text) == (8, "task")
+
+
+@local_only
+async def test_a_busy_session_rejects_a_turn_before_recording_it(runner_for, clerk):
+    async with runner_for(clerk) as runner:
+        both = await asyncio.gather(*(runner.run("refund", session="s") for _ in range(2)), return_exceptions=True)
+        (held,) = await runner.runs()
+        assert sorted(type(each).__name__ for each in both) == ["Result", "SessionBusy"]
+        with pytest.raises(SessionBusy, match=held.run_id):
+            await runner.run("two", session="s")
+
+
+@local_only
+async def test_queued_turns_follow_in_order(runner_for, clerk):
+    async with runner_for(clerk) as runner:
+        paused = await runner.run("refund", session="s")
+        queued = [runner.run(text, session="s", on_busy="queue") for text in "abc"]
+        await queued[-1].recorded()
+        assert [each.status for each in await runner.runs()] == ["queued"] * 3 + ["paused"]
+        await runner.resume(paused.run_id, approve_all(paused))
+        assert [(await run).output for run in queued] == ["refund a", "refund a b", "refund a b c"]
+
+
+@local_only
+async def test_a_superseded_turn_leaves_a_true_history(runner_for, clerk, effects):
+    async with runner_for(clerk) as runner:
+        paused = await runner.run("refund", session="s")
+        assert (await runner.run("stop", session="s", on_busy="supersede")).output == "refund stop"
+        assert ((await runner.attach(paused.run_id)).status, await runner.interrupts()) == ("cancelled", [])
+        (result,) = (await runner.history("s"))[2].tool_results
+    assert result.is_error and "before this call was made" in result.text
+    assert effects.all() == []
+
+
+@local_only
+async def test_a_failed_turn_frees_its_session_and_cannot_then_rewrite_it(runner_for, clerk):
+    async with runner_for(clerk) as runner:
+        failed = await runner.run("fail", session="s")
+        assert (await runner.run("next", session="s")).output == "fail next"
+        with pytest.raises(Conflict, match="moved on"):
+            await runner.resume(failed.run_id)
