@@ -1,8 +1,8 @@
 import pytest
-from support import Effects
 
 from greenroom import Runner
 from greenroom_ray.cluster import ray_cluster
+from support import Effects
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,9 @@ import pytest
 from pydantic import BaseModel, field_validator
 from scenes import answer_each, caller, events_of, local_only
 
-from greenroom import Approve, Context, InvalidAnswer
-from greenroom.testing import call
+from greenroom import Agent, Approve, Context, InvalidAnswer
+from greenroom.testing import ScriptedModel, call
+from support import call_then_report
 
 
 class Slot(BaseModel):
@@ -227,3 +228,22 @@ async def test_steps_that_one_function_gathers_may_share_a_name(runner_for):
 
     async with runner_for(using(pay_both)) as runner:
         assert (await answer_each(runner, runner.run("go"), "yes"))[1].output == '["a","b"]'
+
+
+@local_only
+@pytest.mark.parametrize("numbered", [True, False])
+async def test_a_loop_that_skips_ahead_never_mistakes_one_step_for_another(runner_for, effects, numbered):
+    async def pay_all(ctx: Context) -> str:
+        for item in range(ctx.saved(int) or 0, 3):
+            await ctx.ask(f"Pay {item}?", state=item)
+            await ctx.step(f"pay {item}" if numbered else "pay", lambda item=item: effects.add(item))
+        return "All paid."
+
+    model = ScriptedModel(call_then_report(call("pay_all")))
+    async with runner_for(Agent("lead", model, tools=[pay_all])) as runner:
+        result = await runner.run("Go")
+        while result.interrupts:
+            result = await runner.resume(result.run_id, {result.interrupts[0].id: "yes"})
+
+    assert effects.all() == (["0", "1", "2"] if numbered else ["0"])
+    assert ("All paid." if numbered else "counter in the step's name") in result.output

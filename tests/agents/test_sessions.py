@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from scenes import approve_all, local_only, refund_tool
 
-from greenroom import Agent, Conflict, ModelError, SessionBusy
+from greenroom import Agent, Approve, Conflict, ModelError, SessionBusy, tool
 from greenroom.testing import ScriptedModel, call
+from support import call_then_report
 
 
 @pytest.fixture
@@ -85,3 +86,22 @@ async def test_a_failed_turn_frees_its_session_and_cannot_then_rewrite_it(runner
         assert (await runner.run("next", session="s")).output == "fail next"
         with pytest.raises(Conflict, match="moved on"):
             await runner.resume(failed.run_id)
+
+
+@local_only
+async def test_a_run_that_no_longer_fits_the_code_keeps_its_session_until_it_is_settled(runner_for):
+    @tool(approval=True)
+    def refund() -> str:
+        return "Refunded."
+
+    model = ScriptedModel(call_then_report(call("refund")))
+    async with runner_for(Agent("lead", model, tools=[refund])) as old, runner_for(Agent("lead", model)) as new:
+        for session in "resumed", "superseded":
+            paused = await old.run("Go", session=session, run_id=session)
+            assert (await new.resume(session, {paused.interrupts[0].id: Approve()})).error.code == "misfit"
+            with pytest.raises(SessionBusy):
+                await new.run("Hello?", session=session)
+
+        assert (await old.resume("resumed")).output == "Refunded."
+        assert (await new.run("Hello?", session="superseded", on_busy="supersede")).status == "completed"
+        assert (await new.summary("superseded")).status == "cancelled"

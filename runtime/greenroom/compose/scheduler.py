@@ -15,7 +15,7 @@ from greenroom.core.signals import Paused
 END = "END"
 SNAPSHOT_ROUNDS = 50
 # A large snapshot is taken more rarely, which keeps its cost per round flat.
-SNAPSHOT_BYTES_PER_ROUND = 256
+SNAPSHOT_BYTES_PER_ROUND = 2048
 
 
 class State(Protocol):
@@ -46,7 +46,7 @@ class Schedule:
         self._plan, self._frame, self._state = plan, frame, state
         self._frontier: dict[str, Any] = {}
         self._visits: dict[str, int] = {}
-        self._next_snapshot = SNAPSHOT_ROUNDS
+        self._snapshot_paid_off = 0
 
     async def run(self, value: Any) -> Any:
         scope = self._frame.scope
@@ -54,12 +54,13 @@ class Schedule:
         if scope.snapshot:
             self._restore(scope.snapshot)
         while END not in self._frontier:
-            if scope.round >= self._next_snapshot:
+            if scope.round >= self._snapshot_paid_off + SNAPSHOT_ROUNDS:
                 self._snapshot()
             try:
                 outputs = await together(self._frame, [partial(self._fire, name) for name in self._frontier])
             except Paused:
-                self._snapshot()
+                if scope.round >= self._snapshot_paid_off:
+                    self._snapshot()
                 raise
             fired, self._frontier = self._frontier, {}
             for name, output in zip(fired, outputs, strict=True):
@@ -80,7 +81,7 @@ class Schedule:
         frontier = {name: self._plan.nodes[name].input_codec.dump(value) for name, value in self._frontier.items()}
         body = pack({"frontier": frontier, "visits": self._visits, "state": self._state.dump()}, limit=None)
         journal.save(Snapshot(scope.key, scope.round, body))
-        self._next_snapshot = scope.round + max(SNAPSHOT_ROUNDS, len(body) // SNAPSHOT_BYTES_PER_ROUND)
+        self._snapshot_paid_off = scope.round + len(body) // SNAPSHOT_BYTES_PER_ROUND
 
     def _restore(self, snapshot: Snapshot) -> None:
         saved = unpack(snapshot.body)
@@ -93,4 +94,4 @@ class Schedule:
         self._visits = saved["visits"]
         self._state.restore(saved["state"], self._frame)
         self._frame.scope.round = snapshot.round
-        self._next_snapshot = snapshot.round + SNAPSHOT_ROUNDS
+        self._snapshot_paid_off = snapshot.round + len(snapshot.body) // SNAPSHOT_BYTES_PER_ROUND

@@ -134,6 +134,7 @@ class Context:
             answer = answer_to(frame, inquiry)
             if answer["kind"] == "expired":
                 raise Expired("Nobody answered the question in time.")
+            frame.scope.question = question
             try:
                 return codec.load(answer["value"])
             except ValidationError as error:
@@ -145,6 +146,7 @@ class Context:
 
     def saved(self, kind: type[T]) -> T | None:
         """The `state` of this function's latest question, or None before it has asked one."""
+        self._here.scope.may_skip = True
         inquiries = self.frame.env.journal.inquiries.values() if self.frame.env.journal else ()
         states = [each.record.read()["state"] for each in inquiries if each.record.address == self._here.address]
         states = [state for state in states if state is not None]
@@ -171,6 +173,7 @@ class Context:
 
         place = self._here.at(self._here.scope.visit_alone(name))
         step = Step(place, "step", codec_for(result_type(hints)), work, "idempotent" if idempotent else "once")
+        step.about = {"after": place.scope.question} if place.scope.may_skip else None
         return place.scope.track(step.perform)
 
     def ask_sync(self, info: Any, answer: type[T] = str, **options: Any) -> T:  # type: ignore[assignment]

@@ -46,6 +46,9 @@ class Scope:
     # What the step's own outcome will record besides its value.
     usage: list[Any] | None = None
     partial: Any = None
+    # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
+    may_skip = False
+    question: str | None = None
 
     def __init__(self, address: str, generation: int = 0) -> None:
         self.address = address
@@ -79,7 +82,16 @@ class Scope:
                 f"Parallel branches both run {name!r}, so a replay could not tell them apart. "
                 "Put each branch's work in a ctx.step with a name of its own."
             )
-        return self.visit(name)
+        visit = self.visit(name)
+        if self.may_skip:
+            intent = self.intents.get(f"{self.address}/{visit}")
+            recorded_after = intent.read().get("after") if intent else None
+            if self._visits[name] > 1 or (recorded_after and self.question and recorded_after != self.question):
+                raise DefinitionError(
+                    f"A function that uses ctx.saved runs {name!r} more than once, so a replay that skips ahead "
+                    "could not tell which is which. Put the loop's counter in the step's name."
+                )
+        return visit
 
     async def load(self, journal: Journal) -> None:
         self.snapshot, records = await journal.load(self.key)

@@ -28,7 +28,10 @@ class NewRun:
 
 @dataclass(slots=True)
 class RunRow:
-    """`mail` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending."""
+    """`mail` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending.
+
+    A `stuck` run has failed because the code changed. It keeps its session, so that it stays resumable.
+    """
 
     key: int
     tenant: str
@@ -44,6 +47,7 @@ class RunRow:
     created_at: float
     updated_at: float
     wake_at: float | None
+    stuck: bool
     usage: UsageByAgent
 
 
@@ -56,6 +60,7 @@ class Settlement:
     usage: UsageByAgent
     mail: int | None = None
     wake_at: float | None = None
+    stuck: bool = False
 
 
 @dataclass(slots=True)
@@ -93,6 +98,7 @@ class RunFilter:
     due_by: float | None = None
     updated_since: float | None = None
     unowned: bool = False
+    unfinished: bool = False
     before: int | None = None
     limit: int = 100
 

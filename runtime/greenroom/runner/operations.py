@@ -114,7 +114,7 @@ class Operations:
 
         async def begin() -> Beginning:
             row = await self._find(tenant, run_id)
-            if row.status not in UNFINISHED:
+            if row.status not in UNFINISHED and not row.stuck:
                 return Beginning(row, 0, ())
             escalate_at = None if timeout is None else time.time() + timeout
             note = {
@@ -125,7 +125,7 @@ class Operations:
             }
             await self.store.send(row.key, note)
             self.link.tell(ToCoordinator.nudge, tenant, run_id)
-            return Beginning(row, 0, WORKING)
+            return Beginning(row, 0, (*WORKING, "failed") if row.stuck else WORKING)
 
         return await self._handle(tenant, run_id, begin)
 
@@ -155,7 +155,7 @@ class Operations:
         """The inbox: what waits for an answer, oldest first, in one run or in all."""
         if run_id is None:
             check_names(tenant=tenant)
-            found = await self.store.open_inquiries(RunFilter(tenant, UNFINISHED, limit=limit))
+            found = await self.store.open_inquiries(RunFilter(tenant, unfinished=True, limit=limit))
         else:
             inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
             found = [(run_id, inquiry) for inquiry in inbox.inquiries if inquiry.answer is None]

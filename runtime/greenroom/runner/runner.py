@@ -185,7 +185,7 @@ class Runner(Operations, Generic[In, Out]):
             if row := await self.store.find(new.tenant, new.run_id):
                 await self._require_same(new, self._own(row))
                 break
-            for holder in await self.store.runs(RunFilter(new.tenant, UNFINISHED, new.session)):
+            for holder in await self.store.runs(RunFilter(new.tenant, session=new.session, unfinished=True)):
                 if on_busy == "supersede":
                     await self.cancel(holder.run_id, tenant=new.tenant, reason="A newer turn superseded the run.")
                 elif holder.status != "queued":

@@ -10,17 +10,17 @@ from greenroom.core.store import Inbox, RunFilter, RunRow
 from greenroom.stores.database import Database, Row, Transaction, marks
 from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records
 
-RUN_COLUMNS = (
-    "id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor, created_at, updated_at, wake_at, usage"
-)
+RUN_COLUMNS = """id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor,
+    created_at, updated_at, wake_at, stuck, usage"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.id = {runs}.owner AND o.expires_at > {{now}})"
+IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
 _INQUIRIES = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
 
 
 def run_row(row: Row) -> RunRow:
-    *columns, usage = row
-    return RunRow(*columns, unpack(usage))  # type: ignore[call-arg]
+    *columns, stuck, usage = row
+    return RunRow(*columns, bool(stuck), unpack(usage))  # type: ignore[call-arg]
 
 
 class SqlQueries:
@@ -117,6 +117,8 @@ def _condition(where: RunFilter) -> tuple[str, list[Any]]:
     parameters = [value for value in tests.values() if value is not None]
     if where.status:
         clauses.append(f"status IN {marks(len(where.status))}")
+    if where.unfinished:
+        clauses.append(IS_UNFINISHED.format(runs="runs"))
     if where.unowned:
         clauses.append("NOT " + OWNER_IS_ALIVE.format(runs="runs"))
     return " AND ".join(clauses) or "1 = 1", [*parameters, *where.status]

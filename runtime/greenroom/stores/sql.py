@@ -6,20 +6,20 @@ from uuid import uuid4
 
 from greenroom.core.codec import pack, unpack
 from greenroom.core.records import NOTHING
-from greenroom.core.store import LEASE_SECONDS, UNFINISHED, NewRun, RunRow, Verdict, Write
+from greenroom.core.store import LEASE_SECONDS, NewRun, RunRow, Verdict, Write
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Transaction, marks
-from greenroom.stores.queries import OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
+from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
 from greenroom.stores.rows import RowWriter
 from greenroom.stores.tables import RUN_TABLES
 
 _NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
-_NEW_RUN = f"(?, ?, ?, ?, ?, ?, ?, 1, 0, 0, ?, ?, NULL, ?, {_NEXT_TURN.format(tenant='?', session='?')} + ?)"
+_NEW_RUN = f"(?, ?, ?, ?, ?, ?, ?, 1, 0, 0, ?, ?, NULL, 0, ?, {_NEXT_TURN.format(tenant='?', session='?')} + ?)"
 # Another run holds the session, has taken a later turn, or is ahead in the queue and still wanted.
 _SESSION_IS_TAKEN = f"""EXISTS (SELECT 1 FROM runs s
     WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.id <> runs.id
-    AND (s.status IN ('running', 'paused') OR s.turn > runs.turn
+    AND (s.status IN ('running', 'paused') OR s.stuck = 1 OR s.turn > runs.turn
         OR (runs.status = 'queued' AND s.status = 'queued' AND s.id < runs.id
             AND {OWNER_IS_ALIVE.format(runs="s")})))"""
 # A paused run with mail has work to do, so recovery finds it even if its sender dies now.
@@ -55,7 +55,7 @@ class SqlStore(SqlQueries):
             WHERE id = ? AND status IN {marks(len(statuses))}
             AND (owner = ? OR NOT {OWNER_IS_ALIVE.format(runs="runs")})
             AND (status <> 'failed' OR NOT {_SESSION_IS_TAKEN}) RETURNING {RUN_COLUMNS}"""
-        begin = f"""UPDATE runs SET status = 'running',
+        begin = f"""UPDATE runs SET status = 'running', stuck = 0,
             turn = COALESCE(turn, {_NEXT_TURN.format(tenant="runs.tenant", session="runs.session")})
             WHERE id = ? AND (status <> 'queued' OR NOT {_SESSION_IS_TAKEN}) RETURNING {RUN_COLUMNS}"""
 
@@ -121,14 +121,14 @@ class SqlStore(SqlQueries):
         await self._database.write(work)
 
     async def prune(self, tenant: str | None, older_than: float) -> int:
-        kept = f"({{0}}.status IN {marks(len(UNFINISHED))} OR {{0}}.updated_at >= ?)"
+        kept = f"({IS_UNFINISHED} OR {{runs}}.updated_at >= ?)"
         statement = f"""DELETE FROM runs WHERE id IN (SELECT id FROM runs r
-            WHERE tenant = COALESCE(?, tenant) AND NOT {kept.format("r")} AND NOT EXISTS (
-                SELECT 1 FROM runs s WHERE s.tenant = r.tenant AND s.session = r.session AND {kept.format("s")})
+            WHERE tenant = COALESCE(?, tenant) AND NOT {kept.format(runs="r")} AND NOT EXISTS (
+                SELECT 1 FROM runs s WHERE s.tenant = r.tenant AND s.session = r.session AND {kept.format(runs="s")})
             ORDER BY id DESC LIMIT {_ROWS_PER_STATEMENT} {{lock}}) RETURNING id"""
 
         async def work(transaction: Transaction) -> int:
-            rows = await transaction.rows(statement, tenant, *(*UNFINISHED, older_than) * 2)
+            rows = await transaction.rows(statement, tenant, older_than, older_than)
             for table in RUN_TABLES if rows else ():
                 await transaction.rows(
                     f"DELETE FROM {table} WHERE run IN {marks(len(rows))}", *(row[0] for row in rows)
@@ -187,7 +187,9 @@ async def _apply(transaction: Transaction, accepted: Sequence[Write], settled: S
     for write in settled:
         if end := write.settlement:
             writer.add(write.run, end.ending)
-            endings.append((end.status, end.ending.seq, end.ending.at, pack(end.usage), end.wake_at, write.run))
+            endings.append(
+                (end.status, end.ending.seq, end.ending.at, pack(end.usage), end.wake_at, int(end.stuck), write.run)
+            )
     await writer.write(transaction)
     await transaction.insert("interrupts", interrupts)
     await transaction.insert(
@@ -200,6 +202,7 @@ async def _apply(transaction: Transaction, accepted: Sequence[Write], settled: S
         [(write.run, interrupt) for write in accepted for interrupt in write.withdrawn],
     )
     await transaction.each(
-        "UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = ?, usage = ?, wake_at = ? WHERE id = ?",
+        "UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = ?, usage = ?, wake_at = ?, "
+        "stuck = ? WHERE id = ?",
         endings,
     )

@@ -13,9 +13,9 @@ TABLES = (
         id {key}, tenant TEXT NOT NULL, run_id TEXT NOT NULL, root TEXT NOT NULL, session TEXT, job TEXT,
         status TEXT NOT NULL, owner TEXT, epoch BIGINT NOT NULL, mail BIGINT NOT NULL, cursor BIGINT NOT NULL,
         created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL, usage {bytes} NOT NULL,
-        turn BIGINT, wake_at DOUBLE PRECISION, UNIQUE (tenant, run_id))""",
+        turn BIGINT, wake_at DOUBLE PRECISION, stuck BIGINT NOT NULL, UNIQUE (tenant, run_id))""",
     """CREATE UNIQUE INDEX session_holder ON runs (tenant, session)
-        WHERE session IS NOT NULL AND status IN ('running', 'paused')""",
+        WHERE session IS NOT NULL AND (status IN ('running', 'paused') OR stuck = 1)""",
     "CREATE INDEX session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL",
     "CREATE INDEX owned_runs ON runs (owner) WHERE owner IS NOT NULL",
     "CREATE INDEX due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",

@@ -9,7 +9,7 @@ from greenroom.core.records import Inquiry, Record, Snapshot, within
 from greenroom.core.store import RunRow, Settlement, UsageByAgent, Verdict, Write
 from greenroom.runner.coordinator.writer import Batch, Writer
 from greenroom.runner.wire.protocol import Delta
-from greenroom.schema.errors import Conflict
+from greenroom.schema.errors import Conflict, Misfit
 from greenroom.schema.events import RunStatus
 
 
@@ -97,7 +97,8 @@ class Ledger:
         if self.broken.done():
             raise self.broken.result()
         ending.seq, ending.at = self.seq + 1, time.time()
-        self._batch().write.settlement = Settlement(status, ending, self.usage, mail, wake_at)
+        stuck = status == "failed" and ending.read()["error"][0] == Misfit.code
+        self._batch().write.settlement = Settlement(status, ending, self.usage, mail, wake_at, stuck)
         await self.durable()
         return self.seq == ending.seq
 
