@@ -1,0 +1,155 @@
+"""Actors die while runs are using them, and the caller's await and events carry on."""
+
+import asyncio
+import os
+import signal
+import sqlite3
+
+import pytest
+
+from greenroom import Agent, Completed, Context, OpenAIChat, Reject, Retry, tool
+from greenroom.testing import Attempts, KeepAlive, ScriptedModel, ScriptedServer, call
+from support import last_results, until
+
+pytestmark = pytest.mark.parametrize("host", ["ray"], indirect=True)
+
+
+def pid_of(label):
+    import ray
+
+    actors = ray._private.state.actors().values()
+    (pid,) = [
+        each["Pid"] for each in actors if each["State"] == "ALIVE" and each["Name"].startswith(f"greenroom:{label}")
+    ]
+    return pid
+
+
+def payment(effects, **options):
+    """Takes effect, then holds its result back until the test releases it."""
+
+    @tool(**options)
+    def pay(order: str, ctx: Context) -> str:
+        effects.add(f"paid {order} {ctx.idempotency_key}")
+        effects.add(f"entered {order}")
+        effects.block_until(f"release {order}")
+        return f"Paid {order}."
+
+    return pay
+
+
+def pay_what_is_asked(messages):
+    return last_results(messages) if messages[-1].role == "tool" else call("pay", order=messages[-1].text)
+
+
+async def read_all(run):
+    return [event async for event in run]
+
+
+def payments(effects, order):
+    return [entry for entry in effects.all() if entry.startswith(f"paid {order} ")]
+
+
+async def test_a_payment_in_progress_is_joined_whichever_actor_above_it_dies(runner_for, effects):
+    def delegate(messages):
+        effects.add(f"lead asked {messages[0].text} {len(messages)}")
+        return last_results(messages) if len(messages) > 1 else call("clerk", request=messages[0].text)
+
+    clerk = Agent("clerk", ScriptedModel(pay_what_is_asked), tools=[payment(effects)])
+    async with runner_for(Agent("lead", ScriptedModel(delegate), tools=[clerk.as_tool()])) as runner:
+        for victim in "agent:lead", "agent:clerk", "runner":
+            run = runner.run(victim)
+            reader = asyncio.create_task(read_all(run))
+            await effects.wait_for(f"entered {victim}")
+            os.kill(pid_of(victim), signal.SIGKILL)
+            async for event in run:
+                if event.type in ("started", "tool_call") and event.attempt == 2:
+                    effects.add(f"release {victim}")
+
+            assert (await run).output == f"Paid {victim}."
+            assert len(payments(effects, victim)) == effects.count(f"lead asked {victim} 1") == 1
+            events = await reader
+            assert [event.cursor for event in events] == sorted(event.cursor for event in events)
+            assert [event.result.name for event in events if event.type == "tool_result"] == ["pay", "clerk"]
+            assert "".join(e.text for e in events if e.type == "text" and e.agent == "lead") == f"Paid {victim}."
+
+
+async def test_a_lost_outcome_pauses_the_run_until_a_person_rules_on_it(runner_for, effects):
+    rulings = {"a": Completed("Seen in the bank's books."), "b": Retry(), "c": Reject("Leave it.")}
+    async with runner_for(Agent("clerk", ScriptedModel(pay_what_is_asked), tools=[payment(effects)])) as runner:
+        runs = {order: runner.run(order) for order in rulings}
+        for order in rulings:
+            await effects.wait_for(f"entered {order}")
+        os.kill(pid_of("tools:clerk"), signal.SIGKILL)
+
+        outputs = {}
+        for order, ruling in rulings.items():
+            (interrupt,) = (await runs[order]).interrupts
+            assert (interrupt.kind, interrupt.info["arguments"]) == ("unknown_outcome", {"order": order})
+            assert payments(effects, order) == [f"paid {order} {interrupt.info['idempotency_key']}"]
+            effects.add(f"release {order}")
+            outputs[order] = (await runner.resume(interrupt.run_id, {interrupt.id: ruling})).output
+
+    assert (outputs["a"], outputs["b"]) == ("Seen in the bank's books.", "Paid b.")
+    assert "outcome is unknown" in outputs["c"] and "Leave it." in outputs["c"]
+    assert [len(payments(effects, order)) for order in rulings] == [1, 2, 1]
+    assert len(set(payments(effects, "b"))) == 1
+
+
+async def test_a_frozen_actor_is_replaced_and_its_idempotent_call_keeps_its_key(runner_for, effects, monkeypatch):
+    pay = payment(effects, idempotent=True)
+    async with runner_for(Agent("clerk", ScriptedModel(pay_what_is_asked), tools=[pay])) as runner:
+        run = runner.run("a")
+        await effects.wait_for("entered a")
+        os.kill(pid_of("tools:clerk"), signal.SIGSTOP)
+        monkeypatch.setattr("greenroom_ray.supervisor.SILENT_PINGS", 2)
+        effects.add("release a")
+        assert (await run).output == "Paid a."
+
+    first, second = payments(effects, "a")
+    assert first == second
+
+
+async def test_a_thawed_owner_writes_nothing_but_its_outcome_settles_the_question(runner_for, effects, store):
+    def speak(messages):
+        effects.add(f"asked {len(messages)}")
+        return pay_what_is_asked(messages)
+
+    agent = Agent("clerk", ScriptedModel(speak), tools=[payment(effects)])
+    async with runner_for(agent) as stale, runner_for(agent, host="local") as fresh:
+        first = stale.run("a")
+        await effects.wait_for("entered a")
+        # Freeze it between two writes, and spare the test the wait for its lease.
+        with sqlite3.connect(store) as database:
+            database.execute("BEGIN IMMEDIATE")
+            os.kill(frozen := pid_of("runner"), signal.SIGSTOP)
+            database.execute("UPDATE owners SET expires_at = 0 WHERE id IN (SELECT owner FROM runs)")
+        try:
+            paused = await fresh.resume(first.id)
+            effects.add("release a")
+        finally:
+            os.kill(frozen, signal.SIGCONT)
+
+        assert [each.kind for each in paused.interrupts] == ["unknown_outcome"]
+
+        async def completed():
+            return (await fresh.summary(first.id)).status == "completed"
+
+        await until(completed)
+        events = [event async for event in fresh.attach(first.id)]
+        assert (await fresh.attach(first.id)).output == "Paid a."
+
+    assert len(payments(effects, "a")) == effects.count("asked 3") == 1
+    assert [event.type for event in events].count("tool_result") == 1
+
+
+async def test_text_that_died_with_its_actor_is_retracted(runner_for, effects):
+    with ScriptedServer(Attempts(["First thoughts", KeepAlive()], "Second thoughts")) as server:
+        async with runner_for(Agent("lead", OpenAIChat("m", base_url=server.url))) as runner:
+            shown, killed = "", False
+            async for event in (run := runner.run("Think")):
+                shown = "" if event.type == "retracted" else shown + getattr(event, "text", "")
+                if shown == "First thoughts" and not killed:
+                    killed = True
+                    os.kill(pid_of("agent:lead"), signal.SIGKILL)
+
+            assert killed and shown == (await run).output == "Second thoughts"
