@@ -96,7 +96,7 @@ class Runner(Operations, Generic[In, Out]):
             host = import_module("greenroom_ray.host").RayHost(self._catalog, self._address)
         else:
             host = LocalHost(self._catalog)
-        link = Link(host, Settings(self._location, uuid4().hex, self.root.placement), self._wake)
+        link = Link(host, Settings(self._location, uuid4().hex, self.root.placement, self._host == "ray"), self._wake)
         cleanup.push_async_callback(link.close)
         shared = [each for each in self._catalog.placements() if each.role != "isolated"]
         first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]

@@ -6,14 +6,14 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
-from greenroom.core.addresses import name_of
 from greenroom.core.journal import RunIdentity
 from greenroom.core.placement import Call, Placement
 from greenroom.core.records import Record
+from greenroom.runner.coordinator.suspects import Suspects
 from greenroom.runner.wire.mailbox import Disconnected, Mailbox
 from greenroom.runner.wire.protocol import Assignment, News, ToCaller, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError
@@ -24,9 +24,6 @@ if TYPE_CHECKING:
 IDLE_SECONDS = 300.0
 ISOLATED_IDLE_SECONDS = 60.0
 ISOLATED_WORKERS = max(4, os.cpu_count() or 1)
-# A tool that was running in this many crashes within SUSPECT_SECONDS runs apart until they age out.
-SUSPECT_CRASHES = 2
-SUSPECT_SECONDS = 30.0
 
 
 @dataclass(slots=True, eq=False)
@@ -75,17 +72,15 @@ class _Pool:
 
 
 class Pools:
-    def __init__(self, caller: Mailbox) -> None:
-        self._caller = caller
+    def __init__(self, caller: Mailbox, can_kill: bool) -> None:
+        self._caller, self.can_kill = caller, can_kill
         self._pools: dict[Placement, _Pool] = {}
         self._strays: dict[tuple[str, str, int], Task] = {}
-        self._crashes: dict[tuple[str, str], list[float]] = {}
+        self._suspects = Suspects()
         self._errands: set[asyncio.Task[None]] = set()
 
     def submit(self, task: Task) -> None:
-        if task.call.placement.role != "isolated" and self._is_suspect(task):
-            apart = replace(task.call.placement, role="isolated", replicas=None)
-            task.call = replace(task.call, placement=apart)
+        task.call.placement = self._suspects.place(task.intent, task.call)
         pool = self._pool(task.call.placement)
         pool.queue.append(task)
         self._assign(pool)
@@ -199,26 +194,13 @@ class Pools:
         tasks = list(worker.tasks.values())
         if not worker.stopping:
             self._retire(worker)
-            for suspect in {_tool_of(task) for task in tasks if task.call.is_effect}:
-                self._crashes[suspect] = [*self._crashes.get(suspect, ()), time.monotonic()][-SUSPECT_CRASHES:]
+            self._suspects.note_crash((task.intent, task.call) for task in tasks)
         # Parents first, so that a child's outcome is kept for the parent's successor.
         for task in sorted(tasks, key=lambda each: len(each.intent.address)):
             self.finish(worker, task, None)
         if worker.pool.queue:
             self._assign(worker.pool)
 
-    def _is_suspect(self, task: Task) -> bool:
-        """What was running in a crash is tried again apart, which singles out the cause."""
-        if not task.call.is_effect:
-            return task.intent.losses >= 3
-        crashes = self._crashes.get(_tool_of(task), []) if self._crashes else []
-        repeated = len(crashes) == SUSPECT_CRASHES and time.monotonic() - crashes[0] < SUSPECT_SECONDS
-        return repeated or task.intent.losses > 0
-
     def _errand(self, errand: "asyncio.Task[None]") -> None:
         self._errands.add(errand)
         errand.add_done_callback(self._errands.discard)
-
-
-def _tool_of(task: Task) -> tuple[str, str]:
-    return task.call.unit, name_of(task.intent.address)

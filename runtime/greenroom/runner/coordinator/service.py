@@ -35,7 +35,7 @@ INBOX_POLL_SECONDS = 0.2
 class Coordinator(ToCoordinator):
     def __init__(self, settings: Settings, store: Store, caller: Mailbox) -> None:
         self._settings, self._store, self._caller = settings, store, caller
-        self._writer, self._pools = Writer(store, settings.owner), Pools(caller)
+        self._writer, self._pools = Writer(store, settings.owner), Pools(caller, settings.can_kill)
         self._active: dict[RunName, tuple[ActiveRun, asyncio.Task[Ending | None]]] = {}
         self._claiming: WeakValueDictionary[RunName, asyncio.Lock] = WeakValueDictionary()
         self._audiences: dict[RunName, int] = {}

@@ -163,7 +163,7 @@ class Tasks:
         if task.worker is None:
             self._pools.withdraw(task)
             self.finished(task, task.intent.then("stopped", {"entered": False}))
-        elif task.call.placement.role == "isolated":
+        elif task.call.placement.role == "isolated" and self._pools.can_kill:
             self._pools.kill(task)
         else:
             self._pools.update(task, self._news(entry))

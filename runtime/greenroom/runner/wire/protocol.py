@@ -19,6 +19,7 @@ class Settings:
     store: str
     owner: str
     root: Placement | None
+    can_kill: bool = False
 
 
 @dataclass(slots=True)
