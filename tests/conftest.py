@@ -1,5 +1,11 @@
+import asyncio
+import os
+from urllib.parse import urlsplit
+from uuid import uuid4
+
 import pytest
 
+from benchmarks.postgres import Postgres, binaries
 from greenroom import Runner
 from greenroom_ray.cluster import ray_cluster
 from support import Effects
@@ -33,3 +39,40 @@ def runner_for(host, store):
 @pytest.fixture
 def effects(tmp_path):
     return Effects(tmp_path / "effects.txt")
+
+
+@pytest.fixture(scope="session")
+def own_postgres():
+    """A throwaway server, which a test may restart."""
+    if binaries() is None:
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up("PostgreSQL is not installed (Debian: apt-get install postgresql)")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_server_url(request):
+    return os.environ.get("GREENROOM_TEST_POSTGRES") or request.getfixturevalue("own_postgres").url
+
+
+@pytest.fixture
+def postgres_url(postgres_server_url):
+    """The URL of a fresh database."""
+    import asyncpg
+
+    async def execute(statement):
+        connection = await asyncpg.connect(postgres_server_url)
+        try:
+            await connection.execute(statement)
+        finally:
+            await connection.close()
+
+    def administer(statement):
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as loop:
+            loop.run(execute(statement))
+
+    name, server = f"greenroom_test_{uuid4().hex}", urlsplit(postgres_server_url)
+    administer(f"CREATE DATABASE {name}")
+    yield f"{server.scheme}://{server.netloc}/{name}?{server.query}".removesuffix("?")
+    administer(f"DROP DATABASE {name} WITH (FORCE)")

@@ -12,7 +12,8 @@ _WHERE = "Where"
 Target = Annotated[str, Argument(metavar="TARGET", help="An agent, a graph or a Runner: file.py:name or module:name.")]
 RunId = Annotated[str, Argument(metavar="RUN_ID", help="As listed by 'greenroom runs'.")]
 Store = Annotated[
-    str | None, Option(metavar="PATH", help="Where runs are kept.", show_default=DEFAULT_STORE, rich_help_panel=_WHERE)
+    str | None,
+    Option(metavar="PATH|URL", help="Where runs are kept.", show_default=DEFAULT_STORE, rich_help_panel=_WHERE),
 ]
 Host = Annotated[
     Literal["ray", "local"] | None,

@@ -11,6 +11,7 @@ from typing import Literal
 from greenroom.cli.screen import Screen
 from greenroom.cli.targets import load_runner
 from greenroom.runner.operations import DEFAULT_TENANT, check_names
+from greenroom.stores.urls import without_password
 
 
 class Program:
@@ -39,6 +40,8 @@ class Program:
 
 
 def where_flags(tenant: str, **options: str | None) -> list[str]:
+    if store := options.get("store"):
+        options["store"] = without_password(store)
     given = options | {"tenant": None if tenant == DEFAULT_TENANT else tenant}
     return [word for name, value in given.items() if value for word in (f"--{name}", value)]
 

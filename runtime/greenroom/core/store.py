@@ -15,7 +15,10 @@ UsageByAgent = dict[str, list[int]]
 
 @dataclass(slots=True)
 class NewRun:
-    """`created` is the run's first record, which holds its input and settings."""
+    """`created` is the run's first record, which holds its input and settings.
+
+    A fork starts with `inherited` records after it, and with the `answers` to the interrupts among them.
+    """
 
     tenant: str
     run_id: str
@@ -24,6 +27,8 @@ class NewRun:
     session: str | None = None
     job: str | None = None
     queue: bool = False
+    inherited: list[Record] = field(default_factory=list)
+    answers: dict[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -133,7 +138,7 @@ class Store(Protocol):
     async def find(self, tenant: str, run_id: str) -> RunRow | None: ...
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
-        """Newest first."""
+        """Newest first; with `due_by`, soonest due first."""
 
     async def open_inquiries(self, where: RunFilter) -> list[tuple[str, Inquiry]]:
         """Unanswered interrupts with their run ids, oldest first."""

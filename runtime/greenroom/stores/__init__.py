@@ -1,5 +1,6 @@
 """Where runs are kept."""
 
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from greenroom.schema.errors import StoreError
 from greenroom.stores.patience import PATIENCE_SECONDS
 from greenroom.stores.sql import SqlStore
 from greenroom.stores.sqlite import Sqlite
+from greenroom.stores.urls import is_url, without_password
 
 DEFAULT_STORE = ".greenroom/runs.db"
 
@@ -15,10 +17,19 @@ DEFAULT_STORE = ".greenroom/runs.db"
 def locate(store: str | PathLike[str] | None) -> str:
     """A store's URL, or its absolute path: actors need not share the caller's working directory."""
     name = str(store or DEFAULT_STORE)
-    if "://" in name or name == ":memory:":
-        raise StoreError(f"A store is a file path, not {name.partition('//')[0]}.")
+    if name == ":memory:" or name.startswith(("postgres:/", "postgresql:/")) != is_url(name):
+        raise StoreError("A store is a file path, or a string that starts with postgresql://.")
+    if is_url(name):
+        without_password(name)
+        return name
     return str(Path(name).expanduser().absolute())
 
 
 async def open_store(location: str, patience: float = PATIENCE_SECONDS) -> Store:
-    return SqlStore(await Sqlite.open(Path(location), patience))
+    if not is_url(location):
+        return SqlStore(await Sqlite.open(Path(location), patience))
+    if find_spec("asyncpg") is None:
+        raise StoreError("A PostgreSQL store needs its driver: pip install 'greenroom[postgres]'")
+    from greenroom.stores.postgres import Postgres
+
+    return SqlStore(await Postgres.open(location, patience))

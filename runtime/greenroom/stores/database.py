@@ -1,6 +1,6 @@
 """The little that differs between SQL databases."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -16,6 +16,9 @@ class Transaction(Protocol):
         """Run a statement once for each row of parameters."""
 
     async def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "DO NOTHING") -> None: ...
+
+    async def lock_sessions(self, sessions: Iterable[tuple[str, str | None]]) -> None:
+        """Keep others from starting or pruning turns of these (tenant, session) pairs. Call it before locking rows."""
 
 
 class Database(Protocol):

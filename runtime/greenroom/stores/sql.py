@@ -1,6 +1,7 @@
 """The Store, on any SQL database."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -9,7 +10,7 @@ from greenroom.core.records import NOTHING
 from greenroom.core.store import LEASE_SECONDS, NewRun, RunRow, Verdict, Write
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
-from greenroom.stores.database import Transaction, marks
+from greenroom.stores.database import Row, Transaction, marks
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
 from greenroom.stores.rows import RowWriter
 from greenroom.stores.tables import RUN_TABLES
@@ -33,6 +34,7 @@ class SqlStore(SqlQueries):
 
     async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | None]:
         async def work(transaction: Transaction) -> list[RunRow | None]:
+            await transaction.lock_sessions((run.tenant, run.session) for run in runs)
             created: dict[tuple[str, str], RunRow] = {}
             for start in range(0, len(runs), _ROWS_PER_STATEMENT):
                 batch = runs[start : start + _ROWS_PER_STATEMENT]
@@ -41,11 +43,17 @@ class SqlStore(SqlQueries):
                 rows = await transaction.rows(statement, *(value for run in batch for value in _values(run, owner)))
                 created |= {(row.tenant, row.run_id): row for row in map(run_row, rows)}
             results = [created.pop((run.tenant, run.run_id), None) for run in runs]
-            writer = RowWriter()
+            writer, interrupts = RowWriter(), []
             for run, row in zip(runs, results, strict=True):
-                if row:
-                    writer.add(row.key, run.created)
+                if row is None:
+                    continue
+                for record in (run.created, *run.inherited):
+                    writer.add(row.key, record)
+                    if record.phase == "interrupt":
+                        interrupt = record.read()["id"]
+                        interrupts.append((row.key, interrupt, record.seq, run.answers.get(interrupt)))
             await writer.write(transaction)
+            await transaction.insert("interrupts", interrupts)
             return results
 
         return await self._database.write(work)
@@ -60,12 +68,19 @@ class SqlStore(SqlQueries):
             WHERE id = ? AND (status <> 'queued' OR NOT {_SESSION_IS_TAKEN}) RETURNING {RUN_COLUMNS}"""
 
         async def work(transaction: Transaction) -> RunRow | None:
+            # With the locks held first, the updates below see whatever a rival has just committed.
+            sessions = await transaction.rows("SELECT tenant, session FROM runs WHERE id = ?", run)
+            await transaction.lock_sessions((tenant, session) for tenant, session in sessions)
+            await transaction.rows("SELECT id FROM runs WHERE id = ? {lock}", run)
             taken = await transaction.rows(take, owner, run, *statuses, owner)
             return run_row((await transaction.rows(begin, run) or taken)[0]) if taken else None
 
         return await self._database.write(work)
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
+        if not writes:
+            return []
+
         async def work(transaction: Transaction) -> list[Verdict]:
             statement = (
                 f"SELECT id, epoch, mail, cursor FROM runs WHERE id IN {marks(len(writes))} ORDER BY id {{lock}}"
@@ -90,6 +105,7 @@ class SqlStore(SqlQueries):
             if run is not None:
                 await transaction.rows(f"{let_go} AND id = ?", owner, run)
                 return
+            await transaction.rows("SELECT id FROM runs WHERE owner = ? ORDER BY id {lock}", owner)
             await transaction.rows(let_go, owner)
             await transaction.rows("DELETE FROM owners WHERE id = ? OR expires_at < {now} - 3600", owner)
 
@@ -122,22 +138,26 @@ class SqlStore(SqlQueries):
 
     async def prune(self, tenant: str | None, older_than: float) -> int:
         kept = f"({IS_UNFINISHED} OR {{runs}}.updated_at >= ?)"
-        statement = f"""DELETE FROM runs WHERE id IN (SELECT id FROM runs r
-            WHERE tenant = COALESCE(?, tenant) AND NOT {kept.format(runs="r")} AND NOT EXISTS (
-                SELECT 1 FROM runs s WHERE s.tenant = r.tenant AND s.session = r.session AND {kept.format(runs="s")})
-            ORDER BY id DESC LIMIT {_ROWS_PER_STATEMENT} {{lock}}) RETURNING id"""
+        prunable = f"""NOT {kept.format(runs="runs")} AND NOT EXISTS (SELECT 1 FROM runs s
+            WHERE s.tenant = runs.tenant AND s.session = runs.session AND {kept.format(runs="s")})"""
+        choose = f"""SELECT id, tenant, session FROM runs WHERE tenant = COALESCE(?, tenant) AND id < ? AND {prunable}
+            ORDER BY id DESC LIMIT {_ROWS_PER_STATEMENT}"""
 
-        async def work(transaction: Transaction) -> int:
-            rows = await transaction.rows(statement, tenant, older_than, older_than)
-            for table in RUN_TABLES if rows else ():
-                await transaction.rows(
-                    f"DELETE FROM {table} WHERE run IN {marks(len(rows))}", *(row[0] for row in rows)
-                )
-            return len(rows)
+        async def work(chosen: Sequence[Row], transaction: Transaction) -> int:
+            await transaction.lock_sessions((tenant, session) for _, tenant, session in chosen)
+            keys = [row[0] for row in chosen]
+            await transaction.rows(f"SELECT id FROM runs WHERE id IN {marks(len(keys))} ORDER BY id {{lock}}", *keys)
+            # A run may have been resumed, or its session continued, since it was chosen.
+            delete = f"DELETE FROM runs WHERE id IN {marks(len(keys))} AND {prunable} RETURNING id"
+            deleted = await transaction.rows(delete, *keys, older_than, older_than)
+            for table in RUN_TABLES:
+                await transaction.each(f"DELETE FROM {table} WHERE run = ?", deleted)
+            return len(deleted)
 
-        total = 0
-        while deleted := await self._database.write(work):
-            total += deleted
+        total, before = 0, 1 << 62
+        while chosen := await self._rows(choose, tenant, before, older_than, older_than):
+            total += await self._database.write(partial(work, chosen))
+            before = chosen[-1][0]
         return total
 
     async def close(self) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sqlite3
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain
@@ -52,6 +52,9 @@ class _Connection:
             values = ", ".join([marks(len(batch[0]))] * len(batch))
             statement = f"INSERT INTO {table} VALUES {values} ON CONFLICT {on_conflict}"
             await self.connection.execute_fetchall(statement, list(chain.from_iterable(batch)))
+
+    async def lock_sessions(self, sessions: Iterable[tuple[str, str | None]]) -> None:
+        """A SQLite writer has the whole database to itself."""
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         async with self.turn:
@@ -105,7 +108,7 @@ class Sqlite:
         if tables and "greenroom" not in tables:
             raise StoreError(f"{self._path} is another program's database. Choose a new path for the store.")
         if tables:
-            require_known_format((await transaction.rows("SELECT format FROM greenroom"))[0][0], str(self._path))
+            require_known_format(await transaction.rows("SELECT format FROM greenroom"), str(self._path))
         return bool(tables)
 
     async def _create_tables(self, transaction: Transaction) -> None:

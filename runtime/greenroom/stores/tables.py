@@ -1,6 +1,9 @@
 """The stored format: tables, and the version that names them and the records in them."""
 
+from collections.abc import Sequence
+
 from greenroom.schema.errors import StoreError
+from greenroom.stores.database import Row
 
 FORMAT = 1
 
@@ -40,8 +43,11 @@ TABLES = (
 RUN_TABLES = ("journal", "snapshots", "large_values", "interrupts", "notes")
 
 
-def require_known_format(found: int, name: str) -> None:
-    if found != FORMAT:
+def require_known_format(rows: Sequence[Row], name: str) -> None:
+    """`rows` is what the table `greenroom` holds."""
+    if len(rows) != 1:
+        raise StoreError(f"The store {name} is corrupt: it does not name its format. Restore a backup.")
+    if (found := rows[0][0]) != FORMAT:
         raise StoreError(
             f"The store {name} has format {found}, and this Greenroom reads format {FORMAT}. Upgrade Greenroom."
         )
