@@ -79,6 +79,8 @@ class Cluster:
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            # By default Ray runs actors at niceness 15, where any other load starves them.
+            "RAY_worker_niceness": "0",
             "RAY_health_check_period_ms": "500",
             "RAY_health_check_failure_threshold": "3",
             "RAY_health_check_timeout_ms": "3000",
