@@ -2,7 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -55,6 +56,24 @@ class Journal(ABC):
     # By address, what sends a reply's text so far.
     speakers: dict[str, Callable[[], None]] = field(default_factory=dict)
     news: asyncio.Event = field(default_factory=asyncio.Event)
+    _effects: int = 0
+    _after_effects: Callable[[], None] | None = None
+
+    @contextmanager
+    def effect_under_way(self) -> Iterator[None]:
+        self._effects += 1
+        try:
+            yield
+        finally:
+            self._effects -= 1
+            if not self._effects and self._after_effects:
+                self._after_effects()
+
+    def after_effects(self, stop: Callable[[], None]) -> None:
+        """Call `stop` as soon as no effect is running here. It may be called again."""
+        self._after_effects = stop
+        if not self._effects:
+            stop()
 
     def answered_within(self, address: str) -> int:
         return sum(inquiry.answer is not None for inquiry in within(self.inquiries, address))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar, cast
 
@@ -110,8 +111,12 @@ class Step(Generic[T]):
         except asyncio.CancelledError:
             journal.append(intent.then("stopped", {"entered": False}))
             raise
-        outcome = await attempt(self.frame.enter(intent.failures), intent, self.codec, self.work)
-        journal.append(outcome)
+        with nullcontext() if self.effect == "none" else journal.effect_under_way():
+            outcome = await attempt(self.frame.enter(intent.failures), intent, self.codec, self.work)
+            journal.append(outcome)
+        # A thread outlasts a cancel. Its outcome is recorded, but the code after it must not go on.
+        if journal.cancel_mode == "now" and is_being_cancelled():
+            raise asyncio.CancelledError
         return outcome
 
     def _note(self, record: Record) -> Record:

@@ -111,6 +111,10 @@ class Operations:
         """End a run for good, wherever it is running. One that has finished is left as it is."""
         if mode not in _CANCEL_MODES:
             raise InvalidInput(f"A cancel's mode is one of {', '.join(_CANCEL_MODES)}.")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InvalidInput("A cancel's timeout is a number of seconds, or None to wait for the safe point.")
+        if not isinstance(reason, str):
+            raise InvalidInput("A cancel's reason is text.")
 
         async def begin() -> Beginning:
             row = await self._find(tenant, run_id)

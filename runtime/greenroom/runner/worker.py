@@ -73,8 +73,14 @@ class Worker(ToWorker):
     def update(self, task: int, news: News) -> None:
         if task in self._tasks:
             _, journal, running = self._tasks[task]
-            if news.cancel_mode == "now" and journal.cancel_mode != "now" and not journal.ended:
-                running.cancel()
+            if news.cancel_mode == "now":
+                stop = partial(journal.stop, running)
+                if news.grace:
+                    asyncio.get_running_loop().call_later(news.grace, stop)
+                    journal.after_effects(stop)
+                else:
+                    stop()
+                news = replace(news, cancel_mode=journal.cancel_mode)
             journal.take(news)
 
     def _forget(self, assignment: Assignment, task: "asyncio.Task[None]") -> None:
@@ -115,6 +121,11 @@ class _TaskJournal(Journal):
         super().__init__(migrate=catalog.migrate)
         self.mailbox, self.ended = mailbox, False
         self._task, self._catalog, self._uncommitted = task, catalog, 0
+
+    def stop(self, running: "asyncio.Task[None]") -> None:
+        if self.cancel_mode != "now" and not self.ended:
+            running.cancel()
+        self.cancel_mode = "now"
 
     def take(self, news: News) -> None:
         self.cancel_mode, self.audience = news.cancel_mode, news.audience

@@ -141,10 +141,15 @@ class ActiveRun:
                 await self.read_inbox()
 
     def cancel(self, reason: Failure, mode: CancelMode, escalate_at: float | None) -> None:
-        if self.tasks.cancel_mode != "now":
-            self._cancel, self._escalate_at, self.tasks.cancel_mode = reason, escalate_at, mode
-            if mode == "now":
-                self.tasks.stop(self._address)
+        """A further cancel can only bring the end nearer."""
+        if self.tasks.cancel_mode == "now":
+            return
+        if mode != "now" and self.tasks.cancel_mode not in (None, mode):
+            mode = "safe_point"
+        self._cancel, self.tasks.cancel_mode = reason, mode
+        self._escalate_at = min((each for each in (self._escalate_at, escalate_at) if each is not None), default=None)
+        if mode == "now":
+            self.tasks.stop(self._address)
 
     def close(self) -> None:
         self._closing = True

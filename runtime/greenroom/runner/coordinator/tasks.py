@@ -28,6 +28,7 @@ class _Entry:
     waiter: "asyncio.Future[Reply] | None" = None
     reply: Reply | None = None
     stopping: bool = False
+    grace: float = 0
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
 
 
@@ -52,6 +53,9 @@ class Tasks:
         if parent is None:
             # The root's intent is the run's own row.
             self._pools.submit(entry.task)
+        elif self._entries[parent.intent.address].stopping:
+            # This crossed the order to stop. Begun now, it would be cut off with its outcome unknown.
+            self._stop(entry)
         else:
             self.ledger.durable().add_done_callback(partial(self._launch, entry))
         return waiter
@@ -114,7 +118,7 @@ class Tasks:
                 entry.timers.append(self._loop.call_later(effect_grace, self._stop, entry))
                 entry.waiter = None
             else:
-                self._stop(entry)
+                self._stop(entry, effect_grace)
 
     def fence(self) -> None:
         """The run is no longer ours. Effects run on, since their outcomes can still settle it."""
@@ -155,11 +159,11 @@ class Tasks:
         if waiter.cancelled() and entry.waiter is waiter and not entry.stopping:
             self.stop(entry.task.intent.address)
 
-    def _stop(self, entry: _Entry) -> None:
+    def _stop(self, entry: _Entry, grace: float = 0) -> None:
         task = entry.task
         if entry.reply is not None or entry.stopping:
             return
-        entry.stopping = True
+        entry.stopping, entry.grace = True, grace
         if task.worker is None:
             self._pools.withdraw(task)
             self.finished(task, task.intent.then("stopped", {"entered": False}))
@@ -167,7 +171,7 @@ class Tasks:
             self._pools.kill(task)
         else:
             self._pools.update(task, self._news(entry))
-            entry.timers.append(self._loop.call_later(GRACE_SECONDS, self._give_up_on, task))
+            entry.timers.append(self._loop.call_later(grace + GRACE_SECONDS, self._give_up_on, task))
 
     def _give_up_on(self, task: Task) -> None:
         self.unstopped.append(task.intent.address)
@@ -175,7 +179,7 @@ class Tasks:
 
     def _news(self, entry: _Entry) -> News:
         inquiries = within(self.ledger.inquiries, entry.task.intent.address)
-        return News(inquiries, "now" if entry.stopping else self.cancel_mode, self.audience)
+        return News(inquiries, "now" if entry.stopping else self.cancel_mode, self.audience, entry.grace)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, within(self.ledger.inquiries, intent.address))

@@ -29,6 +29,8 @@ class News:
     inquiries: list[Inquiry]
     cancel_mode: CancelMode | None
     audience: int
+    # With a cancel_mode of "now": how long effects that have begun get to finish.
+    grace: float = 0
 
 
 @dataclass(slots=True)
