@@ -34,6 +34,14 @@ async def ship() -> str:
     return "shipped"
 
 
+@tool(timeout=0.5)
+async def deliver(parcel: str) -> str:
+    """Hang the first time for each parcel."""
+    effects.add(parcel)
+    await effects.wait_for(parcel, times=2)
+    return f"delivered {parcel}"
+
+
 def whoami(ctx: Context) -> str:
     """Report the context."""
     return f"{ctx.deps} {ctx.tenant} {ctx.values['plan']}"
@@ -64,6 +72,7 @@ refunds = calling(*(call("refund", order=order) for order in "ABC"), tools=[refu
 surveyor = calling(call("survey"), tools=[survey])
 shipper = calling(call("ship"), tools=[ship])
 impatient = calling(call("ship"), tools=[tool(ship, timeout=0.2)])
+courier = calling(*(call("deliver", parcel=parcel) for parcel in "ABC"), tools=[deliver])
 hostile = Agent(HOSTILE, ScriptedModel([HOSTILE, call("refund", order=HOSTILE)], HOSTILE), tools=[refund])
 turn = Turn("turn")
 

@@ -60,6 +60,21 @@ def test_the_prompt_edits_rejects_and_leaves_for_later(terminal, cli, effects):
     assert len(cli("inbox", "--json").json) == 1 and "too late" in cli("show", "r").out
 
 
+def test_the_prompt_settles_unknown_outcomes(terminal, cli, effects):
+    child = terminal("courier")
+    for prompt, keys in [
+        ("[l]ater", "t"),
+        ("[l]ater", "c"),
+        ("result:", "left next door"),
+        ("[l]ater", "r"),
+        ("reason:", "lost for good"),
+    ]:
+        reply(child, prompt, keys)
+    assert finish(child)[0] == 0 and sorted(map(effects.count, "ABC")) == [1, 1, 2]
+    output = cli.resume("courier", "r").out
+    assert all(each in output for each in ("delivered", "left next door", "lost for good"))
+
+
 def test_text_cannot_steer_a_terminal(terminal):
     child = terminal("hostile")
     reply(child, "[l]ater", "a")
