@@ -40,6 +40,7 @@ def raise_interrupt(
     if interrupt_id not in journal.inquiries:
         body = {
             "id": interrupt_id,
+            "key": key,
             "kind": kind,
             "info": info,
             "schema": schema,
