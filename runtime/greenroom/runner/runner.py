@@ -22,6 +22,7 @@ from greenroom.core.journal import Migration
 from greenroom.core.records import Record
 from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow
 from greenroom.runner.catalog import Catalog
+from greenroom.runner.forking import record_fork
 from greenroom.runner.host import Host
 from greenroom.runner.link import Link
 from greenroom.runner.local_host import LocalHost
@@ -124,6 +125,19 @@ class Runner(Operations, Generic[In, Out]):
             return Beginning(row, row.cursor, UNFINISHED if row.wake_at and row.wake_at <= time.time() else WORKING)
 
         return self._handle(tenant, run_id, begin)
+
+    def fork(self, run_id: str, *, at: int, fork_id: str | None = None, tenant: str = DEFAULT_TENANT) -> Run[Out]:
+        """Start a new run that keeps another's outcomes up to the cursor `at`, and does the rest afresh."""
+        check_names(tenant=tenant, run_id=run_id, fork_id=fork_id)
+        if not isinstance(at, int) or at < 1:
+            raise InvalidInput("at is the cursor of one of the run's events, or 1 for its start.")
+        new_id = fork_id or secrets.token_hex(8)
+
+        async def begin() -> Beginning:
+            original = self._own(await self._find(tenant, run_id))
+            return Beginning(await record_fork(self.store, original, at, new_id), 0, WORKING)
+
+        return self._handle(tenant, new_id, begin)
 
     def attach(self, run_id: str, *, after: int = 0, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         return super().attach(run_id, after=after, tenant=tenant)

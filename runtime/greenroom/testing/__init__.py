@@ -15,6 +15,7 @@ from greenroom.testing.replies import (
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.scripted_model import ScriptedModel
 from greenroom.testing.scripted_server import ScriptedServer
+from greenroom.testing.store_contract import StoreContract
 
 __all__ = [
     "Attempts",
@@ -27,6 +28,7 @@ __all__ = [
     "Reply",
     "ScriptedModel",
     "ScriptedServer",
+    "StoreContract",
     "Truncate",
     "Wait",
     "call",

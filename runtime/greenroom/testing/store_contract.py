@@ -1,0 +1,210 @@
+"""What every Store must do, as tests. They need an async test runner, and import none."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from typing import Any
+
+from greenroom.core.codec import pack, unpack
+from greenroom.core.records import Phase, Record, Snapshot
+from greenroom.core.store import WORKING, NewRun, RunFilter, RunRow, Settlement, Store, Write
+from greenroom.schema.errors import Conflict, InvalidAnswer
+from greenroom.schema.events import RunStatus
+
+Pair = tuple[Store, Store]
+_RACES = 10
+
+
+class StoreContract:
+    """Subclass it as `TestX`, with a fixture `stores`: two separately opened handles on one empty store."""
+
+    async def test_a_run_id_is_taken_once_in_each_tenant(self, stores: Pair) -> None:
+        a, b = stores
+        rows = await a.create("a", [_new("r"), _new("r"), _new("r", tenant="other")])
+        assert [row is not None for row in rows] == [True, False, True]
+        assert await b.create("b", [_new("r")]) == [None]
+        assert await b.find("t", "r") == rows[0]
+        assert await b.find("stranger", "r") is None
+
+    async def test_records_come_back_exactly_and_a_repeated_commit_adds_nothing(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _start(a, "r")
+        values = ["\x00\ud800'?{now}", b"\xff" * 600, ["long" * 500] * 2, 1 << 80]
+        records = [_record(seq, value=value) for seq, value in enumerate(values, 2)]
+        for _ in range(2):
+            assert await a.commit([Write(row.key, row.epoch, records)]) == ["written"]
+        assert await b.records(row.key, after=1) == records
+        assert await b.records(row.key, after=2, limit=1) == [records[1]]
+
+    async def test_a_scope_is_read_from_its_snapshot_on(self, stores: Pair) -> None:
+        a, b = stores
+        row, scope = await _start(a, "r"), -(1 << 63)
+        records = [Record(scope, number, "a/b", "step", "done", seq=number + 2) for number in range(4)]
+        snapshot = Snapshot(scope, 3, pack({"state": "x" * 1000}))
+        await a.commit([Write(row.key, row.epoch, records, [Snapshot(scope, 2, pack({}))])])
+        await a.commit([Write(row.key, row.epoch, snapshots=[snapshot])])
+        assert await b.scope(row.key, scope) == (snapshot, [records[0], records[3]])
+
+    async def test_a_live_lease_keeps_others_out_until_it_is_released(self, stores: Pair) -> None:
+        a, b = stores
+        await a.renew("a")
+        row = await _start(a, "r")
+        assert await b.claim(row.key, "b", WORKING) is None
+        assert await b.owned("a") == {row.key: (row.epoch, 0)}
+        assert await b.runs(RunFilter(None, unowned=True)) == []
+        await a.release("a")
+        assert await b.claim(row.key, "b", WORKING)
+
+    async def test_a_stale_owner_writes_nothing_and_spoils_no_group(self, stores: Pair) -> None:
+        a, b = stores
+        lost, kept = await _start(a, "lost"), await _start(a, "kept")
+        assert await b.claim(lost.key, "b", WORKING)
+        assert await a.commit([_ending(lost, "completed"), _ending(kept, "completed")]) == ["stale", "written"]
+        assert len(await b.records(lost.key)) == 1
+
+    async def test_one_of_two_claims_wins(self, stores: Pair) -> None:
+        a, b = stores
+        await asyncio.gather(a.renew("a"), b.renew("b"))
+        for number in range(_RACES):
+            row = await _start(a, f"r{number}", owner=None)
+            claims = await asyncio.gather(a.claim(row.key, "a", WORKING), b.claim(row.key, "b", WORKING))
+            assert claims.count(None) == 1
+
+    async def test_a_session_has_one_holder_and_ordered_turns(self, stores: Pair) -> None:
+        a, b = stores
+        for turn in range(_RACES):
+            rivals = [store.create("a", [_new(f"{turn}-{side}", "s", turn)]) for side, store in enumerate(stores)]
+            (winner,) = [row for (row,) in await asyncio.gather(*rivals) if row]
+            await a.commit([_ending(winner, "completed")])
+        assert [turn[0].read()["value"] for turn in await b.turns("t", "s")] == list(range(_RACES))
+        assert len(await b.turns("t", "s", before=winner.key)) == _RACES - 1
+
+    async def test_a_retried_turn_and_a_new_one_never_both_start(self, stores: Pair) -> None:
+        a, b = stores
+        for number in range(_RACES):
+            failed = await _start(a, f"old{number}", f"s{number}")
+            await a.commit([_ending(failed, "failed")])
+            retried, (new,) = await asyncio.gather(
+                a.claim(failed.key, "a", ["failed"]), b.create("b", [_new(f"new{number}", f"s{number}")])
+            )
+            assert (retried is None) != (new is None)
+
+    async def test_queued_turns_start_in_order(self, stores: Pair) -> None:
+        a, b = stores
+        await a.renew("a")
+        holder = await _start(a, "holder", "s")
+        queued = [await _start(a, name, "s", queue=True) for name in ("first", "second")]
+
+        async def statuses() -> list[str]:
+            rows = await asyncio.gather(a.claim(queued[0].key, "a", ["queued"]), b.claim(queued[1].key, "a", WORKING))
+            return [row.status for row in rows if row]
+
+        assert await statuses() == ["queued", "queued"]
+        await a.commit([_ending(holder, "completed")])
+        assert await statuses() == ["running", "queued"]
+
+    async def test_groups_in_opposite_orders_both_commit(self, stores: Pair) -> None:
+        a, b = stores
+        rows = [await _start(a, f"r{number}") for number in range(_RACES)]
+        writes = [Write(row.key, row.epoch, [_record(2)]) for row in rows]
+        assert await asyncio.gather(a.commit(writes), b.commit(writes[::-1])) == [["written"] * _RACES] * 2
+
+    async def test_the_first_answer_wins(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _ask(a, [str(number) for number in range(_RACES)])
+        for interrupt in map(str, range(_RACES)):
+            yes, no = ({interrupt: pack({"kind": kind})} for kind in ("approve", "reject"))
+            errors = await asyncio.gather(_error(a.answer(row.key, yes)), _error(b.answer(row.key, no)))
+            assert set(errors) == {None, Conflict}
+            await a.answer(row.key, no if errors[0] else yes)
+        assert (await b.inbox(row.key)).mail == _RACES
+
+    async def test_answers_are_taken_all_or_none(self, stores: Pair) -> None:
+        a, b = stores
+        row, yes = await _ask(a, ["i", "withdrawn"]), pack({"kind": "approve"})
+        await a.commit([Write(row.key, row.epoch, withdrawn=["withdrawn"])])
+        assert await _error(b.answer(row.key, {"i": yes, "withdrawn": yes})) is InvalidAnswer
+        assert [(run, each.id) for run, each in await b.open_inquiries(RunFilter("t"))] == [("r", "i")]
+        assert await b.open_inquiries(RunFilter("other")) == []
+
+    async def test_a_run_never_parks_on_unread_mail(self, stores: Pair) -> None:
+        a, b = stores
+        for number in range(_RACES):
+            row = await _start(a, f"r{number}")
+            await asyncio.gather(a.commit([_ending(row, "paused", mail=0)]), b.send(row.key, {"kind": "cancel"}))
+            assert [note["kind"] for note in (await a.inbox(row.key)).notes] == ["cancel"]
+        assert len(await a.runs(RunFilter("t", ["running"]))) == _RACES
+
+    async def test_an_ending_can_be_repeated_after_mail_has_come(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _start(a, "r")
+        assert await a.commit([_ending(row, "paused", mail=0)]) == ["written"]
+        await b.send(row.key, {"kind": "cancel"})
+        assert await a.commit([_ending(row, "paused", mail=0)]) == ["written"]
+        assert [each.status for each in await b.runs(RunFilter("t"))] == ["running"]
+
+    async def test_a_fork_starts_with_its_records_and_answers(self, stores: Pair) -> None:
+        a, b = stores
+        new = _new("r")
+        new.inherited, new.answers = [_record(2, "interrupt", id="i")], {"i": pack({"kind": "value"})}
+        (row,) = await a.create(None, [new])
+        assert row and await b.records(row.key, after=1) == new.inherited
+        assert [unpack(each.answer or b"") for each in (await b.inbox(row.key)).inquiries] == [{"kind": "value"}]
+
+    async def test_pruning_takes_only_what_is_old_and_finished(self, stores: Pair) -> None:
+        a, b = stores
+        old = await _start(a, "old")
+        await a.commit([_ending(old, "completed")])
+        await a.commit([_ending(await _start(a, "recent"), "completed", at=100)])
+        await a.commit([_ending(await _start(a, "paused"), "paused")])
+        await a.commit([_ending(await _start(a, "stuck"), "failed", stuck=True)])
+        await a.commit([_ending(await _start(a, "earlier turn", "s"), "completed")])
+        await _start(a, "running turn", "s")
+        assert await b.prune("other", 50) == 0
+        assert await b.prune("t", 50) == 1
+        assert (await a.find("t", "old"), await a.records(old.key)) == (None, [])
+
+    async def test_a_run_that_is_resumed_is_not_pruned(self, stores: Pair) -> None:
+        a, b = stores
+        for number in range(_RACES):
+            row = await _start(a, f"r{number}")
+            await a.commit([_ending(row, "failed")])
+            claimed, pruned = await asyncio.gather(a.claim(row.key, "a", ["failed"]), b.prune("t", 50))
+            assert (pruned, len(await a.records(row.key))) == ((0, 2) if claimed else (1, 0))
+
+
+def _record(seq: int, phase: Phase = "done", **body: Any) -> Record:
+    return Record(0, 0, "root", "step", phase, pack(body), seq=seq, at=1.0)
+
+
+def _new(run_id: str, session: str | None = None, value: Any = None, tenant: str = "t") -> NewRun:
+    return NewRun(tenant, run_id, "root", _record(1, "created", value=value), session)
+
+
+async def _start(
+    store: Store, run_id: str, session: str | None = None, *, owner: str | None = "a", queue: bool = False
+) -> RunRow:
+    new = _new(run_id, session)
+    new.queue = queue
+    (row,) = await store.create(owner, [new])
+    assert row is not None
+    return row
+
+
+async def _ask(store: Store, interrupts: Sequence[str]) -> RunRow:
+    row = await _start(store, "r")
+    records = [_record(seq, "interrupt", id=each) for seq, each in enumerate(interrupts, 2)]
+    await store.commit([Write(row.key, row.epoch, records)])
+    return row
+
+
+def _ending(row: RunRow, status: RunStatus, *, mail: int | None = None, at: float = 1, stuck: bool = False) -> Write:
+    ending = Record(0, 0, "root", "run", "done", seq=2, at=at)
+    return Write(row.key, row.epoch, settlement=Settlement(status, ending, {}, mail, stuck=stuck))
+
+
+async def _error(work: Awaitable[None]) -> type[Exception] | None:
+    try:
+        await work
+    except (Conflict, InvalidAnswer) as error:
+        return type(error)
+    return None
