@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,8 +12,12 @@ from unittest import mock
 
 from greenroom.schema.errors import HostError
 from greenroom_ray.reaper import Reaper
+from greenroom_ray.sockets import uses_tls
 
 _OBJECT_STORE_BYTES = 256 << 20
+_CONNECT_SECONDS = 5
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "",
@@ -66,9 +71,29 @@ def _private(resources: dict[str, Any]) -> Iterator[None]:
 def _joined(address: str) -> Iterator[None]:
     if address.startswith("ray://"):
         raise HostError("Ray Client (ray://) is not supported. Run on a node of the cluster, with its HOST:PORT.")
-    complaint = "Cannot join the Ray cluster: {} Check the address and RAY_AUTH_TOKEN."
-    with _settings(_ALWAYS), _initialised(address, {}, complaint):
-        yield
+    complaint = "Cannot join the Ray cluster ({}). Check the address and RAY_AUTH_TOKEN."
+    with _settings(_ALWAYS):
+        _require_listener(address)
+        with _initialised(address, {}, complaint):
+            yield
+
+
+def _require_listener(address: str) -> None:
+    """Ray would keep trying a wrong address for minutes."""
+    from ray._private.services import canonicalize_bootstrap_address_or_die
+
+    try:
+        host, _, port = canonicalize_bootstrap_address_or_die(address).rpartition(":")
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as connection:
+            # Ray's usual port is also Redis's. A gRPC server's first frame is its settings.
+            if not uses_tls():
+                connection.sendall(_HTTP2_PREFACE)
+                if connection.recv(4)[3:] != _HTTP2_SETTINGS:
+                    raise ConnectionError("another kind of server does")
+    except (OSError, ValueError, OverflowError) as error:
+        raise HostError(
+            f"No Ray cluster answers at {address!r} ({error}). Give the HOST:PORT that `ray start --head` printed."
+        ) from None
 
 
 @contextmanager

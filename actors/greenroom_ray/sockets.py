@@ -74,9 +74,13 @@ class _Greeting(asyncio.Protocol):
         mailbox.data_received(rest)
 
 
+def uses_tls() -> bool:
+    return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
+
+
 def _tls(*, server: bool) -> ssl.SSLContext | None:
     """A cluster that encrypts Ray's traffic encrypts this too, with the same certificates."""
-    if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+    if not uses_tls():
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])

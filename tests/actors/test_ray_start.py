@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -30,3 +31,18 @@ def test_a_program_joins_a_cluster_ships_its_code_and_leaves_the_cluster_running
     assert not Path(price["file"]).is_relative_to(PROGRAMS)
     assert double == {"amount": 8, "node": "127.0.0.3", "gpus": 1}
     assert exit_codes == "[None, None]"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
+@pytest.mark.parametrize("listening", [False, True])
+def test_an_address_where_no_ray_answers_is_refused(listening):
+    program = "import sys; from greenroom_ray.cluster import ray_cluster; ray_cluster(sys.argv[1]).__enter__()"
+    # Ray would rewrite 127.0.0.1 to the machine's outward address.
+    with socket.create_server(("127.0.0.2", 0)) as server:
+        address = f"127.0.0.2:{server.getsockname()[1]}"
+        if not listening:
+            server.close()
+        with subprocess.Popen([sys.executable, "-c", program, address], stderr=subprocess.PIPE, text=True) as joining:
+            if listening:
+                server.accept()[0].close()
+            assert f"HostError: No Ray cluster answers at '{address}'" in joining.communicate()[1]
