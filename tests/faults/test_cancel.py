@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 from fault_scenes import calling, held, program, refunder, results_in
@@ -245,6 +246,31 @@ async def test_closing_lets_a_custom_agents_step_finish_and_starts_no_other(runn
     async with runner_for(Clerk("clerk")) as runner:
         assert (await runner.resume("r")).output == "worked worked"
     assert effects.count("began") == 2
+
+
+@local_only
+async def test_a_call_that_crosses_the_order_to_close_is_not_begun(runner_for, effects):
+    closing = asyncio.Event()
+
+    async def dawdle() -> bool:
+        """Block the loop while the order goes out, and again once the call has."""
+        effects.add("deciding")
+        await closing.wait()
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        time.sleep(0.1)
+        asyncio.get_running_loop().call_later(0, time.sleep, 0.2)
+        return False
+
+    agent = calling([held(effects, approval=dawdle)], call("work"))
+    async with runner_for(agent) as runner:
+        runner.run("go", run_id="r")
+        await effects.wait_for("deciding")
+        closing.set()
+    assert effects.all() == ["deciding"]
+    effects.add("release")
+    async with runner_for(agent) as runner:
+        assert (await runner.resume("r")).output == "worked"
 
 
 @local_only

@@ -59,6 +59,10 @@ class Journal(ABC):
     _effects: int = 0
     _after_effects: Callable[[], None] | None = None
 
+    def raise_if_cancelled(self) -> None:
+        if self.cancel_mode == "now":
+            raise asyncio.CancelledError
+
     @contextmanager
     def effect_under_way(self) -> Iterator[None]:
         self._effects += 1

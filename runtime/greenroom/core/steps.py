@@ -99,8 +99,7 @@ class Step(Generic[T]):
                 return last
 
     async def _attempt(self, journal: Journal, intent: Record) -> Record | None:
-        if journal.cancel_mode == "now":
-            raise asyncio.CancelledError
+        journal.raise_if_cancelled()
         if self.call:
             call = self.call()
             call.agent, call.is_effect = self.frame.agent, self.effect != "none"
@@ -115,8 +114,8 @@ class Step(Generic[T]):
             outcome = await attempt(self.frame.enter(intent.failures), intent, self.codec, self.work)
             journal.append(outcome)
         # A thread outlasts a cancel. Its outcome is recorded, but the code after it must not go on.
-        if journal.cancel_mode == "now" and is_being_cancelled():
-            raise asyncio.CancelledError
+        if is_being_cancelled():
+            journal.raise_if_cancelled()
         return outcome
 
     def _note(self, record: Record) -> Record:
