@@ -257,7 +257,6 @@ async def test_a_call_that_crosses_the_order_to_close_is_not_begun(runner_for, e
         effects.add("deciding")
         await closing.wait()
         await asyncio.sleep(0)
-        await asyncio.sleep(0)
         time.sleep(0.1)
         asyncio.get_running_loop().call_later(0, time.sleep, 0.2)
         return False
