@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from greenroom.agents.history import history_of
 from greenroom.core.addresses import scope_key
@@ -24,10 +25,10 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
         raise InvalidInput(f"Run {original.run_id} has no cursor {at}. Take one from its events.")
     created, *records = stored
     salt, origin = secrets.token_urlsafe(12), [original.run_id, at]
-    about = created.read() | {"salt": salt, "deadline": None, "forked_from": origin}
+    about: dict[str, Any] = created.read() | {"salt": salt, "deadline": None, "forked_from": origin}
     if original.session is not None and about["kind"] == "agent":
         earlier = history_of(await store.turns(original.tenant, original.session, original.key))
-        about["input"] = [*MESSAGES.dump(earlier), *about["input"]]
+        about["input"] = MESSAGES.dump(earlier) + about["input"]
     new = NewRun(original.tenant, run_id, original.root, replace(created, body=pack(about, limit=None), at=time.time()))
 
     given = {each.id: each.answer for each in (await store.inbox(original.key)).inquiries}

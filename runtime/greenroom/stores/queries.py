@@ -8,7 +8,7 @@ from greenroom.core.codec import unpack
 from greenroom.core.records import Inquiry, Record, Snapshot
 from greenroom.core.store import Inbox, RunFilter, RunRow
 from greenroom.stores.database import Database, Row, Transaction, marks
-from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records
+from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records, unseal
 
 RUN_COLUMNS = """id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor,
     created_at, updated_at, wake_at, stuck, usage"""
@@ -71,7 +71,7 @@ class SqlQueries:
             for round_number, body in await transaction.rows(
                 "SELECT round, body FROM snapshots WHERE run = ? AND scope = ?", run, scope
             ):
-                snapshot = Snapshot(scope, round_number, *await expand(transaction, [(run, body)]))
+                snapshot = Snapshot(scope, round_number, *await expand(transaction, [(run, unseal(body))]))
             select = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND scope = ?"
             rows = await transaction.rows(
                 f"{select} AND round = 0 UNION ALL {select} AND round >= ?",

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from typing import Any
+from zlib import crc32
 
 import msgpack
 
@@ -14,6 +15,7 @@ from greenroom.stores.database import Row, Transaction
 
 LARGE_BYTES = 512
 _REFERENCE = 2
+_CHECKSUM_BYTES = 4
 _HASHES_PER_QUERY = 500
 RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
 
@@ -29,7 +31,7 @@ class RowWriter:
         body, refers = self.shrink(run, record.body)
         counters = record.attempt, record.losses, record.failures, record.generation
         fields = record.address, record.kind, record.phase, *counters, record.usage, record.at, refers, body
-        self._journal.append((run, record.seq, record.scope, record.round, pack(fields, limit=None)))
+        self._journal.append((run, record.seq, record.scope, record.round, seal(pack(fields, limit=None))))
 
     def shrink(self, run: int, body: bytes) -> tuple[bytes, bool]:
         if len(body) < LARGE_BYTES:
@@ -43,7 +45,7 @@ class RowWriter:
             return [self._refer(run, item) for item in data]
         if isinstance(data, str | bytes) and len(data) >= LARGE_BYTES:
             packed = pack(data, limit=None)
-            key = blake2b(packed, digest_size=16).digest()
+            key = _hash(packed)
             self._large[run, key] = packed
             return msgpack.ExtType(_REFERENCE, key)
         return data
@@ -58,7 +60,12 @@ async def read_records(transaction: Transaction, rows: Sequence[Row]) -> list[Re
     records, referring = [], []
     for run, seq, scope, round_number, packed, *_ in rows:
         try:
-            address, kind, phase, attempt, losses, failures, generation, usage, at, refers, body = unpack(packed)
+            address, kind, phase, attempt, losses, failures, generation, usage, at, refers, body = unpack(
+                unseal(packed)
+            )
+            # Found later, damage would pass for a failure of the step that reads it.
+            if not refers:
+                unpack(body)
         except (ValueError, TypeError) as error:
             raise _damaged(error) from None
         counters = attempt, losses, failures, generation
@@ -84,8 +91,25 @@ async def expand(transaction: Transaction, bodies: Sequence[tuple[int, bytes]]) 
         statement = f"""WITH wanted (run, hash) AS (VALUES {pairs})
             SELECT v.hash, v.body FROM wanted w JOIN large_values v ON v.run = w.run AND v.hash = w.hash"""
         for key, body in await transaction.rows(statement, *(part for pair in batch for part in pair)):
+            if _hash(body) != key:
+                raise _damaged(ValueError("wrong hash"))
             found[key] = unpack(body)
     return [pack(_unpack_with(body, found.__getitem__), limit=None) for _, body in bodies]
+
+
+def seal(packed: bytes) -> bytes:
+    """Add a checksum: a database does not notice damage inside a value."""
+    return packed + crc32(packed).to_bytes(_CHECKSUM_BYTES)
+
+
+def unseal(sealed: bytes) -> bytes:
+    if seal(packed := sealed[:-_CHECKSUM_BYTES]) != sealed:
+        raise _damaged(ValueError("wrong checksum"))
+    return packed
+
+
+def _hash(packed: bytes) -> bytes:
+    return blake2b(packed, digest_size=16).digest()
 
 
 def _unpack_with(body: bytes, resolve: Callable[[bytes], Any]) -> Any:

@@ -12,7 +12,7 @@ from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Row, Transaction, marks
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
-from greenroom.stores.rows import RowWriter
+from greenroom.stores.rows import RowWriter, seal
 from greenroom.stores.tables import RUN_TABLES
 
 _NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
@@ -203,7 +203,7 @@ async def _apply(transaction: Transaction, accepted: Sequence[Write], settled: S
             if record.phase == "interrupt":
                 interrupts.append((write.run, record.read()["id"], record.seq, None))
         for snapshot in write.snapshots:
-            snapshots[write.run, snapshot.scope] = snapshot.round, writer.shrink(write.run, snapshot.body)[0]
+            snapshots[write.run, snapshot.scope] = snapshot.round, seal(writer.shrink(write.run, snapshot.body)[0])
     for write in settled:
         if end := write.settlement:
             writer.add(write.run, end.ending)

@@ -106,7 +106,8 @@ class StoreContract:
         a, b = stores
         rows = [await _start(a, f"r{number}") for number in range(_RACES)]
         writes = [Write(row.key, row.epoch, [_record(2)]) for row in rows]
-        assert await asyncio.gather(a.commit(writes), b.commit(writes[::-1])) == [["written"] * _RACES] * 2
+        forward, backward = await asyncio.gather(a.commit(writes), b.commit(writes[::-1]))
+        assert forward == backward == ["written"] * _RACES
 
     async def test_the_first_answer_wins(self, stores: Pair) -> None:
         a, b = stores
