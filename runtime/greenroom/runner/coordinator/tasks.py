@@ -67,6 +67,9 @@ class Tasks:
             self._started(stray)
             if stray.held:
                 self.finished(stray, stray.held[0])
+        if entry is None and self._pools.can_kill:
+            # It went down with its coordinator, which it cannot have crashed, so this is no loss of its own.
+            return _resolved(Reply(intent.then("stopped", {"entered": True}), []))
         if entry is None or entry.task.intent.attempt != intent.attempt:
             return _resolved(Reply(None, []))
         if entry.reply is None:
