@@ -7,10 +7,16 @@ from greenroom.components.models.base import ChatModel
 from greenroom.components.models.openai_chat import OpenAIChat
 from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
+from greenroom.compose.chain import Chain
+from greenroom.compose.graph import Graph
+from greenroom.compose.plan import END, START
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools_node import ToolsNode
+from greenroom.compose.workflow import Workflow
 from greenroom.core.context import Context
+from greenroom.core.joins import register_joiner, register_merger
 from greenroom.core.journal import StoredValue
+from greenroom.core.streams import Stream
 from greenroom.runner.operations import Operations
 from greenroom.runner.result import Result, RunSummary
 from greenroom.runner.run import Run
@@ -55,11 +61,14 @@ from greenroom.schema.messages import (
 from greenroom.schema.usage import Usage
 
 __all__ = [
+    "END",
+    "START",
     "Agent",
     "AgentTool",
     "Approve",
     "Audio",
     "BaseAgent",
+    "Chain",
     "ChatModel",
     "Chunk",
     "Completed",
@@ -73,6 +82,7 @@ __all__ = [
     "Failure",
     "File",
     "FlowAgent",
+    "Graph",
     "GreenroomError",
     "HostError",
     "Image",
@@ -103,6 +113,7 @@ __all__ = [
     "StepFailed",
     "StoreError",
     "StoredValue",
+    "Stream",
     "Text",
     "Tool",
     "ToolCall",
@@ -112,5 +123,8 @@ __all__ = [
     "ToolsNode",
     "UnstorableValue",
     "Usage",
+    "Workflow",
+    "register_joiner",
+    "register_merger",
     "tool",
 ]

@@ -2,24 +2,27 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any, Unpack
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from typing_extensions import TypeVar
 
 from greenroom.agents.flow import FlowAgent
-from greenroom.components.tools.base import Approval, Tool, ToolError, ToolOptions
+from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.compose.runnable import Runnable
+from greenroom.compose.runnable_tool import AsToolOptions, RunnableTool
 from greenroom.core.codec import MESSAGES, Codec
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.placement import Definition, Placement
-from greenroom.core.steps import Effect
 from greenroom.schema.errors import DefinitionError, InvalidInput
 from greenroom.schema.messages import Message
 
 Out = TypeVar("Out", default=str)
 AgentInput = str | Message | Sequence[Message] | BaseModel
+_REQUEST: TypedArguments[str] = TypedArguments(
+    Codec(Annotated[str, Field(description="The task, with all that is needed to do it.")]), "request"
+)
 
 
 def as_messages(input: object) -> list[Message]:
@@ -48,6 +51,7 @@ class BaseAgent(Runnable[AgentInput, Out]):
     """Subclass this for a custom agent. List the agents that it invokes to give each its own actor."""
 
     kind = "agent"
+    has_own_actor = True
     request_codec = _InputCodec(AgentInput)
 
     def __init__(
@@ -75,46 +79,12 @@ class BaseAgent(Runnable[AgentInput, Out]):
     async def serve(self, request: AgentInput, frame: Frame) -> Out:
         return await FlowAgent(self).run(as_messages(request), frame)
 
-    def as_tool(
-        self,
-        *,
-        name: str | None = None,
-        description: str | None = None,
-        approval: Approval = False,
-        return_direct: bool = False,
-    ) -> "AgentTool":
-        options = ToolOptions(approval=approval, return_direct=return_direct)
-        return AgentTool(self, name or self.name, description or self.description, options)
+    def as_tool(self, **options: Unpack[AsToolOptions]) -> "AgentTool":
+        return AgentTool(self, _REQUEST, **options)
 
 
-class AgentTool(Tool):
+class AgentTool(RunnableTool):
     """A call goes to the agent's own actor, with a clean context. Its pauses pass up to the caller."""
 
-    parameters = {  # noqa: RUF012
-        "type": "object",
-        "properties": {"request": {"type": "string", "description": "The task, with all that is needed to do it."}},
-        "required": ["request"],
-        "additionalProperties": False,
-    }
-
-    def __init__(self, agent: BaseAgent[Any], name: str, description: str, options: ToolOptions) -> None:
-        self.agent, self.name, self.options = agent, name, options
-        self.description = description or f"Hand a task to the agent {agent.name}."
-
-    @property
-    def effect(self) -> Effect:
-        return "none"
-
-    def parts(self) -> Iterable[Definition]:
-        return [self.agent]
-
     def placement(self, shared: Placement) -> Placement:
-        return self.agent.placement
-
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if arguments.keys() != {"request"} or not isinstance(arguments["request"], str):
-            raise ToolError('Invalid arguments: give the task as {"request": "..."}.')
-        return arguments
-
-    async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
-        return await self.agent.serve(arguments["request"], ctx.frame)
+        return self.runnable.placement

@@ -41,6 +41,9 @@ class Conversation:
         self.messages = list(given)
         self.iterations = 0
 
+    def commit(self, node: str) -> None:
+        """The two nodes never run at once, so they change this directly."""
+
     def dump(self) -> Any:
         return {"messages": edit_between(self._given, self.messages), "iterations": self.iterations}
 

@@ -22,7 +22,7 @@ def model_step(frame: Frame, model: ChatModel, messages: Callable[[], Sequence[M
 async def _call(outside: Frame, model: ChatModel, messages: Callable[[], Sequence[Message]], frame: Frame) -> Message:
     chunks: list[Chunk] = []
     try:
-        with LiveText(frame) as live:
+        with LiveText(frame, frame.agent) as live:
             async with aclosing(model.stream(messages())) as stream:
                 async for chunk in stream:
                     chunks.append(chunk)
@@ -33,13 +33,17 @@ async def _call(outside: Frame, model: ChatModel, messages: Callable[[], Sequenc
                         if isinstance(block, Text | Reasoning):
                             live.add(block.type, block.text)
                     live.show()
+                    if outlet := frame.scope.outlet:
+                        if chunk.restart:
+                            outlet.void()
+                        await outlet.send(chunk)
         reply = join_chunks(chunks)
         _require_whole(reply)
     except BaseException:
         if chunks:
             cut = join_chunks(chunks)
             _charge(frame, cut)
-            frame.scope.partial = cut.text
+            frame.scope.notes["partial"] = cut.text
         raise
     _charge(frame, reply)
     return reply

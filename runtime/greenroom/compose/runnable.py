@@ -1,29 +1,47 @@
 """Anything that can be run: by itself, inside another, as a tool, or by a Runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import aclosing
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from uuid import uuid4
 
 from greenroom.components.tools.base import Tool
+from greenroom.compose.runnable_tool import AsToolOptions, RunnableTool
 from greenroom.core.addresses import segment
 from greenroom.core.codec import Codec, pack
 from greenroom.core.frame import Environment, Frame, Scope, current_frame
+from greenroom.core.joins import join
 from greenroom.core.journal import RunIdentity
+from greenroom.core.pipes import Pipe, value_of
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.signals import Halt
-from greenroom.core.steps import Step
+from greenroom.core.steps import Effect, Step
+from greenroom.core.streams import Stream
 from greenroom.schema.events import StepKind
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 
 
+class CallOptions(TypedDict, total=False):
+    """What a Runner would supply. Inside a run, the run's own apply instead."""
+
+    values: Mapping[str, Any] | None
+    deps: Any
+
+
 class Runnable(Definition, ABC, Generic[In, Out]):
-    kind: ClassVar[StepKind]
+    """With no Runner, the four ways to call it need no store and no Ray. Inside a run, each is a step of that run."""
+
+    kind: StepKind
     request_codec: Codec[In]
     reply_codec: Codec[Out]
+    effect: Effect = "none"
+    has_own_actor = False
+    # Whether `serve` takes a Pipe as its request, and whether it sends chunks to `frame.scope.outlet`.
+    takes_stream = gives_stream = False
 
     def __init__(self, name: str, description: str = "", replicas: int | None = None) -> None:
         self.name, self.description, self.uid = name, description, uuid4().hex
@@ -31,41 +49,84 @@ class Runnable(Definition, ABC, Generic[In, Out]):
 
     @abstractmethod
     async def serve(self, request: In, frame: Frame) -> Out:
-        """One whole invocation, inside a step of its own."""
-
-    @abstractmethod
-    def as_tool(self) -> Tool: ...
+        """One whole invocation, inside a step of its own. It returns the joined output."""
 
     def placements(self) -> Iterable[Placement]:
-        return [self.placement]
+        return [self.placement] if self.has_own_actor else []
 
-    def step(self, frame: Frame, request: In) -> Step[Out]:
+    def step(self, frame: Frame, request: In, outlet: Pipe | None = None) -> Step[Out]:
         """An invocation at `frame.address`, on this definition's own actor if it has one."""
+        step = Step(frame, self.kind, self.reply_codec, partial(self.serve, request), self.effect, outlet=outlet)
+        if self.has_own_actor and frame.env.journal and frame.env.journal.knows(self.uid):
+            step.call = lambda: Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
+        return step
 
-        def call() -> Call:
-            return Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
+    def invoke(self, input: In, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Out]:
+        """A value in, a value out."""
+        return self._begin(input, options)(None)
 
-        journal = frame.env.journal
-        remote = journal is not None and journal.knows(self.uid)
-        return Step(frame, self.kind, self.reply_codec, partial(self.serve, request), call=call if remote else None)
+    def stream(self, input: In, **options: Unpack[CallOptions]) -> Stream[Out]:
+        """A value in, chunks out."""
+        return Stream(_chunks(self._begin(input, options)))
 
-    def invoke(
-        self, input: In, *, values: Mapping[str, Any] | None = None, deps: Any = None
-    ) -> Coroutine[Any, Any, Out]:
-        """Run to the end, here and with no store. Inside a run, this is a durable step of that run."""
+    def collect(self, input: AsyncIterable[In], **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Out]:
+        """Chunks in, a value out."""
+        return self._begin(_Incoming(input), options)(None)
+
+    def transform(self, input: AsyncIterable[In], **options: Unpack[CallOptions]) -> Stream[Out]:
+        """Chunks in, chunks out."""
+        return Stream(_chunks(self._begin(_Incoming(input), options)))
+
+    def as_tool(self, **options: Unpack[AsToolOptions]) -> Tool:
+        """A tool whose parameters are the input's fields. Pauses pass up through it."""
+        return RunnableTool(self, **options)
+
+    def _begin(self, input: Any, options: CallOptions) -> Callable[[Pipe | None], Coroutine[Any, Any, Out]]:
+        # The address is taken by the caller, and not by whichever task comes to await the result.
         if outer := current_frame.get():
-            # The address is taken by the caller, and not by whichever task comes to await this.
-            return outer.scope.track(self.step(outer.at(outer.scope.visit_alone(self.name)), input).perform)
-        return self._invoke_unrecorded(input, values, deps)
-
-    async def _invoke_unrecorded(self, input: In, values: Mapping[str, Any] | None, deps: Any) -> Out:
+            frame = outer.at(outer.scope.visit_alone(self.name))
+            frame.state = None
+            return lambda outlet: frame.scope.track(partial(self._perform, frame, input, outlet))
         run_id = uuid4().hex
-        frame = Frame(
-            Environment(RunIdentity(run_id, run_id), dict(values or {}), deps=deps),
-            Scope(""),
-            segment(self.name),
-        )
+        env = Environment(RunIdentity(run_id, run_id), dict(options.get("values") or {}), deps=options.get("deps"))
+        return partial(self._perform_unrecorded, Frame(env, Scope(""), segment(self.name)), input)
+
+    async def _perform_unrecorded(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
         try:
-            return await self.step(frame, input).perform()
+            return await self._perform(frame, input, outlet)
         except Halt as halt:
             raise halt.failure.exception() from None
+
+    async def _perform(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
+        if not isinstance(input, _Incoming):
+            return await self.step(frame, input, outlet).perform()
+        pipe: Any = Pipe(input.pump)
+        try:
+            # In a run, chunks from outside the journal could differ on a replay, so work starts on their whole.
+            live = self.takes_stream and frame.env.journal is None
+            return await self.step(frame, pipe if live else await value_of(pipe), outlet).perform()
+        finally:
+            await pipe.close()
+
+
+class _Incoming:
+    def __init__(self, chunks: AsyncIterable[Any]) -> None:
+        self._chunks = chunks
+
+    async def pump(self, pipe: Pipe) -> Any:
+        seen = []
+        async with Stream(self._chunks) as stream:
+            async for chunk in stream:
+                seen.append(chunk)
+                await pipe.send(chunk)
+        return join(seen)
+
+
+async def _chunks(produce: Callable[[Pipe], Awaitable[Any]]) -> AsyncGenerator[Any, None]:
+    pipe = Pipe(produce)
+    try:
+        async with aclosing(pipe.read()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+    finally:
+        await pipe.close()

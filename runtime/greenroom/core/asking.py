@@ -5,6 +5,7 @@ from typing import Any
 
 from greenroom.core.codec import pack, unpack
 from greenroom.core.frame import Frame
+from greenroom.core.journal import RunIdentity
 from greenroom.core.records import Inquiry
 from greenroom.core.signals import Halt, Paused
 from greenroom.schema.errors import Failure, NeedsRunner
@@ -38,19 +39,26 @@ def raise_interrupt(
         raise Halt(Failure(NeedsRunner.code, message, frame.address))
     interrupt_id = frame.env.run.key(frame.address, key, ID_BYTES)
     if interrupt_id not in journal.inquiries:
-        body = {
-            "id": interrupt_id,
-            "key": key,
-            "kind": kind,
-            "info": info,
-            "schema": schema,
-            "state": state,
-            "expires_at": None if expires_in is None else time.time() + expires_in,
-        }
-        record = frame.record("decision", "interrupt", pack(body))
+        body = interrupt_body(frame.env.run, frame.address, key, kind, info, schema, state, expires_in)
+        record = frame.record("decision", "interrupt", body)
         journal.append(record)
         journal.inquiries[interrupt_id] = Inquiry(interrupt_id, record)
     return journal.inquiries[interrupt_id]
+
+
+def interrupt_body(
+    run: RunIdentity,
+    address: str,
+    key: str,
+    kind: InterruptKind,
+    info: Any,
+    schema: dict[str, Any],
+    state: Any = None,
+    expires_in: float | None = None,
+) -> bytes:
+    expires_at = None if expires_in is None else time.time() + expires_in
+    identity = {"id": run.key(address, key, ID_BYTES), "key": key, "kind": kind}
+    return pack(identity | {"info": info, "schema": schema, "state": state, "expires_at": expires_at})
 
 
 def answer_to(frame: Frame, inquiry: Inquiry) -> dict[str, Any]:

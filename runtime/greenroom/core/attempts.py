@@ -50,7 +50,7 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T]) 
             await scope.load(journal)
         entered = True
         value = await run_inside(frame, work)
-        return intent.then("done", {"value": codec.dump(value)}, scope.usage)
+        return intent.then("done", {"value": codec.dump(value), **scope.notes}, scope.usage)
     except Paused:
         return intent.then("paused", {"answers_seen": answers_seen}, scope.usage)
     except Halt as halt:
@@ -60,7 +60,7 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T]) 
         body = {"entered": entered}
     except Exception as error:
         return failure_record(intent, Failure.of(error, frame.address), scope.usage)
-    return intent.then("stopped", body | {"partial": scope.partial}, scope.usage)
+    return intent.then("stopped", body | scope.notes, scope.usage)
 
 
 def failure_record(intent: Record, failure: Failure, usage: list[Any] | None = None) -> Record:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -18,6 +18,9 @@ from greenroom.core.records import Phase, Record, Snapshot
 from greenroom.core.signals import Halt, Paused
 from greenroom.schema.errors import DefinitionError, Failure, Misfit
 from greenroom.schema.events import StepKind
+
+if TYPE_CHECKING:
+    from greenroom.core.pipes import Pipe
 
 T = TypeVar("T")
 # The pause that this task or thread has run into. If it catches that, it still gets no further.
@@ -43,9 +46,11 @@ class Scope:
 
     round = 0
     snapshot: Snapshot | None = None
-    # What the step's own outcome will record besides its value.
+    # With `notes`, what the step's own outcome will record besides its value.
     usage: list[Any] | None = None
-    partial: Any = None
+    # Where the step's chunks go, and how to wait until the stream that it reads is on record.
+    outlet: "Pipe | None" = None
+    upstream: Callable[[], Awaitable[Any]] | None = None
     # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
     may_skip = False
     question: str | None = None
@@ -55,12 +60,18 @@ class Scope:
         self.generation = generation
         self.latest: dict[str, Record] = {}
         self.intents: dict[str, Record] = {}
+        self.notes: dict[str, Any] = {}
         self.pauses: list[Paused] = []
         self.unfinished: set[asyncio.Future[None]] = set()
 
     @cached_property
     def key(self) -> int:
         return scope_key(self.address)
+
+    @cached_property
+    def pipes(self) -> "list[Pipe]":
+        """Steps inside this one that have handed their output on and may still be producing it."""
+        return []
 
     @cached_property
     def _visits(self) -> Counter[str]:
@@ -117,6 +128,8 @@ class Scope:
         finished = asyncio.get_running_loop().create_future()
         self.unfinished.add(finished)
         try:
+            if self.upstream:
+                await self.upstream()
             return await work()
         except Paused as paused:
             pause = paused

@@ -51,6 +51,7 @@ class Journal(ABC):
     inquiries: dict[str, Inquiry] = field(default_factory=dict)
     migrate: Migration | None = None
     cancel_mode: CancelMode | None = None
+    pausing: bool = False
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
     audience: int = 0
     # By address, what sends a reply's text so far.

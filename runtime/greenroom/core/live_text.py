@@ -9,8 +9,8 @@ from greenroom.core.journal import Channel
 class LiveText:
     """Sends nothing while nobody reads or the way is full, and catches up when that changes."""
 
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
+    def __init__(self, frame: Frame, speaker: str) -> None:
+        self._frame, self._speaker = frame, speaker
         self._pieces: dict[Channel, list[str]] = {}
         # For each channel: how many pieces, and how many characters, have been sent.
         self._sent: dict[Channel, tuple[int, int]] = {}
@@ -42,5 +42,5 @@ class LiveText:
             count, offset = self._sent.get(channel, (0, 0))
             if count < len(pieces):
                 text = "".join(pieces[count:])
-                if journal.show(self._frame.address, self._frame.agent, channel, offset, text):
+                if journal.show(self._frame.address, self._speaker, channel, offset, text):
                     self._sent[channel] = len(pieces), offset + len(text)

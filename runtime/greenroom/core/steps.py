@@ -1,9 +1,9 @@
 """The one place where work becomes durable: running, replaying and recovering are all `Step.perform`."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from pydantic import ValidationError
@@ -20,6 +20,7 @@ from greenroom.core.attempts import (
 from greenroom.core.codec import Coder, explain, pack
 from greenroom.core.frame import Frame
 from greenroom.core.journal import Journal
+from greenroom.core.pipes import Pipe
 from greenroom.core.placement import Call
 from greenroom.core.records import NOTHING, Record, failure_in
 from greenroom.core.signals import Halt, Paused
@@ -46,13 +47,18 @@ class Step(Generic[T]):
     about: dict[str, Any] | None = None
     call: Callable[[], Call] | None = None
     usage: list[Any] | None = None
+    outlet: Pipe | None = None
+    # After `perform`, what the outcome holds besides its value.
+    notes: Mapping[str, Any] = field(default_factory=dict)
 
     async def perform(self, *, retry: bool = False) -> T:
         """Return the recorded result, producing it first if there is none. `retry` overrides a failure."""
         journal = self.frame.env.journal
         if journal is None:
+            inside = self._enter(0)
+            self.notes = inside.scope.notes
             try:
-                return await run_inside(self.frame.enter(), self.work)
+                return await run_inside(inside, self.work)
             except Exception as error:
                 return self._fail_unrecorded(error)
         record = self.frame.scope.latest.get(self.frame.address)
@@ -111,12 +117,17 @@ class Step(Generic[T]):
             journal.append(intent.then("stopped", {"entered": False}))
             raise
         with nullcontext() if self.effect == "none" else journal.effect_under_way():
-            outcome = await attempt(self.frame.enter(intent.failures), intent, self.codec, self.work)
+            outcome = await attempt(self._enter(intent.failures), intent, self.codec, self.work)
             journal.append(outcome)
         # A thread outlasts a cancel. Its outcome is recorded, but the code after it must not go on.
         if is_being_cancelled():
             journal.raise_if_cancelled()
         return outcome
+
+    def _enter(self, failures: int) -> Frame:
+        inside = self.frame.enter(failures)
+        inside.scope.outlet = self.outlet
+        return inside
 
     def _note(self, record: Record) -> Record:
         self.frame.scope.note(record)
@@ -154,6 +165,7 @@ class Step(Generic[T]):
         body = record.read()
         if record.phase == "done":
             self.frame.scope.forget(record.address)
+            self.notes = body
             return self.frame.rebuild(self.codec, body["value"])
         if record.phase == "paused":
             run_id = self.frame.env.run.run_id

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from greenroom.compose.runnable import Runnable
+from greenroom.core.joins import JOINERS, MERGERS, Combiner
 from greenroom.core.journal import Migration
 from greenroom.core.placement import AnyUnit, Definition, Placement
 
@@ -12,13 +14,16 @@ from greenroom.core.placement import AnyUnit, Definition, Placement
 class Catalog:
     """The definitions under a root, parents first. Each worker gets them once."""
 
-    root: Definition
+    root: Runnable[Any, Any]
     deps: Callable[[], Any] | None = None
     migrate: Migration | None = None
+    # An actor that gets definitions by value has not run the program's register_ calls.
+    combiners: tuple[dict[type, Combiner], ...] = field(init=False)
     definitions: list[Definition] = field(init=False)
     units: dict[str, AnyUnit] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.combiners = JOINERS, MERGERS
         self.definitions, seen = [self.root], {id(self.root)}
         for definition in self.definitions:
             for part in definition.parts():
@@ -27,5 +32,10 @@ class Catalog:
                     self.definitions.append(part)
         self.units = {each.uid: cast(AnyUnit, each) for each in self.definitions if hasattr(each, "uid")}
 
+    def install(self) -> None:
+        JOINERS.update(self.combiners[0])
+        MERGERS.update(self.combiners[1])
+
     def placements(self) -> list[Placement]:
-        return list(dict.fromkeys(each for definition in self.definitions for each in definition.placements()))
+        found = (each for definition in self.definitions for each in definition.placements())
+        return list(dict.fromkeys([self.root.placement, *found]))

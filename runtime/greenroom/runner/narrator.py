@@ -63,7 +63,7 @@ class Narrator:
                 self._speeches[record.address] = _Speech(body["agent"], record.seq)
                 yield events.Retracted(*place)
             case kind, "started":
-                if kind == "model":
+                if "agent" in body:
                     self._speeches[record.address] = _Speech(body["agent"], record.seq)
                     if record.attempt > 1:
                         yield events.Retracted(record.address, record.seq - 1, record.at)
@@ -74,15 +74,21 @@ class Narrator:
                 yield events.Finished(*place, kind, outcome, failure_in(body))
 
     def _rest_of_speech(self, record: Record, body: dict[str, Any]) -> Iterator[Event]:
-        if record.kind != "model" or record.phase in ("started", "retracted", "interrupt"):
+        speaks = record.kind == "model" or "agent" in body or record.address in self._speeches
+        if not speaks or record.phase in ("started", "retracted", "interrupt"):
             return
         said: dict[Channel, str] = {"reasoning": "", "text": body.get("partial") or ""}
-        for block in MESSAGE.load(body["value"]).content if record.phase == "done" else ():
-            if isinstance(block, Text | Reasoning):
-                said[block.type] += block.text
+        if record.phase == "done" and record.kind != "model":
+            said["text"] = body["value"]
+        elif record.phase == "done":
+            for block in MESSAGE.load(body["value"]).content:
+                if isinstance(block, Text | Reasoning):
+                    said[block.type] += block.text
         speech = self._speeches.get(record.address)
         if speech is None:
-            speech = yield from self._rejoin(record.address, record.usage[0] if record.usage else "", record.at)
+            speech = yield from self._rejoin(
+                record.address, record.usage[0] if record.usage else body.get("agent", ""), record.at
+            )
         for channel, text in said.items():
             yield from self._give(speech, record.address, channel, text, 0, record.at)
         del self._speeches[record.address]

@@ -133,6 +133,20 @@ class Operations:
 
         return await self._handle(tenant, run_id, begin)
 
+    async def pause(self, run_id: str, *, tenant: str = DEFAULT_TENANT, timeout: float | None = None) -> Result[Any]:
+        """Bring a running run to a breakpoint, which `Approve()` passes. Any other run is left as it is."""
+
+        async def begin() -> Beginning:
+            row = await self._find(tenant, run_id)
+            if row.status != "running":
+                return Beginning(row, 0, ())
+            escalate_at = None if timeout is None else time.time() + timeout
+            await self.store.send(row.key, {"kind": "pause", "cursor": row.cursor, "escalate_at": escalate_at})
+            self.link.tell(ToCoordinator.nudge, tenant, run_id)
+            return Beginning(row, 0, WORKING)
+
+        return await self._handle(tenant, run_id, begin)
+
     async def runs(
         self,
         *,

@@ -42,6 +42,8 @@ class Keeper(Protocol):
         self, run_id: str, *, tenant: str, mode: CancelMode, timeout: float | None, reason: str
     ) -> Any: ...
 
+    async def pause(self, run_id: str, *, tenant: str, timeout: float | None) -> Any: ...
+
 
 class Run(Generic[Out]):
     """It is already started, and carries on whether or not anyone awaits it or reads it."""
@@ -73,6 +75,12 @@ class Run(Generic[Out]):
         result: Result[Out] = await self._keeper.cancel(
             self.id, tenant=self.tenant, mode=mode, timeout=timeout, reason=reason
         )
+        return result
+
+    async def pause(self, *, timeout: float | None = None) -> Result[Out]:
+        """Stop at a breakpoint once the running steps have finished, or cut them short after `timeout` seconds."""
+        await self.recorded()
+        result: Result[Out] = await self._keeper.pause(self.id, tenant=self.tenant, timeout=timeout)
         return result
 
     async def _follow(self) -> Result[Out]:

@@ -30,6 +30,7 @@ class Worker(ToWorker):
         self._tasks: dict[int, tuple[Assignment, _TaskJournal, asyncio.Task[None]]] = {}
         self._mailbox: Mailbox | None = None
         self._connected = asyncio.Event()
+        catalog.install()
         if isinstance(hosted := catalog.units.get(placement.uid), Definition):
             hosted.prepare()
 
@@ -128,7 +129,7 @@ class _TaskJournal(Journal):
         self.cancel_mode = "now"
 
     def take(self, news: News) -> None:
-        self.cancel_mode, self.audience = news.cancel_mode, news.audience
+        self.cancel_mode, self.audience, self.pausing = news.cancel_mode, news.audience, news.pausing
         for show in self.speakers.values():
             show()
         if news.inquiries:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from greenroom.core.addresses import ROOT_SCOPE, segment
+from greenroom.core.asking import interrupt_body
 from greenroom.core.codec import pack
 from greenroom.core.journal import CancelMode
 from greenroom.core.placement import Call, Placement
@@ -22,6 +23,7 @@ from greenroom.schema.events import RunStatus
 QUEUE_POLL_SECONDS = 0.1
 # How long an effect in progress gets to finish when its Runner closes.
 CLOSE_GRACE_SECONDS = 5.0
+_HOLD = "hold"
 _ENDING_PHASE: dict[RunStatus, Phase] = {
     "completed": "done",
     "paused": "paused",
@@ -41,6 +43,8 @@ class ActiveRun:
         self.mail = 0
         self._cancel: Failure | None = None
         self._escalate_at: float | None = None
+        self._pause_by: float | None = None
+        self._heeded: set[str] = set()
         self._closing = False
 
     async def drive(self) -> Ending | None:
@@ -57,6 +61,8 @@ class ActiveRun:
             if self._closing and status == "running":
                 await self.ledger.durable()
                 return None
+            if status == "paused" and self.tasks.pausing:
+                self._hold()
             if status in ("completed", "cancelled"):
                 self.ledger.withdraw(self._address)
             ending = replace(
@@ -81,8 +87,11 @@ class ActiveRun:
 
     async def _run_root(self) -> Record | None:
         """The root's outcome, trying again when its worker dies."""
+        self.tasks.pausing |= self._root is None
         for losses in range(MAX_LOSSES["none"]):
             if self._cancel or self._closing or self._root is None or self.ledger.broken.done():
+                break
+            if self.tasks.pausing or self._is_held():
                 break
             self._last = replace(self._intent(), losses=losses)
             call = Call(self._root.uid, self._root, pack(self._created["input"], limit=None))
@@ -101,12 +110,26 @@ class ActiveRun:
             return "completed", body
         if self._cancel:
             return "cancelled", {"error": failure_data(self._cancel), "unstopped": self.tasks.unstopped}
-        if outcome and outcome.phase == "paused":
+        cut_short = outcome is None or (outcome.phase == "stopped" and not failure_in(body))
+        if (outcome and outcome.phase == "paused") or (cut_short and (self.tasks.pausing or self._is_held())):
             return "paused", {}
         if self._closing and not (outcome and outcome.phase == "failed"):
             return "running", {}
         died = Failure(HostError.code, "The root's actor kept dying. See Ray's logs, then resume the run.")
         return "failed", {"error": failure_data(failure_in(body) or died)}
+
+    def _hold(self) -> None:
+        """A pause from outside is one breakpoint on the whole run."""
+        key = f"{_HOLD}#{self.ledger.seq}"
+        if not self._is_held():
+            body = interrupt_body(
+                self.tasks.run, self._address, key, "breakpoint", {"from_outside": True}, {"type": "null"}
+            )
+            self.ledger.append(Record(ROOT_SCOPE, 0, self._address, "decision", "interrupt", body))
+        self.tasks.pausing, self._pause_by = False, None
+
+    def _is_held(self) -> bool:
+        return any(each.record.read()["key"].startswith(_HOLD) for each in self.ledger.open_inquiries())
 
     def _wake_at(self, status: RunStatus) -> float | None:
         if status != "paused":
@@ -125,6 +148,11 @@ class ActiveRun:
         for note in inbox.notes:
             if note["kind"] == "cancel":
                 self.cancel(Failure.cancelled(note["reason"]), note["mode"], note["escalate_at"])
+            elif (
+                note["kind"] == "pause" and note["cursor"] == self.ledger.row.cursor and note["id"] not in self._heeded
+            ):
+                self._heeded.add(note["id"])
+                self.tasks.pausing, self._pause_by = True, note["escalate_at"]
         self.tasks.spread_news()
 
     async def keep_time(self) -> None:
@@ -134,6 +162,8 @@ class ActiveRun:
             self.cancel(Failure(DeadlinePassed.code, "The run passed its deadline."), "now", None)
         if self._cancel and self._escalate_at is not None and now >= self._escalate_at:
             self.cancel(self._cancel, "now", None)
+        if self._pause_by is not None and now >= self._pause_by:
+            self.tasks.stop(self._address)
         for inquiry in self.ledger.open_inquiries():
             if (inquiry.record.read()["expires_at"] or float("inf")) <= now:
                 with suppress(Conflict, InvalidAnswer):

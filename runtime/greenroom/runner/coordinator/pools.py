@@ -134,11 +134,15 @@ class Pools:
         """An idle worker also gives way when it holds resources and another pool is waiting for some."""
         now = time.monotonic()
         starved = any(pool.holds_resources and pool.queue and not pool.free_worker() for pool in self._pools.values())
-        for pool in [each for each in self._pools.values() if each.placement != keep and not each.queue]:
+        for pool in [each for each in self._pools.values() if not each.queue]:
             patience = ISOLATED_IDLE_SECONDS if pool.placement.role == "isolated" else IDLE_SECONDS
             for worker in list(pool.workers):
                 unwanted = pool.holds_resources and (starved or not worker.mailbox)
-                if not worker.tasks and (unwanted or now - worker.idle_since > patience):
+                staying = sum(bool(each.mailbox) and not each.stopping for each in pool.workers)
+                # A worker that was slow to find a new coordinator may already have been replaced.
+                surplus = pool.placement.role != "isolated" and staying > pool.wanted()
+                stale = pool.placement != keep and now - worker.idle_since > patience
+                if not worker.tasks and (unwanted or surplus or stale):
                     self._retire(worker)
 
     def _pool(self, placement: Placement) -> _Pool:

@@ -38,7 +38,7 @@ class Tasks:
     ) -> None:
         self.run, self.ledger, self._pools, self._late = run, ledger, pools, late
         self.cancel_mode: CancelMode | None = None
-        self.audience = 0
+        self.audience, self.pausing = 0, False
         self.unstopped: list[str] = []
         self._entries: dict[str, _Entry] = {}
         self._working = 0
@@ -182,7 +182,7 @@ class Tasks:
 
     def _news(self, entry: _Entry) -> News:
         inquiries = within(self.ledger.inquiries, entry.task.intent.address)
-        return News(inquiries, "now" if entry.stopping else self.cancel_mode, self.audience, entry.grace)
+        return News(inquiries, "now" if entry.stopping else self.cancel_mode, self.audience, self.pausing, entry.grace)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, within(self.ledger.inquiries, intent.address))

@@ -30,6 +30,7 @@ class News:
     cancel_mode: CancelMode | None
     audience: int
     # With a cancel_mode of "now": how long effects that have begun get to finish.
+    pausing: bool
     grace: float = 0
 
 

@@ -1,0 +1,34 @@
+"""A value of any type, as a tool's arguments."""
+
+from typing import Any, Generic, TypeVar
+
+from pydantic import ValidationError, create_model
+
+from greenroom.components.tools.base import ToolError
+from greenroom.components.tools.function import UntitledSchema
+from greenroom.core.codec import Codec, explain
+
+T = TypeVar("T")
+
+
+class TypedArguments(Generic[T]):
+    """Arguments are an object with named properties, so any other type is wrapped in one, under `name`."""
+
+    def __init__(self, codec: Codec[T], name: str) -> None:
+        self._codec = codec
+        self.schema = codec.adapter.json_schema(schema_generator=UntitledSchema)
+        self._wrapper = None if "properties" in self.schema else name
+        if self._wrapper:
+            fields: dict[str, Any] = {name: (codec.annotation, ...)}
+            self.schema = create_model("Arguments", **fields).model_json_schema(schema_generator=UntitledSchema)
+        self.schema.pop("title", None)
+
+    def parse(self, arguments: dict[str, Any], label: str = "arguments") -> T:
+        if self._wrapper and self._wrapper not in arguments:
+            raise ToolError(f'Invalid {label}: give the argument "{self._wrapper}".')
+        try:
+            return self._codec.adapter.validate_python(
+                arguments[self._wrapper] if self._wrapper else arguments, strict=False
+            )
+        except ValidationError as error:
+            raise ToolError(f"Invalid {label}: {explain(error)}") from None

@@ -1,0 +1,64 @@
+"""A graph that is ready to run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from greenroom.compose.edges import Edge, Inlet
+from greenroom.compose.graph_node import GraphNode
+from greenroom.compose.plan import START, Arrivals, Plan
+from greenroom.compose.runnable import Runnable
+from greenroom.compose.scheduler import Schedule
+from greenroom.compose.state import GraphState, StateSchema
+from greenroom.core.codec import Codec
+from greenroom.core.frame import Frame
+from greenroom.core.pipes import Pipe, StreamRestarted
+from greenroom.core.placement import Definition
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+class CompiledGraph(Runnable[In, Out]):
+    kind = "graph"
+    takes_stream = gives_stream = True
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        plan: Plan,
+        nodes: Mapping[str, GraphNode],
+        edges: Sequence[Edge],
+        end: Inlet,
+        state: StateSchema | None,
+    ) -> None:
+        super().__init__(name, description)
+        self.plan, self.nodes, self.edges, self.state, self._end = plan, nodes, edges, state, end
+        self.request_codec, self.reply_codec = Codec(nodes[START].inlet.codec.annotation), end.codec
+
+    def parts(self) -> Iterable[Definition]:
+        return [node.runnable for node in self.nodes.values() if node.runnable]
+
+    def prepare(self) -> None:
+        for part in self.parts():
+            if isinstance(part, Runnable) and not part.has_own_actor:
+                part.prepare()
+
+    async def serve(self, request: In, frame: Frame) -> Out:
+        frame.state = state = GraphState.within(self.state, frame)
+        if self.plan.mode == "dag":
+            state.replay_in_journal_order(frame)
+        output: Out = await Schedule(self.plan, frame).run(request, partial(self._finish, frame.scope.outlet))
+        return output
+
+    async def _finish(self, outlet: Pipe | None, arrivals: Arrivals) -> Any:
+        if outlet and (outflow := self._end.stream(arrivals)):
+            try:
+                async for chunk in outflow.read():
+                    await outlet.send(chunk)
+            except StreamRestarted:
+                outlet.void()
+            finally:
+                await outflow.close()
+        return await self._end.value(arrivals)

@@ -1,0 +1,49 @@
+"""The builder for any shape of graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Self, Unpack
+
+from typing_extensions import TypeVar
+
+from greenroom.compose.blueprint import Blueprint, CompileOptions, NodeOptions
+from greenroom.compose.edges import Edge
+from greenroom.compose.plan import Mode
+from greenroom.compose.runnable import Runnable
+
+In = TypeVar("In", default=Any)
+Out = TypeVar("Out", default=Any)
+
+
+class Builder(Generic[In, Out]):
+    """`name` is the root of addresses, and with `description` what a model sees of `as_tool()`."""
+
+    def __init__(
+        self,
+        input_type: type[In] = Any,  # type: ignore[assignment]
+        output_type: type[Out] = Any,  # type: ignore[assignment]
+        *,
+        state: type | None = None,
+        name: str = "",
+        description: str = "",
+    ) -> None:
+        self._blueprint = Blueprint(name or type(self).__name__.lower(), description, input_type, output_type, state)
+
+
+class Graph(Builder[In, Out]):
+    """Edge types are checked from the nodes' annotations as each edge is added."""
+
+    def add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> Self:
+        self._blueprint.add_node(name, component, **options)
+        return self
+
+    def add_edge(self, source: str, target: str) -> Self:
+        self._blueprint.add_edge(Edge(source, target))
+        return self
+
+    def add_branch(self, source: str, choose: Callable[..., Any], targets: Sequence[str]) -> Self:
+        """`choose` gets the source's output, or its chunks, and returns one target's name or a list of them."""
+        self._blueprint.add_branch(source, choose, targets, carries=True)
+        return self
+
+    def compile(self, mode: Mode = "pregel", **options: Unpack[CompileOptions]) -> Runnable[In, Out]:
+        return self._blueprint.compile(mode, **options)

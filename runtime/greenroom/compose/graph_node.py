@@ -1,0 +1,168 @@
+"""One node of a compiled graph: its input, its step, and where its output goes."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from greenroom.compose.components import Function
+from greenroom.compose.edges import Inlet
+from greenroom.compose.plan import Arrivals, Node
+from greenroom.compose.runnable import Runnable
+from greenroom.compose.state import GraphState
+from greenroom.core.attempts import Work
+from greenroom.core.codec import Codec, Coder
+from greenroom.core.frame import Frame
+from greenroom.core.pipes import Pipe, StreamRestarted, value_of
+from greenroom.core.steps import Step
+from greenroom.schema.errors import DefinitionError, GreenroomError, LimitReached
+
+_PICKS: Codec[list[str]] = Codec(list[str])
+RETRY_DELAY_SECONDS, MAX_RETRY_DELAY_SECONDS = 0.1, 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    choose: Function
+    inlet: Inlet
+    targets: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class GraphNode(Node):
+    """START is one of these too, with no `runnable`: it only routes."""
+
+    name: str
+    runnable: Runnable[Any, Any] | None
+    inlet: Inlet
+    output_codec: Coder[Any]
+    retries: int = 0
+    timeout: float | None = None
+    targets: list[str] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
+
+    async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any:
+        runnable, state = self.runnable, frame.state
+        assert runnable is not None
+        # A crash could make chunks again differently, so nothing that must happen once starts on them.
+        live = runnable.takes_stream and (frame.env.journal is None or runnable.effect != "once")
+        inflow = self.inlet.stream(arrivals) if live else None
+        try:
+            request = inflow or await self._input(arrivals)
+            step = runnable.step(frame, request, outlet)
+            if inflow:
+                step.work = partial(_after, inflow, step.work)
+            if not state.schema:
+                frame.state = None
+            elif runnable.gives_stream and (outlet or runnable.kind == "node"):
+                step.work = partial(_reading, state, step.work, "which a node that streams does in its post=.")
+            else:
+                step.work = partial(state.edited_by, step.work)
+            output = await (self._persist(step) if inflow or self.retries or self.timeout else step.perform())
+        finally:
+            if inflow:
+                await inflow.close()
+        state.stage(self.name, step.notes, frame)
+        return output
+
+    async def _input(self, arrivals: Arrivals) -> Any:
+        value = await self.inlet.value(arrivals)
+        # Along a link that carries nothing, a stream still has to be on record before what follows it.
+        for arrived in arrivals.values():
+            if isinstance(arrived, Pipe):
+                await arrived.value()
+        return value
+
+    async def _persist(self, step: Step[Any]) -> Any:
+        """Perform the step through restarts of its input, failures and timeouts."""
+        tries_left, again, delay = self.retries, False, RETRY_DELAY_SECONDS
+        while True:
+            try:
+                async with asyncio.timeout(self.timeout):
+                    return await step.perform(retry=again)
+            except StreamRestarted:
+                pass
+            except TimeoutError:
+                if step.effect == "once" and step.frame.env.journal:
+                    # The outcome is lost, so the next `perform` asks a person.
+                    continue
+                if not tries_left or step.effect == "once":
+                    raise LimitReached(
+                        f"{step.frame.address} took more than its timeout of {self.timeout} s."
+                    ) from None
+                tries_left -= 1
+            except GreenroomError:
+                if not tries_left:
+                    raise
+                await asyncio.sleep(delay)
+                tries_left, delay = tries_left - 1, min(delay * 2, MAX_RETRY_DELAY_SECONDS)
+            again = True
+            if step.outlet:
+                step.outlet.void()
+
+    async def route(self, output: Any, frame: Frame) -> Mapping[str, Any]:
+        routed = dict.fromkeys(self.targets, output)
+        for number, branch in enumerate(self.branches, 1):
+            picks, sent = await self._decide(branch, output, frame.at(f"branch#{number}"))
+            routed = dict.fromkeys(picks, sent) | routed
+        return routed
+
+    async def _decide(self, branch: Branch, output: Any, frame: Frame) -> tuple[Sequence[str], Any]:
+        """The picks, and what they receive."""
+        arrivals = {self.name: output}
+        if not (branch.choose.takes_stream and isinstance(output, Pipe)):
+            request = await branch.inlet.value(arrivals)
+            return await Step(frame, "decision", _PICKS, partial(_pick, branch, request, None)).perform(), output
+        early: asyncio.Future[Sequence[str]] = asyncio.get_running_loop().create_future()
+
+        async def decide_and_pass_on(onward: Pipe) -> Any:
+            """The picks count at once. They go on record after the stream, and before whatever they start."""
+            step = Step(
+                frame, "decision", _PICKS, partial(_after, output, partial(_pick, branch, output, early.set_result))
+            )
+            deciding = Pipe(lambda _: step.perform())
+            try:
+                async for chunk in output.read():
+                    await onward.send(chunk)
+                picks = await deciding.value()
+            finally:
+                await deciding.close()
+            if not early.done():
+                early.set_result(picks)
+            return await output.value()
+
+        frame.scope.pipes.append(onward := Pipe(decide_and_pass_on))
+        await asyncio.wait([early, onward.task], return_when=asyncio.FIRST_COMPLETED)
+        if not early.done():
+            await onward.value()
+        return early.result(), onward
+
+
+async def _after(inflow: Pipe, work: Work[Any], frame: Frame) -> Any:
+    """A consumer's record, and any step that it takes, follows its producer's."""
+    frame.scope.upstream = inflow.value
+    output = await work(frame)
+    await value_of(inflow)
+    return output
+
+
+async def _reading(state: GraphState, work: Work[Any], complaint: str, frame: Frame) -> Any:
+    output = await state.edited_by(work, frame)
+    if "state" in frame.scope.notes:
+        raise DefinitionError(f"{frame.address} changed the state, {complaint}")
+    return output
+
+
+async def _pick(
+    branch: Branch, request: Any, announce: Callable[[Sequence[str]], None] | None, frame: Frame
+) -> list[str]:
+    picked = await _reading(frame.state, partial(branch.choose.serve, request), "which only a node may do.", frame)
+    picks = (
+        [picked] if isinstance(picked, str) else sorted(picked) if isinstance(picked, list | tuple | set) else [picked]
+    )
+    if unknown := [each for each in picks if each not in branch.targets]:
+        raise DefinitionError(f"The branch at {frame.address} picked {unknown[0]!r}, not one of {branch.targets}.")
+    if announce:
+        announce(picks)
+    return picks

@@ -1,0 +1,53 @@
+"""Any Runnable as a tool."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from greenroom.components.tools.base import Approval, Tool, ToolOptions
+from greenroom.components.tools.typed_arguments import TypedArguments
+from greenroom.core.context import Context
+from greenroom.core.placement import Definition
+from greenroom.core.steps import Effect
+
+if TYPE_CHECKING:
+    from greenroom.compose.runnable import Runnable
+
+
+class AsToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    approval: Approval
+    return_direct: bool
+
+
+class RunnableTool(Tool):
+    """The call is no effect itself: the steps inside it are, each with its own record."""
+
+    def __init__(
+        self,
+        runnable: "Runnable[Any, Any]",
+        arguments: TypedArguments[Any] | None = None,
+        **options: Unpack[AsToolOptions],
+    ) -> None:
+        self.runnable, self.name = runnable, options.get("name", runnable.name)
+        self.description = options.get("description", runnable.description) or f"Hand a task to {runnable.name}."
+        self.options = ToolOptions(
+            approval=options.get("approval", False), return_direct=options.get("return_direct", False)
+        )
+        self.arguments = arguments or TypedArguments(runnable.request_codec, "input")
+        self.parameters = self.arguments.schema
+
+    @property
+    def effect(self) -> Effect:
+        return "none"
+
+    def parts(self) -> Iterable[Definition]:
+        return [self.runnable]
+
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        self.arguments.parse(arguments)
+        return arguments
+
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
+        ctx.frame.state = None
+        return await self.runnable.serve(self.arguments.parse(arguments), ctx.frame)

@@ -1,0 +1,91 @@
+"""Runnables that a node's options put around its component."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from greenroom.compose.runnable import Runnable
+from greenroom.compose.state import GraphState
+from greenroom.core.codec import Codec
+from greenroom.core.context import hints_of, result_type
+from greenroom.core.frame import Frame
+from greenroom.core.placement import Definition
+from greenroom.core.siblings import together
+from greenroom.core.steps import Step
+from greenroom.core.threads import call_here
+
+Handler = Callable[[Any, Any], Any]
+
+
+class Handled(Runnable[Any, Any]):
+    """`pre(input, state)` and `post(output, state)` around a component. Their edits commit with the node."""
+
+    kind = "node"
+
+    def __init__(self, inner: Runnable[Any, Any], pre: Handler | None, post: Handler | None) -> None:
+        super().__init__(inner.name)
+        self.inner, self._pre, self._post = inner, pre, post
+        self.request_codec = Codec(next(iter(_parameter_hints(pre)), Any)) if pre else inner.request_codec
+        self.reply_codec = Codec(result_type(hints_of(post))) if post else inner.reply_codec
+        if self.reply_codec.annotation is Any:
+            self.reply_codec = inner.reply_codec
+
+    def parts(self) -> Iterable[Definition]:
+        return [self.inner]
+
+    async def serve(self, request: Any, frame: Frame) -> Any:
+        if self._pre:
+            rewritten = await call_here(self._pre, request, frame.state)
+
+            async def pin(_: Frame) -> Any:
+                return rewritten
+
+            # Once the component has begun, its input must not change, whatever the state is by then.
+            request = await Step(frame.at("pre"), "decision", self.inner.request_codec, pin).perform()
+        state = GraphState.within(None, frame)
+        output = await perform_on(state, self.name, self.inner.step(frame.at("run"), request))
+        state.commit(self.name)
+        return await call_here(self._post, output, frame.state) if self._post else output
+
+
+def _parameter_hints(function: Handler) -> list[Any]:
+    hints = hints_of(function)
+    return [hints.get(name, Any) for name in inspect.signature(function).parameters]
+
+
+class Each(Runnable[Sequence[Any], list[Any]]):
+    """Runs a component on every item of a list, each as a step of its own."""
+
+    kind = "node"
+
+    def __init__(self, inner: Runnable[Any, Any], max_parallel: int) -> None:
+        super().__init__(inner.name)
+        self.inner, self._max_parallel = inner, max_parallel
+        takes, gives = inner.request_codec.annotation, inner.reply_codec.annotation
+        self.request_codec, self.reply_codec = Codec(list[takes]), Codec(list[gives])  # type: ignore[valid-type]
+
+    def parts(self) -> Iterable[Definition]:
+        return [self.inner]
+
+    async def serve(self, request: Sequence[Any], frame: Frame) -> list[Any]:
+        slots, state = asyncio.Semaphore(self._max_parallel), GraphState.within(None, frame)
+        names = [f"item#{number}" for number in range(1, len(request) + 1)]
+
+        async def run(name: str, item: Any) -> Any:
+            async with slots:
+                return await perform_on(state, name, self.inner.step(frame.at(name), item))
+
+        outputs = await together(frame, [partial(run, *each) for each in zip(names, request, strict=True)])
+        for name in names:
+            state.commit(name)
+        return outputs
+
+
+async def perform_on(state: GraphState, name: str, step: Step[Any]) -> Any:
+    if state.schema:
+        step.work = partial(state.edited_by, step.work)
+    output = await step.perform()
+    state.stage(name, step.notes, step.frame)
+    return output

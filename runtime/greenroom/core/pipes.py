@@ -1,0 +1,88 @@
+"""A step's output while the step is still producing it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+from greenroom.core.joins import as_chunk
+from greenroom.core.siblings import cancel_and_wait, error_of
+from greenroom.schema.errors import ModelError
+
+# How far a producer may run ahead of its fastest reader.
+LEAD = 64
+
+
+class StreamRestarted(ModelError, code="stream_restarted"):
+    """The chunks read so far are void, because the work that made them is being tried again."""
+
+
+class Pipe:
+    """Runs `produce`, which sends chunks and returns their joined value once that is on record.
+
+    A step that is replayed sends nothing, and its readers get the whole value as one chunk.
+    """
+
+    def __init__(self, produce: Callable[["Pipe"], Awaitable[Any]]) -> None:
+        self._chunks: list[Any] = []
+        self._asked_for = 0
+        self._void = self._unleashed = False
+        self._changed = asyncio.Event()
+        self.task = asyncio.ensure_future(produce(self))
+        self.task.add_done_callback(self._notify)
+
+    async def send(self, chunk: Any) -> None:
+        if self._void:
+            return
+        self._chunks.append(chunk)
+        self._notify()
+        while not self._unleashed and len(self._chunks) > self._asked_for + LEAD:
+            await self._changed.wait()
+
+    def void(self) -> None:
+        if self._chunks:
+            self._void = self._unleashed = True
+            self._notify()
+
+    async def flowing(self) -> bool:
+        """Wait for the first chunk, or for the end if none comes."""
+        while not (self._chunks or self.task.done()):
+            await self._changed.wait()
+        return not self.task.done()
+
+    async def value(self) -> Any:
+        self._unleashed = True
+        self._notify()
+        if not self.task.done():
+            await asyncio.wait([self.task])
+        return self.task.result()
+
+    async def read(self, chunk_type: Any = Any) -> AsyncGenerator[Any, None]:
+        position = 0
+        while not self._void:
+            if position < len(self._chunks):
+                position += 1
+                if position > self._asked_for:
+                    self._asked_for = position
+                    self._notify()
+                yield self._chunks[position - 1]
+            elif self.task.done():
+                break
+            else:
+                await self._changed.wait()
+        if self._void and position:
+            raise StreamRestarted("A stream was cut and began again, so the chunks already read are void.")
+        value = await self.value()
+        if not position:
+            yield as_chunk(value, chunk_type)
+
+    async def close(self) -> None:
+        await cancel_and_wait([self.task])
+        error_of(self.task)
+
+    def _notify(self, *_: object) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+
+async def value_of(output: Any) -> Any:
+    return await output.value() if isinstance(output, Pipe) else output
