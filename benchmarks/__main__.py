@@ -51,7 +51,8 @@ def main() -> None:
     with _server() as server:
         for workload in arguments.workloads:
             is_size = WORKLOADS[workload].unit == "KB"
-            systems = [system for system in arguments.systems if SYSTEMS[system].has_store or not is_size]
+            needs_more = is_size or WORKLOADS[workload].agent is None
+            systems = [system for system in arguments.systems if SYSTEMS[system].has_store or not needs_more]
             figures[workload] = {system: [] for system in systems}
             for _ in range(1 if is_size else arguments.rounds):
                 for system in systems:

@@ -13,13 +13,22 @@ from urllib.request import urlopen
 import uvloop
 
 from benchmarks.systems import SYSTEMS, System
-from benchmarks.workloads import PROMPT, WORKLOADS, Workload
+from benchmarks.workloads import CHAIN_NODES, PROMPT, WORKLOADS, Workload
 
 _WARM_UP_RUNS = 3
 
 
 async def measure(system: System, workload: Workload, server: str, seconds: float, folder: Path) -> float:
     module = importlib.import_module(f"benchmarks.systems.{system.module}")
+    if workload.agent is None:
+        async with module.open_chain(folder if workload.stored else None, **system.options) as count:
+
+            async def run_chain() -> None:
+                _expect("count", await count(), CHAIN_NODES)
+
+            await run_chain()
+            durations, elapsed = await _keep_busy(run_chain, 1, seconds)
+        return len(durations) * CHAIN_NODES / elapsed
     plan, runs, served_before = workload.agent, 0, _served(server)
     answer = "".join(plan.answer).strip()
 
@@ -47,7 +56,7 @@ async def measure(system: System, workload: Workload, server: str, seconds: floa
             return len(durations) / elapsed
         case "words/s":
             return len(durations) * plan.streamed_words / elapsed
-        case "KB":
+        case _:
             return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1000
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 PROMPT = "Please begin."
 RESULT_MARK = "result:"
+CHAIN_NODES = 100
 LAST_WORD = "end "
 
 
@@ -43,8 +44,11 @@ async def fetch(key: int) -> str:
 
 @dataclass(frozen=True)
 class Workload:
-    agent: AgentPlan
-    unit: Literal["ms", "runs/s", "words/s", "KB"]
+    """With no `agent`, it is a chain of CHAIN_NODES trivial nodes, with a store or without."""
+
+    agent: AgentPlan | None
+    unit: Literal["ms", "runs/s", "words/s", "nodes/s", "KB"]
+    stored: bool = True
     concurrency: int = 1
     session_turns: int = 0
 
@@ -60,5 +64,7 @@ WORKLOADS = {
     ),
     "stream": Workload(_WRITER, "words/s"),
     "stream-nested": Workload(AgentPlan("editor", turns=1, delegate=_WRITER), "words/s"),
+    "graph": Workload(None, "nodes/s", stored=False),
+    "graph-stored": Workload(None, "nodes/s"),
     "storage": Workload(AgentPlan("clerk", turns=1), "KB", session_turns=200),
 }

@@ -1,7 +1,7 @@
 """The systems under test. To add one, write a module with an `open_agent`, and list it here.
 
 `open_agent(plan, server, folder, **options)` is an async context manager that yields an `Ask`. Whatever the
-system stores goes in `folder`.
+system stores goes in `folder`. A system with a store also has `open_chain(folder or None, **options)`.
 """
 
 from collections.abc import Awaitable, Callable

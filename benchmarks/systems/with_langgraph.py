@@ -1,20 +1,21 @@
 """LangGraph at the same durability: each step is in SQLite before the next begins."""
 
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessageChunk
 from langchain_core.tools import BaseTool, tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.graph import START, StateGraph
 from pydantic import SecretStr
 
 from benchmarks.systems import Ask, Outcome
-from benchmarks.workloads import AgentPlan, fetch
+from benchmarks.workloads import CHAIN_NODES, AgentPlan, fetch
 
 
 def _build(plan: AgentPlan, server: str, saver: AsyncSqliteSaver | None = None) -> Any:
@@ -56,3 +57,25 @@ async def open_agent(plan: AgentPlan, server: str, folder: Path) -> AsyncIterato
             return Outcome("".join(answer), streamed)
 
         yield ask
+
+
+class _Count(TypedDict):
+    count: int
+
+
+@asynccontextmanager
+async def open_chain(folder: Path | None) -> AsyncIterator[Callable[[], Awaitable[int]]]:
+    async def add_one(state: _Count) -> _Count:
+        return {"count": state["count"] + 1}
+
+    builder = StateGraph(_Count).add_sequence([(f"n{number}", add_one) for number in range(CHAIN_NODES)])
+    builder.add_edge(START, "n0")
+    async with AsyncSqliteSaver.from_conn_string(str(folder / "runs.db")) if folder else nullcontext() as saver:
+        graph = builder.compile(checkpointer=saver)
+
+        async def count() -> int:
+            config = {"configurable": {"thread_id": uuid.uuid4().hex}, "recursion_limit": 2 * CHAIN_NODES}
+            state = await graph.ainvoke({"count": 0}, config, durability="sync" if saver else None)
+            return int(state["count"])
+
+        yield count

@@ -8,6 +8,7 @@ from greenroom.components.models.openai_chat import OpenAIChat
 from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
 from greenroom.compose.chain import Chain
+from greenroom.compose.drawing import mermaid
 from greenroom.compose.graph import Graph
 from greenroom.compose.plan import END, START
 from greenroom.compose.runnable import Runnable
@@ -124,6 +125,7 @@ __all__ = [
     "UnstorableValue",
     "Usage",
     "Workflow",
+    "mermaid",
     "register_joiner",
     "register_merger",
     "tool",
