@@ -1,6 +1,5 @@
 """SQLite, through aiosqlite."""
 
-import asyncio
 import os
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -8,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import aiosqlite
 
@@ -34,39 +33,46 @@ def _translate(statement: str) -> str:
 
 
 class _Connection:
+    """Its statements block, so `run` does a whole piece of work on aiosqlite's thread.
+
+    That is one trip to the thread rather than one a statement, and a busy event loop never holds the write lock.
+    """
+
     def __init__(self, connection: aiosqlite.Connection) -> None:
-        self.connection = connection
-        self.turn = asyncio.Lock()
+        self.connection, self._sqlite = connection, connection._conn
+
+    async def run(self, work: Callable[["_Connection"], Awaitable[T]]) -> T:
+        def to_the_end() -> T:
+            try:
+                work(self).__await__().send(None)
+            except StopIteration as end:
+                return cast(T, end.value)
+            raise RuntimeError("Work on the store may await nothing but its own statements.")
+
+        return cast(T, await self.connection._execute(to_the_end))  # type: ignore[no-untyped-call]
 
     async def rows(self, statement: str, *parameters: Any) -> Sequence[Row]:
-        return list(await self.connection.execute_fetchall(_translate(statement), parameters))
+        return self._sqlite.execute(_translate(statement), parameters).fetchall()
 
     async def each(self, statement: str, parameters: Sequence[Row]) -> None:
         if parameters:
-            await self.connection.executemany(_translate(statement), parameters)
+            self._sqlite.executemany(_translate(statement), parameters)
 
     async def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "DO NOTHING") -> None:
-        # One statement for many rows: each statement costs a trip to the thread and a wait for the GIL.
+        # One statement for many rows: each statement costs a wait for the GIL.
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             batch = rows[start : start + _ROWS_PER_INSERT]
             values = ", ".join([marks(len(batch[0]))] * len(batch))
             statement = f"INSERT INTO {table} VALUES {values} ON CONFLICT {on_conflict}"
-            await self.connection.execute_fetchall(statement, list(chain.from_iterable(batch)))
+            self._sqlite.execute(statement, list(chain.from_iterable(batch)))
 
     async def lock_sessions(self, sessions: Iterable[tuple[str, str | None]]) -> None:
         """A SQLite writer has the whole database to itself."""
 
     async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
-        async with self.turn:
-            try:
-                await self.rows("BEGIN IMMEDIATE")
-                result = await work(self)
-                await self.rows("COMMIT")
-            except BaseException:
-                with suppress(sqlite3.Error):
-                    await self.connection.rollback()
-                raise
-            return result
+        with self._sqlite:
+            self._sqlite.execute("BEGIN IMMEDIATE")
+            return await work(self)
 
 
 class Sqlite:
@@ -97,7 +103,9 @@ class Sqlite:
         while len(self._connections) < 2:
             connection = await aiosqlite.connect(self._path, isolation_level=None, timeout=min(1, self._patience))
             self._connections.append(_Connection(connection))
-        writer = self._connections[0]
+        await self._connections[0].run(self._set_up)
+
+    async def _set_up(self, writer: _Connection) -> None:
         if not await self._is_ready(writer):
             await writer.rows("PRAGMA journal_mode = WAL")
             await writer.transact(self._create_tables)
@@ -116,10 +124,10 @@ class Sqlite:
             await transaction.rows(statement)
 
     async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
-        return await self._guarded(partial(work, self._connections[1]))
+        return await self._guarded(partial(self._connections[1].run, work))
 
     async def write(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
-        return await self._guarded(partial(self._connections[0].transact, work))
+        return await self._guarded(partial(self._connections[0].run, lambda writer: writer.transact(work)))
 
     async def _guarded(self, work: Callable[[], Awaitable[T]]) -> T:
         async def attempt() -> T:
