@@ -75,7 +75,11 @@ async def open_chain(folder: Path | None) -> AsyncIterator[Callable[[], Awaitabl
 
         async def count() -> int:
             config = {"configurable": {"thread_id": uuid.uuid4().hex}, "recursion_limit": 2 * CHAIN_NODES}
-            state = await graph.ainvoke({"count": 0}, config, durability="sync" if saver else None)
-            return int(state["count"])
+            if not saver:
+                return int((await graph.ainvoke({"count": 0}, config))["count"])
+            states = [
+                each async for each in graph.astream({"count": 0}, config, stream_mode="values", durability="sync")
+            ]
+            return int(states[-1]["count"])
 
         yield count
