@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, fields, is_dataclass
 from decimal import Decimal
+from functools import partial, reduce
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, create_model
@@ -16,7 +17,7 @@ from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
 
 Reducer = Callable[[Any, Any], Any]
-# By field: "set" with the new value, or "add" or "update" with only what is new.
+# By field: "set" with the new value, "add" or "update" with only what is new, or "reduce" with each value assigned.
 Changes = dict[str, tuple[str, Any]]
 _OPERATIONS: dict[str, Reducer] = {"add": operator.add, "update": operator.or_, "set": lambda _, new: new}
 _OPERATIONS["replace"] = _OPERATIONS["set"]
@@ -30,8 +31,13 @@ class _Field:
     # A container of immutable values needs only a shallow copy, which keeps a long list cheap.
     flat: bool
 
+    @property
+    def own_reducer(self) -> Reducer | None:
+        """A reducer of the user's, for which what is new cannot be worked out from before and after."""
+        return None if self.reducer in (operator.add, operator.or_) else self.reducer
+
     def change(self, old: Any, new: Any) -> tuple[str, Any]:
-        if type(old) is type(new) and self.reducer in (None, operator.add, operator.or_):
+        if type(old) is type(new):
             if isinstance(new, list | tuple | str) and (old or self.reducer) and new[: len(old)] == old:
                 return "add", new[len(old) :]
             if isinstance(new, dict) and old.keys() <= new.keys():
@@ -61,8 +67,8 @@ class StateSchema:
         return {name: getattr(state, name) for name in self.fields}
 
     def json_schema(self) -> dict[str, Any]:
-        partial: dict[str, Any] = {name: (each.codec.annotation, None) for name, each in self.fields.items()}
-        schema: dict[str, Any] = create_model(self.kind.__name__, **partial).model_json_schema()
+        optional: dict[str, Any] = {name: (each.codec.annotation, None) for name, each in self.fields.items()}
+        schema: dict[str, Any] = create_model(self.kind.__name__, **optional).model_json_schema()
         return schema
 
     def dump(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,16 +87,27 @@ def _read_field(hint: Any) -> _Field:
     return _Field(Codec(kind), reducer, flat)
 
 
+def _converted(changes: Changes, convert: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> Changes:
+    converted: Changes = {}
+    for name, (operation, value) in changes.items():
+        many = operation == "reduce"
+        values = [convert({name: each})[name] for each in (value if many else [value])]
+        converted[name] = operation, values if many else values[0]
+    return converted
+
+
 class StateView:
     """What `ctx.state` is. It reads like the state, and copies each field when that is first used."""
 
-    __slots__ = ("_base", "_copies", "_schema")
+    __slots__ = ("_assigned", "_base", "_copies", "_schema")
     _schema: StateSchema
-    _base: Mapping[str, Any]
+    _base: dict[str, Any]
     _copies: dict[str, Any]
+    # For fields with their own reducer: what `_base` has taken in, or None once a person has replaced the value.
+    _assigned: dict[str, list[Any] | None]
 
     def __init__(self, schema: StateSchema, base: Mapping[str, Any]) -> None:
-        for name, value in ("_schema", schema), ("_base", base), ("_copies", {}):
+        for name, value in ("_schema", schema), ("_base", dict(base)), ("_copies", {}), ("_assigned", {}):
             object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -104,7 +121,30 @@ class StateView:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._base:
             raise AttributeError(f"The state {self._schema.kind.__name__} has no field {name!r}.")
-        self._copies[name] = value
+        if reducer := self._schema.fields[name].own_reducer:
+            self._base[name] = reducer(deepcopy(self._base[name]), deepcopy(value))
+            self._copies.pop(name, None)
+            if (assigned := self._assigned.setdefault(name, [])) is not None:
+                assigned.append(deepcopy(value))
+        else:
+            self._copies[name] = value
+
+    def _assign_edits(self) -> None:
+        """To its own reducer, a field that was edited in place counts as assigned."""
+        for name, value in list(self._copies.items()):
+            if self._schema.fields[name].own_reducer and value != self._base[name]:
+                setattr(self, name, value)
+
+    def _take_over(self, name: str, operation: str, value: Any, result: Any) -> None:
+        """Take in a change that a step inside this one committed."""
+        if operation == "reduce":
+            for each in value:
+                setattr(self, name, each)
+        elif self._schema.fields[name].own_reducer:
+            self._base[name], self._assigned[name] = result, None
+            self._copies.pop(name, None)
+        else:
+            self._copies[name] = result
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in {**self._base, **self._copies}.items())
@@ -127,12 +167,13 @@ class GraphState:
     def within(cls, schema: StateSchema | None, frame: Frame) -> "GraphState":
         outer = frame.state
         if isinstance(outer, StateView) and (schema is None or schema.kind is outer._schema.kind):
+            outer._assign_edits()
             return cls(outer._schema, {**outer._base, **outer._copies}, outer)
         return cls(schema, schema.initial() if schema else {})
 
     async def edited_by(self, work: Work[Any], frame: Frame) -> Any:
         """Run a step's work on a private view. What it changed goes in the notes that commit with its outcome."""
-        frame.state = view = self.schema and StateView(self.schema, dict(self.values))
+        frame.state = view = self.schema and StateView(self.schema, self.values)
         version = self._version
         output = await work(frame)
         if view:
@@ -140,15 +181,17 @@ class GraphState:
         return output
 
     def _note_changes(self, view: StateView, version: int, frame: Frame) -> None:
+        view._assign_edits()
         changes = {
             name: view._schema.fields[name].change(view._base[name], value)
             for name, value in view._copies.items()
             if value != view._base[name]
         }
+        for name, assigned in view._assigned.items():
+            changes[name] = ("replace", view._base[name]) if assigned is None else ("reduce", assigned)
         if changes:
-            values = {name: value for name, (_, value) in changes.items()}
-            stored = view._schema.dump(values) if frame.env.journal else values
-            frame.scope.notes["state"] = [version, {name: [changes[name][0], stored[name]] for name in changes}]
+            stored = _converted(changes, view._schema.dump) if frame.env.journal else changes
+            frame.scope.notes["state"] = [version, stored]
 
     def stage(self, node: str, notes: Mapping[str, Any], frame: Frame) -> None:
         if "state" not in notes or frame.address in self.applied:
@@ -156,9 +199,9 @@ class GraphState:
         if self.schema is None:
             raise frame.misfit("the run changed a state that the graph no longer has")
         version, changes = notes["state"]
-        values = {name: value for name, (_, value) in changes.items()}
-        values = self.schema.load(values, frame) if frame.env.journal else values
-        self._pending[node] = version, {name: (changes[name][0], values[name]) for name in changes}
+        if frame.env.journal:
+            changes = _converted(changes, partial(self.schema.load, frame=frame))
+        self._pending[node] = version, changes
 
     def replay_in_journal_order(self, frame: Frame) -> None:
         """In a DAG, changes apply as nodes finish. Only the journal knows in which order that was."""
@@ -176,9 +219,8 @@ class GraphState:
         self._version += 1
         for name, (operation, value) in changes.items():
             reducer = self.schema.fields[name].reducer
-            custom = reducer not in (None, operator.add, operator.or_)
             version, writer = self._written.get(name, (0, ""))
-            if version > seen and not custom and operation != "replace" and (reducer is None or operation == "set"):
+            if version > seen and operation != "replace" and (reducer is None or operation == "set"):
                 mend = (
                     "only add to it"
                     if reducer
@@ -187,10 +229,14 @@ class GraphState:
                 raise DefinitionError(
                     f"{writer!r} and {node!r} both changed the state's field {name!r} at once: {mend}."
                 )
-            combine = reducer if reducer and custom and operation != "replace" else _OPERATIONS[operation]
-            self.values[name], self._written[name] = combine(self.values[name], value), (self._version, node)
+            if operation != "reduce":
+                self.values[name] = _OPERATIONS[operation](self.values[name], value)
+            else:
+                # A reducer may edit its arguments, which steps under way still read.
+                self.values[name] = reduce(reducer or _OPERATIONS["set"], deepcopy(value), deepcopy(self.values[name]))
+            self._written[name] = self._version, node
             if self.outer:
-                setattr(self.outer, name, self.values[name])
+                self.outer._take_over(name, operation, value, self.values[name])
 
     def dump(self) -> Any:
         # What an outer view holds comes back only by replaying every step that changed it.
