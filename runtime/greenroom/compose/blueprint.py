@@ -104,6 +104,8 @@ class Blueprint:
             runnable, options = self.nodes[name]
             retries, timeout = options.get("retries", 0), options.get("timeout")
             node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, retries, timeout)
+            if isinstance(runnable, CompiledGraph):
+                node.shares = runnable.shares
             node.streams = runnable.gives_stream and self._is_read_as_stream(name, edges)
         node.targets = [edge.target for edge in self.edges if edge.source == name and edge.triggers]
         for source, choose, picks in self.branches:
@@ -113,14 +115,6 @@ class Blueprint:
         return node
 
     def _is_read_as_stream(self, name: str, edges: Sequence[Edge]) -> bool:
-        runnable = self.nodes[name][0]
-        # A subgraph may be changing the state that it shares, and the nodes after it must see that.
-        if (
-            isinstance(runnable, CompiledGraph)
-            and self.state
-            and (not runnable.state or runnable.state.kind is self.state)
-        ):
-            return False
         readers = [edge.target for edge in edges if edge.source == name and edge.carries]
         branches = [choose for source, choose, _ in self.branches if source == name]
         return END in readers or any(each.takes_stream for each in (*branches, *(self.nodes[r][0] for r in readers)))

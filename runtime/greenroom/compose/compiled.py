@@ -45,6 +45,9 @@ class CompiledGraph(Runnable[In, Out]):
             if isinstance(part, Runnable) and not part.has_own_actor:
                 part.prepare()
 
+    def shares(self, outer: StateSchema) -> bool:
+        return self.state is None or self.state.kind is outer.kind
+
     async def serve(self, request: In, frame: Frame) -> Out:
         frame.state = state = GraphState.within(self.state, frame)
         if self.plan.mode == "dag":

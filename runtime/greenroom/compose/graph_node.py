@@ -10,7 +10,7 @@ from greenroom.compose.components import Function
 from greenroom.compose.edges import Inlet
 from greenroom.compose.plan import Arrivals, Node
 from greenroom.compose.runnable import Runnable
-from greenroom.compose.state import GraphState
+from greenroom.compose.state import GraphState, StateSchema
 from greenroom.core.attempts import Work
 from greenroom.core.codec import Codec, Coder
 from greenroom.core.frame import Frame
@@ -39,8 +39,14 @@ class GraphNode(Node):
     output_codec: Coder[Any]
     retries: int = 0
     timeout: float | None = None
+    # For a subgraph: whether it works on this state, when that is the one around it.
+    shares: Callable[[StateSchema], bool] | None = None
     targets: list[str] = field(default_factory=list)
     branches: list[Branch] = field(default_factory=list)
+
+    def streams_in(self, frame: Frame) -> bool:
+        """A subgraph may be changing the state that it shares, and the nodes after it must see that."""
+        return self.streams and not (self.shares and frame.state.schema and self.shares(frame.state.schema))
 
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any:
         runnable, state = self.runnable, frame.state

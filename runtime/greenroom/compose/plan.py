@@ -34,6 +34,9 @@ class Node(ABC):
     # Whether it can hand its output on as a Pipe, before it has finished.
     streams = False
 
+    def streams_in(self, frame: Frame) -> bool:
+        return self.streams
+
     @abstractmethod
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any: ...
 

@@ -139,7 +139,7 @@ class Schedule:
 
     async def _fire(self, name: str, arrivals: Arrivals) -> Any:
         node, frame = self._plan.nodes[name], self._at(name)
-        if not node.streams:
+        if not node.streams_in(frame):
             return await node.run(arrivals, frame, None)
         self._pipes.append(pipe := Pipe(partial(node.run, arrivals, frame)))
         if not await pipe.flowing() and error_of(pipe.task):
