@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from functools import partial
 from typing import Any, get_args, get_origin
 
-from greenroom.core.callbacks import Subject
 from greenroom.components.models.base import ChatModel
 from greenroom.components.tools.base import Tool
 from greenroom.compose.model_step import model_step
@@ -80,13 +79,7 @@ class Function(Runnable[Any, Any]):
     def step(self, frame: Frame, request: Any, outlet: Pipe | None = None) -> Step[Any]:
         step = Step(frame, "node", self.reply_codec, partial(self.serve, request), self.effect, outlet=outlet)
         step.about = {"agent": self.name} if self.speaks else None
-        if frame.callbacks:
-            step.subject = partial(self.subject, request)
         return step
-
-    def subject(self, request: Any) -> Subject:
-        owner = getattr(self.function, "__self__", self.function)
-        return Subject(self.name, getattr(owner, "__name__", type(owner).__name__), self.kind, request)
 
     async def serve(self, request: Any, frame: Frame) -> Any:
         if not self.takes_stream:
