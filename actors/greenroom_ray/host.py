@@ -21,6 +21,12 @@ class RayHost:
         self._catalog, self._address = catalog, address
         self._cleanup = ExitStack()
 
+    def serialise(self, value: object) -> bytes:
+        from ray import cloudpickle
+
+        pickled: bytes = cloudpickle.dumps(value)
+        return pickled
+
     async def open(self, on_worker_lost: Callable[[str], None]) -> None:
         # On this thread, not another: Ray's processes die with the thread that starts them.
         self._cleanup.enter_context(ray_cluster(self._address))

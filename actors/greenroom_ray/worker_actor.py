@@ -2,6 +2,8 @@
 
 import os
 
+from ray import cloudpickle
+
 from greenroom.core.placement import Placement
 from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
@@ -20,7 +22,7 @@ class WorkerActor:
 
     def load(self, name: str, placement: Placement, parcel: Parcel) -> Failure | None:
         async def build() -> Worker:
-            return Worker(name, placement, catalog, await make_deps(catalog.deps))
+            return Worker(name, placement, catalog, await make_deps(catalog.deps), cloudpickle.dumps)
 
         # Ray has read its token by now, and processes that tools start must not inherit it.
         os.environ.pop("RAY_AUTH_TOKEN", None)

@@ -14,6 +14,7 @@ from greenroom.compose.plan import END, START
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools_node import ToolsNode
 from greenroom.compose.workflow import Workflow
+from greenroom.core.callbacks import Callback, RunInfo, StreamCopy
 from greenroom.core.context import Context
 from greenroom.core.joins import register_joiner, register_merger
 from greenroom.core.journal import StoredValue
@@ -69,6 +70,7 @@ __all__ = [
     "Approve",
     "Audio",
     "BaseAgent",
+    "Callback",
     "Chain",
     "ChatModel",
     "Chunk",
@@ -105,6 +107,7 @@ __all__ = [
     "Retry",
     "Run",
     "RunCancelled",
+    "RunInfo",
     "RunNotFound",
     "RunPaused",
     "RunSummary",
@@ -115,6 +118,7 @@ __all__ = [
     "StoreError",
     "StoredValue",
     "Stream",
+    "StreamCopy",
     "Text",
     "Tool",
     "ToolCall",

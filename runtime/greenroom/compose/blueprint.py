@@ -16,6 +16,7 @@ from greenroom.compose.plan import END, START, Mode, Plan
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.state import StateSchema
 from greenroom.compose.wrappers import Each, Handled, Handler
+from greenroom.core.callbacks import Callback, register
 from greenroom.core.codec import Codec
 from greenroom.schema.errors import DefinitionError
 
@@ -32,6 +33,7 @@ class NodeOptions(TypedDict, total=False):
     max_parallel: int
     input_key: str
     output_key: str
+    callbacks: Sequence[Callback]
 
 
 class CompileOptions(TypedDict, total=False):
@@ -104,6 +106,7 @@ class Blueprint:
             runnable, options = self.nodes[name]
             retries, timeout = options.get("retries", 0), options.get("timeout")
             node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, retries, timeout)
+            node.callbacks = register(options.get("callbacks"))
             if isinstance(runnable, CompiledGraph):
                 node.shares = runnable.shares
             node.streams = runnable.gives_stream and self._is_read_as_stream(name, edges)

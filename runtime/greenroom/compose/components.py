@@ -11,6 +11,7 @@ from greenroom.compose.model_step import model_step
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools_node import ToolsNode
 from greenroom.core.addresses import name_of
+from greenroom.core.callbacks import Subject
 from greenroom.core.codec import MESSAGE, Codec
 from greenroom.core.context import Context, context_parameter, hints_of, result_type
 from greenroom.core.frame import Frame
@@ -79,7 +80,13 @@ class Function(Runnable[Any, Any]):
     def step(self, frame: Frame, request: Any, outlet: Pipe | None = None) -> Step[Any]:
         step = Step(frame, "node", self.reply_codec, partial(self.serve, request), self.effect, outlet=outlet)
         step.about = {"agent": self.name} if self.speaks else None
+        if frame.callbacks:
+            step.subject = partial(self.subject, request)
         return step
+
+    def subject(self, request: Any) -> Subject:
+        owner = getattr(self.function, "__self__", self.function)
+        return Subject(self.name, getattr(owner, "__name__", type(owner).__name__), self.kind, request)
 
     async def serve(self, request: Any, frame: Frame) -> Any:
         if not self.takes_stream:

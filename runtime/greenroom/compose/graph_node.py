@@ -12,6 +12,7 @@ from greenroom.compose.plan import Arrivals, Node
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.state import GraphState, StateSchema
 from greenroom.core.attempts import Work
+from greenroom.core.callbacks import Registered
 from greenroom.core.codec import Codec, Coder
 from greenroom.core.frame import Frame
 from greenroom.core.pipes import Pipe, StreamRestarted, value_of
@@ -43,6 +44,7 @@ class GraphNode(Node):
     shares: Callable[[StateSchema], bool] | None = None
     targets: list[str] = field(default_factory=list)
     branches: list[Branch] = field(default_factory=list)
+    callbacks: Registered = ()
 
     def streams_in(self, frame: Frame) -> bool:
         """A subgraph may be changing the state that it shares, and the nodes after it must see that."""
@@ -51,6 +53,8 @@ class GraphNode(Node):
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any:
         runnable, state = self.runnable, frame.state
         assert runnable is not None
+        if self.callbacks:
+            frame.callbacks += self.callbacks
         # A crash could make chunks again differently, so nothing that must happen once starts on them.
         live = runnable.takes_stream and (frame.env.journal is None or runnable.effect != "once")
         inflow = self.inlet.stream(arrivals) if live else None

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from functools import partial
 
 from greenroom.components.models.base import ChatModel
+from greenroom.core.callbacks import Subject
 from greenroom.core.codec import MESSAGE, pack
 from greenroom.core.frame import Frame
 from greenroom.core.live_text import LiveText
@@ -16,7 +17,9 @@ from greenroom.schema.usage import Usage
 
 
 def model_step(frame: Frame, model: ChatModel, messages: Callable[[], Sequence[Message]]) -> Step[Message]:
-    return Step(frame, "model", MESSAGE, partial(_call, frame, model, messages), about={"agent": frame.agent})
+    step = Step(frame, "model", MESSAGE, partial(_call, frame, model, messages), about={"agent": frame.agent})
+    step.subject = lambda: Subject(getattr(model, "name", frame.agent), type(model).__name__, "model", messages())
+    return step
 
 
 async def _call(outside: Frame, model: ChatModel, messages: Callable[[], Sequence[Message]], frame: Frame) -> Message:

@@ -1,7 +1,7 @@
 """Anything that can be run: by itself, inside another, as a tool, or by a Runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
@@ -10,6 +10,7 @@ from uuid import uuid4
 from greenroom.components.tools.base import Tool
 from greenroom.compose.runnable_tool import AsToolOptions, RunnableTool
 from greenroom.core.addresses import segment
+from greenroom.core.callbacks import Callback, Subject, register
 from greenroom.core.codec import Codec, pack
 from greenroom.core.frame import Environment, Frame, Scope, current_frame
 from greenroom.core.joins import join
@@ -30,6 +31,8 @@ class CallOptions(TypedDict, total=False):
 
     values: Mapping[str, Any] | None
     deps: Any
+    # These apply inside a run too, beside the run's own.
+    callbacks: Sequence[Callback] | None
 
 
 class Runnable(Definition, ABC, Generic[In, Out]):
@@ -54,9 +57,14 @@ class Runnable(Definition, ABC, Generic[In, Out]):
     def placements(self) -> Iterable[Placement]:
         return [self.placement] if self.has_own_actor else []
 
+    def subject(self, request: In) -> Subject:
+        return Subject(self.name, type(self).__name__, self.kind, request)
+
     def step(self, frame: Frame, request: In, outlet: Pipe | None = None) -> Step[Out]:
         """An invocation at `frame.address`, on this definition's own actor if it has one."""
         step = Step(frame, self.kind, self.reply_codec, partial(self.serve, request), self.effect, outlet=outlet)
+        if frame.callbacks:
+            step.subject = partial(self.subject, request)
         if self.has_own_actor and frame.env.journal and frame.env.journal.knows(self.uid):
             step.call = lambda: Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
         return step
@@ -83,19 +91,23 @@ class Runnable(Definition, ABC, Generic[In, Out]):
 
     def _begin(self, input: Any, options: CallOptions) -> Callable[[Pipe | None], Coroutine[Any, Any, Out]]:
         # The address is taken by the caller, and not by whichever task comes to await the result.
+        callbacks = register(options.get("callbacks"))
         if outer := current_frame.get():
             frame = outer.at(outer.scope.visit_alone(self.name))
             frame.state = None
+            frame.callbacks += callbacks
             return lambda outlet: frame.scope.track(partial(self._perform, frame, input, outlet))
         run_id = uuid4().hex
         env = Environment(RunIdentity(run_id, run_id), dict(options.get("values") or {}), deps=options.get("deps"))
-        return partial(self._perform_unrecorded, Frame(env, Scope(""), segment(self.name)), input)
+        return partial(self._perform_unrecorded, Frame(env, Scope(""), segment(self.name), callbacks=callbacks), input)
 
     async def _perform_unrecorded(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
         try:
             return await self._perform(frame, input, outlet)
         except Halt as halt:
             raise halt.failure.exception() from None
+        finally:
+            await frame.env.courier.settle()
 
     async def _perform(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
         if not isinstance(input, _Incoming):

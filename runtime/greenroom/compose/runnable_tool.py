@@ -1,13 +1,16 @@
 """Any Runnable as a tool."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from greenroom.components.tools.base import Approval, Tool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
+from greenroom.core.attempts import run_watched
 from greenroom.core.context import Context
 from greenroom.core.placement import Definition
 from greenroom.core.steps import Effect
+from greenroom.core.watch import Watch
 
 if TYPE_CHECKING:
     from greenroom.compose.runnable import Runnable
@@ -50,4 +53,9 @@ class RunnableTool(Tool):
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
         ctx.frame.state = None
-        return await self.runnable.serve(self.arguments.parse(arguments), ctx.frame)
+        frame, request = ctx.frame, self.arguments.parse(arguments)
+        if not frame.callbacks:
+            return await self.runnable.serve(request, frame)
+        # The call and the invocation are one step, and callbacks see both.
+        watch = Watch(frame, partial(self.runnable.subject, request))
+        return await run_watched(frame, partial(self.runnable.serve, request), watch)

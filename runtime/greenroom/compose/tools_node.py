@@ -11,6 +11,7 @@ from greenroom.components.tools.base import Tool, ToolError, as_content
 from greenroom.components.tools.toolset import ToolLike, index_tools
 from greenroom.compose.tool_gate import ToolRequest, admit
 from greenroom.core.addresses import segment
+from greenroom.core.callbacks import Subject
 from greenroom.core.codec import TOOL_RESULT, pack
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
@@ -89,6 +90,7 @@ class ToolsNode(Definition):
 
     def _step(self, frame: Frame, request: ToolRequest, tool: Tool | None) -> Step[ToolResult]:
         step = _ToolStep(frame, "tool", TOOL_RESULT, partial(_run, request, tool), about=request.as_data())
+        step.subject = partial(self.subject, request)
         if tool is None or request.refusal:
             return step
         step.effect = tool.effect
@@ -99,6 +101,10 @@ class ToolsNode(Definition):
             placement = wanted if journal.knows(wanted.uid) else self.placement
             step.call = lambda: Call(self.uid, placement, pack(step.about), tool.options.timeout)
         return step
+
+    def subject(self, request: ToolRequest) -> Subject:
+        tool = self.fixed.get(request.name)
+        return Subject(request.name, type(tool).__name__ if tool else "Tool", "tool", request.arguments)
 
     async def serve(self, request: ToolRequest, frame: Frame) -> ToolResult:
         return await _run(request, (await self.resolve(frame)).get(request.name), frame)

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from greenroom.core.codec import TOOL_RESULT, Coder
 from greenroom.core.frame import Frame, current_frame
 from greenroom.core.records import Record, failure_data
 from greenroom.core.signals import Halt, Paused, most_urgent
+from greenroom.core.watch import Watch
 from greenroom.schema.errors import Failure, Misfit
 from greenroom.schema.messages import Text, ToolResult
 
@@ -38,7 +40,13 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
     return value
 
 
-async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T]) -> Record:
+async def run_watched(frame: Frame, work: Work[T], watch: Watch) -> T:
+    with watch:
+        watch.output = value = await run_inside(frame, work)
+    return value
+
+
+async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], watch: Watch | None) -> Record:
     """Return the attempt's outcome. A cancel ends it as `stopped`, and the caller passes that on."""
     journal, scope = frame.env.journal, frame.scope
     assert journal is not None
@@ -49,8 +57,12 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T]) 
         if intent.attempt > 1:
             await scope.load(journal)
         entered = True
-        value = await run_inside(frame, work)
-        return intent.then("done", {"value": codec.dump(value), **scope.notes}, scope.usage)
+        with watch or nullcontext():
+            value = await run_inside(frame, work)
+            stored = codec.dump(value)
+            if watch:
+                watch.output = value
+        return intent.then("done", {"value": stored, **scope.notes}, scope.usage)
     except Paused:
         return intent.then("paused", {"answers_seen": answers_seen}, scope.usage)
     except Halt as halt:

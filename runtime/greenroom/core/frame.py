@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import ValidationError
 
 from greenroom.core.addresses import scope_key, segment
+from greenroom.core.callbacks import Registered
 from greenroom.core.codec import Coder, explain
+from greenroom.core.courier import Courier
 from greenroom.core.journal import Journal, RunIdentity, StoredValue
 from greenroom.core.records import Phase, Record, Snapshot
 from greenroom.core.signals import Halt, Paused
@@ -35,6 +37,7 @@ class Environment:
     values: dict[str, Any]
     journal: Journal | None = None
     deps: Any = None
+    courier: Courier = field(default_factory=Courier)
 
 
 class Scope:
@@ -155,14 +158,15 @@ class Frame:
     address: str
     agent: str = ""
     state: Any = field(default=None, repr=False)
+    callbacks: Registered = ()
 
     def at(self, name: str) -> "Frame":
         """A deeper address in the same scope, for a part of an invocation that is not itself a step."""
-        return Frame(self.env, self.scope, f"{self.address}/{name}", self.agent, self.state)
+        return Frame(self.env, self.scope, f"{self.address}/{name}", self.agent, self.state, self.callbacks)
 
     def enter(self, failures: int = 0) -> "Frame":
         """The frame inside the step at this address."""
-        return Frame(self.env, Scope(self.address, failures), self.address, self.agent, self.state)
+        return Frame(self.env, Scope(self.address, failures), self.address, self.agent, self.state, self.callbacks)
 
     def record(self, kind: StepKind, phase: Phase, body: bytes) -> Record:
         scope = self.scope

@@ -38,6 +38,11 @@ class Pipe:
         while not self._unleashed and len(self._chunks) > self._asked_for + LEAD:
             await self._changed.wait()
 
+    def push(self, chunk: Any) -> None:
+        """Send without waiting for any reader."""
+        self._chunks.append(chunk)
+        self._notify()
+
     def void(self) -> None:
         if self._chunks:
             self._void = self._unleashed = True
@@ -74,6 +79,20 @@ class Pipe:
         value = await self.value()
         if not position:
             yield as_chunk(value, chunk_type)
+
+    async def overhear(self) -> AsyncGenerator[Any, None]:
+        """The chunks, for one who must not set the producer's pace. They just end if it fails."""
+        position = 0
+        while not self._void:
+            if position < len(self._chunks):
+                position += 1
+                yield self._chunks[position - 1]
+            elif not self.task.done():
+                await self._changed.wait()
+            else:
+                if not position and not error_of(self.task):
+                    yield self.task.result()
+                return
 
     async def close(self) -> None:
         await cancel_and_wait([self.task])

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
+from greenroom.core.callbacks import Parcels, Subject
 from greenroom.core.codec import Coder
 
 if TYPE_CHECKING:
@@ -52,6 +53,8 @@ class Unit(Protocol[In, Out]):
     @property
     def reply_codec(self) -> Coder[Out]: ...
 
+    def subject(self, request: In) -> Subject: ...
+
     async def serve(self, request: In, frame: "Frame") -> Out: ...
 
 
@@ -65,6 +68,7 @@ class Call:
     timeout: float | None = None
     is_effect: bool = False
     agent: str = ""
+    callbacks: Parcels | None = None
 
 
 AnyUnit = Unit[Any, Any]

@@ -16,7 +16,9 @@ from greenroom.core.attempts import (
     failure_record,
     is_being_cancelled,
     run_inside,
+    run_watched,
 )
+from greenroom.core.callbacks import Subject
 from greenroom.core.codec import Coder, explain, pack
 from greenroom.core.frame import Frame
 from greenroom.core.journal import Journal
@@ -24,6 +26,7 @@ from greenroom.core.pipes import Pipe
 from greenroom.core.placement import Call
 from greenroom.core.records import NOTHING, Record, failure_in
 from greenroom.core.signals import Halt, Paused
+from greenroom.core.watch import Watch
 from greenroom.schema.errors import Failure, GreenroomError, HostError, StepFailed
 from greenroom.schema.events import StepKind
 
@@ -48,6 +51,8 @@ class Step(Generic[T]):
     call: Callable[[], Call] | None = None
     usage: list[Any] | None = None
     outlet: Pipe | None = None
+    # Callbacks see the steps that have one.
+    subject: Callable[[], Subject] | None = None
     # After `perform`, what the outcome holds besides its value.
     notes: Mapping[str, Any] = field(default_factory=dict)
 
@@ -58,6 +63,8 @@ class Step(Generic[T]):
             inside = self._enter(0)
             self.notes = inside.scope.notes
             try:
+                if inside.callbacks and self.subject:
+                    return await run_watched(inside, self.work, Watch(inside, self.subject))
                 return await run_inside(inside, self.work)
             except Exception as error:
                 return self._fail_unrecorded(error)
@@ -109,6 +116,8 @@ class Step(Generic[T]):
         if self.call:
             call = self.call()
             call.agent, call.is_effect = self.frame.agent, self.effect != "none"
+            if self.frame.callbacks:
+                call.callbacks = self.frame.env.courier.pack(self.frame.callbacks)
             return await journal.dispatch(intent, call)
         journal.append(intent)
         try:
@@ -117,7 +126,9 @@ class Step(Generic[T]):
             journal.append(intent.then("stopped", {"entered": False}))
             raise
         with nullcontext() if self.effect == "none" else journal.effect_under_way():
-            outcome = await attempt(self._enter(intent.failures), intent, self.codec, self.work)
+            inside = self._enter(intent.failures)
+            watch = Watch(inside, self.subject) if inside.callbacks and self.subject else None
+            outcome = await attempt(inside, intent, self.codec, self.work, watch)
             journal.append(outcome)
         # A thread outlasts a cancel. Its outcome is recorded, but the code after it must not go on.
         if is_being_cancelled():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from greenroom.compose.runnable import Runnable
+from greenroom.core.callbacks import Registered
 from greenroom.core.joins import JOINERS, MERGERS, Combiner
 from greenroom.core.journal import Migration
 from greenroom.core.placement import AnyUnit, Definition, Placement
@@ -17,6 +18,7 @@ class Catalog:
     root: Runnable[Any, Any]
     deps: Callable[[], Any] | None = None
     migrate: Migration | None = None
+    callbacks: Registered = ()
     # An actor that gets definitions by value has not run the program's register_ calls.
     combiners: tuple[dict[type, Combiner], ...] = field(init=False)
     definitions: list[Definition] = field(init=False)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from greenroom.core.callbacks import Serialise
 from greenroom.core.placement import Placement
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Settings
@@ -10,6 +11,10 @@ from greenroom.runner.wire.protocol import Settings
 
 class Host(Protocol):
     """Methods raise HostError when an actor cannot be had."""
+
+    @property
+    def serialise(self) -> Serialise | None:
+        """How a run's callbacks get to workers in other processes."""
 
     async def open(self, on_worker_lost: Callable[[str], None]) -> None: ...
 

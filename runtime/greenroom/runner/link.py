@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from uuid import uuid4
 
+from greenroom.core.callbacks import Parcels, Registered
 from greenroom.core.placement import Placement
 from greenroom.core.records import Record
 from greenroom.runner.host import Host
@@ -53,6 +54,9 @@ class Link(ToCaller):
             with suppress(Disconnected):
                 return await mailbox.ask(method, *args, **kwargs)
             await self._restart(mailbox)
+
+    def parcels(self, callbacks: Registered) -> Parcels:
+        return {each.uid: each.pack(self._host.serialise) for each in callbacks}
 
     def tell(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
         self._mailbox.tell(method, *args, **kwargs)

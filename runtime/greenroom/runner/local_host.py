@@ -17,6 +17,8 @@ from greenroom.runner.worker import Worker, make_deps
 class LocalHost:
     """The coordinator has its own thread, so leases renew even while user code blocks the caller's loop."""
 
+    serialise = None
+
     def __init__(self, catalog: Catalog | None) -> None:
         self._catalog = catalog
         self._deps: Any = None

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequ
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
+from greenroom.core.callbacks import Registered
 from greenroom.core.codec import Coder
 from greenroom.core.journal import CancelMode
 from greenroom.core.records import Record
@@ -29,6 +30,7 @@ class Beginning:
     row: RunRow
     after: int
     claim: Sequence[RunStatus]
+    callbacks: Registered = ()
 
 
 class Keeper(Protocol):
@@ -84,10 +86,12 @@ class Run(Generic[Out]):
         return result
 
     async def _follow(self) -> Result[Out]:
-        claim = (await self._begun).claim
+        begun = await self._begun
+        # Every request carries them, since a new coordinator knows only what is stored.
+        claim, callbacks = begun.claim, self._keeper.link.parcels(begun.callbacks)
         while True:
             self._owned_elsewhere = False
-            ending = await self._keeper.link.ask(ToCoordinator.drive, self.tenant, self.id, claim)
+            ending = await self._keeper.link.ask(ToCoordinator.drive, self.tenant, self.id, claim, callbacks)
             if ending := ending or await self._stored_ending(claim):
                 return Result.of(self.id, ending, self._codec)
             # One request tries a failed or paused run once. From here on, it only waits or takes over.

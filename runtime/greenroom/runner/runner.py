@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from copy import copy
 from datetime import datetime, timedelta
@@ -17,6 +17,7 @@ from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import ROOT_SCOPE, segment
+from greenroom.core.callbacks import Callback, Registered, register
 from greenroom.core.codec import PLAIN, Coder, pack
 from greenroom.core.journal import Migration
 from greenroom.core.records import Record
@@ -48,6 +49,7 @@ class RunOptions(TypedDict, total=False):
     values: Mapping[str, Any] | None
     on_busy: OnBusy
     deadline: datetime | timedelta | None
+    callbacks: Sequence[Callback] | None
 
 
 class Runner(Operations, Generic[In, Out]):
@@ -61,6 +63,7 @@ class Runner(Operations, Generic[In, Out]):
         host: Literal["ray", "local"] = "ray",
         address: str | None = None,
         deps: Callable[[], Any] | None = None,
+        callbacks: Sequence[Callback] | None = None,
         version: str | None = None,
         migrate: Migration | None = None,
     ) -> None:
@@ -72,7 +75,7 @@ class Runner(Operations, Generic[In, Out]):
             raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
         super().__init__(store)
         self.root, self._host, self._address, self._version = root, host, address, version
-        self._catalog = Catalog(root, deps, migrate)
+        self._catalog = Catalog(root, deps, migrate, register(callbacks))
         self._wakes_since = 0.0
 
     def elsewhere(
@@ -108,21 +111,31 @@ class Runner(Operations, Generic[In, Out]):
 
     def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
-        new, on_busy = self._new_run(input, **options), options.get("on_busy", "reject")
-        return self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy))
+        callbacks = self._sendable(options.pop("callbacks", None))
+        stored: dict[str, Any] = dict(options)
+        new, on_busy = self._new_run(input, **stored), options.get("on_busy", "reject")
+        return self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy, callbacks))
 
     def resume(
-        self, run_id: str, answers: Mapping[str, Any] | None = None, *, tenant: str = DEFAULT_TENANT
+        self,
+        run_id: str,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        tenant: str = DEFAULT_TENANT,
+        callbacks: Sequence[Callback] | None = None,
     ) -> Run[Out]:
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
+        registered = self._sendable(callbacks)
 
         async def begin() -> Beginning:
             row = self._own(await self._find(tenant, run_id))
             if answers:
                 await self._answer(row, answers)
             if row.status == "failed":
-                return Beginning(row, row.cursor, (*WORKING, "failed"))
-            return Beginning(row, row.cursor, UNFINISHED if row.wake_at and row.wake_at <= time.time() else WORKING)
+                return Beginning(row, row.cursor, (*WORKING, "failed"), registered)
+            return Beginning(
+                row, row.cursor, UNFINISHED if row.wake_at and row.wake_at <= time.time() else WORKING, registered
+            )
 
         return self._handle(tenant, run_id, begin)
 
@@ -194,8 +207,15 @@ class Runner(Operations, Generic[In, Out]):
         queue = on_busy == "queue" and session is not None
         return NewRun(tenant, run_id or secrets.token_hex(8), self.root.name, created, session, queue=queue)
 
-    async def _start(self, new: NewRun, on_busy: OnBusy) -> Beginning:
-        while not (row := await self.link.ask(ToCoordinator.start, new)):
+    def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
+        """Handlers that cannot reach an actor are refused before anything is recorded."""
+        if registered := register(callbacks):
+            self._require_open()
+            self.link.parcels(registered)
+        return registered
+
+    async def _start(self, new: NewRun, on_busy: OnBusy, callbacks: Registered = ()) -> Beginning:
+        while not (row := await self.link.ask(ToCoordinator.start, new, self.link.parcels(callbacks))):
             if row := await self.store.find(new.tenant, new.run_id):
                 await self._require_same(new, self._own(row))
                 break
@@ -207,7 +227,7 @@ class Runner(Operations, Generic[In, Out]):
                         f"Session {new.session!r} is held by run {holder.run_id} ({holder.status}). "
                         'Resume or cancel it, or pass on_busy="queue" or "supersede".'
                     )
-        return Beginning(row, 0, WORKING)
+        return Beginning(row, 0, WORKING, callbacks)
 
     async def _require_same(self, new: NewRun, row: RunRow) -> None:
         (created,) = await self.store.records(row.key, limit=1)

@@ -8,13 +8,16 @@ from functools import partial
 from typing import Any, TypeVar
 
 from greenroom.core.attempts import attempt
+from greenroom.core.callbacks import Serialise
 from greenroom.core.codec import unpack
+from greenroom.core.courier import Courier
 from greenroom.core.frame import Environment, Frame, Scope
 from greenroom.core.journal import Channel, Journal
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.records import Record, Snapshot
 from greenroom.core.signals import Halt
 from greenroom.core.threads import call_here
+from greenroom.core.watch import Watch
 from greenroom.runner.catalog import Catalog
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, News, Reply, ToWorker
@@ -25,7 +28,10 @@ MAX_UNCOMMITTED = 256
 
 
 class Worker(ToWorker):
-    def __init__(self, name: str, placement: Placement, catalog: Catalog, deps: Any) -> None:
+    def __init__(
+        self, name: str, placement: Placement, catalog: Catalog, deps: Any, serialise: Serialise | None = None
+    ) -> None:
+        self._courier = Courier(catalog.callbacks, serialise)
         self._name, self._placement, self._catalog, self._deps = name, placement, catalog, deps
         self._tasks: dict[int, tuple[Assignment, _TaskJournal, asyncio.Task[None]]] = {}
         self._mailbox: Mailbox | None = None
@@ -84,6 +90,9 @@ class Worker(ToWorker):
                 news = replace(news, cancel_mode=journal.cancel_mode)
             journal.take(news)
 
+    async def settle(self) -> None:
+        await self._courier.settle()
+
     def _forget(self, assignment: Assignment, task: "asyncio.Task[None]") -> None:
         if self._tasks.pop(assignment.task, None) and self._mailbox and (task.cancelled() or task.exception()):
             unstarted = assignment.intent.then("stopped", {"entered": False}) if task.cancelled() else None
@@ -92,13 +101,18 @@ class Worker(ToWorker):
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
         unit = self._catalog.units[call.unit]
-        env = Environment(run, unpack(run.values), journal, self._deps)
+        env = Environment(run, unpack(run.values), journal, self._deps, self._courier)
+
+        def request() -> Any:
+            return frame.rebuild(unit.request_codec, unpack(call.request))
 
         def work(frame: Frame) -> Awaitable[Any]:
-            return unit.serve(frame.rebuild(unit.request_codec, unpack(call.request)), frame)
+            return unit.serve(request(), frame)
 
         frame = Frame(env, Scope(intent.address, intent.failures), intent.address, call.agent)
-        outcome = await attempt(frame, intent, unit.reply_codec, work)
+        frame.callbacks = self._courier.unpack(call.callbacks)
+        watch = Watch(frame, lambda: unit.subject(request())) if frame.callbacks else None
+        outcome = await attempt(frame, intent, unit.reply_codec, work, watch)
         journal.ended = True
         if not call.is_effect:
             journal.mailbox.tell(FromWorker.finish, assignment.task, outcome)

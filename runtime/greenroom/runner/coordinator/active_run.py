@@ -8,6 +8,7 @@ from typing import Any
 
 from greenroom.core.addresses import ROOT_SCOPE, segment
 from greenroom.core.asking import interrupt_body
+from greenroom.core.callbacks import Parcels
 from greenroom.core.codec import pack
 from greenroom.core.journal import CancelMode
 from greenroom.core.placement import Call, Placement
@@ -41,6 +42,7 @@ class ActiveRun:
         self._store, self._root, self._created, self._last = store, root, created, last
         self._address = segment(self.ledger.row.root)
         self.mail = 0
+        self.callbacks: Parcels | None = None
         self._cancel: Failure | None = None
         self._escalate_at: float | None = None
         self._pause_by: float | None = None
@@ -94,7 +96,7 @@ class ActiveRun:
             if self.tasks.pausing or self._is_held():
                 break
             self._last = replace(self._intent(), losses=losses)
-            call = Call(self._root.uid, self._root, pack(self._created["input"], limit=None))
+            call = Call(self._root.uid, self._root, pack(self._created["input"], limit=None), callbacks=self.callbacks)
             if outcome := (await self.tasks.dispatch(None, self._last, call)).outcome:
                 return outcome
         self.tasks.stop(self._address, CLOSE_GRACE_SECONDS if self._closing else 0)

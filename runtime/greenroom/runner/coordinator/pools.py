@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
+from greenroom.core.courier import SETTLE_SECONDS
 from greenroom.core.journal import RunIdentity
 from greenroom.core.placement import Call, Placement
 from greenroom.core.records import Record
@@ -99,6 +100,13 @@ class Pools:
 
     def warm(self, placement: Placement) -> None:
         self._grow(self._pool(placement))
+
+    async def settle(self) -> None:
+        """Let the workers' callbacks finish. A worker that is stuck or gone is not waited for."""
+        mailboxes = [each.mailbox for pool in self._pools.values() for each in pool.workers if each.mailbox]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SETTLE_SECONDS + 0.5):
+                await asyncio.gather(*(each.ask(ToWorker.settle) for each in mailboxes), return_exceptions=True)
 
     def adopt(self, run: RunIdentity, intent: Record) -> Task | None:
         return self._strays.pop((run.salt, intent.address, intent.attempt), None)

@@ -10,6 +10,7 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from greenroom.core.asking import ID_BYTES, unknown_outcome_key
+from greenroom.core.callbacks import Parcels
 from greenroom.core.codec import pack
 from greenroom.core.journal import RunIdentity
 from greenroom.core.placement import Placement
@@ -61,14 +62,17 @@ class Coordinator(ToCoordinator):
     def admit_worker(self, mailbox: Mailbox) -> None:
         mailbox.handler = WorkerDesk(mailbox, self._pools, self._store)
 
-    async def start(self, run: NewRun) -> RunRow | None:
+    async def start(self, run: NewRun, callbacks: Parcels | None = None) -> RunRow | None:
         async with self._claiming.setdefault((run.tenant, run.run_id), asyncio.Lock()):
             row = await asyncio.shield(self._writer.create(run))
             if row:
                 self._activate(row, run.created, [run.created], None)
+                self._active[run.tenant, run.run_id][0].callbacks = callbacks
         return row
 
-    async def drive(self, tenant: str, run_id: str, claim: Sequence[RunStatus]) -> Ending | None:
+    async def drive(
+        self, tenant: str, run_id: str, claim: Sequence[RunStatus], callbacks: Parcels | None = None
+    ) -> Ending | None:
         name = tenant, run_id
         async with self._claiming.setdefault(name, asyncio.Lock()):
             # An ending that is already on its way to the store has not seen the caller's answers.
@@ -76,6 +80,8 @@ class Coordinator(ToCoordinator):
                 await asyncio.wait([self._active[name][1]], timeout=0.01)
             if claim and name not in self._active:
                 await self._claim(name, claim)
+                if name in self._active:
+                    self._active[name][0].callbacks = callbacks
             if name not in self._active:
                 return None
             ending = self._active[name][1]
@@ -106,6 +112,7 @@ class Coordinator(ToCoordinator):
         for run, _ in self._active.values():
             run.close()
         await asyncio.gather(*(ending for _, ending in self._active.values()), return_exceptions=True)
+        await self._pools.settle()
         for errand in self._errands:
             errand.cancel()
         await asyncio.gather(*self._errands, return_exceptions=True)

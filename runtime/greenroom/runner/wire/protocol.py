@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from greenroom.core.callbacks import Parcels
 from greenroom.core.journal import CancelMode, Channel, RunIdentity
 from greenroom.core.placement import Call, Placement
 from greenroom.core.records import Inquiry, Record, Snapshot
@@ -79,10 +80,12 @@ WIRE_TYPES: tuple[type, ...] = (
 class ToCoordinator(Protocol):
     """What the caller asks."""
 
-    async def start(self, run: NewRun) -> RunRow | None:
+    async def start(self, run: NewRun, callbacks: Parcels | None = None) -> RunRow | None:
         """Record a run and begin it. None if its id is taken or its session is busy."""
 
-    async def drive(self, tenant: str, run_id: str, claim: Sequence[RunStatus]) -> Ending | None:
+    async def drive(
+        self, tenant: str, run_id: str, claim: Sequence[RunStatus], callbacks: Parcels | None = None
+    ) -> Ending | None:
         """Claim a run whose status is in `claim`, and wait for its ending. None if it is not ours."""
 
     def nudge(self, tenant: str, run_id: str) -> None:
@@ -114,6 +117,9 @@ class ToWorker(Protocol):
     def assign(self, assignment: Assignment) -> None: ...
 
     def update(self, task: int, news: News) -> None: ...
+
+    async def settle(self) -> None:
+        """Let callbacks finish, before the Runner closes."""
 
 
 class FromWorker(Protocol):
