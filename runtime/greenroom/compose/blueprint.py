@@ -15,6 +15,7 @@ from greenroom.compose.graph_node import Branch, GraphNode
 from greenroom.compose.plan import END, START, Mode, Plan
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.state import StateSchema
+from greenroom.compose.tries import ONE_TRY, Tries
 from greenroom.compose.wrappers import Each, Handled, Handler
 from greenroom.core.callbacks import Callback, register
 from greenroom.core.codec import Codec
@@ -50,6 +51,7 @@ class Blueprint:
     output_type: Any
     state: type | None
     nodes: dict[str, tuple[Runnable[Any, Any], NodeOptions]] = field(default_factory=dict)
+    tries: dict[str, Tries] = field(default_factory=dict)
     edges: list[Edge] = field(default_factory=list)
     branches: list[tuple[str, Function, list[Edge]]] = field(default_factory=list)
     constants: dict[str, dict[Path, Any]] = field(default_factory=dict)
@@ -59,12 +61,19 @@ class Blueprint:
             raise DefinitionError(f"A node needs a name that no other has, then its component: {name!r} will not do.")
         if unknown := options.keys() - NodeOptions.__annotations__.keys():
             raise DefinitionError(f"Node {name!r} has no option {min(unknown)!r}.")
+        for option, least in ("retries", 0), ("max_parallel", 1):
+            if not isinstance(number := options.get(option, least), int) or number < least:
+                raise DefinitionError(f"Node {name!r} needs {option} to be a whole number, {least} or more.")
+        # Tries belong to the component itself: only its own step knows whether it may be repeated.
+        tries = Tries(options.get("retries", 0), options.get("timeout"))
         runnable = as_runnable(component, name, options.get("idempotent"))
         if options.get("each"):
-            runnable = Each(runnable, options.get("max_parallel", 32))
+            runnable, tries = Each(runnable, options.get("max_parallel", 32), tries), ONE_TRY
         if "pre" in options or "post" in options:
-            runnable = Handled(runnable, options.get("pre"), options.get("post"))
+            runnable, tries = Handled(runnable, options.get("pre"), options.get("post"), tries), ONE_TRY
         self.nodes[name] = runnable, options
+        if tries != ONE_TRY:
+            self.tries[name] = tries
 
     def add_edge(self, edge: Edge) -> None:
         self.edges.append(self._checked(edge))
@@ -80,6 +89,10 @@ class Blueprint:
     def compile(self, mode: Mode, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
         if mode not in get_args(Mode):
             raise DefinitionError('A graph\'s mode is "pregel" or "dag".')
+        if unknown := options.keys() - CompileOptions.__annotations__.keys():
+            raise DefinitionError(f"compile() has no option {min(unknown)!r}.")
+        if unknown := self.constants.keys() - {END, *self.nodes}:
+            raise DefinitionError(f"There is no node {min(unknown)!r} to give a constant to.")
         edges = [*self.edges, *(edge for _, _, each in self.branches for edge in each)]
         self._require_connected(edges)
         if mode == "dag":
@@ -104,8 +117,8 @@ class Blueprint:
             node = GraphNode(name, None, Inlet(name, Codec(self.input_type), {}), Codec(self.input_type))
         else:
             runnable, options = self.nodes[name]
-            retries, timeout = options.get("retries", 0), options.get("timeout")
-            node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, retries, timeout)
+            tries = self.tries.get(name, ONE_TRY)
+            node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, tries)
             node.callbacks = register(options.get("callbacks"))
             if isinstance(runnable, CompiledGraph):
                 node.shares = runnable.shares

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from greenroom.core.codec import Codec, explain
 from greenroom.core.joins import as_chunk, merge
 from greenroom.core.pipes import Pipe, StreamRestarted, value_of
 from greenroom.core.streams import Stream
+from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 
 Path = tuple[str, ...]
@@ -59,7 +61,7 @@ class Inlet:
         wholes: list[Any] = []
         built: dict[str, Any] = {}
         for path, constant in self.constants.items():
-            _put(built, path, constant)
+            _put(built, path, deepcopy(constant)) if path else wholes.append(deepcopy(constant))
         for source in self._carrying(arrivals):
             value = await value_of(arrivals[source])
             if not self.fields[source]:
@@ -85,7 +87,7 @@ class Inlet:
     async def _pump(self, arrivals: Arrivals, pipe: Pipe) -> Any:
         streams = [self._chunks(source, arrivals[source]) for source in self._carrying(arrivals)]
         for path, constant in self.constants.items():
-            await pipe.send(_put({}, path, constant))
+            await pipe.send(_put({}, path, deepcopy(constant)))
         try:
             async with Stream.merge(*streams) if len(streams) > 1 else Stream(streams[0]) as chunks:
                 async for chunk in chunks:
@@ -100,7 +102,7 @@ class Inlet:
         async with aclosing(reader) as chunks:
             async for chunk in chunks:
                 if not self.fields[source]:
-                    yield chunk
+                    yield chunk if chunk is None or isinstance(chunk, Chunk) else self._checked(chunk, source)
                 for each in self.fields[source]:
                     # A field may be in another chunk.
                     if (part := _take(chunk, each.source)) is not _MISSING:

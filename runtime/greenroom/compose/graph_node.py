@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,16 +12,16 @@ from greenroom.compose.edges import Inlet
 from greenroom.compose.plan import Arrivals, Node
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.state import GraphState, StateSchema
+from greenroom.compose.tries import ONE_TRY, Tries
 from greenroom.core.attempts import Work
 from greenroom.core.callbacks import Registered
 from greenroom.core.codec import Codec, Coder
 from greenroom.core.frame import Frame
 from greenroom.core.pipes import Pipe, StreamRestarted, value_of
 from greenroom.core.steps import Step
-from greenroom.schema.errors import DefinitionError, GreenroomError, LimitReached
+from greenroom.schema.errors import DefinitionError
 
 _PICKS: Codec[list[str]] = Codec(list[str])
-RETRY_DELAY_SECONDS, MAX_RETRY_DELAY_SECONDS = 0.1, 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +39,7 @@ class GraphNode(Node):
     runnable: Runnable[Any, Any] | None
     inlet: Inlet
     output_codec: Coder[Any]
-    retries: int = 0
-    timeout: float | None = None
+    tries: Tries = ONE_TRY
     # For a subgraph: whether it works on this state, when that is the one around it.
     shares: Callable[[StateSchema], bool] | None = None
     targets: list[str] = field(default_factory=list)
@@ -69,7 +69,7 @@ class GraphNode(Node):
                 step.work = partial(_reading, state, step.work, "which a node that streams does in its post=.")
             else:
                 step.work = partial(state.edited_by, step.work)
-            output = await (self._persist(step) if inflow or self.retries or self.timeout else step.perform())
+            output = await (self.tries.perform(step) if inflow or self.tries is not ONE_TRY else step.perform())
         finally:
             if inflow:
                 await inflow.close()
@@ -84,33 +84,6 @@ class GraphNode(Node):
                 await arrived.value()
         return value
 
-    async def _persist(self, step: Step[Any]) -> Any:
-        """Perform the step through restarts of its input, failures and timeouts."""
-        tries_left, again, delay = self.retries, False, RETRY_DELAY_SECONDS
-        while True:
-            try:
-                async with asyncio.timeout(self.timeout):
-                    return await step.perform(retry=again)
-            except StreamRestarted:
-                pass
-            except TimeoutError:
-                if step.effect == "once" and step.frame.env.journal:
-                    # The outcome is lost, so the next `perform` asks a person.
-                    continue
-                if not tries_left or step.effect == "once":
-                    raise LimitReached(
-                        f"{step.frame.address} took more than its timeout of {self.timeout} s."
-                    ) from None
-                tries_left -= 1
-            except GreenroomError:
-                if not tries_left:
-                    raise
-                await asyncio.sleep(delay)
-                tries_left, delay = tries_left - 1, min(delay * 2, MAX_RETRY_DELAY_SECONDS)
-            again = True
-            if step.outlet:
-                step.outlet.void()
-
     async def route(self, output: Any, frame: Frame) -> Mapping[str, Any]:
         routed = dict.fromkeys(self.targets, output)
         for number, branch in enumerate(self.branches, 1):
@@ -123,30 +96,47 @@ class GraphNode(Node):
         arrivals = {self.name: output}
         if not (branch.choose.takes_stream and isinstance(output, Pipe)):
             request = await branch.inlet.value(arrivals)
-            return await Step(frame, "decision", _PICKS, partial(_pick, branch, request, None)).perform(), output
-        early: asyncio.Future[Sequence[str]] = asyncio.get_running_loop().create_future()
+            return await Step(frame, "decision", _PICKS, partial(_pick, branch, request)).perform(), output
+        early: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
+
+        async def decide(passing: Pipe, inside: Frame) -> list[str]:
+            """The picks count at once. They go on record after the stream, and before whatever they start."""
+            inside.scope.upstream = output.value
+            with suppress(StreamRestarted):
+                early.set_result(await _pick(branch, output, inside))
+                await passing.value()
+                if not output.is_void:
+                    return early.result()
+            inside.state = frame.state
+            picks = await _pick(branch, output, inside)
+            if early.done() and picks != early.result():
+                raise StreamRestarted("A stream began again and its branch now picks other nodes. Resume the run.")
+            return picks
 
         async def decide_and_pass_on(onward: Pipe) -> Any:
-            """The picks count at once. They go on record after the stream, and before whatever they start."""
-            step = Step(
-                frame, "decision", _PICKS, partial(_after, output, partial(_pick, branch, output, early.set_result))
-            )
-            deciding = Pipe(lambda _: step.perform())
+            passing = Pipe(lambda _: _pass_on(output, onward))
             try:
-                async for chunk in output.read():
-                    await onward.send(chunk)
-                picks = await deciding.value()
+                picks = await Step(frame, "decision", _PICKS, partial(decide, passing)).perform()
+                if not early.done():
+                    early.set_result(picks)
+                return await passing.value()
             finally:
-                await deciding.close()
-            if not early.done():
-                early.set_result(picks)
-            return await output.value()
+                await passing.close()
 
         frame.scope.pipes.append(onward := Pipe(decide_and_pass_on))
         await asyncio.wait([early, onward.task], return_when=asyncio.FIRST_COMPLETED)
         if not early.done():
             await onward.value()
         return early.result(), onward
+
+
+async def _pass_on(source: Pipe, onward: Pipe) -> Any:
+    try:
+        async for chunk in source.read():
+            await onward.send(chunk)
+    except StreamRestarted:
+        onward.void()
+    return await source.value()
 
 
 async def _after(inflow: Pipe, work: Work[Any], frame: Frame) -> Any:
@@ -164,15 +154,11 @@ async def _reading(state: GraphState, work: Work[Any], complaint: str, frame: Fr
     return output
 
 
-async def _pick(
-    branch: Branch, request: Any, announce: Callable[[Sequence[str]], None] | None, frame: Frame
-) -> list[str]:
+async def _pick(branch: Branch, request: Any, frame: Frame) -> list[str]:
     picked = await _reading(frame.state, partial(branch.choose.serve, request), "which only a node may do.", frame)
     picks = (
         [picked] if isinstance(picked, str) else sorted(picked) if isinstance(picked, list | tuple | set) else [picked]
     )
     if unknown := [each for each in picks if each not in branch.targets]:
         raise DefinitionError(f"The branch at {frame.address} picked {unknown[0]!r}, not one of {branch.targets}.")
-    if announce:
-        announce(picks)
     return picks

@@ -8,6 +8,7 @@ from typing import Any
 
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.state import GraphState
+from greenroom.compose.tries import ONE_TRY, Tries
 from greenroom.core.codec import Codec
 from greenroom.core.context import hints_of, result_type
 from greenroom.core.frame import Frame
@@ -24,9 +25,9 @@ class Handled(Runnable[Any, Any]):
 
     kind = "node"
 
-    def __init__(self, inner: Runnable[Any, Any], pre: Handler | None, post: Handler | None) -> None:
+    def __init__(self, inner: Runnable[Any, Any], pre: Handler | None, post: Handler | None, tries: Tries) -> None:
         super().__init__(inner.name)
-        self.inner, self._pre, self._post = inner, pre, post
+        self.inner, self._pre, self._post, self._tries = inner, pre, post, tries
         self.request_codec = Codec(next(iter(_parameter_hints(pre)), Any)) if pre else inner.request_codec
         self.reply_codec = Codec(result_type(hints_of(post))) if post else inner.reply_codec
         if self.reply_codec.annotation is Any:
@@ -45,7 +46,7 @@ class Handled(Runnable[Any, Any]):
             # Once the component has begun, its input must not change, whatever the state is by then.
             request = await Step(frame.at("pre"), "decision", self.inner.request_codec, pin).perform()
         state = GraphState.within(None, frame)
-        output = await perform_on(state, self.name, self.inner.step(frame.at("run"), request))
+        output = await perform_on(state, self.name, self.inner.step(frame.at("run"), request), self._tries)
         state.commit(self.name)
         return await call_here(self._post, output, frame.state) if self._post else output
 
@@ -60,9 +61,9 @@ class Each(Runnable[Sequence[Any], list[Any]]):
 
     kind = "node"
 
-    def __init__(self, inner: Runnable[Any, Any], max_parallel: int) -> None:
+    def __init__(self, inner: Runnable[Any, Any], max_parallel: int, tries: Tries) -> None:
         super().__init__(inner.name)
-        self.inner, self._max_parallel = inner, max_parallel
+        self.inner, self._max_parallel, self._tries = inner, max_parallel, tries
         takes, gives = inner.request_codec.annotation, inner.reply_codec.annotation
         self.request_codec, self.reply_codec = Codec(list[takes]), Codec(list[gives])  # type: ignore[valid-type]
 
@@ -75,7 +76,7 @@ class Each(Runnable[Sequence[Any], list[Any]]):
 
         async def run(name: str, item: Any) -> Any:
             async with slots:
-                return await perform_on(state, name, self.inner.step(frame.at(name), item))
+                return await perform_on(state, name, self.inner.step(frame.at(name), item), self._tries)
 
         outputs = await together(frame, [partial(run, *each) for each in zip(names, request, strict=True)])
         for name in names:
@@ -83,9 +84,9 @@ class Each(Runnable[Sequence[Any], list[Any]]):
         return outputs
 
 
-async def perform_on(state: GraphState, name: str, step: Step[Any]) -> Any:
+async def perform_on(state: GraphState, name: str, step: Step[Any], tries: Tries = ONE_TRY) -> Any:
     if state.schema:
         step.work = partial(state.edited_by, step.work)
-    output = await step.perform()
+    output = await tries.perform(step)
     state.stage(name, step.notes, step.frame)
     return output

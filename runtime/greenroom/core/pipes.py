@@ -25,13 +25,13 @@ class Pipe:
     def __init__(self, produce: Callable[["Pipe"], Awaitable[Any]]) -> None:
         self._chunks: list[Any] = []
         self._asked_for = 0
-        self._void = self._unleashed = False
+        self.is_void = self._unleashed = False
         self._changed = asyncio.Event()
         self.task = asyncio.ensure_future(produce(self))
         self.task.add_done_callback(self._notify)
 
     async def send(self, chunk: Any) -> None:
-        if self._void:
+        if self.is_void:
             return
         self._chunks.append(chunk)
         self._notify()
@@ -45,7 +45,7 @@ class Pipe:
 
     def void(self) -> None:
         if self._chunks:
-            self._void = self._unleashed = True
+            self.is_void = self._unleashed = True
             self._notify()
 
     async def flowing(self) -> bool:
@@ -63,18 +63,18 @@ class Pipe:
 
     async def read(self, chunk_type: Any = Any) -> AsyncGenerator[Any, None]:
         position = 0
-        while not self._void:
+        while not self.is_void:
             if position < len(self._chunks):
                 position += 1
                 if position > self._asked_for:
                     self._asked_for = position
                     self._notify()
-                yield self._chunks[position - 1]
+                yield as_chunk(self._chunks[position - 1], chunk_type)
             elif self.task.done():
                 break
             else:
                 await self._changed.wait()
-        if self._void and position:
+        if self.is_void and position:
             raise StreamRestarted("A stream was cut and began again, so the chunks already read are void.")
         value = await self.value()
         if not position:
@@ -83,7 +83,7 @@ class Pipe:
     async def overhear(self) -> AsyncGenerator[Any, None]:
         """The chunks, for one who must not set the producer's pace. They just end if it fails."""
         position = 0
-        while not self._void:
+        while not self.is_void:
             if position < len(self._chunks):
                 position += 1
                 yield self._chunks[position - 1]

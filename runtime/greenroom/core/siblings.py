@@ -44,8 +44,8 @@ class Siblings:
 
 async def together(frame: Frame, works: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
     """Run all to their end, whatever happens to any, and return their results in order."""
-    if len(works) == 1:
-        return [await works[0]()]
+    if len(works) <= 1:
+        return [await work() for work in works]
     siblings = Siblings(frame)
     tasks = [siblings.start(work) for work in works]
     try:
