@@ -1,0 +1,103 @@
+"""Variables in, messages out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ValidationError
+
+from greenroom.core.codec import MESSAGES, explain
+from greenroom.schema.errors import DefinitionError, InvalidInput
+from greenroom.schema.messages import Message, Text
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+Speaker = Literal["system", "user", "assistant"]
+
+
+@dataclass(frozen=True)
+class History:
+    variable: str
+    optional: bool
+
+    def messages(self, variables: Mapping[str, Any]) -> list[Message]:
+        given = variables.get(self.variable)
+        if given is None and not self.optional:
+            raise InvalidInput(f"The template needs messages in {self.variable!r}. Pass them, or set optional=True.")
+        try:
+            # Messages in an untyped mapping come back from the store as plain data.
+            return MESSAGES.load([] if given is None else given)
+        except ValidationError as error:
+            raise InvalidInput(f"{self.variable!r} must be a list of Messages: {explain(error)}") from None
+
+
+class ChatTemplate:
+    """Each part is a `(role, Jinja text)` pair, a `ChatTemplate.history(...)`, or a Message to include as it is."""
+
+    idempotent = True
+
+    def __init__(self, *parts: tuple[Speaker, str] | History | Message) -> None:
+        for part in parts:
+            match part:
+                case ("system" | "user" | "assistant", str(source)):
+                    _compile(source)
+                case History() | Message():
+                    pass
+                case _:
+                    raise DefinitionError(
+                        'A part of a template is ("system", "user" or "assistant", text), '
+                        f"ChatTemplate.history(name) or a Message, not {part!r}."
+                    )
+        self._parts = parts
+
+    @staticmethod
+    def history(variable: str = "history", *, optional: bool = False) -> History:
+        """A place for the messages in `variable`, which are never rendered."""
+        return History(variable, optional)
+
+    async def invoke(self, input: Mapping[str, Any]) -> list[Message]:
+        if not isinstance(input, Mapping):
+            raise InvalidInput(f"A template takes a mapping of its variables, not a {type(input).__name__}.")
+        messages: list[Message] = []
+        for part in self._parts:
+            if isinstance(part, History):
+                messages += part.messages(input)
+            elif isinstance(part, Message):
+                messages.append(part)
+            else:
+                messages.append(Message(part[0], (Text(_render(*part, input)),)))
+        return messages
+
+
+def _render(role: str, source: str, variables: Mapping[str, Any]) -> str:
+    from jinja2 import TemplateError
+
+    try:
+        return _compile(source).render(variables)
+    except (TemplateError, TypeError) as error:
+        given = ", ".join(map(repr, variables)) or "no variables"
+        raise InvalidInput(f"Cannot fill in the template's {role} message: {error}. It was given {given}.") from None
+
+
+@lru_cache(maxsize=1024)
+def _compile(source: str) -> "Template":
+    """Kept out of ChatTemplate because a compiled template cannot be sent to an actor."""
+    from jinja2 import StrictUndefined, TemplateSyntaxError, nodes
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Missing(StrictUndefined):
+        # Inside a list, Jinja's own would print as "Undefined".
+        __repr__ = StrictUndefined.__str__
+
+    environment = ImmutableSandboxedEnvironment(
+        undefined=Missing, keep_trailing_newline=True, trim_blocks=True, lstrip_blocks=True
+    )
+    try:
+        tree = environment.parse(source)
+        if any(tree.find_all((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport))):
+            raise DefinitionError("A template cannot read files. Pass their text as a variable.")
+        return environment.from_string(tree)
+    except TemplateSyntaxError as error:
+        raise DefinitionError(f"Line {error.lineno} of a template is not valid Jinja: {error.message}") from None
