@@ -5,6 +5,9 @@ from greenroom.agents.base import AgentTool, BaseAgent
 from greenroom.agents.flow import FlowAgent
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.openai_chat import OpenAIChat
+from greenroom.components.models.openai_embedder import OpenAIEmbedder
+from greenroom.components.models.openai_responses import OpenAIResponses
+from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
 from greenroom.compose.chain import Chain
@@ -24,6 +27,7 @@ from greenroom.runner.result import Result, RunSummary
 from greenroom.runner.run import Run
 from greenroom.runner.runner import Runner
 from greenroom.schema.chunks import Chunk
+from greenroom.schema.documents import Document
 from greenroom.schema.errors import (
     Conflict,
     DeadlinePassed,
@@ -39,6 +43,7 @@ from greenroom.schema.errors import (
     ModelError,
     ModelUnavailable,
     NeedsRunner,
+    ReplyLost,
     RunCancelled,
     RunNotFound,
     RunPaused,
@@ -73,6 +78,7 @@ __all__ = [
     "Callback",
     "Chain",
     "ChatModel",
+    "ChatTemplate",
     "Chunk",
     "Completed",
     "CompositeInterrupt",
@@ -80,6 +86,7 @@ __all__ = [
     "Context",
     "DeadlinePassed",
     "DefinitionError",
+    "Document",
     "Event",
     "Expired",
     "Failure",
@@ -99,10 +106,13 @@ __all__ = [
     "ModelUnavailable",
     "NeedsRunner",
     "OpenAIChat",
+    "OpenAIEmbedder",
+    "OpenAIResponses",
     "Operations",
     "ProviderBlock",
     "Reasoning",
     "Reject",
+    "ReplyLost",
     "Result",
     "Retry",
     "Run",

@@ -5,12 +5,14 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
 from greenroom.testing.api_rules import check_pairing, check_tool_names
+from greenroom.testing.embeddings import answer_embeddings
 from greenroom.testing.replies import Drop, HttpError, KeepAlive, Raw, Truncate, Wait
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.script import Performance, Script, turn_of
@@ -28,6 +30,8 @@ class ChatEndpoint:
     def runner(self) -> web.AppRunner:
         app = web.Application(client_max_size=1 << 30)
         app.router.add_post("/v1/chat/completions", self._handle)
+        app.router.add_post("/v1/responses", self._handle)
+        app.router.add_post("/v1/embeddings", partial(answer_embeddings, self._api_key))
         return web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
@@ -38,6 +42,8 @@ class ChatEndpoint:
             if self._api_key and headers.get("authorization") != f"Bearer {self._api_key}":
                 return _refusal(HttpError(401, "Incorrect API key provided."))
             performance = await self._choose(received)
+            if "input" in received.body and any(isinstance(step, Block) for _, step in performance.steps):
+                raise ValueError("Write a reply to a Responses request as Raw events.")
         except Exception as error:
             return _refusal(_as_http_error(error))
         if performance.steps and isinstance(first := performance.steps[0][1], HttpError | Exception):
@@ -62,7 +68,7 @@ class ChatEndpoint:
         if len(attempts) == 1:
             return attempts[0]
         # A retry repeats its history, and other conversations count their own attempts.
-        history = json.dumps(request.body["messages"])
+        history = json.dumps(request.history)
         self._tries[history] += 1
         return attempts[min(self._tries[history], len(attempts)) - 1]
 
