@@ -1,8 +1,11 @@
 """Getting the user's definitions, and the modules beside their program, to every actor."""
 
+import copyreg
+import dataclasses
 import io
 import os
 import pickle
+import pkgutil
 import site
 import sys
 import tempfile
@@ -18,6 +21,9 @@ from greenroom.runner.catalog import Catalog
 from greenroom.schema.errors import DefinitionError, HostError
 
 MAX_CODE_BYTES = 64 << 20
+
+# A dataclass from `__main__` travels by value. A copy of MISSING would read as a default for each of its fields.
+copyreg.pickle(type(dataclasses.MISSING), lambda _: (pkgutil.resolve_name, ("dataclasses:MISSING",)))
 
 
 @dataclass(frozen=True)
