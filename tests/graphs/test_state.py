@@ -1,0 +1,135 @@
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import pytest
+from shapes import Notes, approve, both_modes, echo, line, local_only, wired
+
+from greenroom import END, Context, DefinitionError, Misfit
+
+
+def logs(entry):
+    async def log(_, ctx: Context) -> None:
+        ctx.state.log.append(entry)
+        ctx.state.count += 1
+
+    return log
+
+
+async def report(_, ctx: Context):
+    return [ctx.state.log, ctx.state.count]
+
+
+def side_by_side(a, b, state=Notes, last=report):
+    return wired({"first": logs("0"), "a": a, "b": b, "z": last}, "START first a z END", "first b z", state=state)
+
+
+@both_modes
+async def test_reducers_combine_parallel_writes_and_each_run_starts_afresh(mode):
+    flow = side_by_side(logs("a"), logs("b")).compile(mode)
+    assert await flow.invoke(0) == await flow.invoke(0) == [["0", "a", "b"], 3]
+
+
+async def test_parallel_writes_without_a_reducer_conflict():
+    async def write(_, ctx: Context) -> None:
+        ctx.state.text = ctx.address
+
+    with pytest.raises(DefinitionError, match="'a' and 'b' both changed the state's field 'text'"):
+        await side_by_side(write, write).compile().invoke(0)
+
+
+@both_modes
+async def test_subgraphs_share_the_state(mode):
+    inner = line(one=logs("1"), two=logs("2")).compile(mode)
+    log, count = await side_by_side(inner, logs("b")).compile(mode).invoke(0)
+    assert (sorted(log), count) == (["0", "1", "2", "b"], 4)
+
+
+@dataclass
+class Trail:
+    path: Annotated[str, lambda old, new: f"{old}/{new}"] = "root"
+
+
+@pytest.mark.parametrize("wrapping", ["none", "subgraph", "handler", "each"])
+async def test_a_custom_reducer_sees_each_write_once(wrapping):
+    async def write(_, ctx: Context) -> None:
+        ctx.state.path = "x"
+
+    nodes = {
+        "none": {"a": write, "b": write},
+        "subgraph": {"a": line(a=line(a=write).compile(), b=write).compile()},
+        "handler": {"a": (write, {"pre": lambda value, _: value}), "b": write},
+        "each": {"a": (write, {"each": True})},
+    }[wrapping]
+    flow = line(state=Trail, **nodes, z=(echo, {"post": lambda _, state: state.path})).compile()
+    assert await flow.invoke([1, 2]) == "root/x/x"
+
+
+async def test_handlers_rewrite_values_and_state():
+    def pre(text, state):
+        state.log.append("pre")
+        return text + "<"
+
+    def post(text, state):
+        state.log.append(text)
+        return text + ">"
+
+    assert await line(state=Notes, a=(echo, {"pre": pre, "post": post}), z=report).compile().invoke("x") == [
+        ["pre", "x<"],
+        0,
+    ]
+
+
+@local_only
+@both_modes
+async def test_a_pause_discards_the_edits_of_the_node_that_paused(runner_for, mode):
+    async def asking(_, ctx: Context) -> None:
+        ctx.state.count += 1
+        ctx.state.log.append(await ctx.ask("?"))
+
+    inner = line(one=logs("1"), two=asking).compile(mode)
+    async with runner_for(side_by_side(inner, logs("b")).compile(mode)) as runner:
+        paused = await runner.run(0)
+        log, count = (await runner.resume(paused.run_id, {paused.interrupts[0].id: "2"})).output
+    assert (sorted(log), count) == (["0", "1", "2", "b"], 4)
+
+
+@local_only
+async def test_a_growing_list_takes_linear_storage(runner_for, tmp_path):
+    async def grow(left: int, ctx: Context) -> int:
+        ctx.state.log.append(f"{left:0500}")
+        return left - 1
+
+    graph = wired({"a": grow}, "START a", state=Notes).add_branch("a", lambda n: "a" if n else END, ["a", END])
+
+    async def size(rounds):
+        path = tmp_path / f"{rounds}.db"
+        async with runner_for(graph.compile(max_steps=rounds), store=str(path)) as runner:
+            assert (await runner.run(rounds)).output == 0
+        with closing(sqlite3.connect(path)) as database:
+            return sum(map(len, database.iterdump()))
+
+    assert await size(240) < 5 * await size(60)
+
+
+@dataclass
+class Renamed:
+    entries: list[str] = field(default_factory=list)
+    count: int = 0
+
+
+@local_only
+@both_modes
+@pytest.mark.parametrize(("first", "state", "missing"), [("other", Notes, "'first'"), ("first", Renamed, "'log'")])
+async def test_a_rename_is_a_misfit_and_the_old_code_still_resumes(runner_for, mode, first, state, missing):
+    def build(first, state):
+        return line(state=state, **{first: logs("0")}, z=report).compile(mode, interrupt_before=["z"])
+
+    async with runner_for(build("first", Notes)) as runner:
+        paused = await runner.run(0)
+    async with runner_for(build(first, state)) as runner:
+        with pytest.raises(Misfit, match=missing):
+            _ = (await approve(runner, paused)).output
+    async with runner_for(build("first", Notes)) as runner:
+        assert (await approve(runner, paused)).output == [["0"], 1]
