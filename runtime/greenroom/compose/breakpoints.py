@@ -46,6 +46,7 @@ class Breakpoints:
                 await perform_on(state, _KEY, Step(place, "decision", PLAIN, record))
                 state.commit(_KEY)
                 state.applied.add(place.address)
+                state.mid_round = True
 
 
 def _edit_schema(state: GraphState, frame: Frame) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A graph's typed state. Each step edits a private view, and what it changed commits with its record."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -30,6 +31,8 @@ class _Field:
     reducer: Reducer | None
     # A container of immutable values needs only a shallow copy, which keeps a long list cheap.
     flat: bool
+    # Whether a part of a value fits the field's type too, as that of a Literal or a TypedDict does not.
+    divisible: bool
 
     @property
     def own_reducer(self) -> Reducer | None:
@@ -37,7 +40,7 @@ class _Field:
         return None if self.reducer in (operator.add, operator.or_) else self.reducer
 
     def change(self, old: Any, new: Any) -> tuple[str, Any]:
-        if type(old) is type(new):
+        if type(old) is type(new) and (self.divisible or self.reducer) and not isinstance(new, Counter):
             if isinstance(new, list | tuple | str) and (old or self.reducer) and new[: len(old)] == old:
                 return "add", new[len(old) :]
             if isinstance(new, dict) and old.keys() <= new.keys():
@@ -84,7 +87,7 @@ def _read_field(hint: Any) -> _Field:
     kind, *notes = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     reducer = next((note for note in notes if callable(note)), None)
     flat = get_origin(kind) in (list, set, dict) and all(each in _IMMUTABLE for each in get_args(kind))
-    return _Field(Codec(kind), reducer, flat)
+    return _Field(Codec(kind), reducer, flat, (get_origin(kind) or kind) in (list, tuple, str, dict, set))
 
 
 def _converted(changes: Changes, convert: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> Changes:
@@ -162,6 +165,8 @@ class GraphState:
     _written: dict[str, tuple[int, str]] = field(default_factory=dict)
     _pending: dict[str, tuple[int, Changes]] = field(default_factory=dict)
     applied: set[str] = field(default_factory=set)
+    # Whether a person's edit has been applied in this round. A replay applies it again, so no snapshot may hold it.
+    mid_round: bool = False
 
     @classmethod
     def within(cls, schema: StateSchema | None, frame: Frame) -> "GraphState":
@@ -212,6 +217,7 @@ class GraphState:
                 self.applied.add(record.address)
 
     def commit(self, node: str) -> None:
+        self.mid_round = False
         if node not in self._pending:
             return
         assert self.schema is not None
@@ -240,7 +246,9 @@ class GraphState:
 
     def dump(self) -> Any:
         # What an outer view holds comes back only by replaying every step that changed it.
-        return None if self.outer else [self._version, self.schema.dump(self.values) if self.schema else {}]
+        if self.outer or self.mid_round:
+            return None
+        return [self._version, self.schema.dump(self.values) if self.schema else {}]
 
     def restore(self, data: Any, frame: Frame) -> None:
         self._version, values = data
