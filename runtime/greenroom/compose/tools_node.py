@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
+from greenroom.components.models.responses_items import is_approval_request
 from greenroom.components.tools.base import Tool, ToolError, as_content
 from greenroom.components.tools.toolset import ToolLike, index_tools
+from greenroom.compose.hosted_calls import HostedCall
 from greenroom.compose.tool_gate import ToolRequest, admit
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks import Subject
@@ -81,9 +83,10 @@ class ToolsNode(Definition):
 
         async def run(position: int, call: ToolCall) -> ToolResult:
             place = frame.at(segment(call.name[:64], position))
+            known = {call.name: HostedCall(call)} if is_approval_request(call) else tools
             async with slots:
-                request = await admit(place, call, tools, cut_short=message.finish_reason == "length")
-                return await self._step(place, request, tools.get(call.name)).perform()
+                request = await admit(place, call, known, cut_short=message.finish_reason == "length")
+                return await self._step(place, request, known.get(call.name)).perform()
 
         calls = [partial(run, position, call) for position, call in enumerate(message.tool_calls, 1)]
         return Message.tool(*await together(frame, calls))

@@ -69,6 +69,10 @@ class ModelUnavailable(ModelError, code="model_unavailable"):
     """No request would succeed: the key, URL or model name is wrong, or the server is down."""
 
 
+class ReplyLost(GreenroomError, code="reply_lost"):
+    """A model request that has effects may have been acted on. It is no ModelError, so that nothing retries it."""
+
+
 class LimitReached(GreenroomError, code="limit"):
     """A bound on iterations, steps or spending stopped the work."""
 

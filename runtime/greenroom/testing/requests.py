@@ -1,4 +1,4 @@
-"""A Chat Completions request, read back into messages."""
+"""A request, read back into messages."""
 
 import base64
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
 )
+from greenroom.testing.responses_input import as_chat_messages
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,19 @@ class ReceivedRequest:
 
     @property
     def tool_names(self) -> list[str]:
-        return [tool["function"]["name"] for tool in self.body.get("tools") or ()]
+        functions = [tool.get("function", tool) for tool in self.body.get("tools") or ()]
+        return [function["name"] for function in functions if "name" in function]
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The messages in the form of Chat Completions, whichever API was called."""
+        return as_chat_messages(self.body["input"]) if "input" in self.body else list(self.body["messages"])
 
     @cached_property
     def messages(self) -> list[Message]:
         messages: list[Message] = []
         names: dict[str, str] = {}
-        for sent in self.body["messages"]:
+        for sent in self.history:
             if sent["role"] == "tool":
                 call_id = sent["tool_call_id"]
                 earlier = messages.pop().tool_results if messages and messages[-1].role == "tool" else []

@@ -2,5 +2,6 @@
 
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.openai_chat import OpenAIChat
+from greenroom.components.models.openai_responses import OpenAIResponses
 
-__all__ = ["ChatModel", "OpenAIChat"]
+__all__ = ["ChatModel", "OpenAIChat", "OpenAIResponses"]

@@ -1,13 +1,13 @@
 """Encoding a Chat Completions request. Each turn resends the history, so each message is encoded once."""
 
 import base64
-import json
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from greenroom.components.models.identity_cache import cached_by_identity
+from greenroom.components.models.request_json import dump, media_url, request_body, valid_arguments, valid_name
+from greenroom.components.models.responses_items import RESPONSES
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import (
     Audio,
@@ -15,7 +15,6 @@ from greenroom.schema.messages import (
     Content,
     File,
     Image,
-    Media,
     Message,
     Reasoning,
     Text,
@@ -24,10 +23,6 @@ from greenroom.schema.messages import (
 )
 
 EchoReasoning = Literal["auto", "always", "never"]
-
-_TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
-_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
 class _Encoded(NamedTuple):
@@ -39,11 +34,7 @@ def encode_request(
     options: Mapping[str, Any], messages: Sequence[Message], tools: Sequence[ToolSpec], echo: EchoReasoning
 ) -> bytes:
     """`options` are the body's other fields; one that is None is left out."""
-    fields = {k: v for k, v in options.items() if v is not None and (tools or k not in _TOOL_OPTIONS)}
-    body = [_dump(fields)[:-1], b',"messages":[', b",".join(_history(messages, bool(tools), echo)), b"]"]
-    if tools:
-        body += b',"tools":[', b",".join(map(_tool, tools)), b"]"
-    return b"".join([*body, b"}"])
+    return request_body(options, b"messages", _history(messages, bool(tools), echo), [*map(_tool, tools)])
 
 
 def _history(messages: Sequence[Message], has_tools: bool, echo: EchoReasoning) -> list[bytes]:
@@ -68,14 +59,14 @@ def _history(messages: Sequence[Message], has_tools: bool, echo: EchoReasoning) 
 
 def _message(message: Message, reasoning: bool) -> _Encoded:
     if message.role == "tool":
-        return _Encoded(b",".join(map(_dump, _results(message))))
+        return _Encoded(b",".join(map(dump, _results(message))))
     if message.role == "assistant":
         sent = _assistant(message, reasoning)
     else:
         sent = {"role": message.role, "content": _content(message.content)}
         if message.name:
-            sent["name"] = _legal(message.name)
-    return _Encoded(_dump(sent), "reasoning_content" in sent)
+            sent["name"] = valid_name(message.name)
+    return _Encoded(dump(sent), "reasoning_content" in sent)
 
 
 _with_reasoning = cached_by_identity(partial(_message, reasoning=True))
@@ -105,13 +96,9 @@ def _assistant(message: Message, reasoning: bool) -> dict[str, Any]:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    """Servers check the history too, so a bad call, whose result says what was wrong, goes back valid."""
-    try:
-        arguments = call.arguments if isinstance(json.loads(call.arguments), dict) else "{}"
-    except (ValueError, RecursionError):
-        arguments = "{}"
-    function = {"name": _legal(call.name), "arguments": arguments}
-    return (call.provider or {}) | {"id": call.id, "type": "function", "function": function}
+    function = {"name": valid_name(call.name), "arguments": valid_arguments(call)}
+    extras = {key: value for key, value in (call.provider or {}).items() if key != RESPONSES}
+    return extras | {"id": call.id, "type": "function", "function": function}
 
 
 def _results(message: Message) -> list[dict[str, Any]]:
@@ -138,14 +125,14 @@ def _part(block: Block) -> dict[str, Any]:
         case Text():
             return {"type": "text", "text": block.text} | (block.provider or {})
         case Image():
-            kind, value = "image_url", {"url": _url(block, "image/png")}
+            kind, value = "image_url", {"url": media_url(block, "image/png")}
         case Audio(data=bytes(data)):
             encoding = "mp3" if block.media_type == "audio/mpeg" else (block.media_type or "wav").split("/")[-1]
             kind, value = "input_audio", {"data": base64.b64encode(data).decode(), "format": encoding}
         case File():
             kind, value = (
                 "file",
-                {"filename": block.name or "file", "file_data": _url(block, "application/pdf")},
+                {"filename": block.name or "file", "file_data": media_url(block, "application/pdf")},
             )
         case Audio():
             raise ModelError("Chat Completions takes audio only inline: give the Audio block its data.")
@@ -154,26 +141,7 @@ def _part(block: Block) -> dict[str, Any]:
     return {"type": kind, kind: value | (block.provider or {})}
 
 
-def _url(media: Media, default_type: str) -> str:
-    if media.url:
-        return media.url
-    if media.data is None:
-        raise ModelError(f"Give the {type(media).__name__} block a url or data.")
-    return f"data:{media.media_type or default_type};base64,{base64.b64encode(media.data).decode()}"
-
-
 @cached_by_identity
 def _tool(spec: ToolSpec) -> bytes:
     function = {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
-    return _dump({"type": "function", "function": function})
-
-
-def _legal(name: str) -> str:
-    return _ILLEGAL_IN_NAME.sub("_", name)[:64] or "unnamed"
-
-
-def _dump(value: Any) -> bytes:
-    try:
-        return _to_json(value).encode(errors="replace")  # Servers refuse lone surrogates.
-    except (TypeError, ValueError) as error:
-        raise ModelError(f"The model's options, tools and messages must be JSON: {error}.") from None
+    return dump({"type": "function", "function": function})

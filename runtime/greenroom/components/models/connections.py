@@ -17,6 +17,7 @@ from greenroom.components.models.failures import CHECK_SERVER, CHECK_URL, Reques
 
 # The transport translates most of aiohttp's errors, not all.
 NETWORK_ERRORS = (httpx2.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 _HEADERS = {
     "content-type": "application/json",
@@ -44,7 +45,9 @@ async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
         return await _clients[key][0].send(request, stream=True)
     except NETWORK_ERRORS as error:
         detail = str(error) or type(error).__name__
-        raise RequestFailed("cannot be reached", CHECK_SERVER, detail, retryable=True, unavailable=True) from None
+        failure = RequestFailed("cannot be reached", CHECK_SERVER, detail, retryable=True, unavailable=True)
+        failure.connected = not isinstance(error.__cause__ or error, _NEVER_CONNECTED)
+        raise failure from None
 
 
 async def _keep_client(key: _Key, local: bool) -> AsyncGenerator[httpx2.AsyncClient, None]:

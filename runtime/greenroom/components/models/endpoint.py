@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
@@ -18,6 +19,12 @@ class Endpoint:
     url: str = ""
     api_key: str = ""
     headers: dict[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()  # Credentials that travel in the body.
+
+    @classmethod
+    def configured(cls, url: str | None, api_key: str | None, headers: Mapping[str, str] | None) -> "Endpoint":
+        lowered = {name.lower(): value for name, value in (headers or {}).items()}
+        return cls((url or "").strip(), (api_key or "").strip(), lowered).with_environment()
 
     def with_environment(self) -> "Endpoint":
         """Fill the gaps from the OPENAI_* variables, whose secrets go only to the server that they name."""
@@ -43,8 +50,8 @@ class Endpoint:
 
     def redact(self, text: str) -> str:
         """Servers and libraries quote what they were sent."""
-        in_url = [part for found in _URL_SECRETS.findall(self.url) for part in re.split("[?&=:@]", found)]
-        others = [value.removeprefix("Bearer ") for value in (*self.headers.values(), *in_url)]
+        sent = (*self.headers.values(), *secrets_in_url(self.url), *self.secrets)
+        others = [value.removeprefix("Bearer ") for value in sent]
         for secret in (self.api_key, *others):
             if len(secret) >= 8:
                 text = text.replace(secret, "***")
@@ -53,6 +60,10 @@ class Endpoint:
 
     def __repr__(self) -> str:
         return _URL_SECRETS.sub("", self.url or OPENAI_URL)
+
+
+def secrets_in_url(url: str) -> list[str]:
+    return [part for found in _URL_SECRETS.findall(url) for part in re.split("[?&=:@]", found)]
 
 
 def _origin(url: str) -> tuple[str, str, int]:

@@ -29,6 +29,15 @@ class RequestFailed(Exception):
     retryable: bool = False
     unavailable: bool = False
     retry_after: float | None = None
+    connected: bool = True
+
+    @property
+    def turned_away(self) -> bool:
+        """For a failure before any reply: the server is known not to have acted on the request."""
+        if self.status:
+            return self.status < 500 and self.status not in (408, 424)
+        # With no status, what cannot be retried is a mistake in the settings.
+        return not self.connected or not self.retryable
 
     def for_user(self, model: str, endpoint: Endpoint, attempts: int) -> ModelError:
         detail = " ".join(endpoint.redact(self.detail).split())[:_LONGEST_DETAIL].rstrip(".")

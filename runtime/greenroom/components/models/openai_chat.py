@@ -45,8 +45,7 @@ class OpenAIChat(ChatModel):
         echo_reasoning: EchoReasoning = "auto",
     ) -> None:
         self.name = model
-        headers = {name.lower(): value for name, value in (headers or {}).items()}
-        self._endpoint = Endpoint((base_url or "").strip(), (api_key or "").strip(), headers).with_environment()
+        self._endpoint = Endpoint.configured(base_url, api_key, headers)
         self._max_tokens = max_tokens
         self._options = dict(options or {})
         self._policy = RetryPolicy(max_retries, idle_timeout)

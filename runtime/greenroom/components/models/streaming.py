@@ -13,6 +13,7 @@ from greenroom.components.models.failures import CHECK_URL, RequestFailed, refus
 from greenroom.components.models.retries import RetryPolicy
 from greenroom.components.models.sse import EventSplitter
 from greenroom.schema.chunks import Chunk
+from greenroom.schema.errors import ReplyLost
 from greenroom.schema.usage import Usage
 
 _DRAIN_SECONDS = 0.1
@@ -44,7 +45,9 @@ async def stream_reply(
     *,
     policy: RetryPolicy,
     accept_unterminated: bool,
+    once: bool = False,
 ) -> AsyncGenerator[Chunk, None]:
+    """With `once` the request has effects, so it is not sent again after it may have been received."""
     attempts = 0
     silent = 0  # Attempts that reached the model and yielded nothing, so that no restart counts them.
     while True:
@@ -64,6 +67,9 @@ async def stream_reply(
         except RequestFailed as caught:
             failure = caught
         # Raised out here, the error has no context that could quote the key.
+        if once and (accepted or not failure.turned_away):
+            failure.mend = "The approved hosted calls may have been made, so the request was not sent again."
+            raise ReplyLost(str(failure.for_user(model, endpoint, attempts)))
         if (delay := policy.delay(failure, attempts)) is None:
             raise failure.for_user(model, endpoint, attempts)
         if started:

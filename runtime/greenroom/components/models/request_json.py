@@ -1,0 +1,50 @@
+"""The parts of a request body that the OpenAI APIs write alike."""
+
+import base64
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from greenroom.schema.errors import ModelError
+from greenroom.schema.messages import Media, ToolCall
+
+_TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
+_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+def request_body(options: Mapping[str, Any], field: bytes, history: Iterable[bytes], tools: Sequence[bytes]) -> bytes:
+    """`history` goes under `field`. `options` are the other fields; one that is None is left out."""
+    fields = {k: v for k, v in options.items() if v is not None and (tools or k not in _TOOL_OPTIONS)}
+    body = [dump(fields)[:-1], b',"', field, b'":[', b",".join(history), b"]"]
+    if tools:
+        body += b',"tools":[', b",".join(tools), b"]"
+    return b"".join([*body, b"}"])
+
+
+def valid_arguments(call: ToolCall) -> str:
+    """Servers check the history too, so a bad call, whose result says what was wrong, goes back valid."""
+    try:
+        return call.arguments if isinstance(json.loads(call.arguments), dict) else "{}"
+    except (ValueError, RecursionError):
+        return "{}"
+
+
+def valid_name(name: str) -> str:
+    return _ILLEGAL_IN_NAME.sub("_", name)[:64] or "unnamed"
+
+
+def media_url(media: Media, default_type: str) -> str:
+    if media.url:
+        return media.url
+    if media.data is None:
+        raise ModelError(f"Give the {type(media).__name__} block a url or data.")
+    return f"data:{media.media_type or default_type};base64,{base64.b64encode(media.data).decode()}"
+
+
+def dump(value: Any) -> bytes:
+    try:
+        return _to_json(value).encode(errors="replace")  # Servers refuse lone surrogates.
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"The model's options, tools and messages must be JSON: {error}.") from None

@@ -1,0 +1,66 @@
+"""Calls that a model's provider makes once a person approves: the approval, and the request that sets them off."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import from_json
+
+from greenroom.components.models.responses_items import APPROVED
+from greenroom.components.tools.base import Tool, ToolOptions
+from greenroom.core.asking import asked, unknown_outcome_key
+from greenroom.core.context import Context
+from greenroom.core.placement import Placement
+from greenroom.core.records import Record
+from greenroom.core.signals import Halt
+from greenroom.core.steps import Effect, Step
+from greenroom.schema.errors import ReplyLost
+from greenroom.schema.messages import Message, ToolCall
+
+
+class HostedCall(Tool):
+    """Stands at the gate for one hosted call. Running it only notes the approval."""
+
+    options = ToolOptions(approval=True)
+
+    def __init__(self, call: ToolCall) -> None:
+        self.name = call.name
+        try:
+            # The provider takes only a yes or a no, so no edit fits.
+            self.parameters = {"const": from_json(call.arguments, allow_inf_nan=False)}
+        except ValueError:
+            self.parameters = {}  # The gate refuses such a call.
+
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
+        return APPROVED
+
+    @property
+    def effect(self) -> Effect:
+        return "none"
+
+    def placement(self, shared: Placement) -> None:
+        return None
+
+
+class ApprovedRequest(Step[Message]):
+    """The model call in which the provider makes approved calls. Its work halts with ReplyLost if they may be made."""
+
+    async def perform(self, *, retry: bool = False) -> Message:
+        while True:
+            try:
+                return await super().perform(retry=retry)
+            except Halt as halt:
+                # The attempt is on record as stopped, so the next pass asks a person.
+                if halt.failure.code != ReplyLost.code:
+                    raise
+
+    def _rule_on_loss(self, last: Record, intent: Record) -> Record | None:
+        # A person's Reject fails the run, and resuming that run must not send the request after all.
+        if last.phase == "failed" and asked(self.frame, unknown_outcome_key(last.attempt)):
+            last = replace(last, phase="started")
+        return super()._rule_on_loss(last, intent)
+
+    def from_answer(self, result: Any) -> Message:
+        return Message.assistant(result)
+
+    def answer_schema(self) -> dict[str, Any]:
+        return {"type": "string", "description": "Text that stands for the model's lost reply."}
