@@ -128,8 +128,9 @@ async def test_an_approval_that_was_in_flight_is_never_sent_again_unasked(runner
             paused = await runner.run("Refund me", session="s")
             runner.resume(paused.run_id, {paused.interrupts[0].id: Approve()})
             await until(lambda: len(server.requests) == 2)
+            held = await runner.pause(paused.run_id, timeout=0.01)
         async with runner_for(clerk(server)) as runner:
-            lost = await runner.resume(paused.run_id)
+            lost = await answer(runner, held, Approve())
             assert lost.interrupts[0].kind == "unknown_outcome"
             assert (await answer(runner, lost, Reject("Leave it"))).status == "failed"
             assert (await runner.resume(paused.run_id)).status == "failed"
