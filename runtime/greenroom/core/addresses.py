@@ -5,6 +5,8 @@ from hashlib import blake2b
 from urllib.parse import unquote
 
 ROOT_SCOPE = 0
+# Changes to the workspace are indexed here, whichever step made them.
+FILES_SCOPE = 1
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
 
 

@@ -17,6 +17,7 @@ from greenroom.core.frame import Frame, current_frame, met_pause
 from greenroom.core.signals import Paused
 from greenroom.core.steps import Step, idempotency_key
 from greenroom.core.threads import call_anywhere
+from greenroom.core.workspace import Workspace
 from greenroom.schema.errors import Expired
 
 T = TypeVar("T")
@@ -67,6 +68,11 @@ class Context:
     def deps(self) -> Any:
         """What the Runner's `deps` factory made in this actor."""
         return self.frame.env.deps
+
+    @property
+    def files(self) -> Workspace:
+        """The text files that the whole tree shares: the session's, or else this run's."""
+        return Workspace(lambda: self._here)
 
     @property
     def _here(self) -> Frame:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from greenroom.core.addresses import scope_key, segment
 from greenroom.core.callbacks import Registered
 from greenroom.core.codec import Coder, explain
 from greenroom.core.courier import Courier
+from greenroom.core.file_table import FileTable
 from greenroom.core.journal import Journal, RunIdentity, StoredValue
 from greenroom.core.records import Phase, Record, Snapshot
 from greenroom.core.signals import Halt, Paused
@@ -38,6 +39,8 @@ class Environment:
     journal: Journal | None = None
     deps: Any = None
     courier: Courier = field(default_factory=Courier)
+    # The workspace, when there is no journal to hold it.
+    files: FileTable = field(default_factory=FileTable)
 
 
 class Scope:
@@ -75,6 +78,11 @@ class Scope:
     def pipes(self) -> "list[Pipe]":
         """Steps inside this one that have handed their output on and may still be producing it."""
         return []
+
+    @cached_property
+    def file_changes(self) -> dict[str, Counter[str]]:
+        """By address, the changes to the workspace that have been asked for since this entry."""
+        return defaultdict(Counter)
 
     @cached_property
     def _visits(self) -> Counter[str]:

@@ -52,6 +52,9 @@ class Journal(ABC):
     migrate: Migration | None = None
     cancel_mode: CancelMode | None = None
     pausing: bool = False
+    limited: bool = False
+    # For the root: every message that has been sent to the run while it works, packed.
+    steering: Sequence[bytes] = ()
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
     audience: int = 0
     # By address, what sends a reply's text so far.
@@ -106,6 +109,10 @@ class Journal(ABC):
         """Wait for the store if too much is queued."""
 
     @abstractmethod
+    async def reserve(self, address: str, counts: Sequence[int]) -> None:
+        """Take a step's expected Usage from the run's budget, or raise Halt."""
+
+    @abstractmethod
     def save(self, snapshot: Snapshot) -> None: ...
 
     @abstractmethod
@@ -118,6 +125,10 @@ class Journal(ABC):
     @abstractmethod
     async def earlier_turns(self) -> list[list[Record]]:
         """The root's records in the session's earlier runs."""
+
+    @abstractmethod
+    async def files(self, request: bytes) -> bytes:
+        """Read or change the workspace."""
 
     @abstractmethod
     def knows(self, uid: str) -> bool:

@@ -9,7 +9,7 @@ from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.interrupts import Interrupt
 
-Phase = Literal["created", "started", "done", "failed", "paused", "stopped", "interrupt", "retracted", "event"]
+Phase = Literal["created", "started", "done", "failed", "paused", "stopped", "interrupt", "retracted", "event", "file"]
 NOTHING = pack({})
 
 

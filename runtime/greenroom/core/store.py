@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.records import Inquiry, Record, Snapshot
 from greenroom.schema.events import RunStatus
 
@@ -130,8 +131,8 @@ class Store(Protocol):
     async def answer(self, run: int, answers: dict[str, bytes]) -> None:
         """Record all the answers or none. Raises Conflict if one differs from an earlier answer."""
 
-    async def send(self, run: int, note: dict[str, Any]) -> None:
-        """Leave a note, such as a cancel, for the run's present or next owner."""
+    async def send(self, run: int, note: dict[str, Any]) -> bool:
+        """Leave a note, such as a cancel, for the run's present or next owner. False if it had already ended."""
 
     async def inbox(self, run: int) -> Inbox: ...
 
@@ -148,8 +149,10 @@ class Store(Protocol):
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
         """An invocation's snapshot, its records from that round on, and those outside any round."""
 
-    async def turns(self, tenant: str, session: str, before: int | None = None) -> list[list[Record]]:
-        """The root's records in each of a session's runs, in order, up to but not including `before`."""
+    async def turns(
+        self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE
+    ) -> list[list[Record]]:
+        """One scope's records in each of a session's runs, in order, up to but not including `before`."""
 
     async def prune(self, tenant: str | None, older_than: float) -> int:
         """Delete finished runs, a whole session at a time, and return how many."""

@@ -13,6 +13,7 @@ from greenroom.core.codec import MESSAGES, pack
 from greenroom.core.journal import RunIdentity
 from greenroom.core.records import Record
 from greenroom.core.store import NewRun, RunRow, Store
+from greenroom.runner.file_records import earlier_changes, fold, opening_records
 from greenroom.schema.errors import Conflict, InvalidInput
 
 _OUTCOMES = ("done", "failed")
@@ -23,14 +24,21 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
     stored = await store.records(original.key, limit=min(at, 1 << 62))
     if len(stored) < at:
         raise InvalidInput(f"Run {original.run_id} has no cursor {at}. Take one from its events.")
+    # The files that the run was given are part of its start.
+    if missing := max(1 + stored[0].read().get("files", [0])[0] - at, 0):
+        stored += await store.records(original.key, after=at, limit=missing)
     created, *records = stored
     salt, origin = secrets.token_urlsafe(12), [original.run_id, at]
     about: dict[str, Any] = created.read() | {"salt": salt, "deadline": None, "forked_from": origin}
     if original.session is not None and about["kind"] == "agent":
         earlier = history_of(await store.turns(original.tenant, original.session, original.key))
         about["input"] = MESSAGES.dump(earlier) + about["input"]
+    found = fold(await earlier_changes(store, original)).texts
+    if found:
+        about["files"] = [len(found) + about.get("files", [0])[0], None]
     new = NewRun(original.tenant, run_id, original.root, replace(created, body=pack(about, limit=None), at=time.time()))
 
+    new.inherited += opening_records(new.created, found)
     given = {each.id: each.answer for each in (await store.inbox(original.key)).inquiries}
     for record in _Past(records).inherited():
         if record.phase == "interrupt":
@@ -60,7 +68,7 @@ class _Past:
         # By address, the number of the last outcome below it. A decision is not yet work.
         self._last_work: dict[str, int] = {}
         for record in records:
-            if record.phase in ("interrupt", "event", "retracted"):
+            if record.phase in ("interrupt", "event", "retracted", "file"):
                 continue
             self._latest[record.address] = record
             if record.phase == "started":
@@ -78,7 +86,7 @@ class _Past:
 
     def inherited(self) -> Iterator[Record]:
         for record in self._records:
-            if not self._forgotten.isdisjoint([record.address, *_ancestors(record.address)]):
+            if record.phase != "file" and not self._forgotten.isdisjoint([record.address, *_ancestors(record.address)]):
                 continue
             if record.kind == "run":
                 # The root's count of failures decides whether a failure inside it is tried again.

@@ -41,6 +41,9 @@ class Narrator:
             yield from self._give(speech, delta.address, delta.channel, delta.text, delta.offset, time.time())
 
     def read(self, record: Record) -> Iterator[Event]:
+        if record.phase == "file":
+            self.cursor = record.seq
+            return
         body = record.read()
         # Text comes under the cursor before its record, so that rejoining there loses neither.
         yield from self._rest_of_speech(record, body)
@@ -58,7 +61,7 @@ class Narrator:
             case "tool", "done":
                 yield events.ToolReturned(*place, TOOL_RESULT.load(body["value"]), failure_in(body))
             case "model", "done":
-                yield events.Replied(*place, record.usage[0] if record.usage else "", MESSAGE.load(body["value"]))
+                yield events.Replied(*place, _speaker(record, body), MESSAGE.load(body["value"]))
             case _, "retracted":
                 self._speeches[record.address] = _Speech(body["agent"], record.seq)
                 yield events.Retracted(*place)
@@ -87,7 +90,7 @@ class Narrator:
         speech = self._speeches.get(record.address)
         if speech is None:
             speech = yield from self._rejoin(
-                record.address, record.usage[0] if record.usage else body.get("agent", ""), record.at
+                record.address, _speaker(record, body), record.at
             )
         for channel, text in said.items():
             yield from self._give(speech, record.address, channel, text, 0, record.at)
@@ -105,3 +108,7 @@ class Narrator:
         if new := text[speech.given[channel] - offset :]:
             speech.given[channel] += len(new)
             yield _DELTAS[channel](address, self.cursor, at, speech.agent, new)
+
+
+def _speaker(record: Record, body: dict[str, Any]) -> str:
+    return str(body.get("agent") or (record.usage[0] if record.usage else ""))

@@ -14,6 +14,7 @@ from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal import CancelMode
 from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, Store
 from greenroom.runner.answers import encode_answers
+from greenroom.runner.file_records import stored_files
 from greenroom.runner.link import Link
 from greenroom.runner.local_host import LocalHost
 from greenroom.runner.result import Result, RunSummary
@@ -183,6 +184,10 @@ class Operations:
         """The root agent's messages in a session, as its next turn would see them."""
         check_names(tenant=tenant, session=session)
         return history_of(await self.store.turns(tenant, session))
+
+    async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
+        """The workspace, by path, as this run has left it so far."""
+        return await stored_files(self.store, await self._find(tenant, run_id))
 
     async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
         """Delete finished runs, and return how many. A session goes only once all its runs can."""

@@ -16,13 +16,14 @@ from uuid import uuid4
 from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
-from greenroom.core.addresses import ROOT_SCOPE, segment
+from greenroom.core.addresses import ROOT_SCOPE, digest, segment
 from greenroom.core.callbacks import Callback, Registered, register
 from greenroom.core.codec import PLAIN, Coder, pack
 from greenroom.core.journal import Migration
 from greenroom.core.records import Record
 from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow
 from greenroom.runner.catalog import Catalog
+from greenroom.runner.file_records import checked_files, opening_records
 from greenroom.runner.forking import record_fork
 from greenroom.runner.host import Host
 from greenroom.runner.link import Link
@@ -47,6 +48,7 @@ class RunOptions(TypedDict, total=False):
     session: str | None
     tenant: str
     values: Mapping[str, Any] | None
+    files: Mapping[str, str] | None
     on_busy: OnBusy
     deadline: datetime | timedelta | None
     callbacks: Sequence[Callback] | None
@@ -186,6 +188,7 @@ class Runner(Operations, Generic[In, Out]):
         values: Mapping[str, Any] | None = None,
         on_busy: OnBusy = "reject",
         deadline: datetime | timedelta | None = None,
+        files: Mapping[str, str] | None = None,
     ) -> NewRun:
         check_names(tenant=tenant, run_id=run_id, session=session)
         if on_busy not in get_args(OnBusy):
@@ -203,9 +206,12 @@ class Runner(Operations, Generic[In, Out]):
             if isinstance(deadline, timedelta)
             else deadline and deadline.timestamp(),
         }
+        if texts := {} if files is None else checked_files(files):
+            about["files"] = [len(texts), digest(sorted(texts.items()), size=16)]
         created = Record(ROOT_SCOPE, 0, segment(self.root.name), "run", "created", pack(about), seq=1, at=now)
+        opening = opening_records(created, texts)
         queue = on_busy == "queue" and session is not None
-        return NewRun(tenant, run_id or secrets.token_hex(8), self.root.name, created, session, queue=queue)
+        return NewRun(tenant, run_id or secrets.token_hex(8), self.root.name, created, session, queue=queue, inherited=opening)
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
@@ -234,6 +240,8 @@ class Runner(Operations, Generic[In, Out]):
         stored, given = created.read(), new.created.read()
         if (stored["input"], stored["values"], row.session) != (given["input"], given["values"], new.session):
             raise Conflict(f"Run {new.run_id} exists, with another input. Choose a new run_id.")
+        if stored.get("files") != given.get("files"):
+            raise Conflict(f"Run {new.run_id} exists, with other files. Choose a new run_id.")
 
     def _own(self, row: RunRow) -> RunRow:
         if row.root != self.root.name:

@@ -1,7 +1,7 @@
 """What runs in an agent, ToolsNode or tool worker actor: it serves steps for the coordinator."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -144,6 +144,7 @@ class _TaskJournal(Journal):
 
     def take(self, news: News) -> None:
         self.cancel_mode, self.audience, self.pausing = news.cancel_mode, news.audience, news.pausing
+        self.limited, self.steering = news.limited, news.steering
         for show in self.speakers.values():
             show()
         if news.inquiries:
@@ -161,6 +162,9 @@ class _TaskJournal(Journal):
         if self._uncommitted > MAX_UNCOMMITTED:
             await self.commit()
 
+    async def reserve(self, address: str, counts: Sequence[int]) -> None:
+        await _or_halt(self.mailbox.ask(FromWorker.reserve, self._task, address, counts))
+
     def save(self, snapshot: Snapshot) -> None:
         self.mailbox.tell(FromWorker.save, self._task, snapshot)
 
@@ -169,6 +173,9 @@ class _TaskJournal(Journal):
 
     async def earlier_turns(self) -> list[list[Record]]:
         return await _or_halt(self.mailbox.ask(FromWorker.earlier_turns, self._task))
+
+    async def files(self, request: bytes) -> bytes:
+        return await _or_halt(self.mailbox.ask(FromWorker.files, self._task, request))
 
     def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
         if not self.mailbox.congested:

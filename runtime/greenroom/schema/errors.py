@@ -29,6 +29,14 @@ class InvalidAnswer(InvalidInput, code="invalid_answer"):
     """An answer names no open interrupt, or does not fit it."""
 
 
+class FileError(GreenroomError, code="file"):
+    """A file could not be read or changed, and nothing changed."""
+
+
+class FileMissing(FileError, FileNotFoundError, code="file_missing"):
+    pass
+
+
 class UnstorableValue(GreenroomError, code="unstorable"):
     """A value is too large, too deep, or not data."""
 

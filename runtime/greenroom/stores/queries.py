@@ -81,8 +81,10 @@ class SqlQueries:
 
         return await self._database.read(work)
 
-    async def turns(self, tenant: str, session: str, before: int | None = None) -> list[list[Record]]:
-        statement = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {ROOT_SCOPE}
+    async def turns(
+        self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE
+    ) -> list[list[Record]]:
+        statement = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {scope:d}
             WHERE r.tenant = ? AND r.session = ? AND r.turn < COALESCE((SELECT turn FROM runs WHERE id = ?), {1 << 62})
             ORDER BY r.turn, j.seq"""
 

@@ -66,7 +66,7 @@ class Coordinator(ToCoordinator):
         async with self._claiming.setdefault((run.tenant, run.run_id), asyncio.Lock()):
             row = await asyncio.shield(self._writer.create(run))
             if row:
-                self._activate(row, run.created, [run.created], None)
+                self._activate(row, run.created, [run.created, *run.inherited], None)
                 self._active[run.tenant, run.run_id][0].callbacks = callbacks
         return row
 

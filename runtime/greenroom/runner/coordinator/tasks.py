@@ -10,6 +10,7 @@ from greenroom.core.addresses import is_within
 from greenroom.core.journal import CancelMode, RunIdentity
 from greenroom.core.placement import Call
 from greenroom.core.records import Record, failure_data, within
+from greenroom.runner.coordinator.files import RunFiles
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import Pools, Task
 from greenroom.runner.wire.protocol import Assignment, News, Reply
@@ -39,6 +40,8 @@ class Tasks:
         self.run, self.ledger, self._pools, self._late = run, ledger, pools, late
         self.cancel_mode: CancelMode | None = None
         self.audience, self.pausing = 0, False
+        self.steering: list[bytes] = []
+        self.files = RunFiles(ledger)
         self.unstopped: list[str] = []
         self._entries: dict[str, _Entry] = {}
         self._working = 0
@@ -182,7 +185,9 @@ class Tasks:
 
     def _news(self, entry: _Entry) -> News:
         inquiries = within(self.ledger.inquiries, entry.task.intent.address)
-        return News(inquiries, "now" if entry.stopping else self.cancel_mode, self.audience, self.pausing, entry.grace)
+        cancel_mode = "now" if entry.stopping else self.cancel_mode
+        limited, steering = self.ledger.budget.limits is not None, () if entry.parent else self.steering
+        return News(inquiries, cancel_mode, self.audience, self.pausing, limited, steering, entry.grace)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, within(self.ledger.inquiries, intent.address))

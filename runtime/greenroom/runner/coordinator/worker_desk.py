@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 
+from greenroom.core.codec import pack, unpack
 from greenroom.core.placement import Call, Placement
 from greenroom.core.records import Record, Snapshot
 from greenroom.core.store import Store
@@ -37,6 +38,11 @@ class WorkerDesk(FromWorker):
         if tasks := self._current(task):
             tasks.ledger.show(delta)
 
+    def reserve(self, task: int, address: str, counts: Sequence[int]) -> Awaitable[None]:
+        ledger = self._required(task).ledger
+        ledger.budget.reserve(address, counts, ledger.usage)
+        return _nothing()
+
     def commit(self, task: int) -> Awaitable[None]:
         return self._required(task).ledger.durable()
 
@@ -49,6 +55,11 @@ class WorkerDesk(FromWorker):
         row = self._required(task).ledger.row
         assert row.session is not None
         return await self._store.turns(row.tenant, row.session, before=row.key)
+
+    async def files(self, task: int, request: bytes) -> bytes:
+        await self._required(task).files.load(self._store)
+        # The task may have been fenced meanwhile.
+        return pack(await self._required(task).files.serve(unpack(request)), limit=None)
 
     def dispatch(self, task: int, intent: Record, call: Call) -> Awaitable[Reply]:
         return self._required(task).dispatch(self._task(task), intent, call)

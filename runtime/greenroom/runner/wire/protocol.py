@@ -30,8 +30,10 @@ class News:
     inquiries: list[Inquiry]
     cancel_mode: CancelMode | None
     audience: int
-    # With a cancel_mode of "now": how long effects that have begun get to finish.
     pausing: bool
+    limited: bool
+    steering: Sequence[bytes]
+    # With a cancel_mode of "now": how long effects that have begun get to finish.
     grace: float = 0
 
 
@@ -132,11 +134,15 @@ class FromWorker(Protocol):
 
     def commit(self, task: int) -> Awaitable[None]: ...
 
+    def reserve(self, task: int, address: str, counts: Sequence[int]) -> Awaitable[None]: ...
+
     def save(self, task: int, snapshot: Snapshot) -> None: ...
 
     async def load(self, task: int, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
 
     async def earlier_turns(self, task: int) -> list[list[Record]]: ...
+
+    async def files(self, task: int, request: bytes) -> bytes: ...
 
     def show(self, task: int, delta: Delta) -> None: ...
 

@@ -1,0 +1,54 @@
+"""A workspace as it is stored: the changes in the journals of a session's runs."""
+
+from collections.abc import Iterable, Mapping
+
+from greenroom.core.addresses import FILES_SCOPE
+from greenroom.core.codec import pack
+from greenroom.core.file_table import Change, FileTable, checked_text, file_path
+from greenroom.core.records import Record
+from greenroom.core.store import RunRow, Store
+from greenroom.schema.errors import FileError, InvalidInput
+
+
+def file_record(address: str, change: Change) -> Record:
+    return Record(FILES_SCOPE, 0, address, "decision", "file", pack(change, limit=None))
+
+
+def checked_files(files: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(files, Mapping):
+        raise InvalidInput('files maps paths to text: files={"notes.md": "..."}.')
+    table = FileTable()
+    for path, text in files.items():
+        try:
+            if (clean := file_path(path)) in table.texts:
+                raise FileError("Another of the paths names the same file. Keep one.")
+            table.apply({"op": "write", "path": clean, "text": checked_text(text)})
+        except FileError as error:
+            raise InvalidInput(f"files[{path!r:.80}]: {error}") from None
+    return table.texts
+
+
+def opening_records(created: Record, files: Mapping[str, str]) -> list[Record]:
+    """The records, right after a run's first, that put these files in. They belong to no step."""
+    records = [file_record("", {"op": "write", "path": path, "text": text}) for path, text in files.items()]
+    for seq, record in enumerate(records, created.seq + 1):
+        record.seq, record.at = seq, created.at
+    return records
+
+
+async def earlier_changes(store: Store, row: RunRow) -> list[Change]:
+    turns = await store.turns(row.tenant, row.session, row.key, FILES_SCOPE) if row.session is not None else []
+    return [record.read() for turn in turns for record in turn]
+
+
+async def stored_files(store: Store, row: RunRow) -> dict[str, str]:
+    _, own = await store.scope(row.key, FILES_SCOPE)
+    table = fold([*await earlier_changes(store, row), *(record.read() for record in own)])
+    return dict(sorted(table.texts.items()))
+
+
+def fold(changes: Iterable[Change]) -> FileTable:
+    table = FileTable()
+    for change in changes:
+        table.replay(change)
+    return table
