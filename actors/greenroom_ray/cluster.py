@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+from greenroom.core.reaper import Reaper
 from greenroom.schema.errors import HostError
-from greenroom_ray.reaper import Reaper
 from greenroom_ray.sockets import uses_tls
 
 _OBJECT_STORE_BYTES = 256 << 20

@@ -5,11 +5,11 @@ import os
 from ray import cloudpickle
 
 from greenroom.core.placement import Placement
+from greenroom.core.reaper import Reaper
 from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.worker import Worker, make_deps
 from greenroom.schema.errors import Failure, GreenroomError
-from greenroom_ray.reaper import Reaper
 from greenroom_ray.shipping import Parcel
 from greenroom_ray.sockets import Door
 

@@ -10,6 +10,7 @@ from greenroom.components.models.openai_responses import OpenAIResponses
 from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
+from greenroom.components.tools.shell import python_tool, shell_tool
 from greenroom.compose.chain import Chain
 from greenroom.compose.drawing import mermaid
 from greenroom.compose.graph import Graph
@@ -140,7 +141,9 @@ __all__ = [
     "Usage",
     "Workflow",
     "mermaid",
+    "python_tool",
     "register_joiner",
     "register_merger",
+    "shell_tool",
     "tool",
 ]

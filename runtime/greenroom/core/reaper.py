@@ -40,7 +40,7 @@ class Reaper:
         self._pipe.close()
 
 
-def _reap(marker: str, group: int) -> None:
+def reap(marker: str, group: int) -> None:
     while family := [each for each in psutil.process_iter() if _belongs(each, marker, group)]:
         for process in family:
             with suppress(psutil.Error):
@@ -57,4 +57,4 @@ def _belongs(process: psutil.Process, marker: str, group: int) -> bool:
 
 
 if __name__ == "__main__":
-    _reap(sys.argv[1], int(sys.argv[2]))
+    reap(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,107 @@
+"""Running a command within limits on time and output, and leaving none of its processes behind."""
+
+import asyncio
+import os
+import secrets
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from subprocess import PIPE, STDOUT
+
+import psutil
+
+from greenroom.core.reaper import Reaper, reap
+
+# Only a process that escaped the kill can hold the pipe open for this long.
+_DRAIN_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Exit:
+    """`code` is None if the time ran out, and negative if a signal ended the command."""
+
+    code: int | None
+    output: str
+
+
+class _Capture(asyncio.SubprocessProtocol):
+    """Keeps the start and the end of the output, so a flood costs no memory."""
+
+    def __init__(self, limit: int) -> None:
+        self.exited, self.drained = asyncio.Event(), asyncio.Event()
+        self._limit, self._dropped, self._kept = limit, 0, bytearray()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._kept += data
+        if (excess := len(self._kept) - self._limit) > 0:
+            del self._kept[self._limit // 2 : self._limit // 2 + excess]
+            self._dropped += excess
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self.drained.set()
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def text(self) -> str:
+        gap = f"\n[{self._dropped:,} bytes of output left out]\n".encode() if self._dropped else b""
+        middle = self._limit // 2
+        return (self._kept[:middle] + gap + self._kept[middle:]).decode(errors="replace")
+
+
+@cache
+def _reaper() -> Reaper:
+    """Ends the commands that are running when this process dies."""
+    return Reaper()
+
+
+async def run_command(
+    command: Sequence[str], stdin: bytes, folder: Path, env: Mapping[str, str], seconds: float, max_output: int
+) -> Exit:
+    marker = f"GREENROOM_COMMAND_{secrets.token_hex(8)}"
+    transport, capture = await asyncio.get_running_loop().subprocess_exec(
+        lambda: _Capture(max_output),
+        *command,
+        stdin=PIPE,
+        stdout=PIPE,
+        stderr=STDOUT,
+        cwd=folder,
+        env={**env, marker: "1", _reaper().marker: "1"},
+        start_new_session=True,
+    )
+    try:
+        pipe = transport.get_pipe_transport(0)
+        pipe.write(stdin)  # type: ignore[union-attr]
+        pipe.write_eof()  # type: ignore[union-attr]
+        await _within(seconds, capture.exited)
+        code = transport.get_returncode()
+    finally:
+        await asyncio.shield(_end(transport, capture, marker))
+    return Exit(code, capture.text())
+
+
+async def _end(transport: asyncio.SubprocessTransport, capture: _Capture, marker: str) -> None:
+    """Descendants are found by parentage, by process group and by the marker, since each way misses some."""
+    leader, descendants = transport.get_pid(), []
+    if not capture.exited.is_set():
+        with suppress(psutil.Error):
+            descendants = psutil.Process(leader).children(recursive=True)
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+    for process in descendants:
+        with suppress(psutil.Error):
+            process.kill()
+    await _within(_DRAIN_SECONDS, capture.exited)
+    await asyncio.to_thread(reap, marker, leader)
+    await _within(_DRAIN_SECONDS, capture.drained)
+    transport.close()
+
+
+async def _within(seconds: float, event: asyncio.Event) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
