@@ -3,6 +3,7 @@
 from greenroom.agents.agent import Agent
 from greenroom.agents.base import AgentTool, BaseAgent
 from greenroom.agents.flow import FlowAgent
+from greenroom.agents.middleware.base import Middleware
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.openai_chat import OpenAIChat
 from greenroom.components.models.openai_embedder import OpenAIEmbedder
@@ -66,7 +67,7 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
 )
-from greenroom.schema.usage import Usage
+from greenroom.schema.usage import Limits, Usage
 
 __all__ = [
     "END",
@@ -101,7 +102,9 @@ __all__ = [
     "InvalidAnswer",
     "InvalidInput",
     "LimitReached",
+    "Limits",
     "Message",
+    "Middleware",
     "Misfit",
     "ModelError",
     "ModelUnavailable",

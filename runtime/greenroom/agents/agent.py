@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import FrozenInstanceError
 
 from greenroom.agents.base import BaseAgent, Out
-from greenroom.agents.conversation import Conversation
 from greenroom.agents.loop import AgentLoop
+from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.output import OutputTool
 from greenroom.components.models.base import ChatModel
 from greenroom.components.tools.base import Tool
@@ -24,6 +24,8 @@ Instruction = str | Callable[[Context], str | Awaitable[str]]
 class Agent(BaseAgent[Out]):
     """Immutable. `model`, `tools` and `instruction` may be functions of the Context."""
 
+    steerable = True
+
     def __init__(
         self,
         name: str,
@@ -33,6 +35,7 @@ class Agent(BaseAgent[Out]):
         instruction: Instruction = "",
         tools: ToolSource | ToolsNode = (),
         output_type: type[Out] = str,  # type: ignore[assignment]
+        middleware: Sequence[Middleware] = (),
         max_iterations: int = 20,
         replicas: int | None = None,
     ) -> None:
@@ -42,9 +45,16 @@ class Agent(BaseAgent[Out]):
         if not isinstance(instruction, str) and not callable(instruction):
             raise DefinitionError(f"The instruction of agent {name!r} must be text, or a function of the Context.")
         self.model, self.instruction, self.max_iterations = model, instruction, max_iterations
-        self.tools_node = tools if isinstance(tools, ToolsNode) else ToolsNode(tools, name=name, replicas=replicas)
+        if not isinstance(middleware, Sequence) or not all(isinstance(each, Middleware) for each in middleware):
+            raise DefinitionError(f"The middleware of agent {name!r} is a list of Middleware instances.")
+        self.middleware = tuple(middleware)
+        node = tools if isinstance(tools, ToolsNode) else ToolsNode(tools, name=name, replicas=replicas)
+        added = [tool for each in middleware for tool in each.tools]
+        self.tools_node = node.extended(added, middleware) if middleware else node
         self.output_tool = None if output_type is str else OutputTool(self.reply_codec)
         self.with_output_tool(self.tools_node.fixed)
+        for each in self.middleware:
+            each.check(self.middleware, self.tools_node.fixed)
         self._built = True
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -68,6 +78,13 @@ class Agent(BaseAgent[Out]):
         instruction = (
             self.instruction if isinstance(self.instruction, str) else await call_anywhere(self.instruction, ctx)
         )
-        parts = self.tools_node, self.output_tool, self.max_iterations, Conversation(messages)
-        output: Out = await AgentLoop(self.name, model, instruction, tools, *parts).run(ctx.frame)
+        setup = AgentSetup(instruction, model, dict(tools), messages)
+        for middleware in self.middleware:
+            await middleware.before_agent(setup, ctx)
+        if added := [name for name, tool in setup.tools.items() if tools.get(name) is not tool]:
+            raise DefinitionError(f"before_agent added the tool {added[0]!r}. Add tools with Middleware.tools instead.")
+        output: Out = await AgentLoop(self, setup, ctx.frame).run()
+        for middleware in self.middleware:
+            changed = await middleware.after_agent(output, ctx)
+            output = output if changed is None else changed
         return output

@@ -7,16 +7,20 @@ from typing import Annotated, Any, Unpack
 from pydantic import BaseModel, Field
 from typing_extensions import TypeVar
 
+from greenroom.agents.attribution import attributed
 from greenroom.agents.flow import FlowAgent
+from greenroom.agents.transfer import ConversationTool
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.runnable_tool import AsToolOptions, RunnableTool
+from greenroom.core.addresses import segment
 from greenroom.core.codec import MESSAGES, Codec
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.placement import Definition, Placement
 from greenroom.schema.errors import DefinitionError, InvalidInput
 from greenroom.schema.messages import Message
+from greenroom.schema.usage import Usage
 
 Out = TypeVar("Out", default=str)
 AgentInput = str | Message | Sequence[Message] | BaseModel
@@ -61,13 +65,16 @@ class BaseAgent(Runnable[AgentInput, Out]):
         description: str = "",
         output_type: type[Out] = str,  # type: ignore[assignment]
         subagents: Sequence["BaseAgent[Any]"] = (),
+        output_key: str | None = None,
         replicas: int | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise DefinitionError('An agent takes its name first: Agent("clerk", model).')
         super().__init__(name, description, replicas)
         self.reply_codec = Codec(output_type)
-        self.subagents = tuple(subagents)
+        if not isinstance(subagents, Sequence) or not all(isinstance(each, BaseAgent) for each in subagents):
+            raise DefinitionError(f"The agents under {name!r} must be a list of agents.")
+        self.subagents, self.output_key = tuple(subagents), output_key
 
     @abstractmethod
     async def run(self, messages: Sequence[Message], ctx: Context) -> Out:
@@ -79,8 +86,19 @@ class BaseAgent(Runnable[AgentInput, Out]):
     async def serve(self, request: AgentInput, frame: Frame) -> Out:
         return await FlowAgent(self).run(as_messages(request), frame)
 
-    def as_tool(self, **options: Unpack[AsToolOptions]) -> "AgentTool":
-        return AgentTool(self, _REQUEST, **options)
+    def as_tool(
+        self, *, input_type: Any = str, history: bool = False, **options: Unpack[AsToolOptions]
+    ) -> "AgentTool | HistoryAgentTool":
+        """The tool's parameters are the fields of `input_type`. With `history`, the caller's messages come first."""
+        tool = AgentTool(self, _REQUEST if input_type is str else _TypedRequest(Codec(input_type), "request"), **options)
+        return HistoryAgentTool(tool) if history else tool
+
+
+class _TypedRequest(TypedArguments[Any]):
+    """The agent reads the validated value as JSON."""
+
+    def parse(self, arguments: dict[str, Any], label: str = "arguments") -> str:
+        return self._codec.adapter.dump_json(super().parse(arguments, label), by_alias=True).decode()
 
 
 class AgentTool(RunnableTool):
@@ -88,3 +106,25 @@ class AgentTool(RunnableTool):
 
     def placement(self, shared: Placement) -> Placement:
         return self.runnable.placement
+
+
+class HistoryAgentTool(ConversationTool):
+    """The caller's messages travel with the call to the agent's actor. Only the call's own arguments are stored."""
+
+    def __init__(self, tool: AgentTool) -> None:
+        self._tool, self.name, self.description = tool, tool.name, tool.description
+        self.parameters, self.options = tool.parameters, tool.options
+
+    def parts(self) -> Iterable[Definition]:
+        return self._tool.parts()
+
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._tool.check(arguments)
+
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
+        frame, agent = ctx.frame, self._tool.runnable
+        request = Message.user(self._tool.arguments.parse(arguments))
+        messages = [*attributed(frame.agent, self.conversation()[:-1]), request]
+        output = await agent.step(frame.at(segment(agent.name)), messages).perform()
+        frame.scope.usage = [frame.agent, *Usage(tool_calls=1).counts()]
+        return output

@@ -5,6 +5,7 @@ from typing import Any
 
 from greenroom.core.codec import MESSAGE
 from greenroom.core.frame import Frame
+from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
 
 # Each item is a [start, stop] range of the old messages to keep, or a new message as data.
@@ -39,13 +40,27 @@ class Conversation:
     def __init__(self, given: Sequence[Message]) -> None:
         self._given = given
         self.messages = list(given)
-        self.iterations = 0
+        self.iterations = self.steered = 0
 
     def commit(self, node: str) -> None:
         """The two nodes never run at once, so they change this directly."""
 
     def dump(self) -> Any:
-        return {"messages": edit_between(self._given, self.messages), "iterations": self.iterations}
+        return {"messages": edit_between(self._given, self.messages), "counts": [self.iterations, self.steered]}
 
     def restore(self, data: Any, frame: Frame) -> None:
-        self.messages, self.iterations = apply_edit(self._given, data["messages"]), data["iterations"]
+        self.messages = apply_edit(self._given, data["messages"])
+        self.iterations, self.steered = data["counts"]
+
+
+def require_paired(messages: Sequence[Message], editor: str) -> None:
+    unanswered: list[str] = []
+    for message in messages:
+        answers = [result.call_id for result in message.tool_results]
+        if (unanswered and not answers) or not set(answers) <= set(unanswered):
+            break
+        unanswered = [each for each in unanswered if each not in answers] + [call.id for call in message.tool_calls]
+    else:
+        if messages and not unanswered:
+            return
+    raise DefinitionError(f"{editor} must leave some history, and keep each tool call with its result.")

@@ -42,7 +42,7 @@ class _Turn:
         for record in records[1:]:
             if record.kind == "tool":
                 self._progress[int(record.address.rpartition("#")[2])] = record
-            elif record.kind == "model" and record.phase != "started":
+            elif record.kind == "model" and record.phase != "started" and record.round:
                 self._close_calls()
                 self._read_reply(record)
                 spoke_last = True

@@ -3,26 +3,36 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from greenroom.agents.conversation import Conversation, apply_edit, edit_between
+from greenroom.agents.conversation import Conversation, apply_edit, edit_between, require_paired
 from greenroom.agents.history import HISTORY_EDIT
+from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.agents.output import OutputTool
-from greenroom.components.models.base import ChatModel
-from greenroom.components.tools.base import Tool
-from greenroom.compose.model_step import model_step
+from greenroom.components.models.responses_items import calls_set_off
+from greenroom.components.models.step import Ask, model_step
+from greenroom.components.tools.hooks import overriding
 from greenroom.compose.plan import END, START, Arrivals, Node, Plan
 from greenroom.compose.scheduler import Schedule
-from greenroom.compose.tools_node import ToolsNode, own_text
-from greenroom.core.codec import PLAIN
+from greenroom.compose.tools_node import own_text
+from greenroom.core.addresses import is_within, segment
+from greenroom.core.codec import MESSAGES, PLAIN, unpack
+from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.journal import SafePoint
 from greenroom.core.pipes import Pipe
 from greenroom.core.steps import Step
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.messages import Message
+
+if TYPE_CHECKING:
+    from greenroom.agents.agent import Agent
+
+# The edits to history that one model node can make, in their order.
+_STEERING, _MIDDLEWARE, _REMINDER = (segment(HISTORY_EDIT, number) for number in (1, 2, 3))
 
 
 @dataclass
@@ -39,73 +49,111 @@ class _Phase(Node):
         return {self.following(): None}
 
 
-@dataclass
 class AgentLoop:
     """Each node changes the conversation only once nothing in it can pause."""
 
-    name: str
-    model: ChatModel
-    instruction: str
-    tools: Mapping[str, Tool]
-    tools_node: ToolsNode
-    output_tool: OutputTool[Any] | None
-    max_iterations: int
-    conversation: Conversation
-    _output: tuple[Any] | None = None
+    def __init__(self, agent: "Agent[Any]", setup: AgentSetup, frame: Frame) -> None:
+        self._agent, self._setup, self._frame = agent, setup, frame
+        self.conversation = Conversation(setup.messages)
+        self._model = setup.model.bind_tools([tool.spec for tool in setup.tools.values()])
+        self._system = [Message.system(setup.instruction)] if setup.instruction else []
+        middleware = [each.for_invocation(setup) for each in agent.middleware]
+        self._editors = overriding(middleware, Middleware.before_model)
+        self._wrappers = overriding(middleware, Middleware.wrap_model)
+        self._reviewers = overriding(middleware, Middleware.after_model)
+        self._output: tuple[Any] | None = None
 
-    async def run(self, frame: Frame) -> Any:
-        self._system = [Message.system(self.instruction)] if self.instruction else []
-        self.model = self.model.bind_tools([tool.spec for tool in self.tools.values()])
+    async def run(self) -> Any:
         nodes = {
             START: _Phase(self._ask_model, lambda: "model"),
             "model": _Phase(self._ask_model, self._following, "after_tools"),
             "tools": _Phase(self._run_tools, self._following, "after_model"),
         }
-        frame.state = self.conversation
-        return await Schedule(Plan(nodes), frame).run(None, self._result)
+        self._frame.state = self.conversation
+        return await Schedule(Plan(nodes), self._frame).run(None, self._result)
 
     def _following(self) -> str:
+        if self._output and self._is_steered(self._frame.at(segment("model", self.conversation.iterations + 1))):
+            self._output = None
         if self._output:
             return END
         return "tools" if self.conversation.messages[-1].tool_calls else "model"
 
     async def _result(self, _: Arrivals) -> Any:
         assert self._output is not None
+        self._frame.state = None
+        if self._frame.env.run.session and "/" not in self._frame.address:
+            self._frame.scope.notes["steered"] = self.conversation.steered
         return self._output[0]
 
     async def _ask_model(self, frame: Frame) -> None:
         conversation = self.conversation
-        if conversation.iterations >= self.max_iterations:
+        if conversation.iterations >= self._agent.max_iterations:
             raise LimitReached(self._out_of_iterations())
-        reply = await model_step(frame, self.model, lambda: [*self._system, *conversation.messages]).perform()
-        conversation.messages.append(reply)
-        conversation.iterations += 1
+        messages, steered = conversation.messages, conversation.steered
+        if self._is_steered(frame):
+            before, messages = len(messages), await _edit(frame.at(_STEERING), messages, self._add_steering)
+            steered += len(messages) - before
+        if self._editors:
+            messages = await _edit(frame.at(_MIDDLEWARE), messages, self._before_model)
+        around = partial(self._around, messages) if self._wrappers or self._reviewers else None
+        reply = await model_step(frame, self._model, [*self._system, *messages], around).perform()
+        messages = [*messages, reply]
         if not reply.tool_calls and not self._finish(reply.text):
-            reminder = Message.user(f"Give your answer by calling the tool {OutputTool.name}.")
-            await self._edit(frame, [*conversation.messages, reminder])
+            messages = await _edit(frame.at(_REMINDER), messages, _add_reminder)
+        conversation.messages, conversation.steered = messages, steered
+        conversation.iterations += 1
 
     async def _run_tools(self, frame: Frame) -> None:
-        results = await self.tools_node.answer(frame, self.conversation.messages[-1], self.tools)
+        tools = self._setup.tools
+        results = await self._agent.tools_node.answer(frame, self.conversation.messages[-1], tools)
         self.conversation.messages.append(results)
         for result in results.tool_results:
-            tool = self.tools.get(result.name)
+            tool = tools.get(result.name)
             if tool and tool.options.return_direct and not result.is_error:
                 self._finish(own_text(result))
 
     def _finish(self, text: str) -> bool:
+        output_tool = self._agent.output_tool
         with suppress(ValidationError):
-            self._output = (self.output_tool.parse(text) if self.output_tool else text,)
+            self._output = (output_tool.parse(text) if output_tool else text,)
         return self._output is not None
 
-    async def _edit(self, frame: Frame, edited: Sequence[Message]) -> None:
-        """Change history on the record, so that the session shows what the model saw."""
-        messages = self.conversation.messages
+    def _is_steered(self, node: Frame) -> bool:
+        """Messages sent to the session are taken in by the root, at a model node that has not yet begun."""
+        journal = node.env.journal
+        if journal is None or len(journal.steering) <= self.conversation.steered or "/" in self._frame.address:
+            return False
+        begun = [address for address in node.scope.latest if is_within(address, node.address)]
+        # A provider acts on an approval only while that ends the history.
+        return not (begun or calls_set_off(self.conversation.messages)) or f"{node.address}/{_STEERING}" in begun
 
-        async def work(_: Frame) -> Any:
-            return edit_between(messages, edited)
+    async def _add_steering(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
+        assert frame.env.journal is not None
+        sent = frame.env.journal.steering[self.conversation.steered :]
+        return [*messages, *MESSAGES.load([unpack(each) for each in sent])]
 
-        edit = await Step(frame.at(HISTORY_EDIT), "decision", PLAIN, work).perform()
-        self.conversation.messages = apply_edit(messages, edit)
+    async def _before_model(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
+        for middleware in self._editors:
+            if (edited := await middleware.before_model(tuple(messages), Context(frame))) is not None:
+                require_paired(edited, f"{type(middleware).__name__}.before_model")
+                messages = edited
+        return messages
+
+    async def _around(self, messages: Sequence[Message], ask: Ask, frame: Frame) -> Message:
+        ctx, setup = Context(frame), self._setup
+
+        async def call_from(position: int, request: ModelRequest) -> Message:
+            if position < len(self._wrappers):
+                return await self._wrappers[position].wrap_model(request, partial(call_from, position + 1), ctx)
+            same = request.instruction == setup.instruction
+            system = self._system if same else [Message.system(request.instruction)] if request.instruction else []
+            return await ask(request.model.bind_tools(request.tools), [*system, *request.messages])
+
+        reply = await call_from(0, ModelRequest(setup.model, setup.instruction, tuple(messages), self._model.tools))
+        for middleware in self._reviewers:
+            reply = await middleware.after_model(reply, ctx) or reply
+        return reply
 
     def _out_of_iterations(self) -> str:
         messages = self.conversation.messages
@@ -113,9 +161,26 @@ class AgentLoop:
         results = " ".join(result.text for result in messages[-1].tool_results)
         return " ".join(
             [
-                f"Agent {self.name!r} made {self.conversation.iterations} model calls",
+                f"Agent {self._agent.name!r} made {self.conversation.iterations} model calls",
                 "without finishing (max_iterations).",
                 *([f"It last said: {said[:1000]}"] if said else []),
                 *([f"Its last results: {results[:1000]}"] if results else []),
             ]
         )
+
+
+async def _add_reminder(messages: Sequence[Message], _: Frame) -> Sequence[Message]:
+    return [*messages, Message.user(f"Give your answer by calling the tool {OutputTool.name}.")]
+
+
+async def _edit(
+    frame: Frame,
+    messages: Sequence[Message],
+    change: Callable[[Sequence[Message], Frame], Awaitable[Sequence[Message]]],
+) -> list[Message]:
+    """Change history on the record, so that replays and the session have what the model saw."""
+
+    async def work(inside: Frame) -> Any:
+        return edit_between(messages, await change(messages, inside))
+
+    return apply_edit(messages, await Step(frame, "decision", PLAIN, work).perform())

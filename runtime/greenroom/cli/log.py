@@ -2,6 +2,7 @@
 
 from rich.text import Text
 
+from greenroom.cli.plans import plan_in, progress
 from greenroom.cli.wording import arguments_of, one_line, path_of, prose
 from greenroom.schema.events import Event
 
@@ -21,6 +22,9 @@ def log_line(event: Event, limit: int | None = None) -> Text | None:
             verb, style, detail = "returned", "green", event.result.text
         case "interrupt":
             verb, style, detail = "paused", "yellow", f"{event.interrupt.kind} {event.interrupt.id}"
+        case "custom" if (plan := plan_in(event.data)) is not None:
+            heading = Text.assemble((path_of(event.address), "bold"), " ", ("planned", "cyan"), " ", progress(plan))
+            return Text("\n  ").join([heading, *(todo.line() for todo in plan)])
         case "custom":
             verb, style, detail = "emitted", "", prose(event.data)
         case "finished" if event.kind != "model" and event.outcome in ("done", "failed"):

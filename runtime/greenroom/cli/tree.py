@@ -8,6 +8,7 @@ from typing import Literal
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from greenroom.cli.plans import Todo, plan_in, plan_lines
 from greenroom.cli.wording import arguments_of, harmless, one_line, prose
 from greenroom.core.addresses import name_of
 from greenroom.schema.events import Event
@@ -31,6 +32,8 @@ class _Node:
     arguments: str = ""
     outcome: str = ""
     text: str = ""
+    plan: list[Todo] = field(default_factory=list)
+    wrote_plan: bool = False
     children: dict[str, "_Node"] = field(default_factory=dict)
 
 
@@ -60,6 +63,9 @@ class RunTree:
             case "tool_call":
                 node.state, node.outcome = "working", ""
                 node.arguments = one_line(arguments_of(event.arguments), MAX_DETAIL)
+            case "tool_result" if node.wrote_plan and not event.result.is_error and not node.children:
+                # The plan is shown in its place.
+                self._remove(node)
             case "tool_result":
                 node.state = "failed" if event.result.is_error else "done"
                 node.outcome = one_line(event.result.text, MAX_DETAIL)
@@ -67,6 +73,9 @@ class RunTree:
                 node.state = "paused"
                 if event.interrupt.kind == "approval":
                     node.arguments = one_line(arguments_of(event.interrupt.info["arguments"]), MAX_DETAIL)
+            case "custom" if (plan := plan_in(event.data)) is not None:
+                owner = self._owner(node)
+                owner.plan, node.wrote_plan = plan, owner is not node
             case "custom":
                 node.outcome = one_line(prose(event.data), MAX_DETAIL)
             case "finished":
@@ -89,6 +98,11 @@ class RunTree:
             parent = self._nodes.get(above, self._top)
             self._nodes[address] = parent.children[address] = _Node(address, parent)
         return self._nodes[address]
+
+    def _owner(self, node: _Node) -> _Node:
+        """The agent that called this tool, or else the node itself."""
+        above = node.address.rpartition("/")[0]
+        return self._nodes.get(above.rpartition("/")[0], node) if name_of(above) == "tools" else node
 
     def _remove(self, node: _Node) -> int:
         removed = 1 + sum(map(self._remove, list(node.children.values())))
@@ -125,6 +139,10 @@ class RunTree:
                 yield node, Text.assemble((indent if index else lead, "dim"), line)
             return
         yield node, Text.assemble((lead, "dim"), _label(node, console.width - len(lead)))
+        # The root's plan never gives way.
+        holder = self._top if node.parent is self._top else node
+        for line in plan_lines(node.plan, room // 2):
+            yield holder, Text.assemble((indent + ("│  " if node.children else "   "), "dim"), line)
         for position, child in enumerate(node.children.values(), 1):
             branch, trunk = ("└─ ", "   ") if position == len(node.children) else ("├─ ", "│  ")
             yield from self._rows(console, child, indent + branch, indent + trunk, room)

@@ -26,6 +26,8 @@ async def watch(screen: Screen, run: Run[Any]) -> Result[Any]:
 
 async def _draw(screen: Screen, run: Run[Any]) -> None:
     tree = RunTree()
+    async for event in run.earlier_events():
+        tree.take(event)
 
     async def animate() -> None:
         while True:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, get_args, get_origin
 
 from greenroom.components.models.base import ChatModel
+from greenroom.components.models.step import model_step
 from greenroom.components.tools.base import Tool
-from greenroom.compose.model_step import model_step
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools_node import ToolsNode
 from greenroom.core.addresses import name_of
@@ -153,7 +153,7 @@ class ModelCall(Runnable[Any, Message]):
             else request
         )
         frame.agent = self.name
-        step = model_step(frame, self.model, lambda: messages)
+        step = model_step(frame, self.model, messages)
         step.outlet = outlet
         return step
 

@@ -42,7 +42,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
     request_codec: Codec[In]
     reply_codec: Codec[Out]
     effect: Effect = "none"
-    has_own_actor = False
+    has_own_actor = steerable = False
     # Whether `serve` takes a Pipe as its request, and whether it sends chunks to `frame.scope.outlet`.
     takes_stream = gives_stream = False
 

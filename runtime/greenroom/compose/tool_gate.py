@@ -1,13 +1,15 @@
 """Deciding whether a tool call may run, and with which arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import from_json
 
 from greenroom.components.tools.base import Tool, ToolError
+from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding
 from greenroom.core.asking import answer_to, asked, raise_interrupt
+from greenroom.core.codec import PLAIN
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.records import Inquiry
@@ -32,7 +34,9 @@ class ToolRequest:
         return data | ({"refusal": self.refusal} if self.refusal else {}) | ({"edited": True} if self.edited else {})
 
 
-async def admit(frame: Frame, call: ToolCall, tools: Mapping[str, Tool], cut_short: bool) -> ToolRequest:
+async def admit(
+    frame: Frame, call: ToolCall, tools: Mapping[str, Tool], hooks: Sequence[ToolHooks], cut_short: bool
+) -> ToolRequest:
     """Return the call as it is to be made or refused, or pause until a person has decided."""
     tool = tools.get(call.name)
     if intent := frame.scope.intents.get(frame.address):
@@ -49,6 +53,9 @@ async def admit(frame: Frame, call: ToolCall, tools: Mapping[str, Tool], cut_sho
         arguments = _parse(call.arguments)
         if tool is None:
             raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
+        for each in overriding(hooks, ToolHooks.before_tool):
+            rewritten = await each.before_tool(ToolUse(call.id, call.name, arguments), Context(frame))
+            arguments = PLAIN.dump(arguments if rewritten is None else rewritten)
         if tool.options.approval is False:
             return ToolRequest(call.id, call.name, arguments)
         arguments = tool.check(arguments)

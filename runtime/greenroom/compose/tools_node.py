@@ -3,14 +3,16 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
+from greenroom.components.models.hosted_calls import HostedCall
 from greenroom.components.models.responses_items import is_approval_request
 from greenroom.components.tools.base import Tool, ToolError, as_content
+from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding
 from greenroom.components.tools.toolset import ToolLike, index_tools
-from greenroom.compose.hosted_calls import HostedCall
 from greenroom.compose.tool_gate import ToolRequest, admit
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks import Subject
@@ -64,6 +66,14 @@ class ToolsNode(Definition):
         self.placement = Placement("tools", name, self.uid, replicas)
         self.source = tools if callable(tools) else None
         self.fixed = {} if callable(tools) else index_tools(tools, name)
+        self._hooks: tuple[ToolHooks, ...] = ()
+
+    def extended(self, tools: Sequence[ToolLike], hooks: Sequence[ToolHooks]) -> "ToolsNode":
+        """Another node, with more tools, and with hooks around every call."""
+        every = [*self.fixed.values(), *tools]
+        node = ToolsNode(every, name=self.name, max_parallel=self.max_parallel, replicas=self.placement.replicas)
+        node.source, node._hooks = self.source, (*hooks, *self._hooks)
+        return node
 
     def parts(self) -> Iterable[Definition]:
         return self.fixed.values()
@@ -75,7 +85,7 @@ class ToolsNode(Definition):
     async def resolve(self, frame: Frame) -> Mapping[str, Tool]:
         if self.source is None:
             return self.fixed
-        return index_tools(await call_anywhere(self.source, Context(frame)), self.name)
+        return index_tools([*await call_anywhere(self.source, Context(frame)), *self.fixed.values()], self.name)
 
     async def answer(self, frame: Frame, message: Message, tools: Mapping[str, Tool]) -> Message:
         """Give each call exactly one result. No call waits for another's failure or pause."""
@@ -85,14 +95,14 @@ class ToolsNode(Definition):
             place = frame.at(segment(call.name[:64], position))
             known = {call.name: HostedCall(call)} if is_approval_request(call) else tools
             async with slots:
-                request = await admit(place, call, known, cut_short=message.finish_reason == "length")
+                request = await admit(place, call, known, self._hooks, cut_short=message.finish_reason == "length")
                 return await self._step(place, request, known.get(call.name)).perform()
 
         calls = [partial(run, position, call) for position, call in enumerate(message.tool_calls, 1)]
         return Message.tool(*await together(frame, calls))
 
     def _step(self, frame: Frame, request: ToolRequest, tool: Tool | None) -> Step[ToolResult]:
-        step = _ToolStep(frame, "tool", TOOL_RESULT, partial(_run, request, tool), about=request.as_data())
+        step = _ToolStep(frame, "tool", TOOL_RESULT, partial(self._run, request, tool), about=request.as_data())
         step.subject = partial(self.subject, request)
         if tool is None or request.refusal:
             return step
@@ -110,7 +120,18 @@ class ToolsNode(Definition):
         return Subject(request.name, type(tool).__name__ if tool else "Tool", "tool", request.arguments)
 
     async def serve(self, request: ToolRequest, frame: Frame) -> ToolResult:
-        return await _run(request, (await self.resolve(frame)).get(request.name), frame)
+        return await self._run(request, (await self.resolve(frame)).get(request.name), frame)
+
+    async def _run(self, request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:
+        call_next = partial(_run, request, tool, frame)
+        for hooks in () if request.refusal else reversed(overriding(self._hooks, ToolHooks.wrap_tool)):
+            # A copy, so that no wrapper can change what was approved.
+            use = ToolUse(request.call_id, request.name, deepcopy(request.arguments))
+            call_next = partial(hooks.wrap_tool, use, call_next, Context(frame))
+        result = await call_next()
+        if not isinstance(result, ToolResult) or (result.call_id, result.name) != (request.call_id, request.name):
+            raise DefinitionError("wrap_tool must return a ToolResult with the call's own id and name.")
+        return result
 
 
 async def _run(request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar, cast
 
 from pydantic import ValidationError
 
-from greenroom.core.asking import answer_to, raise_interrupt, unknown_outcome_key
+from greenroom.core.asking import answer_to, asked, raise_interrupt, unknown_outcome_key
 from greenroom.core.attempts import (
     Work,
     attempt,
@@ -100,6 +100,8 @@ class Step(Generic[T]):
             intent = self.frame.record(self.kind, "started", pack(self.about) if self.about else NOTHING)
             if last is None:
                 intent.usage = self.usage
+                if self.usage and journal.limited:
+                    await journal.reserve(intent.address, self.usage[1:])
             else:
                 intent.attempt, intent.failures = last.attempt, last.failures
                 if ruling := self._rule_on_loss(last, intent):
@@ -152,10 +154,11 @@ class Step(Generic[T]):
                 reason = f"Gave up after {last.losses + 1} tries: each one crashed its process or timed out."
                 return failure_record(intent, Failure(HostError.code, reason, intent.address))
             return None
-        if not lost and not (last.phase == "stopped" and last.read()["entered"]):
+        key = unknown_outcome_key(last.attempt)
+        # A person's Reject fails the step, and resuming the failed run must not run it after all.
+        if not (lost or asked(self.frame, key) or (last.phase == "stopped" and last.read()["entered"])):
             return None
         info = {"step": self.kind, "idempotency_key": idempotency_key(self.frame), **(self.about or {})}
-        key = unknown_outcome_key(last.attempt)
         inquiry = raise_interrupt(self.frame, key, "unknown_outcome", info, self.answer_schema())
         answer = answer_to(self.frame, inquiry)
         match answer["kind"]:

@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 from uuid import uuid4
 
 from greenroom.agents.history import history_of
+from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal import CancelMode
 from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, Store
@@ -188,6 +189,12 @@ class Operations:
     async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
         """The workspace, by path, as this run has left it so far."""
         return await stored_files(self.store, await self._find(tenant, run_id))
+
+    async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
+        """The root agent's messages as far as this run got, after those of its session's earlier runs."""
+        row = await self._find(tenant, run_id)
+        earlier = await self.store.turns(tenant, row.session, row.key) if row.session else []
+        return history_of([*earlier, [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]])
 
     async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
         """Delete finished runs, and return how many. A session goes only once all its runs can."""

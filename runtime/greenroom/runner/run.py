@@ -112,6 +112,16 @@ class Run(Generic[Out]):
             return None
         return Ending(record, row.usage, [each for each in inbox.inquiries if each.answer is None] if inbox else [])
 
+    async def earlier_events(self) -> AsyncGenerator[Event, None]:
+        """What happened before this handle's own events begin: after a resume, the run so far."""
+        begun, narrator = await asyncio.shield(self._begun), Narrator(self.id, 0)
+        while (limit := min(begun.after - narrator.cursor, RECORDS_PER_READ)) > 0 and (
+            records := await self._keeper.store.records(begun.row.key, narrator.cursor, limit)
+        ):
+            for record in records:
+                for event in narrator.read(record):
+                    yield event
+
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
         """Each iteration reads from the start of this handle, at its own pace, and ends with the run."""
         feed, link = _Feed(), self._keeper.link

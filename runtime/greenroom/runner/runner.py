@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from copy import copy
+from dataclasses import asdict
 from datetime import datetime, timedelta
 from importlib import import_module
 from os import PathLike
@@ -18,7 +19,7 @@ from typing_extensions import TypeVar
 from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import ROOT_SCOPE, digest, segment
 from greenroom.core.callbacks import Callback, Registered, register
-from greenroom.core.codec import PLAIN, Coder, pack
+from greenroom.core.codec import MESSAGE, PLAIN, Coder, pack
 from greenroom.core.journal import Migration
 from greenroom.core.records import Record
 from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow
@@ -33,6 +34,8 @@ from greenroom.runner.result import Result
 from greenroom.runner.run import Beginning, Run
 from greenroom.runner.wire.protocol import Settings, ToCoordinator
 from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput, Misfit, SessionBusy, StoreError
+from greenroom.schema.messages import Message
+from greenroom.schema.usage import Limits
 
 In = TypeVar("In", default=Any)
 Out = TypeVar("Out", default=Any)
@@ -49,6 +52,7 @@ class RunOptions(TypedDict, total=False):
     tenant: str
     values: Mapping[str, Any] | None
     files: Mapping[str, str] | None
+    limits: Limits | None
     on_busy: OnBusy
     deadline: datetime | timedelta | None
     callbacks: Sequence[Callback] | None
@@ -124,6 +128,7 @@ class Runner(Operations, Generic[In, Out]):
         answers: Mapping[str, Any] | None = None,
         *,
         tenant: str = DEFAULT_TENANT,
+        limits: Limits | None = None,
         callbacks: Sequence[Callback] | None = None,
     ) -> Run[Out]:
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
@@ -133,6 +138,8 @@ class Runner(Operations, Generic[In, Out]):
             row = self._own(await self._find(tenant, run_id))
             if answers:
                 await self._answer(row, answers)
+            if limits is not None:
+                await self.store.send(row.key, {"kind": "limits", "limits": _limits_data(limits)})
             if row.status == "failed":
                 return Beginning(row, row.cursor, (*WORKING, "failed"), registered)
             return Beginning(
@@ -140,6 +147,21 @@ class Runner(Operations, Generic[In, Out]):
             )
 
         return self._handle(tenant, run_id, begin)
+
+    async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
+        """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""
+        check_names(tenant=tenant, session=session)
+        if not self.root.steerable:
+            raise InvalidInput(f"Only an Agent can be steered, and {self.root.name!r} is a {type(self.root).__name__}.")
+        message = Message.user(message) if isinstance(message, str) else message
+        if not isinstance(message, Message) or message.role != "user":
+            raise InvalidInput("Steer with text or a user Message.")
+        note = {"kind": "steer", "message": MESSAGE.dump(message)}
+        for row in await self.store.runs(RunFilter(tenant, ("running", "paused"), session)):
+            if await self.store.send(self._own(row).key, note):
+                self.link.tell(ToCoordinator.nudge, tenant, row.run_id)
+                return self.resume(row.run_id, tenant=tenant)
+        raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
 
     def fork(self, run_id: str, *, at: int, fork_id: str | None = None, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Start a new run that keeps another's outcomes up to the cursor `at`, and does the rest afresh."""
@@ -186,6 +208,7 @@ class Runner(Operations, Generic[In, Out]):
         session: str | None = None,
         tenant: str = DEFAULT_TENANT,
         values: Mapping[str, Any] | None = None,
+        limits: Limits | None = None,
         on_busy: OnBusy = "reject",
         deadline: datetime | timedelta | None = None,
         files: Mapping[str, str] | None = None,
@@ -202,6 +225,7 @@ class Runner(Operations, Generic[In, Out]):
             "values": PLAIN.dump(dict(values)) if values else {},
             "salt": secrets.token_urlsafe(12),
             "version": self._version,
+            "limits": limits and _limits_data(limits),
             "deadline": now + deadline.total_seconds()
             if isinstance(deadline, timedelta)
             else deadline and deadline.timestamp(),
@@ -211,7 +235,9 @@ class Runner(Operations, Generic[In, Out]):
         created = Record(ROOT_SCOPE, 0, segment(self.root.name), "run", "created", pack(about), seq=1, at=now)
         opening = opening_records(created, texts)
         queue = on_busy == "queue" and session is not None
-        return NewRun(tenant, run_id or secrets.token_hex(8), self.root.name, created, session, queue=queue, inherited=opening)
+        return NewRun(
+            tenant, run_id or secrets.token_hex(8), self.root.name, created, session, queue=queue, inherited=opening
+        )
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
@@ -261,6 +287,12 @@ class Runner(Operations, Generic[In, Out]):
             with suppress(StoreError):
                 for row in await self.store.runs(where):
                     self._wake(row.tenant, row.run_id)
+
+
+def _limits_data(limits: Limits) -> dict[str, Any]:
+    if not isinstance(limits, Limits):
+        raise InvalidInput("Give limits as Limits(model_calls=..., tool_calls=..., tokens=...).")
+    return asdict(limits)
 
 
 def _log_failure(task: "asyncio.Task[Any]") -> None:

@@ -3,6 +3,7 @@
 A `provider` field holds whatever a model server wants back on the next turn. Greenroom stores it whole.
 """
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Literal, Self
 
@@ -143,3 +144,15 @@ class ToolSpec:
     name: str
     description: str
     parameters: dict[str, Any]
+
+
+def estimate_tokens(messages: Iterable[Message]) -> int:
+    """A rough count, at four characters a token."""
+    characters = 0
+    for message in messages:
+        for block in message.content:
+            if isinstance(block, ToolCall):
+                characters += len(block.name) + len(block.arguments)
+            elif isinstance(block, Text | Reasoning | ToolResult):
+                characters += len(block.text)
+    return characters // 4 + 1

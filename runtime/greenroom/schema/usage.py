@@ -3,6 +3,8 @@
 import operator
 from dataclasses import dataclass
 
+from greenroom.schema.errors import InvalidInput
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:
@@ -26,3 +28,17 @@ class Usage:
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(operator.add, self.counts(), other.counts()))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """One budget for a run's whole tree, kept across resumes. None is no bound."""
+
+    model_calls: int | None = None
+    tool_calls: int | None = None
+    tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        bounds = self.model_calls, self.tool_calls, self.tokens
+        if not all(each is None or (isinstance(each, int) and each >= 0) for each in bounds):
+            raise InvalidInput("Each limit is a whole number, 0 or more, or None for no bound.")

@@ -25,7 +25,7 @@ _SESSION_IS_TAKEN = f"""EXISTS (SELECT 1 FROM runs s
             AND {OWNER_IS_ALIVE.format(runs="s")})))"""
 # A paused run with mail has work to do, so recovery finds it even if its sender dies now.
 _DELIVER = """UPDATE runs SET mail = mail + 1, status = CASE WHEN status = 'paused' THEN 'running' ELSE status END
-    WHERE id = ? RETURNING mail"""
+    WHERE id = ? RETURNING mail, status"""
 _ROWS_PER_STATEMENT = 500
 
 
@@ -127,14 +127,15 @@ class SqlStore(SqlQueries):
 
         await self._database.write(work)
 
-    async def send(self, run: int, note: dict[str, Any]) -> None:
+    async def send(self, run: int, note: dict[str, Any]) -> bool:
         note = {"id": uuid4().hex, **note}
 
-        async def work(transaction: Transaction) -> None:
+        async def work(transaction: Transaction) -> bool:
             delivered = await transaction.rows(_DELIVER, run)
-            await transaction.insert("notes", [(run, note["id"], mail, pack(note)) for (mail,) in delivered])
+            await transaction.insert("notes", [(run, note["id"], mail, pack(note)) for mail, _ in delivered])
+            return any(status in ("queued", "running") for _, status in delivered)
 
-        await self._database.write(work)
+        return await self._database.write(work)
 
     async def prune(self, tenant: str | None, older_than: float) -> int:
         kept = f"({IS_UNFINISHED} OR {{runs}}.updated_at >= ?)"

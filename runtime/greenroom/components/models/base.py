@@ -5,6 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from typing import Self
 
+from greenroom.components.models.step import model_step
+from greenroom.core.addresses import digest
+from greenroom.core.codec import MESSAGES
+from greenroom.core.frame import current_frame
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.messages import Message, ToolSpec
 
@@ -20,7 +24,12 @@ class ChatModel(ABC):
         """Yield the reply as it is produced. A reply that was cut short raises ModelError."""
 
     async def generate(self, messages: Sequence[Message]) -> Message:
-        return join_chunks([chunk async for chunk in self.stream(messages)])
+        """The whole reply. Inside a run this is a recorded step, known by its messages and counted in usage."""
+        if (frame := current_frame.get()) is None:
+            return join_chunks([chunk async for chunk in self.stream(messages)])
+        name = f"generate:{digest(MESSAGES.dump(list(messages)), size=6).hex()}"
+        step = model_step(frame.at(frame.scope.visit(name)), self, messages, speaker=f"{frame.agent}:generate")
+        return await frame.scope.track(step.perform)
 
     def bind_tools(self, tools: Sequence[ToolSpec]) -> Self:
         """Return a copy that offers these tools."""

@@ -1,6 +1,7 @@
 """One claimed run, from its claim to its ending."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +21,7 @@ from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire.protocol import Ending
 from greenroom.schema.errors import Conflict, DeadlinePassed, Failure, HostError, InvalidAnswer
 from greenroom.schema.events import RunStatus
+from greenroom.schema.usage import Limits
 
 QUEUE_POLL_SECONDS = 0.1
 # How long an effect in progress gets to finish when its Runner closes.
@@ -41,6 +43,7 @@ class ActiveRun:
         self.tasks, self.ledger, self.settling = tasks, tasks.ledger, False
         self._store, self._root, self._created, self._last = store, root, created, last
         self._address = segment(self.ledger.row.root)
+        self.ledger.budget.limits = Limits(**created["limits"]) if created["limits"] else None
         self.mail = 0
         self.callbacks: Parcels | None = None
         self._cancel: Failure | None = None
@@ -55,9 +58,11 @@ class ActiveRun:
             await self.read_inbox(first=True)
         await self.keep_time()
         await self._wait_for_turn()
+        outcome = None
         while True:
             mail = self.mail
-            outcome = await self._run_root()
+            if not (outcome and outcome.phase == "done") or self._has_unheard_steering(outcome):
+                outcome = await self._run_root()
             await self.tasks.drained()
             status, body = self._judge(outcome)
             if self._closing and status == "running":
@@ -73,10 +78,15 @@ class ActiveRun:
                 body=pack(body | {"status": status}, limit=None),
             )
             self.settling = True
-            if await self.ledger.settle(status, ending, mail if status == "paused" else None, self._wake_at(status)):
+            if await self.ledger.settle(
+                status, ending, mail if status in ("paused", "completed") else None, self._wake_at(status)
+            ):
                 return Ending(ending, self.ledger.usage, self.ledger.open_inquiries())
             self.settling = False
             await self.read_inbox()
+
+    def _has_unheard_steering(self, outcome: Record) -> bool:
+        return bool(self.tasks.steering) and outcome.read().get("steered", math.inf) < len(self.tasks.steering)
 
     async def _wait_for_turn(self) -> None:
         while (row := self.ledger.row).status == "queued" and not (self._cancel or self._closing):
@@ -147,8 +157,12 @@ class ActiveRun:
         # After the first reading, the open interrupts are better known here than in the store.
         self.ledger.inquiries |= {each.id: each for each in inbox.inquiries if first or each.answer is not None}
         self.mail = max(self.mail, inbox.mail)
+        steering = [pack(note["message"]) for note in inbox.notes if note["kind"] == "steer"]
+        self.tasks.steering = max(self.tasks.steering, steering, key=len)
         for note in inbox.notes:
-            if note["kind"] == "cancel":
+            if note["kind"] == "limits":
+                self.ledger.budget.limits = Limits(**note["limits"])
+            elif note["kind"] == "cancel":
                 self.cancel(Failure.cancelled(note["reason"]), note["mode"], note["escalate_at"])
             elif (
                 note["kind"] == "pause" and note["cursor"] == self.ledger.row.cursor and note["id"] not in self._heeded

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from greenroom.core.records import Inquiry, Record, Snapshot, within
 from greenroom.core.store import RunRow, Settlement, UsageByAgent, Verdict, Write
+from greenroom.runner.coordinator.budget import Budget
 from greenroom.runner.coordinator.writer import Batch, Writer
 from greenroom.runner.wire.protocol import Delta
 from greenroom.schema.errors import Conflict, Misfit
@@ -30,6 +31,7 @@ class Ledger:
         self.row, self._writer, self._publish = row, writer, publish
         self.seq = row.cursor
         self.usage: UsageByAgent = dict(row.usage)
+        self.budget = Budget()
         self.inquiries: dict[str, Inquiry] = {}
         self.broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.refused: list[Record] = []
@@ -115,6 +117,7 @@ class Ledger:
         self._open = self._committing = None
 
     def _tally(self, record: Record) -> None:
+        self.budget.settle(record)
         if record.usage:
             agent, *counts = record.usage
             self.usage[agent] = list(map(operator.add, self.usage[agent], counts)) if agent in self.usage else counts

@@ -1,16 +1,13 @@
 """Calls that a model's provider makes once a person approves: the approval, and the request that sets them off."""
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic_core import from_json
 
 from greenroom.components.models.responses_items import APPROVED
 from greenroom.components.tools.base import Tool, ToolOptions
-from greenroom.core.asking import asked, unknown_outcome_key
 from greenroom.core.context import Context
 from greenroom.core.placement import Placement
-from greenroom.core.records import Record
 from greenroom.core.signals import Halt
 from greenroom.core.steps import Effect, Step
 from greenroom.schema.errors import ReplyLost
@@ -52,12 +49,6 @@ class ApprovedRequest(Step[Message]):
                 # The attempt is on record as stopped, so the next pass asks a person.
                 if halt.failure.code != ReplyLost.code:
                     raise
-
-    def _rule_on_loss(self, last: Record, intent: Record) -> Record | None:
-        # A person's Reject fails the run, and resuming that run must not send the request after all.
-        if last.phase == "failed" and asked(self.frame, unknown_outcome_key(last.attempt)):
-            last = replace(last, phase="started")
-        return super()._rule_on_loss(last, intent)
 
     def from_answer(self, result: Any) -> Message:
         return Message.assistant(result)

@@ -1,0 +1,1 @@
+"""Middleware: hooks around an agent, its model and its tools."""

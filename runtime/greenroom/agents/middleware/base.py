@@ -1,0 +1,69 @@
+"""The middleware protocol."""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from greenroom.components.models.base import ChatModel
+from greenroom.components.tools.base import Tool
+from greenroom.components.tools.hooks import ToolHooks
+from greenroom.components.tools.toolset import ToolLike
+from greenroom.core.context import Context
+from greenroom.schema.messages import Message, ToolSpec
+
+
+@dataclass(slots=True)
+class AgentSetup:
+    """What one invocation works with. Tools, by name, can be removed here; `Middleware.tools` adds them."""
+
+    instruction: str
+    model: ChatModel
+    tools: dict[str, Tool]
+    messages: Sequence[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRequest:
+    """Change it with `dataclasses.replace`. A change lasts for this request only."""
+
+    model: ChatModel
+    instruction: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec]
+
+
+class Middleware(ToolHooks):
+    """Override the hooks that you need. They run in the order of the agent's list, and the first wrapper is outermost.
+
+    One instance serves every run, on several actors, so it keeps no state of its own.
+    """
+
+    tools: Sequence[ToolLike] = ()
+
+    def check(self, middleware: Sequence["Middleware"], tools: Collection[str]) -> None:
+        """Raise DefinitionError if the agent being built, with this list and these fixed tools, cannot work."""
+
+    def for_invocation(self, setup: AgentSetup) -> "Middleware":
+        """Return what serves this invocation's three model hooks, such as a copy that knows the final setup."""
+        return self
+
+    async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
+        """Edit the setup. This runs again on every resume."""
+
+    async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
+        """Return the history to keep from now on. The edit is recorded; messages that stay are the same objects."""
+        return None
+
+    async def wrap_model(
+        self, request: ModelRequest, call_next: Callable[[ModelRequest], Awaitable[Message]], ctx: Context
+    ) -> Message:
+        """`call_next` may be called again, or not at all."""
+        return await call_next(request)
+
+    async def after_model(self, reply: Message, ctx: Context) -> Message | None:
+        """Return another reply to record in its place."""
+        return None
+
+    async def after_agent(self, output: Any, ctx: Context) -> Any:
+        """Return another output, or None to keep this one."""
+        return None

@@ -1,0 +1,85 @@
+"""Moving large tool results out of the model's context and into files."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from greenroom.agents.middleware.base import Middleware
+from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, bytes_in, head_and_tail, require_at_least
+from greenroom.agents.middleware.summarize import Summarize
+from greenroom.core.addresses import digest
+from greenroom.core.context import Context
+from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Message, Text, ToolResult
+
+_PREVIEW_BYTES = 2000
+_SMALLEST_PREVIEW = 200
+
+
+class OffloadResults(Middleware):
+    """No result shows more than `result_tokens`, and those of one reply no more than `reply_tokens` together."""
+
+    def __init__(self, *, result_tokens: int = 10_000, reply_tokens: int = 25_000) -> None:
+        require_at_least(100, "OffloadResults", result_tokens=result_tokens, reply_tokens=reply_tokens)
+        self._each, self._total = result_tokens * BYTES_PER_TOKEN, reply_tokens * BYTES_PER_TOKEN
+
+    def check(self, middleware: Sequence[Middleware], tools: Collection[str]) -> None:
+        if "read_file" not in tools:
+            raise DefinitionError("OffloadResults leaves files for read_file. Add FileTools() to the middleware.")
+        if any(isinstance(each, Summarize) for each in middleware[: middleware.index(self)]):
+            raise DefinitionError("Put OffloadResults before Summarize, or large results are summarised, not saved.")
+
+    # Not wrap_tool: only here are siblings seen together, and a result that is the agent's output stays whole.
+    async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
+        fitted = [await self._fit(each, ctx) if each.role == "tool" else each for each in messages]
+        return fitted if any(new is not old for new, old in zip(fitted, messages, strict=True)) else None
+
+    async def _fit(self, message: Message, ctx: Context) -> Message:
+        results = message.tool_results
+        sizes = [bytes_in(result.text) for result in results]
+        share = min(self._each, _fair_share(sizes, self._total))
+        if max(sizes, default=0) <= share:
+            return message
+        if share < _SMALLEST_PREVIEW:
+            return replace(message, content=await _move_together(results, ctx))
+        fitted = [
+            await _move(result, share, ctx) if size > share else result
+            for result, size in zip(results, sizes, strict=True)
+        ]
+        return replace(message, content=tuple(fitted))
+
+
+def _fair_share(sizes: Sequence[int], room: int) -> int:
+    """The most that any one may take, when the small ones stay whole."""
+    total = room
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := room // (len(sizes) - done)):
+            return share
+        room -= size
+    return total
+
+
+async def _move(result: ToolResult, share: int, ctx: Context) -> ToolResult:
+    text = result.text
+    if result.name == "read_file":
+        # A copy would only be read, and moved, again.
+        return _saying(result, head_and_tail(text, share, "\n[Cut to fit. Read fewer lines at a time.]\n"))
+    path = await _save(text, ctx)
+    gap = f"\n[Cut to fit. All {len(text):,} characters are in {path}: use read_file or grep.]\n"
+    return _saying(result, head_and_tail(text, min(share, _PREVIEW_BYTES), gap))
+
+
+async def _move_together(results: Sequence[ToolResult], ctx: Context) -> tuple[ToolResult, ...]:
+    """With so many results, even a path for each would not fit."""
+    path = await _save("\n".join(f"## {each.name} {each.call_id}\n{each.text}" for each in results), ctx)
+    note = f"[All {len(results)} results of these calls are in {path}, by call id: use read_file or grep.]"
+    return *(_saying(result, "") for result in results[:-1]), _saying(results[-1], note)
+
+
+async def _save(text: str, ctx: Context) -> str:
+    path = f"results/{digest(text, size=8).hex()}.txt"
+    await ctx.files.write(path, text)
+    return path
+
+
+def _saying(result: ToolResult, text: str) -> ToolResult:
+    return replace(result, content=(Text(text), *(block for block in result.content if not isinstance(block, Text))))

@@ -1,0 +1,47 @@
+"""How much of a model's context something takes, with no tokenizer."""
+
+from collections.abc import Iterable
+
+from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Block, Media, Message, ProviderBlock, Reasoning, Text, ToolCall, ToolResult
+
+BYTES_PER_TOKEN = 4
+_FRAMING = 4
+_MEDIA = 1000
+
+
+def bytes_in(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+def tokens_in(messages: Iterable[Message]) -> int:
+    return sum(_FRAMING + sum(map(_block_tokens, message.content)) for message in messages)
+
+
+def _block_tokens(block: Block) -> int:
+    match block:
+        case Text() | Reasoning():
+            return bytes_in(block.text) // BYTES_PER_TOKEN
+        case ToolCall():
+            return _FRAMING + bytes_in(block.name + block.arguments) // BYTES_PER_TOKEN
+        case ToolResult():
+            return _FRAMING + sum(map(_block_tokens, block.content))
+        case ProviderBlock():
+            return len(str(block.provider)) // BYTES_PER_TOKEN
+        case Media():
+            return _MEDIA
+
+
+def head_and_tail(text: str, size: int, gap: str) -> str:
+    """The text if it fits in `size` bytes, else as much of both ends as fits around `gap`, which is always kept."""
+    data = text.encode(errors="replace")
+    if len(data) <= size:
+        return text
+    half = max(size - bytes_in(gap), 0) // 2
+    return data[:half].decode(errors="ignore") + gap + data[len(data) - half :].decode(errors="ignore")
+
+
+def require_at_least(least: int, owner: str, **numbers: int) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, int) or number < least:
+            raise DefinitionError(f"{owner} needs {name} to be a whole number, {least} or more, not {number!r}.")

@@ -1,0 +1,114 @@
+"""Folders of instructions that a model loads when a task calls for them."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from greenroom.agents.middleware.base import AgentSetup, Middleware
+from greenroom.agents.middleware.saved_text import read_saved
+from greenroom.components.tools.base import ToolError
+from greenroom.components.tools.function import FunctionTool
+from greenroom.core.context import Context
+from greenroom.schema.errors import DefinitionError
+
+_MAX_BYTES = 20_000_000
+_MANIFEST = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
+_NOT_CONTENT = ("node_modules", "__pycache__")
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+_PREFACE = (
+    "You have skills: written guidance for certain kinds of task. When one fits your task, "
+    "read it with load_skill before you start, and again if its text has left the conversation."
+)
+
+
+@dataclass(frozen=True)
+class _Skill:
+    description: str
+    body: str
+    files: dict[str, str]
+
+
+class Skills(Middleware):
+    """Each path is a folder with a SKILL.md, or a folder of such folders. They are read when this is built."""
+
+    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+        self._skills: dict[str, _Skill] = {}
+        for path in paths:
+            for manifest in _manifests(Path(path).expanduser()):
+                name, skill = _read_skill(manifest)
+                if self._skills.setdefault(name, skill) is not skill:
+                    raise DefinitionError(f"Two skills are called {name!r}. Change the name in {manifest}.")
+        if not self._skills:
+            raise DefinitionError('Skills needs a folder: Skills("skills").')
+        self.tools = [FunctionTool(self.load_skill, idempotent=True)]
+
+    async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
+        listing = "\n".join(f"- {name}: {skill.description}" for name, skill in self._skills.items())
+        setup.instruction = f"{setup.instruction}\n\n{_PREFACE}\n{listing}".lstrip()
+
+    async def load_skill(self, name: str, file: str | None = None) -> str:
+        """Read a skill's guidance, or one of the files that come with it.
+
+        Args:
+            name: The skill, as listed in your instructions.
+            file: A file that the skill lists. Leave it out to read the guidance.
+        """
+        if (skill := self._skills.get(name)) is None:
+            raise ToolError(f"There is no skill {name!r}. The skills are: {', '.join(self._skills)}.")
+        listing = ", ".join(skill.files)
+        if not file or file == "SKILL.md":
+            return skill.body + (f"\n\nFiles that load_skill can read: {listing}" if listing else "")
+        if (text := skill.files.get(file.removeprefix("./"))) is None:
+            raise ToolError(f"The skill {name!r} has no text file {file!r}. It has: {listing or 'none'}.")
+        return text
+
+
+def _manifests(folder: Path) -> list[Path]:
+    found = sorted(folder.glob(_MANIFEST)) or sorted(folder.glob(f"*/{_MANIFEST}"))
+    if not found:
+        raise DefinitionError(f"There is no SKILL.md in {folder.absolute()} or in the folders directly under it.")
+    return found
+
+
+def _read_skill(manifest: Path) -> tuple[str, _Skill]:
+    folder = manifest.parent.resolve()
+    if not manifest.resolve().is_relative_to(folder):
+        raise DefinitionError(f"{manifest} is a link that leaves its folder. Link the whole folder instead.")
+    parts = _FRONT_MATTER.fullmatch(read_saved(manifest))
+    fields = _fields(parts[1]) if parts else {}
+    if not parts or not fields.get("description"):
+        raise DefinitionError(f"{manifest} must start with a `description: ...` line between two `---` lines.")
+    files = _text_files(folder)
+    files.pop(manifest.name, None)
+    return fields.get("name") or folder.name, _Skill(fields["description"], parts[2].strip(), files)
+
+
+def _fields(front_matter: str) -> dict[str, str]:
+    import yaml
+
+    try:
+        # This loader builds only strings, lists and dicts.
+        fields = yaml.load(front_matter, yaml.BaseLoader)
+    except yaml.YAMLError:
+        # People write "description: Use when: ...", which YAML refuses.
+        fields = dict(re.findall(r"^(\w+):(.*(?:\n[ \t].*)*)", front_matter, re.MULTILINE))
+    pairs = fields.items() if isinstance(fields, dict) else ()
+    return {key: " ".join(value.split()) for key, value in pairs if isinstance(value, str)}
+
+
+def _text_files(folder: Path) -> dict[str, str]:
+    """Hidden files and links that leave the folder may be secrets, so they stay out."""
+    files, size = {}, 0
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _NOT_CONTENT)
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            if not Path(os.path.realpath(path)).is_relative_to(folder):
+                continue
+            try:
+                files[path.relative_to(folder).as_posix()] = text = read_saved(path)
+            except DefinitionError:
+                continue
+            if (size := size + len(text)) > _MAX_BYTES:
+                raise DefinitionError(f"The skill in {folder} holds over {_MAX_BYTES:,} bytes of text. Move data out.")
+    return files

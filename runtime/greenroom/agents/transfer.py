@@ -1,0 +1,84 @@
+"""The tools by which a model passes its turn on: transfer, exit and break."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from typing import Any, Self
+
+from greenroom.agents.flow import Action
+from greenroom.agents.output import OutputTool
+from greenroom.components.tools.base import Tool, ToolError
+from greenroom.core.codec import Codec
+from greenroom.core.context import Context
+from greenroom.core.placement import Placement
+from greenroom.core.steps import Effect
+from greenroom.schema.messages import Message
+
+
+class ConversationTool(Tool):
+    """Runs beside the agent that calls it, and reads that agent's messages, up to the reply with the call."""
+
+    messages: Sequence[Message] | None = None
+
+    def within(self, messages: Sequence[Message]) -> Self:
+        bound = copy(self)
+        bound.messages = messages
+        return bound
+
+    @property
+    def effect(self) -> Effect:
+        return "none"
+
+    def placement(self, shared: Placement) -> None:
+        return None
+
+    def conversation(self) -> Sequence[Message]:
+        if self.messages is None:
+            raise ToolError(f"The tool {self.name!r} reads a conversation, so only an Agent can call it.")
+        return self.messages
+
+
+def within(messages: Sequence[Message], tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
+    called = (call.name for call in messages[-1].tool_calls)
+    bound = {name: tool.within(messages) for name in called if isinstance(tool := tools.get(name), ConversationTool)}
+    return {**tools, **bound} if bound else tools
+
+
+class TransferTool(ConversationTool):
+    """It only accepts the transfer. The agent's loop makes it, once the call has its result."""
+
+    def __init__(self, target: str, about: str) -> None:
+        self.target, self.name = target, f"transfer_to_{target}"
+        self.description = f"Hand the conversation to {target}, who can read all of it. {about}".strip()
+        note = {"type": "string", "description": "What you want done, if the conversation does not make it plain."}
+        self.parameters = {"type": "object", "properties": {"note": note}}
+
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
+        if len(self.conversation()[-1].tool_calls) > 1:
+            raise ToolError("Nothing was transferred. A transfer must be the only call in its reply.")
+        return f"Transferred to {self.target}."
+
+
+class ActionTool(OutputTool[Any]):
+    """Ends an agent's turn with an action. It takes the agent's answer, so the output keeps its declared type."""
+
+    def __init__(self, name: str, action: Action, description: str, output: Codec[Any] | None = None) -> None:
+        super().__init__(output or Codec(str))
+        self.name, self.action, self.description = name, action, description
+
+    def giving(self, output: Codec[Any]) -> "ActionTool":
+        return ActionTool(self.name, self.action, self.description, output)
+
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
+        text = await super().run(arguments, ctx)
+        return self.parse(text) if self._codec.annotation is str else text  # type: ignore[no-any-return]
+
+
+def giving(output: Codec[Any], tools: Iterable[Tool]) -> list[Tool]:
+    return [tool.giving(output) if isinstance(tool, ActionTool) else tool for tool in tools]
+
+
+exit_flow = ActionTool("exit", "exit", "End the whole task with this answer. No other agent will work on it.")
+break_loop = ActionTool("break_loop", "break", "Give your answer and stop the loop: the work needs no more rounds.")
+transfer_to_parent = ActionTool(
+    "transfer_to_parent", "back", "Hand the conversation back to the agent that gave it to you, with what you found."
+)

@@ -1,0 +1,96 @@
+"""One tool call: its rounds of questions, and whether a failure left its outcome unknown."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+import httpx2
+from mcp import MCPError, types
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
+
+from greenroom.components.mcp.content import content_of
+from greenroom.components.mcp.questions import Round, answers, latest_round, next_round
+from greenroom.components.mcp.target import MCPUnavailable
+from greenroom.components.mcp.transports import TurnedAway
+from greenroom.components.tools.base import ToolError
+from greenroom.core.context import Context
+from greenroom.schema.errors import OutcomeLost
+from greenroom.schema.messages import Content, Text
+
+if TYPE_CHECKING:
+    from greenroom.components.mcp.server import MCPServer
+
+MAX_ROUNDS = 50
+POLL_SECONDS = 0.25
+_NEVER_SENT = httpx2.ConnectError, httpx2.ConnectTimeout, TurnedAway
+# How the mcp package words replies that it could not read, under a code that servers also use.
+_UNREADABLE = "Unexpected content type", "server answered a request with 202"
+
+
+class _InvalidParams(ToolError):
+    pass
+
+
+async def call_tool(server: "MCPServer", name: str, arguments: dict[str, Any], ctx: Context) -> list[Content]:
+    asked = stored = latest_round(ctx.frame)
+    for _ in range(MAX_ROUNDS):
+        try:
+            result = await _send(server, name, arguments, asked, ctx)
+        except _InvalidParams:
+            if asked is None or asked is not stored or asked["request_state"] is None:
+                raise
+            # The server's state did not outlast the pause. It will ask again, and the answers are on record.
+            asked = None
+            continue
+        if isinstance(result, types.CallToolResult):
+            return content_of(result)
+        asked = next_round(ctx.frame, asked, result, {"server": server.name, "tool": name})
+        if not asked["questions"]:
+            await asyncio.sleep(POLL_SECONDS)
+    raise OutcomeLost(f"The MCP server {server.name!r} had not finished {name!r} after {MAX_ROUNDS} rounds.")
+
+
+async def _send(
+    server: "MCPServer", name: str, arguments: dict[str, Any], asked: Round | None, ctx: Context, again: bool = False
+) -> types.CallToolResult | types.InputRequiredResult:
+    responses = answers(ctx.frame, asked) if asked else None
+    async with server.connection(ctx) as connection:
+        try:
+            session = await connection.session()
+        except MCPUnavailable as error:
+            raise ToolError(f"The call was not made. {error}") from None
+        try:
+            async with asyncio.timeout(server.timeout):
+                result = await session.call_tool(
+                    name,
+                    arguments,
+                    input_responses=responses or None,
+                    request_state=asked["request_state"] if asked else None,
+                    allow_input_required=True,
+                )
+        except Exception as error:
+            reason = connection.explain(error)
+            if isinstance(error, SessionNotFoundError) and not again:
+                connection.drop()
+            elif isinstance(error, MCPError) and error.code == types.HEADER_MISMATCH and not again:
+                # Only a connection that has seen the listing knows which arguments also go in headers.
+                await connection.list_tools(server.timeout)
+            elif isinstance(error.__cause__, _NEVER_SENT):
+                raise ToolError(f"The call was not made: {reason}.") from None
+            elif isinstance(error, MCPError) and _is_refusal(error):
+                raise (_InvalidParams if error.code == types.INVALID_PARAMS else ToolError)(reason) from None
+            else:
+                # The server may be stuck, so a retry gets a new connection.
+                connection.drop()
+                raise OutcomeLost(f"The MCP server {server.name!r} may have run {name!r}: {reason}.") from None
+        else:
+            if isinstance(result, types.CallToolResult) and result.is_error:
+                text = "\n".join(block.text for block in content_of(result) if isinstance(block, Text))
+                raise ToolError(connection.target.redact(text) or "The tool failed, and gave no reason.")
+            return result
+    return await _send(server, name, arguments, asked, ctx, again=True)
+
+
+def _is_refusal(error: MCPError) -> bool:
+    """Whether this is the server's own answer to the call."""
+    lost = isinstance(error, ConnectionClosedError | RequestTimeoutError) or error.code == types.PARSE_ERROR
+    return not (lost or error.message.startswith(_UNREADABLE))

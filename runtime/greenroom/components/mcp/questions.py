@@ -1,0 +1,62 @@
+"""A server's requests for input, as question interrupts."""
+
+from typing import Any, TypedDict
+
+from mcp import types
+
+from greenroom.components.tools.base import ToolError
+from greenroom.core.addresses import digest
+from greenroom.core.asking import answer_to, raise_interrupt
+from greenroom.core.frame import Frame
+
+_KEY = "mcp:"
+
+
+class Round(TypedDict):
+    """What a server asked at once. It is stored with each interrupt, so that any process can go on from it."""
+
+    number: int
+    serial: int
+    request_state: str | None
+    questions: dict[str, dict[str, Any]]
+
+
+def latest_round(frame: Frame) -> Round | None:
+    return max(_rounds(frame), key=lambda each: each["serial"], default=None)
+
+
+def next_round(frame: Frame, last: Round | None, result: types.InputRequiredResult, about: dict[str, str]) -> Round:
+    questions = {name: _question(request, about) for name, request in (result.input_requests or {}).items()}
+    number = (last["number"] if last else 0) + bool(questions)
+    return Round(number=number, serial=len(_rounds(frame)), request_state=result.request_state, questions=questions)
+
+
+def answers(frame: Frame, asked: Round) -> types.InputResponses:
+    """Pause until every question has its answer. A question is known by its words, so no answer reaches another."""
+    inquiries = {}
+    for name, question in asked["questions"].items():
+        key = f"{_KEY}{asked['number']}:{digest(name, question, size=8).hex()}"
+        inquiries[name] = raise_interrupt(frame, key, "question", question["info"], question["schema"], state=asked)
+    given = {name: answer_to(frame, inquiry)["value"] for name, inquiry in inquiries.items()}
+    return {
+        name: types.ElicitResult.model_validate(
+            {"action": value} if isinstance(value, str) else {"action": "accept", "content": value}
+        )
+        for name, value in given.items()
+    }
+
+
+def _rounds(frame: Frame) -> list[Round]:
+    inquiries = frame.env.journal.inquiries.values() if frame.env.journal else ()
+    bodies = [each.record.read() for each in inquiries if each.record.address == frame.address]
+    return [body["state"] for body in bodies if body["key"].startswith(_KEY)]
+
+
+def _question(request: types.InputRequest, about: dict[str, str]) -> dict[str, Any]:
+    if not isinstance(request, types.ElicitRequest):
+        raise ToolError(f"The server asked for {request.method}, which this client does not provide.")
+    info = about | {"message": request.params.message}
+    if isinstance(request.params, types.ElicitRequestURLParams):
+        return {"info": info | {"url": request.params.url}, "schema": {"enum": ["accept", "decline", "cancel"]}}
+    form = {**request.params.requested_schema, "type": "object"}
+    return {"info": info, "schema": {"anyOf": [form, {"enum": ["decline", "cancel"]}]}}

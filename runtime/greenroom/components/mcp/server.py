@@ -1,0 +1,142 @@
+"""An MCP server as an item of `tools=`."""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal
+
+from greenroom.components.mcp.target import Pairs, Target
+from greenroom.components.tools.base import Tool, ToolOptions
+from greenroom.components.tools.toolset import Toolset
+from greenroom.core.context import Context
+from greenroom.core.placement import Placement
+from greenroom.core.threads import call_anywhere
+from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import ToolSpec
+
+if TYPE_CHECKING:
+    from greenroom.components.mcp.connection import Connection
+
+Names = Collection[str]
+Secrets = Mapping[str, str] | Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]]
+Predicate = Callable[[str, dict[str, Any], Context], bool | Awaitable[bool]]
+
+
+class MCPServer(Toolset):
+    """Give a `command` (stdio) or a `url` (streamable HTTP). Options name tools as the server does, with no prefix."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        command: Sequence[str | os.PathLike[str]] = (),
+        env: Secrets | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        url: str | None = None,
+        headers: Secrets | None = None,
+        scope: Literal["run", "shared"] = "run",
+        prefix: str = "",
+        include: Names | None = None,
+        exclude: Names = (),
+        approval: bool | Names | Predicate = False,
+        idempotent: bool | Names = False,
+        timeout: float = 60,
+        connect_timeout: float = 30,
+    ) -> None:
+        if find_spec("mcp") is None:
+            raise DefinitionError("MCPServer needs the mcp package. Install it: pip install 'greenroom[mcp]'")
+        lists = {"command": command, "include": include, "exclude": exclude}
+        lists |= {"approval": approval, "idempotent": idempotent}  # type: ignore[dict-item]
+        problems = {
+            "needs either command=[...] or url=": bool(command) == bool(url),
+            "needs a url that starts with http:// or https://": url and not url.startswith(("http://", "https://")),
+            "takes headers= only with url=": headers and not url,
+            "takes env= and cwd= only with command=": url and (env or cwd),
+            'needs scope="run" or scope="shared"': scope not in ("run", "shared"),
+            "needs timeouts above zero": not (timeout > 0 and connect_timeout > 0),
+            **{f"needs a list for {option}=, not a string": isinstance(given, str) for option, given in lists.items()},
+        }
+        if problem := next((problem for problem, found in problems.items() if found), None):
+            raise DefinitionError(f"The MCP server {name!r} {problem}.")
+        self.name, self.scope, self.prefix, self.timeout = name, scope, prefix, timeout
+        self.include, self.exclude, self.approval, self.idempotent = include, exclude, approval, idempotent
+        self._headers, self._env = headers, env
+        folder = None if cwd is None else os.fspath(cwd)
+        self._target = Target(name, url, tuple(map(os.fspath, command)), folder, (), (), connect_timeout)
+
+    async def list_tools(self, ctx: Context) -> Sequence[ToolSpec]:
+        async with self.connection(ctx) as connection:
+            listed = await connection.list_tools(self.timeout)
+        names = [spec.name for spec in listed]
+        # A misspelt name would leave a tool exposed or ungated.
+        for option in "include", "exclude", "approval", "idempotent":
+            if isinstance(named := getattr(self, option), Collection) and (unknown := set(named) - set(names)):
+                raise DefinitionError(
+                    f"{option}= names {', '.join(sorted(unknown))}, which the MCP server {self.name!r} lacks. "
+                    f"Its tools are: {', '.join(names) or 'none'}."
+                )
+        return [spec for spec in listed if self._offers(spec.name)]
+
+    def tool(self, spec: ToolSpec) -> Tool | None:
+        return _MCPTool(self, spec) if self._offers(spec.name) else None
+
+    def placement(self, shared: Placement) -> Placement:
+        # Replicas would each open a connection of their own for one run.
+        return replace(shared, replicas=1) if self.scope == "run" and shared.replicas else shared
+
+    @asynccontextmanager
+    async def connection(self, ctx: Context) -> AsyncIterator["Connection"]:
+        """This run's or tenant's connection, which may still be opening."""
+        if "greenroom.components.mcp.connection" not in sys.modules:
+            # Loading the mcp package takes long enough to hold up the actor's other calls.
+            await asyncio.to_thread(import_module, "mcp")
+        from greenroom.components.mcp.connection import Connection
+
+        target = replace(self._target, headers=await _pairs(self._headers, ctx), env=await _pairs(self._env, ctx))
+        env, per_run = ctx.frame.env, self.scope == "run"
+        key = target, ctx.tenant, env.run.salt if per_run else None
+        until = env.journal.run_left if per_run and env.journal else None
+        with env.resources.borrow(key, lambda: Connection(target), until) as connection:
+            yield connection
+
+    def _offers(self, name: str) -> bool:
+        return (self.include is None or name in self.include) and name not in self.exclude
+
+
+class _MCPTool(Tool):
+    def __init__(self, server: MCPServer, spec: ToolSpec) -> None:
+        self._server, self._remote_name = server, spec.name
+        self.name, self.description, self.parameters = server.prefix + spec.name, spec.description, spec.parameters
+        gated = callable(server.approval) or _covers(server.approval, spec.name)
+        self.options = ToolOptions(approval=gated, idempotent=_covers(server.idempotent, spec.name))
+
+    async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
+        if callable(predicate := self._server.approval):
+            return bool(await call_anywhere(predicate, self._remote_name, arguments, ctx))
+        return await super().needs_approval(arguments, ctx)
+
+    def placement(self, shared: Placement) -> Placement:
+        return self._server.placement(shared)
+
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
+        # The connection is borrowed first, since that is what loads the mcp package.
+        async with self._server.connection(ctx):
+            from greenroom.components.mcp.calls import call_tool
+
+            return await call_tool(self._server, self._remote_name, arguments, ctx)
+
+
+def _covers(choice: bool | Names, name: str) -> bool:
+    return choice if isinstance(choice, bool) else name in choice
+
+
+async def _pairs(secrets: Secrets | None, ctx: Context) -> Pairs:
+    given = await call_anywhere(secrets, ctx) if callable(secrets) else secrets or {}
+    if wrong := [name for name, value in given.items() if not isinstance(value, str)]:
+        raise DefinitionError(f"An MCP server's headers and env must be text, and {wrong[0]!r} is not.")
+    return tuple(sorted(given.items()))

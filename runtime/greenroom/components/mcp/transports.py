@@ -1,0 +1,74 @@
+"""Reaching a server over stdio or streamable HTTP."""
+
+import os
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+from greenroom.components.mcp.target import Target
+
+MAX_EVENT_BYTES = 32 * 2**20
+
+
+class TurnedAway(httpx2.RequestError):
+    """The server refused a request without acting on it."""
+
+
+@asynccontextmanager
+async def transport(target: Target, on_end: Callable[[], None]) -> AsyncIterator[Any]:
+    """Calls `on_end` when the server hangs up, so that no later call is sent into a dead connection."""
+    async with AsyncExitStack() as stack:
+        if target.url:
+            timeout = httpx2.Timeout(None, connect=target.connect_timeout)
+            http = httpx2.AsyncClient(
+                headers=target.headers,
+                timeout=timeout,
+                limits=httpx2.Limits(max_connections=None),
+                event_hooks={"response": [_judge]},
+            )
+            opening = streamable_http_client(
+                target.url,
+                http_client=await stack.enter_async_context(http),
+                max_sse_event_size=MAX_EVENT_BYTES,
+                keep_open_on_network_error=True,
+            )
+        else:
+            opening = stdio_client(_parameters(target), sys.__stderr__ or sys.stderr)
+        incoming, outgoing = await stack.enter_async_context(opening)
+        forward, forwarded = anyio.create_memory_object_stream[Any]()
+        stack.enter_context(forwarded)
+
+        async def relay() -> None:
+            with forward, suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+                async for message in incoming:
+                    await forward.send(message)
+                on_end()
+
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        tasks.start_soon(relay)
+        stack.callback(tasks.cancel_scope.cancel)
+        yield forwarded, outgoing
+
+
+def _parameters(target: Target) -> StdioServerParameters:
+    # By these markers, an actor's processes are found and ended even if it is killed.
+    markers = {name: value for name, value in os.environ.items() if name.startswith("GREENROOM_FAMILY_")}
+    program, *arguments = target.command
+    return StdioServerParameters(command=program, args=arguments, env=dict(target.env) | markers, cwd=target.cwd)
+
+
+async def _judge(response: httpx2.Response) -> None:
+    """The mcp package reports these statuses alike, though after a gateway's 504 the tool may well have run."""
+    status, request = response.status_code, response.request
+    if request.method != "POST":
+        return
+    if status in (401, 403, 429):
+        raise TurnedAway(f"HTTP {status}")
+    if status >= 500 and b'"tools/call"' in request.content:
+        raise httpx2.ReadError(f"HTTP {status}")

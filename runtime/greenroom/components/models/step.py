@@ -1,0 +1,125 @@
+"""A model call as a step, with its text shown while it is produced."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from greenroom.components.models.hosted_calls import ApprovedRequest
+from greenroom.components.models.responses_items import calls_set_off
+from greenroom.core.callbacks import Subject
+from greenroom.core.codec import MESSAGE, pack
+from greenroom.core.frame import Frame, current_frame
+from greenroom.core.live_text import LiveText
+from greenroom.core.signals import Halt
+from greenroom.core.steps import Step
+from greenroom.schema.chunks import Chunk, join_chunks
+from greenroom.schema.errors import Failure, LimitReached, ModelError, ReplyLost
+from greenroom.schema.messages import Message, Reasoning, Text, estimate_tokens
+from greenroom.schema.usage import Usage
+
+if TYPE_CHECKING:
+    from greenroom.components.models.base import ChatModel
+
+Ask = Callable[["ChatModel", Sequence[Message]], Awaitable[Message]]
+# Produces a step's reply, by asking any model any number of times.
+Around = Callable[[Ask, Frame], Awaitable[Message]]
+
+
+def model_step(
+    frame: Frame, model: "ChatModel", messages: Sequence[Message], around: Around | None = None, speaker: str = ""
+) -> Step[Message]:
+    """Its usage goes to the frame's agent, under whose name its text is shown unless there is a `speaker`."""
+    about = {"agent": speaker or frame.agent}
+
+    async def work(inside: Frame) -> Message:
+        if speaker:
+            inside.scope.notes["agent"] = speaker
+        with LiveText(inside, about["agent"]) as live:
+            voice = _Voice(frame, inside, live, about["agent"])
+            return voice.settle_on(await around(voice.ask, inside)) if around else await voice.ask(model, messages)
+
+    step = Step(frame, "model", MESSAGE, work, about=about)
+    if approved := calls_set_off(messages):
+        calls = [{"tool": each.name, "arguments": each.arguments} for each in approved]
+        step = ApprovedRequest(frame, "model", MESSAGE, work, "once", {**about, "calls": calls})
+    step.subject = lambda: Subject(getattr(model, "name", frame.agent), type(model).__name__, "model", messages)
+    return step
+
+
+class _Voice:
+    """The requests of one step. Readers are left with the text of the reply that the step returns."""
+
+    def __init__(self, outside: Frame, frame: Frame, live: LiveText, speaker: str) -> None:
+        self._outside, self._frame, self._live, self._speaker = outside, frame, live, speaker
+        self._chunks: list[Chunk] = []
+        self._spent = Usage()
+        self._shown: Message | None = None
+
+    async def ask(self, model: "ChatModel", messages: Sequence[Message]) -> Message:
+        frame, journal = self._frame, self._frame.env.journal
+        if journal and journal.limited:
+            expected = estimate_tokens(messages) + (getattr(model, "max_tokens", None) or 0)
+            await journal.reserve(frame.address, Usage(input_tokens=expected, model_calls=1).counts())
+        if self._chunks:
+            self._retract()
+        self._chunks, self._shown = [], None
+        # A model that is built on another must not have that one's calls recorded and counted again.
+        outer = current_frame.set(None)
+        try:
+            await self._listen(model, messages)
+            self._shown = join_chunks(self._chunks)
+            _require_whole(self._shown)
+        except BaseException as error:
+            cut = self._charge(self._shown or join_chunks(self._chunks))
+            frame.scope.notes["partial"] = cut.text
+            lost = isinstance(error, ReplyLost) or (self._chunks and isinstance(error, Exception))
+            if lost and journal and calls_set_off(messages):
+                # A failed step would be tried again on resume, and the provider would repeat the approved calls.
+                raise Halt(Failure(ReplyLost.code, str(error), frame.address)) from None
+            raise
+        finally:
+            current_frame.reset(outer)
+        return self._charge(self._shown)
+
+    def settle_on(self, reply: Message) -> Message:
+        self._frame.scope.notes.pop("partial", None)
+        self._frame.scope.usage = [self._frame.agent, *self._spent.counts()]
+        if self._chunks and (self._shown is None or _spoken(reply) != _spoken(self._shown)):
+            self._retract()
+        return reply
+
+    async def _listen(self, model: "ChatModel", messages: Sequence[Message]) -> None:
+        async with aclosing(model.stream(messages)) as stream:
+            async for chunk in stream:
+                self._chunks.append(chunk)
+                if chunk.restart:
+                    self._retract()
+                for _, block in chunk.parts:
+                    if isinstance(block, Text | Reasoning):
+                        self._live.add(block.type, block.text)
+                self._live.show()
+                if outlet := self._frame.scope.outlet:
+                    await outlet.send(chunk)
+
+    def _retract(self) -> None:
+        self._live.restart()
+        if journal := self._frame.env.journal:
+            journal.append(self._outside.record("model", "retracted", pack({"agent": self._speaker})))
+        if outlet := self._frame.scope.outlet:
+            outlet.void()
+
+    def _charge(self, reply: Message) -> Message:
+        self._spent += reply.usage or Usage(model_calls=1)
+        self._frame.scope.usage = [self._frame.agent, *self._spent.counts()]
+        return reply
+
+
+def _spoken(reply: Message) -> list[str]:
+    return [block.text for block in reply.content if isinstance(block, Text | Reasoning)]
+
+
+def _require_whole(reply: Message) -> None:
+    if reply.finish_reason == "content_filter":
+        raise ModelError("The provider's content filter stopped the reply.")
+    if reply.finish_reason == "length" and not reply.tool_calls:
+        raise LimitReached("The model's reply was cut off at its token limit. Raise the model's max_tokens.")

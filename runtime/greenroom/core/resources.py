@@ -1,0 +1,82 @@
+"""What a worker keeps open between steps, such as connections."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol, TypeVar, cast
+
+IDLE_SECONDS = 300.0
+
+
+class Resource(Protocol):
+    @property
+    def usable(self) -> bool: ...
+
+    async def close(self) -> None: ...
+
+
+R = TypeVar("R", bound=Resource)
+
+
+@dataclass(eq=False)
+class _Held:
+    key: Hashable
+    resource: Resource
+    borrowers: int = 0
+    ending: "asyncio.Future[None] | None" = None
+    idle: asyncio.TimerHandle | None = None
+
+
+class Resources:
+    def __init__(self) -> None:
+        self._offered: dict[Hashable, _Held] = {}
+        self._open: set[_Held] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+
+    @contextmanager
+    def borrow(
+        self, key: Hashable, make: Callable[[], R], until: Callable[[], Awaitable[None]] | None = None
+    ) -> Iterator[R]:
+        """The resource under `key`. It is kept until `until` ends, else until it is idle, and while it is borrowed."""
+        held = self._offered.get(key)
+        if held is None or not held.resource.usable:
+            if held:
+                self._retire(held)
+            held = self._offered[key] = fresh = _Held(key, make())
+            self._open.add(held)
+            if until:
+                held.ending = asyncio.ensure_future(until())
+                held.ending.add_done_callback(lambda _: self._retire(fresh))
+        if held.idle:
+            held.idle.cancel()
+        held.borrowers += 1
+        try:
+            yield cast(R, held.resource)
+        finally:
+            held.borrowers -= 1
+            if self._offered.get(key) is not held or not held.resource.usable:
+                self._retire(held)
+            elif not held.borrowers and not held.ending:
+                held.idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._retire, held)
+
+    async def close(self) -> None:
+        self._offered.clear()
+        for held in list(self._open):
+            self._close(held)
+        if self._closing:
+            await asyncio.wait(self._closing)
+
+    def _retire(self, held: _Held) -> None:
+        if self._offered.get(held.key) is held:
+            del self._offered[held.key]
+        if not held.borrowers and held in self._open:
+            self._close(held)
+
+    def _close(self, held: _Held) -> None:
+        self._open.remove(held)
+        for waiting in held.idle, held.ending:
+            if waiting:
+                waiting.cancel()
+        self._closing.add(closing := asyncio.create_task(held.resource.close()))
+        closing.add_done_callback(self._closing.discard)

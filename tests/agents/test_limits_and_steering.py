@@ -1,0 +1,112 @@
+"""A budget over the whole tree, and messages sent to a run in progress."""
+
+import asyncio
+
+import pytest
+from scenes import local_only
+
+from greenroom import Agent, Approve, Conflict, Context, LimitReached, Limits, Message, tool
+from greenroom.testing import ScriptedModel, call
+from support import call_then_report
+
+
+async def test_parallel_children_share_one_budget_and_a_higher_one_finishes_the_work(runner_for, effects):
+    async def study(messages):
+        effects.add(messages[0].text)
+        return f"Read {messages[0].text}."
+
+    reader = Agent("reader", ScriptedModel(study))
+    model = ScriptedModel(call_then_report(*(call("reader", request=str(number)) for number in range(8))))
+    async with runner_for(Agent("lead", model, tools=[reader.as_tool()])) as runner:
+        stopped = await runner.run("Go", limits=Limits(model_calls=4))
+        assert (stopped.usage.model_calls, len(effects.all())) == (4, 3)
+        with pytest.raises(LimitReached, match="4 model calls"):
+            _ = stopped.output
+        so_far = (await runner.messages(stopped.run_id))[-1].tool_results
+        assert sum(not result.is_error for result in so_far) == 3
+
+        assert (await runner.resume(stopped.run_id)).usage == stopped.usage
+        finished = await runner.resume(stopped.run_id, limits=Limits(model_calls=10))
+
+    assert finished.output == " | ".join(f"Read {number}." for number in range(8))
+    assert sorted(effects.all()) == [str(number) for number in range(8)]
+    assert {name: usage.model_calls for name, usage in finished.usage_by_agent.items()} == {"lead": 2, "reader": 8}
+
+
+@local_only
+async def test_a_call_that_the_budget_refuses_is_not_entered_and_is_no_unknown_outcome(runner_for, effects):
+    def pay(order: int) -> str:
+        effects.add(order)
+        return "Paid."
+
+    model = ScriptedModel(call_then_report(*(call("pay", order=order) for order in range(5))))
+    async with runner_for(Agent("lead", model, tools=[pay])) as runner:
+        stopped = await runner.run("Go", limits=Limits(tool_calls=2))
+        assert (stopped.error.code, len(effects.all())) == ("limit", 2)
+        assert (await runner.resume(stopped.run_id, limits=Limits())).status == "completed"
+
+    assert sorted(effects.all()) == list("01234")
+
+
+@local_only
+async def test_tokens_are_reserved_before_a_call_and_a_tools_own_calls_count(runner_for, effects):
+    summariser = ScriptedModel(lambda messages: effects.add("summarised") or "Short.")
+
+    @tool(idempotent=True)
+    async def summarise(ctx: Context) -> str:
+        summary = await summariser.generate([Message.user("word " * 4000)])
+        return f"{summary.text} {await ctx.ask('Good?')}"
+
+    async with runner_for(
+        Agent("lead", ScriptedModel(call_then_report(call("summarise"))), tools=[summarise])
+    ) as runner:
+        stopped = await runner.run("Go", limits=Limits(tokens=1000))
+        assert (stopped.error.code, effects.all()) == ("limit", [])
+        paused = await runner.resume(stopped.run_id, limits=Limits(tokens=10_000))
+        finished = await runner.resume(paused.run_id, {paused.interrupts[0].id: "Yes."})
+
+    assert (finished.output, finished.usage.model_calls, effects.all()) == ("Short. Yes.", 3, ["summarised"])
+
+
+def heard(messages):
+    return " / ".join(message.text for message in messages if message.role == "user")
+
+
+async def test_steering_is_read_at_the_next_model_call_even_if_the_agent_was_about_to_finish(runner_for, effects):
+    async def reply(messages):
+        effects.add(heard(messages))
+        if heard(messages) == "Plan a trip":
+            await effects.wait_for("steered")
+        return heard(messages)
+
+    async with runner_for(Agent("lead", ScriptedModel(reply))) as runner:
+        run = runner.run("Plan a trip", session="s")
+        await effects.wait_for("Plan a trip")
+        steered = await runner.steer("s", "By train")
+        effects.add("steered")
+
+        assert [each.output for each in await asyncio.gather(run, steered)] == ["Plan a trip / By train"] * 2
+        assert [each.role for each in await runner.history("s")] == ["user", "assistant"] * 2
+        with pytest.raises(Conflict, match="no run in progress"):
+            await runner.steer("s", "Too late")
+
+    assert effects.count("Plan a trip") == 1
+
+
+@local_only
+async def test_steering_sent_to_a_paused_run_follows_its_tool_results_once(runner_for):
+    @tool(approval=True)
+    def book() -> str:
+        return "Booked."
+
+    def reply(messages):
+        return heard(messages) if sum(each.role == "tool" for each in messages) == 2 else call("book")
+
+    async with runner_for(Agent("lead", ScriptedModel(reply), tools=[book])) as runner:
+        result = await runner.run("Book two", session="s")
+        assert (await (await runner.steer("s", "Window seats"))).interrupts == result.interrupts
+        while result.interrupts:
+            result = await runner.resume(result.run_id, {result.interrupts[0].id: Approve()})
+
+        assert result.output == "Book two / Window seats"
+        assert [each.role for each in await runner.history("s")][:4] == ["user", "assistant", "tool", "user"]
