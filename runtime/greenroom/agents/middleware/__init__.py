@@ -1,1 +1,24 @@
 """Middleware: hooks around an agent, its model and its tools."""
+
+from greenroom.agents.middleware.agents_md import AgentsMd
+from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
+from greenroom.agents.middleware.offload import OffloadResults
+from greenroom.agents.middleware.recovery import Failover, RetryModel
+from greenroom.agents.middleware.skills import Skills
+from greenroom.agents.middleware.summarize import Summarize
+from greenroom.agents.middleware.tool_search import ToolSearch
+from greenroom.components.tools.hooks import ToolUse
+
+__all__ = [
+    "AgentSetup",
+    "AgentsMd",
+    "Failover",
+    "Middleware",
+    "ModelRequest",
+    "OffloadResults",
+    "RetryModel",
+    "Skills",
+    "Summarize",
+    "ToolSearch",
+    "ToolUse",
+]
