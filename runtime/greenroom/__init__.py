@@ -3,7 +3,27 @@
 from greenroom.agents.agent import Agent
 from greenroom.agents.base import AgentTool, BaseAgent
 from greenroom.agents.flow import FlowAgent
+from greenroom.agents.middleware import (
+    AgentSetup,
+    AgentsMd,
+    Failover,
+    FileTools,
+    ModelRequest,
+    OffloadResults,
+    RetryModel,
+    Skills,
+    Summarize,
+    ToolSearch,
+    ToolUse,
+)
 from greenroom.agents.middleware.base import Middleware
+from greenroom.agents.prebuilt.deep import DeepAgent
+from greenroom.agents.prebuilt.plan_execute import PlanExecuteAgent
+from greenroom.agents.prebuilt.supervisor import Supervisor
+from greenroom.agents.transfer import break_loop, exit_flow, transfer_to_parent
+from greenroom.agents.workflows import LoopAgent, ParallelAgent, SequentialAgent
+from greenroom.components.mcp.server import MCPServer
+from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.openai_chat import OpenAIChat
 from greenroom.components.models.openai_embedder import OpenAIEmbedder
@@ -12,6 +32,7 @@ from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
 from greenroom.components.tools.shell import python_tool, shell_tool
+from greenroom.components.tools.toolset import Toolset
 from greenroom.compose.chain import Chain
 from greenroom.compose.drawing import mermaid
 from greenroom.compose.graph import Graph
@@ -23,6 +44,7 @@ from greenroom.core.callbacks import Callback, RunInfo, StreamCopy
 from greenroom.core.context import Context
 from greenroom.core.joins import register_joiner, register_merger
 from greenroom.core.journal import StoredValue
+from greenroom.core.signals import OutcomeLost
 from greenroom.core.streams import Stream
 from greenroom.runner.operations import Operations
 from greenroom.runner.result import Result, RunSummary
@@ -36,6 +58,8 @@ from greenroom.schema.errors import (
     DefinitionError,
     Expired,
     Failure,
+    FileError,
+    FileMissing,
     GreenroomError,
     HostError,
     InvalidAnswer,
@@ -66,6 +90,7 @@ from greenroom.schema.messages import (
     Text,
     ToolCall,
     ToolResult,
+    ToolSpec,
 )
 from greenroom.schema.usage import Limits, Usage
 
@@ -73,7 +98,9 @@ __all__ = [
     "END",
     "START",
     "Agent",
+    "AgentSetup",
     "AgentTool",
+    "AgentsMd",
     "Approve",
     "Audio",
     "BaseAgent",
@@ -87,12 +114,17 @@ __all__ = [
     "Conflict",
     "Context",
     "DeadlinePassed",
+    "DeepAgent",
     "DefinitionError",
     "Document",
     "Event",
     "Expired",
+    "Failover",
     "Failure",
     "File",
+    "FileError",
+    "FileMissing",
+    "FileTools",
     "FlowAgent",
     "Graph",
     "GreenroomError",
@@ -103,22 +135,31 @@ __all__ = [
     "InvalidInput",
     "LimitReached",
     "Limits",
+    "LoopAgent",
+    "MCPServer",
+    "MCPUnavailable",
     "Message",
     "Middleware",
     "Misfit",
     "ModelError",
+    "ModelRequest",
     "ModelUnavailable",
     "NeedsRunner",
+    "OffloadResults",
     "OpenAIChat",
     "OpenAIEmbedder",
     "OpenAIResponses",
     "Operations",
+    "OutcomeLost",
+    "ParallelAgent",
+    "PlanExecuteAgent",
     "ProviderBlock",
     "Reasoning",
     "Reject",
     "ReplyLost",
     "Result",
     "Retry",
+    "RetryModel",
     "Run",
     "RunCancelled",
     "RunInfo",
@@ -127,26 +168,37 @@ __all__ = [
     "RunSummary",
     "Runnable",
     "Runner",
+    "SequentialAgent",
     "SessionBusy",
+    "Skills",
     "StepFailed",
     "StoreError",
     "StoredValue",
     "Stream",
     "StreamCopy",
+    "Summarize",
+    "Supervisor",
     "Text",
     "Tool",
     "ToolCall",
     "ToolError",
     "ToolOptions",
     "ToolResult",
+    "ToolSpec",
+    "ToolSearch",
+    "ToolUse",
     "ToolsNode",
+    "Toolset",
     "UnstorableValue",
     "Usage",
     "Workflow",
+    "break_loop",
+    "exit_flow",
     "mermaid",
     "python_tool",
     "register_joiner",
     "register_merger",
     "shell_tool",
     "tool",
+    "transfer_to_parent",
 ]

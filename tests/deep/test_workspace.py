@@ -24,7 +24,7 @@ async def append(ctx: Context) -> str:
 async def test_files_go_in_last_a_session_and_come_out(runner_for):
     async with runner_for(agent_calling(append)) as runner:
         first = runner.run("go", session="s", run_id="first", files={"./log": ">"})
-        assert [event.type async for event in first][-1] == "ended"
+        assert [event.type async for event in first][-1] == "end"
         second = await runner.run("go", session="s", files={"b/c.md": "c"})
         assert await runner.files("first") == {"log": ">x"}
         assert await runner.files(second.run_id) == {"b/c.md": "c", "log": ">xx"}
@@ -56,6 +56,18 @@ async def test_a_tool_that_restarts_makes_each_change_once(runner_for):
         result = await runner.resume(paused.run_id, {paused.interrupts[0].id: "yes"})
         assert result.output == "xyzx"
         assert await runner.files(result.run_id) == {"answer": "yes", "log": "xyzx"}
+
+
+@local_only
+async def test_a_fork_has_the_files_as_of_its_cursor(runner_for):
+    async with runner_for(
+        Agent("clerk", ScriptedModel(call("append"), call("append"), "ok"), tools=[append])
+    ) as runner:
+        run = runner.run("go")
+        cursors = [event.cursor async for event in run if event.type == "tool_result"]
+        # One before a result is after the change and before the call's outcome.
+        for at in (cursors[0] - 1, cursors[0], cursors[1] - 1):
+            assert await runner.files((await runner.fork(run.id, at=at)).run_id) == {"log": "xx"}
 
 
 async def test_without_a_runner_files_last_one_invocation():

@@ -2,6 +2,7 @@
 
 from greenroom.agents.middleware.agents_md import AgentsMd
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
+from greenroom.agents.middleware.files import FileTools
 from greenroom.agents.middleware.offload import OffloadResults
 from greenroom.agents.middleware.recovery import Failover, RetryModel
 from greenroom.agents.middleware.skills import Skills
@@ -13,6 +14,7 @@ __all__ = [
     "AgentSetup",
     "AgentsMd",
     "Failover",
+    "FileTools",
     "Middleware",
     "ModelRequest",
     "OffloadResults",

@@ -1,0 +1,158 @@
+"""A real directory, with the workspace's operations. Nothing outside its root is read or changed."""
+
+import codecs
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+from uuid import uuid4
+
+from greenroom.core.file_table import MAX_FILE_CHARS, checked_text, clean_path, edited
+from greenroom.core.threads import call_anywhere
+from greenroom.schema.errors import DefinitionError, FileError, FileMissing
+
+T = TypeVar("T")
+MAX_WALKED = 100_000
+UNWALKED = frozenset({".git", ".greenroom", ".venv", "__pycache__", "node_modules"})
+_DRAFT = ".greenroom-draft"
+_BOMS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+class Directory:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(root).expanduser().resolve()
+        if not os.fspath(root) or not self.root.is_dir():
+            raise DefinitionError(f"{os.fspath(root)!r} is not a directory. Create it first.")
+
+    def relative(self, path: str) -> str:
+        """An absolute path means what it says here, except that "/" is the root."""
+        if path.startswith("/") and path != "/":
+            if not Path(path).is_relative_to(self.root):
+                raise FileError(f"{path!r} is outside the workspace. Use a relative path.")
+            path = str(Path(path).relative_to(self.root))
+        return clean_path(path)
+
+    async def read(self, path: str) -> str:
+        return await self._at(path, lambda file: _load(file)[0])
+
+    async def write(self, path: str, text: str) -> None:
+        def write(file: Path) -> None:
+            data = _encode(checked_text(text), "utf-8")
+            if file.exists() and not file.is_file():
+                raise FileError("It is not a file. Name a file.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(file.parent):
+                _replace(file, data)
+
+        await self._at(path, write)
+
+    async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
+        def edit(file: Path) -> None:
+            with _locked(file.parent):
+                text, encoding = _load(file)
+                _replace(file, _encode(edited(text, old, new, replace_all), encoding))
+
+        await self._at(path, edit)
+
+    async def entries(self, path: str) -> list[str]:
+        """What is directly in a folder. A folder's name ends with a slash."""
+        return await self._at(path, lambda folder: sorted(e.name + "/" * e.is_dir() for e in self._inside(folder)))
+
+    async def walk(self, path: str) -> list[str]:
+        """The files at or below a path. Links to folders are not followed."""
+
+        def walk(start: Path) -> list[str]:
+            if start.is_file():
+                return [path]
+            found, folders = [], [(start, f"{path}/" if path else "")]
+            for folder, prefix in folders:
+                for entry in self._inside(folder):
+                    if entry.is_file():
+                        found.append(prefix + entry.name)
+                    elif entry.is_dir(follow_symlinks=False) and _is_walked(entry):
+                        folders.append((Path(entry), f"{prefix}{entry.name}/"))
+                if len(found) + len(folders) > MAX_WALKED:
+                    raise FileError(f"It holds over {MAX_WALKED:,} files. Search a folder inside it.")
+            return sorted(found)
+
+        return await self._at(path, walk)
+
+    def _inside(self, folder: Path) -> list[os.DirEntry[str]]:
+        with os.scandir(folder) as entries:
+            named = [entry for entry in entries if entry.name.isprintable() and not entry.name.endswith(_DRAFT)]
+        return [each for each in named if not each.is_symlink() or (os.path.exists(each) and self._resolve(each))]
+
+    def _resolve(self, path: os.PathLike[str]) -> Path | None:
+        real = Path(os.path.realpath(path))
+        # After a loop of links, realpath leaves the rest of the path unresolved.
+        return real if real.is_relative_to(self.root) and real == Path(os.path.realpath(real)) else None
+
+    async def _at(self, path: str, work: Callable[[Path], T]) -> T:
+        def confined() -> T:
+            if (real := self._resolve(self.root / clean_path(path))) is None:
+                raise FileError(f"{path!r} leads outside the workspace. Use a path inside it.")
+            try:
+                return work(real)
+            except FileNotFoundError:
+                raise FileMissing(f"There is no file {path!r}. List the files to see what exists.") from None
+            except (OSError, FileError) as error:
+                raise FileError(f"{path!r}: {getattr(error, 'strerror', error)}") from None
+
+        result: T = await call_anywhere(confined)
+        return result
+
+
+def _is_walked(folder: os.DirEntry[str]) -> bool:
+    return folder.name not in UNWALKED and os.access(folder, os.R_OK | os.X_OK)
+
+
+def _load(file: Path) -> tuple[str, str]:
+    """The text and its encoding. A byte order mark stays in the text, so that an edit keeps it."""
+    if file.stat().st_size > MAX_FILE_CHARS or not file.is_file():
+        raise FileError(f"It is not a file of at most {MAX_FILE_CHARS:,} bytes.")
+    data = file.read_bytes()
+    for encoding in [name for mark, name in _BOMS.items() if data.startswith(mark)] or ["utf-8", "cp1252"]:
+        try:
+            if "\0" not in (text := data.decode(encoding)):
+                return text, encoding
+        except UnicodeDecodeError:
+            continue
+    raise FileError("It is not a text file.")
+
+
+def _encode(text: str, encoding: str) -> bytes:
+    try:
+        return text.encode(encoding)
+    except UnicodeEncodeError as error:
+        raise FileError(f"Its encoding, {encoding}, has no {text[error.start]!a}. Use another character.") from None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """A lock on the folder holds across threads and processes, outlasts a rename, and leaves no file behind."""
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _replace(file: Path, data: bytes) -> None:
+    if file.exists() and not os.access(file, os.W_OK):
+        raise FileError("It is read-only.")
+    draft = file.with_name(f".{uuid4().hex}{_DRAFT}")
+    try:
+        with draft.open("xb") as out:
+            if file.exists():
+                shutil.copymode(file, draft)
+            out.write(data)
+            out.flush()
+            os.fsync(out.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)

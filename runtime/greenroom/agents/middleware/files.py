@@ -1,0 +1,146 @@
+"""The file tools, over the workspace or a real directory."""
+
+import re
+import time
+from dataclasses import replace
+from os import PathLike
+from typing import Annotated
+
+from pydantic import Field
+
+from greenroom.agents.middleware import file_views
+from greenroom.agents.middleware.base import Middleware
+from greenroom.agents.middleware.directory import Directory
+from greenroom.components.tools.function import FunctionTool
+from greenroom.core.context import Context
+from greenroom.core.file_table import clean_path
+from greenroom.core.placement import Placement
+from greenroom.core.threads import call_anywhere
+from greenroom.core.workspace import Workspace
+from greenroom.schema.errors import DefinitionError, FileError, FileMissing
+
+SEARCH_SECONDS = 20.0
+_OFFLOADED = re.compile(r"results/[0-9a-f]{16}\.txt")
+Position = Annotated[int, Field(ge=1)]
+Pattern = Annotated[str, Field(min_length=1, max_length=file_views.MAX_PATTERN_CHARS)]
+
+
+class _PinnedTool(FunctionTool[..., object]):
+    def placement(self, shared: Placement) -> Placement:
+        return replace(shared, on_caller_node=True)
+
+
+class FileTools(Middleware):
+    """Adds ls, read_file, write_file, edit_file, glob and grep: over `ctx.files`, or over the directory `root`.
+
+    A result holds `max_chars` characters at most, and a line on how to get the rest.
+    """
+
+    def __init__(self, root: str | PathLike[str] | None = None, *, max_chars: int = 16_000) -> None:
+        if max_chars < 200:
+            raise DefinitionError("max_chars of FileTools must be at least 200.")
+        self._directory, self._max_chars = None if root is None else Directory(root), max_chars
+        make = _PinnedTool if self._directory else FunctionTool
+        repeatable = self.ls, self.read_file, self.write_file, self.glob, self.grep
+        # The workspace knows an edit that it has made already. A directory does not.
+        self.tools = [*(make(each, idempotent=True) for each in repeatable), make(self.edit_file, idempotent=not root)]
+
+    async def ls(self, ctx: Context, path: str = ".") -> str:
+        """List the files and folders directly in a folder. Paths are relative to the workspace."""
+        files, path = self._locate(ctx, path)
+        if isinstance(files, Directory):
+            names = await files.entries(path)
+        else:
+            below = (each.removeprefix(f"{path}/") for each in await _walk(files, path))
+            names = sorted({"".join(each.partition("/")[:2]) for each in below})
+        return file_views.listing(names, self._max_chars, "(No files.)")
+
+    async def read_file(
+        self, ctx: Context, path: str, offset: Position = 1, limit: Position = 2000, column: Position = 1
+    ) -> str:
+        """Read a text file. Each line is shown after its number and a tab, which are not part of the file.
+
+        Args:
+            offset: The first line to show.
+            limit: How many lines to show.
+            column: Where to start in the first line, if it is very long.
+        """
+        files, path = self._locate(ctx, path)
+        return file_views.page(await files.read(path), offset, limit, column, self._max_chars)
+
+    async def write_file(self, ctx: Context, path: str, content: str) -> str:
+        """Create a file and its folders, or replace a whole file. To change part of one, use edit_file."""
+        files, path = self._locate(ctx, path)
+        await files.write(path, content)
+        return f"Wrote {path}."
+
+    async def edit_file(self, ctx: Context, path: str, old: str, new: str, replace_all: bool = False) -> str:
+        """Replace text in a file. Edits that others make meanwhile are kept.
+
+        Args:
+            old: The exact text to replace, without line numbers. It must occur once, unless replace_all is set.
+            new: What to put in its place.
+        """
+        files, path = self._locate(ctx, path)
+        await files.edit(path, old, new, replace_all)
+        return f"Edited {path}."
+
+    async def glob(self, ctx: Context, pattern: Pattern, path: str = ".") -> str:
+        """Find files by name.
+
+        Args:
+            pattern: Such as docs/**/*.{md,txt}. One with no slash, such as *.py, matches at any depth.
+            path: The folder to search.
+        """
+        files, path = self._locate(ctx, path)
+        found = await call_anywhere(file_views.matching_paths, await _walk(files, path), path, pattern)
+        return file_views.listing(found, self._max_chars, "(No files match.)")
+
+    async def grep(
+        self, ctx: Context, pattern: Pattern, path: str = ".", glob: Pattern | None = None, ignore_case: bool = False
+    ) -> str:
+        """Find the lines that match a regular expression, as path:line: text.
+
+        Args:
+            pattern: RE2 syntax, which has no lookaround or backreferences.
+            path: The file or folder to search.
+            glob: Search only the files that match this, such as *.md.
+        """
+        files, path = self._locate(ctx, path)
+        find = await call_anywhere(file_views.finder, pattern, ignore_case=ignore_case)
+        paths = await _walk(files, path)
+        if glob:
+            paths = await call_anywhere(file_views.matching_paths, paths, path, glob)
+        rows, room, skipped, note = list[str](), self._max_chars, 0, ""
+        give_up_at = time.monotonic() + SEARCH_SECONDS
+        for each in paths:
+            if time.monotonic() > give_up_at:
+                note = f"\n(Time ran out at {each}. Narrow the path or the glob.)"
+            if note or room < 0:
+                break
+            try:
+                text = await files.read(each)
+            except FileError:
+                skipped += 1
+                continue
+            found = await call_anywhere(file_views.matching_lines, each, text, find, room // len(each) + 1)
+            rows += found
+            room -= sum(len(row) + 1 for row in found)
+        note += f"\n(Files skipped as binary, too large or unreadable: {skipped}.)" if skipped else ""
+        return file_views.listing(rows, self._max_chars, "(No lines match.)") + note
+
+    def _locate(self, ctx: Context, path: str) -> tuple[Workspace | Directory, str]:
+        if self._directory is None:
+            return ctx.files, clean_path(path)
+        path = self._directory.relative(path)
+        # Offloaded results stay in the store, out of the user's directory.
+        return ctx.files if _OFFLOADED.fullmatch(path) else self._directory, path
+
+
+async def _walk(files: Workspace | Directory, path: str) -> list[str]:
+    if isinstance(files, Directory):
+        return await files.walk(path)
+    found = [each for each in await files.list(path) if not path or each == path or each.startswith(f"{path}/")]
+    if path and not found:
+        raise FileMissing(f"There is no file or folder {path!r}. List the files to see what exists.")
+    return found
