@@ -46,7 +46,7 @@ class Summarize(Middleware):
         if tokens_in(old) - tokens_in(kept) <= self._share(_WORTHWHILE):
             return None
         assert self.model is not None
-        summary = await self._summary(old, self.model)
+        summary = await self._summary(old, self.model, ctx)
         return [*kept, Message.user(_HEADING + summary), *messages[cut:]]
 
     def _share(self, share: float) -> int:
@@ -77,15 +77,19 @@ class Summarize(Middleware):
                 room -= tokens_in([message])
         return kept[::-1]
 
-    async def _summary(self, old: Sequence[Message], model: ChatModel) -> str:
+    async def _summary(self, old: Sequence[Message], model: ChatModel, ctx: Context) -> str:
         """A transcript that would not fit is read in pieces, each with the notes so far."""
         instruction = Message.system(_INSTRUCTION.format(words=min(self._share(_SUMMARY) // 2, 1500)))
         transcript = "\n".join(line for message in old for line in _lines(message)).encode(errors="replace")
         notes = ""
         for piece in _pieces(transcript, self._share(_PIECE) * BYTES_PER_TOKEN):
             earlier = f"Earlier notes:\n{notes}\n\n" if notes else ""
-            reply = await model.bind_tools([]).generate([instruction, Message.user(f"{earlier}Transcript:\n{piece}")])
-            if not reply.text.strip():
+            request = [instruction, Message.user(f"{earlier}Transcript:\n{piece}")]
+            # An empty reply is replayed like any other, so each resume after a failure allows one more.
+            for _ in range(ctx.frame.scope.generation + 1):
+                if (reply := await model.bind_tools([]).generate(request)).text.strip():
+                    break
+            else:
                 raise ModelError("The model wrote an empty summary, so history was left as it is.")
             notes = head_and_tail(reply.text.strip(), self._share(_SUMMARY) * BYTES_PER_TOKEN, "\n[...]\n")
         return notes

@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
+from greenroom.components.models.held_replies import HeldReplies
 from greenroom.components.models.hosted_calls import ApprovedRequest
 from greenroom.components.models.responses_items import calls_set_off
 from greenroom.core.callbacks import Subject
 from greenroom.core.codec import MESSAGE, pack
 from greenroom.core.frame import Frame, current_frame
 from greenroom.core.live_text import LiveText
-from greenroom.core.signals import Halt
+from greenroom.core.signals import Halt, Paused
 from greenroom.core.steps import Step
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import Failure, LimitReached, ModelError, ReplyLost
@@ -36,7 +37,7 @@ def model_step(
             inside.scope.notes["agent"] = speaker
         with LiveText(inside, about["agent"]) as live:
             voice = _Voice(frame, inside, live, about["agent"])
-            return voice.settle_on(await around(voice.ask, inside)) if around else await voice.ask(model, messages)
+            return await voice.ask_through(around) if around else await voice.ask(model, messages)
 
     step = Step(frame, "model", MESSAGE, work, about=about)
     if approved := calls_set_off(messages):
@@ -54,6 +55,20 @@ class _Voice:
         self._chunks: list[Chunk] = []
         self._spent = Usage()
         self._shown: Message | None = None
+
+    async def ask_through(self, around: Around) -> Message:
+        held = HeldReplies(self._frame)
+
+        async def ask(model: "ChatModel", messages: Sequence[Message]) -> Message:
+            if (reply := held.take()) is None:
+                held.add(reply := await self.ask(model, messages))
+            return reply
+
+        try:
+            return self.settle_on(await around(ask, self._frame))
+        except Paused:
+            await held.record()
+            raise
 
     async def ask(self, model: "ChatModel", messages: Sequence[Message]) -> Message:
         frame, journal = self._frame, self._frame.env.journal
