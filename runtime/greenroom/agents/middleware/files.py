@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from typing import Annotated
@@ -41,7 +42,7 @@ class FileTools(Middleware):
             raise DefinitionError("max_chars of FileTools must be at least 200.")
         self._directory, self._max_chars = None if root is None else Directory(root), max_chars
         make = _PinnedTool if self._directory else FunctionTool
-        repeatable = self.ls, self.read_file, self.write_file, self.glob, self.grep
+        repeatable: list[Callable[..., object]] = [self.ls, self.read_file, self.write_file, self.glob, self.grep]
         # The workspace knows an edit that it has made already. A directory does not.
         self.tools = [*(make(each, idempotent=True) for each in repeatable), make(self.edit_file, idempotent=not root)]
 
