@@ -3,12 +3,13 @@
 from rich.text import Text
 
 from greenroom.cli.plans import plan_in, progress
-from greenroom.cli.wording import arguments_of, one_line, path_of, prose
+from greenroom.cli.wording import arguments_of, one_line, path_of, prose, source_of
 from greenroom.schema.events import Event
 
 
 def log_line(event: Event, limit: int | None = None) -> Text | None:
     """Only whole replies are told, since a line cannot be retracted. An agent's last is its caller's result."""
+    path = path_of(source_of(event))
     match event.type:
         case "message" if event.message.text and event.message.tool_calls:
             verb, style, detail = "said", "", event.message.text
@@ -23,7 +24,7 @@ def log_line(event: Event, limit: int | None = None) -> Text | None:
         case "interrupt":
             verb, style, detail = "paused", "yellow", f"{event.interrupt.kind} {event.interrupt.id}"
         case "custom" if (plan := plan_in(event.data)) is not None:
-            heading = Text.assemble((path_of(event.address), "bold"), " ", ("planned", "cyan"), " ", progress(plan))
+            heading = Text.assemble((path, "bold"), " ", ("planned", "cyan"), " ", progress(plan))
             return Text("\n  ").join([heading, *(todo.line() for todo in plan)])
         case "custom":
             verb, style, detail = "emitted", "", prose(event.data)
@@ -31,6 +32,6 @@ def log_line(event: Event, limit: int | None = None) -> Text | None:
             verb, style, detail = event.outcome, "red" if event.error else "green", str(event.error or "")
         case _:
             return None
-    line = Text.assemble((path_of(event.address), "bold"), " ", (verb, style), " ", one_line(detail, limit))
+    line = Text.assemble((path, "bold"), " ", (verb, style), " ", one_line(detail, limit))
     line.rstrip()
     return line

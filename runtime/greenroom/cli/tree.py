@@ -9,7 +9,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from greenroom.cli.plans import Todo, plan_in, plan_lines
-from greenroom.cli.wording import arguments_of, harmless, one_line, prose
+from greenroom.cli.wording import arguments_of, harmless, one_line, prose, source_of
 from greenroom.core.addresses import name_of
 from greenroom.schema.events import Event
 
@@ -45,7 +45,7 @@ class RunTree:
         self._forgotten = 0
 
     def take(self, event: Event) -> None:
-        node = self._node(event.address)
+        node = self._node(source_of(event))
         match event.type:
             case "started":
                 node.is_speech, node.state, node.outcome = event.kind == "model", "working", ""

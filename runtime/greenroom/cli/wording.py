@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from greenroom.core.addresses import name_of
+from greenroom.schema.events import Event
 from greenroom.schema.usage import Usage
 
 # Control characters but tab and newline, direction overrides, line separators and lone surrogates.
@@ -47,6 +48,11 @@ def path_of(address: str) -> str:
     """The names in an address, without the nodes that every agent has."""
     root, *rest = map(name_of, address.split("/"))
     return one_line(" > ".join([root, *(name for name in rest if name not in ("model", "tools"))]))
+
+
+def source_of(event: Event) -> str:
+    """The address of the step that an event is about. What a step emits has an address of its own, just below."""
+    return event.address.rpartition("/")[0] if event.type == "custom" else event.address
 
 
 def counted(count: int, noun: str) -> str:
