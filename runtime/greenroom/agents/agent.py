@@ -2,11 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import FrozenInstanceError
+from typing import Any
 
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.loop import AgentLoop
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.output import OutputTool
+from greenroom.agents.transfer import TransferTool, giving
 from greenroom.components.models.base import ChatModel
 from greenroom.components.tools.base import Tool
 from greenroom.components.tools.toolset import index_tools
@@ -25,6 +27,8 @@ class Agent(BaseAgent[Out]):
     """Immutable. `model`, `tools` and `instruction` may be functions of the Context."""
 
     steerable = True
+    # Whether the turn comes back after a transfer even if the subagent does not send it back.
+    takes_turn_back = False
 
     def __init__(
         self,
@@ -34,12 +38,21 @@ class Agent(BaseAgent[Out]):
         description: str = "",
         instruction: Instruction = "",
         tools: ToolSource | ToolsNode = (),
+        subagents: Sequence[BaseAgent[Any]] = (),
         output_type: type[Out] = str,  # type: ignore[assignment]
+        output_key: str | None = None,
         middleware: Sequence[Middleware] = (),
         max_iterations: int = 20,
         replicas: int | None = None,
     ) -> None:
-        super().__init__(name, description=description, output_type=output_type, replicas=replicas)
+        super().__init__(
+            name,
+            description=description,
+            output_type=output_type,
+            subagents=subagents,
+            output_key=output_key,
+            replicas=replicas,
+        )
         if not isinstance(model, ChatModel) and not callable(model):
             raise DefinitionError(f"Agent {name!r} needs a model object, such as OpenAIChat({model!r}).")
         if not isinstance(instruction, str) and not callable(instruction):
@@ -52,7 +65,9 @@ class Agent(BaseAgent[Out]):
         added = [tool for each in middleware for tool in each.tools]
         self.tools_node = node.extended(added, middleware) if middleware else node
         self.output_tool = None if output_type is str else OutputTool(self.reply_codec)
-        self.with_output_tool(self.tools_node.fixed)
+        self._own_tools: list[Tool] = [TransferTool(each) for each in self.subagents]
+        self._own_tools += [self.output_tool] if self.output_tool else []
+        self._with_own_tools(self.tools_node.fixed)
         for each in self.middleware:
             each.check(self.middleware, self.tools_node.fixed)
         self._built = True
@@ -69,11 +84,13 @@ class Agent(BaseAgent[Out]):
         if isinstance(self.model, ChatModel):
             self.model.prepare()
 
-    def with_output_tool(self, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
-        return index_tools([*tools.values(), self.output_tool], self.name) if self.output_tool else tools
+    def _with_own_tools(self, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
+        if not self._own_tools:
+            return tools
+        return index_tools([*giving(self.reply_codec, tools.values()), *self._own_tools], self.name)
 
     async def run(self, messages: Sequence[Message], ctx: Context) -> Out:
-        tools = self.with_output_tool(await self.tools_node.resolve(ctx.frame))
+        tools = self._with_own_tools(await self.tools_node.resolve(ctx.frame))
         model = self.model if isinstance(self.model, ChatModel) else await call_anywhere(self.model, ctx)
         instruction = (
             self.instruction if isinstance(self.instruction, str) else await call_anywhere(self.instruction, ctx)

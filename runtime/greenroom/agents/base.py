@@ -20,7 +20,6 @@ from greenroom.core.frame import Frame
 from greenroom.core.placement import Definition, Placement
 from greenroom.schema.errors import DefinitionError, InvalidInput
 from greenroom.schema.messages import Message
-from greenroom.schema.usage import Usage
 
 Out = TypeVar("Out", default=str)
 AgentInput = str | Message | Sequence[Message] | BaseModel
@@ -90,7 +89,9 @@ class BaseAgent(Runnable[AgentInput, Out]):
         self, *, input_type: Any = str, history: bool = False, **options: Unpack[AsToolOptions]
     ) -> "AgentTool | HistoryAgentTool":
         """The tool's parameters are the fields of `input_type`. With `history`, the caller's messages come first."""
-        tool = AgentTool(self, _REQUEST if input_type is str else _TypedRequest(Codec(input_type), "request"), **options)
+        tool = AgentTool(
+            self, _REQUEST if input_type is str else _TypedRequest(Codec(input_type), "request"), **options
+        )
         return HistoryAgentTool(tool) if history else tool
 
 
@@ -111,6 +112,8 @@ class AgentTool(RunnableTool):
 class HistoryAgentTool(ConversationTool):
     """The caller's messages travel with the call to the agent's actor. Only the call's own arguments are stored."""
 
+    always_counted = True
+
     def __init__(self, tool: AgentTool) -> None:
         self._tool, self.name, self.description = tool, tool.name, tool.description
         self.parameters, self.options = tool.parameters, tool.options
@@ -125,6 +128,4 @@ class HistoryAgentTool(ConversationTool):
         frame, agent = ctx.frame, self._tool.runnable
         request = Message.user(self._tool.arguments.parse(arguments))
         messages = [*attributed(frame.agent, self.conversation()[:-1]), request]
-        output = await agent.step(frame.at(segment(agent.name)), messages).perform()
-        frame.scope.usage = [frame.agent, *Usage(tool_calls=1).counts()]
-        return output
+        return await agent.step(frame.at(segment(agent.name)), messages).perform()

@@ -41,16 +41,20 @@ class Conversation:
         self._given = given
         self.messages = list(given)
         self.iterations = self.steered = 0
+        # By `output_key`, what the agents that this one transferred to gave.
+        self.outputs: dict[str, Any] = {}
 
     def commit(self, node: str) -> None:
-        """The two nodes never run at once, so they change this directly."""
+        """The nodes never run at once, so they change this directly."""
 
     def dump(self) -> Any:
-        return {"messages": edit_between(self._given, self.messages), "counts": [self.iterations, self.steered]}
+        counts = [self.iterations, self.steered]
+        return {"messages": edit_between(self._given, self.messages), "counts": counts, "outputs": self.outputs}
 
     def restore(self, data: Any, frame: Frame) -> None:
         self.messages = apply_edit(self._given, data["messages"])
         self.iterations, self.steered = data["counts"]
+        self.outputs = data.get("outputs", {})
 
 
 def require_paired(messages: Sequence[Message], editor: str) -> None:

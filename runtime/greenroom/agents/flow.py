@@ -72,7 +72,7 @@ class Report:
 
     def output_as(self, codec: Codec[T], owner: str) -> T:
         try:
-            return codec.load(_as_text(self.output) if codec.annotation is str else self.output)
+            return codec.load(as_text(self.output) if codec.annotation is str else self.output)
         except ValidationError as error:
             raise DefinitionError(
                 f"{owner!r} ended after {self.said[-1][0]!r} with an output that is no {codec.name} "
@@ -87,8 +87,8 @@ async def take_turn(agent: "BaseAgent[Any]", messages: Sequence[Message], frame:
     output = agent.reply_codec.dump(await step.perform())
     told = step.notes.get(_NOTE, {})
     outputs = told.get("outputs", {}) | ({agent.output_key: output} if agent.output_key else {})
-    return Report(told.get("said") or [[agent.name, _as_text(output)]], outputs, told.get("action"), output)
+    return Report(told.get("said") or [[agent.name, as_text(output)]], outputs, told.get("action"), output)
 
 
-def _as_text(output: Any) -> str:
+def as_text(output: Any) -> str:
     return output if isinstance(output, str) else to_json(output, bytes_mode="base64").decode()

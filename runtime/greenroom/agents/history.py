@@ -49,6 +49,8 @@ class _Turn:
             elif record.kind == "decision" and record.phase == "done" and name_of(record.address) == HISTORY_EDIT:
                 self._close_calls()
                 self._messages = apply_edit(self._messages, record.read()["value"])
+                # After a transfer, an edit holds the answer.
+                spoke_last = spoke_last or self._messages[-1].role == "assistant"
             elif record.kind == "agent":
                 spoke_last = False
         self._close_calls()

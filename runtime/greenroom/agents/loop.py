@@ -1,4 +1,4 @@
-"""One invocation of an Agent: a graph of two nodes, model and tools."""
+"""One invocation of an Agent: a graph of model and tools, and of a transfer to another agent."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from greenroom.agents.attribution import attributed
 from greenroom.agents.conversation import Conversation, apply_edit, edit_between, require_paired
+from greenroom.agents.flow import Action, Report, as_text, take_turn
 from greenroom.agents.history import HISTORY_EDIT
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.agents.output import OutputTool
+from greenroom.agents.transfer import ActionTool, transfer_in, within
 from greenroom.components.models.responses_items import calls_set_off
 from greenroom.components.models.step import Ask, model_step
 from greenroom.components.tools.hooks import overriding
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 
 # The edits to history that one model node can make, in their order.
 _STEERING, _MIDDLEWARE, _REMINDER = (segment(HISTORY_EDIT, number) for number in (1, 2, 3))
+_REPORT = segment(HISTORY_EDIT, 1)
 
 
 @dataclass
@@ -62,21 +66,25 @@ class AgentLoop:
         self._wrappers = overriding(middleware, Middleware.wrap_model)
         self._reviewers = overriding(middleware, Middleware.after_model)
         self._output: tuple[Any] | None = None
+        self._action: Action | None = None
 
     async def run(self) -> Any:
         nodes = {
             START: _Phase(self._ask_model, lambda: "model"),
             "model": _Phase(self._ask_model, self._following, "after_tools"),
             "tools": _Phase(self._run_tools, self._following, "after_model"),
+            "transfer": _Phase(self._transfer, self._following, "after_tools"),
         }
         self._frame.state = self.conversation
         return await Schedule(Plan(nodes), self._frame).run(None, self._result)
 
     def _following(self) -> str:
         if self._output and self._is_steered(self._frame.at(segment("model", self.conversation.iterations + 1))):
-            self._output = None
+            self._output = self._action = None
         if self._output:
             return END
+        if self._agent.subagents and transfer_in(self.conversation.messages[-1], self._setup.tools):
+            return "transfer"
         return "tools" if self.conversation.messages[-1].tool_calls else "model"
 
     async def _result(self, _: Arrivals) -> Any:
@@ -84,6 +92,7 @@ class AgentLoop:
         self._frame.state = None
         if self._frame.env.run.session and "/" not in self._frame.address:
             self._frame.scope.notes["steered"] = self.conversation.steered
+        Report(outputs=self.conversation.outputs, action=self._action).file(self._frame)
         return self._output[0]
 
     async def _ask_model(self, frame: Frame) -> None:
@@ -105,13 +114,33 @@ class AgentLoop:
         conversation.iterations += 1
 
     async def _run_tools(self, frame: Frame) -> None:
-        tools = self._setup.tools
+        tools = within(self.conversation.messages, self._setup.tools)
         results = await self._agent.tools_node.answer(frame, self.conversation.messages[-1], tools)
         self.conversation.messages.append(results)
         for result in results.tool_results:
             tool = tools.get(result.name)
             if tool and tool.options.return_direct and not result.is_error:
                 self._finish(own_text(result))
+                if self._output and isinstance(tool, ActionTool):
+                    self._action = tool.action
+
+    async def _transfer(self, frame: Frame) -> None:
+        """The other agent either sends the turn back with a report, or gives the output in this one's place."""
+        agent, conversation = self._agent, self.conversation
+        target = transfer_in(conversation.messages[-1], self._setup.tools)
+        if target is None:
+            raise frame.misfit("the agent that was transferred to no longer exists")
+        frame.outputs = {**frame.outputs, **conversation.outputs}
+        report = await take_turn(target, attributed(agent.name, conversation.messages), frame.at(segment(target.name)))
+        comes_back = report.action == "back" or (agent.takes_turn_back and not report.action)
+        output = None if comes_back else (report.output_as(agent.reply_codec, agent.name),)
+
+        async def add_report(messages: Sequence[Message], _: Frame) -> Sequence[Message]:
+            return [*messages, *(report.messages() if comes_back else [Message.assistant(as_text(report.output))])]
+
+        conversation.messages = await _edit(frame.at(_REPORT), conversation.messages, add_report)
+        conversation.outputs |= report.outputs
+        self._output, self._action = output, None if comes_back else report.action
 
     def _finish(self, text: str) -> bool:
         output_tool = self._agent.output_tool

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from greenroom.agents.flow import Action
 from greenroom.agents.output import OutputTool
@@ -12,6 +12,9 @@ from greenroom.core.context import Context
 from greenroom.core.placement import Placement
 from greenroom.core.steps import Effect
 from greenroom.schema.messages import Message
+
+if TYPE_CHECKING:
+    from greenroom.agents.base import BaseAgent
 
 
 class ConversationTool(Tool):
@@ -46,16 +49,22 @@ def within(messages: Sequence[Message], tools: Mapping[str, Tool]) -> Mapping[st
 class TransferTool(ConversationTool):
     """It only accepts the transfer. The agent's loop makes it, once the call has its result."""
 
-    def __init__(self, target: str, about: str) -> None:
-        self.target, self.name = target, f"transfer_to_{target}"
-        self.description = f"Hand the conversation to {target}, who can read all of it. {about}".strip()
+    def __init__(self, target: "BaseAgent[Any]") -> None:
+        self.target, self.name = target, f"transfer_to_{target.name}"
+        self.description = f"Hand the conversation to {target.name}, who can read it all. {target.description}".strip()
         note = {"type": "string", "description": "What you want done, if the conversation does not make it plain."}
         self.parameters = {"type": "object", "properties": {"note": note}}
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         if len(self.conversation()[-1].tool_calls) > 1:
             raise ToolError("Nothing was transferred. A transfer must be the only call in its reply.")
-        return f"Transferred to {self.target}."
+        return f"Transferred to {self.target.name}."
+
+
+def transfer_in(message: Message, tools: Mapping[str, Tool]) -> "BaseAgent[Any] | None":
+    """The agent that a message of results has accepted a transfer to."""
+    accepted = (tools.get(result.name) for result in message.tool_results if not result.is_error)
+    return next((tool.target for tool in accepted if isinstance(tool, TransferTool)), None)
 
 
 class ActionTool(OutputTool[Any]):
@@ -63,14 +72,16 @@ class ActionTool(OutputTool[Any]):
 
     def __init__(self, name: str, action: Action, description: str, output: Codec[Any] | None = None) -> None:
         super().__init__(output or Codec(str))
-        self.name, self.action, self.description = name, action, description
+        self.name, self.description = name, description
+        self.action: Action = action
 
     def giving(self, output: Codec[Any]) -> "ActionTool":
         return ActionTool(self.name, self.action, self.description, output)
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
-        text = await super().run(arguments, ctx)
-        return self.parse(text) if self._codec.annotation is str else text  # type: ignore[no-any-return]
+        if self._codec.annotation is str:
+            return str(self._arguments.parse(arguments, "answer"))
+        return await super().run(arguments, ctx)
 
 
 def giving(output: Codec[Any], tools: Iterable[Tool]) -> list[Tool]:

@@ -69,7 +69,9 @@ class WorkflowAgent(BaseAgent[Out]):
         output_type: type[Out] = str,  # type: ignore[assignment]
         output_key: str | None = None,
     ) -> None:
-        super().__init__(name, description=description, output_type=output_type, subagents=agents, output_key=output_key)
+        super().__init__(
+            name, description=description, output_type=output_type, subagents=agents, output_key=output_key
+        )
         names = [START, END, *(agent.name for agent in self.subagents)]
         if not self.subagents:
             raise DefinitionError(f"{name!r} needs at least one agent to run.")

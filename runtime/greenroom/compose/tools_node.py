@@ -12,7 +12,8 @@ from greenroom.components.models.hosted_calls import HostedCall
 from greenroom.components.models.responses_items import is_approval_request
 from greenroom.components.tools.base import Tool, ToolError, as_content
 from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding
-from greenroom.components.tools.toolset import ToolLike, index_tools
+from greenroom.components.tools.toolset import ToolLike, Toolset, index_tools, split_tools
+from greenroom.compose.listings import Listings
 from greenroom.compose.tool_gate import ToolRequest, admit
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks import Subject
@@ -58,34 +59,46 @@ class ToolsNode(Definition):
     def __init__(
         self, tools: ToolSource, *, name: str = "tools", max_parallel: int = 32, replicas: int | None = None
     ) -> None:
-        if isinstance(tools, Tool):
+        if isinstance(tools, Tool | Toolset):
             raise DefinitionError(f"{name!r} needs a list of tools: write tools=[{tools.name}].")
         if max_parallel < 1:
             raise DefinitionError(f"max_parallel of {name!r} must be at least 1.")
         self.name, self.max_parallel, self.uid = name, max_parallel, uuid4().hex
         self.placement = Placement("tools", name, self.uid, replicas)
         self.source = tools if callable(tools) else None
-        self.fixed = {} if callable(tools) else index_tools(tools, name)
+        self.fixed, self.toolsets = split_tools(() if callable(tools) else tools, name)
+        self._listings = Listings(self.placement, self._toolsets_for)
         self._hooks: tuple[ToolHooks, ...] = ()
 
     def extended(self, tools: Sequence[ToolLike], hooks: Sequence[ToolHooks]) -> "ToolsNode":
         """Another node, with more tools, and with hooks around every call."""
-        every = [*self.fixed.values(), *tools]
+        every = [*self.fixed.values(), *self.toolsets.values(), *tools]
         node = ToolsNode(every, name=self.name, max_parallel=self.max_parallel, replicas=self.placement.replicas)
         node.source, node._hooks = self.source, (*hooks, *self._hooks)
         return node
 
     def parts(self) -> Iterable[Definition]:
-        return self.fixed.values()
+        return [*self.fixed.values(), *self.toolsets.values(), self._listings]
 
     def placements(self) -> Iterable[Placement]:
         used = [self.placement] if self.source else []
+        used += [toolset.placement(self.placement) for toolset in self.toolsets.values()]
         return used + [each for tool in self.fixed.values() if (each := tool.placement(self.placement))]
 
     async def resolve(self, frame: Frame) -> Mapping[str, Tool]:
+        tools, toolsets = await self._given(frame)
+        if not toolsets:
+            return tools
+        return index_tools([*tools.values(), *await self._listings.tools(frame, toolsets)], self.name)
+
+    async def _given(self, frame: Frame) -> tuple[Mapping[str, Tool], Mapping[str, Toolset]]:
         if self.source is None:
-            return self.fixed
-        return index_tools([*await call_anywhere(self.source, Context(frame)), *self.fixed.values()], self.name)
+            return self.fixed, self.toolsets
+        chosen = await call_anywhere(self.source, Context(frame))
+        return split_tools([*chosen, *self.fixed.values(), *self.toolsets.values()], self.name)
+
+    async def _toolsets_for(self, frame: Frame) -> Mapping[str, Toolset]:
+        return (await self._given(frame))[1]
 
     async def answer(self, frame: Frame, message: Message, tools: Mapping[str, Tool]) -> Message:
         """Give each call exactly one result. No call waits for another's failure or pause."""
@@ -108,11 +121,12 @@ class ToolsNode(Definition):
             return step
         step.effect = tool.effect
         journal, wanted = frame.env.journal, tool.placement(self.placement)
-        if wanted:
+        if wanted or tool.always_counted:
             step.usage = [frame.agent, *_ONE_CALL]
         if wanted and journal and journal.knows(self.uid):
             placement = wanted if journal.knows(wanted.uid) else self.placement
-            step.call = lambda: Call(self.uid, placement, pack(step.about), tool.options.timeout)
+            sent = request.as_data() | ({"origin": tool.origin} if tool.origin else {})
+            step.call = lambda: Call(self.uid, placement, pack(sent), tool.options.timeout)
         return step
 
     def subject(self, request: ToolRequest) -> Subject:
@@ -120,7 +134,10 @@ class ToolsNode(Definition):
         return Subject(request.name, type(tool).__name__ if tool else "Tool", "tool", request.arguments)
 
     async def serve(self, request: ToolRequest, frame: Frame) -> ToolResult:
-        return await self._run(request, (await self.resolve(frame)).get(request.name), frame)
+        if request.origin:
+            return await self._run(request, await self._listings.tool(frame, request.origin), frame)
+        tools, _ = await self._given(frame)
+        return await self._run(request, tools.get(request.name), frame)
 
     async def _run(self, request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:
         call_next = partial(_run, request, tool, frame)

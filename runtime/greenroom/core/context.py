@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from copy import deepcopy
 from functools import lru_cache, partial
 from itertools import count
 from types import MappingProxyType
@@ -49,6 +50,11 @@ class Context:
     def values(self) -> Mapping[str, Any]:
         """What the caller gave as `values=`."""
         return MappingProxyType(self.frame.env.values)
+
+    @property
+    def outputs(self) -> Mapping[str, Any]:
+        """By `output_key`, what earlier agents in the flow gave, as plain data."""
+        return MappingProxyType(deepcopy(dict(self.frame.outputs)))
 
     @property
     def address(self) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +18,7 @@ from greenroom.core.courier import Courier
 from greenroom.core.file_table import FileTable
 from greenroom.core.journal import Journal, RunIdentity, StoredValue
 from greenroom.core.records import Phase, Record, Snapshot
+from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt, Paused
 from greenroom.schema.errors import DefinitionError, Failure, Misfit
 from greenroom.schema.events import StepKind
@@ -39,6 +40,7 @@ class Environment:
     journal: Journal | None = None
     deps: Any = None
     courier: Courier = field(default_factory=Courier)
+    resources: Resources = field(default_factory=Resources)
     # The workspace, when there is no journal to hold it.
     files: FileTable = field(default_factory=FileTable)
 
@@ -167,14 +169,18 @@ class Frame:
     agent: str = ""
     state: Any = field(default=None, repr=False)
     callbacks: Registered = ()
+    # By `output_key`, the outputs of the agents before this point, as plain data.
+    outputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def at(self, name: str) -> "Frame":
         """A deeper address in the same scope, for a part of an invocation that is not itself a step."""
-        return Frame(self.env, self.scope, f"{self.address}/{name}", self.agent, self.state, self.callbacks)
+        address = f"{self.address}/{name}"
+        return Frame(self.env, self.scope, address, self.agent, self.state, self.callbacks, self.outputs)
 
     def enter(self, failures: int = 0) -> "Frame":
         """The frame inside the step at this address."""
-        return Frame(self.env, Scope(self.address, failures), self.address, self.agent, self.state, self.callbacks)
+        scope = Scope(self.address, failures)
+        return Frame(self.env, scope, self.address, self.agent, self.state, self.callbacks, self.outputs)
 
     def record(self, kind: StepKind, phase: Phase, body: bytes) -> Record:
         scope = self.scope

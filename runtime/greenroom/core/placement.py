@@ -69,6 +69,7 @@ class Call:
     is_effect: bool = False
     agent: str = ""
     callbacks: Parcels | None = None
+    outputs: bytes | None = None
 
 
 AnyUnit = Unit[Any, Any]

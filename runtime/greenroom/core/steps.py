@@ -15,6 +15,7 @@ from greenroom.core.attempts import (
     error_result,
     failure_record,
     is_being_cancelled,
+    is_lost,
     run_inside,
     run_watched,
 )
@@ -107,10 +108,10 @@ class Step(Generic[T]):
                 if ruling := self._rule_on_loss(last, intent):
                     journal.append(ruling)
                     return self._note(ruling)
-                losses = last.losses + 1 if last.phase == "started" else 0
+                losses = last.losses + 1 if is_lost(last) else 0
                 intent = replace(intent, attempt=last.attempt + 1, losses=losses)
             last = self._note(await self._attempt(journal, self._note(intent)) or intent)
-            if last.phase != "started":
+            if not is_lost(last):
                 return last
 
     async def _attempt(self, journal: Journal, intent: Record) -> Record | None:
@@ -120,6 +121,8 @@ class Step(Generic[T]):
             call.agent, call.is_effect = self.frame.agent, self.effect != "none"
             if self.frame.callbacks:
                 call.callbacks = self.frame.env.courier.pack(self.frame.callbacks)
+            if self.frame.outputs:
+                call.outputs = pack(self.frame.outputs, limit=None)
             return await journal.dispatch(intent, call)
         journal.append(intent)
         try:
@@ -148,10 +151,10 @@ class Step(Generic[T]):
 
     def _rule_on_loss(self, last: Record, intent: Record) -> Record | None:
         """The outcome of an attempt that left none, or None if the step may be tried again."""
-        lost = last.phase == "started"
+        lost = is_lost(last)
         if self.effect != "once":
             if lost and last.losses + 1 >= MAX_LOSSES[self.effect]:
-                reason = f"Gave up after {last.losses + 1} tries: each one crashed its process or timed out."
+                reason = f"Gave up after {last.losses + 1} tries: each one crashed its process, timed out or was cut off."
                 return failure_record(intent, Failure(HostError.code, reason, intent.address))
             return None
         key = unknown_outcome_key(last.attempt)

@@ -15,6 +15,7 @@ from greenroom.core.frame import Environment, Frame, Scope
 from greenroom.core.journal import Channel, Journal
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.records import Record, Snapshot
+from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt
 from greenroom.core.threads import call_here
 from greenroom.core.watch import Watch
@@ -36,6 +37,7 @@ class Worker(ToWorker):
         self._tasks: dict[int, tuple[Assignment, _TaskJournal, asyncio.Task[None]]] = {}
         self._mailbox: Mailbox | None = None
         self._connected = asyncio.Event()
+        self._resources = Resources()
         catalog.install()
         if isinstance(hosted := catalog.units.get(placement.uid), Definition):
             hosted.prepare()
@@ -91,7 +93,11 @@ class Worker(ToWorker):
             journal.take(news)
 
     async def settle(self) -> None:
-        await self._courier.settle()
+        await asyncio.gather(self._courier.settle(), self.close())
+
+    async def close(self) -> None:
+        """End the connections and processes that steps have kept open."""
+        await self._resources.close()
 
     def _forget(self, assignment: Assignment, task: "asyncio.Task[None]") -> None:
         if self._tasks.pop(assignment.task, None) and self._mailbox and (task.cancelled() or task.exception()):
@@ -101,7 +107,7 @@ class Worker(ToWorker):
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
         unit = self._catalog.units[call.unit]
-        env = Environment(run, unpack(run.values), journal, self._deps, self._courier)
+        env = Environment(run, unpack(run.values), journal, self._deps, self._courier, self._resources)
 
         def request() -> Any:
             return frame.rebuild(unit.request_codec, unpack(call.request))
@@ -111,6 +117,8 @@ class Worker(ToWorker):
 
         frame = Frame(env, Scope(intent.address, intent.failures), intent.address, call.agent)
         frame.callbacks = self._courier.unpack(call.callbacks)
+        if call.outputs:
+            frame.outputs = unpack(call.outputs)
         watch = Watch(frame, lambda: unit.subject(request())) if frame.callbacks else None
         outcome = await attempt(frame, intent, unit.reply_codec, work, watch)
         journal.ended = True
@@ -181,6 +189,10 @@ class _TaskJournal(Journal):
         if not self.mailbox.congested:
             self.mailbox.tell(FromWorker.show, self._task, Delta(address, agent, channel, offset, text))
         return not self.mailbox.congested
+
+    async def run_left(self) -> None:
+        with suppress(GreenroomError):
+            await self.mailbox.ask(FromWorker.run_left, self._task)
 
     def knows(self, uid: str) -> bool:
         return uid in self._catalog.units

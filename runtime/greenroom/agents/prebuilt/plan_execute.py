@@ -16,7 +16,7 @@ from greenroom.schema.messages import Message
 
 PLANNER = """\
 Break the user's task into the fewest steps that will get it done, in order. Another agent will carry them out one at \
-a time, so make each step a concrete instruction with a result that can be checked. Do not carry out any step yourself."""
+a time, so make each step a concrete instruction with a result that can be checked. Carry out no step yourself."""
 REPLANNER = """\
 The conversation holds a task, the plans so far and the result of each step taken. If those results settle the task, \
 give the answer, written for the user, and no steps. Otherwise give only the steps that are still needed, in order, \

@@ -5,6 +5,7 @@ from typing import Any
 
 from greenroom.agents.agent import Agent, Instruction, ModelSource
 from greenroom.agents.base import BaseAgent, Out
+from greenroom.agents.middleware.base import Middleware
 from greenroom.compose.tools_node import ToolSource
 from greenroom.schema.errors import DefinitionError
 
@@ -30,6 +31,7 @@ class Supervisor(Agent[Out]):
         tools: ToolSource = (),
         output_type: type[Out] = str,  # type: ignore[assignment]
         output_key: str | None = None,
+        middleware: Sequence[Middleware] = (),
         max_iterations: int = 20,
     ) -> None:
         if not workers:
@@ -43,5 +45,6 @@ class Supervisor(Agent[Out]):
             subagents=workers,
             output_type=output_type,
             output_key=output_key,
+            middleware=middleware,
             max_iterations=max_iterations,
         )

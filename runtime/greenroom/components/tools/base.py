@@ -46,6 +46,10 @@ class Tool(Definition, ABC):
     description: str = ""
     parameters: Mapping[str, Any] = {"type": "object", "properties": {}}
     options = ToolOptions()
+    # For a tool of a Toolset: what another actor needs to make it again.
+    origin: list[Any] | None = None
+    # A tool that stays with its caller counts towards no usage or limit, unless it says so.
+    always_counted = False
 
     @abstractmethod
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
