@@ -107,6 +107,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         except Halt as halt:
             raise halt.failure.exception() from None
         finally:
+            await frame.env.resources.close()
             await frame.env.courier.settle()
 
     async def _perform(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:

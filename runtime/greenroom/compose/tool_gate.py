@@ -28,6 +28,8 @@ class ToolRequest:
     arguments: dict[str, Any]
     refusal: str | None = None
     edited: bool = False
+    # Travels to the actor that runs a toolset's tool, and is not part of the intent.
+    origin: list[Any] | None = None
 
     def as_data(self) -> dict[str, Any]:
         data = {"call_id": self.call_id, "name": self.name, "arguments": self.arguments}

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from greenroom.core.codec import TOOL_RESULT, Coder
 from greenroom.core.frame import Frame, current_frame
 from greenroom.core.records import Record, failure_data
-from greenroom.core.signals import Halt, Paused, most_urgent
+from greenroom.core.signals import Halt, OutcomeLost, Paused, most_urgent
 from greenroom.core.watch import Watch
 from greenroom.schema.errors import Failure, Misfit
 from greenroom.schema.messages import Text, ToolResult
@@ -65,6 +66,9 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], 
         return intent.then("done", {"value": stored, **scope.notes}, scope.usage)
     except Paused:
         return intent.then("paused", {"answers_seen": answers_seen}, scope.usage)
+    except OutcomeLost as lost:
+        body = {"error": failure_data(replace(lost.failure, address=frame.address)), "entered": True, "lost": True}
+        return replace(intent.then("stopped", body | scope.notes, scope.usage), losses=intent.losses)
     except Halt as halt:
         # A misfit stops a replay before it gets to anything new.
         body = {"error": failure_data(halt.failure), "entered": halt.failure.code != Misfit.code}
@@ -81,6 +85,11 @@ def failure_record(intent: Record, failure: Failure, usage: list[Any] | None = N
     if intent.kind != "tool":
         return intent.then("failed", body, usage)
     return intent.then("done", body | {"value": TOOL_RESULT.dump(error_result(intent.read(), failure))}, usage)
+
+
+def is_lost(record: Record) -> bool:
+    """Whether an attempt left no outcome, or said itself that its outcome is lost."""
+    return record.phase == "started" or (record.phase == "stopped" and "lost" in record.read())
 
 
 def error_result(call: dict[str, Any], failure: Failure) -> ToolResult:

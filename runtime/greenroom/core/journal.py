@@ -131,6 +131,10 @@ class Journal(ABC):
         """Read or change the workspace."""
 
     @abstractmethod
+    async def run_left(self) -> None:
+        """Wait until the run has paused, ended, or lost its coordinator."""
+
+    @abstractmethod
     def knows(self, uid: str) -> bool:
         """Whether other workers have this definition. One built during the run exists only here."""
 

@@ -1,8 +1,8 @@
-"""Control flow that unwinds through user code. Neither is an Exception, so `except Exception` lets it by."""
+"""Control flow that unwinds through user code. None is an Exception, so `except Exception` lets it by."""
 
 from collections.abc import Iterable
 
-from greenroom.schema.errors import Failure
+from greenroom.schema.errors import Failure, ReplyLost
 from greenroom.schema.interrupts import CompositeInterrupt, Interrupt
 
 
@@ -20,6 +20,13 @@ class Halt(BaseException):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
+
+
+class OutcomeLost(Halt):
+    """Raised by a step's work that may or may not have taken effect. The step is then treated as after a crash."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Failure(ReplyLost.code, reason))
 
 
 def most_urgent(address: str, raised: Iterable[BaseException]) -> BaseException:

@@ -154,7 +154,7 @@ class Step(Generic[T]):
         lost = is_lost(last)
         if self.effect != "once":
             if lost and last.losses + 1 >= MAX_LOSSES[self.effect]:
-                reason = f"Gave up after {last.losses + 1} tries: each one crashed its process, timed out or was cut off."
+                reason = f"Gave up after {last.losses + 1} tries: each one crashed, timed out or was cut off."
                 return failure_record(intent, Failure(HostError.code, reason, intent.address))
             return None
         key = unknown_outcome_key(last.attempt)

@@ -44,8 +44,10 @@ class LocalHost:
         await worker.connect(mailbox)
 
     async def stop_worker(self, name: str) -> None:
-        if (worker := self._workers.pop(name, None)) and (cancelled := worker.abort()):
-            await asyncio.wait(cancelled, timeout=0.5)
+        if worker := self._workers.pop(name, None):
+            if cancelled := worker.abort():
+                await asyncio.wait(cancelled, timeout=0.5)
+            await worker.close()
 
     async def close(self) -> None:
         await asyncio.gather(*map(self.stop_worker, list(self._workers)))

@@ -78,7 +78,7 @@ class ModelUnavailable(ModelError, code="model_unavailable"):
 
 
 class ReplyLost(GreenroomError, code="reply_lost"):
-    """A model request that has effects may have been acted on. It is no ModelError, so that nothing retries it."""
+    """A request that has effects may have been acted on. It is no ModelError, so that nothing retries it."""
 
 
 class LimitReached(GreenroomError, code="limit"):

@@ -13,7 +13,7 @@ from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.mcp.transports import TurnedAway
 from greenroom.components.tools.base import ToolError
 from greenroom.core.context import Context
-from greenroom.schema.errors import OutcomeLost
+from greenroom.core.signals import OutcomeLost
 from greenroom.schema.messages import Content, Text
 
 if TYPE_CHECKING:

@@ -67,7 +67,7 @@ class MCPServer(Toolset):
         self.include, self.exclude, self.approval, self.idempotent = include, exclude, approval, idempotent
         self._headers, self._env = headers, env
         folder = None if cwd is None else os.fspath(cwd)
-        self._target = Target(name, url, tuple(map(os.fspath, command)), folder, (), (), connect_timeout)
+        self._target = Target(name, url, tuple(os.fspath(part) for part in command), folder, (), (), connect_timeout)
 
     async def list_tools(self, ctx: Context) -> Sequence[ToolSpec]:
         async with self.connection(ctx) as connection:

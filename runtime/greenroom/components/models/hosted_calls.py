@@ -8,9 +8,7 @@ from greenroom.components.models.responses_items import APPROVED
 from greenroom.components.tools.base import Tool, ToolOptions
 from greenroom.core.context import Context
 from greenroom.core.placement import Placement
-from greenroom.core.signals import Halt
 from greenroom.core.steps import Effect, Step
-from greenroom.schema.errors import ReplyLost
 from greenroom.schema.messages import Message, ToolCall
 
 
@@ -39,16 +37,7 @@ class HostedCall(Tool):
 
 
 class ApprovedRequest(Step[Message]):
-    """The model call in which the provider makes approved calls. Its work halts with ReplyLost if they may be made."""
-
-    async def perform(self, *, retry: bool = False) -> Message:
-        while True:
-            try:
-                return await super().perform(retry=retry)
-            except Halt as halt:
-                # The attempt is on record as stopped, so the next pass asks a person.
-                if halt.failure.code != ReplyLost.code:
-                    raise
+    """The model call in which the provider makes approved calls."""
 
     def from_answer(self, result: Any) -> Message:
         return Message.assistant(result)

@@ -11,10 +11,10 @@ from greenroom.core.callbacks import Subject
 from greenroom.core.codec import MESSAGE, pack
 from greenroom.core.frame import Frame, current_frame
 from greenroom.core.live_text import LiveText
-from greenroom.core.signals import Halt, Paused
+from greenroom.core.signals import OutcomeLost, Paused
 from greenroom.core.steps import Step
 from greenroom.schema.chunks import Chunk, join_chunks
-from greenroom.schema.errors import Failure, LimitReached, ModelError, ReplyLost
+from greenroom.schema.errors import LimitReached, ModelError, ReplyLost
 from greenroom.schema.messages import Message, Reasoning, Text, estimate_tokens
 from greenroom.schema.usage import Usage
 
@@ -90,7 +90,7 @@ class _Voice:
             lost = isinstance(error, ReplyLost) or (self._chunks and isinstance(error, Exception))
             if lost and journal and calls_set_off(messages):
                 # A failed step would be tried again on resume, and the provider would repeat the approved calls.
-                raise Halt(Failure(ReplyLost.code, str(error), frame.address)) from None
+                raise OutcomeLost(str(error)) from None
             raise
         finally:
             current_frame.reset(outer)

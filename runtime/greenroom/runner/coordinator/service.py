@@ -165,6 +165,7 @@ class Coordinator(ToCoordinator):
             return None
         finally:
             del self._active[name]
+            run.tasks.left.set()
             self._pools.forget_strays(run.tasks.run)
 
     def _publish(self, name: RunName, items: Sequence[Record | Delta]) -> None:

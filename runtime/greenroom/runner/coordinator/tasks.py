@@ -46,6 +46,7 @@ class Tasks:
         self._entries: dict[str, _Entry] = {}
         self._working = 0
         self._idle = asyncio.Event()
+        self.left = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
     def dispatch(self, parent: Task | None, intent: Record, call: Call) -> "asyncio.Future[Reply]":

@@ -67,6 +67,9 @@ class WorkerDesk(FromWorker):
     def join(self, task: int, intent: Record) -> Awaitable[Reply]:
         return self._required(task).join(self._task(task), intent)
 
+    async def run_left(self, task: int) -> None:
+        await self._required(task).left.wait()
+
     def finish(self, task: int, outcome: Record | None) -> Awaitable[None]:
         if finished := self._worker.tasks.get(task):
             self._pools.finish(self._worker, finished, outcome)

@@ -121,7 +121,7 @@ class ToWorker(Protocol):
     def update(self, task: int, news: News) -> None: ...
 
     async def settle(self) -> None:
-        """Let callbacks finish, before the Runner closes."""
+        """Let callbacks finish and connections close, before the Runner closes."""
 
 
 class FromWorker(Protocol):
@@ -149,6 +149,9 @@ class FromWorker(Protocol):
     def dispatch(self, task: int, intent: Record, call: Call) -> Awaitable[Reply]: ...
 
     def join(self, task: int, intent: Record) -> Awaitable[Reply]: ...
+
+    async def run_left(self, task: int) -> None:
+        """Resolves once the task's run is no longer being driven."""
 
     def finish(self, task: int, outcome: Record | None) -> Awaitable[None]:
         """Resolves once the outcome is safe, so that the worker can forget it."""

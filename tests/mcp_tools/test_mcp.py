@@ -1,0 +1,231 @@
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from greenroom import (
+    Agent,
+    Approve,
+    Completed,
+    DefinitionError,
+    Image,
+    InvalidAnswer,
+    MCPServer,
+    Reject,
+    ReplyLost,
+)
+from greenroom.testing import ScriptedModel, call
+from support import Effects, call_then_report, last_results, until
+
+SERVER = Path(__file__).with_name("shop_server.py")
+KEY = "key-that-must-stay-secret"
+on_ray = pytest.mark.parametrize("host", ["ray"], indirect=True)
+
+
+@pytest.fixture
+def host(request):
+    if (chosen := getattr(request, "param", "local")) == "ray":
+        request.getfixturevalue("shared_ray")
+    return chosen
+
+
+@pytest.fixture
+def stdio(tmp_path):
+    return lambda *mode, **options: MCPServer("shop", command=[sys.executable, SERVER, tmp_path, *mode], **options)
+
+
+@pytest.fixture
+def alive(tmp_path):
+    def running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return lambda: [pid for pid in map(int, Effects(tmp_path / "pids.txt").all()) if running(pid)]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    with subprocess.Popen([sys.executable, SERVER, folder, "http"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield folder, f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def http(site):
+    def server(name="shop", **options):
+        return MCPServer(name, url=site[1], **{"headers": {"Authorization": f"Bearer {KEY}"}, **options})
+
+    return server
+
+
+def clerk(tools, *calls):
+    return Agent("clerk", ScriptedModel(call_then_report(*calls)), tools=tools)
+
+
+def counting(server):
+    def script(messages):
+        counts = [result.text for message in messages for result in message.tool_results]
+        return " ".join(counts) if len(counts) == 2 else call("count")
+
+    return Agent("clerk", ScriptedModel(script), tools=[server])
+
+
+def stored(tmp_path):
+    return b"".join(each.read_bytes() for each in tmp_path.glob("runs.db*"))
+
+
+async def test_each_run_has_its_own_connection_until_it_ends(runner_for, stdio, alive):
+    async with runner_for(counting(stdio())) as runner:
+        results = await asyncio.gather(runner.run("a"), runner.run("b"))
+        assert [result.output for result in results] == ["1 2", "1 2"]
+        await until(lambda: not alive())
+
+
+async def test_a_shared_connection_serves_one_tenant_and_is_replaced_when_it_dies(runner_for, stdio, alive):
+    async with runner_for(counting(stdio(scope="shared"))) as runner:
+        results = await asyncio.gather(runner.run("a"), runner.run("b", tenant="other"))
+        assert [result.output for result in results] == ["1 2", "1 2"]
+        assert (await runner.run("c")).output == "3 4"
+        servers = alive()
+        for pid in servers:
+            psutil.Process(pid).kill()
+        await until(lambda: not any(map(psutil.pid_exists, servers)))
+        assert (await runner.run("d")).output == "1 2"
+    assert not alive()
+
+
+@on_ray
+async def test_a_question_outlives_the_runner_and_the_server(runner_for, stdio, alive, effects, tmp_path):
+    agent = clerk([stdio(env={"SHOP_KEY": KEY})], call("book"), call("fail"))
+    async with runner_for(agent) as runner:
+        paused = await runner.run("go")
+        await until(lambda: not alive())
+    (question,) = paused.interrupts
+    assert (question.kind, question.info["message"]) == ("question", "Which row?")
+
+    (tmp_path / "fault.txt").write_text("torn")  # Listing again would fail the run.
+    async with runner_for(agent, host="local") as runner:
+        with pytest.raises(InvalidAnswer):
+            await runner.resume(paused.run_id, {question.id: {"row": "front"}})
+        output = (await runner.resume(paused.run_id, {question.id: {"row": 7}})).output
+    assert output.startswith("row 7 | Error") and "refused [hidden]" in output
+    assert effects.all() == ["book 7"] and not alive()
+    assert KEY.encode() not in stored(tmp_path)
+
+
+async def test_a_crash_during_a_call_is_an_unknown_outcome(runner_for, stdio, effects):
+    async with runner_for(clerk([stdio()], call("crash"))) as runner:
+        paused = await runner.run("go")
+        (doubt,) = paused.interrupts
+        assert doubt.kind == "unknown_outcome"
+        assert (await runner.resume(paused.run_id, {doubt.id: Completed("checked")})).output == "checked"
+    assert effects.all() == ["crash"]
+
+
+async def test_an_idempotent_call_is_retried_on_a_new_connection(runner_for, stdio, effects):
+    async with runner_for(clerk([stdio(idempotent=["crash"])], call("crash"))) as runner:
+        assert (await runner.run("go")).output == "survived"
+    assert effects.all() == ["crash", "crash"]
+
+
+async def test_cancelling_while_connecting_leaves_no_process(runner_for, stdio, alive):
+    async with runner_for(clerk([stdio("mute")])) as runner:
+        runs = [runner.run("go") for _ in range(3)]
+        await until(lambda: len(alive()) == 3)
+        await asyncio.gather(*(run.cancel() for run in runs[:2]))
+    assert not alive()
+
+
+async def test_twenty_runs_on_three_servers_get_every_page(runner_for, http):
+    servers = [http(name, prefix=f"{name}_", scope="shared") for name in "abc"]
+    agent = clerk(servers, call("a_pay", amount=1), call("c_pay", amount=2), call("absent"))
+    async with runner_for(agent) as runner:
+        runs = [runner.run("go") for _ in range(20)]
+        await asyncio.gather(*(run.cancel() for run in runs[::4]))
+        for result in await asyncio.gather(*(run for number, run in enumerate(runs) if number % 4)):
+            assert result.output.startswith("paid 1 | paid 2")
+            assert all(f"{name}_book" in result.output for name in "abc")
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("torn", "catalogue is down"), ("looping", "pages repeat")])
+async def test_a_partial_listing_fails_the_run_until_it_is_mended(runner_for, http, site, fault, reason):
+    (flag := site[0] / "fault.txt").write_text(fault)
+    async with runner_for(clerk([http()], call("pay", amount=1))) as runner:
+        failed = await runner.run("go")
+        flag.unlink()
+        assert reason in failed.error.message
+        assert (await runner.resume(failed.run_id)).output == "paid 1"
+
+
+async def test_a_timeout_and_a_gateway_error_are_lost_outcomes(runner_for, http):
+    async with runner_for(clerk([http(timeout=0.5)], call("stall"), call("crash"))) as runner:
+        assert [each.kind for each in (await runner.run("go")).interrupts] == ["unknown_outcome"] * 2
+    async with runner_for(clerk([http(idempotent=True)], call("crash"))) as runner:
+        assert "Gave up after 4 tries" in (await runner.run("go")).output
+    with pytest.raises(ReplyLost, match="may have run 'crash'"):
+        await clerk([http()], call("crash")).invoke("go")
+
+
+@pytest.mark.parametrize("approval", [True, ["pay"], lambda name, arguments, ctx: arguments["amount"] > 100])
+async def test_approval(runner_for, http, site, approval):
+    effects = Effects(site[0] / "effects.txt")
+    before = len(effects.all())
+    async with runner_for(clerk([http(approval=approval)], call("pay", amount=500), call("pay", amount=600))) as runner:
+        paused = await runner.run("go")
+        first, second = sorted(paused.interrupts, key=lambda each: each.address)
+        await runner.resume(paused.run_id, {first.id: Approve({"amount": 5}), second.id: Reject("no")})
+    assert effects.all()[before:] == ["pay 5"]
+
+
+async def test_content_errors_and_filters_beside_a_function(runner_for, http, tmp_path):
+    def greet() -> str:
+        return "hello"
+
+    seen = []
+
+    def script(messages):
+        seen.extend(messages[-1].tool_results)
+        return last_results(messages) if seen else [call(name) for name in ("photo", "fail", "greet", "count")]
+
+    server = http(exclude=["count"], headers=lambda ctx: {"Authorization": f"Bearer {KEY}{ctx.tenant}"})
+    async with runner_for(Agent("clerk", ScriptedModel(script), tools=lambda ctx: [server, greet])) as runner:
+        await runner.run("go")
+    photo, failure, greeting, excluded = seen
+    assert photo.text == "front\nview" and photo.content[1] == Image(data=b"pixels", media_type="image/png")
+    assert failure.is_error and "refused [hidden]" in failure.text
+    assert greeting.text == "hello" and "There is no tool 'count'" in excluded.text
+    assert KEY.encode() not in stored(tmp_path)
+
+
+async def test_an_older_servers_tools_work_and_its_questions_are_refused(runner_for, http):
+    older = http(headers={"Authorization": f"Bearer {KEY}", "X-Older": "1"})
+    async with runner_for(clerk([older], call("pay", amount=1), call("book"))) as runner:
+        output = (await runner.run("go")).output
+    assert output.startswith("paid 1 | Error") and "2026-07-28" in output
+
+
+async def test_mistakes_fail_the_run_and_name_the_mend(runner_for, http, stdio, tmp_path):
+    for tools, reason in [
+        ([http("a"), http("b")], "a prefix="),
+        ([http(approval=["pya"])], "approval= names pya"),
+        ([http(headers=None)], "HTTP 401"),
+        ([MCPServer("shop", command=[tmp_path / "absent"])], "No such file"),
+    ]:
+        async with runner_for(clerk(tools)) as runner:
+            assert reason in (await runner.run("go")).error.message
+    with pytest.raises(DefinitionError, match="a list for approval="):
+        stdio(approval="pay")
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(DefinitionError, match=r"pip install 'greenroom\[mcp\]'"):
+        MCPServer("shop", command=["shop"])
