@@ -46,8 +46,9 @@ from greenroom.core.joins import register_joiner, register_merger
 from greenroom.core.journal import StoredValue
 from greenroom.core.signals import OutcomeLost
 from greenroom.core.streams import Stream
+from greenroom.runner.jobs import Job, JobItem
 from greenroom.runner.operations import Operations
-from greenroom.runner.result import Result, RunSummary
+from greenroom.runner.result import JobSummary, Result, RunSummary
 from greenroom.runner.run import Run
 from greenroom.runner.runner import Runner
 from greenroom.schema.chunks import Chunk
@@ -64,6 +65,7 @@ from greenroom.schema.errors import (
     HostError,
     InvalidAnswer,
     InvalidInput,
+    JobHalted,
     LimitReached,
     Misfit,
     ModelError,
@@ -133,6 +135,10 @@ __all__ = [
     "Interrupt",
     "InvalidAnswer",
     "InvalidInput",
+    "Job",
+    "JobHalted",
+    "JobItem",
+    "JobSummary",
     "LimitReached",
     "Limits",
     "LoopAgent",

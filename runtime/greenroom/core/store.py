@@ -92,6 +92,16 @@ class Inbox:
     notes: list[dict[str, Any]]
 
 
+@dataclass(slots=True)
+class StoredRun:
+    """`ending` is None while the run has work to do."""
+
+    row: RunRow
+    created: Record
+    ending: Record | None
+    open_inquiries: list[Inquiry]
+
+
 @dataclass(frozen=True, slots=True)
 class RunFilter:
     """A tenant of None is for the Runner's own upkeep, which covers all of them."""
@@ -137,6 +147,12 @@ class Store(Protocol):
     async def inbox(self, run: int) -> Inbox: ...
 
     async def find(self, tenant: str, run_id: str) -> RunRow | None: ...
+
+    async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
+        """Those of these runs that exist, by id."""
+
+    async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
+        """For each job, newest first, how many of its runs have each status."""
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         """Newest first; with `due_by`, soonest due first."""

@@ -18,7 +18,7 @@ from greenroom.runner.answers import encode_answers
 from greenroom.runner.file_records import stored_files
 from greenroom.runner.link import Link
 from greenroom.runner.local_host import LocalHost
-from greenroom.runner.result import Result, RunSummary
+from greenroom.runner.result import JobSummary, Result, RunSummary
 from greenroom.runner.run import Beginning, Run
 from greenroom.runner.wire.protocol import Settings, ToCoordinator
 from greenroom.schema.errors import GreenroomError, InvalidInput, RunNotFound
@@ -154,6 +154,7 @@ class Operations:
         *,
         status: RunStatus | None = None,
         session: str | None = None,
+        job: str | None = None,
         tenant: str = DEFAULT_TENANT,
         limit: int = 100,
         before: str | None = None,
@@ -161,21 +162,26 @@ class Operations:
         """Newest first. For the next page, pass the last run's id as `before`."""
         if status not in (None, *get_args(RunStatus)):
             raise InvalidInput(f"A status is one of {', '.join(get_args(RunStatus))}.")
-        check_names(tenant=tenant, session=session)
+        check_names(tenant=tenant, session=session, job=job)
         newer = (await self._find(tenant, before)).key if before else None
-        where = RunFilter(tenant, [status] if status else (), session, before=newer, limit=limit)
+        where = RunFilter(tenant, [status] if status else (), session, job=job, before=newer, limit=limit)
         return [RunSummary.of(row) for row in await self.store.runs(where)]
+
+    async def jobs(self, *, tenant: str = DEFAULT_TENANT) -> list[JobSummary]:
+        """Newest first."""
+        check_names(tenant=tenant)
+        return [JobSummary(*each) for each in (await self.store.jobs(tenant)).items()]
 
     async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
         return RunSummary.of(await self._find(tenant, run_id))
 
     async def interrupts(
-        self, run_id: str | None = None, *, tenant: str = DEFAULT_TENANT, limit: int = 100
+        self, run_id: str | None = None, *, job: str | None = None, tenant: str = DEFAULT_TENANT, limit: int = 100
     ) -> list[Interrupt]:
         """The inbox: what waits for an answer, oldest first, in one run or in all."""
         if run_id is None:
-            check_names(tenant=tenant)
-            found = await self.store.open_inquiries(RunFilter(tenant, unfinished=True, limit=limit))
+            check_names(tenant=tenant, job=job)
+            found = await self.store.open_inquiries(RunFilter(tenant, job=job, unfinished=True, limit=limit))
         else:
             inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
             found = [(run_id, inquiry) for inquiry in inbox.inquiries if inquiry.answer is None]

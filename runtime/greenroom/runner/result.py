@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, Self
 from pydantic import ValidationError
 from typing_extensions import TypeVar
 
-from greenroom.core.codec import Coder, explain
+from greenroom.core.codec import PLAIN, Coder, explain
 from greenroom.core.records import failure_in
 from greenroom.core.store import RunRow, UsageByAgent
 from greenroom.runner.wire.protocol import Ending
@@ -51,6 +51,11 @@ class Result(Generic[Out]):
             codec,
         )
 
+    @classmethod
+    def refused(cls, run_id: str, reason: Failure) -> Self:
+        """For a job's row that could not become a run."""
+        return cls(run_id, "failed", (), reason, Usage(), {}, (), 0, "", None, PLAIN)
+
     @property
     def output(self) -> Out:
         """Raises the reason if the run did not complete."""
@@ -85,6 +90,14 @@ class RunSummary:
     @classmethod
     def of(cls, row: RunRow) -> Self:
         return cls(row.run_id, row.root, row.status, row.session, row.created_at, row.updated_at, total(row.usage))
+
+
+@dataclass(frozen=True, slots=True)
+class JobSummary:
+    """`counts` has how many of the rows begun so far have each status."""
+
+    job_id: str
+    counts: dict[RunStatus, int]
 
 
 def total(usage: UsageByAgent) -> Usage:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from copy import copy
 from dataclasses import asdict
@@ -27,6 +27,7 @@ from greenroom.runner.catalog import Catalog
 from greenroom.runner.file_records import checked_files, opening_records
 from greenroom.runner.forking import record_fork
 from greenroom.runner.host import Host
+from greenroom.runner.jobs import Job, JobRuns, MapOptions
 from greenroom.runner.link import Link
 from greenroom.runner.local_host import LocalHost
 from greenroom.runner.operations import DEFAULT_TENANT, Operations, check_names
@@ -147,6 +148,21 @@ class Runner(Operations, Generic[In, Out]):
             )
 
         return self._handle(tenant, run_id, begin)
+
+    def map(self, rows: Iterable[Any] | AsyncIterable[Any], *, job_id: str, **options: Unpack[MapOptions]) -> Job[Out]:
+        """One run for each row. Mapping the same rows under the same `job_id` continues the job."""
+        if unknown := options.keys() - MapOptions.__annotations__.keys():
+            raise InvalidInput(f"map has no option {min(unknown)!r}.")
+        tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
+        check_names(tenant=tenant, job_id=job_id)
+        if limits is not None:
+            _limits_data(limits)
+        runs = JobRuns(
+            lambda run_id, input: self._new_run(input, run_id, tenant=tenant, limits=limits),
+            lambda new: self._handle(tenant, new.run_id, lambda: self._start(new, "reject")),
+            lambda run_id, retrying: self.resume(run_id, tenant=tenant, limits=limits if retrying else None),
+        )
+        return Job(job_id, tenant, rows, options, self.store, runs, self._output_codec)
 
     async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""

@@ -89,6 +89,10 @@ class StepFailed(GreenroomError, code="step_failed"):
     """User code raised. A replay cannot rebuild that exception, so the first run raises this too."""
 
 
+class JobHalted(GreenroomError, code="job_halted"):
+    """Every row was failing alike. Mend the cause, and map the same rows again."""
+
+
 class Expired(GreenroomError, code="expired"):
     """Nobody answered a question in time."""
 

@@ -1,12 +1,14 @@
 """The reading half of the SQL store."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.codec import unpack
 from greenroom.core.records import Inquiry, Record, Snapshot
-from greenroom.core.store import Inbox, RunFilter, RunRow
+from greenroom.core.store import WORKING, Inbox, RunFilter, RunRow, StoredRun
+from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Database, Row, Transaction, marks
 from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records, unseal
 
@@ -30,6 +32,43 @@ class SqlQueries:
     async def find(self, tenant: str, run_id: str) -> RunRow | None:
         rows = await self._rows(f"SELECT {RUN_COLUMNS} FROM runs WHERE tenant = ? AND run_id = ?", tenant, run_id)
         return run_row(rows[0]) if rows else None
+
+    async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
+        async def work(transaction: Transaction) -> dict[str, StoredRun]:
+            statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE tenant = ? AND run_id IN {marks(len(run_ids))}"
+            rows = [run_row(row) for row in await transaction.rows(statement, tenant, *run_ids)]
+            wanted = [(row.key, 1) for row in rows] + [
+                (row.key, row.cursor) for row in rows if row.status not in WORKING
+            ]
+            if not wanted:
+                return {}
+            pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS BIGINT))"] * len(wanted))
+            found = await transaction.rows(
+                f"""WITH wanted (run, seq) AS (VALUES {pairs})
+                SELECT {RECORD_COLUMNS} FROM wanted w CROSS JOIN journal j WHERE j.run = w.run AND j.seq = w.seq""",
+                *(part for pair in wanted for part in pair),
+            )
+            records = dict(
+                zip((row[:2] for row in map(tuple, found)), await read_records(transaction, found), strict=True)
+            )
+            stored = {
+                row.run_id: StoredRun(row, records[row.key, 1], records.get((row.key, row.cursor)), []) for row in rows
+            }
+            if waiting := [row.key for row in rows if row.status in ("paused", "failed")]:
+                rest = f"i.run IN {marks(len(waiting))} AND i.answer IS NULL ORDER BY i.seq"
+                for run_id, inquiry in await _inquiries(transaction, rest, *waiting):
+                    stored[run_id].open_inquiries.append(inquiry)
+            return stored
+
+        return await self._database.read(work) if run_ids else {}
+
+    async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
+        statement = """SELECT job, status, COUNT(*) FROM runs WHERE tenant = ? AND job IS NOT NULL
+            GROUP BY job, status ORDER BY MAX(id) DESC"""
+        jobs: dict[str, dict[RunStatus, int]] = {}
+        for job, status, count in await self._rows(statement, tenant):
+            jobs.setdefault(job, {})[status] = count
+        return jobs
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         condition, parameters = _condition(where)

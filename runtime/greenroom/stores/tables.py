@@ -22,7 +22,7 @@ TABLES = (
     "CREATE INDEX session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL",
     "CREATE INDEX owned_runs ON runs (owner) WHERE owner IS NOT NULL",
     "CREATE INDEX due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
-    "CREATE INDEX job_runs ON runs (tenant, job, id) WHERE job IS NOT NULL",
+    "CREATE INDEX job_runs ON runs (tenant, job, status, id) WHERE job IS NOT NULL",
     """CREATE TABLE journal (
         run BIGINT NOT NULL, seq BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL,
         record {bytes} NOT NULL, PRIMARY KEY (run, seq)) {compact}""",
