@@ -10,15 +10,14 @@ Set OPENAI_BASE_URL, OPENAI_API_KEY and OPENAI_MODEL to use a real model.
 
 import asyncio
 import json
-import os
 import sys
 from decimal import Decimal
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from greenroom import END, START, ChatModel, Context, Graph, Message, OpenAIChat, Runner
-from greenroom.testing import ScriptedModel
+from greenroom import END, START, Context, Graph, Message, Runner
+from models import HOST, choose_model
 
 # Stand-ins for the shop's order database and its payment service.
 ORDERS = Path(".greenroom/orders.json")
@@ -109,19 +108,12 @@ def adopt(validated: ValidatedDraft, ctx: Context) -> Decision:
     return Decision(adopted=True, note=f"Refunded {validated.draft.amount} for order {validated.draft.order_id}.")
 
 
-def choose_model() -> ChatModel:
-    if name := os.environ.get("OPENAI_MODEL"):
-        return OpenAIChat(name)
-    print("OPENAI_MODEL is not set, so a script plays the model.", file=sys.stderr)
-    return ScriptedModel("The customer has a good record and a plain reason. Refund the whole amount.")
-
-
 refund_graph = (
     Graph(RefundRequest, Decision, state=Case, name="refund")
     .add_node("load", load, idempotent=True)
     .add_node("assess", assess, idempotent=True)
     .add_node("brief", brief, idempotent=True)
-    .add_node("advise", choose_model())
+    .add_node("advise", choose_model("The customer has a good record and a plain reason. Refund the whole amount."))
     .add_node("draft", draft, idempotent=True)
     .add_node("validate", validate, idempotent=True)
     .add_node("adopt", adopt, idempotent=True)
@@ -138,8 +130,7 @@ refund_graph = (
 
 
 async def main(run_id: str | None = None, reason: str = "") -> None:
-    # The local host starts at once. Leave `host` out to run on Ray.
-    async with Runner(refund_graph, host="local") as runner:
+    async with Runner(refund_graph, host=HOST) as runner:
         if run_id is None:
             ORDERS.write_text(json.dumps({"A-1042": {"total": "34.50", "earlier_refunds": 0, "revision": 1}}))
             run = runner.run(RefundRequest(order_id="A-1042"))

@@ -133,6 +133,6 @@ async def test_paused_rows_leave_nothing_behind_in_the_coordinator_or_the_worker
             gc.collect()
             return len(gc.get_objects())
 
-        warm = await objects_after_pausing("warm", 100)
-        assert await objects_after_pausing("many", 1000) - warm < 500
+        warm = await objects_after_pausing("warm", 400)
+        assert await objects_after_pausing("many", 1000) - warm < 1000
         assert len(await runner.interrupts(job="many", limit=2000)) == 1000

@@ -218,7 +218,8 @@ class Job(Generic[Out]):
         if error and (error.code in _OUTAGES or not self._options.get("retry_failed")):
             self._streak.append(error)
         if error and len(self._streak) >= HALT_AFTER and (error.code in _OUTAGES or not self.progress.completed):
-            raise JobHalted(f"Job {self.id} halted, as {HALT_AFTER} rows in a row failed alike: {error}")
+            mend = "continue it" if error.code in _OUTAGES else "continue it with its failed rows retried"
+            raise JobHalted(f"Job {self.id} halted, as {HALT_AFTER} rows failed alike: {error} Mend that, and {mend}.")
 
     def _count(self, key: str, number: int, result: Result[Out]) -> JobItem[Out]:
         self.progress.completed += result.status == "completed"
