@@ -7,15 +7,15 @@ from typing import Any
 
 import typer
 
-from greenroom.cli.commands import cancel, chat, graph, inbox, prune, resume, run, runs, show
+from greenroom.cli.commands import answer, cancel, chat, graph, inbox, job, prune, resume, run, runs, show
 from greenroom.cli.exits import ExitCode
 from greenroom.cli.screen import Screen
 from greenroom.schema.errors import GreenroomError
 
 Command = Callable[..., Coroutine[Any, Any, ExitCode | None]]
 COMMANDS: dict[str, list[Command]] = {
-    "Run a program": [run.run, chat.chat, resume.resume, graph.graph],
-    "Work with stored runs": [runs.runs, show.show, inbox.inbox, cancel.cancel, prune.prune],
+    "Run a program": [run.run, chat.chat, resume.resume, job.job, graph.graph],
+    "Work with stored runs": [runs.runs, show.show, inbox.inbox, answer.answer, cancel.cancel, prune.prune],
 }
 
 

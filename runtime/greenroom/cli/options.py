@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from greenroom.runner.runner import OnBusy as BusyRule
+from greenroom.schema.interrupts import InterruptKind
 from greenroom.stores import DEFAULT_STORE
 
 _WHERE = "Where"
@@ -26,4 +27,7 @@ OnBusy = Annotated[BusyRule, Option(help="What to do if another run holds the se
 Values = Annotated[list[str] | None, Option("--value", metavar="KEY=TEXT", help="An entry of ctx.values. Repeatable.")]
 NoPrompt = Annotated[bool, Option("--no-prompt", help="At a pause, print how to answer instead of asking.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and never prompt.")]
+OfJob = Annotated[str | None, Option(metavar="ID", help="Only this job's rows.")]
+OfTool = Annotated[str | None, Option(metavar="NAME", help="Only calls of this tool.")]
+OfKind = Annotated[InterruptKind | None, Option(help="Only interrupts of this kind.")]
 Limit = Annotated[int, Option(min=1, max=1_000_000, metavar="N", help="List at most this many.")]

@@ -1,0 +1,1 @@
+"""The files and the display of `greenroom job`."""

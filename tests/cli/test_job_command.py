@@ -1,0 +1,165 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from greenroom.testing import HttpError, ScriptedServer, Wait
+from support import until
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def job(cli):
+    def run(name, source, *flags, out="out.jsonl"):
+        return cli("job", cli.target(name), source, "--out", out, "--host", "local", *flags)
+
+    return run
+
+
+def given(*rows, name="in.jsonl"):
+    Path(name).write_text("".join((json.dumps(row) if isinstance(row, dict) else row) + "\n" for row in rows))
+    return name
+
+
+def records(name="out.jsonl"):
+    found = [json.loads(line) for line in Path(name).read_text().splitlines()]
+    assert len({each["id"] for each in found}) == len(found)
+    return {each["id"]: each for each in found}
+
+
+def outputs(name="out.jsonl"):
+    return {key: record["output"] for key, record in records(name).items()}
+
+
+def test_bad_rows_fail_alone_with_their_line_and_take_nobodys_id(job):
+    source = given({"id": "a", "input": "x"}, "", "{oops", {"id": 2, "input": "y"}, {"id": [1]}, {"id": "e"})
+    assert job("echo", source).code == 1
+    assert outputs() == {"a": "x", "row-2": None, "2": "y", "row-4": None, "e": None}
+    found = records()
+    assert [found[key]["error"]["message"][:6] for key in ("row-2", "row-4", "e")] == ["Line 3", "Line 5", "Line 6"]
+    assert list(found["a"]) == ["id", "status", "output", "error", "usage"] and found["a"]["usage"]["model_calls"] == 1
+
+
+@pytest.mark.parametrize("text", ['\ufeffID;Input\r\n\r\n7;"a,\nb"\r\n;\r\n', 'sep=,\nid, input,\n7, "a,\nb",\n'])
+def test_spreadsheets(job, text):
+    Path("in.csv").write_bytes(text.encode())
+    assert job("echo", "in.csv").code == 0
+    assert outputs() == {"7": "a,\nb"}
+
+
+def test_a_typed_root_takes_the_columns(job):
+    done = job("turn", given("width,height,note", "1,2,x", "wide,2,x", "1,2,3,4", name="in.csv"))
+    assert outputs() == {"1": {"width": 2, "height": 1}, "2": None, "3": None}
+    assert "Line 3" in done.err and "Line 4" in done.err and "fields: note" in done.err
+
+
+def test_parquet_both_ways_and_fields_stay_text(job):
+    parquet.write_table(pyarrow.table({"id": [5, 6], "a b": ["{id}", None]}), "in.parquet")
+    assert job("echo", "in.parquet", "--template", "{{{a b}}}", out="out.parquet").code == 1
+    good, bad = sorted(parquet.read_table("out.parquet").to_pylist(), key=lambda each: each["id"])
+    assert (good["output"], good["error"], good["usage"]["model_calls"]) == ("{{id}}", None, 1)
+    assert bad["error"]["message"].startswith("Row 2")
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "complaint"),
+    [
+        ("in.csv", ["text", "a"], "--template"),
+        ("in.csv", ["input", "a", '"b', "c"], "Line 3"),
+        ("in.csv", ["input,input", "a,b"], "two columns"),
+        ("in.parquet", ["text"], "as Parquet"),
+        ("in.xlsx", [], ".csv"),
+    ],
+)
+def test_hopeless_files_are_refused_before_anything_is_made(job, name, lines, complaint):
+    done = job("echo", given(*lines, name=name))
+    assert (done.code, done.out, os.listdir()) == (2, "", [name]) and complaint in done.err
+
+
+def test_a_missing_extra_is_named(job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "pip install 'greenroom[parquet]'" in job("echo", given({"input": "a"}), out="out.parquet").err
+
+
+def test_added_rows_run_and_changed_ones_are_noticed(job):
+    job("echo", given({"input": "a"}))
+    again = job("echo", str(Path(given({"input": "a"}, {"input": "b"})).resolve()), "--json").json
+    assert (again["completed"], again["reused"]) == (2, 1)
+    changed = job("echo", given({"input": "a"}, {"input": "c"}))
+    assert changed.code == 2 and "Row 2" in changed.err and "new --out" in changed.err
+    assert outputs() == {"1": "a", "2": "b"}
+
+
+def test_only_its_own_file_is_replaced(job):
+    source = given({"input": "a"})
+    assert "is the input" in job("echo", source, out=source).err
+    assert job("echo", source).code == 0
+    assert job("echo", source, "--job-id", "another").code == 2
+    Path("out.jsonl").write_text("mine")
+    assert job("echo", source).code == 2 and Path("out.jsonl").read_text() == "mine"
+
+
+def test_failed_rows_are_retried_on_request(job):
+    source = given({"input": "a"})
+    assert [job("echo", source, *flags).code for flags in (["--max-model-calls", "0"], [])] == [1, 1]
+    assert job("echo", source, "--retry-failed", "--max-model-calls", "5").code == 0
+
+
+def test_a_dead_endpoint_halts_the_job_resumably(job, monkeypatch):
+    source, mended = given(*({"input": str(number)} for number in range(30))), []
+    with ScriptedServer(lambda _: "fine" if mended else HttpError(503)) as server:
+        monkeypatch.setenv("TEST_URL", server.url)
+        halted = job("served", source, "--concurrency", "2", "--json")
+        assert (halted.code, halted.json["status"]) == (1, "halted") and not Path("out.jsonl").exists()
+        mended.append(True)
+        assert job("served", source).code == 0 and len(records()) == 30
+
+
+def test_approvals_are_filtered_shown_and_answered_in_bulk(job, cli):
+    source = given({"input": "a"}, {"input": "b"})
+    assert job("refunds", source, "--job-id", "j").code == 3
+    assert {each["status"] for each in records().values()} == {"paused"}
+    cli.run("surveyor", "go")
+    cli.run("refunds", "go")
+    filters = ["--job", "j"], ["--tool", "refund"], ["--kind", "question", "--limit", "1"], ["--tool", "other"]
+    assert [len(cli("inbox", "--json", *flags).json) for flags in filters] == [6, 9, 1, 0]
+    shown = cli("answer", "--approve", "--job", "j")
+    assert shown.code == 2 and shown.err.count("refund(order=") == 6
+    assert cli("answer", "--reject", "--job", "j", "--limit", "1", "--yes").code == 0
+    assert cli("answer", "--approve", "--job", "j", "--yes", "--json").json == {"answered": 5, "refused": []}
+    assert job("refunds", source, "--job-id", "j").code == 0
+    assert len(Path("effects.txt").read_text().splitlines()) == 5 and len(cli("inbox", "--json").json) == 4
+
+
+async def test_a_second_copy_is_refused_and_a_killed_job_continues(cli, monkeypatch):
+    release = threading.Event()
+    source = given(*({"input": letter} for letter in "abcd"))
+    command = [sys.executable, "-m", "greenroom", "job", cli.target("served"), source, "--out", "out.jsonl"]
+    command += ["--host", "local", "--concurrency", "1"]
+    with ScriptedServer(lambda messages: [Wait(release), "late"] if messages[-1].text == "c" else "ok") as server:
+        monkeypatch.setenv("TEST_URL", server.url)
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        with subprocess.Popen(command) as first:
+            try:
+                await until(lambda: len(server.requests) == 3)
+                second = subprocess.run(command, capture_output=True, text=True)
+            finally:
+                first.kill()
+        assert second.returncode == 2 and "Another command" in second.stderr and not Path("out.jsonl").exists()
+        release.set()
+        subprocess.run(command, check=True)
+        assert [request.messages[-1].text for request in server.requests] == list("abccd")
+    assert outputs() == {"1": "ok", "2": "ok", "3": "late", "4": "ok"}
+
+
+def test_the_example():
+    subprocess.run([sys.executable, EXAMPLES / "extract_job.py"], check=True)
+    claims = outputs("claims.jsonl")
+    assert len(claims) == 4 and claims["T-4"] == {"order_id": "C-3110", "amount": 15}
