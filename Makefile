@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench chaos
+.PHONY: demo test lint bench big-job chaos
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -28,6 +28,9 @@ chaos: .venv/installed
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv --clear .venv-bench
 	.venv-bench/bin/python -m pip install --quiet --editable . -r benchmarks/requirements.txt
 	touch $@
+
+big-job: .venv/installed
+	$(BIN)/python -m benchmarks.big_job $(ARGS)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

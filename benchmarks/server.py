@@ -1,21 +1,52 @@
 """A Chat Completions server that costs almost nothing, as it shares its cores with what is measured.
 
 It parses no JSON: the URL names the agent, and counting marks in the body gives the turn. A history that
-lacks a tool's real result is refused. Any GET returns the number of replies so far.
+lacks a tool's real result is refused. GET / gives the number of calls so far, and GET /rows that of each job row.
 """
 
 import asyncio
 import json
 import re
-from typing import Any, cast
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, cast
+from urllib.request import ProxyHandler, build_opener
 
 import uvloop
 
-from benchmarks.workloads import LAST_WORD, PROMPT, RESULT_MARK, WORKLOADS, AgentPlan
+from benchmarks.workloads import LAST_WORD, PROMPT, RESULT_MARK, ROW, WORKLOADS, AgentPlan
 
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _SERIAL = b"########"
+_ROW_PROMPT = re.compile(rb"Row (\d{8})\.")
+
+
+@contextmanager
+def running_server() -> Iterator[str]:
+    """Start the server in a process of its own, and give its URL."""
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.server"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout
+            yield process.stdout.readline().strip()
+        finally:
+            process.terminate()
+
+
+def calls_served(server: str) -> int:
+    return int(_get(server))
+
+
+def calls_by_row(server: str) -> dict[int, int]:
+    return {int(row): calls for row, calls in _get(f"{server}/rows").items()}
+
+
+def _get(url: str) -> Any:
+    with build_opener(ProxyHandler({})).open(url) as response:
+        return json.load(response)
 
 
 class Replies:
@@ -23,6 +54,7 @@ class Replies:
 
     def __init__(self, plan: AgentPlan) -> None:
         self._plan = plan
+        self.delay = plan.delay
         self._mark = (f" {LAST_WORD.strip()}" if plan.delegate else RESULT_MARK).encode()
         self._answer = _stream([{"content": word} for word in plan.answer], "stop")
         name, arguments = (plan.delegate.name, {"request": PROMPT}) if plan.delegate else ("fetch", {"key": 1})
@@ -66,8 +98,12 @@ def _plain(status: bytes, body: bytes) -> bytes:
     return b"HTTP/1.1 %b\r\ncontent-length: %d\r\n\r\n%b" % (status, len(body), body)
 
 
+_ROW_ANSWER = _stream([{"content": text} for text in ("Answer ", "@@@@@@@@", ".")], "stop")
+
+
 class Connection(asyncio.Protocol):
     served = 0
+    rows: ClassVar[Counter[int]] = Counter()
 
     def __init__(self, agents: dict[bytes, Replies]) -> None:
         self._agents = agents
@@ -84,14 +120,30 @@ class Connection(asyncio.Protocol):
             end = head_end + 4 + (int(length[1]) if length else 0)
             if len(self._buffer) < end:
                 return
-            self._transport.write(self._respond(head, bytes(self._buffer[head_end + 4 : end])))
+            agent = head.split(b"/", 2)[1]
+            response = self._respond(head, agent, bytes(self._buffer[head_end + 4 : end]))
+            if agent in self._agents and (delay := self._agents[agent].delay):
+                asyncio.get_running_loop().call_later(delay, self._send, response)
+            else:
+                self._send(response)
             del self._buffer[:end]
 
-    def _respond(self, head: bytes, body: bytes) -> bytes:
+    def _send(self, response: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(response)
+
+    def _respond(self, head: bytes, agent: bytes, body: bytes) -> bytes:
+        if head.startswith(b"GET /rows"):
+            return _plain(b"200 OK", json.dumps(Connection.rows).encode())
         if head.startswith(b"GET"):
             return _plain(b"200 OK", b"%d" % Connection.served)
         Connection.served += 1
-        return self._agents[head.split(b"/", 2)[1]].to(body, Connection.served)
+        if agent == ROW.name.encode():
+            if not (row := _ROW_PROMPT.search(body)):
+                return _plain(b"400 Bad Request", b"The prompt names no row.")
+            Connection.rows[int(row[1])] += 1
+            return _ROW_ANSWER.replace(b"@@@@@@@@", row[1]).replace(_SERIAL, b"%08x" % Connection.served)
+        return self._agents[agent].to(body, Connection.served)
 
 
 async def serve() -> None:

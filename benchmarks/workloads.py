@@ -19,6 +19,7 @@ class AgentPlan:
     width: int = 1
     words: int = 50
     delegate: "AgentPlan | None" = None
+    delay: float = 0
 
     @property
     def answer(self) -> list[str]:
@@ -47,7 +48,7 @@ class Workload:
     """With no `agent`, it is a chain of CHAIN_NODES trivial nodes, with a store or without."""
 
     agent: AgentPlan | None
-    unit: Literal["ms", "runs/s", "words/s", "nodes/s", "KB"]
+    unit: Literal["ms", "runs/s", "words/s", "nodes/s", "KB", "s"]
     stored: bool = True
     concurrency: int = 1
     session_turns: int = 0
@@ -55,6 +56,10 @@ class Workload:
 
 _REACT = AgentPlan("react", turns=10)
 _WRITER = AgentPlan("writer", words=5000)
+_CLERK = AgentPlan("clerk", turns=1)
+SLOW = AgentPlan("slow", turns=10, delay=5)
+ROW = AgentPlan("row")
+"""A job's agent: one call, which turns `row_prompt` into `row_answer`."""
 
 WORKLOADS = {
     "react-alone": Workload(_REACT, "ms"),
@@ -66,5 +71,20 @@ WORKLOADS = {
     "stream-nested": Workload(AgentPlan("editor", turns=1, delegate=_WRITER), "words/s"),
     "graph": Workload(None, "nodes/s", stored=False),
     "graph-stored": Workload(None, "nodes/s"),
-    "storage": Workload(AgentPlan("clerk", turns=1), "KB", session_turns=200),
+    "storage": Workload(_CLERK, "KB", session_turns=200),
+    "storage-short": Workload(_CLERK, "KB", session_turns=20),
+    "slow-model": Workload(SLOW, "s", concurrency=1000),
 }
+
+
+def row_prompt(number: int) -> str:
+    return f"Row {number:08}."
+
+
+def row_answer(number: int) -> str:
+    return f"Answer {number:08}."
+
+
+def expect(what: str, found: object, wanted: object) -> None:
+    if found != wanted:
+        raise RuntimeError(f"Wrong {what}: {found!r:.200}, not {wanted!r:.200}")

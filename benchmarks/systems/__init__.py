@@ -31,5 +31,7 @@ SYSTEMS = {
     "greenroom": System("with_greenroom", {"host": "ray"}),
     "greenroom-local": System("with_greenroom", {"host": "local"}),
     "langgraph": System("with_langgraph"),
+    "openai-agents": System("with_openai_agents", has_store=False),
+    "pydantic-ai": System("with_pydantic_ai", has_store=False),
     "bare": System("bare_loop", has_store=False),
 }

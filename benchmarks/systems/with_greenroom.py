@@ -10,15 +10,15 @@ from benchmarks.workloads import CHAIN_NODES, AgentPlan, fetch
 from greenroom import Agent, Chain, OpenAIChat, Runner, tool
 
 
-def _build(plan: AgentPlan, server: str) -> Agent[str]:
+def build(plan: AgentPlan, server: str) -> Agent[str]:
     model = OpenAIChat("m", base_url=plan.base_url(server), api_key="unused")
-    tools = [_build(plan.delegate, server).as_tool() if plan.delegate else tool(fetch)]
+    tools = [build(plan.delegate, server).as_tool() if plan.delegate else tool(fetch)]
     return Agent(plan.name, model, description="Handles one request.", tools=tools)
 
 
 @asynccontextmanager
 async def open_agent(plan: AgentPlan, server: str, folder: Path, host: Literal["ray", "local"]) -> AsyncIterator[Ask]:
-    async with Runner(_build(plan, server), store=str(folder / "runs.db"), host=host) as runner:
+    async with Runner(build(plan, server), store=str(folder / "runs.db"), host=host) as runner:
 
         async def ask(prompt: str, session: str | None) -> Outcome:
             run = runner.run(prompt, session=session)
