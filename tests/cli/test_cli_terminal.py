@@ -1,7 +1,9 @@
 import io
 import os
 import re
+import signal
 import sys
+from functools import partial
 
 import pexpect
 import pytest
@@ -20,7 +22,11 @@ def terminal(cli):
     def start(name):
         arguments = ["-m", "greenroom", "run", cli.target(name), "go", "--host", "local", "--run-id", "r"]
         settings = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-        child = pexpect.spawn(sys.executable, arguments, env=os.environ | settings, encoding="utf-8", timeout=60)
+        # A suite that runs in the background passes an ignored SIGINT on to its children.
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        child = pexpect.spawn(
+            sys.executable, arguments, env=os.environ | settings, encoding="utf-8", timeout=60, preexec_fn=heed_ctrl_c
+        )
         child.logfile_read = io.StringIO()
         started.append(child)
         return child

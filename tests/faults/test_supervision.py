@@ -110,11 +110,7 @@ async def test_a_frozen_actor_is_replaced_and_its_idempotent_call_keeps_its_key(
 
 
 async def test_a_thawed_owner_writes_nothing_but_its_outcome_settles_the_question(runner_for, effects, store):
-    def speak(messages):
-        effects.add(f"asked {len(messages)}")
-        return pay_what_is_asked(messages)
-
-    agent = Agent("clerk", ScriptedModel(speak), tools=[payment(effects)])
+    agent = Agent("clerk", ScriptedModel(pay_what_is_asked), tools=[payment(effects)])
     async with runner_for(agent) as stale, runner_for(agent, host="local") as fresh:
         first = stale.run("a")
         await effects.wait_for("entered a")
@@ -138,8 +134,9 @@ async def test_a_thawed_owner_writes_nothing_but_its_outcome_settles_the_questio
         events = [event async for event in fresh.attach(first.id)]
         assert (await fresh.attach(first.id)).output == "Paid a."
 
-    assert len(payments(effects, "a")) == effects.count("asked 3") == 1
+    assert len(payments(effects, "a")) == 1
     assert [event.type for event in events].count("tool_result") == 1
+    assert [event.type for event in events].count("message") == 2
 
 
 async def test_text_that_died_with_its_actor_is_retracted(runner_for, effects):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from greenroom.components.tools.base import Tool
 from greenroom.compose.compiled import CompiledGraph
 from greenroom.compose.edges import Edge
+from greenroom.compose.listings import Listings
 from greenroom.compose.plan import END, START
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.runnable_tool import RunnableTool
@@ -80,7 +81,7 @@ def _parts_worth_a_box(definition: Definition) -> list[Definition]:
     """A ToolsNode, or a function inside a node's wrapper, would only repeat the box around it."""
     parts: list[Definition] = []
     for part in definition.parts():
-        plain = isinstance(part, ToolsNode) or (isinstance(part, Runnable) and part.kind == "node")
+        plain = isinstance(part, ToolsNode | Listings) or (isinstance(part, Runnable) and part.kind == "node")
         parts += _parts_worth_a_box(part) if plain else [part]
     return parts
 

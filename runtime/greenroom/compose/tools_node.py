@@ -78,7 +78,7 @@ class ToolsNode(Definition):
         return node
 
     def parts(self) -> Iterable[Definition]:
-        return [*self.fixed.values(), *self.toolsets.values(), self._listings]
+        return [self._listings, *self.fixed.values(), *self.toolsets.values()]
 
     def placements(self) -> Iterable[Placement]:
         used = [self.placement] if self.source else []
