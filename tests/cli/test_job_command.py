@@ -1,8 +1,11 @@
+import asyncio
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pyarrow
@@ -75,6 +78,7 @@ def test_parquet_both_ways_and_fields_stay_text(job):
         ("in.csv", ["input", "a", '"b', "c"], "Line 3"),
         ("in.csv", ["input,input", "a,b"], "two columns"),
         ("in.parquet", ["text"], "as Parquet"),
+        ("in.csv", ["input"], "no rows"),
         ("in.xlsx", [], ".csv"),
     ],
 )
@@ -116,7 +120,7 @@ def test_a_dead_endpoint_halts_the_job_resumably(job, monkeypatch):
     source, mended = given(*({"input": str(number)} for number in range(30))), []
     with ScriptedServer(lambda _: "fine" if mended else HttpError(503)) as server:
         monkeypatch.setenv("TEST_URL", server.url)
-        halted = job("served", source, "--concurrency", "2", "--json")
+        halted = job("served", source, "--concurrency", "8", "--json")
         assert (halted.code, halted.json["status"]) == (1, "halted") and not Path("out.jsonl").exists()
         mended.append(True)
         assert job("served", source).code == 0 and len(records()) == 30
@@ -149,12 +153,15 @@ async def test_a_second_copy_is_refused_and_a_killed_job_continues(cli, monkeypa
         with subprocess.Popen(command) as first:
             try:
                 await until(lambda: len(server.requests) == 3)
-                second = subprocess.run(command, capture_output=True, text=True)
+                second = await asyncio.to_thread(cli, *command[3:])
             finally:
                 first.kill()
-        assert second.returncode == 2 and "Another command" in second.stderr and not Path("out.jsonl").exists()
+        assert second.code == 2 and "Another command" in second.err and not Path("out.jsonl").exists()
         release.set()
-        subprocess.run(command, check=True)
+        # Spare the wait for the dead owner's lease to run out.
+        with closing(sqlite3.connect(".greenroom/runs.db")) as database, database:
+            database.execute("UPDATE owners SET expires_at = 0")
+        assert (await asyncio.to_thread(cli, *command[3:])).code == 0
         assert [request.messages[-1].text for request in server.requests] == list("abccd")
     assert outputs() == {"1": "ok", "2": "ok", "3": "late", "4": "ok"}
 

@@ -99,9 +99,11 @@ class Survey:
                     usable = row
                 except GreenroomError as error:
                     complaint = complaint or f"{row.place}: {error}"
-        if usable is None and count:
+        if not count:
+            raise InvalidInput("The input has no rows. Check the file; in CSV, the first line names the columns.")
+        if usable is None:
             raise InvalidInput(f"No row can be run. {complaint}")
-        return cls(count, has_ids, inputs.unused(usable) if usable else [])
+        return cls(count, has_ids, inputs.unused(usable))
 
     def stand_in(self, number: int) -> str:
         """The key of a row with no id. Among ids, a bare number could be taken for another row's."""

@@ -17,7 +17,7 @@ from greenroom.schema.errors import InvalidInput
 
 PARQUET_BATCH_ROWS = 256
 _UNDECODED = re.compile("[\x00\udc80-\udcff]")
-_NOT_UTF8 = "This is not UTF-8 text. Save the file as UTF-8."
+_NOT_UTF8 = "This holds a NUL or bytes that are not UTF-8. Save the file as plain UTF-8 text."
 
 
 @dataclass(frozen=True, slots=True)
