@@ -28,6 +28,7 @@ from greenroom.components.models.base import ChatModel
 from greenroom.components.models.openai_chat import OpenAIChat
 from greenroom.components.models.openai_embedder import OpenAIEmbedder
 from greenroom.components.models.openai_responses import OpenAIResponses
+from greenroom.components.models.rate_limit import RateLimit
 from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
@@ -160,6 +161,7 @@ __all__ = [
     "ParallelAgent",
     "PlanExecuteAgent",
     "ProviderBlock",
+    "RateLimit",
     "Reasoning",
     "Reject",
     "ReplyLost",

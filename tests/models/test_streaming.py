@@ -74,7 +74,7 @@ async def test_retries_wait_as_long_as_the_server_asks(monkeypatch):
 
     monkeypatch.setattr(asyncio, "sleep", note_and_skip)
     past = "Wed, 21 Oct 2015 07:28:00 GMT"
-    with ScriptedServer(Attempts(HttpError(429, retry_after=40), HttpError(503, retry_after=past), "ok")) as server:
+    with ScriptedServer(Attempts(HttpError(503, retry_after=40), HttpError(503, retry_after=past), "ok")) as server:
         reply = await OpenAIChat("m", base_url=server.url).generate(HI)
     assert (reply.text, reply.usage.model_calls) == ("ok", 1)
     assert 40 <= waits[0] == sum(waits) <= 50

@@ -17,6 +17,7 @@ from greenroom.core.codec import Coder, explain
 from greenroom.core.courier import Courier
 from greenroom.core.file_table import FileTable
 from greenroom.core.journal import Journal, RunIdentity, StoredValue
+from greenroom.core.permits import Permits
 from greenroom.core.records import Phase, Record, Snapshot
 from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt, Paused
@@ -43,6 +44,7 @@ class Environment:
     resources: Resources = field(default_factory=Resources)
     # The workspace, when there is no journal to hold it.
     files: FileTable = field(default_factory=FileTable)
+    permits: Permits | None = None
 
 
 class Scope:

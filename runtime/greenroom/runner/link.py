@@ -8,11 +8,13 @@ from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from uuid import uuid4
 
+from greenroom.components.models.limiter import loop_limiter
 from greenroom.core.callbacks import Parcels, Registered
 from greenroom.core.placement import Placement
 from greenroom.core.records import Record
 from greenroom.runner.host import Host
 from greenroom.runner.wire.mailbox import Disconnected, Mailbox
+from greenroom.runner.wire.permit_relay import PermitDesk
 from greenroom.runner.wire.protocol import Delta, Settings, ToCaller, ToCoordinator
 from greenroom.schema.errors import HostError
 
@@ -25,7 +27,7 @@ class Reader(Protocol):
     def offer(self, items: Sequence[Record | Delta]) -> None: ...
 
 
-class Link(ToCaller):
+class Link(PermitDesk, ToCaller):
     def __init__(self, host: Host, settings: Settings, on_wake: Callable[[str, str], object]) -> None:
         self._host, self._settings, self._on_wake = host, settings, on_wake
         self._mailbox = Mailbox()
@@ -84,8 +86,10 @@ class Link(ToCaller):
     async def _connect(self) -> None:
         mailbox = Mailbox()
         mailbox.handler = self
+        self.lend_permits(loop_limiter(), mailbox)
         await self._host.start_coordinator(self._settings, mailbox)
         self._mailbox, self._connected = mailbox, True
+        loop_limiter().keep_informed(lambda name: mailbox.tell(ToCoordinator.beware, name), until=mailbox.closed)
         for name in self._readers:
             self.tell(ToCoordinator.watch, *name, True)
 

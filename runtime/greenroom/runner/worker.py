@@ -21,6 +21,7 @@ from greenroom.core.threads import call_here
 from greenroom.core.watch import Watch
 from greenroom.runner.catalog import Catalog
 from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire.permit_relay import WorkerPermits
 from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, News, Reply, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError, HostError
 
@@ -38,6 +39,7 @@ class Worker(ToWorker):
         self._mailbox: Mailbox | None = None
         self._connected = asyncio.Event()
         self._resources = Resources()
+        self._permits = WorkerPermits()
         catalog.install()
         if isinstance(hosted := catalog.units.get(placement.uid), Definition):
             hosted.prepare()
@@ -51,6 +53,7 @@ class Worker(ToWorker):
         mailbox.closed.add_done_callback(lambda _: self._sever(mailbox))
         held = [assignment for assignment, _, _ in self._tasks.values() if assignment.call.is_effect]
         self._connected.set()
+        self._permits.connect(mailbox)
         await mailbox.ask(FromWorker.hello, self._name, self._placement, held)
 
     def _sever(self, mailbox: Mailbox) -> None:
@@ -92,6 +95,9 @@ class Worker(ToWorker):
                 news = replace(news, cancel_mode=journal.cancel_mode)
             journal.take(news)
 
+    def beware(self, endpoint: str) -> None:
+        self._permits.throttling.add(endpoint)
+
     async def settle(self) -> None:
         await asyncio.gather(self._courier.settle(), self.close())
 
@@ -108,6 +114,7 @@ class Worker(ToWorker):
         intent, call, run = assignment.intent, assignment.call, assignment.run
         unit = self._catalog.units[call.unit]
         env = Environment(run, unpack(run.values), journal, self._deps, self._courier, self._resources)
+        env.permits = self._permits
 
         def request() -> Any:
             return frame.rebuild(unit.request_codec, unpack(call.request))

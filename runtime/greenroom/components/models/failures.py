@@ -30,6 +30,12 @@ class RequestFailed(Exception):
     unavailable: bool = False
     retry_after: float | None = None
     connected: bool = True
+    reported: bool = False  # To the limiter.
+
+    @property
+    def throttled(self) -> bool:
+        """An exhausted quota is also a 429, but waiting does not mend it."""
+        return self.status == 429 and self.retryable and not self.unavailable
 
     @property
     def turned_away(self) -> bool:
@@ -83,7 +89,7 @@ def _classify(status: int, error: Any) -> RequestFailed:
     )
     if status in (401, 403) or (status == 400 and "api key" in words):
         failure.mend = _CHECK_KEY
-    elif status == 402 or code == "insufficient_quota":
+    elif status == 402 or "insufficient_quota" in (code, fields.get("type")):
         failure.mend = "Add credit to the account."
     elif code == "model_not_found" or (no_model and status in (400, 404)):
         failure.mend = "Check the model's name."

@@ -7,8 +7,10 @@ from typing import Any
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.chat_deltas import DeltaReader
 from greenroom.components.models.chat_request import EchoReasoning, encode_request
-from greenroom.components.models.endpoint import Endpoint
+from greenroom.components.models.endpoints import Endpoints
+from greenroom.components.models.rate_limit import RateLimit
 from greenroom.components.models.retries import RetryPolicy
+from greenroom.components.models.route import Route
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.messages import Message
 
@@ -18,11 +20,12 @@ class OpenAIChat(ChatModel):
 
     Args:
         model: The server's name for the model.
-        base_url: Defaults to OPENAI_BASE_URL, else OpenAI's.
+        base_url: Defaults to OPENAI_BASE_URL, else OpenAI's. With a list of replicas, each run keeps to one.
         api_key: Defaults to OPENAI_API_KEY, but only for the server that `base_url` defaults to.
         headers: Added to each request.
         max_tokens: The longest reply, sent under the name that the server obeys.
         options: Other fields of the request body, such as `temperature`. None removes a field.
+        rate_limit: Bounds on each endpoint, across all of a Runner's actors.
         max_retries: Further attempts after a failure that may pass.
         idle_timeout: Seconds to wait for the reply's next content. Keep-alives are not content.
         accept_unterminated: For a server that ends replies with neither a finish reason nor `[DONE]`.
@@ -34,18 +37,19 @@ class OpenAIChat(ChatModel):
         self,
         model: str,
         *,
-        base_url: str | None = None,
+        base_url: str | Sequence[str] | None = None,
         api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
         max_tokens: int | None = None,
         options: Mapping[str, Any] | None = None,
+        rate_limit: RateLimit | None = None,
         max_retries: int = 3,
         idle_timeout: float = 300.0,
         accept_unterminated: bool = False,
         echo_reasoning: EchoReasoning = "auto",
     ) -> None:
         self.name = model
-        self._endpoint = Endpoint.configured(base_url, api_key, headers)
+        self._endpoints = Endpoints(base_url, api_key, headers, rate_limit)
         self._max_tokens = max_tokens
         self._options = dict(options or {})
         self._policy = RetryPolicy(max_retries, idle_timeout)
@@ -53,7 +57,7 @@ class OpenAIChat(ChatModel):
         self._echo_reasoning = echo_reasoning
 
     def __repr__(self) -> str:
-        return f"OpenAIChat({self.name!r}, base_url='{self._endpoint}')"
+        return f"OpenAIChat({self.name!r}, base_url={self._endpoints})"
 
     def prepare(self) -> None:
         importlib.import_module("greenroom.components.models.streaming")
@@ -61,14 +65,11 @@ class OpenAIChat(ChatModel):
     def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
         from greenroom.components.models.streaming import stream_reply
 
-        endpoint = self._endpoint.settled()
         return stream_reply(
-            self.name,
-            endpoint,
+            lambda: Route(self.name, self._endpoints, self._policy, messages, self._max_tokens),
             "/chat/completions",
-            self._body(endpoint.host, messages),
-            DeltaReader,
-            policy=self._policy,
+            lambda host: self._body(host, messages),
+            lambda _: DeltaReader(),
             accept_unterminated=self._accept_unterminated,
         )
 

@@ -2,17 +2,18 @@
 
 import importlib
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.endpoint import Endpoint, secrets_in_url
+from greenroom.components.models.endpoints import Endpoints
+from greenroom.components.models.rate_limit import RateLimit
 from greenroom.components.models.request_json import dump
 from greenroom.components.models.responses_events import EventReader
 from greenroom.components.models.responses_items import calls_set_off
 from greenroom.components.models.responses_request import encode_request
 from greenroom.components.models.retries import RetryPolicy
+from greenroom.components.models.route import Route
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
@@ -35,13 +36,14 @@ class OpenAIResponses(ChatModel):
         self,
         model: str,
         *,
-        base_url: str | None = None,
+        base_url: str | Sequence[str] | None = None,
         api_key: str | None = None,
         headers: Mapping[str, str] | None = None,
         hosted_tools: Sequence[Mapping[str, Any]] = (),
         store: bool = False,
         max_tokens: int | None = None,
         options: Mapping[str, Any] | None = None,
+        rate_limit: RateLimit | None = None,
         max_retries: int = 3,
         idle_timeout: float = 300.0,
     ) -> None:
@@ -52,15 +54,16 @@ class OpenAIResponses(ChatModel):
         for name in _RESERVED_OPTIONS.keys() & (options or {}).keys():
             raise DefinitionError(f"options cannot set {name!r}. {_RESERVED_OPTIONS[name]}")
         self.name = model
-        self._endpoint = Endpoint.configured(base_url, api_key, headers)
+        self._endpoints = Endpoints(base_url, api_key, headers, rate_limit)
         self._hosted_tools = [dump(dict(tool)) for tool in hosted_tools]
         self._secrets = tuple(secret for tool in hosted_tools for secret in _credentials(tool))
         defaults = {"model": model, "stream": True, "store": store, "max_output_tokens": max_tokens}
         self._options = defaults | dict(options or {})
+        self._max_tokens = max_tokens
         self._policy = RetryPolicy(max_retries, idle_timeout)
 
     def __repr__(self) -> str:
-        return f"OpenAIResponses({self.name!r}, base_url='{self._endpoint}')"
+        return f"OpenAIResponses({self.name!r}, base_url={self._endpoints})"
 
     def prepare(self) -> None:
         importlib.import_module("greenroom.components.models.streaming")
@@ -68,14 +71,12 @@ class OpenAIResponses(ChatModel):
     def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
         from greenroom.components.models.streaming import stream_reply
 
-        endpoint = replace(self._endpoint.settled(), secrets=self._secrets)
         return stream_reply(
-            self.name,
-            endpoint,
+            lambda: Route(self.name, self._endpoints, self._policy, messages, self._max_tokens),
             "/responses",
-            encode_request(self._options, messages, self.tools, self._hosted_tools, endpoint.host),
-            partial(EventReader, endpoint.host, Endpoint(secrets=self._secrets).redact),
-            policy=self._policy,
+            lambda host: encode_request(self._options, messages, self.tools, self._hosted_tools, host),
+            lambda host: EventReader(host, Endpoint(secrets=self._secrets).redact),
+            secrets=self._secrets,
             accept_unterminated=False,
             once=bool(calls_set_off(messages)),
         )

@@ -23,8 +23,13 @@ class RetryPolicy:
         """Seconds until the next attempt, or None to give up. Jitter spreads the callers out."""
         if not failure.retryable or attempts > self.max_retries:
             return None
-        if failure.retry_after is None:
-            return min(0.125 * 2.0 ** min(attempts, 10), _LONGEST_BACKOFF) * random.uniform(0.75, 1)
-        if failure.retry_after > _LONGEST_RETRY_AFTER:
-            return None
-        return failure.retry_after * random.uniform(1, 1.25)
+        return pause_after(failure, attempts)
+
+
+def pause_after(failure: RequestFailed, attempts: int) -> float | None:
+    """None if the server asks for longer than is worth waiting."""
+    if failure.retry_after is None:
+        return min(0.125 * 2.0 ** min(attempts, 10), _LONGEST_BACKOFF) * random.uniform(0.75, 1)
+    if failure.retry_after > _LONGEST_RETRY_AFTER:
+        return None
+    return failure.retry_after * random.uniform(1, 1.25)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from greenroom.components.models.held_replies import HeldReplies
 from greenroom.components.models.hosted_calls import ApprovedRequest
 from greenroom.components.models.responses_items import calls_set_off
+from greenroom.components.models.route import calling_run
 from greenroom.core.callbacks import Subject
 from greenroom.core.codec import MESSAGE, pack
 from greenroom.core.frame import Frame, current_frame
@@ -79,7 +80,7 @@ class _Voice:
             self._retract()
         self._chunks, self._shown = [], None
         # A model that is built on another must not have that one's calls recorded and counted again.
-        outer = current_frame.set(None)
+        outer, caller = current_frame.set(None), calling_run.set(frame.env)
         try:
             await self._listen(model, messages)
             self._shown = join_chunks(self._chunks)
@@ -94,6 +95,7 @@ class _Voice:
             raise
         finally:
             current_frame.reset(outer)
+            calling_run.reset(caller)
         return self._charge(self._shown)
 
     def settle_on(self, reply: Message) -> Message:

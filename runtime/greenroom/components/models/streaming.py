@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Protocol
 
 import httpx2
@@ -10,7 +11,7 @@ import httpx2
 from greenroom.components.models.connections import NETWORK_ERRORS, post
 from greenroom.components.models.endpoint import Endpoint
 from greenroom.components.models.failures import CHECK_URL, RequestFailed, refused
-from greenroom.components.models.retries import RetryPolicy
+from greenroom.components.models.route import Route
 from greenroom.components.models.sse import EventSplitter
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import ReplyLost
@@ -37,27 +38,39 @@ class ReplyReader(Protocol):
 
 
 async def stream_reply(
-    model: str,
-    endpoint: Endpoint,
+    new_route: Callable[[], Route],
     path: str,
-    body: bytes,
-    new_reader: Callable[[], ReplyReader],
+    body_for: Callable[[str], bytes],
+    reader_for: Callable[[str], ReplyReader],
     *,
-    policy: RetryPolicy,
+    secrets: tuple[str, ...] = (),
     accept_unterminated: bool,
     once: bool = False,
 ) -> AsyncGenerator[Chunk, None]:
-    """With `once` the request has effects, so it is not sent again after it may have been received."""
-    attempts = 0
+    """The body and the reader are made for a host, and `secrets` are the body's.
+
+    With `once` the request has effects, so it is not sent again after it may have been received.
+    """
+
+    route, attempts, accepted = new_route(), 0, False
+
+    async def attempt(endpoint: Endpoint) -> AsyncGenerator[Chunk, None]:
+        nonlocal accepted
+        host, idle_timeout = endpoint.host, route.policy.idle_timeout
+        response = await _open(endpoint, path, body_for(host), idle_timeout)
+        accepted = True
+        route.answered()
+        chunks = _read(response, reader_for(host), idle_timeout, accept_unterminated)
+        async with aclosing(response), aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
     silent = 0  # Attempts that reached the model and yielded nothing, so that no restart counts them.
     while True:
         attempts += 1
         accepted = started = False
         try:
-            response = await _open(endpoint, path, body, policy.idle_timeout)
-            accepted = True
-            chunks = _read(response, new_reader(), policy.idle_timeout, accept_unterminated)
-            async with aclosing(response), aclosing(chunks):
+            async with aclosing(route.admit(attempt(route.endpoint))) as chunks:
                 async for chunk in chunks:
                     if silent:
                         yield Chunk(usage=Usage(model_calls=silent + 1))
@@ -66,11 +79,13 @@ async def stream_reply(
             return
         except RequestFailed as caught:
             failure = caught
+        model, endpoint = route.model, replace(route.endpoint, secrets=secrets)
+        delay = route.delay_after(failure)
         # Raised out here, the error has no context that could quote the key.
         if once and (accepted or not failure.turned_away):
             failure.mend = "The approved hosted calls may have been made, so the request was not sent again."
             raise ReplyLost(str(failure.for_user(model, endpoint, attempts)))
-        if (delay := policy.delay(failure, attempts)) is None:
+        if delay is None:
             raise failure.for_user(model, endpoint, attempts)
         if started:
             yield Chunk(restart=True)

@@ -23,6 +23,7 @@ from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.coordinator.worker_desk import WorkerDesk
 from greenroom.runner.coordinator.writer import Writer
 from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire.permit_relay import CoordinatorPermits
 from greenroom.runner.wire.protocol import Delta, Ending, Settings, ToCaller, ToCoordinator
 from greenroom.schema.errors import GreenroomError, StoreError
 from greenroom.schema.events import RunStatus
@@ -43,6 +44,7 @@ class Coordinator(ToCoordinator):
         self._audience_numbers = count(1)
         self._abandoned: dict[RunName, int] = {}
         self._errands: set[asyncio.Task[None]] = set()
+        self._permits = CoordinatorPermits(caller)
         self._closed = False
 
     @classmethod
@@ -60,7 +62,7 @@ class Coordinator(ToCoordinator):
         return self
 
     def admit_worker(self, mailbox: Mailbox) -> None:
-        mailbox.handler = WorkerDesk(mailbox, self._pools, self._store)
+        mailbox.handler = WorkerDesk(mailbox, self._pools, self._store, self._permits)
 
     async def start(self, run: NewRun, callbacks: Parcels | None = None) -> RunRow | None:
         async with self._claiming.setdefault((run.tenant, run.run_id), asyncio.Lock()):
@@ -103,6 +105,9 @@ class Coordinator(ToCoordinator):
     def warm(self, placements: Sequence[Placement]) -> None:
         for placement in placements:
             self._pools.warm(placement)
+
+    def beware(self, endpoint: str) -> None:
+        self._permits.beware(endpoint)
 
     def dismiss(self, worker: str) -> None:
         self._pools.dismiss(worker)

@@ -10,19 +10,23 @@ from greenroom.core.store import Store
 from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
 from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire.permit_relay import CoordinatorPermits, PermitDesk
 from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, Reply
 from greenroom.schema.errors import RunCancelled
 
 
-class WorkerDesk(FromWorker):
+class WorkerDesk(PermitDesk, FromWorker):
     """A task that has been fenced can record nothing and start nothing."""
 
     _worker: WorkerHandle
 
-    def __init__(self, mailbox: Mailbox, pools: Pools, store: Store) -> None:
+    def __init__(self, mailbox: Mailbox, pools: Pools, store: Store, permits: CoordinatorPermits) -> None:
         self._mailbox, self._pools, self._store = mailbox, pools, store
+        self._permits = permits
+        self.lend_permits(permits, mailbox)
 
     def hello(self, name: str, placement: Placement, held: Sequence[Assignment]) -> Awaitable[None]:
+        self._permits.welcome(self._mailbox)
         self._worker = self._pools.welcome(name, placement, self._mailbox, held)
         return _nothing()
 

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from greenroom.core.callbacks import Parcels
 from greenroom.core.journal import CancelMode, Channel, RunIdentity
+from greenroom.core.permits import Demand, PermitSource
 from greenroom.core.placement import Call, Placement
 from greenroom.core.records import Inquiry, Record, Snapshot
 from greenroom.core.store import NewRun, RunRow, UsageByAgent
@@ -75,7 +76,7 @@ class Ending:
 
 WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, News, RunIdentity),
-    *(Inquiry, Snapshot, NewRun, RunRow, Ending, Failure),
+    *(Inquiry, Snapshot, NewRun, RunRow, Ending, Failure, Demand),
 )
 
 
@@ -97,6 +98,9 @@ class ToCoordinator(Protocol):
 
     def warm(self, placements: Sequence[Placement]) -> None: ...
 
+    def beware(self, endpoint: str) -> None:
+        """This model endpoint is throttling, so calls to it need a permit."""
+
     def dismiss(self, worker: str) -> None:
         """This worker has died or fallen silent, though its connection may not show it."""
 
@@ -104,7 +108,7 @@ class ToCoordinator(Protocol):
         """Stop all work so that it can be resumed."""
 
 
-class ToCaller(Protocol):
+class ToCaller(PermitSource, Protocol):
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...
 
     def wake(self, tenant: str, run_id: str) -> None:
@@ -120,11 +124,13 @@ class ToWorker(Protocol):
 
     def update(self, task: int, news: News) -> None: ...
 
+    def beware(self, endpoint: str) -> None: ...
+
     async def settle(self) -> None:
         """Let callbacks finish and connections close, before the Runner closes."""
 
 
-class FromWorker(Protocol):
+class FromWorker(PermitSource, Protocol):
     """What a worker asks, on behalf of one of its tasks."""
 
     def hello(self, name: str, placement: Placement, held: Sequence[Assignment]) -> Awaitable[None]:
