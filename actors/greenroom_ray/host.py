@@ -1,11 +1,12 @@
 """The Ray host. Importing this does not import Ray, whose settings must be made first."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from greenroom.core.placement import Placement
 from greenroom.runner.catalog import Catalog
+from greenroom.runner.host import OnLoad
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Settings
 from greenroom_ray.cluster import ray_cluster
@@ -14,12 +15,25 @@ if TYPE_CHECKING:
     from greenroom_ray.supervisor import Supervisor
 
 
-class RayHost:
-    _supervisor: "Supervisor"
+MAX_DEFAULT_SHARDS = 8
 
-    def __init__(self, catalog: Catalog, address: str | None) -> None:
-        self._catalog, self._address = catalog, address
-        self._cleanup = ExitStack()
+
+@contextmanager
+def ray_hosts(catalog: Catalog, address: str | None, shards: int | None) -> Iterator[list["RayHost"]]:
+    """A host for each shard. Without a number, each node that has cores gets one."""
+    # On this thread, not another: Ray's processes die with the thread that starts them.
+    with ray_cluster(address):
+        from greenroom_ray.nodes import Nodes, working_nodes
+        from greenroom_ray.supervisor import Supervisor, ship
+
+        parcel, nodes = ship(catalog), Nodes()
+        count = shards or max(1, min(working_nodes(), MAX_DEFAULT_SHARDS))
+        yield [RayHost(Supervisor(parcel, nodes, beside_caller=shard == 0)) for shard in range(count)]
+
+
+class RayHost:
+    def __init__(self, supervisor: "Supervisor") -> None:
+        self._supervisor = supervisor
 
     def serialise(self, value: object) -> bytes:
         from ray import cloudpickle
@@ -27,13 +41,8 @@ class RayHost:
         pickled: bytes = cloudpickle.dumps(value)
         return pickled
 
-    async def open(self, on_worker_lost: Callable[[str], None]) -> None:
-        # On this thread, not another: Ray's processes die with the thread that starts them.
-        self._cleanup.enter_context(ray_cluster(self._address))
-        from greenroom_ray.supervisor import Supervisor
-
-        self._supervisor = Supervisor(self._catalog, on_worker_lost)
-        self._cleanup.callback(self._supervisor.close)
+    async def open(self, on_worker_lost: Callable[[str], None], on_load: OnLoad) -> None:
+        self._supervisor.open(on_worker_lost, on_load)
 
     async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:
         await self._supervisor.start_coordinator(settings, mailbox)
@@ -45,4 +54,4 @@ class RayHost:
         self._supervisor.stop_worker(name)
 
     async def close(self) -> None:
-        self._cleanup.close()
+        self._supervisor.close()

@@ -13,9 +13,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from greenroom.core.placement import Placement
 from greenroom.runner.catalog import Catalog
+from greenroom.runner.host import OnLoad
 from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.protocol import Settings
+from greenroom.runner.wire.protocol import SATURATED, Settings
 from greenroom.schema.errors import Failure, HostError
+from greenroom_ray.nodes import Nodes, Seat
 from greenroom_ray.runner_actor import RunnerActor
 from greenroom_ray.shipping import pack_parcel
 from greenroom_ray.sockets import Door
@@ -32,12 +34,15 @@ _WORKERS = {"agent": AgentActor, "tools": ToolsNodeActor, "isolated": ToolWorker
 class _Actor:
     """Every call to Ray about one actor."""
 
-    def __init__(self, kind: type, label: str, **options: Any) -> None:
+    def __init__(self, kind: type, label: str, nodes: Nodes, seat: Seat | None, **options: Any) -> None:
         name = f"greenroom:{label}:{uuid4().hex[:8]}"
         self._handle = (
             _remote(kind, ray.get_runtime_context().get_job_id()).options(name=name, num_cpus=0, **options).remote()
         )
         self._watch: asyncio.Task[None] | None = None
+        self._nodes, self.seat = nodes, seat
+        if seat:
+            nodes.seats.add(seat)
 
     async def call(self, method: Callable[..., Any], *args: Any) -> Any:
         result = await getattr(self._handle, method.__name__).remote(*args)
@@ -50,6 +55,8 @@ class _Actor:
             # Silence is counted in ticks, not by the clock, in case this process was the frozen one.
             ping, silent = self._handle.ping.remote().future(), 0
             while silent < SILENT_PINGS and not (ping.done() and ping.exception()):
+                if self.seat and self.seat.pool and ping.done() and not ping.exception():
+                    self.seat.load = ping.result()
                 ping, silent = (self._handle.ping.remote().future(), 0) if ping.done() else (ping, silent + 1)
                 await asyncio.sleep(PING_SECONDS)
             self._watch = None
@@ -61,6 +68,10 @@ class _Actor:
     def kill(self) -> None:
         if self._watch:
             self._watch.cancel()
+        if self.seat in self._nodes.seats:
+            self._nodes.seats.remove(self.seat)
+            # Its node may be what died.
+            self._nodes.shun(self.seat.node)
         with suppress(RayError):
             ray.kill(self._handle)
 
@@ -70,17 +81,27 @@ def _remote(kind: type, job: str) -> Any:
     return ray.remote(kind)
 
 
+def ship(catalog: Catalog) -> object:
+    """Put the program where every actor can fetch it."""
+    for placement in catalog.placements():
+        _require_node_for(placement)
+    return ray.put(pack_parcel(catalog))
+
+
 class Supervisor:
-    def __init__(self, catalog: Catalog, on_worker_lost: Callable[[str], None]) -> None:
-        for placement in catalog.placements():
-            _require_node_for(placement)
-        self._parcel = ray.put(pack_parcel(catalog))
-        self._on_worker_lost = on_worker_lost
-        self._here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    """The actors of one shard."""
+
+    def __init__(self, parcel: object, nodes: Nodes, beside_caller: bool) -> None:
+        self._parcel, self._nodes, self._beside_caller = parcel, nodes, beside_caller
+        self._reporting: asyncio.Task[None] | None = None
         self._runner: _Actor | None = None
         self._door: asyncio.Future[Door] = asyncio.get_running_loop().create_future()
         self._workers: dict[str, _Actor] = {}
         self._ready: set[str] = set()
+
+    def open(self, on_worker_lost: Callable[[str], None], on_load: OnLoad) -> None:
+        self._on_worker_lost = on_worker_lost
+        self._reporting = asyncio.create_task(self._report(on_load))
 
     async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:
         if self._door.done():
@@ -89,7 +110,9 @@ class Supervisor:
             if self._runner:
                 self._runner.kill()
             # Beside the caller, it reaches a SQLite file, and shares the one fate that it cannot avoid.
-            self._runner = runner = _Actor(RunnerActor, "runner", scheduling_strategy=self._here)
+            seat = Seat(self._nodes.here if self._beside_caller else self._nodes.choose(None), None)
+            strategy = NodeAffinitySchedulingStrategy(seat.node, soft=not self._beside_caller)
+            self._runner = runner = _Actor(RunnerActor, "runner", self._nodes, seat, scheduling_strategy=strategy)
             with suppress(RayError, OSError):
                 await (await runner.call(RunnerActor.listen)).connect(mailbox)
                 break
@@ -107,11 +130,11 @@ class Supervisor:
     async def start_worker(self, name: str, placement: Placement) -> None:
         _require_node_for(placement)
         options = {"num_gpus": placement.num_gpus, "resources": dict(placement.resources)}
-        strategy = self._here if placement.on_caller_node else "SPREAD"
         for tries_left in reversed(range(START_TRIES)):
             label = f"{placement.role}:{placement.name}"
+            seat, strategy = self._place(placement)
             actor = self._workers[name] = _Actor(
-                _WORKERS[placement.role], label, scheduling_strategy=strategy, **options
+                _WORKERS[placement.role], label, self._nodes, seat, scheduling_strategy=strategy, **options
             )
             try:
                 await actor.call(AgentActor.load, name, placement, self._parcel)
@@ -134,10 +157,29 @@ class Supervisor:
             actor.kill()
 
     def close(self) -> None:
+        if self._reporting:
+            self._reporting.cancel()
         for name in list(self._workers):
             self.stop_worker(name)
         if self._runner:
             self._runner.kill()
+
+    def _place(self, placement: Placement) -> tuple[Seat | None, NodeAffinitySchedulingStrategy | str]:
+        if placement.on_caller_node:
+            return None, NodeAffinitySchedulingStrategy(self._nodes.here, soft=False)
+        if placement.role == "isolated" or placement.num_gpus or placement.resources:
+            return None, "SPREAD"
+        seat = Seat(self._nodes.choose(placement), placement)
+        return seat, NodeAffinitySchedulingStrategy(seat.node, soft=True)
+
+    async def _report(self, on_load: OnLoad) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            loads = {
+                name: actor.seat.load for name, actor in self._workers.items() if actor.seat and name in self._ready
+            }
+            with suppress(RayError):
+                on_load(loads, self._nodes.spare_cores() if max(loads.values(), default=0) >= SATURATED else 0)
 
     async def _connect(self, name: str, door: Door, seconds: float = RECONNECT_SECONDS) -> None:
         """A worker that is slow to connect is not waited for. One that is dead is found by its watch."""

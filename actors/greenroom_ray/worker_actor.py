@@ -10,6 +10,7 @@ from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.worker import Worker, make_deps
 from greenroom.schema.errors import Failure, GreenroomError
+from greenroom_ray.load import LoadMeter
 from greenroom_ray.shipping import Parcel
 from greenroom_ray.sockets import Door
 
@@ -19,6 +20,7 @@ class WorkerActor:
 
     def __init__(self) -> None:
         self._thread = LoopThread("greenroom")
+        self._meter = LoadMeter()
 
     def load(self, name: str, placement: Placement, parcel: Parcel) -> Failure | None:
         async def build() -> Worker:
@@ -51,8 +53,8 @@ class WorkerActor:
             return False
         return True
 
-    def ping(self) -> None:
-        pass
+    def ping(self) -> float:
+        return self._meter.read()
 
 
 class AgentActor(WorkerActor):

@@ -38,7 +38,10 @@ class Link(PermitDesk, ToCaller):
 
     async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
         """Start the coordinator and the `first` workers side by side, so that their faults show now."""
-        await self._host.open(lambda name: self.tell(ToCoordinator.dismiss, name))
+        await self._host.open(
+            lambda name: self.tell(ToCoordinator.dismiss, name),
+            lambda loads, spare_cores: self.tell(ToCoordinator.rescale, loads, spare_cores),
+        )
         workers = [asyncio.create_task(self.start_worker(uuid4().hex[:12], placement)) for placement in first]
         try:
             await self._connect()

@@ -8,6 +8,7 @@ from typing import Any
 from greenroom.core.placement import Placement
 from greenroom.runner.catalog import Catalog
 from greenroom.runner.coordinator.service import Coordinator
+from greenroom.runner.host import OnLoad
 from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Settings
@@ -27,7 +28,7 @@ class LocalHost:
         self._far_ends: set[Mailbox] = set()
         self._workers: dict[str, Worker] = {}
 
-    async def open(self, on_worker_lost: Callable[[str], None]) -> None:
+    async def open(self, on_worker_lost: Callable[[str], None], on_load: OnLoad) -> None:
         self._deps = self._catalog and await make_deps(self._catalog.deps)
 
     async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:

@@ -20,6 +20,7 @@ from greenroom.runner.link import Link
 from greenroom.runner.local_host import LocalHost
 from greenroom.runner.result import JobSummary, Result, RunSummary
 from greenroom.runner.run import Beginning, Run
+from greenroom.runner.shards import shard_of
 from greenroom.runner.wire.protocol import Settings, ToCoordinator
 from greenroom.schema.errors import GreenroomError, InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
@@ -37,7 +38,7 @@ class Operations:
 
     def __init__(self, store: str | PathLike[str] | None = None) -> None:
         self._location = locate(store)
-        self._opened: tuple[Store, Link] | None = None
+        self._opened: tuple[Store, list[Link]] | None = None
         self._cleanup = AsyncExitStack()
         self._following: set[asyncio.Task[Any]] = set()
 
@@ -48,7 +49,7 @@ class Operations:
             store = await open_store(self._location)
             cleanup.push_async_callback(store.close)
             cleanup.push_async_callback(self._stop_following)
-            self._opened = store, await self._open_link(cleanup)
+            self._opened = store, await self._open_links(cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -58,11 +59,11 @@ class Operations:
         finally:
             self._opened = None
 
-    async def _open_link(self, cleanup: AsyncExitStack) -> Link:
+    async def _open_links(self, cleanup: AsyncExitStack) -> list[Link]:
         link = Link(LocalHost(None), Settings(self._location, uuid4().hex, None), lambda *_: None)
         cleanup.push_async_callback(link.close)
         await link.open((), ())
-        return link
+        return [link]
 
     async def _stop_following(self) -> None:
         for task in self._following:
@@ -78,11 +79,10 @@ class Operations:
     def store(self) -> Store:
         return self._require_open()[0]
 
-    @property
-    def link(self) -> Link:
-        return self._require_open()[1]
+    def link(self, tenant: str, run_id: str) -> Link:
+        return shard_of(self._require_open()[1], tenant, run_id)
 
-    def _require_open(self) -> tuple[Store, Link]:
+    def _require_open(self) -> tuple[Store, list[Link]]:
         if self._opened is None:
             raise GreenroomError("Open the Runner first: `async with Runner(agent) as runner:`, or use run_sync.")
         return self._opened
@@ -130,7 +130,7 @@ class Operations:
                 "reason": reason or "The run was cancelled.",
             }
             await self.store.send(row.key, note)
-            self.link.tell(ToCoordinator.nudge, tenant, run_id)
+            self.link(tenant, run_id).tell(ToCoordinator.nudge, tenant, run_id)
             return Beginning(row, 0, (*WORKING, "failed") if row.stuck else WORKING)
 
         return await self._handle(tenant, run_id, begin)
@@ -144,7 +144,7 @@ class Operations:
                 return Beginning(row, 0, ())
             escalate_at = None if timeout is None else time.time() + timeout
             await self.store.send(row.key, {"kind": "pause", "cursor": row.cursor, "escalate_at": escalate_at})
-            self.link.tell(ToCoordinator.nudge, tenant, run_id)
+            self.link(tenant, run_id).tell(ToCoordinator.nudge, tenant, run_id)
             return Beginning(row, 0, WORKING)
 
         return await self._handle(tenant, run_id, begin)
@@ -227,7 +227,7 @@ class Operations:
     async def _answer(self, row: RunRow, answers: Mapping[str, Any]) -> None:
         inbox = await self.store.inbox(row.key)
         await self.store.answer(row.key, encode_answers(row.run_id, answers, inbox.inquiries))
-        self.link.tell(ToCoordinator.nudge, row.tenant, row.run_id)
+        self.link(row.tenant, row.run_id).tell(ToCoordinator.nudge, row.tenant, row.run_id)
 
 
 def check_names(*, tenant: str, **optional: str | None) -> None:

@@ -37,8 +37,7 @@ class Keeper(Protocol):
     @property
     def store(self) -> Store: ...
 
-    @property
-    def link(self) -> Link: ...
+    def link(self, tenant: str, run_id: str) -> Link: ...
 
     async def cancel(
         self, run_id: str, *, tenant: str, mode: CancelMode, timeout: float | None, reason: str
@@ -87,11 +86,12 @@ class Run(Generic[Out]):
 
     async def _follow(self) -> Result[Out]:
         begun = await self._begun
+        link = self._keeper.link(self.tenant, self.id)
         # Every request carries them, since a new coordinator knows only what is stored.
-        claim, callbacks = begun.claim, self._keeper.link.parcels(begun.callbacks)
+        claim, callbacks = begun.claim, link.parcels(begun.callbacks)
         while True:
             self._owned_elsewhere = False
-            ending = await self._keeper.link.ask(ToCoordinator.drive, self.tenant, self.id, claim, callbacks)
+            ending = await link.ask(ToCoordinator.drive, self.tenant, self.id, claim, callbacks)
             if ending := ending or await self._stored_ending(claim):
                 return Result.of(self.id, ending, self._codec)
             # One request tries a failed or paused run once. From here on, it only waits or takes over.
@@ -124,7 +124,7 @@ class Run(Generic[Out]):
 
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
         """Each iteration reads from the start of this handle, at its own pace, and ends with the run."""
-        feed, link = _Feed(), self._keeper.link
+        feed, link = _Feed(), self._keeper.link(self.tenant, self.id)
         link.add_reader(self.tenant, self.id, feed)
         self.task.add_done_callback(feed.wake)
         try:

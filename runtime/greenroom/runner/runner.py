@@ -33,6 +33,7 @@ from greenroom.runner.local_host import LocalHost
 from greenroom.runner.operations import DEFAULT_TENANT, Operations, check_names
 from greenroom.runner.result import Result
 from greenroom.runner.run import Beginning, Run
+from greenroom.runner.shards import on_all, shard_count
 from greenroom.runner.wire.protocol import Settings, ToCoordinator
 from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput, Misfit, SessionBusy, StoreError
 from greenroom.schema.messages import Message
@@ -73,6 +74,7 @@ class Runner(Operations, Generic[In, Out]):
         callbacks: Sequence[Callback] | None = None,
         version: str | None = None,
         migrate: Migration | None = None,
+        shards: int | None = None,
     ) -> None:
         if not isinstance(root, Runnable):
             raise DefinitionError(f"A Runner runs an agent or a compiled graph, not this {type(root).__name__}.")
@@ -81,6 +83,8 @@ class Runner(Operations, Generic[In, Out]):
         if deps is not None and not callable(deps):
             raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
         super().__init__(store)
+        shard_count(shards, host, self._location)
+        self._shards = shards
         self.root, self._host, self._address, self._version = root, host, address, version
         self._catalog = Catalog(root, deps, migrate, register(callbacks))
         self._wakes_since = 0.0
@@ -101,20 +105,26 @@ class Runner(Operations, Generic[In, Out]):
         moved._address = address or self._address
         return moved
 
-    async def _open_link(self, cleanup: AsyncExitStack) -> Link:
-        host: Host
+    async def _open_links(self, cleanup: AsyncExitStack) -> list[Link]:
+        hosts: list[Host]
         if self._host == "ray":
-            host = import_module("greenroom_ray.host").RayHost(self._catalog, self._address)
+            count = shard_count(self._shards, self._host, self._location)
+            hosts = cleanup.enter_context(
+                import_module("greenroom_ray.host").ray_hosts(self._catalog, self._address, count)
+            )
         else:
-            host = LocalHost(self._catalog)
-        link = Link(host, Settings(self._location, uuid4().hex, self.root.placement, self._host == "ray"), self._wake)
-        cleanup.push_async_callback(link.close)
+            hosts = [LocalHost(self._catalog)]
+        links = [
+            Link(host, Settings(self._location, uuid4().hex, self.root.placement, self._host == "ray"), self._wake)
+            for host in hosts
+        ]
+        cleanup.push_async_callback(lambda: on_all(link.close() for link in links))
         shared = [each for each in self._catalog.placements() if each.role != "isolated"]
         first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]
-        await link.open(first, shared[: len(first) + WARM_POOLS])
+        await on_all(link.open(first, shared[: len(first) + WARM_POOLS]) for link in links)
         self._wakes_since = time.time()
         cleanup.callback(asyncio.create_task(self._wake_when_due()).cancel)
-        return link
+        return links
 
     def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
@@ -175,7 +185,7 @@ class Runner(Operations, Generic[In, Out]):
         note = {"kind": "steer", "message": MESSAGE.dump(message)}
         for row in await self.store.runs(RunFilter(tenant, ("running", "paused"), session)):
             if await self.store.send(self._own(row).key, note):
-                self.link.tell(ToCoordinator.nudge, tenant, row.run_id)
+                self.link(tenant, row.run_id).tell(ToCoordinator.nudge, tenant, row.run_id)
                 return self.resume(row.run_id, tenant=tenant)
         raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
 
@@ -258,12 +268,12 @@ class Runner(Operations, Generic[In, Out]):
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
         if registered := register(callbacks):
-            self._require_open()
-            self.link.parcels(registered)
+            self._require_open()[1][0].parcels(registered)
         return registered
 
     async def _start(self, new: NewRun, on_busy: OnBusy, callbacks: Registered = ()) -> Beginning:
-        while not (row := await self.link.ask(ToCoordinator.start, new, self.link.parcels(callbacks))):
+        link = self.link(new.tenant, new.run_id)
+        while not (row := await link.ask(ToCoordinator.start, new, link.parcels(callbacks))):
             if row := await self.store.find(new.tenant, new.run_id):
                 await self._require_same(new, self._own(row))
                 break

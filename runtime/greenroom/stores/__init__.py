@@ -27,6 +27,11 @@ def locate(store: str | PathLike[str] | None) -> str:
 
 async def open_store(location: str, patience: float = PATIENCE_SECONDS) -> Store:
     if not is_url(location):
+        if "/runtime_resources/working_dir_files/" in location:
+            raise StoreError(
+                f"The store {location} is in a Ray job's copy of its working directory, which Ray deletes. "
+                "Give an absolute path outside it, or a PostgreSQL URL."
+            )
         return SqlStore(await Sqlite.open(Path(location), patience))
     if find_spec("asyncpg") is None:
         raise StoreError("A PostgreSQL store needs its driver: pip install 'greenroom[postgres]'")

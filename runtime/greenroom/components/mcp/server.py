@@ -87,7 +87,7 @@ class MCPServer(Toolset):
 
     def placement(self, shared: Placement) -> Placement:
         # Replicas would each open a connection of their own for one run.
-        return replace(shared, replicas=1) if self.scope == "run" and shared.replicas else shared
+        return replace(shared, replicas=1) if self.scope == "run" else shared
 
     @asynccontextmanager
     async def connection(self, ctx: Context) -> AsyncIterator["Connection"]:

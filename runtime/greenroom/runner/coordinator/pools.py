@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from greenroom.core.courier import SETTLE_SECONDS
 from greenroom.core.journal import RunIdentity
 from greenroom.core.placement import Call, Placement
 from greenroom.core.records import Record
+from greenroom.runner.coordinator.scaling import Trend
 from greenroom.runner.coordinator.suspects import Suspects
 from greenroom.runner.wire.mailbox import Disconnected, Mailbox
 from greenroom.runner.wire.protocol import Assignment, News, ToCaller, ToWorker
@@ -48,6 +49,7 @@ class WorkerHandle:
     tasks: dict[int, Task] = field(default_factory=dict)
     idle_since: float = field(default_factory=time.monotonic)
     stopping: bool = False
+    draining: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +57,15 @@ class _Pool:
     placement: Placement
     workers: list[WorkerHandle] = field(default_factory=list)
     queue: deque[Task] = field(default_factory=deque)
+    size: int = 1
+    trend: Trend = field(default_factory=Trend)
+
+    @property
+    def elastic(self) -> bool:
+        placement = self.placement
+        return not (
+            placement.replicas or placement.role == "isolated" or placement.on_caller_node or self.holds_resources
+        )
 
     @property
     def holds_resources(self) -> bool:
@@ -62,12 +73,12 @@ class _Pool:
 
     def free_worker(self) -> WorkerHandle | None:
         ready = (worker for worker in self.workers if worker.mailbox and not worker.stopping)
-        worker = min(ready, key=lambda each: len(each.tasks), default=None)
+        worker = min(ready, key=lambda each: (each.draining, len(each.tasks)), default=None)
         return None if worker and worker.tasks and self.placement.role == "isolated" else worker
 
     def wanted(self) -> int:
         if self.placement.role != "isolated":
-            return self.placement.replicas or 1
+            return self.placement.replicas or self.size + sum(worker.draining for worker in self.workers)
         busy = sum(bool(worker.tasks) for worker in self.workers)
         return min(self.placement.replicas or ISOLATED_WORKERS, busy + len(self.queue))
 
@@ -138,6 +149,26 @@ class Pools:
         if worker.pool.queue:
             self._assign(worker.pool)
 
+    def rescale(self, loads: Mapping[str, float], spare_cores: int) -> None:
+        for pool in [each for each in self._pools.values() if each.elastic]:
+            serving = [each for each in pool.workers if not (each.draining or each.stopping)]
+            if not serving or not all(each.mailbox and each.name in loads for each in serving):
+                continue
+            draining = [each for each in pool.workers if each.draining and not each.stopping]
+            tasks = sum(len(each.tasks) for each in serving)
+            change = pool.trend.change([loads[each.name] for each in serving], tasks, spare_cores + len(draining))
+            if not change:
+                continue
+            pool.size = len(serving) + change
+            if change < 0:
+                for worker in serving[change:]:
+                    worker.draining = True
+            else:
+                for worker in draining[:change]:
+                    worker.draining = False
+                spare_cores -= max(0, change - len(draining))
+                self._grow(pool)
+
     def retire_idle(self, keep: Placement | None) -> None:
         """An idle worker also gives way when it holds resources and another pool is waiting for some."""
         now = time.monotonic()
@@ -150,7 +181,7 @@ class Pools:
                 # A worker that was slow to find a new coordinator may already have been replaced.
                 surplus = pool.placement.role != "isolated" and staying > pool.wanted()
                 stale = pool.placement != keep and now - worker.idle_since > patience
-                if not worker.tasks and (unwanted or surplus or stale):
+                if not worker.tasks and (unwanted or surplus or stale or worker.draining):
                     self._retire(worker)
 
     def _pool(self, placement: Placement) -> _Pool:
@@ -177,6 +208,7 @@ class Pools:
             if worker.stopping or worker not in pool.workers:
                 return
             pool.workers.remove(worker)
+            pool.size = max(1, pool.size - 1)
             while pool.queue and not pool.workers:
                 task = pool.queue.popleft()
                 assert task.owner is not None

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -105,6 +105,10 @@ class Coordinator(ToCoordinator):
     def warm(self, placements: Sequence[Placement]) -> None:
         for placement in placements:
             self._pools.warm(placement)
+
+    def rescale(self, loads: Mapping[str, float], spare_cores: int) -> None:
+        if not self._closed:
+            self._pools.rescale(loads, spare_cores)
 
     def beware(self, endpoint: str) -> None:
         self._permits.beware(endpoint)

@@ -1,6 +1,6 @@
 """The messages between the caller, the coordinator and the workers, as typed methods."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,9 @@ from greenroom.core.records import Inquiry, Record, Snapshot
 from greenroom.core.store import NewRun, RunRow, UsageByAgent
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
+
+# The share of a core at which a worker has no room for more work.
+SATURATED = 0.8
 
 
 @dataclass(slots=True)
@@ -97,6 +100,9 @@ class ToCoordinator(Protocol):
     def watch(self, tenant: str, run_id: str, watching: bool) -> None: ...
 
     def warm(self, placements: Sequence[Placement]) -> None: ...
+
+    def rescale(self, loads: Mapping[str, float], spare_cores: int) -> None:
+        """The share of a core that each worker wanted in the last second, and the room for more workers."""
 
     def beware(self, endpoint: str) -> None:
         """This model endpoint is throttling, so calls to it need a permit."""
