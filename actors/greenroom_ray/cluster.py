@@ -26,8 +26,14 @@ _ALWAYS = {
     # Ray would fold what several tools print into one line.
     "RAY_DEDUP_LOGS": "0",
 }
-# Ray keeps the first token that it reads for the life of the process.
-_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    # Ray keeps the first token that it reads for the life of the process.
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    # At Ray's default of 15, actors starve on a busy machine and are taken for frozen.
+    "RAY_worker_niceness": "0",
+}
 
 _users = 0
 _started_here = ExitStack()
