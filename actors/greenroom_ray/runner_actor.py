@@ -9,6 +9,7 @@ from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Settings
 from greenroom.schema.errors import Failure, GreenroomError
+from greenroom_ray.garbage import collect_less_often
 from greenroom_ray.sockets import Door, Listener
 
 
@@ -16,6 +17,7 @@ class RunnerActor:
     def __init__(self) -> None:
         self._thread = LoopThread("greenroom")
         self._listener = Listener()
+        collect_less_often()
 
     def listen(self) -> Door:
         """Return the caller's door."""

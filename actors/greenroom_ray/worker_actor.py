@@ -10,6 +10,7 @@ from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.worker import Worker, make_deps
 from greenroom.schema.errors import Failure, GreenroomError
+from greenroom_ray.garbage import collect_less_often
 from greenroom_ray.load import LoadMeter
 from greenroom_ray.shipping import Parcel
 from greenroom_ray.sockets import Door
@@ -35,6 +36,7 @@ class WorkerActor:
             self._worker = self._thread.submit(build()).result()
         except GreenroomError as error:
             return Failure.of(error)
+        collect_less_often()
         return None
 
     def connect(self, door: Door) -> None:

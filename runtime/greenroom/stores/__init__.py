@@ -25,9 +25,14 @@ def locate(store: str | PathLike[str] | None) -> str:
     return str(Path(name).expanduser().absolute())
 
 
+def is_temporary_copy(path: str) -> bool:
+    """Whether a path is in the copy of its working directory that a Ray job runs in."""
+    return "/runtime_resources/working_dir_files/" in path
+
+
 async def open_store(location: str, patience: float = PATIENCE_SECONDS) -> Store:
     if not is_url(location):
-        if "/runtime_resources/working_dir_files/" in location:
+        if is_temporary_copy(location):
             raise StoreError(
                 f"The store {location} is in a Ray job's copy of its working directory, which Ray deletes. "
                 "Give an absolute path outside it, or a PostgreSQL URL."

@@ -25,7 +25,7 @@ from greenroom.runner.jobs import Job, JobProgress
 from greenroom.runner.operations import DEFAULT_TENANT, check_names
 from greenroom.schema.errors import Conflict, InvalidInput, JobHalted
 from greenroom.schema.usage import Limits
-from greenroom.stores import locate
+from greenroom.stores import is_temporary_copy, locate
 
 FAILURES_SHOWN = 5
 _AGAIN = "Run the same command again to continue."
@@ -56,6 +56,8 @@ async def job(
     format = format_of(out, WRITABLE)
     if os.path.exists(out) and os.path.exists(input) and out.samefile(input):
         raise InvalidInput(f"{out} is the input. Choose another --out.")
+    if is_temporary_copy(str(out.absolute())):
+        raise InvalidInput(f"{out} is in a Ray job's working directory, which Ray deletes. Give an absolute --out.")
     job_id = _default_id(target, input, out) if job_id is None else job_id
     check_names(tenant=tenant, job_id=job_id)
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
