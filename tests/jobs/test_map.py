@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import os
+import signal
 
 import pytest
 
@@ -136,3 +138,24 @@ async def test_paused_rows_leave_nothing_behind_in_the_coordinator_or_the_worker
         warm = await objects_after_pausing("warm", 400)
         assert await objects_after_pausing("many", 1000) - warm < 1000
         assert len(await runner.interrupts(job="many", limit=2000)) == 1000
+
+
+@pytest.mark.parametrize("host", ["ray"], indirect=True)
+async def test_a_batch_outlives_a_killed_actor_and_a_runner_that_leaves(runner_for, effects):
+    agent = Agent("lead", ScriptedModel(lambda messages: effects.add(messages[0].text) or str(os.getpid())))
+    rows = [str(number) for number in range(1000)]
+    async with runner_for(agent) as runner:
+        finished = []
+        async for item in runner.map(rows, job_id="j", concurrency=20):
+            finished.append(item)
+            if len(finished) == 200:
+                os.kill(int(item.result.output), signal.SIGKILL)
+            if len(finished) == 600:
+                break
+    calls_before = len(effects.all())
+    async with runner_for(agent, host="local") as runner:
+        items = [item async for item in runner.map(rows, job_id="j")]
+
+    assert sorted((item.number, item.result.status) for item in items) == [(n, "completed") for n in range(1, 1001)]
+    assert not {rows[item.number - 1] for item in finished} & set(effects.all()[calls_before:])
+    assert len(effects.all()) <= 1000 + 2 * 20
