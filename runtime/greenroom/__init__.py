@@ -46,6 +46,7 @@ from greenroom.core.context import Context
 from greenroom.core.joins import register_joiner, register_merger
 from greenroom.core.journal import StoredValue
 from greenroom.core.signals import OutcomeLost
+from greenroom.core.store import SessionSummary
 from greenroom.core.streams import Stream
 from greenroom.runner.jobs import Job, JobItem
 from greenroom.runner.operations import Operations
@@ -178,6 +179,7 @@ __all__ = [
     "Runner",
     "SequentialAgent",
     "SessionBusy",
+    "SessionSummary",
     "Skills",
     "StepFailed",
     "StoreError",

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.records import Inquiry, Record, Snapshot
 from greenroom.schema.events import RunStatus
+from greenroom.schema.usage import Usage
 
 LEASE_SECONDS = 12.0
 WORKING: tuple[RunStatus, ...] = ("queued", "running")
@@ -103,6 +104,16 @@ class StoredRun:
 
 
 @dataclass(frozen=True, slots=True)
+class SessionSummary:
+    """`runs` counts the session's runs, and `usage` is their sum, each as of its latest pause or end."""
+
+    session: str
+    runs: int
+    updated_at: float
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
 class RunFilter:
     """A tenant of None is for the Runner's own upkeep, which covers all of them."""
 
@@ -153,6 +164,12 @@ class Store(Protocol):
 
     async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
         """For each job, newest first, how many of its runs have each status."""
+
+    async def sessions(self, tenant: str, limit: int) -> list[SessionSummary]:
+        """The most recently updated first."""
+
+    async def usage(self, tenant: str, session: str | None) -> Usage:
+        """The sum over a tenant's runs, or over those of one session."""
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         """Newest first; with `due_by`, soonest due first."""

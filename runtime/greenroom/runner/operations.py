@@ -13,7 +13,7 @@ from greenroom.agents.history import history_of
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal import CancelMode
-from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, Store
+from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, SessionSummary, Store
 from greenroom.runner.answers import encode_answers
 from greenroom.runner.file_records import stored_files
 from greenroom.runner.link import Link
@@ -26,6 +26,7 @@ from greenroom.schema.errors import GreenroomError, InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.messages import Message
+from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
 
 DEFAULT_TENANT = "default"
@@ -171,6 +172,18 @@ class Operations:
         """Newest first."""
         check_names(tenant=tenant)
         return [JobSummary(*each) for each in (await self.store.jobs(tenant)).items()]
+
+    async def sessions(self, *, tenant: str = DEFAULT_TENANT, limit: int = 100) -> list[SessionSummary]:
+        """The most recently updated first."""
+        check_names(tenant=tenant)
+        if not isinstance(limit, int) or not 0 <= limit < 1 << 63:
+            raise InvalidInput("limit is a whole number of sessions, 0 or more.")
+        return await self.store.sessions(tenant, limit)
+
+    async def usage(self, *, tenant: str = DEFAULT_TENANT, session: str | None = None) -> Usage:
+        """What a tenant's stored runs have used, or one session's, each as of its latest pause or end."""
+        check_names(tenant=tenant, session=session)
+        return await self.store.usage(tenant, session)
 
     async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
         return RunSummary.of(await self._find(tenant, run_id))

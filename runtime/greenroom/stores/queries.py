@@ -1,14 +1,15 @@
 """The reading half of the SQL store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.codec import unpack
 from greenroom.core.records import Inquiry, Record, Snapshot
-from greenroom.core.store import WORKING, Inbox, RunFilter, RunRow, StoredRun
+from greenroom.core.store import WORKING, Inbox, RunFilter, RunRow, SessionSummary, StoredRun
 from greenroom.schema.events import RunStatus
+from greenroom.schema.usage import Usage
 from greenroom.stores.database import Database, Row, Transaction, marks
 from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records, unseal
 
@@ -18,6 +19,7 @@ OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.id = {runs}.owner AND o
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
 _INQUIRIES = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
+_USAGE_ROWS = 2000
 
 
 def run_row(row: Row) -> RunRow:
@@ -69,6 +71,24 @@ class SqlQueries:
         for job, status, count in await self._rows(statement, tenant):
             jobs.setdefault(job, {})[status] = count
         return jobs
+
+    async def sessions(self, tenant: str, limit: int) -> list[SessionSummary]:
+        statement = """WITH latest AS (
+                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated FROM runs
+                WHERE tenant = ? AND session IS NOT NULL GROUP BY session ORDER BY updated DESC, session LIMIT ?)
+            SELECT l.session, l.turns, l.updated, r.usage FROM latest l CROSS JOIN runs r
+            WHERE r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
+        grouped = groupby(await self._rows(statement, tenant, limit, tenant), lambda row: tuple(row[:3]))
+        return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
+
+    async def usage(self, tenant: str, session: str | None) -> Usage:
+        # Usage is packed, so it is added up here, in pages that leave the store and the loop free between them.
+        condition, parameters = _condition(RunFilter(tenant, session=session))
+        statement = f"SELECT run_id, usage FROM runs WHERE {condition} AND run_id > ? ORDER BY run_id LIMIT ?"
+        total, after = Usage(), ""
+        while rows := await self._rows(statement, *parameters, after, _USAGE_ROWS):
+            total, after = total + _spent(rows), rows[-1][0]
+        return total
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         condition, parameters = _condition(where)
@@ -142,6 +162,12 @@ async def _inquiries(transaction: Transaction, rest: str, *parameters: Any) -> l
     rows = await transaction.rows(f"{_INQUIRIES} AND {rest}", *parameters)
     records = await read_records(transaction, rows)
     return [(row[-1], Inquiry(row[-3], record, row[-2])) for row, record in zip(rows, records, strict=True)]
+
+
+def _spent(rows: Iterable[Row]) -> Usage:
+    """The sum of rows that end with a run's usage."""
+    by_agent = (counts for row in rows for counts in unpack(row[-1]).values())
+    return Usage(*map(sum, zip(*by_agent, strict=True)))
 
 
 def _condition(where: RunFilter) -> tuple[str, list[Any]]:
