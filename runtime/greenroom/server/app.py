@@ -1,0 +1,46 @@
+"""The ASGI app, put together."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+
+from greenroom.runner.runner import Runner
+from greenroom.server import overview, runs
+from greenroom.server.access import Access
+from greenroom.server.bodies import ErrorBody
+from greenroom.server.errors import handle_errors
+from greenroom.server.intake import Intake
+from greenroom.server.upkeep import kept_up
+
+MAX_BODY_BYTES = 1 << 20
+REQUESTS_PER_MINUTE = 6000
+
+
+def create_app(
+    runner: Runner[Any, Any],
+    keys: Mapping[str, str],
+    *,
+    metrics_key: str | None = None,
+    max_body_bytes: int = MAX_BODY_BYTES,
+    requests_per_minute: int = REQUESTS_PER_MINUTE,
+    tracebacks: bool = False,
+) -> FastAPI:
+    """`keys` gives each API key's tenant. The app's lifespan opens the Runner, unless it is open, and recovers runs."""
+    app: FastAPI = FastAPIOffline(
+        title="Greenroom",
+        version=version("greenroom"),
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+        lifespan=lambda _: kept_up(runner),
+        responses={"4XX": {"model": ErrorBody, "description": "Refused. Nothing changed."}},
+    )
+    app.state.runner, app.state.tracebacks = runner, tracebacks
+    app.state.access = Access(keys, metrics_key, requests_per_minute)
+    app.add_middleware(Intake, max_body_bytes=max_body_bytes)
+    handle_errors(app)
+    app.include_router(runs.router)
+    app.include_router(overview.router)
+    return app

@@ -1,0 +1,122 @@
+"""The shapes of requests and responses, from which the OpenAPI document is made."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field
+
+from greenroom.compose.drawing import Outline
+from greenroom.runner.operations import MAX_NAME_LENGTH
+from greenroom.runner.result import RunSummary
+from greenroom.runner.runner import OnBusy
+from greenroom.schema.errors import Failure
+from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
+from greenroom.schema.messages import Message
+from greenroom.schema.usage import Usage
+
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Turn(_Body):
+    input: Any = Field(description="Text for an agent. For a graph, what fits its `input_schema`.", examples=["Hello"])
+    session: Name | None = None
+    run_id: Name | None = Field(None, description="An id used before gives that run again, so a retry is safe.")
+    values: dict[str, Any] | None = None
+    on_busy: OnBusy = "reject"
+
+
+class ApproveAnswer(_Body):
+    kind: Literal["approve"]
+    arguments: dict[str, Any] | None = None
+
+    def answer(self) -> Approve:
+        return Approve(self.arguments)
+
+
+class RejectAnswer(_Body):
+    kind: Literal["reject"]
+    reason: str = ""
+
+    def answer(self) -> Reject:
+        return Reject(self.reason)
+
+
+class ValueAnswer(_Body):
+    kind: Literal["value"]
+    value: Any
+
+    def answer(self) -> Any:
+        return self.value
+
+
+class RetryAnswer(_Body):
+    kind: Literal["retry"]
+
+    def answer(self) -> Retry:
+        return Retry()
+
+
+class CompletedAnswer(_Body):
+    kind: Literal["completed"]
+    result: Any = None
+
+    def answer(self) -> Completed:
+        return Completed(self.result)
+
+
+Answer = Annotated[ApproveAnswer | RejectAnswer | ValueAnswer | RetryAnswer | CompletedAnswer, Discriminator("kind")]
+
+
+class Answers(_Body):
+    answers: dict[str, Answer] = Field(min_length=1, description="By interrupt id.")
+
+
+@dataclass
+class Accepted:
+    run_id: str
+
+
+@dataclass
+class Resumed:
+    """What happens next is in the run's events after `cursor`."""
+
+    run_id: str
+    cursor: int
+
+
+@dataclass(frozen=True)
+class RunDetail(RunSummary):
+    input: Any
+    output: Any
+    error: Failure | None
+    interrupts: list[Interrupt]
+
+
+@dataclass
+class SessionDetail:
+    messages: list[Message]
+    usage: Usage
+
+
+@dataclass
+class Root:
+    name: str
+    kind: str
+    tenant: str
+    input_schema: dict[str, Any] | None
+    outline: Outline
+
+
+@dataclass
+class Problem:
+    code: str
+    message: str
+
+
+@dataclass
+class ErrorBody:
+    error: Problem

@@ -1,0 +1,37 @@
+"""A run's events as server-sent events."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from sse_starlette import EventSourceResponse, ServerSentEvent
+
+from greenroom.runner.runner import Runner
+from greenroom.schema.errors import GreenroomError
+from greenroom.schema.events import Ended, Finished, ToolReturned
+from greenroom.server.encoding import json_text, shown
+from greenroom.server.errors import refusal_for
+
+KEEP_ALIVE_SECONDS = 15
+SEND_TIMEOUT_SECONDS = 60
+
+
+def event_stream(
+    runner: Runner[Any, Any], tenant: str, run_id: str, after: int, tracebacks: bool
+) -> EventSourceResponse:
+    async def frames() -> AsyncIterator[ServerSentEvent]:
+        # A handle of its own, which only watches: dropping it leaves the run alone.
+        run = runner.attach(run_id, after=after, tenant=tenant)
+        try:
+            async with aclosing(run.__aiter__()) as events:
+                async for event in events:
+                    if isinstance(event, Ended | Finished | ToolReturned):
+                        event = replace(event, error=shown(event.error, tracebacks))
+                    yield ServerSentEvent(json_text(event), event=event.type, id=str(event.cursor), sep="\n")
+        except GreenroomError as error:
+            yield ServerSentEvent(bytes(refusal_for(error).response().body).decode(), event="error", sep="\n")
+        finally:
+            run.task.cancel()
+
+    return EventSourceResponse(frames(), ping=KEEP_ALIVE_SECONDS, send_timeout=SEND_TIMEOUT_SECONDS, sep="\n")
