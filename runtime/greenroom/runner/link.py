@@ -12,6 +12,7 @@ from greenroom.components.models.limiter import loop_limiter
 from greenroom.core.callbacks import Parcels, Registered
 from greenroom.core.placement import Placement
 from greenroom.core.records import Record
+from greenroom.core.store import RunRow
 from greenroom.runner.host import Host
 from greenroom.runner.wire.mailbox import Disconnected, Mailbox
 from greenroom.runner.wire.permit_relay import PermitDesk
@@ -34,6 +35,7 @@ class Link(PermitDesk, ToCaller):
         self._restarting = asyncio.Lock()
         self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS_A_MINUTE)
         self._readers: dict[tuple[str, str], list[Reader]] = {}
+        self._on_ended: Callable[[RunRow, int], None] | None = None
         self._connected = self._closed = False
 
     async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
@@ -76,6 +78,10 @@ class Link(PermitDesk, ToCaller):
             del self._readers[tenant, run_id]
             self.tell(ToCoordinator.watch, tenant, run_id, False)
 
+    def report_endings(self, to: Callable[[RunRow, int], None]) -> None:
+        self._on_ended = to
+        self.tell(ToCoordinator.report_endings)
+
     async def close(self) -> None:
         self._closed = True
         try:
@@ -93,6 +99,8 @@ class Link(PermitDesk, ToCaller):
         await self._host.start_coordinator(self._settings, mailbox)
         self._mailbox, self._connected = mailbox, True
         loop_limiter().keep_informed(lambda name: mailbox.tell(ToCoordinator.beware, name), until=mailbox.closed)
+        if self._on_ended:
+            self.tell(ToCoordinator.report_endings)
         for name in self._readers:
             self.tell(ToCoordinator.watch, *name, True)
 
@@ -110,6 +118,10 @@ class Link(PermitDesk, ToCaller):
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
         for reader in self._readers.get((tenant, run_id), ()):
             reader.offer(items)
+
+    def ended(self, row: RunRow, cursor: int) -> None:
+        if self._on_ended:
+            self._on_ended(row, cursor)
 
     def wake(self, tenant: str, run_id: str) -> None:
         self._on_wake(tenant, run_id)

@@ -13,6 +13,7 @@ from greenroom.agents.history import history_of
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal import CancelMode
+from greenroom.core.screen import Screen
 from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, SessionSummary, Store
 from greenroom.runner.answers import encode_answers
 from greenroom.runner.file_records import stored_files
@@ -50,7 +51,7 @@ class Operations:
             store = await open_store(self._location)
             cleanup.push_async_callback(store.close)
             cleanup.push_async_callback(self._stop_following)
-            self._opened = store, await self._open_links(cleanup)
+            self._opened = store, await self._open_links(store, cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -60,7 +61,7 @@ class Operations:
         finally:
             self._opened = None
 
-    async def _open_links(self, cleanup: AsyncExitStack) -> list[Link]:
+    async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
         link = Link(LocalHost(None), Settings(self._location, uuid4().hex, None), lambda *_: None)
         cleanup.push_async_callback(link.close)
         await link.open((), ())
@@ -128,7 +129,7 @@ class Operations:
                 "kind": "cancel",
                 "mode": mode,
                 "escalate_at": escalate_at,
-                "reason": reason or "The run was cancelled.",
+                "reason": (await self._screen_for(row)).text(reason) if reason else "The run was cancelled.",
             }
             await self.store.send(row.key, note)
             self.link(tenant, run_id).tell(ToCoordinator.nudge, tenant, run_id)
@@ -237,10 +238,24 @@ class Operations:
             return row
         raise RunNotFound(f"There is no run {run_id!r}. Check the id, the store and the tenant.")
 
+    async def _screen_for(self, row: RunRow) -> Screen:
+        """Without a run's code its text cannot be screened, and so is refused."""
+        (created,) = await self.store.records(row.key, limit=1)
+        return Screen((_refuse_text,) if created.read().get("screened") else ())
+
     async def _answer(self, row: RunRow, answers: Mapping[str, Any]) -> None:
         inbox = await self.store.inbox(row.key)
-        await self.store.answer(row.key, encode_answers(row.run_id, answers, inbox.inquiries))
+        await self.store.answer(
+            row.key, encode_answers(row.run_id, answers, inbox.inquiries, await self._screen_for(row))
+        )
         self.link(row.tenant, row.run_id).tell(ToCoordinator.nudge, row.tenant, row.run_id)
+
+
+def _refuse_text(_: str) -> str:
+    raise InvalidInput(
+        "This run's text is screened, which needs its code. Leave out the reason, value or arguments, "
+        "or send them through its Runner, as `greenroom resume` does."
+    )
 
 
 def check_names(*, tenant: str, **optional: str | None) -> None:

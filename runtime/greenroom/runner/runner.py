@@ -14,15 +14,17 @@ from os import PathLike
 from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args
 from uuid import uuid4
 
+from pydantic import ValidationError
 from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import ROOT_SCOPE, digest, segment
 from greenroom.core.callbacks import Callback, Registered, register
-from greenroom.core.codec import MESSAGE, PLAIN, Coder, pack
+from greenroom.core.codec import MESSAGE, PLAIN, Coder, explain, pack
 from greenroom.core.journal import Migration
 from greenroom.core.records import Record
-from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow
+from greenroom.core.screen import Screen
+from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow, Store
 from greenroom.runner.catalog import Catalog
 from greenroom.runner.file_records import checked_files, opening_records
 from greenroom.runner.forking import record_fork
@@ -30,6 +32,7 @@ from greenroom.runner.host import Host
 from greenroom.runner.jobs import Job, JobRuns, MapOptions
 from greenroom.runner.link import Link
 from greenroom.runner.local_host import LocalHost
+from greenroom.runner.observers import Backlog, Observer
 from greenroom.runner.operations import DEFAULT_TENANT, Operations, check_names
 from greenroom.runner.result import Result
 from greenroom.runner.run import Beginning, Run
@@ -88,6 +91,7 @@ class Runner(Operations, Generic[In, Out]):
         self.root, self._host, self._address, self._version = root, host, address, version
         self._catalog = Catalog(root, deps, migrate, register(callbacks))
         self._wakes_since = 0.0
+        self.observers: tuple[Observer, ...] = ()
 
     def elsewhere(
         self,
@@ -105,7 +109,7 @@ class Runner(Operations, Generic[In, Out]):
         moved._address = address or self._address
         return moved
 
-    async def _open_links(self, cleanup: AsyncExitStack) -> list[Link]:
+    async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
         hosts: list[Host]
         if self._host == "ray":
             count = shard_count(self._shards, self._host, self._location)
@@ -118,13 +122,25 @@ class Runner(Operations, Generic[In, Out]):
             Link(host, Settings(self._location, uuid4().hex, self.root.placement, self._host == "ray"), self._wake)
             for host in hosts
         ]
+        self._backlog = Backlog(store, lambda: self.observers)
+        cleanup.push_async_callback(self._backlog.close)
         cleanup.push_async_callback(lambda: on_all(link.close() for link in links))
         shared = [each for each in self._catalog.placements() if each.role != "isolated"]
         first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]
         await on_all(link.open(first, shared[: len(first) + WARM_POOLS]) for link in links)
         self._wakes_since = time.time()
         cleanup.callback(asyncio.create_task(self._wake_when_due()).cancel)
+        self._report_endings(links)
         return links
+
+    def observe(self, observer: Observer) -> None:
+        """Show `observer` the new records of each run that this Runner brings to a pause or an end."""
+        self.observers += (observer,)
+        self._report_endings(self._opened[1] if self._opened else [])
+
+    def _report_endings(self, links: Sequence[Link]) -> None:
+        for link in links if self.observers else ():
+            link.report_endings(self._backlog.add)
 
     def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
@@ -182,7 +198,7 @@ class Runner(Operations, Generic[In, Out]):
         message = Message.user(message) if isinstance(message, str) else message
         if not isinstance(message, Message) or message.role != "user":
             raise InvalidInput("Steer with text or a user Message.")
-        note = {"kind": "steer", "message": MESSAGE.dump(message)}
+        note = {"kind": "steer", "message": MESSAGE.dump(self.root.screen.message(message))}
         for row in await self.store.runs(RunFilter(tenant, ("running", "paused"), session)):
             if await self.store.send(self._own(row).key, note):
                 self.link(tenant, row.run_id).tell(ToCoordinator.nudge, tenant, row.run_id)
@@ -244,11 +260,16 @@ class Runner(Operations, Generic[In, Out]):
             raise InvalidInput(f"on_busy is one of {', '.join(get_args(OnBusy))}.")
         if not isinstance(deadline, datetime | timedelta | None):
             raise InvalidInput("deadline is a datetime, or a timedelta from now.")
+        screen = self.root.screen
+        try:
+            input = screen.value(self.root.request_codec, input)
+        except ValidationError as error:
+            raise InvalidInput(f"Once screened, the input no longer fits its type: {explain(error)}") from None
         now = time.time()
         about = {
             "kind": self.root.kind,
             "input": self.root.request_codec.dump(input),
-            "values": PLAIN.dump(dict(values)) if values else {},
+            "values": screen.data(PLAIN.dump(dict(values))) if values else {},
             "salt": secrets.token_urlsafe(12),
             "version": self._version,
             "limits": limits and _limits_data(limits),
@@ -256,7 +277,9 @@ class Runner(Operations, Generic[In, Out]):
             if isinstance(deadline, timedelta)
             else deadline and deadline.timestamp(),
         }
-        if texts := {} if files is None else checked_files(files):
+        if screen:
+            about["screened"] = True
+        if texts := {} if files is None else {path: screen.text(text) for path, text in checked_files(files).items()}:
             about["files"] = [len(texts), digest(sorted(texts.items()), size=16)]
         created = Record(ROOT_SCOPE, 0, segment(self.root.name), "run", "created", pack(about), seq=1, at=now)
         opening = opening_records(created, texts)
@@ -264,6 +287,9 @@ class Runner(Operations, Generic[In, Out]):
         return NewRun(
             tenant, run_id or secrets.token_hex(8), self.root.name, created, session, queue=queue, inherited=opening
         )
+
+    async def _screen_for(self, row: RunRow) -> Screen:
+        return self.root.screen if row.root == self.root.name else await super()._screen_for(row)
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""

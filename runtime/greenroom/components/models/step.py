@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from greenroom.components.models.held_replies import HeldReplies
 from greenroom.components.models.hosted_calls import ApprovedRequest
@@ -31,7 +31,7 @@ def model_step(
     frame: Frame, model: "ChatModel", messages: Sequence[Message], around: Around | None = None, speaker: str = ""
 ) -> Step[Message]:
     """Its usage goes to the frame's agent, under whose name its text is shown unless there is a `speaker`."""
-    about = {"agent": speaker or frame.agent}
+    about: dict[str, Any] = {"agent": speaker or frame.agent}
 
     async def work(inside: Frame) -> Message:
         if speaker:
@@ -40,7 +40,8 @@ def model_step(
             voice = _Voice(frame, inside, live, about["agent"])
             return await voice.ask_through(around) if around else await voice.ask(model, messages)
 
-    step = Step(frame, "model", MESSAGE, work, about=about)
+    asked = {"model": getattr(model, "name", None), "type": type(model).__name__}
+    step = Step(frame, "model", MESSAGE, work, about=about | asked)
     if approved := calls_set_off(messages):
         calls = [{"tool": each.name, "arguments": each.arguments} for each in approved]
         step = ApprovedRequest(frame, "model", MESSAGE, work, "once", {**about, "calls": calls})
@@ -106,7 +107,9 @@ class _Voice:
         return reply
 
     async def _listen(self, model: "ChatModel", messages: Sequence[Message]) -> None:
-        async with aclosing(model.stream(messages)) as stream:
+        screen = self._frame.env.screen
+        chunks = model.stream(screen.messages(messages))
+        async with aclosing(screen.reply(chunks) if screen else chunks) as stream:
             async for chunk in stream:
                 self._chunks.append(chunk)
                 if chunk.restart:

@@ -45,7 +45,7 @@ class Coordinator(ToCoordinator):
         self._abandoned: dict[RunName, int] = {}
         self._errands: set[asyncio.Task[None]] = set()
         self._permits = CoordinatorPermits(caller)
-        self._closed = False
+        self._closed = self._reports_endings = False
 
     @classmethod
     async def open(cls, settings: Settings, caller: Mailbox) -> Self:
@@ -101,6 +101,9 @@ class Coordinator(ToCoordinator):
         if active := self._active.get(name):
             active[0].tasks.audience = self._audiences.get(name, 0)
             active[0].tasks.spread_news()
+
+    def report_endings(self) -> None:
+        self._reports_endings = True
 
     def warm(self, placements: Sequence[Placement]) -> None:
         for placement in placements:
@@ -162,7 +165,9 @@ class Coordinator(ToCoordinator):
 
     async def _drive(self, name: RunName, run: ActiveRun) -> Ending | None:
         try:
-            return await run.drive()
+            if (ending := await run.drive()) and self._reports_endings:
+                self._caller.tell(ToCaller.ended, run.ledger.row, ending.record.seq)
+            return ending
         except Exception as error:
             run.ledger.fail(error)
             if not isinstance(error, Superseded):

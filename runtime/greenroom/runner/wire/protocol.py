@@ -99,6 +99,9 @@ class ToCoordinator(Protocol):
 
     def watch(self, tenant: str, run_id: str, watching: bool) -> None: ...
 
+    def report_endings(self) -> None:
+        """From now on, tell the caller whenever a run has `ended`."""
+
     def warm(self, placements: Sequence[Placement]) -> None: ...
 
     def rescale(self, loads: Mapping[str, float], spare_cores: int) -> None:
@@ -116,6 +119,9 @@ class ToCoordinator(Protocol):
 
 class ToCaller(PermitSource, Protocol):
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...
+
+    def ended(self, row: RunRow, cursor: int) -> None:
+        """The run that was claimed as `row` has an ending at `cursor`."""
 
     def wake(self, tenant: str, run_id: str) -> None:
         """This run has been answered from within, and needs a driver."""

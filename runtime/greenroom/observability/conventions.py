@@ -1,0 +1,72 @@
+"""Span names and attributes, by OpenTelemetry's GenAI conventions."""
+
+import json
+from typing import Any
+
+from greenroom.core.codec import MESSAGE, TOOL_RESULT
+from greenroom.observability.timeline import TimedStep
+from greenroom.schema.messages import Message, Reasoning, Text, ToolCall
+
+_PROVIDERS = {"OpenAIChat": "openai", "OpenAIResponses": "openai"}
+_FINISH_REASONS = {"tool_calls": "tool_call"}
+
+
+def describe(step: TimedStep, content: bool) -> tuple[str, dict[str, Any]]:
+    """An attribute that is None does not apply."""
+    if step.kind == "model":
+        operation, name, attributes = "chat", step.about.get("model") or "", _chat(step, content)
+    elif step.kind == "tool":
+        operation, (name, attributes) = "execute_tool", _tool(step, content)
+    elif step.kind == "agent" or (step.kind == "run" and step.about["kind"] == "agent"):
+        providers = (_provider(each) for each in step.walk() if each.kind == "model")
+        operation, name = "invoke_agent", step.name
+        attributes = {"gen_ai.agent.name": name, "gen_ai.provider.name": next(providers, None)}
+    elif step.kind == "run":
+        operation, name, attributes = "invoke_workflow", step.name, {"gen_ai.workflow.name": step.name}
+    else:
+        return f"{step.kind} {step.name}", {}
+    return f"{operation} {name}".strip(), {"gen_ai.operation.name": operation, **attributes}
+
+
+def _provider(step: TimedStep) -> str | None:
+    model_type: str | None = step.about.get("type")
+    return model_type and _PROVIDERS.get(model_type, model_type)
+
+
+def _chat(step: TimedStep, content: bool) -> dict[str, Any]:
+    reply = MESSAGE.load(step.result["value"]) if step.outcome == "done" else None
+    return {
+        "gen_ai.provider.name": _provider(step),
+        "gen_ai.request.model": step.about.get("model"),
+        "gen_ai.agent.name": step.about.get("agent"),
+        "gen_ai.usage.input_tokens": step.usage.input_tokens,
+        "gen_ai.usage.output_tokens": step.usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": step.usage.cached_tokens or None,
+        "gen_ai.usage.reasoning.output_tokens": step.usage.reasoning_tokens or None,
+        "gen_ai.response.finish_reasons": [reply.finish_reason] if reply and reply.finish_reason else None,
+        "gen_ai.output.messages": _json([_output(reply)]) if content and reply else None,
+    }
+
+
+def _tool(step: TimedStep, content: bool) -> tuple[str, dict[str, Any]]:
+    attributes = {"gen_ai.tool.name": step.name, "gen_ai.tool.call.id": step.about.get("call_id")}
+    if content and "arguments" in step.about:
+        attributes["gen_ai.tool.call.arguments"] = _json(step.about["arguments"])
+    if content and "value" in step.result:
+        attributes["gen_ai.tool.call.result"] = TOOL_RESULT.load(step.result["value"]).text
+    return step.name, attributes
+
+
+def _output(reply: Message) -> dict[str, Any]:
+    parts: list[dict[str, Any]] = []
+    for block in reply.content:
+        if isinstance(block, Text | Reasoning):
+            parts.append({"type": block.type, "content": block.text})
+        elif isinstance(block, ToolCall):
+            parts.append({"type": "tool_call", "id": block.id, "name": block.name, "arguments": block.arguments})
+    reason = reply.finish_reason or "stop"
+    return {"role": "assistant", "parts": parts, "finish_reason": _FINISH_REASONS.get(reason, reason)}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)

@@ -1,0 +1,76 @@
+"""Prometheus counters and histograms for one Runner."""
+
+from collections import defaultdict
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+
+from greenroom.observability.timeline import TimedStep, timeline
+from greenroom.runner.observers import Stretch
+
+MAX_LABEL_VALUES = 100
+MAX_LABEL_LENGTH = 100
+_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+
+
+class Metrics:
+    """`registry` can be registered in another, or served by prometheus_client."""
+
+    def __init__(self, names: bool) -> None:
+        self.names, self.registry = names, CollectorRegistry()
+        self._seen: defaultdict[str, set[str]] = defaultdict(set)
+        model, tool = (["model"], ["tool"]) if names else ([], [])
+        self._runs = self._counter("runs", "Endings of runs, including pauses.", ["status"])
+        self._errors = self._counter("errors", "Runs, model calls and tool calls that failed.", ["kind", "code"])
+        self._tokens = self._counter("tokens", "Cached is part of input, and reasoning of output.", [*model, "type"])
+        self._calls = {
+            "model": self._counter("model_calls", "Model steps.", [*model, "outcome"]),
+            "tool": self._counter("tool_calls", "Attempts at tool calls.", [*tool, "outcome"]),
+        }
+        self._durations = {
+            kind: Histogram(
+                f"greenroom_{kind}_duration_seconds", about, labels, registry=self.registry, buckets=_SECONDS
+            )
+            for kind, about, labels in (
+                ("run", "From a start or resume to the next ending.", []),
+                ("model", "Model steps, with their retries.", model),
+                ("tool", "Attempts at tool calls.", tool),
+            )
+        }
+
+    def __call__(self, stretch: Stretch) -> None:
+        root = timeline(stretch)
+        self._runs.labels(root.result["status"]).inc()
+        for step in root.walk():
+            if step.kind in self._durations:
+                self._count(step)
+
+    def text(self) -> str:
+        return generate_latest(self.registry).decode()
+
+    def _count(self, step: TimedStep) -> None:
+        name = [self._bounded(step.kind, _name_of(step))] if self.names and step.kind != "run" else []
+        durations = self._durations[step.kind]
+        (durations.labels(*name) if name else durations).observe(step.end - step.start)
+        if step.kind != "run":
+            self._calls[step.kind].labels(*name, step.outcome).inc()
+        if step.error and step.outcome == "failed":
+            self._errors.labels(step.kind, self._bounded("code", step.error.code)).inc()
+        if step.kind == "model":
+            for kind in ("input", "output", "cached", "reasoning"):
+                self._tokens.labels(*name, kind).inc(max(getattr(step.usage, f"{kind}_tokens"), 0))
+
+    def _counter(self, name: str, about: str, labels: list[str]) -> Counter:
+        return Counter(f"greenroom_{name}", about, labels, registry=self.registry)
+
+    def _bounded(self, label: str, value: str) -> str:
+        seen, value = self._seen[label], value[:MAX_LABEL_LENGTH].encode(errors="replace").decode()
+        if len(seen) < MAX_LABEL_VALUES:
+            seen.add(value)
+        return value if value in seen else "(other)"
+
+
+def _name_of(step: TimedStep) -> str:
+    if step.kind == "model":
+        return str(step.about.get("model") or "(unknown)")
+    # A model can make up any number of tool names.
+    return "(refused)" if "refusal" in step.about else step.name

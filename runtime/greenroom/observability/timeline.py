@@ -1,0 +1,95 @@
+"""A stretch of records as a tree of timed steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from greenroom.core.addresses import name_of
+from greenroom.core.records import Record, failure_in
+from greenroom.runner.observers import Stretch
+from greenroom.schema.errors import Failure
+from greenroom.schema.events import StepKind
+from greenroom.schema.usage import Usage
+
+_OUTCOMES = ("done", "failed", "paused", "stopped")
+
+
+@dataclass
+class TimedStep:
+    """One attempt. `about` and `result` are the bodies of its first and last records."""
+
+    kind: StepKind
+    name: str
+    address: str
+    start: float
+    about: dict[str, Any] = field(default_factory=dict)
+    end: float = 0.0
+    outcome: str = "lost"
+    result: dict[str, Any] = field(default_factory=dict)
+    error: Failure | None = None
+    usage: Usage = field(default_factory=Usage)
+    children: list["TimedStep"] = field(default_factory=list)
+
+    def walk(self) -> Iterator["TimedStep"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def finish(self, record: Record) -> None:
+        self.end, self.outcome, self.result = record.at, record.phase, record.read()
+        self.error = failure_in(self.result)
+        if self.kind == "model" and record.usage:
+            self.usage = Usage(*record.usage[1:])
+        if self.kind == "tool" and self.outcome == "done" and self.result["value"].get("is_error"):
+            self.outcome, self.error = "failed", self.error or Failure("tool", "The tool returned an error.")
+
+
+def timeline(stretch: Stretch) -> TimedStep:
+    """The root. Every step lies within its parent's time."""
+    about, (*records, ending) = stretch.created.read(), stretch.records
+    if "forked_from" in about:
+        # What a fork inherits was done, and counted, in the original.
+        records = [each for each in records if each.at >= stretch.created.at]
+    root = TimedStep("run", stretch.row.root, ending.address, (records[0] if records else ending).at, about)
+    latest, running = {root.address: root}, set[str]()
+    for record in records:
+        if record.kind in ("run", "decision") or record.phase not in ("started", *_OUTCOMES):
+            continue
+        address = record.address
+        # A step that holds others goes on after a crash, with the children that survived it.
+        if address not in running or (record.phase == "started" and not latest[address].children):
+            if address in running:
+                latest[address].end = record.at
+            step = TimedStep(record.kind, name_of(address), address, record.at)
+            step.about = record.read() if record.phase == "started" else {}
+            _parent_of(address, latest).children.append(step)
+            latest[address] = step
+            running.add(address)
+        if record.phase != "started":
+            latest[address].finish(record)
+            running.remove(address)
+    root.finish(ending)
+    _enclose(root, root.end)
+    return root
+
+
+def _parent_of(address: str, latest: dict[str, TimedStep]) -> TimedStep:
+    while (address := address.rpartition("/")[0]) and address not in latest:
+        pass
+    return latest[address] if address else next(iter(latest.values()))
+
+
+def _enclose(step: TimedStep, latest_end: float) -> None:
+    step.end = max(step.start, step.end or latest_end)
+    for child in step.children:
+        _enclose(child, step.end)
+        step.start, step.end = min(step.start, child.start), max(step.end, child.end)
+    if step.kind == "tool" and (agent := _agent_inside(step)):
+        inside = TimedStep("agent", agent, step.address, step.start, end=step.end, children=step.children)
+        inside.outcome, inside.error, step.children = step.outcome, step.error, [inside]
+
+
+def _agent_inside(tool: TimedStep) -> str | None:
+    """An AgentTool's agent has no record of its own, but its model calls name it."""
+    calls = (each for each in tool.children if each.kind == "model" and each.name == "model")
+    return next((each.about.get("agent") for each in calls), None)
