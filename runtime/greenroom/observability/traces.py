@@ -6,6 +6,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import Tracer
 from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 
 from greenroom.core.addresses import digest
 from greenroom.observability.conventions import describe
@@ -65,9 +66,8 @@ class Traces:
 def _under_first_span(tracer: trace.Tracer, ids: _RootIds, name: str) -> Context:
     """The sampler is asked what it said of the first span, so that a trace is kept or dropped whole."""
     trace_id = ids.generate_trace_id()
-    kept = (
-        not isinstance(tracer, Tracer) or tracer.sampler.should_sample(Context(), trace_id, name).decision.is_sampled()
-    )
+    sampler = tracer.sampler if isinstance(tracer, Tracer) else ALWAYS_ON
+    kept = sampler.should_sample(Context(), trace_id, name).decision is Decision.RECORD_AND_SAMPLE
     flags = trace.TraceFlags(trace.TraceFlags.SAMPLED if kept else trace.TraceFlags.DEFAULT)
     first = trace.SpanContext(trace_id, ids.generate_span_id(), is_remote=True, trace_flags=flags)
     return trace.set_span_in_context(trace.NonRecordingSpan(first), Context())
