@@ -6,10 +6,12 @@ from greenroom.agents.flow import FlowAgent
 from greenroom.agents.middleware import (
     AgentSetup,
     AgentsMd,
+    AuditLog,
     Failover,
     FileTools,
     ModelRequest,
     OffloadResults,
+    Redact,
     RetryModel,
     Skills,
     Summarize,
@@ -30,6 +32,8 @@ from greenroom.components.models.openai_embedder import OpenAIEmbedder
 from greenroom.components.models.openai_responses import OpenAIResponses
 from greenroom.components.models.rate_limit import RateLimit
 from greenroom.components.prompts.chat_template import ChatTemplate
+from greenroom.components.tenants.broker import BrokerTools, ToolBroker, ToolGrant
+from greenroom.components.tenants.profiles import ModelProfile, TenantModels
 from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
 from greenroom.components.tools.shell import python_tool, shell_tool
@@ -107,7 +111,9 @@ __all__ = [
     "AgentsMd",
     "Approve",
     "Audio",
+    "AuditLog",
     "BaseAgent",
+    "BrokerTools",
     "Callback",
     "Chain",
     "ChatModel",
@@ -150,6 +156,7 @@ __all__ = [
     "Middleware",
     "Misfit",
     "ModelError",
+    "ModelProfile",
     "ModelRequest",
     "ModelUnavailable",
     "NeedsRunner",
@@ -164,6 +171,7 @@ __all__ = [
     "ProviderBlock",
     "RateLimit",
     "Reasoning",
+    "Redact",
     "Reject",
     "ReplyLost",
     "Result",
@@ -188,10 +196,13 @@ __all__ = [
     "StreamCopy",
     "Summarize",
     "Supervisor",
+    "TenantModels",
     "Text",
     "Tool",
+    "ToolBroker",
     "ToolCall",
     "ToolError",
+    "ToolGrant",
     "ToolOptions",
     "ToolResult",
     "ToolSearch",

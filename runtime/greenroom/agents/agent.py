@@ -11,6 +11,7 @@ from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import TransferTool, giving
 from greenroom.components.models.base import ChatModel
 from greenroom.components.tools.base import Tool
+from greenroom.components.tools.hooks import overriding
 from greenroom.components.tools.toolset import index_tools
 from greenroom.compose.tools_node import ToolsNode, ToolSource
 from greenroom.core.context import Context
@@ -80,6 +81,9 @@ class Agent(BaseAgent[Out]):
     def parts(self) -> Iterable[Definition]:
         return [self.tools_node, *self.subagents]
 
+    def screens(self) -> Iterable[Callable[[str], str]]:
+        return [each.screen for each in overriding(self.middleware, Middleware.screen)]
+
     def prepare(self) -> None:
         if isinstance(self.model, ChatModel):
             self.model.prepare()
@@ -90,6 +94,19 @@ class Agent(BaseAgent[Out]):
         return index_tools([*giving(self.reply_codec, tools.values()), *self._own_tools], self.name)
 
     async def run(self, messages: Sequence[Message], ctx: Context) -> Out:
+        # An agent that is built during the run is not in the Runner's tree.
+        ctx.frame.env.screen = ctx.frame.env.screen.plus(self.screen.rules)
+        try:
+            return await self._run(messages, ctx)
+        except Exception as error:
+            ctx.frame.state = None
+            for middleware in self.middleware:
+                output: Out | None = await middleware.on_error(error, ctx)
+                if output is not None:
+                    return output
+            raise
+
+    async def _run(self, messages: Sequence[Message], ctx: Context) -> Out:
         tools = self._with_own_tools(await self.tools_node.resolve(ctx.frame))
         model = self.model if isinstance(self.model, ChatModel) else await call_anywhere(self.model, ctx)
         instruction = (

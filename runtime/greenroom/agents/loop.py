@@ -76,7 +76,8 @@ class AgentLoop:
             "transfer": _Phase(self._transfer, self._following, "after_tools"),
         }
         self._frame.state = self.conversation
-        return await Schedule(Plan(nodes), self._frame).run(None, self._result)
+        # The agent's closing hooks may record steps beside the nodes.
+        return await Schedule(Plan(nodes), self._frame).run(None, self._result, alone=False)
 
     def _following(self) -> str:
         if self._output and self._is_steered(self._frame.at(segment("model", self.conversation.iterations + 1))):
@@ -210,6 +211,6 @@ async def _edit(
     """Change history on the record, so that replays and the session have what the model saw."""
 
     async def work(inside: Frame) -> Any:
-        return edit_between(messages, await change(messages, inside))
+        return edit_between(messages, inside.env.screen.messages(await change(messages, inside)))
 
     return apply_edit(messages, await Step(frame, "decision", PLAIN, work).perform())

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from uuid import uuid4
 
@@ -17,6 +17,7 @@ from greenroom.core.joins import join
 from greenroom.core.journal import RunIdentity
 from greenroom.core.pipes import Pipe, value_of
 from greenroom.core.placement import Call, Definition, Placement
+from greenroom.core.screen import Screen
 from greenroom.core.signals import Halt
 from greenroom.core.steps import Effect, Step
 from greenroom.core.streams import Stream
@@ -56,6 +57,19 @@ class Runnable(Definition, ABC, Generic[In, Out]):
 
     def placements(self) -> Iterable[Placement]:
         return [self.placement] if self.has_own_actor else []
+
+    @cached_property
+    def screen(self) -> Screen:
+        """The `screen` hooks of every definition in this tree."""
+        screen, seen = Screen(), {id(self)}
+        definitions: list[Definition] = [self]
+        for definition in definitions:
+            screen = screen.plus(list(definition.screens()))
+            for part in definition.parts():
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    definitions.append(part)
+        return screen
 
     def subject(self, request: In) -> Subject:
         return Subject(self.name, type(self).__name__, self.kind, request)
@@ -99,6 +113,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
             return lambda outlet: frame.scope.track(partial(self._perform, frame, input, outlet))
         run_id = uuid4().hex
         env = Environment(RunIdentity(run_id, run_id), dict(options.get("values") or {}), deps=options.get("deps"))
+        env.screen = self.screen
         return partial(self._perform_unrecorded, Frame(env, Scope(""), segment(self.name), callbacks=callbacks), input)
 
     async def _perform_unrecorded(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:

@@ -32,9 +32,13 @@ class Schedule:
         self._pipes = frame.scope.pipes
         self._snapshot_paid_off = 0
 
-    async def run(self, value: Any, finish: Callable[[Arrivals], Awaitable[T]]) -> T:
-        """Run until something arrives at END, and give that to `finish` while its streams still flow."""
-        self._require_known_nodes()
+    async def run(self, value: Any, finish: Callable[[Arrivals], Awaitable[T]], *, alone: bool = True) -> T:
+        """Run until something arrives at END, and give that to `finish` while its streams still flow.
+
+        Unless it is `alone` in its scope, records that belong to no node are expected.
+        """
+        if alone:
+            self._require_known_nodes()
         try:
             result = await finish(await (self._rounds(value) if self._plan.mode == "pregel" else self._flow(value)))
         except (Exception, Paused, Halt) as error:

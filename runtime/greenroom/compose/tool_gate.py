@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from greenroom.components.tools.base import Tool, ToolError
 from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding
 from greenroom.core.asking import answer_to, asked, raise_interrupt
-from greenroom.core.codec import PLAIN
+from greenroom.core.codec import PLAIN, unpack
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.records import Inquiry
@@ -57,18 +57,24 @@ async def admit(
             raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
         for each in overriding(hooks, ToolHooks.before_tool):
             rewritten = await each.before_tool(ToolUse(call.id, call.name, arguments), Context(frame))
-            arguments = PLAIN.dump(arguments if rewritten is None else rewritten)
+            arguments = frame.env.screen.data(PLAIN.dump(arguments if rewritten is None else rewritten))
         if tool.options.approval is False:
             return ToolRequest(call.id, call.name, arguments)
         arguments = tool.check(arguments)
         if not await tool.needs_approval(arguments, Context(frame)):
             return ToolRequest(call.id, call.name, arguments)
     except Exception as error:
-        return ToolRequest(call.id, call.name, arguments, Failure.of(error).message)
+        return ToolRequest(call.id, call.name, arguments, frame.env.screen.failure(Failure.of(error)).message)
     info = {"tool": tool.name, "arguments": arguments}
     expires_in = tool.options.approval_expires_in
     inquiry = raise_interrupt(frame, _APPROVAL, "approval", info, dict(tool.parameters), expires_in=expires_in)
     return _as_decided(frame, call, tool, inquiry)
+
+
+def decision_on(frame: Frame) -> dict[str, Any] | None:
+    """The answer to the approval of the call at this address, if it needed one."""
+    inquiry = asked(frame, _APPROVAL)
+    return unpack(inquiry.answer) if inquiry and inquiry.answer else None
 
 
 def _require_fit(frame: Frame, request: ToolRequest, tool: Tool | None) -> None:

@@ -16,6 +16,7 @@ from greenroom.components.tools.toolset import ToolLike, Toolset, index_tools, s
 from greenroom.compose.listings import Listings
 from greenroom.compose.tool_gate import ToolRequest, admit
 from greenroom.core.addresses import segment
+from greenroom.core.attempts import error_result
 from greenroom.core.callbacks import Subject
 from greenroom.core.codec import TOOL_RESULT, pack
 from greenroom.core.context import Context
@@ -24,7 +25,7 @@ from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.siblings import together
 from greenroom.core.steps import Step
 from greenroom.core.threads import call_anywhere
-from greenroom.schema.errors import DefinitionError
+from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
 from greenroom.schema.usage import Usage
 
@@ -145,10 +146,27 @@ class ToolsNode(Definition):
             # A copy, so that no wrapper can change what was approved.
             use = ToolUse(request.call_id, request.name, deepcopy(request.arguments))
             call_next = partial(hooks.wrap_tool, use, call_next, Context(frame))
-        result = await call_next()
-        if not isinstance(result, ToolResult) or (result.call_id, result.name) != (request.call_id, request.name):
-            raise DefinitionError("wrap_tool must return a ToolResult with the call's own id and name.")
+        try:
+            result = _own(request, await call_next(), "wrap_tool")
+        except Exception as error:
+            failed = error_result(request.as_data(), Failure.of(error))
+            # Unless a hook replaces it, the error keeps its traceback.
+            if (result := await self._review(request, failed, frame)) is failed:
+                raise
+            return result
+        return await self._review(request, result, frame)
+
+    async def _review(self, request: ToolRequest, result: ToolResult, frame: Frame) -> ToolResult:
+        for hooks in overriding(self._hooks, ToolHooks.after_tool):
+            use = ToolUse(request.call_id, request.name, deepcopy(request.arguments))
+            result = _own(request, await hooks.after_tool(use, result, Context(frame)) or result, "after_tool")
         return result
+
+
+def _own(request: ToolRequest, result: object, hook: str) -> ToolResult:
+    if not isinstance(result, ToolResult) or (result.call_id, result.name) != (request.call_id, request.name):
+        raise DefinitionError(f"{hook} must return a ToolResult with the call's own id and name.")
+    return result
 
 
 async def _run(request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:

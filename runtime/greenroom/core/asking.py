@@ -39,6 +39,7 @@ def raise_interrupt(
         raise Halt(Failure(NeedsRunner.code, message, frame.address))
     interrupt_id = frame.env.run.key(frame.address, key, ID_BYTES)
     if interrupt_id not in journal.inquiries:
+        info, state = frame.env.screen.data(info), frame.env.screen.data(state)
         body = interrupt_body(frame.env.run, frame.address, key, kind, info, schema, state, expires_in)
         record = frame.record("decision", "interrupt", body)
         journal.append(record)

@@ -49,7 +49,7 @@ async def run_watched(frame: Frame, work: Work[T], watch: Watch) -> T:
 
 async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], watch: Watch | None) -> Record:
     """Return the attempt's outcome. A cancel ends it as `stopped`, and the caller passes that on."""
-    journal, scope = frame.env.journal, frame.scope
+    journal, scope, screen = frame.env.journal, frame.scope, frame.env.screen
     assert journal is not None
     answers_seen = journal.answered_within(frame.address)
     entered = False
@@ -60,6 +60,8 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], 
         entered = True
         with watch or nullcontext():
             value = await run_inside(frame, work)
+            if intent.kind != "decision":
+                value = screen.value(codec, value)
             stored = codec.dump(value)
             if watch:
                 watch.output = value
@@ -67,15 +69,19 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], 
     except Paused:
         return intent.then("paused", {"answers_seen": answers_seen}, scope.usage)
     except OutcomeLost as lost:
-        body = {"error": failure_data(replace(lost.failure, address=frame.address)), "entered": True, "lost": True}
+        body = {
+            "error": failure_data(replace(screen.failure(lost.failure), address=frame.address)),
+            "entered": True,
+            "lost": True,
+        }
         return replace(intent.then("stopped", body | scope.notes, scope.usage), losses=intent.losses)
     except Halt as halt:
         # A misfit stops a replay before it gets to anything new.
-        body = {"error": failure_data(halt.failure), "entered": halt.failure.code != Misfit.code}
+        body = {"error": failure_data(screen.failure(halt.failure)), "entered": halt.failure.code != Misfit.code}
     except asyncio.CancelledError:
         body = {"entered": entered}
     except Exception as error:
-        return failure_record(intent, Failure.of(error, frame.address), scope.usage)
+        return failure_record(intent, screen.failure(Failure.of(error, frame.address)), scope.usage)
     return intent.then("stopped", body | scope.notes, scope.usage)
 
 

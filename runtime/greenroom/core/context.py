@@ -92,7 +92,7 @@ class Context:
             place = self._here.at(self._here.scope.visit("event"))
             if place.address in place.scope.latest:
                 return
-            record = place.record("decision", "event", pack({"value": PLAIN.dump(data)}))
+            record = place.record("decision", "event", pack({"value": self.frame.env.screen.data(PLAIN.dump(data))}))
             if self._on_loop():
                 journal.append(record)
             else:

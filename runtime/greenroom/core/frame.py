@@ -20,6 +20,7 @@ from greenroom.core.journal import Journal, RunIdentity, StoredValue
 from greenroom.core.permits import Permits
 from greenroom.core.records import Phase, Record, Snapshot
 from greenroom.core.resources import Resources
+from greenroom.core.screen import Screen
 from greenroom.core.signals import Halt, Paused
 from greenroom.schema.errors import DefinitionError, Failure, Misfit
 from greenroom.schema.events import StepKind
@@ -45,6 +46,7 @@ class Environment:
     # The workspace, when there is no journal to hold it.
     files: FileTable = field(default_factory=FileTable)
     permits: Permits | None = None
+    screen: Screen = field(default_factory=Screen)
 
 
 class Scope:

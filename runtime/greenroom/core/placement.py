@@ -1,6 +1,6 @@
 """Definitions that can run on an actor of their own, and where they run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
@@ -36,6 +36,10 @@ class Definition:
         return ()
 
     def placements(self) -> Iterable[Placement]:
+        return ()
+
+    def screens(self) -> Iterable[Callable[[str], str]]:
+        """Rewrites of text that this definition asks of its whole tree."""
         return ()
 
     def prepare(self) -> None:

@@ -50,6 +50,7 @@ class Watch:
         else:
             moment = "on_error"
             payload = error.failure if isinstance(error, Halt) else Failure.of(error, self._frame.address)
+            payload = self._frame.env.screen.failure(payload)
         for handler in self._wanting(moment):
             self._post(handler, self._close, moment, _copy(payload))
 

@@ -11,6 +11,8 @@ from greenroom.core.file_table import Change, checked_text, clean_path, file_pat
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import Failure
 
+_TEXTS = ("text", "old", "new")
+
 
 class Workspace:
     """Each change is atomic, and durable when it returns. A function that restarts does not make it twice."""
@@ -46,6 +48,7 @@ class Workspace:
 
     async def _change(self, change: Change) -> None:
         frame = self._here()
+        change = {key: frame.env.screen.data(part) if key in _TEXTS else part for key, part in change.items()}
         if (journal := frame.env.journal) is None:
             frame.env.files.apply(change)
             return

@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 from greenroom.core.codec import PLAIN, pack
 from greenroom.core.records import Inquiry
 from greenroom.core.schemas import violation
+from greenroom.core.screen import Screen
 from greenroom.schema.errors import InvalidAnswer, UnstorableValue
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 
@@ -20,7 +21,9 @@ _EXPECTED = {
 }
 
 
-def encode_answers(run_id: str, answers: Mapping[str, Any], inquiries: Sequence[Inquiry]) -> dict[str, bytes]:
+def encode_answers(
+    run_id: str, answers: Mapping[str, Any], inquiries: Sequence[Inquiry], screen: Screen | None = None
+) -> dict[str, bytes]:
     if not isinstance(answers, Mapping):
         raise InvalidAnswer("Give answers by interrupt id: {interrupt.id: Approve()}.")
     known = {inquiry.id: inquiry for inquiry in inquiries}
@@ -32,7 +35,11 @@ def encode_answers(run_id: str, answers: Mapping[str, Any], inquiries: Sequence[
         interrupt = known[interrupt_id].interrupt(run_id)
         if known[interrupt_id].answer is None and (interrupt.expires_at or float("inf")) <= time.time():
             raise InvalidAnswer(f"Interrupt {interrupt_id} has expired. Resume the run without an answer to it.")
-        encoded[interrupt_id] = pack(_encode(interrupt, answer))
+        data = _encode(interrupt, answer)
+        for part in ("arguments", "value", "reason"):
+            if screen and data.get(part) and (screened := screen.data(data[part])) != data[part]:
+                data[part] = screened if part == "reason" else _fit(interrupt, screened)
+        encoded[interrupt_id] = pack(data)
     return encoded
 
 

@@ -115,6 +115,7 @@ class Worker(ToWorker):
         unit = self._catalog.units[call.unit]
         env = Environment(run, unpack(run.values), journal, self._deps, self._courier, self._resources)
         env.permits = self._permits
+        env.screen = self._catalog.root.screen
 
         def request() -> Any:
             return frame.rebuild(unit.request_codec, unpack(call.request))

@@ -47,6 +47,13 @@ class Middleware(ToolHooks):
         """Return what serves this invocation's three model hooks, such as a copy that knows the final setup."""
         return self
 
+    def screen(self, text: str) -> str:
+        """Rewrite text before it is stored, shown or sent to a model, or raise to block it.
+
+        It covers the whole tree, and runs in the caller too. It may be given its own output again.
+        """
+        return text
+
     async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
         """Edit the setup. This runs again on every resume."""
 
@@ -66,4 +73,8 @@ class Middleware(ToolHooks):
 
     async def after_agent(self, output: Any, ctx: Context) -> Any:
         """Return another output, or None to keep this one."""
+        return None
+
+    async def on_error(self, error: Exception, ctx: Context) -> Any:
+        """The agent is about to fail. Return an output to give instead, raise another error, or return None."""
         return None

@@ -28,6 +28,10 @@ class ToolHooks:
         """Runs where the tool does, before its result is recorded. The arguments are final by now."""
         return await call_next()
 
+    async def after_tool(self, call: ToolUse, result: ToolResult, ctx: Context) -> ToolResult | None:
+        """Return another result to record. It also sees calls that failed, or were blocked or rejected."""
+        return None
+
 
 def overriding(hooks: Sequence[Hooks], method: Callable[..., Any]) -> list[Hooks]:
     """Those that have their own version of a hook. The others cost nothing."""

@@ -1,0 +1,120 @@
+"""Passing the text inside any value through a tree's `screen` hooks, and leaving its structure alone."""
+
+import json
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
+
+from greenroom.core.codec import Coder
+from greenroom.schema.chunks import Chunk, join_chunks
+from greenroom.schema.errors import DefinitionError, Failure
+from greenroom.schema.messages import Block, File, Message, Reasoning, Text, ToolCall, ToolResult
+
+T = TypeVar("T")
+Rule = Callable[[str], str]
+# A provider refuses these unless they come back as it sent them.
+_OPAQUE = frozenset({"id", "call_id", "type", "signature", "thought_signature", "encrypted_content", "data"})
+
+
+@dataclass(frozen=True, slots=True)
+class Screen:
+    """False when it has no rules. A message that needs no change stays the same object."""
+
+    rules: tuple[Rule, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.rules)
+
+    def plus(self, rules: Sequence[Rule]) -> "Screen":
+        return Screen((*self.rules, *(rule for rule in rules if rule not in self.rules)))
+
+    def text(self, text: str) -> str:
+        # JSON's escapes would hide a match.
+        if self.rules and "\\" in text:
+            text = self._inside_json(text) or text
+        for rule in self.rules:
+            if not isinstance(text := rule(text), str):
+                raise DefinitionError(f"A screen hook must return text, not {type(text).__name__}.")
+        return text
+
+    def data(self, data: Any) -> Any:
+        """Plain data. A whole number whose digits are changed becomes text."""
+        if not self.rules:
+            return data
+        match data:
+            case str():
+                return self.text(data)
+            case int() if not isinstance(data, bool):
+                return data if (digits := self.text(str(data))) == str(data) else digits
+            case dict():
+                return {self.data(key): self.data(value) for key, value in data.items()}
+            case list() | tuple():
+                return [self.data(each) for each in data]
+        return data
+
+    def value(self, codec: Coder[T], value: T) -> T:
+        if not self.rules:
+            return value
+        if isinstance(value, Message):
+            return cast(T, self.message(value))
+        if isinstance(value, ToolResult):
+            return cast(T, self._block(value))
+        dumped = codec.dump(value)
+        if isinstance(loaded := codec.load(dumped), list) and all(isinstance(each, Message) for each in loaded):
+            return cast(T, self.messages(loaded))
+        return value if (screened := self.data(dumped)) == dumped else codec.load(screened)
+
+    def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return [self.message(each) for each in messages] if self.rules else messages
+
+    def message(self, message: Message) -> Message:
+        content = tuple(map(self._block, message.content))
+        screened = replace(message, content=content, provider=self._provider(message.provider))
+        return message if screened == message else screened
+
+    def failure(self, failure: Failure) -> Failure:
+        try:
+            return replace(failure, message=self.text(failure.message), traceback=self.text(failure.traceback))
+        except Exception:
+            return replace(failure, message="A screen hook refused the text of this error.", traceback="")
+
+    async def reply(self, stream: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
+        """Content is held until the reply is whole, since no prefix is known to be outside every match."""
+        held = []
+        async with aclosing(stream):
+            async for chunk in stream:
+                held.append(chunk)
+                yield replace(chunk, parts=(), provider=None)
+        whole = self.message(join_chunks(held))
+        yield Chunk(tuple(enumerate(whole.content)), provider=whole.provider)
+
+    def _block(self, block: Block) -> Block:
+        changes: dict[str, Any]
+        match block:
+            case ToolResult():
+                return replace(block, content=cast(Any, tuple(map(self._block, block.content))))
+            case Text() | Reasoning():
+                changes = {"text": self.text(block.text)}
+            case ToolCall():
+                changes = {"arguments": self._inside_json(block.arguments) or self.text(block.arguments)}
+            case File():
+                changes = {"name": self.data(block.name)}
+            case _:
+                changes = {}
+        changes["provider"] = self._provider(block.provider)
+        return replace(block, **changes)
+
+    def _inside_json(self, text: str) -> str | None:
+        """None unless this is JSON that holds something to change."""
+        data = None
+        with suppress(ValueError, RecursionError):
+            data = json.loads(text)
+        return None if (screened := self.data(data)) == data else json.dumps(screened, ensure_ascii=False)
+
+    def _provider(self, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: value if key in _OPAQUE else self._provider(value) for key, value in data.items()}
+        if isinstance(data, list):
+            return [self._provider(each) for each in data]
+        return self.text(data) if isinstance(data, str) else data
