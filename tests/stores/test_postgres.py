@@ -146,7 +146,7 @@ async def test_a_frozen_client_loses_its_locks(postgres_url, monkeypatch, moment
     [
         ("UPDATE greenroom.greenroom SET format = 99", "format 99.*Upgrade"),
         ("DROP TABLE greenroom.greenroom", "another program's"),
-        ("DROP TABLE greenroom.runs", "corrupt.*backup"),
+        ("DROP TABLE greenroom.runs CASCADE", "corrupt.*backup"),
     ],
 )
 async def test_a_store_that_cannot_be_used_says_why(postgres_url, change, message):

@@ -16,6 +16,7 @@ import asyncpg
 from greenroom.schema.errors import GreenroomError, StoreError
 from greenroom.stores.database import Row, Transaction, marks
 from greenroom.stores.patience import PATIENCE_SECONDS, Unavailable, patiently
+from greenroom.stores.row_security import ROW_SECURITY, require_access
 from greenroom.stores.tables import TABLES, require_known_format
 from greenroom.stores.urls import without_password
 
@@ -135,6 +136,10 @@ class Postgres:
             # An administrator may have made the schema, for a role that is not allowed to.
             for statement in TABLES if found else ("CREATE SCHEMA greenroom", *TABLES):
                 await transaction.rows(statement)
+        if "tenant_roles" not in tables:
+            for statement in ROW_SECURITY:
+                await transaction.rows(statement)
+        await require_access(transaction, self._name)
 
     async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         return await patiently(partial(self._attempt, work), self._patience)

@@ -1,0 +1,1 @@
+"""Models and tools that differ by tenant, behind one agent definition."""
