@@ -1,0 +1,71 @@
+// Elements are built from nodes and text, so no string is ever read as markup.
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+  }
+  element.append(...children.flat().filter((child) => child || child === 0));
+  return element;
+}
+
+/** `h("p.muted", {title}, "text")` */
+export function h(selector, attributes = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  return fill(document.createElement(tag), { class: classes.join(" ") || null, ...attributes }, children);
+}
+
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export const badge = (status) => h("span.badge", { "data-status": status }, status);
+export const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+export const fact = (title, value) => h("div.fact", {}, h("h3", {}, title), h("pre", {}, shown(value)));
+export const when = (at) =>
+  new Date(typeof at === "number" ? at * 1000 : at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+export const tokens = (usage) => (usage.input_tokens + usage.output_tokens).toLocaleString();
+export const textOf = (content) => content.map((block) => (block.type === "text" ? block.text : "")).join("");
+export const runLink = (id) => h("a.id", { href: `#/runs/${encodeURIComponent(id)}` }, id);
+
+/** Messages of plain text as that text, and any other value as JSON. */
+export function said(value) {
+  const messages = [value].flat();
+  const plain = (each) => each?.role && Array.isArray(each.content) && each.content.every((block) => block?.type === "text");
+  return messages.length && messages.every(plain) ? messages.map((each) => textOf(each.content)).join("\n") : shown(value);
+}
+
+/** Keeps the elements of unchanged items, and with them the focus and whatever was typed. */
+export function reconcile(parent, items, keyOf, build) {
+  const wanted = new Map(items.map((item) => [keyOf(item), item]));
+  const kept = new Map();
+  for (const child of [...parent.children]) {
+    if (wanted.has(child.key)) kept.set(child.key, child);
+    else child.remove();
+  }
+  let next = parent.firstElementChild;
+  for (const [key, item] of wanted) {
+    const child = kept.get(key) ?? Object.assign(build(item), { key });
+    if (child === next) next = next.nextElementSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
+/** A form whose action runs once at a time, and whose failure is shown beside it. */
+export function form(selector, action, ...children) {
+  const problem = h("p.problem", { role: "alert" });
+  let busy = false;
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (busy) return;
+    busy = true;
+    problem.textContent = "";
+    try {
+      await action(event.submitter?.value);
+    } catch (error) {
+      problem.textContent = error.message;
+    } finally {
+      busy = false;
+    }
+  }
+  return h(selector, { onsubmit }, ...children, problem);
+}

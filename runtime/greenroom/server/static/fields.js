@@ -1,0 +1,84 @@
+// Form controls made from a JSON Schema. The server has the last word on what fits.
+
+import { parse } from "./api.js";
+import { h } from "./dom.js";
+
+function resolve(schema, root) {
+  const name = schema.$ref?.match(/^#\/\$defs\/(.+)$/)?.[1];
+  return { ...root.$defs?.[name], ...schema };
+}
+
+/** `read` is called only when the control is not empty. */
+function control(schema, value, label) {
+  const choices = schema.enum ?? (schema.type === "boolean" ? [true, false] : null);
+  if (choices) {
+    const wording = (choice) => (typeof choice === "boolean" ? (choice ? "Yes" : "No") : String(choice));
+    const options = choices.map((each, at) => h("option", { value: at, selected: each === value }, wording(each)));
+    const input = h("select", {}, h("option", { value: "" }, "Choose…"), options);
+    return { input, read: () => choices[input.value] };
+  }
+  if (schema.type === "string") {
+    const input = h("textarea", { rows: 1 }, value ?? "");
+    return { input, read: () => input.value };
+  }
+  const numeric = schema.type === "number" || schema.type === "integer";
+  const text = value == null ? "" : JSON.stringify(value, null, 2);
+  const input = numeric
+    ? h("input", { inputmode: "decimal", value: text })
+    : h("textarea.code", { rows: 1, placeholder: "JSON", spellcheck: "false" }, text);
+  function read() {
+    try {
+      return parse(input.value);
+    } catch {
+      input.focus();
+      throw new Error(`${label} must be ${numeric ? "a number, such as 12.5" : 'JSON, such as "text" or [1, 2]'}.`);
+    }
+  }
+  return { input, read };
+}
+
+function field(declared, root, given, label, required) {
+  const outer = resolve(declared, root);
+  const kinds = (outer.anyOf ?? [outer]).map((each) => resolve(each, root));
+  const solid = kinds.filter((each) => each.type !== "null");
+  // A Decimal is a number or a string, and is easier to edit without its quotes.
+  const textual = typeof given === "string" && solid.every((each) => ["number", "string"].includes(each.type));
+  const schema = solid.length === 1 ? solid[0] : textual ? { type: "string" } : {};
+  const { input, read: readInput } = control(schema, given === undefined ? outer.default : given, label);
+  const first = input.value;
+  const edited = () => input.value !== first;
+  function read() {
+    if (!edited() && (given !== undefined || !required)) return given;
+    if (input.value !== "") return readInput();
+    if (solid.length < kinds.length) return null;
+    if (schema.type === "string" && !schema.enum) return "";
+    if (!required) return undefined;
+    input.focus();
+    throw new Error(`Fill in ${label}.`);
+  }
+  input.ariaLabel = label;
+  const hint = outer.description && h("small.muted", {}, outer.description);
+  return { element: h("label", {}, label, input, hint), edited, read };
+}
+
+/** An object gets a control for each property. Whatever was not edited is read back exactly as given. */
+export function fields(declared, given, label) {
+  const schema = resolve(declared, declared);
+  if (!Object.keys(schema.properties ?? {}).length) {
+    const only = field(declared, declared, given, label, true);
+    return { ...only, edits: only.read };
+  }
+  const parts = Object.entries(schema.properties).map(([name, each]) => [
+    name,
+    field(each, declared, given?.[name], name, schema.required?.includes(name)),
+  ]);
+  const values = (chosen) => Object.fromEntries(chosen.map(([name, part]) => [name, part.read()]));
+  const unlisted = Object.entries(given ?? {}).filter(([name]) => !Object.hasOwn(schema.properties, name));
+  const others = unlisted.length > 0 && h("pre", {}, JSON.stringify(Object.fromEntries(unlisted), null, 2));
+  return {
+    element: h("div.fields", {}, parts.map(([, part]) => part.element), others),
+    edited: () => parts.some(([, part]) => part.edited()),
+    read: () => ({ ...given, ...values(parts) }),
+    edits: () => values(parts.filter(([, part]) => part.edited())),
+  };
+}

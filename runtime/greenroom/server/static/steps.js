@@ -1,0 +1,76 @@
+// A run's events, folded into a tree of steps.
+
+import { textOf } from "./dom.js";
+
+const OUTCOMES = { done: "completed", stopped: "cancelled" };
+
+export class Steps {
+  all = new Map();
+  /** Seconds of work. Pauses are left out, or a day's wait would flatten every bar. */
+  clock = 0;
+  #last = null;
+  #idle = true;
+
+  #at(address) {
+    if (!this.all.has(address)) {
+      let parent;
+      for (let above = address; !parent && above.includes("/"); parent = this.all.get(above)) {
+        above = above.slice(0, above.lastIndexOf("/"));
+      }
+      const name = address.split("/").at(-1).replace(/#\d+$/, "");
+      const blank = { kind: "step", status: "running", text: "", reasoning: "", emitted: [] };
+      this.all.set(address, { address, name, parent, start: this.clock, ...blank });
+      if (parent?.kind === "tool" && name === "model") parent.kind = "agent";
+    }
+    return this.all.get(address);
+  }
+
+  /** Returns the step that the event changed. */
+  add(event) {
+    // Live text is timed by another clock than the journal's.
+    if (!["text", "reasoning", "retracted"].includes(event.type)) {
+      if (!this.#idle) this.clock += Math.max(0, event.at - this.#last);
+      [this.#last, this.#idle] = [event.at, event.type === "end"];
+    }
+    const step = this.#at(event.address);
+    const begin = (fields) => Object.assign(step, { status: "running", end: null, error: null }, fields);
+    const end = (status, fields) => Object.assign(step, { status, end: this.clock, error: event.error }, fields);
+    switch (event.type) {
+      case "started":
+        return begin({ kind: event.kind });
+      case "tool_call":
+        return begin({ kind: step.kind === "agent" ? "agent" : "tool", name: event.name, arguments: event.arguments });
+      case "text":
+      case "reasoning":
+        return Object.assign(step, { agent: event.agent, [event.type]: step[event.type] + event.text });
+      case "retracted":
+        return Object.assign(step, { text: "", reasoning: "" });
+      case "message": {
+        const { content, usage } = event.message;
+        const calls = content.filter((block) => block.type === "tool_call").map((call) => call.name);
+        return end("completed", { agent: event.agent, text: textOf(content), usage, calls });
+      }
+      case "tool_result": {
+        const result = event.result.content.map((block) => block.text ?? `[${block.type}]`).join("");
+        return end(event.result.is_error ? "failed" : "completed", { result });
+      }
+      case "interrupt": {
+        const { kind, info } = event.interrupt;
+        return end("paused", kind === "approval" ? { kind: "tool", arguments: info.arguments } : {});
+      }
+      case "custom":
+        step.emitted.push(event.data);
+        return step;
+      case "finished":
+        return end(OUTCOMES[event.outcome] ?? event.outcome);
+      case "end":
+        for (const each of this.all.values()) {
+          const open = each.status === "running" || (each.status === "paused" && event.status !== "paused");
+          if (open) Object.assign(each, { status: event.status, end: each.end ?? this.clock });
+        }
+        return end(event.status);
+      default:
+        return step;
+    }
+  }
+}
