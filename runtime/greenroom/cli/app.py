@@ -7,14 +7,14 @@ from typing import Any
 
 import typer
 
-from greenroom.cli.commands import answer, cancel, chat, graph, inbox, job, prune, resume, run, runs, show
+from greenroom.cli.commands import answer, cancel, chat, graph, inbox, job, prune, resume, run, runs, serve, show
 from greenroom.cli.exits import ExitCode
 from greenroom.cli.screen import Screen
 from greenroom.schema.errors import GreenroomError
 
 Command = Callable[..., Coroutine[Any, Any, ExitCode | None]]
 COMMANDS: dict[str, list[Command]] = {
-    "Run a program": [run.run, chat.chat, resume.resume, job.job, graph.graph],
+    "Run a program": [run.run, chat.chat, resume.resume, job.job, serve.serve, graph.graph],
     "Work with stored runs": [runs.runs, show.show, inbox.inbox, answer.answer, cancel.cancel, prune.prune],
 }
 

@@ -7,8 +7,9 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
+from greenroom.observability import collect_metrics
 from greenroom.runner.runner import Runner
-from greenroom.server import overview, runs
+from greenroom.server import agui, console, metrics, overview, runs
 from greenroom.server.access import Access
 from greenroom.server.bodies import ErrorBody
 from greenroom.server.errors import handle_errors
@@ -39,8 +40,13 @@ def create_app(
     )
     app.state.runner, app.state.tracebacks = runner, tracebacks
     app.state.access = Access(keys, metrics_key, requests_per_minute)
+    if metrics_key:
+        collect_metrics(runner)
     app.add_middleware(Intake, max_body_bytes=max_body_bytes)
     handle_errors(app)
     app.include_router(runs.router)
     app.include_router(overview.router)
+    app.include_router(metrics.router)
+    app.include_router(agui.router)
+    app.include_router(console.router)
     return app

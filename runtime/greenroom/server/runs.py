@@ -7,7 +7,6 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import ValidationError
-from sse_starlette import EventSourceResponse
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import explain
@@ -79,7 +78,7 @@ async def read_run(run_id: PathName, tenant: Tenant, runner: OpenRunner, traceba
     return Json(
         RunDetail(
             **{field.name: getattr(summary, field.name) for field in fields(summary)},
-            input=stored.created.read()["input"],
+            input=_input_of(stored),
             output=ending.get("value"),
             error=shown(failure_in(ending), tracebacks),
             interrupts=await runner.interrupts(run_id, tenant=tenant),
@@ -87,7 +86,7 @@ async def read_run(run_id: PathName, tenant: Tenant, runner: OpenRunner, traceba
     )
 
 
-@router.get("/{run_id}/events", response_class=EventSourceResponse, status_code=200, responses=_STREAM)
+@router.get("/{run_id}/events", response_class=Response, responses=_STREAM)
 async def read_events(
     run_id: PathName,
     tenant: Tenant,
@@ -130,6 +129,14 @@ def _request(root: Runnable[Any, Any], given: Any) -> Any:
         return root.request_codec.adapter.validate_json(json_text(given), extra="forbid")
     except ValidationError as error:
         raise InvalidInput(f"The input does not fit {root.request_codec.name}: {explain(error)}") from None
+
+
+def _input_of(stored: StoredRun) -> Any:
+    """As it was given: an agent's text is stored as a message."""
+    match created := stored.created.read():
+        case {"kind": "agent", "input": [{"role": "user", "content": [{"type": "text", "text": text}]}]}:
+            return text
+    return created["input"]
 
 
 async def _stored(runner: Runner[Any, Any], tenant: str, run_id: str) -> StoredRun:

@@ -1,0 +1,86 @@
+import asyncio
+import os
+import secrets
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from greenroom.cli import options
+from greenroom.cli.program import Program
+from greenroom.cli.screen import Screen
+from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.schema.errors import InvalidInput
+
+MIN_KEY_LENGTH = 16
+
+
+async def serve(
+    target: options.Target,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 is any free port.")] = 8700,
+    bind: Annotated[str, Option(metavar="IP", help="The address to listen on.")] = "127.0.0.1",
+    keys: Annotated[
+        Path | None, Option(metavar="FILE", help="Lines of 'KEY TENANT'.", show_default="a new token for --tenant")
+    ] = None,
+    rate: Annotated[int, Option(min=1, metavar="N", help="Requests a minute, for each tenant.")] = 6000,
+    max_body: Annotated[int, Option(min=1, metavar="BYTES", help="The largest request body.")] = 1 << 20,
+    tracebacks: Annotated[bool, Option("--tracebacks", help="Send the tracebacks of failures to clients.")] = False,
+    store: options.Store = None,
+    host: options.Host = None,
+    address: options.Address = None,
+    tenant: options.Tenant = DEFAULT_TENANT,
+) -> None:
+    """Serve a program over HTTP, with a console."""
+    try:
+        from greenroom.server import create_app, serving
+    except ModuleNotFoundError as error:
+        raise InvalidInput(f"Serving needs {error.name}. Install Greenroom with its 'server' extra.") from None
+    if keys and tenant != DEFAULT_TENANT:
+        raise InvalidInput("--keys names the tenants. Leave out --tenant.")
+    token = secrets.token_urlsafe(24)
+    tenants = _read_keys(keys) if keys else {token: tenant}
+    screen, program = Screen(), Program(target, store, host, address, tenant)
+    app = create_app(
+        program.runner,
+        tenants,
+        metrics_key=os.environ.get("GREENROOM_METRICS_KEY") or None,
+        max_body_bytes=max_body,
+        requests_per_minute=rate,
+        tracebacks=tracebacks,
+    )
+    async with program.opened(screen), serving(app, bind=bind, port=port) as url:
+        stopping = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        screen.note(f"Serving {program.runner.root.name}. The API is described at {url}/docs. Ctrl-C stops.")
+        if bind not in ("127.0.0.1", "::1", "localhost"):
+            screen.note("This is plain HTTP. Put a TLS proxy in front of it, or keys cross the network in the clear.")
+        screen.write(f"{url}/" if keys else f"{url}/#token={token}")
+        await stopping.wait()
+
+
+def _read_keys(path: Path) -> dict[str, str]:
+    """An error names the line, and never the key on it."""
+    try:
+        lines = path.read_text("utf-8-sig").splitlines()
+    except (OSError, UnicodeDecodeError) as error:
+        raise InvalidInput(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8 text')}.") from None
+    tenants: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        match line.strip().split(maxsplit=1):
+            case []:
+                pass
+            case [first, *_] if first.startswith("#"):
+                pass
+            case [key, _] if key in tenants:
+                raise InvalidInput(f"Line {number} of {path} repeats a key. Give each tenant its own.")
+            case [key, tenant] if len(key) >= MIN_KEY_LENGTH:
+                tenants[key] = tenant
+            case _:
+                raise InvalidInput(
+                    f"Line {number} of {path} must be a key of {MIN_KEY_LENGTH} or more characters, then its tenant."
+                )
+    if not tenants:
+        raise InvalidInput(f"{path} has no keys. Write a line of 'KEY TENANT' for each.")
+    return tenants

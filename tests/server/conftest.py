@@ -1,0 +1,20 @@
+from contextlib import asynccontextmanager
+
+import pytest
+
+from greenroom import Runner
+from greenroom.server import create_app, serving
+
+
+@pytest.fixture
+def served(store):
+    """`async with served(root) as url`. The key of tenant "acme" is "acme-key", and likewise for "bolt"."""
+
+    @asynccontextmanager
+    async def serve(root, **options):
+        runner = root if isinstance(root, Runner) else Runner(root, host="local", store=store)
+        keys = options.pop("keys", {"acme-key": "acme", "bolt-key": "bolt"})
+        async with serving(create_app(runner, keys, **options)) as url:
+            yield url
+
+    return serve

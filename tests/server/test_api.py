@@ -1,0 +1,301 @@
+import asyncio
+import json
+import signal
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+import aiohttp
+import pytest
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from greenroom import END, START, Agent, Context, Graph, Runner, tool
+from greenroom.cli import main
+from greenroom.server import create_app, serving, streams
+from greenroom.testing import ScriptedModel, call
+from support import call_then_report, last_results, until
+
+STREAM = {"Accept": "text/event-stream"}
+
+
+class Client:
+    def __init__(self, url, key="acme-key"):
+        self.url, self.headers = url, {"Authorization": f"Bearer {key}"}
+
+    def open(self, method, path, headers=None, **options):
+        return aiohttp.request(method, self.url + path, headers=self.headers | (headers or {}), **options)
+
+    async def ask(self, method, path, status, **options):
+        async with self.open(method, path, **options) as response:
+            assert response.status == status, await response.text()
+            if response.content_type == "text/event-stream":
+                return [json.loads(line[5:]) async for line in response.content if line.startswith(b"data:")]
+            return await (response.json() if response.content_type == "application/json" else response.text())
+
+    def get(self, path, status=200, **options):
+        return self.ask("GET", path, status, **options)
+
+    def post(self, path, body=None, status=202, **options):
+        return self.ask("POST", path, status, json=body, **options)
+
+    def turn(self, input, **fields):
+        return self.post("/api/runs", {"input": input, **fields}, 200, headers=STREAM)
+
+    async def approve(self, run_id):
+        path = f"/api/runs/{quote(run_id, safe='')}"
+        answers = {each["id"]: {"kind": "approve"} for each in (await self.get(path))["interrupts"]}
+        resumed = await self.post(f"{path}/answers", {"answers": answers})
+        return await self.get(f"{path}/events?after={resumed['cursor']}")
+
+
+@tool(approval=True)
+def refund(amount: int) -> str:
+    return f"paid {amount}"
+
+
+def clerk():
+    return Agent("clerk", ScriptedModel(call_then_report(call("refund", amount=5))), tools=[refund])
+
+
+def text_of(events):
+    return "".join(each["text"] for each in events if each["type"] == "text")
+
+
+@pytest.mark.parametrize("name", ["r1", "a/events?%2F é#"])
+async def test_a_turn_pauses_is_answered_and_completes(served, name):
+    async with served(clerk()) as url:
+        api, path = Client(url), f"/api/runs/{quote(name, safe='')}"
+        paused = await api.turn("Refund", run_id=name, session=name)
+        assert paused[-1]["status"] == "paused"
+        (waiting,) = await api.get("/api/inbox")
+        busy = await api.post("/api/runs", {"input": "More", "session": name}, 409)
+        assert busy["error"]["code"] == "session_busy"
+        await api.post(f"{path}/answers", {"answers": {waiting["id"]: {"kind": "retry"}}}, 422)
+        rest = await api.approve(name)
+        assert (text_of(rest), rest[-1]["status"]) == ("paid 5", "completed")
+        await api.post(f"{path}/answers", {"answers": {waiting["id"]: {"kind": "reject"}}}, 409)
+        run = await api.get(path)
+        assert (run["run_id"], run["input"], run["output"], run["interrupts"]) == (name, "Refund", "paid 5", [])
+        session = await api.get(f"/api/sessions/{quote(name, safe='')}")
+        assert [each["role"] for each in session["messages"]] == ["user", "assistant", "tool", "assistant"]
+        assert session["usage"] == run["usage"] == await api.get("/api/usage")
+
+
+async def test_what_does_not_exist_or_is_another_tenants_is_404(served):
+    async with served(clerk()) as url:
+        owner, other = Client(url), Client(url, "bolt-key")
+        await owner.turn("Refund", run_id="r", session="s")
+        for path in ["runs/r", "runs/r/events", "runs/r?tenant=acme", "sessions/s", "runs?before=r", "nothing"]:
+            assert (await other.get(f"/api/{path}", 404))["error"]["code"] == "not_found"
+        for action in ["resume", "cancel", "answers"]:
+            await other.post(f"/api/runs/r/{action}", {"answers": {"x": {"kind": "approve"}}}, 404)
+        await other.post("/api/runs", {"input": "Hi", "tenant": "acme"}, 422)
+        assert await other.get("/api/runs") == []
+        assert (await owner.post("/api/runs/r/cancel", status=200))["status"] == "cancelled"
+
+
+async def test_every_route_needs_a_key_and_the_docs_need_no_network(served):
+    async with served(clerk()) as url:
+        stranger = Client(url, "wrong")
+        for path, methods in (await stranger.get("/openapi.json"))["paths"].items():
+            for method in methods if path.startswith("/api") else ():
+                await stranger.ask(method, path.replace("{", "").replace("}", ""), 401)
+        assert "://" not in await stranger.get("/docs")
+
+
+async def test_only_the_operator_reads_metrics(served):
+    async with served(clerk(), metrics_key="operator") as url:
+        await Client(url).turn("Refund")
+        await Client(url).get("/metrics", 403)
+        assert "greenroom_" in await Client(url, "operator").get("/metrics")
+        await Client(url, "operator").get("/api/runs", 401)
+
+
+class Order(BaseModel):
+    count: int
+
+
+@pytest.mark.parametrize("tracebacks", [False, True])
+async def test_a_failed_run_says_why_and_resumes(served, effects, tracebacks):
+    def double(order: Order) -> int:
+        if not effects.count("mended"):
+            raise ValueError("not yet")
+        return order.count * 2
+
+    graph = Graph(Order, int)
+    graph.add_node("double", double)
+    graph.add_edge(START, "double")
+    graph.add_edge("double", END)
+    async with served(graph.compile(), tracebacks=tracebacks) as url:
+        api = Client(url)
+        assert (await api.get("/api/root"))["input_schema"]["required"] == ["count"]
+        await api.post("/api/runs", {"input": {"count": "many"}}, 422)
+        events, run = await api.turn({"count": 2}, run_id="r"), await api.get("/api/runs/r")
+        assert (events[-1]["status"], "not yet" in run["error"]["message"]) == ("failed", True)
+        assert ("Traceback" in str(events)) == ("Traceback" in str(run)) == tracebacks
+        effects.add("mended")
+        cursor = (await api.post("/api/runs/r/resume"))["cursor"]
+        assert (await api.get(f"/api/runs/r/events?after={cursor}"))[-1]["status"] == "completed"
+        assert (await api.get("/api/runs/r"))["output"] == 4
+
+
+async def test_a_client_leaves_and_rejoins(served, effects, monkeypatch):
+    async def slow() -> str:
+        await effects.wait_for("go")
+        effects.add("done")
+        return "all done"
+
+    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.05)
+    async with served(Agent("a", ScriptedModel(call_then_report(call("slow"))), tools=[slow])) as url:
+        api, seen = Client(url), b""
+        async with api.open("POST", "/api/runs", STREAM, json={"input": "Go"}) as response:
+            while b": ping" not in seen.partition(b"event: tool_call")[2]:
+                seen += await response.content.readuntil(b"\n\n")
+            path = f"/api/runs/{response.headers['Greenroom-Run-Id']}/events"
+        last = [line[4:] for line in seen.decode().splitlines() if line.startswith("id: ")][-1]
+        await api.get("/api/runs")
+        effects.add("go")
+        rest = await api.get(f"{path}?after=0", headers={"Last-Event-ID": last})
+        assert (rest[0]["type"], text_of(rest), rest[-1]["status"]) == ("tool_result", "all done", "completed")
+        assert effects.count("done") == 1
+
+
+async def test_limits_on_size_nesting_and_rate(served):
+    async def chunks():
+        for _ in range(3):
+            yield b" " * 400
+
+    async with served(clerk(), max_body_bytes=1000, requests_per_minute=2) as url:
+        api = Client(url)
+        await api.post("/api/runs", {"input": "x" * 1000}, 413)
+        await api.ask("POST", "/api/runs", 413, data=chunks())
+        for depth in (65, 400):
+            await api.ask("POST", "/api/runs", 422, data="[" * depth + "]" * depth)
+        assert await api.get("/api/runs") == await api.get("/api/jobs") == []
+        async with api.open("GET", "/api/runs") as response:
+            assert (response.status, int(response.headers["Retry-After"]) > 0) == (429, True)
+        await Client(url, "bolt-key").get("/api/runs")
+
+
+async def test_it_mounts_in_another_app(store):
+    inner = create_app(Runner(clerk(), host="local", store=store), {"acme-key": "acme"})
+    outer = FastAPI(lifespan=lambda _: inner.router.lifespan_context(inner))
+    outer.mount("/agents", inner)
+    async with serving(outer) as url:
+        api = Client(f"{url}/agents")
+        await api.turn("Refund", run_id="a/b")
+        assert text_of(await api.approve("a/b")) == "paid 5"
+
+
+@pytest.mark.slow
+async def test_200_sessions_of_five_tenants_share_nothing(served, runner_for, host, effects):
+    @tool(approval=True)
+    def note(text: str, ctx: Context) -> str:
+        return f"{text} for {ctx.tenant} with {ctx.values['mark']}"
+
+    def reply(messages):
+        effects.add(json.dumps(repr(messages)))
+        return last_results(messages) if messages[-1].role == "tool" else call("note", text=messages[-1].text)
+
+    def actors():
+        if host == "local":
+            return None
+        import ray
+
+        return sum(each["State"] == "ALIVE" for each in ray._private.state.actors().values())
+
+    async def converse(tenant, name):
+        api = Client(url, f"{tenant}-key")
+        heard = await api.turn(f"{tenant} {name}", run_id=name, session=name, values={"mark": tenant})
+        inbox, rest = await api.get("/api/inbox"), await api.approve(name)
+        assert text_of(rest) == f"{tenant} {name} for {tenant} with {tenant}"
+        paths = [f"runs/{name}", f"sessions/{name}", "runs", "sessions", "jobs", "usage", "root"]
+        responses = [await api.get(f"/api/{path}") for path in paths]
+        records = await runner.store.records((await runner.store.find(tenant, name)).key)
+        assert marked(str([heard, inbox, rest, responses, [each.read() for each in records]])) == [tenant]
+
+    def marked(text):
+        return [tenant for tenant in tenants if tenant in text]
+
+    tenants = [f"MARKER{number}" for number in range(5)]
+    runner = runner_for(Agent("a", ScriptedModel(reply), instruction=lambda ctx: ctx.tenant, tools=[note]))
+    async with served(runner, keys={f"{tenant}-key": tenant for tenant in tenants}) as url:
+        await converse(tenants[0], "first")
+        for_one_tenant = actors()
+        # Every tenant uses the same session names and run ids.
+        await asyncio.gather(*(converse(tenant, f"s{number}") for number in range(40) for tenant in tenants))
+        assert actors() == for_one_tenant
+        assert (await Client(url, "MARKER1-key").get("/api/usage"))["model_calls"] == 80
+    assert [len(marked(prompt)) for prompt in effects.all()] == [1] * 402
+
+
+PROGRAM = """
+import asyncio, pathlib
+from greenroom import Agent, tool
+from greenroom.testing import ScriptedModel, call
+
+@tool(idempotent=True)
+async def wait() -> str:
+    pathlib.Path("entered").touch()
+    while not pathlib.Path("go").exists():
+        await asyncio.sleep(0.02)
+    return "ok"
+
+agent = Agent("a", ScriptedModel(call("wait"), "Finished."), tools=[wait])
+"""
+
+
+@asynccontextmanager
+async def command(folder, *flags):
+    words = ["-m", "greenroom", "serve", "program.py:agent", "--host", "local", "--port", "0", *flags]
+    process = await asyncio.create_subprocess_exec(sys.executable, *words, cwd=folder, stdout=asyncio.subprocess.PIPE)
+    try:
+        yield process, (await process.stdout.readline()).decode().strip()
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.wait()
+
+
+@pytest.mark.slow
+async def test_a_killed_server_recovers_its_runs_on_restart(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    async with command(tmp_path) as (_, link):
+        assert link.startswith("http://127.0.0.1:")
+        await Client(*link.split("/#token=")).post("/api/runs", {"input": "Go", "run_id": "r"})
+        await until((tmp_path / "entered").exists)
+    (tmp_path / "go").touch()
+    (tmp_path / "keys").write_text("# Ours\n\n0123456789abcdef default\n")
+    async with command(tmp_path, "--keys", "keys") as (process, link):
+        events = await Client(link.rstrip("/"), "0123456789abcdef").get("/api/runs/r/events")
+        assert (text_of(events), events[-1]["status"]) == ("Finished.", "completed")
+        process.send_signal(signal.SIGTERM)
+        assert await process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "lines", ["secret acme", "secret0123456789ab", "secret0123456789ab a\nsecret0123456789ab b", ""]
+)
+def test_a_bad_key_file_is_refused_without_showing_keys(tmp_path, monkeypatch, capsys, lines):
+    monkeypatch.chdir(tmp_path)
+    Path("tenants.txt").write_text(lines)
+    assert main(["serve", "program.py:agent", "--keys", "tenants.txt"]) == 2
+    message = capsys.readouterr().err
+    assert "tenants.txt" in message and "secret" not in message
+
+
+@pytest.mark.slow
+async def test_schemathesis_finds_no_server_error(served, tmp_path):
+    async with served(clerk()) as url:
+        await Client(url).turn("Refund", run_id="0", session="0")
+        options = "--checks not_a_server_error,response_schema_conformance --phases examples,fuzzing --seed 1 -n 10"
+        process = await asyncio.create_subprocess_exec(
+            Path(sys.executable).with_name("schemathesis"),
+            *["run", f"{url}/openapi.json", "-H", "Authorization: Bearer acme-key", *options.split()],
+            cwd=tmp_path,
+            stdout=asyncio.subprocess.PIPE,
+        )
+        report, _ = await process.communicate()
+        assert process.returncode == 0, report.decode()
