@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench big-job chaos
+.PHONY: demo test test-slow lint bench big-job chaos
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -13,7 +13,10 @@ demo: .venv/installed
 	$(BIN)/python examples/refund.py
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -59,8 +59,9 @@ class Node:
 class Cluster:
     """A program joins it by running with `environment`."""
 
-    def __init__(self, workers: int = 0) -> None:
-        self._workers = workers
+    def __init__(self, workers: int = 0, health_timeout: float = 30) -> None:
+        """A killed node is noticed at once. One that is frozen, or only slow, gets three `health_timeout`s."""
+        self._workers, self._health_timeout = workers, health_timeout
         self.nodes: list[Node] = []
 
     def __enter__(self) -> Self:
@@ -83,7 +84,7 @@ class Cluster:
             "RAY_worker_niceness": "0",
             "RAY_health_check_period_ms": "500",
             "RAY_health_check_failure_threshold": "3",
-            "RAY_health_check_timeout_ms": "3000",
+            "RAY_health_check_timeout_ms": str(int(self._health_timeout * 1000)),
             "RAY_health_check_initial_delay_ms": "0",
         }
         try:

@@ -57,7 +57,7 @@ def _try_each(stores: list[str], folder: Path, runs: int, faults: int, seed: int
     verdicts = {}
     with ExitStack() as running:
         postgres = running.enter_context(Postgres()).url if "postgres" in stores else ""
-        cluster = running.enter_context(Cluster(workers=2))
+        cluster = running.enter_context(Cluster(workers=2, health_timeout=3))
         for index, store in enumerate(stores):
             print(store, file=sys.stderr)
             (folder / store).mkdir()

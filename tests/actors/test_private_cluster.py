@@ -27,6 +27,7 @@ def is_alive(process):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.slow
 async def test_the_private_ray_is_closed_quiet_and_leaves_nothing_behind(tmp_path, ending):
     marker = tmp_path / "running"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

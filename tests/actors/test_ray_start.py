@@ -22,6 +22,7 @@ with Cluster() as cluster:
 
 
 @pytest.mark.skipif(not os.environ.get("CI") and not can_isolate(), reason="needs Linux network namespaces")
+@pytest.mark.slow
 def test_a_program_joins_a_cluster_ships_its_code_and_leaves_the_cluster_running(tmp_path):
     command = loopback_only([sys.executable, "-c", ON_A_CLUSTER, PROGRAMS / "joining.py", tmp_path])
     output, exit_codes = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()

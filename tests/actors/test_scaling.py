@@ -20,12 +20,14 @@ def play(scenario, folder):
 
 
 @on_a_cluster
+@pytest.mark.slow
 def test_a_saturated_pool_grows_onto_a_node_that_joins(tmp_path):
     play("joining", tmp_path)
 
 
 @on_a_cluster
 @pytest.mark.skipif(not os.environ.get("CI") and not binaries(), reason="needs PostgreSQL")
+@pytest.mark.slow
 def test_two_shards_share_the_runs_and_outlive_a_node(tmp_path):
     play("sharding", tmp_path)
 

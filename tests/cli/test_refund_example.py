@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "refund.py"
 
 
@@ -15,6 +17,7 @@ def refunded():
     return [line.split()[0] for line in ledger.read_text().splitlines()] if ledger.exists() else []
 
 
+@pytest.mark.slow
 def test_new_processes_approve_one_refund_and_then_the_other(cli):
     demo = unattended([sys.executable, EXAMPLE])
     assert demo.returncode == 0 and "scripted server" in demo.stderr, demo.stderr

@@ -98,6 +98,7 @@ async def test_every_call_is_open_at_once(runner_for, calls):
 
 
 @pytest.mark.parametrize("launcher", ["python", "uv run"])
+@pytest.mark.slow
 async def test_the_quick_start_runs_offline_in_the_environment_it_was_started_in(launcher, tmp_path):
     (tmp_path / "main.py").write_text(re.search(r"```python\n(.*?)```", (PROJECT / "README.md").read_text(), re.S)[1])
     uv_run = [uv.find_uv_bin(), "run", "--offline", "--no-sync", "--project", PROJECT, "python"]

@@ -123,6 +123,10 @@ async def test_a_permit_returns_when_its_connection_is_lost(runner_for, monkeypa
             assert (await asyncio.wait_for(model.generate(HI), 20)).text == "ok"
             running.cancel()
             await asyncio.gather(running, return_exceptions=True)
+            if victim == "coordinator":
+                # With its connection cut, nothing else would tell it to close its store.
+                host = link._host
+                await asyncio.wrap_future(host._thread.submit(host._coordinator.result().close()))
 
 
 @pytest.mark.parametrize(
