@@ -2,7 +2,6 @@
 
 from greenroom.agents.agent import Agent
 from greenroom.agents.base import AgentTool, BaseAgent
-from greenroom.agents.flow import FlowAgent
 from greenroom.agents.middleware import (
     AgentSetup,
     AgentsMd,
@@ -135,7 +134,6 @@ __all__ = [
     "FileError",
     "FileMissing",
     "FileTools",
-    "FlowAgent",
     "Graph",
     "GreenroomError",
     "HostError",

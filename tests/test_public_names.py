@@ -1,0 +1,56 @@
+"""The public names are fixed, and the API reference lists exactly those."""
+
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import greenroom
+
+REFERENCE = (Path(__file__).parents[1] / "docs/api.md").read_text()
+MODULES = [
+    "greenroom",
+    "greenroom.components.retrieval",
+    "greenroom.observability",
+    "greenroom.server",
+    "greenroom.testing",
+]
+NAMES = """
+END START Agent AgentSetup AgentTool AgentsMd Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
+ChatTemplate Chunk Completed CompositeInterrupt Conflict Context DeadlinePassed DeepAgent DefinitionError Document
+Event Expired Failover Failure File FileError FileMissing FileTools Graph GreenroomError HostError Image Interrupt
+InvalidAnswer InvalidInput Job JobHalted JobItem JobSummary LimitReached Limits LoopAgent MCPServer MCPUnavailable
+Message Middleware Misfit ModelError ModelProfile ModelRequest ModelUnavailable NeedsRunner OffloadResults OpenAIChat
+OpenAIEmbedder OpenAIResponses Operations OutcomeLost ParallelAgent PlanExecuteAgent ProviderBlock RateLimit Reasoning
+Redact Reject ReplyLost Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary Runnable
+Runner SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
+Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec
+ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
+register_merger shell_tool tool transfer_to_parent
+"""
+
+
+def listed(module):
+    """Each name in the module's section, with the parameters shown for it."""
+    section = REFERENCE.split(f"\n## `{module}`\n")[1].split("\n## ")[0]
+    return re.findall(r"^\| `(\w+)(.*?)` \|", section, re.MULTILINE)
+
+
+def test_the_names_are_pinned():
+    assert sorted(greenroom.__all__) == sorted(NAMES.split())
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_the_reference_lists_exactly_the_public_names(module):
+    assert sorted(name for name, _ in listed(module)) == sorted(import_module(module).__all__)
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_the_reference_shows_real_parameters(module):
+    for name, shown in listed(module):
+        value = getattr(import_module(module), name)
+        if shown:
+            real = inspect.signature(greenroom.ToolOptions if value is greenroom.tool else value).parameters
+            assert set(re.findall(r"\w+", shown)) - {"function"} <= set(real), name
