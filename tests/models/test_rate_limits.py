@@ -110,7 +110,7 @@ async def test_a_permit_returns_when_its_connection_is_lost(runner_for, monkeypa
     with ScriptedServer(Attempts(KeepAlive(), "ok")) as server:
         model = OpenAIChat("m", base_url=server.url, rate_limit=RateLimit(concurrent=1))
         async with runner_for(Agent("a", model)) as runner:
-            running = asyncio.ensure_future(runner.run("hi"))
+            running = runner.run("hi").task
             await until(lambda: server.open_streams)
             (link,) = links
             mailboxes = [worker._mailbox for worker in link._host._workers.values()]

@@ -89,9 +89,7 @@ class Narrator:
                     said[block.type] += block.text
         speech = self._speeches.get(record.address)
         if speech is None:
-            speech = yield from self._rejoin(
-                record.address, _speaker(record, body), record.at
-            )
+            speech = yield from self._rejoin(record.address, _speaker(record, body), record.at)
         for channel, text in said.items():
             yield from self._give(speech, record.address, channel, text, 0, record.at)
         del self._speeches[record.address]
