@@ -7,31 +7,27 @@ import time
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from copy import copy
-from dataclasses import asdict
 from datetime import datetime, timedelta
 from importlib import import_module
 from os import PathLike
-from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args
+from typing import Any, Generic, Literal, Self, TypedDict, Unpack
 from uuid import uuid4
 
-from pydantic import ValidationError
 from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
-from greenroom.core.addresses import ROOT_SCOPE, digest, segment
 from greenroom.core.callbacks import Callback, Registered, register
-from greenroom.core.codec import MESSAGE, PLAIN, Coder, explain, pack
+from greenroom.core.codec import MESSAGE, Coder
 from greenroom.core.journal import Migration
-from greenroom.core.records import Record
 from greenroom.core.screen import Screen
 from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow, Store
 from greenroom.runner.catalog import Catalog
-from greenroom.runner.file_records import checked_files, opening_records
 from greenroom.runner.forking import record_fork
 from greenroom.runner.host import Host
 from greenroom.runner.jobs import Job, JobRuns, MapOptions
 from greenroom.runner.link import Link
 from greenroom.runner.local_host import LocalHost
+from greenroom.runner.new_runs import OnBusy, limits_data, new_run, require_same
 from greenroom.runner.observers import Backlog, Observer
 from greenroom.runner.operations import DEFAULT_TENANT, Operations, check_names
 from greenroom.runner.result import Result
@@ -44,7 +40,6 @@ from greenroom.schema.usage import Limits
 
 In = TypeVar("In", default=Any)
 Out = TypeVar("Out", default=Any)
-OnBusy = Literal["reject", "queue", "supersede"]
 logger = logging.getLogger("greenroom")
 # Beyond the root's own, this many pools start in the background. The rest start on first use.
 WARM_POOLS = 6
@@ -80,9 +75,9 @@ class Runner(Operations, Generic[In, Out]):
         shards: int | None = None,
     ) -> None:
         if not isinstance(root, Runnable):
-            raise DefinitionError(f"A Runner runs an agent or a compiled graph, not this {type(root).__name__}.")
-        if host not in ("ray", "local") or (address and host == "local"):
-            raise DefinitionError('host is "ray" or "local", and only "ray" takes an address.')
+            mend = " Add .compile() to it." if hasattr(root, "compile") else ""
+            raise DefinitionError(f"A Runner runs an agent or a compiled graph, not this {type(root).__name__}.{mend}")
+        _check_host(host, address)
         if deps is not None and not callable(deps):
             raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
         super().__init__(store)
@@ -101,8 +96,8 @@ class Runner(Operations, Generic[In, Out]):
         address: str | None = None,
     ) -> Self:
         """An unopened copy with another store, host or cluster. What is not given stays as it is."""
-        if host not in (None, "ray", "local") or (address and host == "local"):
-            raise DefinitionError('host is "ray" or "local", and only "ray" takes an address.')
+        if host is not None:
+            _check_host(host, address)
         moved = copy(self)
         Operations.__init__(moved, store or self._location)
         moved._host = host or ("ray" if address else self._host)
@@ -146,7 +141,7 @@ class Runner(Operations, Generic[In, Out]):
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
         callbacks = self._sendable(options.pop("callbacks", None))
         stored: dict[str, Any] = dict(options)
-        new, on_busy = self._new_run(input, **stored), options.get("on_busy", "reject")
+        new, on_busy = new_run(self.root, self._version, input, **stored), options.get("on_busy", "reject")
         return self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy, callbacks))
 
     def resume(
@@ -166,7 +161,7 @@ class Runner(Operations, Generic[In, Out]):
             if answers:
                 await self._answer(row, answers)
             if limits is not None:
-                await self.store.send(row.key, {"kind": "limits", "limits": _limits_data(limits)})
+                await self.store.send(row.key, {"kind": "limits", "limits": limits_data(limits)})
             if row.status == "failed":
                 return Beginning(row, row.cursor, (*WORKING, "failed"), registered)
             return Beginning(
@@ -182,9 +177,9 @@ class Runner(Operations, Generic[In, Out]):
         tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
         check_names(tenant=tenant, job_id=job_id)
         if limits is not None:
-            _limits_data(limits)
+            limits_data(limits)
         runs = JobRuns(
-            lambda run_id, input: self._new_run(input, run_id, tenant=tenant, limits=limits),
+            lambda run_id, input: new_run(self.root, self._version, input, run_id, tenant=tenant, limits=limits),
             lambda new: self._handle(tenant, new.run_id, lambda: self._start(new, "reject")),
             lambda run_id, retrying: self.resume(run_id, tenant=tenant, limits=limits if retrying else None),
         )
@@ -243,51 +238,6 @@ class Runner(Operations, Generic[In, Out]):
     def _output_codec(self) -> Coder[Any]:
         return self.root.reply_codec
 
-    def _new_run(
-        self,
-        input: In,
-        run_id: str | None = None,
-        session: str | None = None,
-        tenant: str = DEFAULT_TENANT,
-        values: Mapping[str, Any] | None = None,
-        limits: Limits | None = None,
-        on_busy: OnBusy = "reject",
-        deadline: datetime | timedelta | None = None,
-        files: Mapping[str, str] | None = None,
-    ) -> NewRun:
-        check_names(tenant=tenant, run_id=run_id, session=session)
-        if on_busy not in get_args(OnBusy):
-            raise InvalidInput(f"on_busy is one of {', '.join(get_args(OnBusy))}.")
-        if not isinstance(deadline, datetime | timedelta | None):
-            raise InvalidInput("deadline is a datetime, or a timedelta from now.")
-        screen = self.root.screen
-        try:
-            input = screen.value(self.root.request_codec, input)
-        except ValidationError as error:
-            raise InvalidInput(f"Once screened, the input no longer fits its type: {explain(error)}") from None
-        now = time.time()
-        about = {
-            "kind": self.root.kind,
-            "input": self.root.request_codec.dump(input),
-            "values": screen.data(PLAIN.dump(dict(values))) if values else {},
-            "salt": secrets.token_urlsafe(12),
-            "version": self._version,
-            "limits": limits and _limits_data(limits),
-            "deadline": now + deadline.total_seconds()
-            if isinstance(deadline, timedelta)
-            else deadline and deadline.timestamp(),
-        }
-        if screen:
-            about["screened"] = True
-        if texts := {} if files is None else {path: screen.text(text) for path, text in checked_files(files).items()}:
-            about["files"] = [len(texts), digest(sorted(texts.items()), size=16)]
-        created = Record(ROOT_SCOPE, 0, segment(self.root.name), "run", "created", pack(about), seq=1, at=now)
-        opening = opening_records(created, texts)
-        queue = on_busy == "queue" and session is not None
-        return NewRun(
-            tenant, run_id or secrets.token_hex(8), self.root.name, created, session, queue=queue, inherited=opening
-        )
-
     async def _screen_for(self, row: RunRow) -> Screen:
         return self.root.screen if row.root == self.root.name else await super()._screen_for(row)
 
@@ -301,7 +251,7 @@ class Runner(Operations, Generic[In, Out]):
         link = self.link(new.tenant, new.run_id)
         while not (row := await link.ask(ToCoordinator.start, new, link.parcels(callbacks))):
             if row := await self.store.find(new.tenant, new.run_id):
-                await self._require_same(new, self._own(row))
+                await require_same(self.store, new, self._own(row))
                 break
             for holder in await self.store.runs(RunFilter(new.tenant, session=new.session, unfinished=True)):
                 if on_busy == "supersede":
@@ -312,14 +262,6 @@ class Runner(Operations, Generic[In, Out]):
                         'Resume or cancel it, or pass on_busy="queue" or "supersede".'
                     )
         return Beginning(row, 0, WORKING, callbacks)
-
-    async def _require_same(self, new: NewRun, row: RunRow) -> None:
-        (created,) = await self.store.records(row.key, limit=1)
-        stored, given = created.read(), new.created.read()
-        if (stored["input"], stored["values"], row.session) != (given["input"], given["values"], new.session):
-            raise Conflict(f"Run {new.run_id} exists, with another input. Choose a new run_id.")
-        if stored.get("files") != given.get("files"):
-            raise Conflict(f"Run {new.run_id} exists, with other files. Choose a new run_id.")
 
     def _own(self, row: RunRow) -> RunRow:
         if row.root != self.root.name:
@@ -341,10 +283,9 @@ class Runner(Operations, Generic[In, Out]):
                     self._wake(row.tenant, row.run_id)
 
 
-def _limits_data(limits: Limits) -> dict[str, Any]:
-    if not isinstance(limits, Limits):
-        raise InvalidInput("Give limits as Limits(model_calls=..., tool_calls=..., tokens=...).")
-    return asdict(limits)
+def _check_host(host: str, address: str | None) -> None:
+    if host not in ("ray", "local") or (address and host == "local"):
+        raise DefinitionError('host is "ray" or "local", and only "ray" takes an address.')
 
 
 def _log_failure(task: "asyncio.Task[Any]") -> None:

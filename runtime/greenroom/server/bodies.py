@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Discriminator, Field
 
 from greenroom.compose.drawing import Outline
+from greenroom.runner.new_runs import OnBusy
 from greenroom.runner.operations import MAX_NAME_LENGTH
 from greenroom.runner.result import RunSummary
-from greenroom.runner.runner import OnBusy
 from greenroom.schema.errors import Failure
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 from greenroom.schema.messages import Message

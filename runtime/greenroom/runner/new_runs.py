@@ -1,0 +1,82 @@
+"""Checking what a caller gives for a new run, and building its first records."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import datetime, timedelta
+from typing import Any, Literal, get_args
+
+from pydantic import ValidationError
+
+from greenroom.compose.runnable import Runnable
+from greenroom.core.addresses import ROOT_SCOPE, digest, segment
+from greenroom.core.codec import PLAIN, explain, pack
+from greenroom.core.records import Record
+from greenroom.core.store import NewRun, RunRow, Store
+from greenroom.runner.file_records import checked_files, opening_records
+from greenroom.runner.operations import DEFAULT_TENANT, check_names
+from greenroom.schema.errors import Conflict, InvalidInput
+from greenroom.schema.usage import Limits
+
+OnBusy = Literal["reject", "queue", "supersede"]
+
+
+def new_run(
+    root: Runnable[Any, Any],
+    version: str | None,
+    input: Any,
+    run_id: str | None = None,
+    session: str | None = None,
+    tenant: str = DEFAULT_TENANT,
+    values: Mapping[str, Any] | None = None,
+    limits: Limits | None = None,
+    on_busy: OnBusy = "reject",
+    deadline: datetime | timedelta | None = None,
+    files: Mapping[str, str] | None = None,
+) -> NewRun:
+    check_names(tenant=tenant, run_id=run_id, session=session)
+    if on_busy not in get_args(OnBusy):
+        raise InvalidInput(f"on_busy is one of {', '.join(get_args(OnBusy))}.")
+    if not isinstance(deadline, datetime | timedelta | None):
+        raise InvalidInput("deadline is a datetime, or a timedelta from now.")
+    screen = root.screen
+    try:
+        input = screen.value(root.request_codec, input)
+    except ValidationError as error:
+        raise InvalidInput(f"Once screened, the input no longer fits its type: {explain(error)}") from None
+    now = time.time()
+    about = {
+        "kind": root.kind,
+        "input": root.request_codec.dump(input),
+        "values": screen.data(PLAIN.dump(dict(values))) if values else {},
+        "salt": secrets.token_urlsafe(12),
+        "version": version,
+        "limits": limits and limits_data(limits),
+        "deadline": now + deadline.total_seconds()
+        if isinstance(deadline, timedelta)
+        else deadline and deadline.timestamp(),
+    }
+    if screen:
+        about["screened"] = True
+    if texts := {} if files is None else {path: screen.text(text) for path, text in checked_files(files).items()}:
+        about["files"] = [len(texts), digest(sorted(texts.items()), size=16)]
+    created = Record(ROOT_SCOPE, 0, segment(root.name), "run", "created", pack(about), seq=1, at=now)
+    opening = opening_records(created, texts)
+    queue = on_busy == "queue" and session is not None
+    return NewRun(tenant, run_id or secrets.token_hex(8), root.name, created, session, queue=queue, inherited=opening)
+
+
+async def require_same(store: Store, new: NewRun, row: RunRow) -> None:
+    (created,) = await store.records(row.key, limit=1)
+    stored, given = created.read(), new.created.read()
+    if (stored["input"], stored["values"], row.session) != (given["input"], given["values"], new.session):
+        raise Conflict(f"Run {new.run_id} exists, with another input. Choose a new run_id.")
+    if stored.get("files") != given.get("files"):
+        raise Conflict(f"Run {new.run_id} exists, with other files. Choose a new run_id.")
+
+
+def limits_data(limits: Limits) -> dict[str, Any]:
+    if not isinstance(limits, Limits):
+        raise InvalidInput("Give limits as Limits(model_calls=..., tool_calls=..., tokens=...).")
+    return asdict(limits)
