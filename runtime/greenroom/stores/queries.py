@@ -5,13 +5,12 @@ from itertools import groupby
 from typing import Any
 
 from greenroom.core.addresses import ROOT_SCOPE
-from greenroom.core.codec import unpack
 from greenroom.core.records import Inquiry, Record, Snapshot
 from greenroom.core.store import WORKING, Inbox, RunFilter, RunRow, SessionSummary, StoredRun
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.database import Database, Row, Transaction, marks
-from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records, unseal
+from greenroom.stores.rows import RECORD_COLUMNS, expand, read_mail, read_records, read_usage, unseal
 
 RUN_COLUMNS = """id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor,
     created_at, updated_at, wake_at, stuck, usage"""
@@ -24,7 +23,7 @@ _USAGE_ROWS = 2000
 
 def run_row(row: Row) -> RunRow:
     *columns, stuck, usage = row
-    return RunRow(*columns, bool(stuck), unpack(usage))  # type: ignore[call-arg]
+    return RunRow(*columns, bool(stuck), read_usage(usage))  # type: ignore[call-arg]
 
 
 class SqlQueries:
@@ -107,7 +106,9 @@ class SqlQueries:
             mail = await transaction.rows("SELECT mail FROM runs WHERE id = ?", run)
             inquiries = await _inquiries(transaction, "i.run = ? ORDER BY i.seq", run)
             notes = await transaction.rows("SELECT body FROM notes WHERE run = ? ORDER BY mail", run)
-            return Inbox(mail[0][0] if mail else 0, [each for _, each in inquiries], [unpack(row[0]) for row in notes])
+            return Inbox(
+                mail[0][0] if mail else 0, [each for _, each in inquiries], [read_mail(row[0]) for row in notes]
+            )
 
         return await self._database.read(work)
 
@@ -161,12 +162,15 @@ class SqlQueries:
 async def _inquiries(transaction: Transaction, rest: str, *parameters: Any) -> list[tuple[str, Inquiry]]:
     rows = await transaction.rows(f"{_INQUIRIES} AND {rest}", *parameters)
     records = await read_records(transaction, rows)
+    for *_, answer, _ in rows:
+        if answer is not None:
+            read_mail(answer)
     return [(row[-1], Inquiry(row[-3], record, row[-2])) for row, record in zip(rows, records, strict=True)]
 
 
 def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
-    by_agent = (counts for row in rows for counts in unpack(row[-1]).values())
+    by_agent = (counts for row in rows for counts in read_usage(row[-1]).values())
     return Usage(*map(sum, zip(*by_agent, strict=True)))
 
 

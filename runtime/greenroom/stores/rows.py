@@ -10,13 +10,16 @@ import msgpack
 
 from greenroom.core.codec import extension, pack, unpack
 from greenroom.core.records import Record
+from greenroom.core.store import UsageByAgent
 from greenroom.schema.errors import StoreError
+from greenroom.schema.usage import Usage
 from greenroom.stores.database import Row, Transaction
 
 LARGE_BYTES = 512
 _REFERENCE = 2
 _CHECKSUM_BYTES = 4
 _HASHES_PER_QUERY = 500
+_USAGE_SHAPE = [int] * len(Usage().counts())
 RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
 
 
@@ -91,7 +94,7 @@ async def expand(transaction: Transaction, bodies: Sequence[tuple[int, bytes]]) 
         statement = f"""WITH wanted (run, hash) AS (VALUES {pairs})
             SELECT v.hash, v.body FROM wanted w JOIN large_values v ON v.run = w.run AND v.hash = w.hash"""
         for key, body in await transaction.rows(statement, *(part for pair in batch for part in pair)):
-            if _hash(body) != key:
+            if not isinstance(body, bytes) or _hash(body) != key:
                 raise _damaged(ValueError("wrong hash"))
             found[key] = unpack(body)
     return [pack(_unpack_with(body, found.__getitem__), limit=None) for _, body in bodies]
@@ -103,9 +106,34 @@ def seal(packed: bytes) -> bytes:
 
 
 def unseal(sealed: bytes) -> bytes:
-    if seal(packed := sealed[:-_CHECKSUM_BYTES]) != sealed:
+    if not isinstance(sealed, bytes) or seal(packed := sealed[:-_CHECKSUM_BYTES]) != sealed:
         raise _damaged(ValueError("wrong checksum"))
     return packed
+
+
+def read_usage(packed: bytes) -> UsageByAgent:
+    usage = _read_map(packed)
+    for counts in usage.values():
+        if not isinstance(counts, list) or [*map(type, counts)] != _USAGE_SHAPE:
+            raise _damaged(ValueError("not counts"))
+    return usage
+
+
+def read_mail(packed: bytes) -> dict[str, Any]:
+    """A note or an answer."""
+    if not isinstance((mail := _read_map(packed)).get("kind"), str):
+        raise _damaged(ValueError("no kind"))
+    return mail
+
+
+def _read_map(packed: bytes) -> dict[str, Any]:
+    try:
+        data = unpack(packed)
+    except (ValueError, TypeError) as error:
+        raise _damaged(error) from None
+    if not isinstance(data, dict):
+        raise _damaged(ValueError("not a map"))
+    return data
 
 
 def _hash(packed: bytes) -> bytes:

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from greenroom.core.codec import pack, unpack
+from greenroom.core.codec import pack
 from greenroom.core.records import NOTHING
 from greenroom.core.store import LEASE_SECONDS, NewRun, RunRow, Verdict, Write
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Row, Transaction, marks
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
-from greenroom.stores.rows import RowWriter, seal
+from greenroom.stores.rows import RowWriter, read_mail, seal
 from greenroom.stores.tables import RUN_TABLES
 
 _NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
@@ -119,7 +119,7 @@ class SqlStore(SqlQueries):
                 if interrupt not in earlier:
                     raise InvalidAnswer(f"Interrupt {interrupt} no longer needs an answer.")
                 if earlier[interrupt] is not None and _decision(earlier[interrupt]) != _decision(answer):
-                    first = unpack(earlier[interrupt])["kind"]
+                    first = read_mail(earlier[interrupt])["kind"]
                     raise Conflict(f"Interrupt {interrupt} already has another answer ({first}), which stands.")
             if new := [(answer, run, interrupt) for interrupt, answer in answers.items() if earlier[interrupt] is None]:
                 await transaction.each("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", new)
@@ -192,7 +192,7 @@ def _verdict(write: Write, epoch: int | None, mail: int | None, cursor: int | No
 
 def _decision(answer: bytes) -> dict[str, Any]:
     """Two people who decide alike have given the same answer."""
-    return {key: value for key, value in unpack(answer).items() if key != "by"}
+    return {key: value for key, value in read_mail(answer).items() if key != "by"}
 
 
 async def _apply(transaction: Transaction, accepted: Sequence[Write], settled: Sequence[Write]) -> None:

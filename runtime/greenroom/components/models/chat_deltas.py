@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from greenroom.components.models.chat_tool_calls import CallTracker
-from greenroom.components.models.failures import RequestFailed, reported
+from greenroom.components.models.failures import MISSHAPEN, malformed, reported
 from greenroom.components.models.think_tags import ThinkTags
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
@@ -42,14 +42,14 @@ class DeltaReader:
                     return self.end()
                 self._read_event(self._parse(data))
             parts = self._take_parts()
-        except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
-            raise RequestFailed("sent a truncated or malformed event", retryable=True) from None
+        except MISSHAPEN:
+            raise malformed() from None
         # Usage goes out with content too, so that an attempt that is cut or cancelled still counts.
         return Chunk(parts, usage=self._usage) if parts else None
 
     def end(self) -> Chunk:
         self.ended = True
-        self._unsent.setdefault(_TEXT, [])
+        self._say("")
         for index in self._half_characters or ():
             self._unsent.setdefault(index, [])
         return Chunk(self._take_parts(), self._finish_reason, self._usage, self._provider or None)
@@ -66,7 +66,8 @@ class DeltaReader:
         if event.get("error") or event.get("object") == "error":
             raise reported(event.get("error") or event)
         if usage := event.get("usage"):
-            self._usage = _usage(usage)
+            # Totals only grow, as in join_chunks, so it does not matter which reports share a read.
+            self._usage = Usage(*map(max, (self._usage or Usage()).counts(), _usage(usage).counts()))
         if not (choices := event.get("choices")):
             return
         choice = choices[0]
@@ -86,13 +87,13 @@ class DeltaReader:
     def _read_delta(self, delta: dict[str, Any]) -> None:
         if content := delta.get("content"):
             if isinstance(content, str):
-                self._unsent[_TEXT].append(content)
+                self._say(content)
             else:
                 self._read_content_parts(content)
             if len(delta) == 1:
                 return
         if refusal := delta.get("refusal"):
-            self._unsent[_TEXT].append(refusal)
+            self._say(refusal)
         # A server that fills several of these repeats one text in them.
         reasoning = delta.get("reasoning_content") or delta.get("reasoning")
         if reasoning:
@@ -111,29 +112,30 @@ class DeltaReader:
     def _read_content_parts(self, parts: list[Any]) -> None:
         for part in parts:
             if isinstance(part, str):
-                self._unsent[_TEXT].append(part)
+                self._say(part)
             elif thinking := part.get("thinking"):
                 pieces = [thinking] if isinstance(thinking, str) else [item["text"] for item in thinking]
                 self._reason("".join(pieces), None)
             elif text := part.get("text"):
-                self._unsent[_TEXT].append(text)
+                self._say(text)
 
     def _read_call(self, fragment: dict[str, Any]) -> None:
         if added := self._calls.add(fragment):
             call, arguments = added
             self._unsent[_FIRST_CALL + call.position].append(arguments)
 
+    def _say(self, piece: str) -> None:
+        reasoning, text = self._tags.split(piece, self.ended)
+        if reasoning:
+            self._reason(reasoning, "think")
+        if text:
+            self._unsent[_TEXT].append(text)
+
     def _reason(self, text: str, field: str | None) -> None:
         self._reasoning_field = self._reasoning_field or field
         self._unsent[_REASONING].append(text)
 
     def _take_parts(self) -> tuple[tuple[int, Block], ...]:
-        if _TEXT in self._unsent:
-            reasoning, text = self._tags.split("".join(self._unsent.pop(_TEXT)), self.ended)
-            if reasoning:
-                self._reason(reasoning, "think")
-            if text or _TEXT in (self._half_characters or ()):
-                self._unsent[_TEXT] = [text]
         parts = tuple((index, self._block(index, "".join(self._unsent[index]))) for index in sorted(self._unsent))
         self._unsent.clear()
         return parts

@@ -16,6 +16,8 @@ CHECK_SERVER = "Check that the server is running, and base_url or OPENAI_BASE_UR
 _CHECK_KEY = "Check api_key or OPENAI_API_KEY."
 _GIVE_KEY = "No key was sent: pass api_key, or set OPENAI_API_KEY with OPENAI_BASE_URL naming this server."
 _LONGEST_DETAIL = 400
+# What reading JSON of the wrong shape raises.
+MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError)
 
 
 @dataclass
@@ -57,7 +59,7 @@ def refused(status: int, headers: Mapping[str, str], body: bytes) -> RequestFail
     """The failure that an HTTP error response stands for."""
     text = body.decode(errors="replace")
     error: Any = "" if text.lstrip().startswith("<") else text
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         error = json.loads(text)
     if isinstance(error, list) and error:  # Gemini wraps its error in a list.
         error = error[0]
@@ -68,6 +70,10 @@ def refused(status: int, headers: Mapping[str, str], body: bytes) -> RequestFail
     if (advice := headers.get("x-should-retry")) in ("true", "false"):
         failure.retryable = advice == "true"
     return failure
+
+
+def malformed() -> RequestFailed:
+    return RequestFailed("sent a truncated or malformed event", retryable=True)
 
 
 def reported(error: Any) -> RequestFailed:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from greenroom.components.models.failures import RequestFailed, reported
+from greenroom.components.models.failures import MISSHAPEN, RequestFailed, malformed, reported
 from greenroom.components.models.responses_items import RESPONSES
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.messages import Block, Image, ProviderBlock, Reasoning, Text, ToolCall
@@ -55,10 +55,10 @@ class EventReader:
                 if kind in _DELTAS:
                     self._read_delta(_DELTAS[kind], event)
                 elif kind == "response.output_item.done":
-                    self._read_item(event["output_index"], event["item"])
+                    self._read_item(int(event["output_index"]), event["item"])
                 progressed |= kind.startswith("response.") and kind not in _NO_PROGRESS
-        except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
-            raise RequestFailed("sent a truncated or malformed event", retryable=True) from None
+        except MISSHAPEN:
+            raise malformed() from None
         # A chunk with no parts still shows that the model is at work.
         return Chunk(self._take_parts()) if progressed else None
 
@@ -79,7 +79,7 @@ class EventReader:
         return parts
 
     def _read_delta(self, block: type[Text | Reasoning], event: dict[str, Any]) -> None:
-        index, text = int(event["output_index"]), "" + event["delta"]
+        index, text = int(event["output_index"]), _text(event["delta"])
         if index in self._held_back or not text:
             return
         part = event.get("summary_index", 0)
@@ -107,17 +107,19 @@ class EventReader:
                 return Reasoning(self._unshown(index, text or summary), _kept(item))
             case "function_call":
                 kept = _kept(item, "call_id", "name", "arguments")
-                return ToolCall(item.get("call_id") or "", item["name"], item.get("arguments") or "", kept)
+                return ToolCall(
+                    _text(item.get("call_id") or ""), _text(item["name"]), _text(item.get("arguments") or ""), kept
+                )
             case "mcp_approval_request":
                 # No local tool has a dot in its name, so none can be taken for this one.
                 name = f"{item['server_label']}.{item['name']}"
-                return ToolCall(item["id"], name, item["arguments"], _kept(item, "arguments"))
+                return ToolCall(_text(item["id"]), name, _text(item["arguments"]), _kept(item, "arguments"))
             case "image_generation_call" if item.get("result"):
                 media_type = f"image/{item.get('output_format') or 'png'}"
                 return Image(
                     data=base64.b64decode(item["result"]), media_type=media_type, provider=_kept(item, "result")
                 )
-        return ProviderBlock(item["type"], {RESPONSES: self._redacted(item)})
+        return ProviderBlock(_text(item["type"]), {RESPONSES: self._redacted(item)})
 
     def _unshown(self, index: int, whole: str) -> str:
         shown = "".join(self._shown.pop(index, ()))
@@ -144,6 +146,13 @@ class EventReader:
         # Nothing else of the response is kept: it repeats the request's tools, with their credentials.
         origin = {RESPONSES: {"id": response.get("id"), "host": self._host}}
         return Chunk(self._take_parts(), reason, _usage(response.get("usage") or {}), origin)
+
+
+def _text(value: object) -> str:
+    """Anything else would be stored, and then fail to load."""
+    if not isinstance(value, str):
+        raise TypeError
+    return value
 
 
 def _kept(item: dict[str, Any], *in_block: str) -> dict[str, Any]:
