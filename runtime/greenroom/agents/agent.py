@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import FrozenInstanceError
 from typing import Any
 
+from typing_extensions import TypeForm
+
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.loop import AgentLoop
 from greenroom.agents.middleware.base import AgentSetup, Middleware
@@ -40,7 +42,7 @@ class Agent(BaseAgent[Out]):
         instruction: Instruction = "",
         tools: ToolSource | ToolsNode = (),
         subagents: Sequence[BaseAgent[Any]] = (),
-        output_type: type[Out] = str,  # type: ignore[assignment]
+        output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         output_key: str | None = None,
         middleware: Sequence[Middleware] = (),
         max_iterations: int = 20,
@@ -54,6 +56,8 @@ class Agent(BaseAgent[Out]):
             output_key=output_key,
             replicas=replicas,
         )
+        if isinstance(model, type):
+            raise DefinitionError(f"Agent {name!r} needs a model object, not a class: write {model.__name__}(...).")
         if not isinstance(model, ChatModel) and not callable(model):
             raise DefinitionError(f"Agent {name!r} needs a model object, such as OpenAIChat({model!r}).")
         if not isinstance(instruction, str) and not callable(instruction):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Unpack
 
 from pydantic import BaseModel, Field
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from greenroom.agents.attribution import attributed
 from greenroom.agents.flow import FlowAgent
@@ -62,7 +62,7 @@ class BaseAgent(Runnable[AgentInput, Out]):
         name: str,
         *,
         description: str = "",
-        output_type: type[Out] = str,  # type: ignore[assignment]
+        output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         subagents: Sequence["BaseAgent[Any]"] = (),
         output_key: str | None = None,
         replicas: int | None = None,

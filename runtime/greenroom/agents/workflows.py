@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
+from typing_extensions import TypeForm
+
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.flow import Action, Report, take_turn
 from greenroom.compose.plan import END, START, Arrivals, Node, Plan
@@ -66,7 +68,7 @@ class WorkflowAgent(BaseAgent[Out]):
         agents: Sequence[BaseAgent[Any]],
         *,
         description: str = "",
-        output_type: type[Out] = str,  # type: ignore[assignment]
+        output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         output_key: str | None = None,
     ) -> None:
         super().__init__(
@@ -122,7 +124,7 @@ class LoopAgent(SequentialAgent[Out]):
         *,
         max_rounds: int,
         description: str = "",
-        output_type: type[Out] = str,  # type: ignore[assignment]
+        output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         output_key: str | None = None,
     ) -> None:
         super().__init__(name, agents, description=description, output_type=output_type, output_key=output_key)
@@ -143,7 +145,7 @@ class ParallelAgent(WorkflowAgent[Out]):
         agents: Sequence[BaseAgent[Any]],
         *,
         description: str = "",
-        output_type: type[Out] = str,  # type: ignore[assignment]
+        output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         output_key: str | None = None,
     ) -> None:
         super().__init__(name, agents, description=description, output_type=output_type, output_key=output_key)

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints, overload
 
 from pydantic import ValidationError
+from typing_extensions import TypeForm
 
 from greenroom.core.addresses import digest, is_within
 from greenroom.core.asking import answer_to, raise_interrupt
@@ -106,7 +107,7 @@ class Context:
     async def ask(
         self,
         info: Any,
-        answer: type[T],
+        answer: TypeForm[T],
         *,
         key: str | None = None,
         state: Any = None,
@@ -188,7 +189,7 @@ class Context:
         step.about = {"after": place.scope.question} if place.scope.may_skip else None
         return place.scope.track(step.perform)
 
-    def ask_sync(self, info: Any, answer: type[T] = str, **options: Any) -> T:  # type: ignore[assignment]
+    def ask_sync(self, info: Any, answer: TypeForm[T] = str, **options: Any) -> T:  # type: ignore[assignment]
         """`ask`, for a function that is not async."""
         return self._wait(lambda: self.ask(info, answer, **options))
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
+from typing_extensions import TypeForm
+
 from greenroom.agents.agent import Agent, Instruction, ModelSource
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.middleware import AgentSetup, FileTools, Middleware, OffloadResults, Summarize
@@ -63,7 +65,7 @@ class DeepAgent(Agent[Out]):
         subagents: Sequence[BaseAgent[Any]] = (),
         tools: ToolSource = (),
         workspace: str | PathLike[str] | None = None,
-        output_type: type[Out] = str,  # type: ignore[assignment]
+        output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         middleware: Sequence[Middleware] = (),
         context_tokens: int = 128_000,
         max_iterations: int = 1000,

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from typing_extensions import TypeForm
+
 from greenroom.agents.agent import Agent, Instruction, ModelSource
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.middleware.base import Middleware
@@ -29,7 +31,7 @@ class Supervisor(Agent[Out]):
         description: str = "",
         instruction: Instruction = INSTRUCTION,
         tools: ToolSource = (),
-        output_type: type[Out] = str,  # type: ignore[assignment]
+        output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         output_key: str | None = None,
         middleware: Sequence[Middleware] = (),
         max_iterations: int = 20,
