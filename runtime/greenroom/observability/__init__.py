@@ -50,4 +50,4 @@ def _needing_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise DefinitionError(f"{error.name} is not installed. Install greenroom[otel].") from None
+        raise DefinitionError(f"{error.name} is missing. Install it: pip install 'greenroom[otel]'") from None

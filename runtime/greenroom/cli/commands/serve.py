@@ -35,7 +35,7 @@ async def serve(
     try:
         from greenroom.server import create_app, serving
     except ModuleNotFoundError as error:
-        raise InvalidInput(f"Serving needs {error.name}. Install Greenroom with its 'server' extra.") from None
+        raise InvalidInput(f"Serving needs {error.name}. Install it: pip install 'greenroom[server]'") from None
     if keys and tenant != DEFAULT_TENANT:
         raise InvalidInput("--keys names the tenants. Leave out --tenant.")
     token = secrets.token_urlsafe(24)

@@ -11,4 +11,4 @@ def retrieval_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise DefinitionError(f"{error.name} is not installed. Install greenroom[retrieval].") from None
+        raise DefinitionError(f"{error.name} is missing. Install it: pip install 'greenroom[retrieval]'") from None
