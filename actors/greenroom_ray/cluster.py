@@ -3,8 +3,10 @@
 import logging
 import os
 import secrets
+import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -113,10 +115,14 @@ def _initialised(address: str, options: dict[str, Any], complaint: str) -> Itera
     try:
         # The API server probes cloud metadata addresses even when the dashboard and statistics are off.
         with mock.patch.object(Node, "start_api_server"), mock.patch.multiple(ray_constants, **constants):
+            on_terminate = signal.getsignal(signal.SIGTERM)
             try:
                 ray.init(address, logging_level=logging.ERROR, **options)
             except Exception as error:
                 raise HostError(complaint.format(str(error).strip().partition("\n")[0])) from error
+            # Ray replaces the program's own handler, such as the one by which a server shuts down in good order.
+            if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_terminate)
         yield
     finally:
         ray.shutdown(wait_for_processes=True)

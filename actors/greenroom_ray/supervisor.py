@@ -111,7 +111,7 @@ class Supervisor:
                 self._runner.kill()
             # Beside the caller, it reaches a SQLite file, and shares the one fate that it cannot avoid.
             seat = Seat(self._nodes.here if self._beside_caller else self._nodes.choose(None), None)
-            strategy = NodeAffinitySchedulingStrategy(seat.node, soft=not self._beside_caller)
+            strategy = NodeAffinitySchedulingStrategy(seat.node, soft=False)
             self._runner = runner = _Actor(RunnerActor, "runner", self._nodes, seat, scheduling_strategy=strategy)
             with suppress(RayError, OSError):
                 await (await runner.call(RunnerActor.listen)).connect(mailbox)
@@ -170,7 +170,8 @@ class Supervisor:
         if placement.role == "isolated" or placement.num_gpus or placement.resources:
             return None, "SPREAD"
         seat = Seat(self._nodes.choose(placement), placement)
-        return seat, NodeAffinitySchedulingStrategy(seat.node, soft=True)
+        # Given a soft affinity, Ray puts an actor that needs no resources on a random node.
+        return seat, NodeAffinitySchedulingStrategy(seat.node, soft=False)
 
     async def _report(self, on_load: OnLoad) -> None:
         while True:

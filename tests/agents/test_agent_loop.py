@@ -20,6 +20,7 @@ from greenroom import (
     LimitReached,
     ModelError,
     NeedsRunner,
+    Runner,
     RunNotFound,
     tool,
 )
@@ -223,3 +224,11 @@ async def test_a_failed_run_resumes_from_where_it_failed(runner_for, effects):
         assert (await runner.resume(failed.run_id)).output == "Done."
         assert [message.text for message in await runner.history("s")] == ["go", "", "", "Done."]
     assert effects.all() == ["refund A Decimal('5')", "mended"]
+
+
+def test_a_missing_async_and_role_dicts_get_the_mend(store):
+    runner = Runner(Agent("lead", ScriptedModel("Hi.")), store=store, host="local")
+    with pytest.raises(InvalidInput, match="async with"), runner:
+        pass
+    with pytest.raises(InvalidInput, match=r"Message\.user"):
+        runner.run_sync([{"role": "user", "content": "Hello"}])

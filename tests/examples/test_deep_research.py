@@ -9,6 +9,8 @@ from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 from greenroom.testing import ScriptedServer, Wait
 from support import until
 
@@ -16,6 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 TARGET = f"{EXAMPLES / 'deep_research.py'}:research"
 
 
+@pytest.mark.slow
 async def test_killed_half_way_it_finishes_and_repeats_nothing(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     understudy = import_module("deep_research").understudy

@@ -30,6 +30,7 @@ async def test_a_step_before_a_pause_and_its_sibling_run_once(runner_for, effect
     assert sorted(effects.all()) == ["sibling", "step"]
 
 
+@pytest.mark.slow
 async def test_two_processes_resume_one_pause_100_times(runner_for, store, effects):
     async def order(process, result, way):
         process.stdin.write(f"{result.run_id} {result.interrupts[0].id} {way}\n".encode())

@@ -81,6 +81,7 @@ async def test_a_stalled_reader_costs_a_bounded_buffer_and_misses_nothing(runner
 
 @local_only
 @pytest.mark.parametrize("calls", [10, 100, 2000])
+@pytest.mark.slow
 async def test_every_call_is_open_at_once(runner_for, calls):
     arrived, everyone = [], asyncio.Event()
 

@@ -54,6 +54,7 @@ async def see_through(store, effects):
         return result.output, await runner.history("s")
 
 
+@pytest.mark.slow
 async def test_a_crash_after_any_outcome_changes_nothing(tmp_path, store, effects, monkeypatch):
     power = Power(monkeypatch)
     output, history = expected = await see_through(store, effects)

@@ -37,6 +37,8 @@ def as_messages(input: object) -> list[Message]:
         return [Message.user(input.model_dump_json())]
     if isinstance(input, Sequence) and input and all(isinstance(each, Message) for each in input):
         return list(input)
+    if isinstance(input, list) and input and isinstance(input[0], dict):
+        raise InvalidInput('Write Message.user("...") and Message.assistant("...") in place of role dicts.')
     raise InvalidInput(
         f"An agent takes text, a Message, a list of Messages or a pydantic model, not this {type(input).__name__}."
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self, Unpack
 
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from greenroom.compose.blueprint import Blueprint, CompileOptions, NodeOptions
 from greenroom.compose.edges import Edge
@@ -19,8 +19,8 @@ class Builder(Generic[In, Out]):
 
     def __init__(
         self,
-        input_type: type[In] = Any,  # type: ignore[assignment]
-        output_type: type[Out] = Any,  # type: ignore[assignment]
+        input_type: TypeForm[In] = Any,
+        output_type: TypeForm[Out] = Any,
         *,
         state: type | None = None,
         name: str = "",

@@ -157,7 +157,7 @@ class Context:
                 asking = {"question": shown, "refused": explain(error)}
         raise AssertionError("unreachable")
 
-    def saved(self, kind: type[T]) -> T | None:
+    def saved(self, kind: TypeForm[T]) -> T | None:
         """The `state` of this function's latest question, or None before it has asked one."""
         self._here.scope.may_skip = True
         inquiries = self.frame.env.journal.inquiries.values() if self.frame.env.journal else ()

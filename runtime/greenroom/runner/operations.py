@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from os import PathLike
-from typing import Any, Self, get_args
+from typing import Any, NoReturn, Self, get_args
 from uuid import uuid4
 
 from greenroom.agents.history import history_of
@@ -54,6 +54,11 @@ class Operations:
             self._opened = store, await self._open_links(store, cleanup)
             self._cleanup = cleanup.pop_all()
         return self
+
+    def __enter__(self) -> NoReturn:
+        raise InvalidInput("Write `async with`, not `with`. A script with one run can call Runner(...).run_sync(...).")
+
+    def __exit__(self, *exception: object) -> None: ...
 
     async def __aexit__(self, *exception: object) -> None:
         try:

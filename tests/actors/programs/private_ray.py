@@ -1,6 +1,7 @@
 """Starts a private Ray, says when a tool is running, and waits to be interrupted."""
 
 import asyncio
+import signal
 import sys
 from pathlib import Path
 
@@ -16,7 +17,9 @@ async def linger(marker: str) -> str:
 
 async def main():
     agent = Agent("lead", ScriptedModel(call("linger", marker=sys.argv[1])), tools=[linger])
+    signal.signal(signal.SIGTERM, own_handler := lambda *_: sys.exit(1))
     async with Runner(agent) as runner:
+        assert signal.getsignal(signal.SIGTERM) is own_handler
         await runner.run("Go", run_id="interrupted")
 
 

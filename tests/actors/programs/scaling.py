@@ -84,7 +84,7 @@ async def sharding(cluster):
     node, names = cluster.add_node(), [f"row-{number}" for number in range(20)]
     with Postgres() as server:
         async with Runner(Agent("lead", ScriptedModel(script), tools=[wait]), store=server.url, shards=2) as runner:
-            assert sorted(living("RunnerActor")) == [HEAD, node.ip]
+            assert sorted(living("RunnerActor")) == [HEAD, node.ip], living("RunnerActor")
             runs = [runner.run(f"{Path.cwd()}|{name}", run_id=name) for name in names]
             await until(lambda: len(list(Path().glob("*.entered"))) == len(names))
             connection = await asyncpg.connect(server.url)
