@@ -213,6 +213,9 @@ async def test_200_sessions_of_five_tenants_share_nothing(served, runner_for, ho
         assert text_of(rest) == f"{tenant} {name} for {tenant} with {tenant}"
         paths = [f"runs/{name}", f"sessions/{name}", "runs", "sessions", "jobs", "usage", "root"]
         responses = [await api.get(f"/api/{path}") for path in paths]
+        asked = {"threadId": f"ui-{name}", "runId": "r", "messages": [{"id": "m", "role": "user", "content": tenant}]}
+        responses.append(shown := await api.post("/api/ag-ui", asked, 200))
+        assert shown[-1]["outcome"]["type"] == "interrupt"
         records = await runner.store.records((await runner.store.find(tenant, name)).key)
         assert marked(str([heard, inbox, rest, responses, [each.read() for each in records]])) == [tenant]
 
@@ -227,8 +230,8 @@ async def test_200_sessions_of_five_tenants_share_nothing(served, runner_for, ho
         # Every tenant uses the same session names and run ids.
         await asyncio.gather(*(converse(tenant, f"s{number}") for number in range(40) for tenant in tenants))
         assert actors() == for_one_tenant
-        assert (await Client(url, "MARKER1-key").get("/api/usage"))["model_calls"] == 80
-    assert [len(marked(prompt)) for prompt in effects.all()] == [1] * 402
+        assert (await Client(url, "MARKER1-key").get("/api/usage"))["model_calls"] == 120
+    assert [len(marked(prompt)) for prompt in effects.all()] == [1] * 603
 
 
 PROGRAM = """
