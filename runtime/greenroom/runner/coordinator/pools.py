@@ -204,6 +204,9 @@ class Pools:
         pool = worker.pool
         try:
             await self._caller.ask(ToCaller.start_worker, worker.name, pool.placement)
+        except Disconnected:
+            # The caller has died. That is no failure of these runs, which their next owner will continue.
+            return
         except GreenroomError as error:
             if worker.stopping or worker not in pool.workers:
                 return

@@ -1,0 +1,23 @@
+"""A coordinator outlives its killed caller by a moment, and must record no failure in it."""
+
+import asyncio
+from unittest.mock import Mock
+
+from greenroom.core.journal import RunIdentity
+from greenroom.core.placement import Call, Placement
+from greenroom.core.records import Record
+from greenroom.runner.coordinator.pools import Pools, Task
+from greenroom.runner.wire.mailbox import Mailbox
+
+
+async def test_a_step_that_waits_for_a_worker_is_left_for_the_next_owner():
+    caller, run = Mailbox(), Mock()
+    pools = Pools(caller, can_kill=True)
+    call = Call("lead", Placement("agent", "lead", "lead"), b"")
+    pools.submit(Task(1, RunIdentity("r", "salt"), Record(0, 0, "lead", "run", "started"), call, owner=run))
+    (starting,) = asyncio.all_tasks() - {asyncio.current_task()}
+
+    caller.close()
+    await starting
+
+    run.refused.assert_not_called()
