@@ -5,8 +5,19 @@ import asyncio
 import pytest
 from scenes import local_only
 
-from greenroom import Agent, Approve, Conflict, Context, LimitReached, Limits, Message, tool
-from greenroom.testing import ScriptedModel, call
+from greenroom import (
+    Agent,
+    Approve,
+    Conflict,
+    Context,
+    LimitReached,
+    Limits,
+    Message,
+    OpenAIChat,
+    OpenAIResponses,
+    tool,
+)
+from greenroom.testing import ScriptedModel, ScriptedServer, call
 from support import call_then_report
 
 
@@ -110,3 +121,14 @@ async def test_steering_sent_to_a_paused_run_follows_its_tool_results_once(runne
 
         assert result.output == "Book two / Window seats"
         assert [each.role for each in await runner.history("s")][:4] == ["user", "assistant", "tool", "user"]
+
+
+@local_only
+@pytest.mark.parametrize("kind", [OpenAIChat, OpenAIResponses])
+async def test_the_longest_reply_that_a_model_may_give_is_reserved_too(runner_for, kind):
+    with ScriptedServer("Hello.") as server:
+        async with runner_for(Agent("lead", kind("m", base_url=server.url, max_tokens=500))) as runner:
+            stopped = await runner.run("Hi", limits=Limits(tokens=100))
+
+    assert not server.requests
+    assert stopped.error.code == "limit"

@@ -18,6 +18,8 @@ class ChatModel(ABC):
 
     name: str
     tools: Sequence[ToolSpec] = ()
+    # The longest reply, which a run with a token budget reserves before each call.
+    max_tokens: int | None = None
 
     @abstractmethod
     def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:

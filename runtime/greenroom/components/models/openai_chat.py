@@ -50,7 +50,7 @@ class OpenAIChat(ChatModel):
     ) -> None:
         self.name = model
         self._endpoints = Endpoints(base_url, api_key, headers, rate_limit)
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._options = dict(options or {})
         self._policy = RetryPolicy(max_retries, idle_timeout)
         self._accept_unterminated = accept_unterminated
@@ -66,7 +66,7 @@ class OpenAIChat(ChatModel):
         from greenroom.components.models.streaming import stream_reply
 
         return stream_reply(
-            lambda: Route(self.name, self._endpoints, self._policy, messages, self._max_tokens),
+            lambda: Route(self.name, self._endpoints, self._policy, messages, self.max_tokens),
             "/chat/completions",
             lambda host: self._body(host, messages),
             lambda _: DeltaReader(),
@@ -80,7 +80,7 @@ class OpenAIChat(ChatModel):
             "model": self.name,
             "stream": True,
             "stream_options": {"include_usage": True},
-            "max_completion_tokens" if is_openai else "max_tokens": self._max_tokens,
+            "max_completion_tokens" if is_openai else "max_tokens": self.max_tokens,
             **self._options,
         }
         echo = self._echo_reasoning

@@ -59,7 +59,7 @@ class OpenAIResponses(ChatModel):
         self._secrets = tuple(secret for tool in hosted_tools for secret in _credentials(tool))
         defaults = {"model": model, "stream": True, "store": store, "max_output_tokens": max_tokens}
         self._options = defaults | dict(options or {})
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._policy = RetryPolicy(max_retries, idle_timeout)
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ class OpenAIResponses(ChatModel):
         from greenroom.components.models.streaming import stream_reply
 
         return stream_reply(
-            lambda: Route(self.name, self._endpoints, self._policy, messages, self._max_tokens),
+            lambda: Route(self.name, self._endpoints, self._policy, messages, self.max_tokens),
             "/responses",
             lambda host: encode_request(self._options, messages, self.tools, self._hosted_tools, host),
             lambda host: EventReader(host, Endpoint(secrets=self._secrets).redact),

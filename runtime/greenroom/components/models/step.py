@@ -75,7 +75,7 @@ class _Voice:
     async def ask(self, model: "ChatModel", messages: Sequence[Message]) -> Message:
         frame, journal = self._frame, self._frame.env.journal
         if journal and journal.limited:
-            expected = estimate_tokens(messages) + (getattr(model, "max_tokens", None) or 0)
+            expected = estimate_tokens(messages) + (model.max_tokens or 0)
             await journal.reserve(frame.address, Usage(input_tokens=expected, model_calls=1).counts())
         if self._chunks:
             self._retract()
