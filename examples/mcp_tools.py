@@ -2,7 +2,7 @@
 
     python examples/mcp_tools.py
 
-It needs greenroom[mcp]. With the argument `serve`, this file is the server.
+It needs the mcp extra. With the argument `serve`, this file is the server.
 """
 
 import asyncio

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import shlex
 import sqlite3
 import subprocess
 import sys
@@ -89,7 +90,9 @@ def test_hopeless_files_are_refused_before_anything_is_made(job, name, lines, co
 
 def test_a_missing_extra_is_named(job, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "pip install 'greenroom[parquet]'" in job("echo", given({"input": "a"}), out="out.parquet").err
+    command = shlex.split(job("echo", given({"input": "a"}), out="out.parquet").err.partition("extra: ")[2])
+    assert sys.executable in command and command[-1].startswith("pyarrow>=")
+    assert not any(word.startswith("greenroom") for word in command)
 
 
 def test_added_rows_run_and_changed_ones_are_noticed(job):

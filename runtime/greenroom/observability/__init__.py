@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from greenroom.core.extras import install_advice
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import DefinitionError
 
@@ -50,4 +51,4 @@ def _needing_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise DefinitionError(f"{error.name} is missing. Install it: pip install 'greenroom[otel]'") from None
+        raise DefinitionError(f"{error.name} is missing. {install_advice('otel')}") from None

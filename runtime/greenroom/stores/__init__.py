@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 
+from greenroom.core.extras import install_advice
 from greenroom.core.store import Store
 from greenroom.schema.errors import StoreError
 from greenroom.stores.patience import PATIENCE_SECONDS
@@ -39,7 +40,7 @@ async def open_store(location: str, patience: float = PATIENCE_SECONDS) -> Store
             )
         return SqlStore(await Sqlite.open(Path(location), patience))
     if find_spec("asyncpg") is None:
-        raise StoreError("A PostgreSQL store needs its driver: pip install 'greenroom[postgres]'")
+        raise StoreError(f"A PostgreSQL store needs asyncpg. {install_advice('postgres')}")
     from greenroom.stores.postgres import Postgres
 
     return SqlStore(await Postgres.open(location, patience))

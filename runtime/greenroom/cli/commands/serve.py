@@ -32,10 +32,8 @@ async def serve(
     tenant: options.Tenant = DEFAULT_TENANT,
 ) -> None:
     """Serve a program over HTTP, with a console."""
-    try:
-        from greenroom.server import create_app, serving
-    except ModuleNotFoundError as error:
-        raise InvalidInput(f"Serving needs {error.name}. Install it: pip install 'greenroom[server]'") from None
+    from greenroom.server import create_app, serving
+
     if keys and tenant != DEFAULT_TENANT:
         raise InvalidInput("--keys names the tenants. Leave out --tenant.")
     token = secrets.token_urlsafe(24)

@@ -14,6 +14,7 @@ from greenroom.components.mcp.target import Pairs, Target
 from greenroom.components.tools.base import Tool, ToolOptions
 from greenroom.components.tools.toolset import Toolset
 from greenroom.core.context import Context
+from greenroom.core.extras import install_advice
 from greenroom.core.placement import Placement
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
@@ -49,7 +50,7 @@ class MCPServer(Toolset):
         connect_timeout: float = 30,
     ) -> None:
         if find_spec("mcp") is None:
-            raise DefinitionError("MCPServer needs the mcp package. Install it: pip install 'greenroom[mcp]'")
+            raise DefinitionError(f"MCPServer needs the mcp package. {install_advice('mcp')}")
         lists = {"command": command, "include": include, "exclude": exclude}
         lists |= {"approval": approval, "idempotent": idempotent}  # type: ignore[dict-item]
         problems = {

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from greenroom.core.extras import install_advice
 from greenroom.schema.errors import DefinitionError
 
 
@@ -11,4 +12,4 @@ def retrieval_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise DefinitionError(f"{error.name} is missing. Install it: pip install 'greenroom[retrieval]'") from None
+        raise DefinitionError(f"{error.name} is missing. {install_advice('retrieval')}") from None
