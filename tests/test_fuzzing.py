@@ -19,6 +19,7 @@ from greenroom.components.models.sse import EventSplitter
 from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.schema.chunks import join_chunks
 from greenroom.stores import open_store
+from greenroom.stores.seals import seal
 
 SCALE = int(os.environ.get("GREENROOM_FUZZ", "1"))
 ODD = [None, True, 0, -1, 7, 1.5, 10**30, float("inf"), float("nan"), [], [1], ["x"], [{}], {}, {"a": 1}]
@@ -175,8 +176,8 @@ async def test_a_damaged_row_is_read_or_refused(store, column):
     with closing(sqlite3.connect(store, isolation_level=None)) as database:
         database.execute("PRAGMA synchronous = OFF")
         database.executescript((Path(__file__).parent / "stores/format_1.sql").read_text())
-        database.execute("INSERT INTO notes VALUES (1, 'n', 1, ?)", [pack({"id": "n", "kind": "cancel"})])
-        database.execute("UPDATE interrupts SET answer = ?", [pack({"kind": "approve", "by": "someone"})])
+        database.execute("INSERT INTO notes VALUES (1, 'n', 1, ?)", [seal(pack({"id": "n", "kind": "cancel"}))])
+        database.execute("UPDATE interrupts SET answer = ?", [seal(pack({"kind": "approve", "by": "someone"}))])
         values = database.execute(f"SELECT {'id' if table == 'runs' else 'run'}, {name} FROM {table}").fetchall()
         update = f"UPDATE {table} SET {name} = ? WHERE {name} = ?"
         opened, refusals = await open_store(store), 0

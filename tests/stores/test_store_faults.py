@@ -14,11 +14,11 @@ import msgpack
 import pytest
 from stored_shop import shop
 
-from greenroom import Agent, Approve, Context, Misfit, Operations, StoreError, UnstorableValue, tool
+from greenroom import Agent, Approve, Context, Limits, Misfit, Operations, StoreError, UnstorableValue, tool
 from greenroom.core.codec import MAX_VALUE_BYTES, MAX_VALUE_DEPTH, pack, unpack
 from greenroom.runner.coordinator import service
 from greenroom.stores import open_store
-from greenroom.stores.rows import seal, unseal
+from greenroom.stores.seals import seal, unseal
 from greenroom.stores.sql import SqlStore
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report, until
@@ -105,6 +105,32 @@ async def test_a_damaged_or_newer_store_is_refused_and_left_alone(runner_for, st
         async with Operations(store) as operations:
             _ = [event async for event in operations.attach(paused.run_id)]
     assert Path(store).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("table", "column"),
+    [
+        ("journal", "record"),
+        ("snapshots", "body"),
+        ("large_values", "body"),
+        ("runs", "usage"),
+        ("notes", "body"),
+        ("interrupts", "answer"),
+    ],
+)
+async def test_one_changed_bit_in_any_packed_value_stops_the_run(runner_for, store, effects, table, column):
+    async with runner_for(shop(effects.add)) as runner:
+        paused = await runner.run("refund")
+        await runner.resume(paused.run_id, limits=Limits(tool_calls=50))
+        answers = {each.id: Approve(by="ann") if each.kind == "approval" else "visa" for each in paused.interrupts}
+        await runner.answer(paused.run_id, answers)
+    for (value,) in execute(store, f"SELECT {column} FROM {table}"):
+        changed = value[:-1] + bytes([value[-1] ^ 1])
+        execute(store, f"UPDATE {table} SET {column} = ? WHERE {column} = ?", changed, value)
+    async with runner_for(shop(effects.add)) as runner:
+        with pytest.raises(StoreError, match=r"damaged.*backup"):
+            _ = (await runner.resume(paused.run_id)).output
+    assert "refund" not in effects.all()
 
 
 TAGGED = {"__class__": "this.Zen", "__module__": "this", "py/object": "this.Zen", "lc": 1, "type": "constructor"}

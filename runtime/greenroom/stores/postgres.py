@@ -26,7 +26,6 @@ _DIALECT = {
     "lock": "FOR UPDATE",
     "key": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "bytes": "BYTEA",
-    "compact": "",
 }
 MAX_CONNECTIONS = 4
 # A frozen client may wait for a lock and then hold it. Both together must be shorter than a lease.
@@ -134,10 +133,9 @@ class Postgres:
             raise StoreError(f"The schema greenroom in {self._name} is another program's. Choose another database.")
         else:
             # An administrator may have made the schema, for a role that is not allowed to.
-            for statement in TABLES if found else ("CREATE SCHEMA greenroom", *TABLES):
-                await transaction.rows(statement)
-        if "tenant_roles" not in tables:
-            for statement in ROW_SECURITY:
+            if not found:
+                await transaction.rows("CREATE SCHEMA greenroom")
+            for statement in (*TABLES, *ROW_SECURITY):
                 await transaction.rows(statement)
         await require_access(transaction, self._name)
 

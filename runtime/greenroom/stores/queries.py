@@ -10,7 +10,8 @@ from greenroom.core.store import WORKING, Inbox, RunFilter, RunRow, SessionSumma
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.database import Database, Row, Transaction, marks
-from greenroom.stores.rows import RECORD_COLUMNS, expand, read_mail, read_records, read_usage, unseal
+from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records, read_sealed
+from greenroom.stores.seals import unseal
 
 RUN_COLUMNS = """id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor,
     created_at, updated_at, wake_at, stuck, usage"""
@@ -23,7 +24,7 @@ _USAGE_ROWS = 2000
 
 def run_row(row: Row) -> RunRow:
     *columns, stuck, usage = row
-    return RunRow(*columns, bool(stuck), read_usage(usage))  # type: ignore[call-arg]
+    return RunRow(*columns, bool(stuck), read_sealed(usage))  # type: ignore[call-arg]
 
 
 class SqlQueries:
@@ -107,7 +108,7 @@ class SqlQueries:
             inquiries = await _inquiries(transaction, "i.run = ? ORDER BY i.seq", run)
             notes = await transaction.rows("SELECT body FROM notes WHERE run = ? ORDER BY mail", run)
             return Inbox(
-                mail[0][0] if mail else 0, [each for _, each in inquiries], [read_mail(row[0]) for row in notes]
+                mail[0][0] if mail else 0, [each for _, each in inquiries], [read_sealed(row[0]) for row in notes]
             )
 
         return await self._database.read(work)
@@ -162,15 +163,15 @@ class SqlQueries:
 async def _inquiries(transaction: Transaction, rest: str, *parameters: Any) -> list[tuple[str, Inquiry]]:
     rows = await transaction.rows(f"{_INQUIRIES} AND {rest}", *parameters)
     records = await read_records(transaction, rows)
-    for *_, answer, _ in rows:
-        if answer is not None:
-            read_mail(answer)
-    return [(row[-1], Inquiry(row[-3], record, row[-2])) for row, record in zip(rows, records, strict=True)]
+    return [
+        (run_id, Inquiry(interrupt, record, None if answer is None else unseal(answer)))
+        for (*_, interrupt, answer, run_id), record in zip(rows, records, strict=True)
+    ]
 
 
 def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
-    by_agent = (counts for row in rows for counts in read_usage(row[-1]).values())
+    by_agent = (counts for row in rows for counts in read_sealed(row[-1]).values())
     return Usage(*map(sum, zip(*by_agent, strict=True)))
 
 

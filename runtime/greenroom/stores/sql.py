@@ -5,14 +5,15 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from greenroom.core.codec import pack
+from greenroom.core.codec import pack, unpack
 from greenroom.core.records import NOTHING
 from greenroom.core.store import LEASE_SECONDS, NewRun, RunRow, Verdict, Write
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Row, Transaction, marks
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
-from greenroom.stores.rows import RowWriter, read_mail, seal
+from greenroom.stores.rows import RowWriter, read_sealed
+from greenroom.stores.seals import seal
 from greenroom.stores.tables import RUN_TABLES
 
 _NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
@@ -51,7 +52,8 @@ class SqlStore(SqlQueries):
                     writer.add(row.key, record)
                     if record.phase == "interrupt":
                         interrupt = record.read()["id"]
-                        interrupts.append((row.key, interrupt, record.seq, run.answers.get(interrupt)))
+                        answer = run.answers.get(interrupt)
+                        interrupts.append((row.key, interrupt, record.seq, answer and seal(answer)))
             await writer.write(transaction)
             await transaction.insert("interrupts", interrupts)
             return results
@@ -115,13 +117,15 @@ class SqlStore(SqlQueries):
         async def work(transaction: Transaction) -> None:
             await transaction.rows("SELECT id FROM runs WHERE id = ? {lock}", run)
             earlier = dict(map(tuple, await transaction.rows("SELECT id, answer FROM interrupts WHERE run = ?", run)))
+            new = []
             for interrupt, answer in answers.items():
                 if interrupt not in earlier:
                     raise InvalidAnswer(f"Interrupt {interrupt} no longer needs an answer.")
-                if earlier[interrupt] is not None and _decision(earlier[interrupt]) != _decision(answer):
-                    first = read_mail(earlier[interrupt])["kind"]
-                    raise Conflict(f"Interrupt {interrupt} already has another answer ({first}), which stands.")
-            if new := [(answer, run, interrupt) for interrupt, answer in answers.items() if earlier[interrupt] is None]:
+                if earlier[interrupt] is None:
+                    new.append((seal(answer), run, interrupt))
+                elif _decision(first := read_sealed(earlier[interrupt])) != _decision(unpack(answer)):
+                    raise Conflict(f"Interrupt {interrupt} already has another answer ({first['kind']}), which stands.")
+            if new:
                 await transaction.each("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", new)
                 await transaction.rows(_DELIVER, run)
 
@@ -132,7 +136,7 @@ class SqlStore(SqlQueries):
 
         async def work(transaction: Transaction) -> bool:
             delivered = await transaction.rows(_DELIVER, run)
-            await transaction.insert("notes", [(run, note["id"], mail, pack(note)) for mail, _ in delivered])
+            await transaction.insert("notes", [(run, note["id"], mail, seal(pack(note))) for mail, _ in delivered])
             return any(status in ("queued", "running") for _, status in delivered)
 
         return await self._database.write(work)
@@ -174,7 +178,7 @@ def _values(run: NewRun, owner: str | None) -> tuple[Any, ...]:
         owner,
         run.created.at,
         run.created.at,
-        NOTHING,
+        seal(NOTHING),
         run.tenant,
         run.session,
         turn_offset,
@@ -190,9 +194,9 @@ def _verdict(write: Write, epoch: int | None, mail: int | None, cursor: int | No
     return "mail" if write.settlement and write.settlement.mail not in (None, mail) else "written"
 
 
-def _decision(answer: bytes) -> dict[str, Any]:
+def _decision(answer: dict[str, Any]) -> dict[str, Any]:
     """Two people who decide alike have given the same answer."""
-    return {key: value for key, value in read_mail(answer).items() if key != "by"}
+    return {key: value for key, value in answer.items() if key != "by"}
 
 
 async def _apply(transaction: Transaction, accepted: Sequence[Write], settled: Sequence[Write]) -> None:
@@ -208,9 +212,8 @@ async def _apply(transaction: Transaction, accepted: Sequence[Write], settled: S
     for write in settled:
         if end := write.settlement:
             writer.add(write.run, end.ending)
-            endings.append(
-                (end.status, end.ending.seq, end.ending.at, pack(end.usage), end.wake_at, int(end.stuck), write.run)
-            )
+            usage = seal(pack(end.usage))
+            endings.append((end.status, end.ending.seq, end.ending.at, usage, end.wake_at, int(end.stuck), write.run))
     await writer.write(transaction)
     await transaction.insert("interrupts", interrupts)
     await transaction.insert(

@@ -22,7 +22,6 @@ _DIALECT = {
     "lock": "",
     "key": "INTEGER PRIMARY KEY AUTOINCREMENT",
     "bytes": "BLOB",
-    "compact": "WITHOUT ROWID",
 }
 _ROWS_PER_INSERT = 1000
 

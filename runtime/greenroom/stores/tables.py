@@ -7,7 +7,8 @@ from greenroom.stores.database import Row
 
 FORMAT = 1
 
-# {key} is an integer that the database assigns and never reuses, {bytes} a blob, {compact} a table option.
+# {key} is an integer that the database assigns and never reuses. Each {bytes} but the hash is sealed msgpack.
+# No table is WITHOUT ROWID: SQLite would read a large row whole for every search that passes it.
 TABLES = (
     "CREATE TABLE greenroom (format BIGINT NOT NULL)",
     f"INSERT INTO greenroom VALUES ({FORMAT})",
@@ -25,7 +26,7 @@ TABLES = (
     "CREATE INDEX job_runs ON runs (tenant, job, status, id) WHERE job IS NOT NULL",
     """CREATE TABLE journal (
         run BIGINT NOT NULL, seq BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL,
-        record {bytes} NOT NULL, PRIMARY KEY (run, seq)) {compact}""",
+        record {bytes} NOT NULL, PRIMARY KEY (run, seq))""",
     "CREATE INDEX scope_records ON journal (run, scope, round)",
     """CREATE TABLE snapshots (
         run BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL, body {bytes} NOT NULL,
@@ -34,7 +35,7 @@ TABLES = (
         run BIGINT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (run, hash))""",
     """CREATE TABLE interrupts (
         run BIGINT NOT NULL, id TEXT NOT NULL, seq BIGINT NOT NULL, answer {bytes},
-        PRIMARY KEY (run, id)) {compact}""",
+        PRIMARY KEY (run, id))""",
     "CREATE INDEX open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
     """CREATE TABLE notes (
         run BIGINT NOT NULL, id TEXT NOT NULL, mail BIGINT NOT NULL, body {bytes} NOT NULL,
