@@ -12,10 +12,10 @@ from random import Random
 import pytest
 
 from greenroom import ModelError, StoreError
-from greenroom.components.models.chat_deltas import DeltaReader
-from greenroom.components.models.failures import RequestFailed, refused
-from greenroom.components.models.responses_events import EventReader
-from greenroom.components.models.sse import EventSplitter
+from greenroom.components.models.chat.deltas import DeltaReader
+from greenroom.components.models.responses.events import EventReader
+from greenroom.components.models.transport.failures import RequestFailed, refused
+from greenroom.components.models.transport.sse import EventSplitter
 from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.schema.chunks import join_chunks
 from greenroom.stores import open_store

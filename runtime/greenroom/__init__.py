@@ -26,10 +26,10 @@ from greenroom.agents.workflows import LoopAgent, ParallelAgent, SequentialAgent
 from greenroom.components.mcp.server import MCPServer
 from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.models.base import ChatModel
+from greenroom.components.models.limits.rate_limit import RateLimit
 from greenroom.components.models.openai_chat import OpenAIChat
 from greenroom.components.models.openai_embedder import OpenAIEmbedder
 from greenroom.components.models.openai_responses import OpenAIResponses
-from greenroom.components.models.rate_limit import RateLimit
 from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tenants.broker import BrokerTools, ToolBroker, ToolGrant
 from greenroom.components.tenants.profiles import ModelProfile, TenantModels

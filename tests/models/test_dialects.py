@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from greenroom.components.models import OpenAIChat
+from greenroom import OpenAIChat
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import File, Image, Message, Reasoning, Text, ToolCall, ToolResult, ToolSpec
 from greenroom.schema.usage import Usage

@@ -9,7 +9,7 @@ import traceback
 import pytest
 
 from greenroom import Agent, DefinitionError, OpenAIChat, OpenAIResponses, RateLimit
-from greenroom.components.models import endpoints
+from greenroom.components.models.transport import balancing
 from greenroom.schema.errors import ModelUnavailable
 from greenroom.schema.messages import Message
 from greenroom.testing import HttpError, ScriptedServer
@@ -111,8 +111,8 @@ async def test_when_every_endpoint_is_down_each_is_tried_and_no_key_is_shown(kin
 
 async def test_only_a_dead_endpoints_conversations_move_and_they_come_back(monkeypatch):
     now, down = 0, False
-    monkeypatch.setattr(endpoints, "monotonic", lambda: now)
-    monkeypatch.setattr(endpoints, "_avoided", {})
+    monkeypatch.setattr(balancing, "monotonic", lambda: now)
+    monkeypatch.setattr(balancing, "_avoided", {})
     with (
         ScriptedServer(lambda _: HttpError(503) if down else "a") as a,
         ScriptedServer("b") as b,
@@ -127,7 +127,7 @@ async def test_only_a_dead_endpoints_conversations_move_and_they_come_back(monke
         during = await homes()
         assert len(a.requests) == before.count("a") + 1
         assert all(new == old or old == "a" for old, new in zip(before, during, strict=True))
-        now, down = endpoints.AVOID_SECONDS, False
+        now, down = balancing.AVOID_SECONDS, False
         assert await homes() == before
 
 

@@ -18,8 +18,8 @@ from greenroom import (
     RateLimit,
     tool,
 )
-from greenroom.components.models import gate
-from greenroom.components.models.limiter import loop_limiter
+from greenroom.components.models.limits import endpoint_queue
+from greenroom.components.models.limits.limiter import loop_limiter
 from greenroom.runner.link import Link
 from greenroom.testing import Attempts, HttpError, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, until
@@ -140,8 +140,8 @@ async def test_a_permit_returns_when_its_connection_is_lost(runner_for, monkeypa
 )
 async def test_a_minutes_allowance_goes_in_order_and_the_rest_wait(monkeypatch, limit, max_tokens, tokens, admitted):
     now = time.monotonic()
-    monkeypatch.setattr(gate, "monotonic", lambda: now)
-    monkeypatch.setattr(gate, "MINUTE", 0.02)
+    monkeypatch.setattr(endpoint_queue, "monotonic", lambda: now)
+    monkeypatch.setattr(endpoint_queue, "MINUTE", 0.02)
     async with Provider(tokens) as provider:
         model = provider.model(rate_limit=limit, max_tokens=max_tokens)
         calls = [asyncio.create_task(model.generate([Message.user(str(n))])) for n in range(admitted + 1)]
@@ -155,7 +155,7 @@ async def test_a_minutes_allowance_goes_in_order_and_the_rest_wait(monkeypatch, 
 @local
 async def test_a_429_holds_back_other_workers_until_things_are_calm(runner_for, monkeypatch):
     now = time.monotonic()
-    monkeypatch.setattr(gate, "monotonic", lambda: now)
+    monkeypatch.setattr(endpoint_queue, "monotonic", lambda: now)
     with ScriptedServer(Attempts(HttpError(429, retry_after=0.02), "ok")) as server:
         model = OpenAIChat("m", base_url=server.url, api_key="sk-not-a-real-key")
         async with runner_for(Agent("a", model)) as runner:
@@ -166,9 +166,9 @@ async def test_a_429_holds_back_other_workers_until_things_are_calm(runner_for, 
             assert len(server.requests) == 1
             now += 1
             await asyncio.gather(direct, running)
-            now += gate.CALM_SECONDS
+            now += endpoint_queue.CALM_SECONDS
             await runner.run("hi")
-            monkeypatch.setattr(gate.Gate, "join", None)
+            monkeypatch.setattr(endpoint_queue.EndpointQueue, "join", None)
             assert (await runner.run("hi")).output == "ok"
 
 

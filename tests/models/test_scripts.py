@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from greenroom.components.models import OpenAIChat
+from greenroom import OpenAIChat
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import Message, ToolCall, ToolResult, ToolSpec
 from greenroom.testing import Attempts, Drop, ScriptedModel, ScriptedServer, call

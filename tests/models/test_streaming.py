@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from greenroom.components.models import OpenAIChat
+from greenroom import OpenAIChat
 from greenroom.schema.chunks import join_chunks
 from greenroom.schema.errors import ModelError, ModelUnavailable
 from greenroom.schema.messages import Message, Reasoning
@@ -138,7 +138,7 @@ async def test_a_web_page_is_a_wrong_url():
 
 PROGRAM = """
 import asyncio, sys
-from greenroom.components.models import OpenAIChat
+from greenroom import OpenAIChat
 from greenroom.schema.messages import Message
 
 model = OpenAIChat("m", base_url=sys.argv[1])

@@ -15,7 +15,7 @@ from greenroom.agents.history import HISTORY_EDIT
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import ActionTool, transfer_in, within
-from greenroom.components.models.responses_items import calls_set_off
+from greenroom.components.models.responses.items import calls_set_off
 from greenroom.components.models.step import Ask, model_step
 from greenroom.components.tools.hooks import overriding
 from greenroom.compose.plan import END, START, Arrivals, Node, Plan

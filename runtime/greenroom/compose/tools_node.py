@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from greenroom.components.models.hosted_calls import HostedCall
-from greenroom.components.models.responses_items import is_approval_request
+from greenroom.components.models.responses.hosted_calls import HostedCall
+from greenroom.components.models.responses.items import is_approval_request
 from greenroom.components.tools.base import Tool, ToolError, as_content
 from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding
 from greenroom.components.tools.toolset import ToolLike, Toolset, index_tools, split_tools

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from uuid import uuid4
 
-from greenroom.components.models.limiter import loop_limiter
+from greenroom.components.models.limits.limiter import loop_limiter
 from greenroom.core.callbacks import Parcels, Registered
 from greenroom.core.placement import Placement
 from greenroom.core.records import Record

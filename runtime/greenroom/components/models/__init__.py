@@ -1,8 +1,4 @@
-"""Chat models."""
+"""Models. `base` says what a chat model is, `step` makes its call durable, and each `openai_*` file is one model.
 
-from greenroom.components.models.base import ChatModel
-from greenroom.components.models.openai_chat import OpenAIChat
-from greenroom.components.models.openai_responses import OpenAIResponses
-from greenroom.components.models.rate_limit import RateLimit
-
-__all__ = ["ChatModel", "OpenAIChat", "OpenAIResponses", "RateLimit"]
+Those write and read a format (`chat`, `responses`), which `transport` carries within `limits`.
+"""

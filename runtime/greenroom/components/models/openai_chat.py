@@ -5,12 +5,12 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from greenroom.components.models.base import ChatModel
-from greenroom.components.models.chat_deltas import DeltaReader
-from greenroom.components.models.chat_request import EchoReasoning, encode_request
-from greenroom.components.models.endpoints import Endpoints
-from greenroom.components.models.rate_limit import RateLimit
-from greenroom.components.models.retries import RetryPolicy
-from greenroom.components.models.route import Route
+from greenroom.components.models.chat.deltas import DeltaReader
+from greenroom.components.models.chat.request import EchoReasoning, encode_request
+from greenroom.components.models.limits.rate_limit import RateLimit
+from greenroom.components.models.transport.balancing import Endpoints
+from greenroom.components.models.transport.retries import RetryPolicy
+from greenroom.components.models.transport.route import Route
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.messages import Message
 
@@ -60,10 +60,10 @@ class OpenAIChat(ChatModel):
         return f"OpenAIChat({self.name!r}, base_url={self._endpoints})"
 
     def prepare(self) -> None:
-        importlib.import_module("greenroom.components.models.streaming")
+        importlib.import_module("greenroom.components.models.transport.streaming")
 
     def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
-        from greenroom.components.models.streaming import stream_reply
+        from greenroom.components.models.transport.streaming import stream_reply
 
         return stream_reply(
             lambda: Route(self.name, self._endpoints, self._policy, messages, self.max_tokens),

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
-from greenroom.components.models.endpoint import Endpoint
-from greenroom.components.models.failures import CHECK_URL, RequestFailed, refused, reported
-from greenroom.components.models.retries import RetryPolicy
+from greenroom.components.models.transport.endpoint import Endpoint
+from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, refused, reported
+from greenroom.components.models.transport.retries import RetryPolicy
 from greenroom.schema.errors import DefinitionError, InvalidInput
 
 
@@ -83,7 +83,7 @@ class OpenAIEmbedder:
             await asyncio.sleep(delay)
 
     async def _request(self, endpoint: Endpoint, body: bytes) -> bytes:
-        from greenroom.components.models.connections import NETWORK_ERRORS, post
+        from greenroom.components.models.transport.connections import NETWORK_ERRORS, post
 
         seconds = self._policy.idle_timeout
         try:

@@ -5,15 +5,15 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any
 
 from greenroom.components.models.base import ChatModel
-from greenroom.components.models.endpoint import Endpoint, secrets_in_url
-from greenroom.components.models.endpoints import Endpoints
-from greenroom.components.models.rate_limit import RateLimit
+from greenroom.components.models.limits.rate_limit import RateLimit
 from greenroom.components.models.request_json import dump
-from greenroom.components.models.responses_events import EventReader
-from greenroom.components.models.responses_items import calls_set_off
-from greenroom.components.models.responses_request import encode_request
-from greenroom.components.models.retries import RetryPolicy
-from greenroom.components.models.route import Route
+from greenroom.components.models.responses.events import EventReader
+from greenroom.components.models.responses.items import calls_set_off
+from greenroom.components.models.responses.request import encode_request
+from greenroom.components.models.transport.balancing import Endpoints
+from greenroom.components.models.transport.endpoint import Endpoint, secrets_in_url
+from greenroom.components.models.transport.retries import RetryPolicy
+from greenroom.components.models.transport.route import Route
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
@@ -66,10 +66,10 @@ class OpenAIResponses(ChatModel):
         return f"OpenAIResponses({self.name!r}, base_url={self._endpoints})"
 
     def prepare(self) -> None:
-        importlib.import_module("greenroom.components.models.streaming")
+        importlib.import_module("greenroom.components.models.transport.streaming")
 
     def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
-        from greenroom.components.models.streaming import stream_reply
+        from greenroom.components.models.transport.streaming import stream_reply
 
         return stream_reply(
             lambda: Route(self.name, self._endpoints, self._policy, messages, self.max_tokens),

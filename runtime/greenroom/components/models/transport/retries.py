@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from greenroom.components.models.failures import RequestFailed
+from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.schema.errors import DefinitionError
 
 _LONGEST_BACKOFF = 8.0

@@ -8,7 +8,7 @@ from typing import Any
 
 from greenroom.components.models.identity_cache import cached_by_identity
 from greenroom.components.models.request_json import dump, media_url, request_body, valid_arguments, valid_name
-from greenroom.components.models.responses_items import calls_set_off, is_approval, is_approval_request, item_of
+from greenroom.components.models.responses.items import calls_set_off, is_approval, is_approval_request, item_of
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import (
     Block,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from greenroom.components.models.endpoint import Endpoint
+from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.schema.errors import ModelError, ModelUnavailable
 
 CHECK_URL = "Check base_url or OPENAI_BASE_URL, which usually ends in /v1."

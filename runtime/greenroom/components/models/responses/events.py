@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from greenroom.components.models.failures import MISSHAPEN, RequestFailed, malformed, reported
-from greenroom.components.models.responses_items import RESPONSES
+from greenroom.components.models.responses.items import RESPONSES
+from greenroom.components.models.transport.failures import MISSHAPEN, RequestFailed, malformed, reported
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.messages import Block, Image, ProviderBlock, Reasoning, Text, ToolCall
 from greenroom.schema.usage import Usage

@@ -8,12 +8,12 @@ from dataclasses import astuple
 from time import monotonic
 from uuid import uuid4
 
-from greenroom.components.models.endpoint import Endpoint
-from greenroom.components.models.endpoints import Endpoints, avoid, first_alive, trust
-from greenroom.components.models.failures import RequestFailed
-from greenroom.components.models.limiter import loop_limiter
-from greenroom.components.models.rate_limit import RateLimit
-from greenroom.components.models.retries import RetryPolicy, pause_after
+from greenroom.components.models.limits.limiter import loop_limiter
+from greenroom.components.models.limits.rate_limit import RateLimit
+from greenroom.components.models.transport.balancing import Endpoints, avoid, first_alive, trust
+from greenroom.components.models.transport.endpoint import Endpoint
+from greenroom.components.models.transport.failures import RequestFailed
+from greenroom.components.models.transport.retries import RetryPolicy, pause_after
 from greenroom.core.frame import Environment, current_frame
 from greenroom.core.permits import Demand
 from greenroom.schema.chunks import Chunk, join_chunks

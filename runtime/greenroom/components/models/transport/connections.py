@@ -12,8 +12,8 @@ import aiohttp
 import httpx2
 import openai
 
-from greenroom.components.models.endpoint import Endpoint
-from greenroom.components.models.failures import CHECK_SERVER, CHECK_URL, RequestFailed
+from greenroom.components.models.transport.endpoint import Endpoint
+from greenroom.components.models.transport.failures import CHECK_SERVER, CHECK_URL, RequestFailed
 
 # The transport translates most of aiohttp's errors, not all.
 NETWORK_ERRORS = (httpx2.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from greenroom.components.models.responses_items import APPROVED
+from greenroom.components.models.responses.items import APPROVED
 from greenroom.components.tools.base import Tool, ToolOptions
 from greenroom.core.context import Context
 from greenroom.core.placement import Placement

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from greenroom.components.models.identity_cache import cached_by_identity
 from greenroom.components.models.request_json import dump, media_url, request_body, valid_arguments, valid_name
-from greenroom.components.models.responses_items import RESPONSES
+from greenroom.components.models.responses.items import RESPONSES
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import (
     Audio,

@@ -53,10 +53,10 @@ class _LastMinute:
             self._total -= self._charges.popleft().amount
 
 
-class Gate:
+class EndpointQueue:
     def __init__(self) -> None:
         # Requests that were throttled, then new ones, each in order of arrival.
-        self._queues: tuple[OrderedDict[str, tuple[Demand, asyncio.Future[bool]]], ...] = OrderedDict(), OrderedDict()
+        self._lines: tuple[OrderedDict[str, tuple[Demand, asyncio.Future[bool]]], ...] = OrderedDict(), OrderedDict()
         self._held: dict[str, tuple[_Charge, int]] = {}
         self._requests, self._tokens = _LastMinute(), _LastMinute()
         self._timer: asyncio.TimerHandle | None = None
@@ -67,16 +67,16 @@ class Gate:
         self._closed_until = -math.inf
 
     def join(self, permit: str, demand: Demand) -> "asyncio.Future[bool]":
-        if self._calm and not any(self._queues) and len(self._held) < self._width:
+        if self._calm and not any(self._lines) and len(self._held) < self._width:
             self._width = math.inf
         turn: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._queues[not demand.throttled][permit] = demand, turn
+        self._lines[not demand.throttled][permit] = demand, turn
         self._admit()
         return turn
 
     def leave(self, permit: str, tokens: int | None, served: bool) -> None:
-        for queue in self._queues:
-            if waiting := queue.pop(permit, None):
+        for line in self._lines:
+            if waiting := line.pop(permit, None):
                 waiting[1].cancel()
         if served and len(self._held) >= self._width / 2:
             self._width += 1 if self._doubling or self._calm else 1 / self._width
@@ -85,7 +85,7 @@ class Gate:
         self._admit()
 
     def back_off(self, permit: str | None, seconds: float) -> bool:
-        """Return whether the gate narrowed. Requests that left together narrow it once between them."""
+        """Return whether the width narrowed. Requests that left together narrow it once between them."""
         self._closed_until = max(self._closed_until, monotonic() + seconds)
         held = self._held.get(permit or "")
         if held and held[1] == self._narrowings:
@@ -106,8 +106,8 @@ class Gate:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        while queue := self._queues[0] or self._queues[1]:
-            permit, (demand, turn) = next(iter(queue.items()))
+        while line := self._lines[0] or self._lines[1]:
+            permit, (demand, turn) = next(iter(line.items()))
             if not turn.cancelled():
                 if len(self._held) + 1 > min(self._width, demand.concurrent or math.inf):
                     return
@@ -117,7 +117,7 @@ class Gate:
                 self._requests.charge(1)
                 self._held[permit] = self._tokens.charge(demand.tokens), self._narrowings
                 turn.set_result(self._width < math.inf)
-            del queue[permit]
+            del line[permit]
 
     def _wait(self, demand: Demand) -> float:
         return max(

@@ -8,11 +8,11 @@ from typing import Protocol
 
 import httpx2
 
-from greenroom.components.models.connections import NETWORK_ERRORS, post
-from greenroom.components.models.endpoint import Endpoint
-from greenroom.components.models.failures import CHECK_URL, RequestFailed, refused
-from greenroom.components.models.route import Route
-from greenroom.components.models.sse import EventSplitter
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, post
+from greenroom.components.models.transport.endpoint import Endpoint
+from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, refused
+from greenroom.components.models.transport.route import Route
+from greenroom.components.models.transport.sse import EventSplitter
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import ReplyLost
 from greenroom.schema.usage import Usage

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from greenroom.components.models.gate import Gate
+from greenroom.components.models.limits.endpoint_queue import EndpointQueue
 from greenroom.core.permits import Demand, Permits
 
 
@@ -13,26 +13,26 @@ class Limiter(Permits):
     def __init__(self) -> None:
         self.throttling = set()
         self._listeners: set[Callable[[str], None]] = set()
-        self._gates: defaultdict[str, Gate] = defaultdict(Gate)
-        self._gate_of: dict[str, Gate] = {}
+        self._queues: defaultdict[str, EndpointQueue] = defaultdict(EndpointQueue)
+        self._queue_of: dict[str, EndpointQueue] = {}
 
     def keep_informed(self, listener: Callable[[str], None], until: "asyncio.Future[None]") -> None:
-        """Name each endpoint that is throttling, now and whenever its gate narrows."""
+        """Name each endpoint that is throttling, now and whenever its width narrows."""
         self._listeners.add(listener)
         until.add_done_callback(lambda _: self._listeners.discard(listener))
         for endpoint in self.throttling:
             listener(endpoint)
 
     def acquire_permit(self, permit: str, demand: Demand) -> "asyncio.Future[bool]":
-        gate = self._gate_of[permit] = self._gates[demand.endpoint]
-        return gate.join(permit, demand)
+        queue = self._queue_of[permit] = self._queues[demand.endpoint]
+        return queue.join(permit, demand)
 
     def release_permit(self, permit: str, tokens: int | None, served: bool) -> None:
-        if gate := self._gate_of.pop(permit, None):
-            gate.leave(permit, tokens, served)
+        if queue := self._queue_of.pop(permit, None):
+            queue.leave(permit, tokens, served)
 
     def report_throttling(self, endpoint: str, permit: str | None, seconds: float) -> None:
-        if self._gates[endpoint].back_off(permit, seconds):
+        if self._queues[endpoint].back_off(permit, seconds):
             self.throttling.add(endpoint)
             for listener in self._listeners:
                 listener(endpoint)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from time import monotonic
 
-from greenroom.components.models.endpoint import Endpoint
-from greenroom.components.models.rate_limit import RateLimit
+from greenroom.components.models.limits.rate_limit import RateLimit
+from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.core.addresses import digest
 from greenroom.schema.errors import DefinitionError
 

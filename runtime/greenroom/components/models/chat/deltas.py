@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from greenroom.components.models.chat_tool_calls import CallTracker
-from greenroom.components.models.failures import MISSHAPEN, malformed, reported
-from greenroom.components.models.think_tags import ThinkTags
+from greenroom.components.models.chat.think_tags import ThinkTags
+from greenroom.components.models.chat.tool_calls import CallTracker
+from greenroom.components.models.transport.failures import MISSHAPEN, malformed, reported
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
 from greenroom.schema.usage import Usage

@@ -1,0 +1,1 @@
+"""The Chat Completions format: writing a request, and reading a reply in any dialect."""

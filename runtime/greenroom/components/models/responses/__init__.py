@@ -1,0 +1,1 @@
+"""The Responses format, and the calls that its provider hosts."""
