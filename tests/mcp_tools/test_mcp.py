@@ -227,5 +227,5 @@ async def test_mistakes_fail_the_run_and_name_the_mend(runner_for, http, stdio, 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(DefinitionError, match="Install the mcp extra: .*pip install"):
+    with pytest.raises(DefinitionError, match=r"Install the mcp extra: .*pip install"):
         MCPServer("shop", command=["shop"])

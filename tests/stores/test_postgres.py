@@ -185,5 +185,5 @@ def test_the_cli_takes_a_url_and_prints_commands_without_its_password(postgres_u
 
 async def test_a_missing_driver_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "asyncpg", None)
-    with pytest.raises(StoreError, match="Install the postgres extra: .*pip install"):
+    with pytest.raises(StoreError, match=r"Install the postgres extra: .*pip install"):
         await open_store("postgresql:///runs")
