@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 """A gated tool is entered only once approved, and with what was approved."""
 
 import asyncio
@@ -7,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 from scenes import answer_each, approve_all, approve_elsewhere, caller, first, local_only, namesakes, refund_tool
 
-from greenroom import (
+from greenroom import Agent, (
     Approve,
     Conflict,
     Context,
@@ -21,7 +23,7 @@ from greenroom import (
     ToolOptions,
     tool,
 )
-from greenroom.testing import call
+from greenroom.testing import ScriptedModel, call
 
 REFUND_A, REFUND_B = call("refund", order="A"), call("refund", order="B")
 
@@ -205,3 +207,20 @@ async def test_an_approved_tool_may_go_on_to_ask(runner_for):
     async with runner_for(caller([wire], call("wire", amount=9))) as runner:
         _, result = await answer_each(runner, runner.run("go"), Approve({"amount": 2}), "savings")
     assert result.output.startswith("2 to savings")
+
+
+@pytest.mark.parametrize("host", ["local"], indirect=True)
+@pytest.mark.parametrize("history", [False, True])
+@pytest.mark.parametrize(
+    ("arguments", "status"), [({"dry_run": "false"}, "paused"), ({}, "paused"), ({"dry_run": "true"}, "completed")]
+)
+async def test_an_agent_tools_predicate_sees_the_arguments_as_the_agent_will(runner_for, history, arguments, status):
+    @dataclass
+    class Task:
+        dry_run: bool = False
+
+    clerk = Agent("clerk", ScriptedModel("Done."))
+    gated = clerk.as_tool(input_type=Task, history=history, approval=lambda dry_run: not dry_run)
+    lead = Agent("lead", ScriptedModel(call("clerk", **arguments), "Over."), tools=[gated])
+    async with runner_for(lead) as runner:
+        assert (await runner.run("go")).status == status

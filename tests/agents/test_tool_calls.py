@@ -60,7 +60,7 @@ def takes_a_lock(lock: threading.Event): ...
         (lambda: tool(lambda amount: 1, approval=lambda total: True), "total"),
         (lambda: tool(lambda: 1, aproval=True), "aproval"),
         (lambda: tool("search"), "name="),
-        (lambda: ToolsNode([], max_parallel=0), "at least 1"),
+        (lambda: ToolsNode([], max_parallel=0), "1 or more"),
     ],
 )
 def test_a_bad_definition_is_refused_when_built(build, mend):

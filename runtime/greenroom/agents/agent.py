@@ -17,6 +17,7 @@ from greenroom.components.tools.hooks import overriding
 from greenroom.components.tools.toolset import index_tools
 from greenroom.compose.tools_node import ToolsNode, ToolSource
 from greenroom.core.context import Context
+from greenroom.core.options import require_whole
 from greenroom.core.placement import Definition
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
@@ -62,6 +63,7 @@ class Agent(BaseAgent[Out]):
             raise DefinitionError(f"Agent {name!r} needs a model object, such as OpenAIChat({model!r}).")
         if not isinstance(instruction, str) and not callable(instruction):
             raise DefinitionError(f"The instruction of agent {name!r} must be text, or a function of the Context.")
+        require_whole(f"max_iterations of agent {name!r}", max_iterations, 1)
         self.model, self.instruction, self.max_iterations = model, instruction, max_iterations
         if not isinstance(middleware, Sequence) or not all(isinstance(each, Middleware) for each in middleware):
             raise DefinitionError(f"The middleware of agent {name!r} is a list of Middleware instances.")

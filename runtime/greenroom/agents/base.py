@@ -18,30 +18,14 @@ from greenroom.core.codec import MESSAGES, Codec
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.placement import Definition, Placement
-from greenroom.schema.errors import DefinitionError, InvalidInput
-from greenroom.schema.messages import Message
+from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Message, as_messages
 
 Out = TypeVar("Out", default=str)
 AgentInput = str | Message | Sequence[Message] | BaseModel
 _REQUEST: TypedArguments[str] = TypedArguments(
     Codec(Annotated[str, Field(description="The task, with all that is needed to do it.")]), "request"
 )
-
-
-def as_messages(input: object) -> list[Message]:
-    if isinstance(input, str):
-        return [Message.user(input)]
-    if isinstance(input, Message):
-        return [input]
-    if isinstance(input, BaseModel):
-        return [Message.user(input.model_dump_json())]
-    if isinstance(input, Sequence) and input and all(isinstance(each, Message) for each in input):
-        return list(input)
-    if isinstance(input, list) and input and isinstance(input[0], dict):
-        raise InvalidInput('Write Message.user("...") and Message.assistant("...") in place of role dicts.')
-    raise InvalidInput(
-        f"An agent takes text, a Message, a list of Messages or a pydantic model, not this {type(input).__name__}."
-    )
 
 
 class _InputCodec(Codec[AgentInput]):
@@ -91,17 +75,9 @@ class BaseAgent(Runnable[AgentInput, Out]):
         self, *, input_type: Any = str, history: bool = False, **options: Unpack[AsToolOptions]
     ) -> "AgentTool | HistoryAgentTool":
         """The tool's parameters are the fields of `input_type`. With `history`, the caller's messages come first."""
-        tool = AgentTool(
-            self, _REQUEST if input_type is str else _TypedRequest(Codec(input_type), "request"), **options
-        )
+        arguments = _REQUEST if input_type is str else TypedArguments(Codec(input_type), "request")
+        tool = AgentTool(self, arguments, **options)
         return HistoryAgentTool(tool) if history else tool
-
-
-class _TypedRequest(TypedArguments[Any]):
-    """The agent reads the validated value as JSON."""
-
-    def parse(self, arguments: dict[str, Any], label: str = "arguments") -> str:
-        return self._codec.adapter.dump_json(super().parse(arguments, label), by_alias=True).decode()
 
 
 class AgentTool(RunnableTool):
@@ -109,6 +85,9 @@ class AgentTool(RunnableTool):
 
     def placement(self, shared: Placement) -> Placement:
         return self.runnable.placement
+
+    def request(self, arguments: dict[str, Any]) -> str:
+        return self.arguments.as_text(arguments)
 
 
 class HistoryAgentTool(ConversationTool):
@@ -126,8 +105,11 @@ class HistoryAgentTool(ConversationTool):
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._tool.check(arguments)
 
+    async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
+        return await self._tool.needs_approval(arguments, ctx)
+
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
         frame, agent = ctx.frame, self._tool.runnable
-        request = Message.user(self._tool.arguments.parse(arguments))
+        request = Message.user(self._tool.request(arguments))
         messages = [*attributed(frame.agent, self.conversation()[:-1]), request]
         return await agent.step(frame.at(segment(agent.name)), messages).perform()

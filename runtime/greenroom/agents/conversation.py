@@ -54,7 +54,7 @@ class Conversation:
     def restore(self, data: Any, frame: Frame) -> None:
         self.messages = apply_edit(self._given, data["messages"])
         self.iterations, self.steered = data["counts"]
-        self.outputs = data.get("outputs", {})
+        self.outputs = data["outputs"]
 
 
 def require_paired(messages: Sequence[Message], editor: str) -> None:

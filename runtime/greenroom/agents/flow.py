@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import to_json
@@ -18,28 +18,22 @@ from greenroom.schema.messages import Message
 if TYPE_CHECKING:
     from greenroom.agents.base import BaseAgent
 
-Out = TypeVar("Out", covariant=True)
+Out = TypeVar("Out")
 T = TypeVar("T")
 # An action ends the agents above, up to one that takes it: a loop takes "break", and an agent that transferred "back".
 Action = Literal["exit", "back", "break"]
 _NOTE = "flow"
 
 
-class Performer(Protocol[Out]):
-    name: str
-
-    async def run(self, messages: Sequence[Message], ctx: Context) -> Out: ...
-
-
 class FlowAgent(Generic[Out]):
     """Runs an agent under its name and path. At the root of a run, it puts the session's history first."""
 
-    def __init__(self, agent: Performer[Out]) -> None:
+    def __init__(self, agent: "BaseAgent[Out]") -> None:
         self._agent = agent
 
     async def run(self, messages: Sequence[Message], frame: Frame) -> Out:
         journal = frame.env.journal
-        if journal and frame.env.run.session is not None and "/" not in frame.address:
+        if journal and frame.env.run.session is not None and frame.is_root:
             messages = [*history_of(await journal.earlier_turns()), *messages]
         frame.agent, frame.state = self._agent.name, None
         return await self._agent.run(messages, Context(frame))

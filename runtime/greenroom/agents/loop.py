@@ -91,7 +91,7 @@ class AgentLoop:
     async def _result(self, _: Arrivals) -> Any:
         assert self._output is not None
         self._frame.state = None
-        if self._frame.env.run.session and "/" not in self._frame.address:
+        if self._frame.env.run.session and self._frame.is_root:
             self._frame.scope.notes["steered"] = self.conversation.steered
         Report(outputs=self.conversation.outputs, action=self._action).file(self._frame)
         return self._output[0]
@@ -152,7 +152,7 @@ class AgentLoop:
     def _is_steered(self, node: Frame) -> bool:
         """Messages sent to the session are taken in by the root, at a model node that has not yet begun."""
         journal = node.env.journal
-        if journal is None or len(journal.steering) <= self.conversation.steered or "/" in self._frame.address:
+        if journal is None or len(journal.steering) <= self.conversation.steered or not self._frame.is_root:
             return False
         begun = [address for address in node.scope.latest if is_within(address, node.address)]
         # A provider acts on an approval only while that ends the history.

@@ -19,6 +19,7 @@ from greenroom.compose.tries import ONE_TRY, Tries
 from greenroom.compose.wrappers import Each, Handled, Handler
 from greenroom.core.callbacks import Callback, register
 from greenroom.core.codec import Codec
+from greenroom.core.options import require_known, require_seconds, require_whole
 from greenroom.schema.errors import DefinitionError
 
 SPARE_STEPS = 100
@@ -59,16 +60,15 @@ class Blueprint:
     def add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> None:
         if not isinstance(name, str) or not name or name in (START, END, *self.nodes):
             raise DefinitionError(f"A node needs a name that no other has, then its component: {name!r} will not do.")
-        if unknown := options.keys() - NodeOptions.__annotations__.keys():
-            raise DefinitionError(f"Node {name!r} has no option {min(unknown)!r}.")
-        for option, least in ("retries", 0), ("max_parallel", 1):
-            if not isinstance(number := options.get(option, least), int) or number < least:
-                raise DefinitionError(f"Node {name!r} needs {option} to be a whole number, {least} or more.")
+        require_known(f"Node {name!r}", options, NodeOptions.__annotations__)
         # Tries belong to the component itself: only its own step knows whether it may be repeated.
-        tries = Tries(options.get("retries", 0), options.get("timeout"))
+        tries, max_parallel = Tries(options.get("retries", 0), options.get("timeout")), options.get("max_parallel", 32)
+        require_whole(f"retries of node {name!r}", tries.retries, 0)
+        require_seconds(f"timeout of node {name!r}", tries.timeout)
+        require_whole(f"max_parallel of node {name!r}", max_parallel, 1)
         runnable = as_runnable(component, name, options.get("idempotent"))
         if options.get("each"):
-            runnable, tries = Each(runnable, options.get("max_parallel", 32), tries), ONE_TRY
+            runnable, tries = Each(runnable, max_parallel, tries), ONE_TRY
         if "pre" in options or "post" in options:
             runnable, tries = Handled(runnable, options.get("pre"), options.get("post"), tries), ONE_TRY
         self.nodes[name] = runnable, options
@@ -89,8 +89,8 @@ class Blueprint:
     def compile(self, mode: Mode, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
         if mode not in get_args(Mode):
             raise DefinitionError('A graph\'s mode is "pregel" or "dag".')
-        if unknown := options.keys() - CompileOptions.__annotations__.keys():
-            raise DefinitionError(f"compile() has no option {min(unknown)!r}.")
+        require_known("compile()", options, CompileOptions.__annotations__)
+        require_whole("max_steps", max_steps := options.get("max_steps", len(self.nodes) + SPARE_STEPS), 1)
         if unknown := self.constants.keys() - {END, *self.nodes}:
             raise DefinitionError(f"There is no node {min(unknown)!r} to give a constant to.")
         edges = [*self.edges, *(edge for _, _, each in self.branches for edge in each)]
@@ -104,7 +104,7 @@ class Blueprint:
         plan = Plan(
             nodes,
             mode,
-            options.get("max_steps", len(self.nodes) + SPARE_STEPS),
+            max_steps,
             _sources(edge for edge in edges if edge.triggers),
             _sources(edge for edge in edges if not edge.triggers),
             Breakpoints(frozenset(before), frozenset(after)) if before or after else None,

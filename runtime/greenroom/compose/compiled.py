@@ -4,16 +4,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from pydantic import ValidationError
+
+from greenroom.compose.edge_types import fits_at_run_time, type_name
 from greenroom.compose.edges import Edge, Inlet
 from greenroom.compose.graph_node import GraphNode
 from greenroom.compose.plan import START, Arrivals, Plan
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.scheduler import Schedule
 from greenroom.compose.state import GraphState, StateSchema
-from greenroom.core.codec import Codec
+from greenroom.core.codec import Codec, explain
 from greenroom.core.frame import Frame
 from greenroom.core.pipes import Pipe, StreamRestarted
 from greenroom.core.placement import Definition
+from greenroom.schema.errors import DefinitionError, InvalidInput
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -44,6 +48,17 @@ class CompiledGraph(Runnable[In, Out]):
         for part in self.parts():
             if isinstance(part, Runnable) and not part.has_own_actor:
                 part.prepare()
+
+    def accept(self, input: Any) -> In:
+        """As on edges, only the outermost type is checked. Data, such as a dict for a model, is made into that type."""
+        if fits_at_run_time(input, self.request_codec.annotation):
+            return super().accept(input)
+        try:
+            return self.request_codec.adapter.validate_python(input)
+        except (ValidationError, DefinitionError) as error:
+            detail = f": {explain(error)}" if isinstance(error, ValidationError) else "."
+            wanted = type_name(self.request_codec.annotation)
+            raise InvalidInput(f"{self.name!r} takes {wanted}, not this {type(input).__name__}{detail}") from None
 
     def shares(self, outer: StateSchema) -> bool:
         return self.state is None or self.state.kind is outer.kind

@@ -23,7 +23,7 @@ from greenroom.core.steps import Step
 from greenroom.core.streams import Stream
 from greenroom.core.threads import call_anywhere, call_here
 from greenroom.schema.errors import DefinitionError
-from greenroom.schema.messages import Message
+from greenroom.schema.messages import Message, as_messages
 
 _STREAM_TYPES = (AsyncIterator, AsyncIterable, AsyncGenerator, Stream)
 _MODES = ("transform", "stream", "collect", "invoke")
@@ -78,10 +78,8 @@ class Function(Runnable[Any, Any]):
         self.speaks = self.gives_stream and self.reply_codec.annotation is str
 
     def step(self, frame: Frame, request: Any, outlet: Pipe | None = None) -> Step[Any]:
-        step = Step(frame, "node", self.reply_codec, partial(self.serve, request), self.effect, outlet=outlet)
+        step = super().step(frame, request, outlet)
         step.about = {"agent": self.name} if self.speaks else None
-        if frame.callbacks:
-            step.subject = partial(self.subject, request)
         return step
 
     def subject(self, request: Any) -> Subject:
@@ -145,15 +143,8 @@ class ModelCall(Runnable[Any, Message]):
         self.model.prepare()
 
     def step(self, frame: Frame, request: Any, outlet: Pipe | None = None) -> Step[Message]:
-        messages = (
-            [Message.user(request)]
-            if isinstance(request, str)
-            else [request]
-            if isinstance(request, Message)
-            else request
-        )
         frame.agent = self.name
-        step = model_step(frame, self.model, messages)
+        step = model_step(frame, self.model, as_messages(request))
         step.outlet = outlet
         return step
 

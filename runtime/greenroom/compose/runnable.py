@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from uuid import uuid4
 
@@ -15,12 +15,14 @@ from greenroom.core.codec import Codec, pack
 from greenroom.core.frame import Environment, Frame, Scope, current_frame
 from greenroom.core.joins import join
 from greenroom.core.journal import RunIdentity
+from greenroom.core.options import require_known
 from greenroom.core.pipes import Pipe, value_of
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.screen import Screen
 from greenroom.core.signals import Halt
 from greenroom.core.steps import Effect, Step
 from greenroom.core.streams import Stream
+from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import StepKind
 
 In = TypeVar("In")
@@ -61,15 +63,12 @@ class Runnable(Definition, ABC, Generic[In, Out]):
     @cached_property
     def screen(self) -> Screen:
         """The `screen` hooks of every definition in this tree."""
-        screen, seen = Screen(), {id(self)}
-        definitions: list[Definition] = [self]
-        for definition in definitions:
-            screen = screen.plus(list(definition.screens()))
-            for part in definition.parts():
-                if id(part) not in seen:
-                    seen.add(id(part))
-                    definitions.append(part)
-        return screen
+        return reduce(Screen.plus, (list(each.screens()) for each in self.tree()), Screen())
+
+    def accept(self, input: Any) -> In:
+        """A caller's input as `serve` takes it, or InvalidInput."""
+        accepted: In = input
+        return accepted
 
     def subject(self, request: In) -> Subject:
         return Subject(self.name, type(self).__name__, self.kind, request)
@@ -85,11 +84,11 @@ class Runnable(Definition, ABC, Generic[In, Out]):
 
     def invoke(self, input: In, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Out]:
         """A value in, a value out."""
-        return self._begin(input, options)(None)
+        return self._begin(self.accept(input), options)(None)
 
     def stream(self, input: In, **options: Unpack[CallOptions]) -> Stream[Out]:
         """A value in, chunks out."""
-        return Stream(_chunks(self._begin(input, options)))
+        return Stream(_chunks(self._begin(self.accept(input), options)))
 
     def collect(self, input: AsyncIterable[In], **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Out]:
         """Chunks in, a value out."""
@@ -104,8 +103,9 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         return RunnableTool(self, **options)
 
     def _begin(self, input: Any, options: CallOptions) -> Callable[[Pipe | None], Coroutine[Any, Any, Out]]:
-        # The address is taken by the caller, and not by whichever task comes to await the result.
+        require_known("A call with no Runner", options, CallOptions.__annotations__, InvalidInput)
         callbacks = register(options.get("callbacks"))
+        # The address is taken by the caller, and not by whichever task comes to await the result.
         if outer := current_frame.get():
             frame = outer.at(outer.scope.visit_alone(self.name))
             frame.state = None

@@ -8,6 +8,7 @@ from greenroom.components.tools.base import Approval, Tool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.core.attempts import run_watched
 from greenroom.core.context import Context
+from greenroom.core.options import require_known
 from greenroom.core.placement import Definition
 from greenroom.core.steps import Effect
 from greenroom.core.watch import Watch
@@ -32,6 +33,7 @@ class RunnableTool(Tool):
         arguments: TypedArguments[Any] | None = None,
         **options: Unpack[AsToolOptions],
     ) -> None:
+        require_known("as_tool()", options, AsToolOptions.__annotations__)
         self.runnable, self.name = runnable, options.get("name", runnable.name)
         self.description = options.get("description", runnable.description) or f"Hand a task to {runnable.name}."
         self.options = ToolOptions(
@@ -51,9 +53,15 @@ class RunnableTool(Tool):
         self.arguments.parse(arguments)
         return arguments
 
+    def request(self, arguments: dict[str, Any]) -> Any:
+        return self.arguments.parse(arguments)
+
+    async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
+        return await super().needs_approval(self.arguments.by_name(arguments), ctx)
+
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
         ctx.frame.state = None
-        frame, request = ctx.frame, self.arguments.parse(arguments)
+        frame, request = ctx.frame, self.request(arguments)
         if not frame.callbacks:
             return await self.runnable.serve(request, frame)
         # The call and the invocation are one step, and callbacks see both.

@@ -21,6 +21,7 @@ from greenroom.core.callbacks import Subject
 from greenroom.core.codec import TOOL_RESULT, pack
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
+from greenroom.core.options import require_whole
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.siblings import together
 from greenroom.core.steps import Step
@@ -62,8 +63,7 @@ class ToolsNode(Definition):
     ) -> None:
         if isinstance(tools, Tool | Toolset):
             raise DefinitionError(f"{name!r} needs a list of tools: write tools=[{tools.name}].")
-        if max_parallel < 1:
-            raise DefinitionError(f"max_parallel of {name!r} must be at least 1.")
+        require_whole(f"max_parallel of {name!r}", max_parallel, 1)
         self.name, self.max_parallel, self.uid = name, max_parallel, uuid4().hex
         self.placement = Placement("tools", name, self.uid, replicas)
         self.source = tools if callable(tools) else None

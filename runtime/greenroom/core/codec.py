@@ -17,6 +17,10 @@ _BIG_INT = 1
 T = TypeVar("T")
 
 
+class IllTyped(UnstorableValue):
+    """A value is not of the type that it is to be stored as."""
+
+
 def pack(data: Any, limit: int | None = MAX_VALUE_BYTES) -> bytes:
     try:
         packed: bytes = msgpack.packb(data, default=_plain, unicode_errors="surrogatepass")
@@ -106,7 +110,7 @@ class Codec(Generic[T]):
             data = unpack(pack(dumped))
             self.load(data)
         except ValidationError as error:
-            raise UnstorableValue(
+            raise IllTyped(
                 f"This {type(value).__name__} does not fit its declared type {self.name}: {explain(error)}"
             ) from None
         except (TypeError, ValueError) as error:

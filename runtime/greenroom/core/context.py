@@ -7,15 +7,16 @@ from copy import deepcopy
 from functools import lru_cache, partial
 from itertools import count
 from types import MappingProxyType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints, overload
+from typing import Any, Generic, cast, get_args, get_origin, get_type_hints, overload
 
 from pydantic import ValidationError
-from typing_extensions import TypeForm
+from typing_extensions import TypeForm, TypeVar
 
 from greenroom.core.addresses import digest, is_within
 from greenroom.core.asking import answer_to, raise_interrupt
 from greenroom.core.codec import PLAIN, Codec, explain, pack
 from greenroom.core.frame import Frame, current_frame, met_pause
+from greenroom.core.options import require_seconds
 from greenroom.core.signals import Paused
 from greenroom.core.steps import Step, idempotency_key
 from greenroom.core.threads import call_anywhere
@@ -23,11 +24,13 @@ from greenroom.core.workspace import Workspace
 from greenroom.schema.errors import Expired
 
 T = TypeVar("T")
+Deps = TypeVar("Deps", covariant=True, default=Any)
+State = TypeVar("State", covariant=True, default=Any)
 codec_for: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1024)(Codec)
 
 
-class Context:
-    """Annotate a parameter with this class to receive it."""
+class Context(Generic[Deps, State]):
+    """Annotate a parameter with this class to receive it. `Context[Deps, State]` also types `deps` and `state`."""
 
     __slots__ = ("_loop", "frame")
 
@@ -67,14 +70,14 @@ class Context:
         return idempotency_key(self.frame)
 
     @property
-    def state(self) -> Any:
+    def state(self) -> State:
         """This node's private view of its graph's state."""
-        return self.frame.state
+        return cast(State, self.frame.state)
 
     @property
-    def deps(self) -> Any:
+    def deps(self) -> Deps:
         """What the Runner's `deps` factory made in this actor."""
-        return self.frame.env.deps
+        return cast(Deps, self.frame.env.deps)
 
     @property
     def files(self) -> Workspace:
@@ -127,6 +130,7 @@ class Context:
         A question is known by its `info`, so an answer never reaches a different one. Give a `key` if
         `info` changes between restarts. `state` comes back from `saved`.
         """
+        require_seconds("expires_in", expires_in)
         return await self._here.scope.track(partial(self._ask, info, codec_for(answer), key, state, expires_in))
 
     async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
@@ -226,4 +230,5 @@ def result_type(hints: Mapping[str, Any]) -> Any:
 
 
 def context_parameter(hints: Mapping[str, Any]) -> str | None:
-    return next((name for name, hint in hints.items() if hint is Context and name != "return"), None)
+    contexts = (name for name, hint in hints.items() if (get_origin(hint) or hint) is Context)
+    return next((name for name in contexts if name != "return"), None)

@@ -176,6 +176,10 @@ class Frame:
     # By `output_key`, the outputs of the agents before this point, as plain data.
     outputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
+    @property
+    def is_root(self) -> bool:
+        return "/" not in self.address
+
     def at(self, name: str) -> "Frame":
         """A deeper address in the same scope, for a part of an invocation that is not itself a step."""
         address = f"{self.address}/{name}"

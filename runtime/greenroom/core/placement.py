@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from greenroom.core.callbacks import Parcels, Subject
 from greenroom.core.codec import Coder
+from greenroom.core.options import require_whole
 
 if TYPE_CHECKING:
     from greenroom.core.frame import Frame
@@ -26,6 +27,10 @@ class Placement:
     resources: tuple[tuple[str, float], ...] = ()
     on_caller_node: bool = False
 
+    def __post_init__(self) -> None:
+        if self.replicas is not None:
+            require_whole(f"replicas of {self.name!r}", self.replicas, 1)
+
 
 class Definition:
     """A node in the tree that a Runner sends to its actors."""
@@ -34,6 +39,16 @@ class Definition:
 
     def parts(self) -> Iterable["Definition"]:
         return ()
+
+    def tree(self) -> list["Definition"]:
+        """This definition and all below it, each once, parents first."""
+        found, seen = [self], {id(self)}
+        for definition in found:
+            for part in definition.parts():
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    found.append(part)
+        return found
 
     def placements(self) -> Iterable[Placement]:
         return ()

@@ -26,12 +26,7 @@ class Catalog:
 
     def __post_init__(self) -> None:
         self.combiners = JOINERS, MERGERS
-        self.definitions, seen = [self.root], {id(self.root)}
-        for definition in self.definitions:
-            for part in definition.parts():
-                if id(part) not in seen:
-                    seen.add(id(part))
-                    self.definitions.append(part)
+        self.definitions = self.root.tree()
         self.units = {each.uid: cast(AnyUnit, each) for each in self.definitions if hasattr(each, "uid")}
 
     def install(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypedDict
 
 from greenroom.core.addresses import digest
 from greenroom.core.codec import Coder
+from greenroom.core.options import require_whole
 from greenroom.core.store import WORKING, NewRun, RunFilter, Store, StoredRun
 from greenroom.runner.result import Out, Result
 from greenroom.runner.run import Run
@@ -84,8 +85,7 @@ class Job(Generic[Out]):
     def __post_init__(self) -> None:
         self.progress = JobProgress()
         self._concurrency = self._options.get("concurrency", 64)
-        if not isinstance(self._concurrency, int) or self._concurrency < 1:
-            raise InvalidInput("concurrency is a whole number, 1 or more.")
+        require_whole("concurrency", self._concurrency, 1, InvalidInput)
         if isinstance(self._rows, str | bytes | Mapping):
             raise InvalidInput(f"rows is an iterable of rows, not one {type(self._rows).__name__}.")
         self._keys: set[bytes] = set()

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import ROOT_SCOPE, digest, segment
-from greenroom.core.codec import PLAIN, explain, pack
+from greenroom.core.codec import PLAIN, IllTyped, explain, pack
 from greenroom.core.records import Record
 from greenroom.core.store import NewRun, RunRow, Store
 from greenroom.runner.file_records import checked_files, opening_records
@@ -38,24 +38,24 @@ def new_run(
     check_names(tenant=tenant, run_id=run_id, session=session)
     if on_busy not in get_args(OnBusy):
         raise InvalidInput(f"on_busy is one of {', '.join(get_args(OnBusy))}.")
-    if not isinstance(deadline, datetime | timedelta | None):
-        raise InvalidInput("deadline is a datetime, or a timedelta from now.")
+    if not isinstance(values, Mapping | None):
+        raise InvalidInput('values maps names to data: values={"plan": "pro"}.')
     screen = root.screen
     try:
-        input = screen.value(root.request_codec, input)
+        stored_input = root.request_codec.dump(screen.value(root.request_codec, input))
+    except IllTyped as error:
+        raise InvalidInput(f"{root.name!r} cannot take this input. {error}") from None
     except ValidationError as error:
         raise InvalidInput(f"Once screened, the input no longer fits its type: {explain(error)}") from None
     now = time.time()
     about = {
         "kind": root.kind,
-        "input": root.request_codec.dump(input),
+        "input": stored_input,
         "values": screen.data(PLAIN.dump(dict(values))) if values else {},
         "salt": secrets.token_urlsafe(12),
         "version": version,
         "limits": limits and limits_data(limits),
-        "deadline": now + deadline.total_seconds()
-        if isinstance(deadline, timedelta)
-        else deadline and deadline.timestamp(),
+        "deadline": _unix_time(deadline, now),
     }
     if screen:
         about["screened"] = True
@@ -65,6 +65,17 @@ def new_run(
     opening = opening_records(created, texts)
     queue = on_busy == "queue" and session is not None
     return NewRun(tenant, run_id or secrets.token_hex(8), root.name, created, session, queue=queue, inherited=opening)
+
+
+def _unix_time(deadline: object, now: float) -> float | None:
+    match deadline:
+        case None:
+            return None
+        case timedelta():
+            return now + deadline.total_seconds()
+        case datetime():
+            return deadline.timestamp()
+    raise InvalidInput("deadline is a datetime, or a timedelta from now.")
 
 
 async def require_same(store: Store, new: NewRun, row: RunRow) -> None:

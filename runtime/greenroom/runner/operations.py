@@ -13,6 +13,7 @@ from greenroom.agents.history import history_of
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal import CancelMode
+from greenroom.core.options import require_seconds, require_whole
 from greenroom.core.screen import Screen
 from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, SessionSummary, Store
 from greenroom.runner.answers import encode_answers
@@ -120,8 +121,7 @@ class Operations:
         """End a run for good, wherever it is running. One that has finished is left as it is."""
         if mode not in _CANCEL_MODES:
             raise InvalidInput(f"A cancel's mode is one of {', '.join(_CANCEL_MODES)}.")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise InvalidInput("A cancel's timeout is a number of seconds, or None to wait for the safe point.")
+        escalate_at = _after(timeout)
         if not isinstance(reason, str):
             raise InvalidInput("A cancel's reason is text.")
 
@@ -129,29 +129,21 @@ class Operations:
             row = await self._find(tenant, run_id)
             if row.status not in UNFINISHED and not row.stuck:
                 return Beginning(row, 0, ())
-            escalate_at = None if timeout is None else time.time() + timeout
-            note = {
-                "kind": "cancel",
-                "mode": mode,
-                "escalate_at": escalate_at,
-                "reason": (await self._screen_for(row)).text(reason) if reason else "The run was cancelled.",
-            }
-            await self.store.send(row.key, note)
-            self.link(tenant, run_id).tell(ToCoordinator.nudge, tenant, run_id)
+            told = (await self._screen_for(row)).text(reason) if reason else "The run was cancelled."
+            await self._send(row, {"kind": "cancel", "mode": mode, "escalate_at": escalate_at, "reason": told})
             return Beginning(row, 0, (*WORKING, "failed") if row.stuck else WORKING)
 
         return await self._handle(tenant, run_id, begin)
 
     async def pause(self, run_id: str, *, tenant: str = DEFAULT_TENANT, timeout: float | None = None) -> Result[Any]:
         """Bring a running run to a breakpoint, which `Approve()` passes. Any other run is left as it is."""
+        escalate_at = _after(timeout)
 
         async def begin() -> Beginning:
             row = await self._find(tenant, run_id)
             if row.status != "running":
                 return Beginning(row, 0, ())
-            escalate_at = None if timeout is None else time.time() + timeout
-            await self.store.send(row.key, {"kind": "pause", "cursor": row.cursor, "escalate_at": escalate_at})
-            self.link(tenant, run_id).tell(ToCoordinator.nudge, tenant, run_id)
+            await self._send(row, {"kind": "pause", "cursor": row.cursor, "escalate_at": escalate_at})
             return Beginning(row, 0, WORKING)
 
         return await self._handle(tenant, run_id, begin)
@@ -170,6 +162,7 @@ class Operations:
         if status not in (None, *get_args(RunStatus)):
             raise InvalidInput(f"A status is one of {', '.join(get_args(RunStatus))}.")
         check_names(tenant=tenant, session=session, job=job)
+        require_whole("limit", limit, 0, InvalidInput)
         newer = (await self._find(tenant, before)).key if before else None
         where = RunFilter(tenant, [status] if status else (), session, job=job, before=newer, limit=limit)
         return [RunSummary.of(row) for row in await self.store.runs(where)]
@@ -182,8 +175,7 @@ class Operations:
     async def sessions(self, *, tenant: str = DEFAULT_TENANT, limit: int = 100) -> list[SessionSummary]:
         """The most recently updated first."""
         check_names(tenant=tenant)
-        if not isinstance(limit, int) or not 0 <= limit < 1 << 63:
-            raise InvalidInput("limit is a whole number of sessions, 0 or more.")
+        require_whole("limit", limit, 0, InvalidInput)
         return await self.store.sessions(tenant, limit)
 
     async def usage(self, *, tenant: str = DEFAULT_TENANT, session: str | None = None) -> Usage:
@@ -200,6 +192,7 @@ class Operations:
         """The inbox: what waits for an answer, oldest first, in one run or in all."""
         if run_id is None:
             check_names(tenant=tenant, job=job)
+            require_whole("limit", limit, 0, InvalidInput)
             found = await self.store.open_inquiries(RunFilter(tenant, job=job, unfinished=True, limit=limit))
         else:
             inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
@@ -224,6 +217,8 @@ class Operations:
     async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
         """Delete finished runs, and return how many. A session goes only once all its runs can."""
         check_names(tenant=tenant)
+        if not isinstance(older_than, timedelta) or older_than < timedelta():
+            raise InvalidInput("older_than is an age, such as timedelta(days=30).")
         return await self.store.prune(tenant, time.time() - older_than.total_seconds())
 
     @property
@@ -253,7 +248,22 @@ class Operations:
         await self.store.answer(
             row.key, encode_answers(row.run_id, answers, inbox.inquiries, await self._screen_for(row))
         )
+        self._nudge(row)
+
+    async def _send(self, row: RunRow, note: dict[str, Any]) -> bool:
+        """False if the run had already ended."""
+        sent = await self.store.send(row.key, note)
+        self._nudge(row)
+        return sent
+
+    def _nudge(self, row: RunRow) -> None:
+        """An owner in this process need not wait for its next look at the inbox."""
         self.link(row.tenant, row.run_id).tell(ToCoordinator.nudge, row.tenant, row.run_id)
+
+
+def _after(timeout: float | None) -> float | None:
+    require_seconds("timeout", timeout, InvalidInput)
+    return None if timeout is None else time.time() + timeout
 
 
 def _refuse_text(_: str) -> str:

@@ -19,6 +19,7 @@ from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks import Callback, Registered, register
 from greenroom.core.codec import MESSAGE, Coder
 from greenroom.core.journal import Migration
+from greenroom.core.options import require_known
 from greenroom.core.screen import Screen
 from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow, Store
 from greenroom.runner.catalog import Catalog
@@ -139,6 +140,7 @@ class Runner(Operations, Generic[In, Out]):
 
     def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
+        require_known("run", options, RunOptions.__annotations__, InvalidInput)
         callbacks = self._sendable(options.pop("callbacks", None))
         stored: dict[str, Any] = dict(options)
         new, on_busy = new_run(self.root, self._version, input, **stored), options.get("on_busy", "reject")
@@ -161,7 +163,7 @@ class Runner(Operations, Generic[In, Out]):
             if answers:
                 await self._answer(row, answers)
             if limits is not None:
-                await self.store.send(row.key, {"kind": "limits", "limits": limits_data(limits)})
+                await self._send(row, {"kind": "limits", "limits": limits_data(limits)})
             if row.status == "failed":
                 return Beginning(row, row.cursor, (*WORKING, "failed"), registered)
             return Beginning(
@@ -172,8 +174,7 @@ class Runner(Operations, Generic[In, Out]):
 
     def map(self, rows: Iterable[Any] | AsyncIterable[Any], *, job_id: str, **options: Unpack[MapOptions]) -> Job[Out]:
         """One run for each row. Mapping the same rows under the same `job_id` continues the job."""
-        if unknown := options.keys() - MapOptions.__annotations__.keys():
-            raise InvalidInput(f"map has no option {min(unknown)!r}.")
+        require_known("map", options, MapOptions.__annotations__, InvalidInput)
         tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
         check_names(tenant=tenant, job_id=job_id)
         if limits is not None:
@@ -195,8 +196,7 @@ class Runner(Operations, Generic[In, Out]):
             raise InvalidInput("Steer with text or a user Message.")
         note = {"kind": "steer", "message": MESSAGE.dump(self.root.screen.message(message))}
         for row in await self.store.runs(RunFilter(tenant, ("running", "paused"), session)):
-            if await self.store.send(self._own(row).key, note):
-                self.link(tenant, row.run_id).tell(ToCoordinator.nudge, tenant, row.run_id)
+            if await self._send(self._own(row), note):
                 return self.resume(row.run_id, tenant=tenant)
         raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
 

@@ -113,9 +113,16 @@ class Worker(ToWorker):
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
         unit = self._catalog.units[call.unit]
-        env = Environment(run, unpack(run.values), journal, self._deps, self._courier, self._resources)
-        env.permits = self._permits
-        env.screen = self._catalog.root.screen
+        env = Environment(
+            run,
+            unpack(run.values),
+            journal,
+            self._deps,
+            self._courier,
+            self._resources,
+            permits=self._permits,
+            screen=self._catalog.root.screen,
+        )
 
         def request() -> Any:
             return frame.rebuild(unit.request_codec, unpack(call.request))

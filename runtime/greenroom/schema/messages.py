@@ -3,12 +3,13 @@
 A `provider` field holds whatever a model server wants back on the next turn. Greenroom stores it whole.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator
+from pydantic import BaseModel, Discriminator
 
+from greenroom.schema.errors import InvalidInput
 from greenroom.schema.usage import Usage
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -144,6 +145,22 @@ class ToolSpec:
     name: str
     description: str
     parameters: dict[str, Any]
+
+
+def as_messages(input: object) -> list[Message]:
+    if isinstance(input, str):
+        return [Message.user(input)]
+    if isinstance(input, Message):
+        return [input]
+    if isinstance(input, BaseModel):
+        return [Message.user(input.model_dump_json())]
+    if isinstance(input, Sequence) and input and all(isinstance(each, Message) for each in input):
+        return list(input)
+    if isinstance(input, list) and input and isinstance(input[0], dict):
+        raise InvalidInput('Write Message.user("...") and Message.assistant("...") in place of role dicts.')
+    raise InvalidInput(
+        f"Give text, a Message, a list of Messages or a pydantic model, not this {type(input).__name__}."
+    )
 
 
 def estimate_tokens(messages: Iterable[Message]) -> int:

@@ -12,11 +12,12 @@ from pydantic_core import to_json
 
 from greenroom.core.addresses import digest
 from greenroom.core.context import Context
+from greenroom.core.options import require_seconds
 from greenroom.core.placement import Definition, Placement
 from greenroom.core.schemas import violation
 from greenroom.core.steps import Effect
 from greenroom.core.threads import call_anywhere
-from greenroom.schema.errors import GreenroomError
+from greenroom.schema.errors import DefinitionError, GreenroomError
 from greenroom.schema.messages import Audio, Content, File, Image, Text, ToolSpec
 
 Approval = bool | Callable[..., bool | Awaitable[bool]]
@@ -37,6 +38,14 @@ class ToolOptions:
     num_gpus: float = 0
     resources: Mapping[str, float] = field(default_factory=dict)
     return_direct: bool = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.approval, bool) or callable(self.approval)):
+            raise DefinitionError("approval is True, False or a predicate over the tool's arguments.")
+        if not isinstance(self.idempotent, bool):
+            raise DefinitionError("idempotent is True or False.")
+        require_seconds("A tool's timeout", self.timeout)
+        require_seconds("approval_expires_in", self.approval_expires_in)
 
 
 class Tool(Definition, ABC):

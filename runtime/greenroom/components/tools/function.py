@@ -4,7 +4,6 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import fields
 from functools import cached_property
 from importlib import import_module
 from typing import Annotated, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
@@ -16,6 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from greenroom.components.tools.base import Approval, Tool, ToolError, ToolOptions
 from greenroom.core.codec import explain
 from greenroom.core.context import Context, context_parameter, hints_of
+from greenroom.core.options import require_known
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 
@@ -49,13 +49,12 @@ class FunctionTool(Tool, Generic[P, R]):
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
         if not callable(function):
             raise DefinitionError(f"@tool takes a function, not {function!r}. Give a name as @tool(name=...).")
+        require_known("@tool", options, Options.__annotations__)
         self.function = function
         original = getattr(function, "func", function)
         self.name = options.pop("name", "") or str(getattr(original, "__name__", type(original).__name__))
         docstring = docstring_parser.parse(inspect.getdoc(original) or "")
         self.description = options.pop("description", "") or (docstring.description or "").strip()
-        if unknown := options.keys() - {option.name for option in fields(ToolOptions)}:
-            raise DefinitionError(f"Tool {self.name!r}: @tool has no option {min(unknown)!r}.")
         self.options = ToolOptions(**options)  # type: ignore[misc]
         try:
             hints = hints_of(function)

@@ -1,5 +1,6 @@
 """A value of any type, as a tool's arguments."""
 
+from dataclasses import fields, is_dataclass
 from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError, create_model
@@ -19,8 +20,8 @@ class TypedArguments(Generic[T]):
         self.schema = codec.adapter.json_schema(schema_generator=UntitledSchema)
         self._wrapper = None if "properties" in self.schema else name
         if self._wrapper:
-            fields: dict[str, Any] = {name: (codec.annotation, ...)}
-            self.schema = create_model("Arguments", **fields).model_json_schema(schema_generator=UntitledSchema)
+            wrapped: dict[str, Any] = {name: (codec.annotation, ...)}
+            self.schema = create_model("Arguments", **wrapped).model_json_schema(schema_generator=UntitledSchema)
         self.schema.pop("title", None)
 
     def parse(self, arguments: dict[str, Any], label: str = "arguments") -> T:
@@ -32,3 +33,17 @@ class TypedArguments(Generic[T]):
             )
         except ValidationError as error:
             raise ToolError(f"Invalid {label}: {explain(error)}") from None
+
+    def as_text(self, arguments: dict[str, Any]) -> str:
+        """Text as it is, and any other value as JSON."""
+        value = self.parse(arguments)
+        return value if isinstance(value, str) else self._codec.adapter.dump_json(value, by_alias=True).decode()
+
+    def by_name(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Each argument as its type makes it, defaults included."""
+        value: Any = self.parse(arguments)
+        if self._wrapper:
+            return {self._wrapper: value}
+        if is_dataclass(value):
+            return {each.name: getattr(value, each.name) for each in fields(value)}
+        return dict(value)
