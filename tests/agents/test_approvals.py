@@ -1,15 +1,15 @@
-from dataclasses import dataclass
-
 """A gated tool is entered only once approved, and with what was approved."""
 
 import asyncio
+from dataclasses import dataclass
 from uuid import uuid4
 
 import pytest
 from pydantic import BaseModel, Field
 from scenes import answer_each, approve_all, approve_elsewhere, caller, first, local_only, namesakes, refund_tool
 
-from greenroom import Agent, (
+from greenroom import (
+    Agent,
     Approve,
     Conflict,
     Context,
