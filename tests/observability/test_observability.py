@@ -84,6 +84,20 @@ async def test_a_chat_span_follows_the_conventions(runner_for, exporter):
 
 
 @local
+async def test_spans_hold_only_text_that_an_exporter_can_encode(runner_for, exporter):
+    def read() -> str:
+        """Fail on a name as os.listdir would give it."""
+        raise ValueError("caf\udce9")
+
+    agent = Agent("lead", ScriptedModel(call("read"), "caf\udce9"), tools=[read])
+    async with traced(runner_for(agent), exporter, content=True) as runner:
+        await runner.run("Hi")
+    spans = exporter.get_finished_spans()
+    texts = [str(each) for span in spans for each in (span.name, span.status.description, *span.attributes.values())]
+    assert b"caf" in "".join(texts).encode()
+
+
+@local
 async def test_sampling_keeps_or_drops_a_resumed_run_whole(runner_for, exporter):
     async with traced(runner_for(desk(approval=True)), exporter, ParentBasedTraceIdRatio(0.5)) as runner:
         for number in range(30):

@@ -1,6 +1,7 @@
 """One trace for each run, whichever actors did the work and whichever process resumes it."""
 
 from copy import copy
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -40,16 +41,17 @@ class Traces:
             name, attributes = describe(step, self._content)
             attributes |= shared | {"greenroom.address": step.address, "greenroom.outcome": step.outcome}
             span = opener.start_span(
-                name,
+                _encodable(name),
                 parent,
                 trace.SpanKind.CLIENT if step.kind == "model" else trace.SpanKind.INTERNAL,
-                {key: value for key, value in attributes.items() if value is not None},
+                {key: _encodable(value) for key, value in attributes.items() if value is not None},
                 start_time=int(step.start * 1e9),
             )
             if step.error or step.outcome == "lost":
                 span.set_attribute("error.type", step.error.code if step.error else "lost")
                 # An error's message often quotes what caused it.
-                span.set_status(trace.StatusCode.ERROR, step.error.message if step.error and self._content else None)
+                message = step.error.message if step.error and self._content else None
+                span.set_status(trace.StatusCode.ERROR, _encodable(message))
             for child in step.children:
                 emit(child, tracer, trace.set_span_in_context(span, Context()))
             span.end(int(step.end * 1e9))
@@ -61,6 +63,11 @@ class Traces:
             emit(root, opener, Context())
         else:
             emit(root, tracer, _under_first_span(tracer, ids, describe(root, False)[0]))
+
+
+def _encodable(value: Any) -> Any:
+    """OTLP carries only UTF-8, which has no form for a lone surrogate."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def _under_first_span(tracer: trace.Tracer, ids: _RootIds, name: str) -> Context:
