@@ -21,8 +21,10 @@ from greenroom.schema.messages import Audio, Content, File, Image, Message, Text
 from greenroom.server.access import OpenRunner, Tenant
 from greenroom.server.agui_events import Retelling
 from greenroom.server.agui_interrupts import CANCEL_RUN, answer_from
+from greenroom.server.encoding import json_text
 from greenroom.server.errors import refusal_for
 from greenroom.server.streams import KEEP_ALIVE_SECONDS, SEND_TIMEOUT_SECONDS
+from greenroom.server.upkeep import log_failure
 
 MAX_NEW_MESSAGES = 100
 _MEDIA: dict[str, type[Image | Audio | File]] = {"image": Image, "audio": Audio, "document": File}
@@ -34,8 +36,9 @@ async def run_agent(request: ag.RunAgentInput, runner: OpenRunner, tenant: Tenan
     """Start a turn, rejoin it, or answer its interrupts, and stream AG-UI events."""
     check_names(tenant=tenant, threadId=request.thread_id, runId=request.run_id)
     run = await (_resume if request.resume else _start)(request, runner, tenant)
+    run.task.add_done_callback(log_failure)
     await run.recorded()
-    lines = (event.model_dump_json(by_alias=True) async for event in _events(request, run))
+    lines = (json_text(event.model_dump(by_alias=True)) async for event in _events(request, run))
     return EventSourceResponse(lines, ping=KEEP_ALIVE_SECONDS, send_timeout=SEND_TIMEOUT_SECONDS, sep="\n")
 
 
@@ -117,7 +120,7 @@ def _input(runner: Runner, messages: list[Message]) -> Any:
         raise InvalidInput("A graph takes only text.")
     text, codec = "\n\n".join(message.text for message in messages), runner.root.request_codec
     try:
-        return text if codec.annotation in (str, Any) else codec.adapter.validate_json(text)
+        return text if codec.annotation in (str, Any) else codec.adapter.validate_json(text, extra="forbid")
     except ValidationError as error:
         raise InvalidInput(f"Send the graph's input as JSON in the message: {explain(error)}") from None
 

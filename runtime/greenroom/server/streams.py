@@ -24,7 +24,7 @@ def event_stream(
         # A handle of its own, which only watches: dropping it leaves the run alone.
         run = runner.attach(run_id, after=after, tenant=tenant)
         try:
-            async with aclosing(run.__aiter__()) as events:
+            async with aclosing(aiter(run)) as events:
                 async for event in events:
                     if isinstance(event, Ended | Finished | ToolReturned):
                         event = replace(event, error=shown(event.error, tracebacks))
