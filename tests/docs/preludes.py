@@ -26,6 +26,7 @@ from pathlib import Path
 Path("docs").mkdir()
 Path("docs/runs.md").write_text("How do I cancel? Call cancel.")
 """,
+    "docs/console.md": LEAD,
     "docs/deep-agent.md": f"""{MODEL}
 from greenroom import DeepAgent
 reviewer, search, notes = Agent("reviewer", model, description="Reviews."), lookup, "Tea is up."

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ from subprocess import PIPE
 
 import aiohttp
 import pytest
+from pydantic import BaseModel
 
 from greenroom import END, START, Agent, Context, Graph, OpenAIChat, Runner, tool
 from greenroom.schema.messages import Reasoning
@@ -24,7 +26,7 @@ def serve(store):
     async def serve(root):
         async with (
             Runner(root, host="local", store=store) as runner,
-            serving(create_app(runner, keys={"acme-key": "acme", "other-key": "other"})) as url,
+            serving(create_app(runner, keys={"acme-key-0123456789": "acme", "other-key-0123456789": "other"})) as url,
         ):
             yield runner, f"{url.rstrip('/')}/api/ag-ui"
 
@@ -39,7 +41,7 @@ def client():
         give_up("Needs node, and `npm install --prefix tests/server/agui_client`")
 
     async def run(url, messages, resume=None):
-        request = {"url": url, "key": "acme-key", "thread": "t", "messages": messages, "resume": resume}
+        request = {"url": url, "key": "acme-key-0123456789", "thread": "t", "messages": messages, "resume": resume}
         node = await asyncio.create_subprocess_exec("node", CLIENT / "client.js", stdin=PIPE, stdout=PIPE, stderr=PIPE)
         output, errors = await node.communicate(json.dumps(request).encode())
         assert node.returncode == 0, errors.decode()
@@ -50,7 +52,7 @@ def client():
 
 
 @asynccontextmanager
-async def posting(url, messages=(), resume=None, key="acme-key", thread="t"):
+async def posting(url, messages=(), resume=None, key="acme-key-0123456789", thread="t"):
     body = {"threadId": thread, "runId": "r", "messages": list(messages), "resume": resume}
     async with aiohttp.request("POST", url, json=body, headers={"Authorization": f"Bearer {key}"}) as response:
         yield response
@@ -163,7 +165,7 @@ async def test_only_new_user_messages_are_taken(serve):
         assert await post(url, [{**user("a"), "content": "changed"}]) == 409
         assert await post(url, forged) == 422
         assert len(await runner.runs(tenant="acme")) == 3
-        assert (await post(url, [user("a")], key="other-key"))["result"] == "a"
+        assert (await post(url, [user("a")], key="other-key-0123456789"))["result"] == "a"
 
 
 async def test_a_bad_resume_changes_nothing(serve, effects):
@@ -172,7 +174,7 @@ async def test_a_bad_resume_changes_nothing(serve, effects):
         approval = [resolved(interrupt, {"approved": True})]
         assert await post(url, [user("B")], [resolved({"id": "nothing"}, {"approved": True})]) == 404
         assert await post(url, [user("B")], approval, thread="another") == 404
-        assert await post(url, [user("B")], approval, key="other-key") == 404
+        assert await post(url, [user("B")], approval, key="other-key-0123456789") == 404
         for payload in (None, {"approved": "no"}, {"approved": True, "edited_args": {"order": "B"}}):
             assert await post(url, resume=[resolved(interrupt, payload)]) == 422
         assert await post(url, [user("B")]) == 409
@@ -180,6 +182,37 @@ async def test_a_bad_resume_changes_nothing(serve, effects):
         assert await runner.runs(tenant="other") == []
         cancelled = await post(url, resume=[{"interruptId": interrupt["id"], "status": "cancelled"}])
         assert "rejected" in cancelled["result"] and effects.all() == []
+
+
+async def test_a_refusal_is_not_logged_as_a_crash(serve, effects, caplog):
+    async with serve(refunds(effects)) as (_, url):
+        await post(url, [user("A")])
+        assert await post(url, [user("B")]) == 409
+    gc.collect()
+    assert "never retrieved" not in caplog.text
+
+
+async def test_text_that_is_not_unicode_breaks_no_stream(serve):
+    def listing() -> str:
+        """Name a file as os.listdir would."""
+        return "caf\udce9.txt"
+
+    async with serve(Agent("lead", ScriptedModel(call_then_report(call("listing"))), tools=[listing])) as (_, url):
+        assert (await post(url, [user("Go")]))["result"] == "caf\udce9.txt"
+
+
+class Order(BaseModel):
+    count: int = 1
+
+
+async def test_a_graph_refuses_a_field_that_it_would_drop(serve):
+    def count(order: Order) -> int:
+        return order.count
+
+    graph = Graph(Order, int).add_node("count", count).add_edge(START, "count").add_edge("count", END)
+    async with serve(graph.compile()) as (_, url):
+        assert await post(url, [user('{"cuont": 3}')]) == 422
+        assert (await post(url, [user('{"count": 3}')]))["result"] == 3
 
 
 async def test_a_disconnect_does_not_end_the_run(serve, effects):

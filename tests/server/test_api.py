@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import json
 import signal
 import sys
+import weakref
 from contextlib import asynccontextmanager
 from pathlib import Path
 from urllib.parse import quote
@@ -11,9 +13,9 @@ import pytest
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from greenroom import END, START, Agent, Context, Graph, Runner, tool
+from greenroom import END, START, Agent, Context, Graph, InvalidInput, Runner, tool
 from greenroom.cli import main
-from greenroom.server import create_app, serving, streams
+from greenroom.server import create_app, open_console, serving, streams
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report, last_results, until
 
@@ -21,7 +23,7 @@ STREAM = {"Accept": "text/event-stream"}
 
 
 class Client:
-    def __init__(self, url, key="acme-key"):
+    def __init__(self, url, key="acme-key-0123456789"):
         self.url, self.headers = url, {"Authorization": f"Bearer {key}"}
 
     def open(self, method, path, headers=None, **options):
@@ -85,7 +87,7 @@ async def test_a_turn_pauses_is_answered_and_completes(served, name):
 
 async def test_what_does_not_exist_or_is_another_tenants_is_404(served):
     async with served(clerk()) as url:
-        owner, other = Client(url), Client(url, "bolt-key")
+        owner, other = Client(url), Client(url, "bolt-key-0123456789")
         await owner.turn("Refund", run_id="r", session="s")
         for path in ["runs/r", "runs/r/events", "runs/r?tenant=acme", "sessions/s", "runs?before=r", "nothing"]:
             assert (await other.get(f"/api/{path}", 404))["error"]["code"] == "not_found"
@@ -105,12 +107,63 @@ async def test_every_route_needs_a_key_and_the_docs_need_no_network(served):
         assert "://" not in await stranger.get("/docs")
 
 
+async def test_an_address_that_guesses_keys_is_shut_out(served):
+    def via(address):
+        return {"X-Forwarded-For": address}
+
+    async with served(clerk(), metrics_key="operator-key-0123456789") as url:
+        for _ in range(25):
+            await Client(url, "one-stale-key").get("/api/runs", 401, headers=via("guesser"))
+        for number in range(19):
+            path, status = ("/metrics", 403) if number % 2 else ("/api/runs", 401)
+            await Client(url, f"guess-{number}").get(path, status, headers=via("guesser"))
+        # A right key is refused too, or the reply would still tell a guesser which is right.
+        for key, path in ("acme-key-0123456789", "/api/runs"), ("operator-key-0123456789", "/metrics"):
+            async with Client(url, key).open("GET", path, via("guesser")) as response:
+                assert (response.status, int(response.headers["Retry-After"]) > 0) == (429, True)
+            await Client(url, key).get(path, headers=via("another"))
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"keys": {"short": "acme"}}, "16 or more"),
+        ({"metrics_key": "short"}, "16 or more"),
+        ({"keys": ["acme-key-0123456789"]}, "key: tenant"),
+        ({"requests_per_minute": 0}, "requests_per_minute"),
+        ({"max_body_bytes": "1MB"}, "max_body_bytes"),
+    ],
+)
+def test_weak_keys_and_bad_limits_are_refused(options, complaint):
+    with pytest.raises(InvalidInput, match=complaint):
+        create_app(Runner(clerk()), **{"keys": {"acme-key-0123456789": "acme"}, **options})
+
+
+async def test_a_console_serves_until_it_is_closed(store):
+    runner = Runner(clerk(), host="local", store=store)
+    console = await asyncio.create_task(open_console(runner, tenant="acme"))
+    api = Client(*console.url.split("/#token="))
+    await runner.run("Refund", run_id="r", tenant="acme")
+    assert text_of(await api.approve("r")) == "paid 5" and f'href="{console.url}"' in console._repr_html_()
+    with pytest.raises(InvalidInput, match="Cannot listen"):
+        await open_console(runner, port=int(api.url.rpartition(":")[2]))
+    await console.close()
+    with pytest.raises(aiohttp.ClientConnectorError):
+        await api.get("/api/runs")
+
+    # A console needs no reference to stay open.
+    again = weakref.ref(await open_console(runner, tenant="acme"))
+    gc.collect()
+    assert (await Client(*again().url.split("/#token=")).get("/api/runs/r"))["output"] == "paid 5"
+    await again().close()
+
+
 async def test_only_the_operator_reads_metrics(served):
-    async with served(clerk(), metrics_key="operator") as url:
+    async with served(clerk(), metrics_key="operator-key-0123456789") as url:
         await Client(url).turn("Refund")
         await Client(url).get("/metrics", 403)
-        assert "greenroom_" in await Client(url, "operator").get("/metrics")
-        await Client(url, "operator").get("/api/runs", 401)
+        assert "greenroom_" in await Client(url, "operator-key-0123456789").get("/metrics")
+        await Client(url, "operator-key-0123456789").get("/api/runs", 401)
 
 
 class Order(BaseModel):
@@ -176,11 +229,11 @@ async def test_limits_on_size_nesting_and_rate(served):
         assert await api.get("/api/runs") == await api.get("/api/jobs") == []
         async with api.open("GET", "/api/runs") as response:
             assert (response.status, int(response.headers["Retry-After"]) > 0) == (429, True)
-        await Client(url, "bolt-key").get("/api/runs")
+        await Client(url, "bolt-key-0123456789").get("/api/runs")
 
 
 async def test_it_mounts_in_another_app(store):
-    inner = create_app(Runner(clerk(), host="local", store=store), {"acme-key": "acme"})
+    inner = create_app(Runner(clerk(), host="local", store=store), {"acme-key-0123456789": "acme"})
     outer = FastAPI(lifespan=lambda _: inner.router.lifespan_context(inner))
     outer.mount("/agents", inner)
     async with serving(outer) as url:
@@ -207,7 +260,7 @@ async def test_200_sessions_of_five_tenants_share_nothing(served, runner_for, ho
         return sum(each["State"] == "ALIVE" for each in ray._private.state.actors().values())
 
     async def converse(tenant, name):
-        api = Client(url, f"{tenant}-key")
+        api = Client(url, f"{tenant}-key-0123456789")
         heard = await api.turn(f"{tenant} {name}", run_id=name, session=name, values={"mark": tenant})
         inbox, rest = await api.get("/api/inbox"), await api.approve(name)
         assert text_of(rest) == f"{tenant} {name} for {tenant} with {tenant}"
@@ -224,13 +277,13 @@ async def test_200_sessions_of_five_tenants_share_nothing(served, runner_for, ho
 
     tenants = [f"MARKER{number}" for number in range(5)]
     runner = runner_for(Agent("a", ScriptedModel(reply), instruction=lambda ctx: ctx.tenant, tools=[note]))
-    async with served(runner, keys={f"{tenant}-key": tenant for tenant in tenants}) as url:
+    async with served(runner, keys={f"{tenant}-key-0123456789": tenant for tenant in tenants}) as url:
         await converse(tenants[0], "first")
         for_one_tenant = actors()
         # Every tenant uses the same session names and run ids.
         await asyncio.gather(*(converse(tenant, f"s{number}") for number in range(40) for tenant in tenants))
         assert actors() == for_one_tenant
-        assert (await Client(url, "MARKER1-key").get("/api/usage"))["model_calls"] == 120
+        assert (await Client(url, "MARKER1-key-0123456789").get("/api/usage"))["model_calls"] == 120
     assert [len(marked(prompt)) for prompt in effects.all()] == [1] * 603
 
 
@@ -296,7 +349,7 @@ async def test_schemathesis_finds_no_server_error(served, tmp_path):
         options = "--checks not_a_server_error,response_schema_conformance --phases examples,fuzzing --seed 1 -n 10"
         process = await asyncio.create_subprocess_exec(
             Path(sys.executable).with_name("schemathesis"),
-            *["run", f"{url}/openapi.json", "-H", "Authorization: Bearer acme-key", *options.split()],
+            *["run", f"{url}/openapi.json", "-H", "Authorization: Bearer acme-key-0123456789", *options.split()],
             cwd=tmp_path,
             stdout=asyncio.subprocess.PIPE,
         )

@@ -1,10 +1,11 @@
 """Who is asking. A request's tenant comes from its key and from nothing else."""
 
 import math
+import re
+import secrets
 import time
 from collections.abc import Mapping
 from hashlib import sha256
-from hmac import compare_digest
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -18,55 +19,82 @@ from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
 from greenroom.server.errors import Refusal
 
+MIN_KEY_LENGTH = 16
+_GUESSES, _ONCE = RateLimitItemPerMinute(20), RateLimitItemPerMinute(1)
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+def new_key() -> str:
+    return secrets.token_urlsafe(24)
 
 
 class Access:
     def __init__(self, keys: Mapping[str, str], metrics_key: str | None, requests_per_minute: int) -> None:
-        if not keys:
+        if not (isinstance(keys, Mapping) and keys):
             raise InvalidInput("Give at least one API key: keys={key: tenant}.")
         if metrics_key in keys:
             raise InvalidInput("The metrics cover all tenants, so their key cannot be a tenant's. Choose another.")
-        for tenant in keys.values():
+        for key, tenant in keys.items():
             check_names(tenant=tenant)
-        for key in [*keys, *([] if metrics_key is None else [metrics_key])]:
-            if not (isinstance(key, str) and key and key.isascii() and key.isprintable() and " " not in key):
-                raise InvalidInput("A key travels in a header, so it is printable ASCII text without spaces.")
-        self._tenants = [(_digest(key), tenant) for key, tenant in keys.items()]
+            check_key(key, f"The key of tenant {tenant!r}")
+        if metrics_key is not None:
+            check_key(metrics_key, "The metrics key")
+        self._tenants = {_digest(key): tenant for key, tenant in keys.items()}
         self._metrics = None if metrics_key is None else _digest(metrics_key)
         self._rate, self._limiter = RateLimitItemPerMinute(requests_per_minute), FixedWindowRateLimiter(MemoryStorage())
 
-    def admit(self, key: str) -> str:
+    def admit(self, key: str, address: str) -> str:
         """The key's tenant, which is charged one request."""
-        given = _digest(key)
-        matches = [tenant for known, tenant in self._tenants if compare_digest(known, given)]
-        if not matches:
+        if (tenant := self._tenants.get(self._attempt(key, address))) is None:
             message = "Send a valid API key, as `Authorization: Bearer KEY`."
             raise Refusal(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
-        (tenant,) = matches
-        if not self._limiter.hit(self._rate, tenant):
-            wait = max(1, math.ceil(self._limiter.get_window_stats(self._rate, tenant).reset_time - time.time()))
-            message = f"The limit is {self._rate.amount} requests a minute. Try again in {wait} s."
-            raise Refusal(429, "rate_limited", message, {"Retry-After": str(wait)})
+        if not self._limiter.hit(self._rate, "tenant", tenant):
+            raise self._over(self._rate, "requests a minute", "tenant", tenant)
         return tenant
 
-    def reads_metrics(self, key: str) -> bool:
-        return self._metrics is not None and compare_digest(self._metrics, _digest(key))
+    def admit_operator(self, key: str, address: str) -> None:
+        if self._attempt(key, address) != self._metrics:
+            raise Refusal(403, "forbidden", "The metrics cover all tenants. Read them with the server's metrics key.")
+
+    def _attempt(self, key: str, address: str) -> str:
+        """The key's digest. A guesser is refused even a right key, or the reply would still tell it which that is."""
+        if not self._limiter.test(_GUESSES, "address", address):
+            raise self._over(_GUESSES, "wrong keys a minute from one address", "address", address)
+        given = _digest(key)
+        wrong = key and given not in self._tenants and given != self._metrics
+        # A client that repeats one stale key is not guessing, and should not shut out its neighbours.
+        if wrong and self._limiter.hit(_ONCE, "key", given, address):
+            self._limiter.hit(_GUESSES, "address", address)
+        return given
+
+    def _over(self, limit: RateLimitItemPerMinute, unit: str, *whose: str) -> Refusal:
+        wait = max(1, math.ceil(self._limiter.get_window_stats(limit, *whose).reset_time - time.time()))
+        message = f"The limit is {limit.amount} {unit}. Try again in {wait} s."
+        return Refusal(429, "rate_limited", message, {"Retry-After": str(wait)})
 
 
-def _digest(key: str) -> bytes:
-    """Digests have one length, so that comparing them says nothing of a key's."""
-    return sha256(key.encode()).digest()
+def check_key(key: str, label: str) -> None:
+    """The error never shows the key."""
+    if not (isinstance(key, str) and re.fullmatch("[!-~]+", key) and len(key) >= MIN_KEY_LENGTH):
+        raise InvalidInput(f"{label} must be {MIN_KEY_LENGTH} or more printable ASCII characters, without spaces.")
+
+
+def _digest(key: str) -> str:
+    """Keys are looked up by digest, so the time that takes says nothing of a key."""
+    return sha256(key.encode()).hexdigest()
+
+
+def _caller(request: Request, bearer: HTTPAuthorizationCredentials | None) -> tuple[str, str]:
+    return bearer.credentials if bearer else "", request.client.host if request.client else ""
 
 
 async def _tenant(request: Request, bearer: _Bearer) -> str:
     access: Access = request.app.state.access
-    return access.admit(bearer.credentials if bearer else "")
+    return access.admit(*_caller(request, bearer))
 
 
 async def require_metrics_key(request: Request, bearer: _Bearer) -> None:
-    if not (bearer and request.app.state.access.reads_metrics(bearer.credentials)):
-        raise Refusal(403, "forbidden", "The metrics cover all tenants. Read them with the server's metrics key.")
+    request.app.state.access.admit_operator(*_caller(request, bearer))
 
 
 async def _runner(request: Request) -> Runner[Any, Any]:

@@ -9,6 +9,7 @@ from fastapi_offline import FastAPIOffline
 
 from greenroom.observability import collect_metrics
 from greenroom.runner.runner import Runner
+from greenroom.schema.errors import InvalidInput
 from greenroom.server import agui, console, metrics, overview, runs
 from greenroom.server.access import Access
 from greenroom.server.bodies import ErrorBody
@@ -30,6 +31,9 @@ def create_app(
     tracebacks: bool = False,
 ) -> FastAPI:
     """`keys` gives each API key's tenant. The app's lifespan opens the Runner, unless it is open, and recovers runs."""
+    for name, limit in {"max_body_bytes": max_body_bytes, "requests_per_minute": requests_per_minute}.items():
+        if not isinstance(limit, int) or limit < 1:
+            raise InvalidInput(f"{name} is a whole number, 1 or more.")
     app: FastAPI = FastAPIOffline(
         title="Greenroom",
         version=version("greenroom"),

@@ -27,6 +27,8 @@ class _Server(uvicorn.Server):
 @asynccontextmanager
 async def serving(app: FastAPI, *, bind: str = "127.0.0.1", port: int = 0) -> AsyncIterator[str]:
     """Serve the app for the length of the block, and give its URL. Port 0 is any free port."""
+    if not isinstance(port, int) or not 0 <= port <= 65535:
+        raise InvalidInput("A port is a whole number up to 65535, or 0 for any free one.")
     ipv6 = ":" in bind
     try:
         listener = socket.create_server((bind, port), family=socket.AF_INET6 if ipv6 else socket.AF_INET, backlog=2048)

@@ -1,6 +1,5 @@
 import asyncio
 import os
-import secrets
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -12,8 +11,6 @@ from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.runner.operations import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
-
-MIN_KEY_LENGTH = 16
 
 
 async def serve(
@@ -33,10 +30,11 @@ async def serve(
 ) -> None:
     """Serve a program over HTTP, with a console."""
     from greenroom.server import create_app, serving
+    from greenroom.server.access import new_key
 
     if keys and tenant != DEFAULT_TENANT:
         raise InvalidInput("--keys names the tenants. Leave out --tenant.")
-    token = secrets.token_urlsafe(24)
+    token = new_key()
     tenants = _read_keys(keys) if keys else {token: tenant}
     screen, program = Screen(), Program(target, store, host, address, tenant)
     app = create_app(
@@ -60,6 +58,8 @@ async def serve(
 
 def _read_keys(path: Path) -> dict[str, str]:
     """An error names the line, and never the key on it."""
+    from greenroom.server.access import check_key
+
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
@@ -73,12 +73,11 @@ def _read_keys(path: Path) -> dict[str, str]:
                 pass
             case [key, _] if key in tenants:
                 raise InvalidInput(f"Line {number} of {path} repeats a key. Give each tenant its own.")
-            case [key, tenant] if len(key) >= MIN_KEY_LENGTH:
+            case [key, tenant]:
+                check_key(key, f"The key on line {number} of {path}")
                 tenants[key] = tenant
             case _:
-                raise InvalidInput(
-                    f"Line {number} of {path} must be a key of {MIN_KEY_LENGTH} or more characters, then its tenant."
-                )
+                raise InvalidInput(f"Line {number} of {path} must be a key, then its tenant.")
     if not tenants:
         raise InvalidInput(f"{path} has no keys. Write a line of 'KEY TENANT' for each.")
     return tenants
