@@ -78,7 +78,7 @@ async def test_two_calls_arrive_intact(dialect):
         assert len({call.id for call in reply.tool_calls if call.id}) == 2
 
 
-@pytest.mark.parametrize(("name", "arguments"), [("f", '{"n": '), ("f", "[1]"), ("no.such", "{}")])
+@pytest.mark.parametrize(("name", "arguments"), [("f", '{"n": '), ("f", "[1]"), ("f", '{"n": NaN}'), ("no.such", "{}")])
 async def test_a_bad_call_is_kept_as_written_but_goes_back_valid(name, arguments):
     reply = await read(fragment(name, arguments, id="a"), DONE)
     assert reply.tool_calls == [ToolCall("a", name, arguments)]

@@ -214,3 +214,13 @@ async def test_tools_that_stream_on_loops_of_their_own_share_the_limit(runner_fo
         async with runner_for(Agent("a", ScriptedModel(script), tools=[consult])) as runner:
             await runner.run("go")
     assert (provider.peak, len(provider.arrivals)) == (1, 4)
+
+
+async def test_one_keys_limit_and_throttling_hold_up_no_other_key():
+    with ScriptedServer(Attempts(HttpError(429, retry_after=100), "ok")) as server:
+        limit = RateLimit(requests_per_minute=1)
+        first, second = (OpenAIChat("m", base_url=server.url, api_key=key, rate_limit=limit) for key in "ab")
+        throttled = asyncio.create_task(first.generate(HI))
+        await until(lambda: loop_limiter().throttling)
+        assert (await asyncio.wait_for(second.generate(HI), 10)).text == "ok"
+        throttled.cancel()

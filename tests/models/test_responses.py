@@ -76,3 +76,11 @@ async def test_a_cut_reply_is_retried():
 def test_misplaced_tools_are_refused(settings):
     with pytest.raises(DefinitionError, match="hosted_tools"):
         OpenAIResponses("m", **settings)
+
+
+@pytest.mark.parametrize(("code", "requests"), [("invalid_prompt", 1), ("image_too_large", 1), ("server_error", 2)])
+async def test_a_failed_response_is_retried_only_if_its_code_may_pass(code, requests):
+    failed = reply(status="failed", error={"code": code, "message": "No."})
+    with ScriptedServer(failed) as server, pytest.raises(ModelError):
+        await OpenAIResponses("m", base_url=server.url, max_retries=1).generate([HI])
+    assert len(server.requests) == requests

@@ -2,17 +2,21 @@
 
 import importlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.chat.deltas import DeltaReader
 from greenroom.components.models.chat.request import EchoReasoning, encode_request
 from greenroom.components.models.limits.rate_limit import RateLimit
+from greenroom.components.models.settings import check_settings
 from greenroom.components.models.transport.balancing import Endpoints
 from greenroom.components.models.transport.retries import RetryPolicy
 from greenroom.components.models.transport.route import Route
 from greenroom.schema.chunks import Chunk
+from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
+
+_RESERVED_OPTIONS = {"tools": "Use the agent's tools.", "messages": "Each request carries the whole history."}
 
 
 class OpenAIChat(ChatModel):
@@ -48,10 +52,13 @@ class OpenAIChat(ChatModel):
         accept_unterminated: bool = False,
         echo_reasoning: EchoReasoning = "auto",
     ) -> None:
+        self._options = dict(options or {})
+        check_settings(model, max_tokens, self._options, _RESERVED_OPTIONS)
+        if echo_reasoning not in get_args(EchoReasoning):
+            raise DefinitionError('echo_reasoning is "auto", "always" or "never".')
         self.name = model
         self._endpoints = Endpoints(base_url, api_key, headers, rate_limit)
         self.max_tokens = max_tokens
-        self._options = dict(options or {})
         self._policy = RetryPolicy(max_retries, idle_timeout)
         self._accept_unterminated = accept_unterminated
         self._echo_reasoning = echo_reasoning

@@ -10,6 +10,7 @@ from greenroom.components.models.request_json import dump
 from greenroom.components.models.responses.events import EventReader
 from greenroom.components.models.responses.items import calls_set_off
 from greenroom.components.models.responses.request import encode_request
+from greenroom.components.models.settings import check_settings
 from greenroom.components.models.transport.balancing import Endpoints
 from greenroom.components.models.transport.endpoint import Endpoint, secrets_in_url
 from greenroom.components.models.transport.retries import RetryPolicy
@@ -51,8 +52,7 @@ class OpenAIResponses(ChatModel):
             raise DefinitionError(
                 'hosted_tools is a list such as [{"type": "web_search"}]. Functions go in the agent\'s tools.'
             )
-        for name in _RESERVED_OPTIONS.keys() & (options or {}).keys():
-            raise DefinitionError(f"options cannot set {name!r}. {_RESERVED_OPTIONS[name]}")
+        check_settings(model, max_tokens, dict(options or {}), _RESERVED_OPTIONS)
         self.name = model
         self._endpoints = Endpoints(base_url, api_key, headers, rate_limit)
         self._hosted_tools = [dump(dict(tool)) for tool in hosted_tools]

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import Media, ToolCall
 
@@ -26,8 +28,8 @@ def request_body(options: Mapping[str, Any], field: bytes, history: Iterable[byt
 def valid_arguments(call: ToolCall) -> str:
     """Servers check the history too, so a bad call, whose result says what was wrong, goes back valid."""
     try:
-        return call.arguments if isinstance(json.loads(call.arguments), dict) else "{}"
-    except (ValueError, RecursionError):
+        return call.arguments if isinstance(from_json(call.arguments, allow_inf_nan=False), dict) else "{}"
+    except (ValueError, TypeError):
         return "{}"
 
 

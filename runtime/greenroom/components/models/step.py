@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
+from greenroom.components.models.calling_run import calling_run
 from greenroom.components.models.held_replies import HeldReplies
 from greenroom.components.models.responses.hosted_calls import ApprovedRequest
 from greenroom.components.models.responses.items import calls_set_off
-from greenroom.components.models.transport.route import calling_run
 from greenroom.core.callbacks import Subject
 from greenroom.core.codec import MESSAGE, pack
 from greenroom.core.frame import Frame, current_frame

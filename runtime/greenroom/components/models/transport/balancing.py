@@ -21,12 +21,9 @@ class Endpoints:
         headers: Mapping[str, str] | None,
         limit: RateLimit | None,
     ) -> None:
-        urls: Sequence[str | None]
-        if base_url is None or isinstance(base_url, str):
-            urls = [base_url]
-        elif isinstance(base_url, Sequence) and base_url and all(isinstance(u, str) and u.strip() for u in base_url):
-            urls = base_url
-        else:
+        urls = base_url if isinstance(base_url, Sequence) and not isinstance(base_url, str) else [base_url]
+        # A blank one would send the key and the prompts to the default server.
+        if base_url is not None and not (urls and all(isinstance(url, str) and url.strip() for url in urls)):
             raise DefinitionError("base_url is a URL, or a list of one or more URLs, none of them blank.")
         if not isinstance(limit, RateLimit | None):
             raise DefinitionError("rate_limit is a RateLimit, such as RateLimit(concurrent=8).")

@@ -5,8 +5,10 @@ and would add this process's OPENAI_* headers whatever the server. So requests g
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator
 from functools import lru_cache
+from typing import Any
 
 import aiohttp
 import httpx2
@@ -26,20 +28,35 @@ _HEADERS = {
     "user-agent": f"AsyncOpenAI/Python {openai.__version__}",
 }
 _EXTENSIONS = {"timeout": {"connect": 20.0}}
-# To aiohttp 0 is no limit, while None is 100.
-_LIMITS = httpx2.Limits(max_connections=0, keepalive_expiry=4.0)
+_KEEPALIVE_SECONDS = 4.0
 
-_Key = tuple[asyncio.AbstractEventLoop, str]
+# A loop, and whether the server is on this machine.
+_Key = tuple[asyncio.AbstractEventLoop, bool]
 _clients: dict[_Key, tuple[httpx2.AsyncClient, AsyncGenerator[httpx2.AsyncClient, None]]] = {}
+
+
+class _ModelURL(httpx2.URL):
+    """Its query may hold a key."""
+
+
+def _hide_query(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        record.args = tuple(str(arg).partition("?")[0] if isinstance(arg, _ModelURL) else arg for arg in record.args)
+    return True
+
+
+# httpx2 logs the URL of each request.
+logging.getLogger("httpx2").addFilter(_hide_query)
 
 
 async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
     """Return once the headers arrive. The caller closes the response."""
     url = _url(endpoint.url, path)
     request = httpx2.Request("POST", url, headers=_headers(endpoint), content=body, extensions=_EXTENSIONS)
-    key = (asyncio.get_running_loop(), endpoint.url)
+    request.url = url  # Request made a plain copy.
+    key = (asyncio.get_running_loop(), url.scheme == "http" and url.host in ("127.0.0.1", "localhost", "::1"))
     if key not in _clients:
-        keeper = _keep_client(key, local=url.scheme == "http" and url.host in ("127.0.0.1", "localhost", "::1"))
+        keeper = _keep_client(key)
         _clients[key] = (await anext(keeper), keeper)
     try:
         return await _clients[key][0].send(request, stream=True)
@@ -50,14 +67,17 @@ async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
         raise failure from None
 
 
-async def _keep_client(key: _Key, local: bool) -> AsyncGenerator[httpx2.AsyncClient, None]:
+async def _keep_client(key: _Key) -> AsyncGenerator[httpx2.AsyncClient, None]:
     """A loop closes its suspended async generators when it shuts down, and so closes this client."""
+    _, local = key
     try:
         # A proxy cannot reach this machine's loopback, and a redirect would carry custom headers elsewhere.
-        client = openai.DefaultAioHttpClient(limits=_LIMITS, trust_env=not local, follow_redirects=False)
-    except (ValueError, OSError, ImportError) as error:
+        client = openai.DefaultAioHttpClient(trust_env=not local, follow_redirects=False)
+    except (ValueError, OSError, ImportError, httpx2.InvalidURL) as error:
         mend = "Check the *_PROXY and SSL_CERT_* variables."
         raise RequestFailed("cannot be called", mend, str(error), unavailable=True) from None
+    for transport in filter(None, [client._transport, *client._mounts.values()]):
+        _open_session(transport)
     try:
         yield client
     finally:
@@ -65,16 +85,19 @@ async def _keep_client(key: _Key, local: bool) -> AsyncGenerator[httpx2.AsyncCli
         await client.aclose()
 
 
+def _open_session(transport: Any) -> None:
+    """The transport's own session would keep a cookie set for one tenant's key, and send it with another's."""
+    connector = aiohttp.TCPConnector(ssl=transport.ssl_context, limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
+    transport.client = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+
 @lru_cache(maxsize=256)
-def _url(base_url: str, path: str) -> httpx2.URL:
+def _url(base_url: str, path: str) -> _ModelURL:
     base, mark, query = base_url.partition("?")
     try:
-        url = httpx2.URL(base.rstrip("/") + path + mark + query)
+        return _ModelURL(base.rstrip("/") + path + mark + query)
     except (httpx2.InvalidURL, ValueError):
-        url = httpx2.URL()
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        raise RequestFailed("has no valid http:// or https:// URL", CHECK_URL, unavailable=True)
-    return url
+        raise RequestFailed("has no valid URL", CHECK_URL, unavailable=True) from None
 
 
 def _headers(endpoint: Endpoint) -> dict[str, str]:
@@ -83,8 +106,4 @@ def _headers(endpoint: Endpoint) -> dict[str, str]:
         headers["authorization"] = f"Bearer {endpoint.api_key}"
     elif endpoint.host == "api.openai.com" and "authorization" not in headers:
         raise RequestFailed("needs a key", "Set OPENAI_API_KEY, or pass api_key.", unavailable=True)
-    text = "".join([*headers, *headers.values()])
-    if not (text.isascii() and text.isprintable()):
-        mend = "Check api_key or OPENAI_API_KEY, and headers, for stray characters."
-        raise RequestFailed("has a key or header that HTTP cannot carry", mend, unavailable=True)
     return headers

@@ -1,6 +1,7 @@
 """Why a request failed, whether another may succeed, and what the user can mend."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +17,8 @@ CHECK_SERVER = "Check that the server is running, and base_url or OPENAI_BASE_UR
 _CHECK_KEY = "Check api_key or OPENAI_API_KEY."
 _GIVE_KEY = "No key was sent: pass api_key, or set OPENAI_API_KEY with OPENAI_BASE_URL naming this server."
 _LONGEST_DETAIL = 400
+# Codes and types of error that blame the request.
+_BAD_REQUEST = re.compile(r"invalid_|image|policy|context_length|data_residency")
 # What reading JSON of the wrong shape raises.
 MISSHAPEN = (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError)
 
@@ -49,8 +52,10 @@ class RequestFailed(Exception):
 
     def for_user(self, model: str, endpoint: Endpoint, attempts: int) -> ModelError:
         detail = " ".join(endpoint.redact(self.detail).split())[:_LONGEST_DETAIL].rstrip(".")
+        detail = "".join(filter(str.isprintable, detail))
         tries = f" after {attempts} attempts" if attempts > 1 else ""
-        mend = _GIVE_KEY if self.status == 401 and not endpoint.api_key else self.mend
+        keyless = not endpoint.api_key and "authorization" not in endpoint.headers
+        mend = _GIVE_KEY if self.status == 401 and keyless else self.mend
         line = f"Model {model!r} at {endpoint} {self.what}{tries}{f': {detail}' if detail else ''}. {mend}"
         return (ModelUnavailable if self.unavailable else ModelError)(line.rstrip())
 
@@ -81,8 +86,11 @@ def reported(error: Any) -> RequestFailed:
     fields = error if isinstance(error, dict) else {}
     codes = [str(fields.get(name)) for name in ("code", "status_code", "status")]
     statuses = [int(code) for code in codes if code.isdecimal() and 400 <= int(code) < 600]
-    default = 400 if fields.get("type") == "invalid_request_error" else 500
-    return _classify(statuses[0] if statuses else default, error)
+    if statuses:
+        return _classify(statuses[0], error)
+    if fields.get("code") == "rate_limit_exceeded":
+        return _classify(429, error)
+    return _classify(400 if _BAD_REQUEST.search(f"{fields.get('code')} {fields.get('type')}") else 500, error)
 
 
 def _classify(status: int, error: Any) -> RequestFailed:

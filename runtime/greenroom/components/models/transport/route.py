@@ -1,20 +1,20 @@
 """One model call's way through its attempts: where each goes, when, and with whose leave."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from contextvars import ContextVar
-from dataclasses import astuple
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import astuple, dataclass
 from time import monotonic
 from uuid import uuid4
 
+from greenroom.components.models.calling_run import current_run
 from greenroom.components.models.limits.limiter import loop_limiter
 from greenroom.components.models.limits.rate_limit import RateLimit
 from greenroom.components.models.transport.balancing import Endpoints, avoid, first_alive, trust
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.components.models.transport.retries import RetryPolicy, pause_after
-from greenroom.core.frame import Environment, current_frame
+from greenroom.core.frame import Environment
 from greenroom.core.permits import Demand
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.messages import Message, estimate_tokens
@@ -22,8 +22,12 @@ from greenroom.schema.messages import Message, estimate_tokens
 MAX_THROTTLES = 20
 MAX_THROTTLED_SECONDS = 600.0
 
-# The run that a model is streaming for, while its step hides the frame.
-calling_run: ContextVar[Environment | None] = ContextVar("greenroom_calling_run", default=None)
+
+@dataclass
+class Spending:
+    """What an attempt used, if its server said."""
+
+    tokens: int | None = None
 
 
 class Route:
@@ -34,7 +38,7 @@ class Route:
     ) -> None:
         self.model, self.policy = model, policy
         self._limit, self._messages, self._max_tokens = endpoints.limit, messages, max_tokens
-        env = frame.env if (frame := current_frame.get()) else calling_run.get()
+        env = current_run()
         self._permits = (env and env.permits) or loop_limiter()
         self._ranked = endpoints.ranked(_affinity(env, messages)) if len(endpoints.all) > 1 else None
         self.endpoint: Endpoint = (first_alive(self._ranked) if self._ranked else endpoints.all[0]).settled()
@@ -43,10 +47,31 @@ class Route:
 
     def admit(self, attempt: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
         """The attempt's chunks, under a permit if it needs one."""
-        throttling = self._permits.throttling
-        if self._limit or (throttling and self._name in throttling):
-            return self._read_ahead(attempt)
-        return attempt
+        return self._read_ahead(attempt) if self._needs_permit else attempt
+
+    @asynccontextmanager
+    async def permit(self) -> AsyncIterator[Spending]:
+        """Wait for a turn, if the attempt needs one, and hold it for the block."""
+        if not self._needs_permit:
+            yield Spending()
+            return
+        permit, limit = uuid4().hex, self._limit or RateLimit()
+        expected = estimate_tokens(self._messages) + (self._max_tokens or 0) if limit.tokens_per_minute else 0
+        demand = Demand(self._name, expected, self._throttles > 0, *astuple(limit))
+        spending, served = Spending(0), False
+        try:
+            if not await self._permits.acquire_permit(permit, demand):
+                self._permits.throttling.discard(demand.endpoint)
+            spending.tokens = None
+            yield spending
+            served = True
+        except RequestFailed as failure:
+            self._report(failure, permit)
+            if failure.status == 429 or not failure.connected:
+                spending.tokens = 0
+            raise
+        finally:
+            self._permits.release_permit(permit, spending.tokens, served)
 
     def answered(self) -> None:
         if self._ranked:
@@ -70,8 +95,14 @@ class Route:
         return self.policy.delay(failure, self._failures)
 
     @property
+    def _needs_permit(self) -> bool:
+        throttling = self._permits.throttling
+        return bool(self._limit or (throttling and self._name in throttling))
+
+    @property
     def _name(self) -> str:
-        return f"{self.model} at {str(self.endpoint).rstrip('/')}"
+        """Providers limit each account apart, and one tenant's 429 must not hold up another."""
+        return f"{self.model} at {str(self.endpoint).rstrip('/')} for {self.endpoint.account}"
 
     def _report(self, failure: RequestFailed, permit: str | None) -> bool:
         """Return whether the failure is throttling, which the limiter then knows of."""
@@ -99,29 +130,14 @@ class Route:
     async def _read_with_permit(
         self, attempt: AsyncGenerator[Chunk, None], arrived: "asyncio.Queue[Chunk | None]"
     ) -> None:
-        permit, limit = uuid4().hex, self._limit or RateLimit()
-        expected = estimate_tokens(self._messages) + (self._max_tokens or 0) if limit.tokens_per_minute else 0
-        demand = Demand(self._name, expected, self._throttles > 0, *astuple(limit))
-        used: int | None = 0
-        served, counted = False, []
-        try:
-            if not await self._permits.acquire_permit(permit, demand):
-                self._permits.throttling.discard(demand.endpoint)
-            used = None
-            async with aclosing(attempt):
-                async for chunk in attempt:
-                    arrived.put_nowait(chunk)
-                    if chunk.usage:
-                        counted.append(Chunk(usage=chunk.usage))
+        counted = []
+        async with self.permit() as spending, aclosing(attempt):
+            async for chunk in attempt:
+                arrived.put_nowait(chunk)
+                if chunk.usage:
+                    counted.append(Chunk(usage=chunk.usage))
             usage = join_chunks(counted).usage
-            served, used = True, (usage and usage.tokens) or None
-        except RequestFailed as failure:
-            self._report(failure, permit)
-            if failure.status == 429 or not failure.connected:
-                used = 0
-            raise
-        finally:
-            self._permits.release_permit(permit, used, served)
+            spending.tokens = (usage and usage.tokens) or None
 
 
 def _affinity(env: Environment | None, messages: Sequence[Message]) -> str:

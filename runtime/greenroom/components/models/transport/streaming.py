@@ -51,7 +51,6 @@ async def stream_reply(
 
     With `once` the request has effects, so it is not sent again after it may have been received.
     """
-
     route, attempts, accepted = new_route(), 0, False
 
     async def attempt(endpoint: Endpoint) -> AsyncGenerator[Chunk, None]:
@@ -79,7 +78,7 @@ async def stream_reply(
             return
         except RequestFailed as caught:
             failure = caught
-        model, endpoint = route.model, replace(route.endpoint, secrets=secrets)
+        model, endpoint = route.model, replace(route.endpoint, secrets=route.endpoint.secrets + secrets)
         delay = route.delay_after(failure)
         # Raised out here, the error has no context that could quote the key.
         if once and (accepted or not failure.turned_away):
