@@ -1,6 +1,6 @@
 import pytest
 
-from greenroom import Document, InvalidInput
+from greenroom import DefinitionError, Document, InvalidInput
 from greenroom.components.retrieval import FolderLoader, TextSplitter
 
 
@@ -19,6 +19,8 @@ async def test_other_encodings_and_formats_are_named_not_guessed(tmp_path):
     (tmp_path / "b.hex").write_text("6869")
     with pytest.raises(InvalidInput, match=r"a\.txt.*encoding"):
         await FolderLoader(tmp_path).invoke(".")
+    with pytest.raises(DefinitionError, match="cyrilic"):
+        FolderLoader(tmp_path, encoding="cyrilic")
     loader = FolderLoader(tmp_path, encoding="cp1251", parsers={".hex": lambda b: bytes.fromhex(b.decode()).decode()})
     assert [each.text for each in await loader.invoke(".")] == ["Привет", "hi"]
 
@@ -27,6 +29,8 @@ async def test_a_loader_stays_in_its_folder(tmp_path):
     (root := tmp_path / "docs").mkdir()
     (tmp_path / "private.txt").write_text("private")
     (root / "link.txt").symlink_to(tmp_path / "private.txt")
+    (root / ".env").write_text("hidden")
+    (root / "settings.txt").symlink_to(root / ".env")
     (root / "own.txt").write_text("own")
     assert [each.id for each in await FolderLoader(root).invoke(".")] == ["own.txt"]
     for path in ("..", "link.txt", str(tmp_path), "absent"):

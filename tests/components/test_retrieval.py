@@ -1,9 +1,10 @@
 import asyncio
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from greenroom import Chain, Context, Document, InvalidInput, OpenAIEmbedder, Runner, StoreError
+from greenroom import Agent, Chain, Context, Document, InvalidInput, OpenAIEmbedder, Runner, StoreError
 from greenroom.components.retrieval import (
     MultiQueryRetriever,
     ParentIndexer,
@@ -89,6 +90,26 @@ async def test_a_run_sees_only_its_tenant(index, store):
     async with Runner(flow, store=store, host="local") as runner:
         assert [each.id for each in (await runner.run("plan", tenant="acme")).output] == ["plan"]
         assert (await runner.run("plan", tenant="rival")).output == []
+
+
+async def test_a_thread_that_has_lost_its_run_must_name_the_tenant(index, store):
+    def search(query: str, ctx: Context) -> list[str]:
+        with ThreadPoolExecutor() as pool:
+            with pytest.raises(InvalidInput, match="for_tenant"):
+                pool.submit(asyncio.run, ids(index.retriever(), query)).result()
+            return pool.submit(asyncio.run, ids(index.for_tenant(ctx.tenant).retriever(), query)).result()
+
+    async with Runner(Chain(str, list[str]).then(search).compile(), store=store, host="local") as runner:
+        assert (await runner.run("apple", tenant="acme")).output == []
+
+
+async def test_a_model_that_searches_sees_only_its_runs_tenant(index, store):
+    async def answer(_):
+        return " ".join(await ids(index.retriever()))
+
+    await index.for_tenant("acme").indexer().invoke([Document("plan", "secret plan")])
+    async with Runner(Agent("a", ScriptedModel(answer)), store=store, host="local") as runner:
+        assert (await runner.run("go", tenant="acme")).output == "plan"
 
 
 async def test_refusals_change_nothing(index, open_index, tmp_path, url):

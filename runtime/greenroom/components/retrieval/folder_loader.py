@@ -8,7 +8,7 @@ from pathlib import Path
 
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.documents import Document
-from greenroom.schema.errors import InvalidInput
+from greenroom.schema.errors import DefinitionError, InvalidInput
 
 MAX_FILE_BYTES = 16 << 20
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -40,6 +40,10 @@ class FolderLoader:
         parsers: Mapping[str, Callable[[bytes], str]] | None = None,
         encoding: str | None = None,
     ) -> None:
+        try:
+            codecs.lookup(encoding or "utf-8")
+        except LookupError:
+            raise DefinitionError(f"{encoding!r} is not an encoding. Give a name such as 'cp1251'.") from None
         self._root = Path(root).expanduser().resolve()
         self._parsers = {_dotted(suffix): parser for suffix, parser in (parsers or {}).items()}
         self._suffixes = {*map(_dotted, [suffixes] if isinstance(suffixes, str) else suffixes), *self._parsers}
@@ -52,9 +56,7 @@ class FolderLoader:
     def _load(self, part: str) -> list[Document]:
         try:
             start = Path(os.path.realpath(self._root / part))
-            if not start.is_relative_to(self._root) or any(
-                name.startswith(_CLUTTER) for name in start.relative_to(self._root).parts
-            ):
+            if not self._may_read(start):
                 raise InvalidInput(f"{part!r} is hidden or outside {self._root}. Give a path within that folder.")
             paths = sorted(filter(self._is_wanted, [start] if start.is_file() else _files_under(start)))
             if not paths:
@@ -65,7 +67,11 @@ class FolderLoader:
             raise InvalidInput(f"Cannot load {part!r} from {self._root}: {error}") from None
 
     def _is_wanted(self, path: Path) -> bool:
-        return path.suffix.lower() in self._suffixes and path.is_file() and path.resolve().is_relative_to(self._root)
+        return path.suffix.lower() in self._suffixes and path.is_file() and self._may_read(path.resolve())
+
+    def _may_read(self, real: Path) -> bool:
+        inside = real.is_relative_to(self._root)
+        return inside and not any(name.startswith(_CLUTTER) for name in real.relative_to(self._root).parts)
 
     def _read(self, path: Path) -> Document:
         name = os.fsencode(path.relative_to(self._root).as_posix()).decode(errors="backslashreplace")

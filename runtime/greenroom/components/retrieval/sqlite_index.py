@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -9,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from greenroom.components.models.calling_run import current_run
 from greenroom.components.retrieval.protocols import Embedder, Indexer, Retriever
 from greenroom.core.codec import PLAIN
-from greenroom.core.frame import current_frame
 from greenroom.core.journal import RunIdentity
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.documents import Document
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 class SQLiteIndex:
     """Exact cosine search by sqlite-vec, and a DocumentStore. It holds nothing open, so it can go to any actor.
 
-    Each call sees one collection of one tenant: that of the run it is made in, or else the default tenant.
+    Each call sees one collection of one tenant: that of its run, or else, in the main thread, the default one.
     """
 
     def __init__(self, path: str | os.PathLike[str], embedder: Embedder, *, collection: str = "default") -> None:
@@ -70,9 +71,7 @@ class SQLiteIndex:
     def _file(self) -> "IndexFile":
         from greenroom.components.retrieval.index_file import IndexFile
 
-        tenant, frame = self._tenant, current_frame.get()
-        if tenant is None:
-            tenant = frame.env.run.tenant if frame else RunIdentity("", "").tenant
+        tenant = _present_tenant() if self._tenant is None else self._tenant
         return IndexFile(self._path, tenant, self._collection, self._embedder.name)
 
     async def _embed(self, texts: list[str]) -> list[list[float]]:
@@ -119,6 +118,19 @@ class IndexSearch:
             key in metadata and any(value in _listed(metadata[key]) for value in _listed(wanted))
             for key, wanted in self.where.items()
         )
+
+
+def _present_tenant() -> str:
+    env = current_run()
+    if env and env.journal:
+        return env.run.tenant
+    # A thread that a tool starts does not inherit its run. As the default tenant, all such would share documents.
+    if threading.current_thread() is not threading.main_thread():
+        raise InvalidInput(
+            "The index cannot tell which tenant this thread works for. "
+            'Use index.for_tenant(ctx.tenant), or index.for_tenant("default") if there is only one.'
+        )
+    return RunIdentity("", "").tenant
 
 
 def _listed(value: Any) -> list[Any]:
