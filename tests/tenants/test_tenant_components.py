@@ -142,3 +142,8 @@ def test_a_misspelt_grant_is_refused():
         ToolGrant(["pay"], approval=["pya"])
     with pytest.raises(DefinitionError, match="not a string"):
         ToolGrant("pay")
+
+
+def test_a_blank_key_does_not_fall_back_to_the_operators():
+    with pytest.raises(DefinitionError, match="blank"):
+        ModelProfile("m", api_key="")

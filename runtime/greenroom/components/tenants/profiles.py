@@ -13,6 +13,7 @@ from greenroom.components.tenants.cache import CACHE_SECONDS, CACHE_SIZE, Tenant
 from greenroom.components.tenants.lookup import PerTenant, look_up
 from greenroom.core.context import Context
 from greenroom.core.threads import call_anywhere
+from greenroom.schema.errors import DefinitionError
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class ModelProfile:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     max_tokens: int | None = None
     rate_limit: RateLimit | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.api_key, str) and not self.api_key.strip():
+            raise DefinitionError("The profile's api_key is blank. Give the tenant's key, or None for OPENAI_API_KEY.")
 
 
 def _chat_model(profile: ModelProfile) -> ChatModel:
