@@ -73,7 +73,7 @@ def random_shape(random, prefix="n", outer=None, settled=True):
         if visible:
             node.pre, node.post = random.random() < 0.2, random.random() < 0.2
             node.reads = steady and node.kind == "value"
-            # Completed(result) cannot say how a lost step changed the state, so the others write in handlers.
+            # The operator here does not know how a lost step changed the state, so the others write in handlers.
             node.writes = node.idempotent and node.kind in ("value", "collect", "each")
         if node.kind == "graph":
             node.inner = random_shape(random, node.name, visible, steady)

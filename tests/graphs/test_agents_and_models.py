@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 from shapes import adds, approve, both_modes, line, local_only, read, shout, wired
 
-from greenroom import END, Agent, Chunk, Context, Message, OpenAIChat, ToolsNode, register_joiner, tool
+from greenroom import END, Agent, Chunk, Context, Message, ModelError, OpenAIChat, ToolsNode, register_joiner, tool
 from greenroom.testing import Attempts, Drop, ScriptedModel, ScriptedServer, Wait, call
 from support import call_then_report, last_results
 
@@ -201,3 +201,16 @@ async def test_types_that_cannot_be_imported_join_and_hold_state_in_actors(runne
     graph = wired({"a": count, "b": keep, "c": last}, "START a b c END", input_type=int, output_type=Sum, state=Totals)
     async with runner_for(graph.compile(interrupt_before=["c"])) as runner:
         assert (await approve(runner, await runner.run(4))).output == Sum(6)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_without_a_runner_a_restarted_stream_repeats_no_effect(effects, nested):
+    async def post(chunks: AsyncIterator[Chunk]) -> str:
+        effects.add("posting")
+        return "".join([text async for text in text_of(chunks)])
+
+    with ScriptedServer(Attempts(["void words", Wait(0.05), Drop()], "true words")) as server:
+        model = OpenAIChat("any", base_url=server.url, api_key="k")
+        with pytest.raises(ModelError, match="idempotent=True"):
+            await line(model=model, post=line(post=post).compile() if nested else post).compile().invoke("go")
+    assert effects.all() == ["posting"]

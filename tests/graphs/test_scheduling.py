@@ -169,3 +169,34 @@ async def test_without_a_runner_such_a_timeout_is_an_error(effects, options):
     with pytest.raises(LimitReached, match="timeout"):
         await line(a=(hangs_once(effects), {"timeout": 0.02, "retries": 1, **options})).compile().invoke("x")
     assert effects.all() == ["entered"]
+
+
+def pay_then_fail_once(effects, idempotent):
+    def pay(text: str) -> str:
+        effects.add("paid")
+        return text
+
+    def mail(text: str) -> str:
+        effects.add("mailed")
+        assert effects.count("mailed") > 1
+        return text
+
+    inner = line(pay=(pay, {"idempotent": idempotent}), mail=(mail, {"idempotent": True})).compile()
+    return line(order=(inner, {"retries": 1})).compile()
+
+
+@local_only
+async def test_retrying_a_subgraph_never_repeats_an_effect_inside_it(runner_for, effects):
+    with pytest.raises(StepFailed, match="not tried again"):
+        await pay_then_fail_once(effects, idempotent=False).invoke("x")
+    assert effects.all() == ["paid", "mailed"]
+
+    effects.path.unlink()
+    async with runner_for(pay_then_fail_once(effects, idempotent=False)) as runner:
+        assert (await runner.run("x")).output == "x"
+    assert effects.all() == ["paid", "mailed", "mailed"]
+
+
+async def test_without_a_runner_a_subgraph_of_idempotent_nodes_is_retried_whole(effects):
+    assert await pay_then_fail_once(effects, idempotent=True).invoke("x") == "x"
+    assert effects.all() == ["paid", "mailed"] * 2

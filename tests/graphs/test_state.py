@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -6,7 +7,7 @@ from typing import Annotated
 import pytest
 from shapes import Notes, approve, both_modes, echo, line, local_only, wired
 
-from greenroom import END, Context, DefinitionError, Misfit
+from greenroom import END, Completed, Context, DefinitionError, Misfit
 
 
 def logs(entry):
@@ -133,3 +134,22 @@ async def test_a_rename_is_a_misfit_and_the_old_code_still_resumes(runner_for, m
             _ = (await approve(runner, paused)).output
     async with runner_for(build("first", Notes)) as runner:
         assert (await approve(runner, paused)).output == [["0"], 1]
+
+
+@local_only
+@both_modes
+@pytest.mark.parametrize("options", [{}, {"post": lambda output, _: output}], ids=["bare", "wrapped"])
+async def test_whoever_completes_a_lost_node_is_asked_for_its_edits(runner_for, mode, options):
+    async def pay(_, ctx: Context) -> None:
+        ctx.state.log.append("paid")
+        await asyncio.Event().wait()
+
+    nodes = {"pay": (pay, {"timeout": 0.1, **options}), "note": logs("noted"), "report": report}
+    flow = wired(nodes, "START pay report END", "START note report", state=Notes).compile(mode)
+    async with runner_for(flow) as runner:
+        lost = await runner.run(None)
+        asked = await runner.resume(lost.run_id, {lost.interrupts[0].id: Completed(None)})
+        (question,) = asked.interrupts
+        assert (question.kind, question.info["after"]) == ("breakpoint", ["pay"])
+        result = await approve(runner, asked, {"log": [*question.info["state"]["log"], "paid"]})
+    assert result.output == [["noted", "paid"], 1]

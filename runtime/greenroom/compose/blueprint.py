@@ -14,7 +14,7 @@ from greenroom.compose.edges import Edge, FieldMap, Inlet, Path
 from greenroom.compose.graph_node import Branch, GraphNode
 from greenroom.compose.plan import END, START, Mode, Plan
 from greenroom.compose.runnable import Runnable
-from greenroom.compose.state import StateSchema
+from greenroom.compose.state_view import StateSchema
 from greenroom.compose.tries import ONE_TRY, Tries
 from greenroom.compose.wrappers import Each, Handled, Handler
 from greenroom.core.callbacks import Callback, register

@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from greenroom.compose.plan import Arrivals
 from greenroom.compose.state import GraphState
-from greenroom.compose.wrappers import perform_on
 from greenroom.core.asking import answer_to, asked, raise_interrupt
 from greenroom.core.codec import PLAIN
 from greenroom.core.frame import Frame
@@ -14,6 +12,7 @@ from greenroom.core.pipes import value_of
 from greenroom.core.steps import Step
 
 _KEY = "breakpoint"
+_NO_EDITS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +32,9 @@ class Breakpoints:
         state: GraphState = frame.state
         inquiry = asked(frame, _KEY)
         if inquiry is None:
-            shown = state.schema.dump(state.values) if state.schema and frame.env.journal else {}
-            info = {"before": before, "after": after, "state": shown}
-            inquiry = raise_interrupt(frame, _KEY, "breakpoint", info, _edit_schema(state, frame))
+            schema = state.schema if frame.env.journal else None
+            info = {"before": before, "after": after, "state": schema.dump(state.values) if schema else {}}
+            inquiry = raise_interrupt(frame, _KEY, "breakpoint", info, schema.edit_schema() if schema else _NO_EDITS)
         if edit := answer_to(frame, inquiry)["arguments"]:
 
             async def record(inside: Frame) -> None:
@@ -43,13 +42,9 @@ class Breakpoints:
 
             place = frame.at(_KEY)
             if place.address not in state.applied:
-                await perform_on(state, _KEY, Step(place, "decision", PLAIN, record))
+                step = Step(place, "decision", PLAIN, record)
+                await step.perform()
+                state.stage(_KEY, step.notes, place)
                 state.commit(_KEY)
                 state.applied.add(place.address)
                 state.mid_round = True
-
-
-def _edit_schema(state: GraphState, frame: Frame) -> dict[str, Any]:
-    """`Approve(arguments=...)` replaces any of the state's fields."""
-    schema = state.schema.json_schema() if state.schema and frame.env.journal else {"type": "object"}
-    return schema | {"additionalProperties": False}

@@ -12,7 +12,8 @@ from greenroom.compose.graph_node import GraphNode
 from greenroom.compose.plan import START, Arrivals, Plan
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.scheduler import Schedule
-from greenroom.compose.state import GraphState, StateSchema
+from greenroom.compose.state import GraphState
+from greenroom.compose.state_view import StateSchema
 from greenroom.core.codec import Codec, explain
 from greenroom.core.frame import Frame
 from greenroom.core.pipes import Pipe, StreamRestarted

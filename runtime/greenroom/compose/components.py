@@ -70,6 +70,7 @@ class Function(Runnable[Any, Any]):
         takes, gives = hints.get(parameters[0].name, Any) if parameters else Any, result_type(hints)
         self.takes_stream = _is_stream(takes)
         self.gives_stream = _is_stream(gives) or inspect.isasyncgenfunction(function)
+        self.edits_state = bool(self._context) and not self.gives_stream
         self.chunk_type = _chunk_type(takes)
         self.request_codec, self.reply_codec = (
             Codec(joined_type(self.chunk_type)),

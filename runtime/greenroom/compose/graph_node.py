@@ -11,7 +11,8 @@ from greenroom.compose.components import Function
 from greenroom.compose.edges import Inlet
 from greenroom.compose.plan import Arrivals, Node
 from greenroom.compose.runnable import Runnable
-from greenroom.compose.state import GraphState, StateSchema
+from greenroom.compose.state import GraphState
+from greenroom.compose.state_view import StateSchema
 from greenroom.compose.tries import ONE_TRY, Tries
 from greenroom.core.attempts import Work
 from greenroom.core.callbacks import Registered
@@ -68,7 +69,7 @@ class GraphNode(Node):
             elif runnable.gives_stream and (outlet or runnable.kind == "node"):
                 step.work = partial(_reading, state, step.work, "which a node that streams does in its post=.")
             else:
-                step.work = partial(state.edited_by, step.work)
+                state.lend(step, runnable)
             output = await (self.tries.perform(step) if inflow or self.tries is not ONE_TRY else step.perform())
         finally:
             if inflow:

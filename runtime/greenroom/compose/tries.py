@@ -23,25 +23,33 @@ class Tries:
             try:
                 async with asyncio.timeout(self.timeout):
                     return await step.perform(retry=again)
-            except StreamRestarted:
-                pass
             except TimeoutError:
                 if step.effect == "once" and step.frame.env.journal:
                     # The outcome is lost, so the next `perform` asks a person.
                     continue
-                if not tries_left or step.effect == "once":
-                    raise LimitReached(
-                        f"{step.frame.address} took more than its timeout of {self.timeout} s."
-                    ) from None
+                error = LimitReached(f"{step.frame.address} took more than its timeout of {self.timeout} s.")
+                _raise_unless_repeatable(step, error, 0 if step.effect == "once" else tries_left)
                 tries_left -= 1
-            except GreenroomError:
-                if not tries_left:
-                    raise
-                await asyncio.sleep(delay)
-                tries_left, delay = tries_left - 1, min(delay * 2, MAX_RETRY_DELAY_SECONDS)
+            except GreenroomError as failure:
+                # A restart of its input is no fault of the step's, and costs it no try.
+                free = isinstance(failure, StreamRestarted) and step.effect != "once"
+                _raise_unless_repeatable(step, failure, tries_left + free)
+                if not free:
+                    await asyncio.sleep(delay)
+                    tries_left, delay = tries_left - 1, min(delay * 2, MAX_RETRY_DELAY_SECONDS)
             again = True
             if step.outlet:
                 step.outlet.void()
+
+
+def _raise_unless_repeatable(step: Step[Any], error: GreenroomError, tries_left: int) -> None:
+    if tries_left and step.would_repeat:
+        error.add_note(
+            f"{step.frame.address} was not tried again, as that would repeat work inside it that is not idempotent. "
+            "Under a Runner, a new try keeps what has finished."
+        )
+    if not tries_left or step.would_repeat:
+        raise error
 
 
 ONE_TRY = Tries()

@@ -8,7 +8,7 @@ from typing import Any
 
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.state import GraphState
-from greenroom.compose.tries import ONE_TRY, Tries
+from greenroom.compose.tries import Tries
 from greenroom.core.codec import Codec
 from greenroom.core.context import hints_of, result_type
 from greenroom.core.frame import Frame
@@ -20,21 +20,35 @@ from greenroom.core.threads import call_here
 Handler = Callable[[Any, Any], Any]
 
 
-class Handled(Runnable[Any, Any]):
-    """`pre(input, state)` and `post(output, state)` around a component. Their edits commit with the node."""
-
+class _Wrapper(Runnable[Any, Any]):
     kind = "node"
 
-    def __init__(self, inner: Runnable[Any, Any], pre: Handler | None, post: Handler | None, tries: Tries) -> None:
+    def __init__(self, inner: Runnable[Any, Any], tries: Tries) -> None:
         super().__init__(inner.name)
-        self.inner, self._pre, self._post, self._tries = inner, pre, post, tries
+        self.inner, self._tries = inner, tries
+
+    def parts(self) -> Iterable[Definition]:
+        return [self.inner]
+
+    async def _run_inner(self, request: Any, frame: Frame, state: GraphState, name: str) -> Any:
+        """Its edits to the state wait under `name`, to be committed."""
+        step = self.inner.step(frame.at(name), request)
+        state.lend(step, self.inner)
+        output = await self._tries.perform(step)
+        state.stage(name, step.notes, step.frame)
+        return output
+
+
+class Handled(_Wrapper):
+    """`pre(input, state)` and `post(output, state)` around a component. Their edits commit with the node."""
+
+    def __init__(self, inner: Runnable[Any, Any], pre: Handler | None, post: Handler | None, tries: Tries) -> None:
+        super().__init__(inner, tries)
+        self._pre, self._post = pre, post
         self.request_codec = Codec(next(iter(_parameter_hints(pre)), Any)) if pre else inner.request_codec
         self.reply_codec = Codec(result_type(hints_of(post))) if post else inner.reply_codec
         if self.reply_codec.annotation is Any:
             self.reply_codec = inner.reply_codec
-
-    def parts(self) -> Iterable[Definition]:
-        return [self.inner]
 
     async def serve(self, request: Any, frame: Frame) -> Any:
         if self._pre:
@@ -46,8 +60,8 @@ class Handled(Runnable[Any, Any]):
             # Once the component has begun, its input must not change, whatever the state is by then.
             request = await Step(frame.at("pre"), "decision", self.inner.request_codec, pin).perform()
         state = GraphState.within(None, frame)
-        output = await perform_on(state, self.name, self.inner.step(frame.at("run"), request), self._tries)
-        state.commit(self.name)
+        output = await self._run_inner(request, frame, state, "run")
+        state.commit("run")
         return await call_here(self._post, output, frame.state) if self._post else output
 
 
@@ -56,19 +70,14 @@ def _parameter_hints(function: Handler) -> list[Any]:
     return [hints.get(name, Any) for name in inspect.signature(function).parameters]
 
 
-class Each(Runnable[Sequence[Any], list[Any]]):
+class Each(_Wrapper):
     """Runs a component on every item of a list, each as a step of its own."""
 
-    kind = "node"
-
     def __init__(self, inner: Runnable[Any, Any], max_parallel: int, tries: Tries) -> None:
-        super().__init__(inner.name)
-        self.inner, self._max_parallel, self._tries = inner, max_parallel, tries
+        super().__init__(inner, tries)
+        self._max_parallel = max_parallel
         takes, gives = inner.request_codec.annotation, inner.reply_codec.annotation
         self.request_codec, self.reply_codec = Codec(list[takes]), Codec(list[gives])  # type: ignore[valid-type]
-
-    def parts(self) -> Iterable[Definition]:
-        return [self.inner]
 
     async def serve(self, request: Sequence[Any], frame: Frame) -> list[Any]:
         slots, state = asyncio.Semaphore(self._max_parallel), GraphState.within(None, frame)
@@ -76,17 +85,9 @@ class Each(Runnable[Sequence[Any], list[Any]]):
 
         async def run(name: str, item: Any) -> Any:
             async with slots:
-                return await perform_on(state, name, self.inner.step(frame.at(name), item), self._tries)
+                return await self._run_inner(item, frame, state, name)
 
         outputs = await together(frame, [partial(run, *each) for each in zip(names, request, strict=True)])
         for name in names:
             state.commit(name)
         return outputs
-
-
-async def perform_on(state: GraphState, name: str, step: Step[Any], tries: Tries = ONE_TRY) -> Any:
-    if state.schema:
-        step.work = partial(state.edited_by, step.work)
-    output = await tries.perform(step)
-    state.stage(name, step.notes, step.frame)
-    return output

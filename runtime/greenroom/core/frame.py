@@ -66,6 +66,7 @@ class Scope:
     # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
     may_skip = False
     question: str | None = None
+    has_unrecorded_effect = False
 
     def __init__(self, address: str, generation: int = 0) -> None:
         self.address = address

@@ -75,7 +75,10 @@ class Pipe:
             else:
                 await self._changed.wait()
         if self.is_void and position:
-            raise StreamRestarted("A stream was cut and began again, so the chunks already read are void.")
+            raise StreamRestarted(
+                "A stream was cut and began again, so the chunks already read are void. "
+                "Only a reader that is a node with idempotent=True starts again by itself."
+            )
         value = await self.value()
         if not position:
             yield as_chunk(value, chunk_type)

@@ -54,21 +54,18 @@ class Step(Generic[T]):
     outlet: Pipe | None = None
     # Callbacks see the steps that have one.
     subject: Callable[[], Subject] | None = None
+    # Gives the notes for a result that a person supplies, under the key of that question. It may pause.
+    completion_notes: Callable[[str], Mapping[str, Any]] | None = None
     # After `perform`, what the outcome holds besides its value.
     notes: Mapping[str, Any] = field(default_factory=dict)
+    # After `perform` with no journal: whether doing it again would repeat an effect of a step inside it.
+    would_repeat: bool = False
 
     async def perform(self, *, retry: bool = False) -> T:
         """Return the recorded result, producing it first if there is none. `retry` overrides a failure."""
         journal = self.frame.env.journal
         if journal is None:
-            inside = self._enter(0)
-            self.notes = inside.scope.notes
-            try:
-                if inside.callbacks and self.subject:
-                    return await run_watched(inside, self.work, Watch(inside, self.subject))
-                return await run_inside(inside, self.work)
-            except Exception as error:
-                return self._fail_unrecorded(error)
+            return await self._perform_unrecorded()
         record = self.frame.scope.latest.get(self.frame.address)
         if record is not None and record.phase == "started" and self.call:
             record = self._note(await journal.join(record) or record)
@@ -170,8 +167,9 @@ class Step(Generic[T]):
             case "late":
                 return intent.then("done", answer["body"])
             case "completed":
+                notes = self.completion_notes(key) if self.completion_notes else {}
                 try:
-                    return intent.then("done", {"value": self.codec.dump(self.from_answer(answer["value"]))})
+                    return intent.then("done", {"value": self.codec.dump(self.from_answer(answer["value"])), **notes})
                 except ValidationError as error:
                     # A failure could be tried again, and this step is known to have taken effect.
                     raise self.frame.misfit(f"the result given does not fit ({explain(error)})") from None
@@ -192,14 +190,25 @@ class Step(Generic[T]):
         failure = failure_in(body) or Failure.cancelled("The run was cancelled.")
         raise failure.exception() if record.phase == "failed" else Halt(failure)
 
-    def _fail_unrecorded(self, error: Exception) -> T:
-        """Fail as a recorded step would, with the original error as the cause."""
-        failure = Failure.of(error, self.frame.address)
-        if self.kind == "tool" and self.about:
-            return cast(T, error_result(self.about, failure))
-        if isinstance(error, GreenroomError):
-            raise error
-        raise replace(failure, traceback="").exception() from error
+    async def _perform_unrecorded(self) -> T:
+        """It fails as a recorded step would, but with the original error as the cause."""
+        inside = self._enter(0)
+        self.notes = inside.scope.notes
+        try:
+            if inside.callbacks and self.subject:
+                return await run_watched(inside, self.work, Watch(inside, self.subject))
+            return await run_inside(inside, self.work)
+        except Exception as error:
+            failure = Failure.of(error, self.frame.address)
+            if self.kind == "tool" and self.about:
+                return cast(T, error_result(self.about, failure))
+            if isinstance(error, GreenroomError):
+                raise
+            raise replace(failure, traceback="").exception() from error
+        finally:
+            self.would_repeat = inside.scope.has_unrecorded_effect
+            if self.would_repeat or self.effect == "once":
+                self.frame.scope.has_unrecorded_effect = True
 
 
 def idempotency_key(frame: Frame) -> str:
