@@ -12,6 +12,7 @@ import greenroom
 REFERENCE = (Path(__file__).parents[1] / "docs/api.md").read_text()
 MODULES = [
     "greenroom",
+    "greenroom.cli",
     "greenroom.components.retrieval",
     "greenroom.observability",
     "greenroom.server",

@@ -74,6 +74,8 @@ shipper = calling(call("ship"), tools=[ship])
 impatient = calling(call("ship"), tools=[tool(ship, timeout=0.2)])
 courier = calling(*(call("deliver", parcel=parcel) for parcel in "ABC"), tools=[deliver])
 hostile = Agent(HOSTILE, ScriptedModel([HOSTILE, call("refund", order=HOSTILE)], HOSTILE), tools=[refund])
+LETTER = 'Dear Ana,\n\n\tC:\\new is "full".\n  amount=1\n)\x1b[2J\u202e' + " More." * 20
+writer = calling(call("refund", order=LETTER, amount=900), tools=[refund])
 turn = Turn("turn")
 
 

@@ -44,6 +44,27 @@ def test_printed_commands_survive_a_shell(cli, effects):
     assert sorted(effects.all()) == ["A:5", "B:5", "C:5"]
 
 
+def test_long_arguments_are_laid_out_and_cannot_pass_for_others(cli):
+    lines = cli.run("writer", "go").out.splitlines()
+    assert lines[lines.index("  refund(") + 1 : lines.index("  )")] == [
+        "    order=",
+        "      │ Dear Ana,",
+        "      │ ",
+        '      │         C:\\new is "full".',
+        "      │   amount=1",
+        "      │ )<U+001B>[2J<U+202E>" + " More." * 20,
+        "    amount=900",
+    ]
+
+
+def test_the_inbox_gives_whole_commands_for_the_program_that_it_is_told(cli, effects):
+    pause_refunds(cli)
+    cli.run("hostile", "go")
+    assert "TARGET" not in cli("inbox").out
+    commands = re.findall("approve: (.*)", cli("inbox", cli.target("refunds"), "--host", "local").out)
+    assert [cli.paste(each).code for each in commands] == [3, 3, 0] and len(effects.all()) == 3
+
+
 def test_a_wrong_answer_changes_nothing(cli, effects):
     ids = pause_refunds(cli)
     for flags, mend in [
@@ -154,6 +175,14 @@ def test_chat_keeps_its_session(cli, monkeypatch):
         chat = cli("chat", cli.target("echo"), "--host", "local", "--json")
     assert [json.loads(line)["output"] for line in chat.out.splitlines()] == ["one", "one+two"]
     assert cli.run("echo", "three", "--session", chat.err.split()[-1]).out == "one+two+three\n"
+
+
+def test_chat_refuses_bytes_that_are_not_text(cli, monkeypatch):
+    Path("lines.txt").write_bytes("\ufeffone\n".encode() + "café\n".encode("latin-1"))
+    with open("lines.txt") as lines:
+        monkeypatch.setattr(sys, "stdin", lines)
+        chat = cli("chat", cli.target("echo"), "--host", "local")
+    assert (chat.code, chat.out) == (2, "one\n") and "not UTF-8" in chat.err
 
 
 def test_list_show_cancel_and_prune(cli):

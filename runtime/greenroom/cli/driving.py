@@ -7,11 +7,11 @@ from typing import Any
 from rich.text import Text
 
 from greenroom.cli.exits import ExitCode
-from greenroom.cli.interrupts import answering_flags, card
+from greenroom.cli.interrupts import answering_commands, card_with_commands, offered
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.cli.watching import watch
-from greenroom.cli.wording import as_data, harmless, one_line, path_of, prose, spending
+from greenroom.cli.wording import as_data, one_line, path_of, prose, spending
 from greenroom.runner.result import Result
 from greenroom.runner.run import Run
 from greenroom.schema.errors import GreenroomError
@@ -33,10 +33,11 @@ async def drive(screen: Screen, program: Program, run: Run[Any], *, prompt: bool
             await run.recorded()
             notice = "\nInterrupted. Tools at work get a few seconds to finish. Continue the run with:"
             screen.notes.print(Text(notice, "yellow"))
-            screen.notes.print(_command("", program.resume_command(run.id)))
+            screen.notes.print(offered("", program.resume_command(run.id)))
         raise
     if screen.as_json:
-        screen.write_json(result_data(result) | {"interrupts": _interrupts_data(program, result)})
+        interrupts = [as_data(each) | {"commands": answering_commands(each, program)} for each in result.interrupts]
+        screen.write_json(result_data(result) | {"interrupts": interrupts})
     else:
         _report(screen, program, result)
     return ExitCode[result.status.upper()]
@@ -59,14 +60,6 @@ def warn_of_unstopped(screen: Screen, result: Result[Any]) -> None:
         screen.notes.print(Text(f"{path_of(address)} could not be stopped, and may still take effect.", "yellow"))
 
 
-def _interrupts_data(program: Program, result: Result[Any]) -> list[dict[str, Any]]:
-    return [
-        as_data(each)
-        | {"commands": {way: program.resume_command(each.run_id, *f) for way, f in answering_flags(each).items()}}
-        for each in result.interrupts
-    ]
-
-
 def _report(screen: Screen, program: Program, result: Result[Any]) -> None:
     if screen.animated:
         screen.notes.print()
@@ -77,16 +70,10 @@ def _report(screen: Screen, program: Program, result: Result[Any]) -> None:
         case "paused":
             screen.results.print(f"Run {result.run_id} is paused. Answer in any order, now or later:")
             for interrupt in result.interrupts:
-                screen.results.print(Text.assemble("\n", card(interrupt)))
-                for way, flags in answering_flags(interrupt).items():
-                    screen.results.print(_command(f"{way}: ", program.resume_command(result.run_id, *flags)))
+                screen.results.print(Text.assemble("\n", card_with_commands(interrupt, program)))
         case "failed":
             screen.error(str(result.error))
-            screen.notes.print(_command("then: ", program.resume_command(result.run_id)))
+            screen.notes.print(offered("then: ", program.resume_command(result.run_id)))
         case "cancelled":
             screen.notes.print(Text(f"Run {result.run_id} is cancelled: {one_line(str(result.error))}", "magenta"))
             warn_of_unstopped(screen, result)
-
-
-def _command(label: str, command: str) -> Text:
-    return Text.assemble("  ", (label, "dim"), (harmless(command), "cyan"))

@@ -4,7 +4,8 @@ import time
 
 from rich.text import Text
 
-from greenroom.cli.wording import arguments_of, literal, one_line, path_of, prose, span
+from greenroom.cli.program import Program
+from greenroom.cli.wording import arguments_in_full, harmless, literal, one_line, path_of, span, spread
 from greenroom.schema.interrupts import Interrupt
 
 _HEADINGS = {
@@ -19,11 +20,11 @@ def subject(interrupt: Interrupt) -> str:
     """What is being asked, in full: a clipped call could hide what is being approved."""
     info = interrupt.info
     if interrupt.kind == "approval":
-        return one_line(info["tool"]) + arguments_of(info["arguments"])
+        return one_line(info["tool"]) + arguments_in_full(info["arguments"])
     if interrupt.kind == "unknown_outcome":
-        call = one_line(info["name"]) + arguments_of(info["arguments"]) if info["step"] == "tool" else "This step"
+        call = one_line(info["name"]) + arguments_in_full(info["arguments"]) if info["step"] == "tool" else "This step"
         return f"{call} may or may not have taken effect. Its idempotency key is {info['idempotency_key']}."
-    return "" if info is None else prose(info)
+    return "" if info is None else harmless(info) if isinstance(info, str) else spread(info)
 
 
 def card(interrupt: Interrupt) -> Text:
@@ -57,3 +58,16 @@ def answering_flags(interrupt: Interrupt) -> dict[str, list[str]]:
 def card_with_flags(interrupt: Interrupt) -> Text:
     ways = " | ".join(" ".join(flags) for flags in answering_flags(interrupt).values())
     return Text.assemble(card(interrupt), (f"\n  {ways}", "cyan"))
+
+
+def answering_commands(interrupt: Interrupt, program: Program) -> dict[str, str]:
+    return {way: program.resume_command(interrupt.run_id, *flags) for way, flags in answering_flags(interrupt).items()}
+
+
+def card_with_commands(interrupt: Interrupt, program: Program) -> Text:
+    commands = (offered(f"{way}: ", command) for way, command in answering_commands(interrupt, program).items())
+    return Text("\n").join([card(interrupt), *commands])
+
+
+def offered(label: str, command: str) -> Text:
+    return Text.assemble("  ", (label, "dim"), (harmless(command), "cyan"))

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from greenroom.compose.runnable import Runnable
-from greenroom.core.codec import explain
+from greenroom.core.codec import MAX_VALUE_BYTES, explain
 from greenroom.core.schemas import violation
 from greenroom.schema.errors import InvalidInput
 
@@ -22,6 +22,15 @@ def pairs(flag: str, given: Iterable[str] | None, form: str) -> list[tuple[str, 
 
 def values_from(given: Iterable[str] | None) -> dict[str, str]:
     return dict(pairs("--value", given, "KEY=TEXT"))
+
+
+def piped_text(data: bytes) -> str:
+    if len(data) > MAX_VALUE_BYTES:
+        raise InvalidInput(f"The input is over {MAX_VALUE_BYTES >> 20} MB. Keep it in a file, and pass its name.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInput("The input is not UTF-8 text. Convert it first.") from None
 
 
 def input_for(root: Runnable[Any, Any], text: str) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 import time
 from typing import Any
 
@@ -13,6 +14,7 @@ from greenroom.schema.usage import Usage
 
 # Control characters but tab and newline, direction overrides, line separators and lone surrogates.
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LINE = 80
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -40,8 +42,35 @@ def prose(value: Any, indent: int | None = None) -> str:
 
 
 def arguments_of(arguments: dict[str, Any]) -> str:
-    pairs = (f"{key if key.isidentifier() else literal(key)}={literal(value)}" for key, value in arguments.items())
-    return f"({', '.join(pairs)})"
+    return f"({', '.join(f'{_keyword(key)}={literal(value)}' for key, value in arguments.items())})"
+
+
+def arguments_in_full(arguments: dict[str, Any]) -> str:
+    """On one line if they are short. Otherwise each has its own, and text has a line for each of its lines."""
+    if len(line := arguments_of(arguments)) <= _LINE:
+        return line
+    lines = ["("]
+    for key, value in arguments.items():
+        if isinstance(value, str) and ("\n" in value or len(value) > _LINE):
+            # The bar keeps text from passing for another argument, or for the next interrupt.
+            lines += [f"  {_keyword(key)}=", *(f"    │ {_spelled_out(each)}" for each in value.split("\n"))]
+        else:
+            lines.append(textwrap.indent(f"{_keyword(key)}={spread(value)}", "  "))
+    return "\n".join([*lines, ")"])
+
+
+def spread(value: Any) -> str:
+    """JSON, over several lines if it is long."""
+    return line if len(line := literal(value)) <= _LINE else literal(value, indent=2)
+
+
+def _keyword(key: str) -> str:
+    return key if key.isidentifier() and key.isprintable() else literal(key)
+
+
+def _spelled_out(line: str) -> str:
+    """Not with a backslash, which the text itself may well hold."""
+    return "".join(each if each.isprintable() or each == "\t" else f"<U+{ord(each):04X}>" for each in line)
 
 
 def path_of(address: str) -> str:

@@ -8,9 +8,10 @@ from contextlib import suppress
 from greenroom.cli import options
 from greenroom.cli.driving import drive
 from greenroom.cli.exits import ExitCode
-from greenroom.cli.parsing import values_from
+from greenroom.cli.parsing import piped_text, values_from
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
+from greenroom.core.codec import MAX_VALUE_BYTES
 from greenroom.runner.operations import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
 
@@ -65,7 +66,7 @@ async def _piped_lines() -> AsyncIterator[str]:
         while True:
             if not select.select([stdin], [], [], 0)[0]:
                 await asyncio.sleep(STDIN_POLL_SECONDS)
-            elif line := stdin.readline():
-                yield line.decode(errors="replace").rstrip("\r\n")
+            elif line := stdin.readline(MAX_VALUE_BYTES + 1):
+                yield piped_text(line).rstrip("\r\n")
             else:
                 return

@@ -162,7 +162,7 @@ def _advise(screen: Screen, progress: JobProgress, flags: list[str]) -> None:
 
 
 def _store_flag(program: Program, given: str | None) -> str | None:
-    """`inbox` loads no target, so it must be told of a store that only the target names."""
+    """`answer` loads no target, so it must be told of a store that only the target names."""
     return given or (None if program.runner.location == locate(None) else program.runner.location)
 
 

@@ -6,12 +6,11 @@ from typer import Argument, Option
 from greenroom.cli import options
 from greenroom.cli.driving import drive
 from greenroom.cli.exits import ExitCode
-from greenroom.cli.parsing import input_for, values_from
+from greenroom.cli.parsing import input_for, piped_text, values_from
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.core.codec import MAX_VALUE_BYTES
 from greenroom.runner.operations import DEFAULT_TENANT
-from greenroom.schema.errors import InvalidInput
 
 
 async def run(
@@ -30,19 +29,10 @@ async def run(
 ) -> ExitCode:
     """Start a run, and watch it until it ends or pauses."""
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
-    request, entries = input_for(program.runner.root, _read_stdin() if input == "-" else input), values_from(values)
+    text = piped_text(sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)) if input == "-" else input
+    request, entries = input_for(program.runner.root, text), values_from(values)
     async with program.opened(screen):
         started = program.runner.run(
             request, run_id=run_id, session=session, tenant=tenant, values=entries, on_busy=on_busy
         )
         return await drive(screen, program, started, prompt=not no_prompt)
-
-
-def _read_stdin() -> str:
-    data = sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)
-    if len(data) > MAX_VALUE_BYTES:
-        raise InvalidInput(f"The input is over {MAX_VALUE_BYTES >> 20} MB. Keep it in a file, and pass its name.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidInput("The input is not UTF-8 text. Convert it first.") from None
