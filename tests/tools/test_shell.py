@@ -114,3 +114,5 @@ def test_a_wrong_definition_is_refused(tmp_path):
         shell_tool(tmp_path / "missing")
     with pytest.raises(DefinitionError, match="timeout must be"):
         python_tool(tmp_path, timeout=0)
+    with pytest.raises(DefinitionError, match="'PORT' is not"):
+        shell_tool(tmp_path, env={"PORT": 80})

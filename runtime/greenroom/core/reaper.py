@@ -8,19 +8,24 @@ import os
 import secrets
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from functools import cache
 
 import psutil
 
 # The outer shell exits at once, so the waiting one is nobody's child to clean up.
 _WAIT_THEN_RUN = 'exec 3<&0; (read _; exec "$@") <&3 &'
+_FAMILY = "GREENROOM_FAMILY_"
+# A process that is stuck in the kernel outlasts a kill.
+_GIVE_UP_SECONDS = 10
 
 
 class Reaper:
     """Put `marker` in the environment of what it should end. It also ends the process group `group`."""
 
     def __init__(self, group: int = 0) -> None:
-        self.marker = f"GREENROOM_FAMILY_{secrets.token_hex(8)}"
+        self.marker = _FAMILY + secrets.token_hex(8)
         read_end, write_end = os.pipe()
         self._pipe = os.fdopen(write_end, "wb", buffering=0)
         os.register_at_fork(after_in_child=self._pipe.close)
@@ -29,7 +34,7 @@ class Reaper:
             stdin=read_end,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={name: value for name, value in os.environ.items() if not name.startswith("GREENROOM_FAMILY_")},
+            env={name: value for name, value in os.environ.items() if not name.startswith(_FAMILY)},
             cwd="/",
             start_new_session=True,
             check=True,
@@ -40,13 +45,32 @@ class Reaper:
         self._pipe.close()
 
 
+def family_markers() -> dict[str, str]:
+    """Variables for a child, by which it is ended when this process dies, or the actor or cluster around it."""
+    inherited = [name for name in os.environ if name.startswith(_FAMILY)]
+    return dict.fromkeys([*inherited, _own_reaper().marker], "1")
+
+
+@cache
+def _own_reaper() -> Reaper:
+    return Reaper()
+
+
 def reap(marker: str, group: int) -> None:
+    give_up_at = time.monotonic() + _GIVE_UP_SECONDS
     while family := [each for each in psutil.process_iter() if _belongs(each, marker, group)]:
-        for process in family:
+        for member in [member for process in family for member in (*descendants(process.pid), process)]:
             with suppress(psutil.Error):
-                for member in [*process.children(recursive=True), process]:
-                    member.kill()
+                member.kill()
+        if time.monotonic() > give_up_at:
+            return
         psutil.wait_procs(family, timeout=0.1)
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
 
 
 def _belongs(process: psutil.Process, marker: str, group: int) -> bool:

@@ -7,13 +7,12 @@ import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
 import psutil
 
-from greenroom.core.reaper import Reaper, reap
+from greenroom.core.reaper import descendants, family_markers, reap
 
 # Only a process that escaped the kill can hold the pipe open for this long.
 _DRAIN_SECONDS = 2
@@ -53,12 +52,6 @@ class _Capture(asyncio.SubprocessProtocol):
         return (self._kept[:middle] + gap + self._kept[middle:]).decode(errors="replace")
 
 
-@cache
-def _reaper() -> Reaper:
-    """Ends the commands that are running when this process dies."""
-    return Reaper()
-
-
 async def run_command(
     command: Sequence[str], stdin: bytes, folder: Path, env: Mapping[str, str], seconds: float, max_output: int
 ) -> Exit:
@@ -70,7 +63,7 @@ async def run_command(
         stdout=PIPE,
         stderr=STDOUT,
         cwd=folder,
-        env={**env, marker: "1", _reaper().marker: "1"},
+        env={**env, **family_markers(), marker: "1"},
         start_new_session=True,
     )
     try:
@@ -86,13 +79,11 @@ async def run_command(
 
 async def _end(transport: asyncio.SubprocessTransport, capture: _Capture, marker: str) -> None:
     """Descendants are found by parentage, by process group and by the marker, since each way misses some."""
-    leader, descendants = transport.get_pid(), []
-    if not capture.exited.is_set():
-        with suppress(psutil.Error):
-            descendants = psutil.Process(leader).children(recursive=True)
+    leader = transport.get_pid()
+    below = [] if capture.exited.is_set() else descendants(leader)
     with suppress(OSError):
         os.killpg(leader, signal.SIGKILL)
-    for process in descendants:
+    for process in below:
         with suppress(psutil.Error):
             process.kill()
     await _within(_DRAIN_SECONDS, capture.exited)

@@ -6,7 +6,7 @@ This is not a security sandbox: the code can do whatever the program's user can.
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
@@ -52,13 +52,15 @@ class _CommandTool(Tool):
         max_output: int = 20_000,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self.name, self._language, self._root = name or language, language, Path(root).resolve()
+        self.name, self._language, self._root = name or language, language, Path(root).expanduser().resolve()
         if not self._root.is_dir():
             raise DefinitionError(f"Tool {self.name!r} works in {self._root}, which is not a folder. Create it first.")
         for option, limit in {"timeout": timeout, "max_output": max_output}.items():
             if not isinstance(limit, int | float) or not 0 < limit < float("inf"):
                 raise DefinitionError(f"Tool {self.name!r}: {option} must be a number above 0, not {limit!r}.")
         self._timeout, self._max_output, self._env = timeout, int(max_output), dict(env or {})
+        if wrong := [name for name, value in self._env.items() if not isinstance(value, str)]:
+            raise DefinitionError(f"Tool {self.name!r}: the values of env must be text, and {wrong[0]!r} is not.")
         # The runtime's own timeout would make the outcome unknown. Here the kill is certain, so it is a result.
         self.options = ToolOptions(approval=approval, isolated=True)
         self._parameter = "command" if language == "shell" else "code"
@@ -83,7 +85,7 @@ class _CommandTool(Tool):
         from greenroom.components.tools.processes import run_command
 
         command, stdin = self._invocation(arguments[self._parameter])
-        env = {name: os.environ[name] for name in _inherited() if name in os.environ} | self._env
+        env = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ} | self._env
         try:
             ended = await run_command(command, stdin, self._root, env, self._timeout, self._max_output)
         except (OSError, ValueError) as error:
@@ -104,8 +106,3 @@ class _CommandTool(Tool):
             return [shutil.which("bash") or "/bin/sh", "-c", source], b""
         # Unbuffered, so that what it printed survives a kill.
         return [sys.executable, "-u", "-X", "utf8", "-"], source.encode()
-
-
-def _inherited() -> Iterable[str]:
-    """A reaper's marker is no secret, and lets it find the command if the worker dies."""
-    return [*INHERITED_VARIABLES, *(name for name in os.environ if name.startswith("GREENROOM_FAMILY_"))]
