@@ -66,6 +66,7 @@ async def test_listing_finding_and_reading(use_on):
         call("grep", pattern="("),
         call("glob", pattern="{1..999999999}"),
         call("ls", path="nowhere"),
+        call("ls", path="docs/b.txt"),
         call("read_file", path="docs"),
         call("write_file", path="docs", content=""),
         call("write_file", path="a.md/x", content=""),
@@ -108,6 +109,18 @@ async def test_a_directorys_files_keep_their_encoding_and_mode(use, root):
     for encoding in ("utf-16", "cp1252"):
         assert (root / encoding).read_bytes() == "thé tea".encode(encoding)
         assert (root / encoding).stat().st_mode & 0o777 == 0o750
+
+
+async def test_a_repository_and_a_store_in_the_root_cannot_be_changed(use, root):
+    for folder in ".git", ".greenroom":
+        (root / folder).mkdir()
+        (root / folder / "kept").write_text("old")
+    (root / "link").symlink_to(root / ".git")
+    calls = [call("write_file", path=path, content="new") for path in (".greenroom/kept", "link/kept", "a/.GIT/new")]
+    calls.append(call("edit_file", path=".git/kept", old="old", new="new"))
+    results, _ = await use(FileTools(root), *calls, call("write_file", path=".gitignore", content=""))
+    assert [text[:5] for text in results] == [*["ERROR"] * 4, "Wrote"]
+    assert [(root / folder / "kept").read_text() for folder in (".git", ".greenroom")] == ["old", "old"]
 
 
 async def test_no_path_leaves_the_root(use, root, tmp_path):

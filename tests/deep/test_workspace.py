@@ -70,6 +70,20 @@ async def test_a_fork_has_the_files_as_of_its_cursor(runner_for):
             assert await runner.files((await runner.fork(run.id, at=at)).run_id) == {"log": "xx"}
 
 
+async def test_a_name_is_a_folder_only_while_it_holds_files():
+    async def work(ctx: Context) -> str:
+        for path in "a/b/one", "a/b/one", "a/two":
+            await ctx.files.write(path, "")
+        for path in "a/b/one", "a/two":
+            with pytest.raises(FileError, match="is a folder"):
+                await ctx.files.write("a", "")
+            await ctx.files.delete(path)
+        await ctx.files.write("a", "")
+        return " ".join(await ctx.files.list())
+
+    assert await agent_calling(work).invoke("go") == "a"
+
+
 async def test_without_a_runner_files_last_one_invocation():
     agent = agent_calling(append, call("append"), call("append"))
     assert await asyncio.gather(agent.invoke("go"), agent.invoke("go")) == ["x | xx"] * 2

@@ -114,6 +114,13 @@ async def test_a_large_result_leaves_its_ends_and_can_be_read_back(runner_for):
         assert list((await runner.files(result.run_id)).values()) == [await fetch(1, 100_000)]
 
 
+async def test_a_result_that_no_file_can_hold_is_cut_and_the_run_goes_on(runner_for):
+    model = ScriptedModel(call_then_report(call("fetch", n=1, size=8_100_000)))
+    async with runner_for(Agent("a", model, tools=[fetch], middleware=[FileTools(), OffloadResults()])) as runner:
+        seen = (await runner.run("go")).output
+    assert seen.startswith("<1>") and seen.endswith("</1>") and "could not be saved" in seen and len(seen) <= 40_000
+
+
 @pytest.mark.parametrize("count", [8, 150])
 async def test_the_results_of_one_reply_fit_together(runner_for, count):
     def script(messages):

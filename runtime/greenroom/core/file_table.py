@@ -2,8 +2,8 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
-from pathlib import PurePosixPath
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from greenroom.schema.errors import FileError, FileMissing
@@ -68,6 +68,7 @@ class FileTable:
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}
         self._chars = 0
+        self._files_below = Counter[str]()
 
     def read(self, path: str) -> str:
         if path not in self.texts:
@@ -103,12 +104,20 @@ class FileTable:
                 f"A workspace holds at most {MAX_FILES:,} files and {MAX_WORKSPACE_CHARS:,} characters. "
                 "Delete or shorten some files."
             )
-        if is_new and (clash := next((str(up) for up in PurePosixPath(path).parents if str(up) in self.texts), None)):
+        if is_new and (clash := next((folder for folder in _folders_above(path) if folder in self.texts), None)):
             raise FileError(f"{clash!r} is a file, so it cannot hold {path!r}. Choose another path.")
-        if is_new and self.paths(f"{path}/"):
+        if is_new and self._files_below[path]:
             raise FileError(f"{path!r} is a folder. Name a file in it.")
 
     def _put(self, path: str, text: str | None) -> None:
+        if gained := (text is not None) - (path in self.texts):
+            for folder in _folders_above(path):
+                self._files_below[folder] += gained
         self._chars += len(text or "") - len(self.texts.pop(path, ""))
         if text is not None:
             self.texts[path] = text
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path

@@ -27,7 +27,7 @@ class AuditLog(Middleware):
 
     def __init__(self, sink: str | os.PathLike[str] | Callable[[Entry], object], *, content: bool = False) -> None:
         if isinstance(sink, str | os.PathLike):
-            sink = partial(_append, Path(sink).absolute())
+            sink = partial(_append, Path(sink).expanduser().absolute())
         if not callable(sink):
             raise DefinitionError("AuditLog takes the path of a file, or a function that is given each entry.")
         self._sink, self._content = sink, content

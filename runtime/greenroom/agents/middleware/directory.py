@@ -16,6 +16,8 @@ from greenroom.schema.errors import DefinitionError, FileError, FileMissing
 T = TypeVar("T")
 MAX_WALKED = 100_000
 UNWALKED = frozenset({".git", ".greenroom", ".venv", "__pycache__", "node_modules"})
+# Git runs the hooks and commands that its folder names, and the other holds the default store.
+_PROTECTED = frozenset({".git", ".greenroom"})
 _DRAFT = ".greenroom-draft"
 _BOMS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
@@ -39,6 +41,7 @@ class Directory:
 
     async def write(self, path: str, text: str) -> None:
         def write(file: Path) -> None:
+            self._require_changeable(file)
             data = _encode(checked_text(text), "utf-8")
             if file.exists() and not file.is_file():
                 raise FileError("It is not a file. Name a file.")
@@ -50,6 +53,7 @@ class Directory:
 
     async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
         def edit(file: Path) -> None:
+            self._require_changeable(file)
             with _locked(file.parent):
                 text, encoding = _load(file)
                 _replace(file, _encode(edited(text, old, new, replace_all), encoding))
@@ -78,6 +82,10 @@ class Directory:
             return sorted(found)
 
         return await self._at(path, walk)
+
+    def _require_changeable(self, file: Path) -> None:
+        if protected := _PROTECTED.intersection(part.casefold() for part in file.relative_to(self.root).parts):
+            raise FileError(f"These tools change nothing in {min(protected)}. Choose another path.")
 
     def _inside(self, folder: Path) -> list[os.DirEntry[str]]:
         with os.scandir(folder) as entries:

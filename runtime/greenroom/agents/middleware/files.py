@@ -12,13 +12,14 @@ from pydantic import Field
 from greenroom.agents.middleware import file_views
 from greenroom.agents.middleware.base import Middleware
 from greenroom.agents.middleware.directory import Directory
+from greenroom.agents.middleware.sizes import require_at_least
 from greenroom.components.tools.function import FunctionTool
 from greenroom.core.context import Context
 from greenroom.core.file_table import clean_path
 from greenroom.core.placement import Placement
 from greenroom.core.threads import call_anywhere
 from greenroom.core.workspace import Workspace
-from greenroom.schema.errors import DefinitionError, FileError, FileMissing
+from greenroom.schema.errors import FileError, FileMissing
 
 SEARCH_SECONDS = 20.0
 _OFFLOADED = re.compile(r"results/[0-9a-f]{16}\.txt")
@@ -38,8 +39,7 @@ class FileTools(Middleware):
     """
 
     def __init__(self, root: str | PathLike[str] | None = None, *, max_chars: int = 16_000) -> None:
-        if max_chars < 200:
-            raise DefinitionError("max_chars of FileTools must be at least 200.")
+        require_at_least(200, "FileTools", max_chars=max_chars)
         self._directory, self._max_chars = None if root is None else Directory(root), max_chars
         make = _PinnedTool if self._directory else FunctionTool
         repeatable: list[Callable[..., object]] = [self.ls, self.read_file, self.write_file, self.glob, self.grep]
@@ -52,7 +52,9 @@ class FileTools(Middleware):
         if isinstance(files, Directory):
             names = await files.entries(path)
         else:
-            below = (each.removeprefix(f"{path}/") for each in await _walk(files, path))
+            if (paths := await _walk(files, path)) == [path]:
+                raise FileError(f"{path!r} is a file. Read it with read_file.")
+            below = (each.removeprefix(f"{path}/") for each in paths)
             names = sorted({"".join(each.partition("/")[:2]) for each in below})
         return file_views.listing(names, self._max_chars, "(No files.)")
 
@@ -67,7 +69,7 @@ class FileTools(Middleware):
             column: Where to start in the first line, if it is very long.
         """
         files, path = self._locate(ctx, path)
-        return file_views.page(await files.read(path), offset, limit, column, self._max_chars)
+        return file_views.page(await _read(files, path, ctx), offset, limit, column, self._max_chars)
 
     async def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create a file and its folders, or replace a whole file. To change part of one, use edit_file."""
@@ -120,7 +122,7 @@ class FileTools(Middleware):
             if note or room < 0:
                 break
             try:
-                text = await files.read(each)
+                text = await _read(files, each, ctx)
             except FileError:
                 skipped += 1
                 continue
@@ -136,6 +138,12 @@ class FileTools(Middleware):
         path = self._directory.relative(path)
         # Offloaded results stay in the store, out of the user's directory.
         return ctx.files if _OFFLOADED.fullmatch(path) else self._directory, path
+
+
+async def _read(files: Workspace | Directory, path: str, ctx: Context) -> str:
+    """Screened whole, since a page or an excerpt could hold just part of a match."""
+    text, screen = await files.read(path), ctx.frame.env.screen
+    return await call_anywhere(screen.text, text) if screen else text
 
 
 async def _walk(files: Workspace | Directory, path: str) -> list[str]:

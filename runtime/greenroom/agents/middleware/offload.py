@@ -8,7 +8,7 @@ from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, bytes_in, head_an
 from greenroom.agents.middleware.summarize import Summarize
 from greenroom.core.addresses import digest
 from greenroom.core.context import Context
-from greenroom.schema.errors import DefinitionError
+from greenroom.schema.errors import DefinitionError, FileError
 from greenroom.schema.messages import Message, Text, ToolResult
 
 _PREVIEW_BYTES = 2000
@@ -63,22 +63,25 @@ async def _move(result: ToolResult, share: int, ctx: Context) -> ToolResult:
     if result.name == "read_file":
         # A copy would only be read, and moved, again.
         return _saying(result, head_and_tail(text, share, "\n[Cut to fit. Read fewer lines at a time.]\n"))
-    path = await _save(text, ctx)
-    gap = f"\n[Cut to fit. All {len(text):,} characters are in {path}: use read_file or grep.]\n"
+    gap = f"\n[Cut to fit. All {len(text):,} characters {await _save(text, ctx)}.]\n"
     return _saying(result, head_and_tail(text, min(share, _PREVIEW_BYTES), gap))
 
 
 async def _move_together(results: Sequence[ToolResult], ctx: Context) -> tuple[ToolResult, ...]:
     """With so many results, even a path for each would not fit."""
-    path = await _save("\n".join(f"## {each.name} {each.call_id}\n{each.text}" for each in results), ctx)
-    note = f"[All {len(results)} results of these calls are in {path}, by call id: use read_file or grep.]"
+    where = await _save("\n".join(f"## {each.name} {each.call_id}\n{each.text}" for each in results), ctx)
+    note = f"[All {len(results)} results of these calls, each under its call id, {where}.]"
     return *(_saying(result, "") for result in results[:-1]), _saying(results[-1], note)
 
 
 async def _save(text: str, ctx: Context) -> str:
+    """Says where the text went. To fail here would fail every later turn of the session too."""
     path = f"results/{digest(text, size=8).hex()}.txt"
-    await ctx.files.write(path, text)
-    return path
+    try:
+        await ctx.files.write(path, text)
+    except FileError:
+        return "could not be saved, as the workspace has no room for them"
+    return f"are in {path}: use read_file or grep"
 
 
 def _saying(result: ToolResult, text: str) -> ToolResult:
