@@ -1,14 +1,24 @@
+import asyncio
 import json
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 
 from greenroom import (
+    END,
+    START,
     Agent,
     Approve,
     Context,
     DefinitionError,
+    File,
+    FileTools,
+    Graph,
+    Image,
     InvalidInput,
+    Message,
     OpenAIChat,
     Operations,
     Redact,
@@ -17,6 +27,7 @@ from greenroom import (
     tool,
 )
 from greenroom.testing import ScriptedModel, ScriptedServer, call
+from support import call_then_report
 
 PATTERN, SECRET = r"\bcode \d+ zebra\b", "code 4242 zebra"
 local = pytest.mark.parametrize("host", ["local"], indirect=True)
@@ -79,6 +90,63 @@ async def test_job_rows_and_tool_results_are_redacted_by_a_function(runner_for, 
     assert b"row ***" in stored(store)
     assert b"crashed ***" in stored(store)
     assert SECRET.encode() not in stored(store)
+
+
+@dataclass
+class Notes:
+    lines: list[str] = field(default_factory=list)
+    by_card: dict[str, int] = field(default_factory=dict)
+    card: float | str = 0.0
+    share: float = 0.0
+
+
+@local
+async def test_a_graphs_state_and_streamed_text_are_redacted(runner_for, store):
+    def note(_: str, ctx: Context) -> str:
+        ctx.state.lines.append(SECRET)
+        ctx.state.by_card = {"4242424242424242": 1, "4242424242424243": 2}
+        ctx.state.card, ctx.state.share = 4242424242424242.0, 0.1234567890123456
+        return "go"
+
+    async def recite(_: str, ctx: Context) -> AsyncIterator[str]:
+        assert (ctx.state.lines, ctx.state.card, ctx.state.share) == (["[redacted]"], "[redacted]", 0.1234567890123456)
+        assert ctx.state.by_card == {"[redacted]": 1, "[redacted] (2)": 2}
+        for piece in "said code 42", "42 zebra":
+            yield piece
+            await asyncio.sleep(0)
+
+    graph = Graph(str, str, state=Notes)
+    graph.add_node("note", note)
+    graph.add_node("clerk", Agent("clerk", ScriptedModel(""), middleware=[Redact(PATTERN, r"\b\d{16}\b")]))
+    graph.add_node("recite", recite)
+    for edge in (START, "note"), ("note", "clerk"), ("clerk", "recite"), ("recite", END):
+        graph.add_edge(*edge)
+    async with runner_for(graph.compile()) as runner:
+        run = runner.run("go")
+        shown = "".join([event.text async for event in run if event.type == "text"])
+        assert shown == (await run).output == "said [redacted]"
+    assert b"4242 " not in stored(store) and b"42424242" not in stored(store)
+
+
+@local
+async def test_attached_text_and_links_are_redacted_and_other_media_are_not(runner_for, store):
+    seen = []
+    kept = File(data=b"%PDF 4242", media_type="application/pdf"), Image(url="data:image/png;base64,/4242/")
+    table = File(data=b"caf\xe9,4242", media_type="text/csv")
+    model = ScriptedModel(lambda messages: seen.extend(messages[0].content) or "ok")
+    async with runner_for(Agent("clerk", model, middleware=[Redact(r"\b4242\b", replacement="X")])) as runner:
+        await runner.run(Message.user(table, Image(url="https://example.com/a.png?pin=4242"), *kept))
+    assert (seen[0].data, seen[1].url, *seen[2:]) == (b"caf\xe9,X", "https://example.com/a.png?pin=X", *kept)
+    assert b",4242" not in stored(store) and b"=4242" not in stored(store)
+
+
+@local
+async def test_no_page_or_search_of_a_directory_shows_part_of_a_match(runner_for, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    (root / "notes").write_text(SECRET)
+    model = ScriptedModel(call_then_report(call("read_file", path="notes", column=2), call("grep", pattern="4242")))
+    async with runner_for(Agent("clerk", model, middleware=[FileTools(root), Redact(PATTERN)])) as runner:
+        assert (await runner.run("go")).output == "1\tredacted] | (No lines match.)"
 
 
 @local

@@ -112,7 +112,8 @@ class Function(Runnable[Any, Any]):
             async with Stream[Any](await call_here(call)) as stream:
                 async for chunk in stream:
                     chunks.append(chunk)
-                    if self.speaks:
+                    # A match may span chunks, so screened text is shown only from its record.
+                    if self.speaks and not frame.env.screen:
                         live.add("text", chunk)
                         live.show()
                     if outlet:

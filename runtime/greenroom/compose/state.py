@@ -139,7 +139,12 @@ def _notes_on(view: StateView, version: int, frame: Frame) -> dict[str, Any]:
     """What a step's outcome records of its edits to the state as it was at `version`."""
     if not (changes := view._changes()):
         return {}
-    return {"state": [version, _converted(changes, view._schema.dump) if frame.env.journal else changes]}
+    schema, screen = view._schema, frame.env.screen
+
+    def dump(values: Mapping[str, Any]) -> dict[str, Any]:
+        return schema.dump({name: screen.value(schema.fields[name].codec, value) for name, value in values.items()})
+
+    return {"state": [version, _converted(changes, dump) if frame.env.journal else changes]}
 
 
 def _converted(changes: Changes, convert: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> Changes:

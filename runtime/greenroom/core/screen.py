@@ -1,6 +1,8 @@
 """Passing the text inside any value through a tree's `screen` hooks, and leaving its structure alone."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
@@ -9,12 +11,13 @@ from typing import Any, TypeVar, cast
 from greenroom.core.codec import Coder
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError, Failure
-from greenroom.schema.messages import Block, File, Message, Reasoning, Text, ToolCall, ToolResult
+from greenroom.schema.messages import Block, File, Media, Message, Reasoning, Text, ToolCall, ToolResult, ToolSpec
 
 T = TypeVar("T")
 Rule = Callable[[str], str]
 # A provider refuses these unless they come back as it sent them.
 _OPAQUE = frozenset({"id", "call_id", "type", "signature", "thought_signature", "encrypted_content", "data"})
+_TEXT_MEDIA = re.compile(r"text/|application/([^;]*[-+])?(json|jsonl|ndjson|xml|yaml|toml|csv|sql)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +48,11 @@ class Screen:
         match data:
             case str():
                 return self.text(data)
-            case int() if not isinstance(data, bool):
-                return data if (digits := self.text(str(data))) == str(data) else digits
+            case int() | float() if not isinstance(data, bool) and data % 1 == 0:
+                digits = str(int(data))
+                return data if (screened := self.text(digits)) == digits else screened
             case dict():
-                return {self.data(key): self.data(value) for key, value in data.items()}
+                return dict(zip(self._keys(data), map(self.data, data.values()), strict=True))
             case list() | tuple():
                 return [self.data(each) for each in data]
         return data
@@ -61,8 +65,12 @@ class Screen:
         if isinstance(value, ToolResult):
             return cast(T, self._block(value))
         dumped = codec.dump(value)
-        if isinstance(loaded := codec.load(dumped), list) and all(isinstance(each, Message) for each in loaded):
-            return cast(T, self.messages(loaded))
+        if isinstance(loaded := codec.load(dumped), list):
+            if all(isinstance(each, Message) for each in loaded):
+                return cast(T, self.messages(loaded))
+            if all(isinstance(each, ToolSpec) for each in loaded):
+                # A changed name or schema would no longer describe the tool.
+                return cast(T, [replace(each, description=self.text(each.description)) for each in loaded])
         return value if (screened := self.data(dumped)) == dumped else codec.load(screened)
 
     def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
@@ -70,7 +78,9 @@ class Screen:
 
     def message(self, message: Message) -> Message:
         content = tuple(map(self._block, message.content))
-        screened = replace(message, content=content, provider=self._provider(message.provider))
+        screened = replace(
+            message, content=content, name=self.data(message.name), provider=self._provider(message.provider)
+        )
         return message if screened == message else screened
 
     def failure(self, failure: Failure) -> Failure:
@@ -98,12 +108,33 @@ class Screen:
                 changes = {"text": self.text(block.text)}
             case ToolCall():
                 changes = {"arguments": self._inside_json(block.arguments) or self.text(block.arguments)}
-            case File():
-                changes = {"name": self.data(block.name)}
+            case Media():
+                changes = self._media(block)
             case _:
                 changes = {}
         changes["provider"] = self._provider(block.provider)
         return replace(block, **changes)
+
+    def _media(self, block: Media) -> dict[str, Any]:
+        changes = {"name": self.data(block.name)} if isinstance(block, File) else {}
+        if block.url and not block.url.startswith("data:"):
+            changes["url"] = self.text(block.url)
+        if block.data and _TEXT_MEDIA.match(block.media_type or ""):
+            # Bytes that are not UTF-8 pass through unchanged.
+            changes["data"] = self.text(block.data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        return changes
+
+    def _keys(self, data: dict[Any, Any]) -> list[Any]:
+        """Keys that become alike are numbered, so that no entry is lost."""
+        keys, taken, uses = [], set(data), Counter[str]()
+        for original in data:
+            key = screened = self.data(original)
+            while key != original and key in taken:
+                uses[screened] += 1
+                key = f"{screened} ({uses[screened] + 1})"
+            taken.add(key)
+            keys.append(key)
+        return keys
 
     def _inside_json(self, text: str) -> str | None:
         """None unless this is JSON that holds something to change."""
