@@ -1,8 +1,9 @@
-"""A real MCP server. Usage: shop_server.py FOLDER [MODE], where MODE is http or mute."""
+"""A real MCP server. Usage: shop_server.py FOLDER [MODE], where MODE is http, mute, held or parent."""
 
 import asyncio
 import os
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -19,11 +20,15 @@ def note(file, entry):
 note("pids.txt", os.getpid())
 if MODE == "mute":
     time.sleep(100)
+if MODE == "parent":
+    note("pids.txt", subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL).pid)
+while MODE == "held" and not (FOLDER / "go").exists():
+    time.sleep(0.01)
 
 from mcp import MCPError, types  # noqa: E402
 from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve  # noqa: E402
 from mcp.server.mcpserver.exceptions import ToolError  # noqa: E402
-from pydantic import BaseModel  # noqa: E402
+from pydantic import BaseModel, Field  # noqa: E402
 
 
 class Shop(MCPServer):
@@ -71,12 +76,18 @@ async def stall() -> str:
 
 @shop.tool()
 def fail(ctx: Context) -> str:
-    raise ToolError(f"refused {os.environ.get('SHOP_KEY') or ctx.headers['authorization']}")
+    key = os.environ.get("SHOP_KEY") or ctx.request_context.request.query_params.get("key")
+    raise ToolError(f"refused {key or ctx.headers['authorization']}")
 
 
 @shop.tool(structured_output=False)
 def photo():
     return ["front", "view", Image(data=b"pixels", format="png")]
+
+
+@shop.tool()
+def label(word: Annotated[str, Field(pattern=r"^\p{L}+$")], copies: Annotated[int, Field(le=2**53)] = 1) -> str:
+    return word * copies
 
 
 class Seat(BaseModel):
@@ -98,11 +109,23 @@ if MODE == "http":
 
     app = shop.streamable_http_app()
 
+    async def answer_badly(fault, send):
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+        if fault == b"flood":
+            return await send({"type": "http.response.body", "body": b"data: " + b"x" * 33 * 2**20})
+        await send({"type": "http.response.body", "body": b"id: 1\nretry: 10\ndata:\n\n", "more_body": True})
+        os._exit(1)
+
     async def gateway(scope, receive, send):
         headers = dict(scope.get("headers", []))
+        if b"x-fault" in headers and headers.get(b"mcp-method") == b"tools/call":
+            return await answer_badly(headers[b"x-fault"], send)
         status = 401 if b"authorization" not in headers else 504 if headers.get(b"mcp-name") == b"crash" else None
         if b"x-older" in headers and headers.get(b"mcp-method") == b"server/discover":
             status = 400
+        if (expired := FOLDER / "expired").exists() and b"mcp-session-id" in headers and scope["method"] == "POST":
+            expired.unlink()
+            status = 404
         if scope["type"] != "http" or not status:
             return await app(scope, receive, send)
         await send({"type": "http.response.start", "status": status})

@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -14,8 +15,11 @@ from greenroom import (
     Image,
     InvalidAnswer,
     MCPServer,
+    Middleware,
+    Redact,
     Reject,
     ReplyLost,
+    ToolsNode,
 )
 from greenroom.testing import ScriptedModel, call
 from support import Effects, call_then_report, last_results, until
@@ -48,14 +52,19 @@ def alive(tmp_path):
     return lambda: [pid for pid in map(int, Effects(tmp_path / "pids.txt").all()) if running(pid)]
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
+@contextmanager
+def serving(folder):
     with subprocess.Popen([sys.executable, SERVER, folder, "http"], stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield folder, f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
         finally:
             process.kill()
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with serving(folder := tmp_path_factory.mktemp("site")) as url:
+        yield folder, url
 
 
 @pytest.fixture
@@ -83,10 +92,10 @@ def stored(tmp_path):
 
 
 async def test_each_run_has_its_own_connection_until_it_ends(runner_for, stdio, alive):
-    async with runner_for(counting(stdio())) as runner:
+    async with runner_for(counting(stdio("parent"))) as runner:
         results = await asyncio.gather(runner.run("a"), runner.run("b"))
         assert [result.output for result in results] == ["1 2", "1 2"]
-        await until(lambda: not alive())
+        await until(lambda: not alive(), 15)
 
 
 async def test_a_shared_connection_serves_one_tenant_and_is_replaced_when_it_dies(runner_for, stdio, alive):
@@ -144,15 +153,92 @@ async def test_cancelling_while_connecting_leaves_no_process(runner_for, stdio, 
     assert not alive()
 
 
-async def test_twenty_runs_on_three_servers_get_every_page(runner_for, http):
-    servers = [http(name, prefix=f"{name}_", scope="shared") for name in "abc"]
-    agent = clerk(servers, call("a_pay", amount=1), call("c_pay", amount=2), call("absent"))
-    async with runner_for(agent) as runner:
+async def test_a_server_dies_with_a_killed_program(alive, tmp_path):
+    program = f"""
+from greenroom import Agent, MCPServer, Runner
+from greenroom.testing import ScriptedModel
+server = MCPServer("shop", command={[sys.executable, str(SERVER), ".", "mute"]})
+Runner(Agent("clerk", ScriptedModel(), tools=[server]), host="local").run_sync("go")
+"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path) as process:
+        try:
+            await until(alive)
+        finally:
+            process.kill()
+    await until(lambda: not alive(), 20)
+
+
+@pytest.mark.parametrize("host", ["local", pytest.param("ray", marks=pytest.mark.slow)], indirect=True)
+async def test_twenty_runs_on_three_servers_with_some_cancelled_while_connecting(runner_for, alive, effects, tmp_path):
+    def server(name):
+        def env(ctx):
+            Effects(tmp_path / "connecting.txt").add(name)
+            return {}
+
+        command = [sys.executable, SERVER, tmp_path, "held"]
+        return MCPServer(name, command=command, env=env, prefix=f"{name}_", scope="shared", connect_timeout=120)
+
+    calls = [call(f"{name}_pay", amount=amount) for amount, name in enumerate("abc")]
+    tools = ToolsNode([server(name) for name in "abc"], replicas=1)
+    async with runner_for(clerk(tools, *calls, call("absent"))) as runner:
         runs = [runner.run("go") for _ in range(20)]
+        await until(lambda: len(Effects(tmp_path / "connecting.txt").all()) == 60 and len(alive()) == 3)
         await asyncio.gather(*(run.cancel() for run in runs[::4]))
+        assert {result.status for result in await asyncio.gather(*runs[::4])} == {"cancelled"}
+        (tmp_path / "go").touch()
         for result in await asyncio.gather(*(run for number, run in enumerate(runs) if number % 4)):
-            assert result.output.startswith("paid 1 | paid 2")
+            assert result.output.startswith("paid 0 | paid 1 | paid 2")
             assert all(f"{name}_book" in result.output for name in "abc")
+    assert [effects.count(f"pay {amount}") for amount in range(3)] == [15] * 3
+    assert len(Effects(tmp_path / "pids.txt").all()) == 3
+    await until(lambda: not alive(), 20)
+
+
+@pytest.mark.parametrize("fault", ["flood", "vanish"])
+async def test_a_reply_that_breaks_off_is_an_unknown_outcome(runner_for, site, tmp_path, fault):
+    with serving(tmp_path) if fault == "vanish" else nullcontext(site[1]) as url:
+        server = MCPServer("shop", url=url, headers={"Authorization": KEY, "X-Fault": fault})
+        async with runner_for(clerk([server], call("pay", amount=1))) as runner:
+            assert [each.kind for each in (await runner.run("go")).interrupts] == ["unknown_outcome"]
+
+
+async def test_a_session_that_the_server_forgot_is_opened_again(runner_for, http, site):
+    older = http(headers={"Authorization": KEY, "X-Older": "1"}, scope="shared")
+    async with runner_for(clerk([older], call("pay", amount=1))) as runner:
+        await runner.run("go")
+        (site[0] / "expired").touch()
+        assert (await runner.run("go")).output == "paid 1"
+    assert not (site[0] / "expired").exists()
+
+
+async def test_a_schema_that_python_cannot_check_is_left_to_the_server(runner_for, http):
+    async with runner_for(clerk([http()], call("label", word="thé"), call("label", word="1"))) as runner:
+        assert (await runner.run("go")).output.startswith("thé | Error")
+
+
+async def test_a_key_in_the_url_is_hidden_and_headers_are_made_once_a_request(runner_for, site, effects):
+    def headers(ctx):
+        effects.add("made")
+        return {"Authorization": "none"}
+
+    server = MCPServer("shop", url=f"{site[1]}?key={KEY}", headers=headers)
+    async with runner_for(clerk([server], call("fail"))) as runner:
+        assert "refused [hidden]" in (await runner.run("go")).output
+    assert effects.count("made") == 2
+
+
+async def test_redaction_spares_schemas_and_asks_a_question_once(runner_for, http):
+    class Offered(Middleware):
+        async def before_agent(self, setup, ctx):
+            assert setup.tools["label"].parameters["properties"]["copies"]["maximum"] == 2**53
+
+    middleware = [Redact(r"\b\d{16}\b", "Which", replacement="*"), Offered()]
+    agent = Agent("clerk", ScriptedModel(call_then_report(call("book"))), tools=[http()], middleware=middleware)
+    async with runner_for(agent) as runner:
+        paused = await runner.run("go")
+        (question,) = paused.interrupts
+        assert question.info["message"] == "* row?"
+        assert (await runner.resume(paused.run_id, {question.id: {"row": 7}})).output == "row 7"
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("torn", "catalogue is down"), ("looping", "pages repeat")])
@@ -212,7 +298,7 @@ async def test_an_older_servers_tools_work_and_its_questions_are_refused(runner_
     assert output.startswith("paid 1 | Error") and "2026-07-28" in output
 
 
-async def test_mistakes_fail_the_run_and_name_the_mend(runner_for, http, stdio, tmp_path):
+async def test_mistakes_fail_the_run_and_name_the_mend(runner_for, http, tmp_path):
     for tools, reason in [
         ([http("a"), http("b")], "a prefix="),
         ([http(approval=["pya"])], "approval= names pya"),
@@ -221,8 +307,22 @@ async def test_mistakes_fail_the_run_and_name_the_mend(runner_for, http, stdio, 
     ]:
         async with runner_for(clerk(tools)) as runner:
             assert reason in (await runner.run("go")).error.message
-    with pytest.raises(DefinitionError, match="a list for approval="):
-        stdio(approval="pay")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"approval": "pay"},
+        {"approval": iter(["pay"])},
+        {"exclude": iter(["pay"])},
+        {"idempotent": len},
+        {"timeout": None},
+        {"env": {"PORT": 80}},
+    ],
+)
+def test_a_wrong_option_is_refused_when_built(stdio, options):
+    with pytest.raises(DefinitionError, match=next(iter(options))):
+        stdio(**options)
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):

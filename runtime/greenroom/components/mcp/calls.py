@@ -1,12 +1,14 @@
-"""One tool call: its rounds of questions, and whether a failure left its outcome unknown."""
+"""Requests to a server: the listing, a call's rounds of questions, and whether a failure left its outcome unknown."""
 
 import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import httpx2
 from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
+from greenroom.components.mcp.connection import SessionExpired
 from greenroom.components.mcp.content import content_of
 from greenroom.components.mcp.questions import Round, answers, latest_round, next_round
 from greenroom.components.mcp.target import MCPUnavailable
@@ -14,7 +16,7 @@ from greenroom.components.mcp.transports import TurnedAway
 from greenroom.components.tools.base import ToolError
 from greenroom.core.context import Context
 from greenroom.core.signals import OutcomeLost
-from greenroom.schema.messages import Content, Text
+from greenroom.schema.messages import Content, Text, ToolSpec
 
 if TYPE_CHECKING:
     from greenroom.components.mcp.server import MCPServer
@@ -23,11 +25,19 @@ MAX_ROUNDS = 50
 POLL_SECONDS = 0.25
 _NEVER_SENT = httpx2.ConnectError, httpx2.ConnectTimeout, TurnedAway
 # How the mcp package words replies that it could not read, under a code that servers also use.
-_UNREADABLE = "Unexpected content type", "server answered a request with 202"
+_UNREADABLE = "Unexpected content type", "server answered a request with 202", "SSE stream failed"
 
 
 class _InvalidParams(ToolError):
     pass
+
+
+async def list_tools(server: "MCPServer", ctx: Context) -> list[ToolSpec]:
+    with suppress(SessionExpired):
+        async with server.connection(ctx) as connection:
+            return await connection.list_tools(server.timeout)
+    async with server.connection(ctx) as connection:
+        return await connection.list_tools(server.timeout)
 
 
 async def call_tool(server: "MCPServer", name: str, arguments: dict[str, Any], ctx: Context) -> list[Content]:
@@ -74,7 +84,7 @@ async def _send(
             elif isinstance(error, MCPError) and error.code == types.HEADER_MISMATCH and not again:
                 # Only a connection that has seen the listing knows which arguments also go in headers.
                 await connection.list_tools(server.timeout)
-            elif isinstance(error.__cause__, _NEVER_SENT):
+            elif _was_never_sent(error):
                 raise ToolError(f"The call was not made: {reason}.") from None
             elif isinstance(error, MCPError) and _is_refusal(error):
                 raise (_InvalidParams if error.code == types.INVALID_PARAMS else ToolError)(reason) from None
@@ -88,6 +98,11 @@ async def _send(
                 raise ToolError(connection.target.redact(text) or "The tool failed, and gave no reason.")
             return result
     return await _send(server, name, arguments, asked, ctx, again=True)
+
+
+def _was_never_sent(error: Exception) -> bool:
+    """The cause alone does not tell: a reply that breaks off has the same one if its server is then gone."""
+    return isinstance(error.__cause__, _NEVER_SENT) and str(error).startswith("HTTP request failed")
 
 
 def _is_refusal(error: MCPError) -> bool:

@@ -5,6 +5,7 @@ import contextvars
 
 import anyio
 from mcp import Client, ClientSession, MCPError, types
+from mcp.shared.exceptions import SessionNotFoundError
 
 from greenroom.components.mcp.target import MCPUnavailable, Target
 from greenroom.components.mcp.transports import TurnedAway, transport
@@ -12,6 +13,10 @@ from greenroom.schema.messages import ToolSpec
 
 MAX_TOOLS = 10_000
 CLOSE_SECONDS = 5.0
+
+
+class SessionExpired(MCPUnavailable):
+    """The server has forgotten this connection, and may well take a new one."""
 
 
 class Connection:
@@ -57,7 +62,7 @@ class Connection:
         session = await self.session()
         specs: list[ToolSpec] = []
         cursors: set[str] = set()
-        cursor = None
+        cursor, failure = None, MCPUnavailable
         try:
             async with asyncio.timeout(timeout):
                 while True:
@@ -72,7 +77,9 @@ class Connection:
         except Exception as error:
             self.drop()
             problem = self.explain(error)
-        raise MCPUnavailable(f"The MCP server {self.target.name!r} did not list all its tools: {problem}.")
+            if isinstance(error, SessionNotFoundError):
+                failure = SessionExpired
+        raise failure(f"The MCP server {self.target.name!r} did not list all its tools: {problem}.")
 
     def explain(self, error: BaseException) -> str:
         """Only errors known to be harmless are quoted: an HTTP library's may hold a header."""

@@ -35,7 +35,9 @@ def answers(frame: Frame, asked: Round) -> types.InputResponses:
     """Pause until every question has its answer. A question is known by its words, so no answer reaches another."""
     inquiries = {}
     for name, question in asked["questions"].items():
-        key = f"{_KEY}{asked['number']}:{digest(name, question, size=8).hex()}"
+        # A round comes back from the store screened, and must give the same key then.
+        words = digest(name, frame.env.screen.data(question), size=8)
+        key = f"{_KEY}{asked['number']}:{words.hex()}"
         inquiries[name] = raise_interrupt(frame, key, "question", question["info"], question["schema"], state=asked)
     given = {name: answer_to(frame, inquiry)["value"] for name, inquiry in inquiries.items()}
     return {

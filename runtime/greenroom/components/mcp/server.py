@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
 from greenroom.components.mcp.target import Pairs, Target
-from greenroom.components.tools.base import Tool, ToolOptions
+from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.toolset import Toolset
 from greenroom.core.context import Context
 from greenroom.core.extras import install_advice
@@ -51,28 +51,35 @@ class MCPServer(Toolset):
     ) -> None:
         if find_spec("mcp") is None:
             raise DefinitionError(f"MCPServer needs the mcp package. {install_advice('mcp')}")
-        lists = {"command": command, "include": include, "exclude": exclude}
-        lists |= {"approval": approval, "idempotent": idempotent}  # type: ignore[dict-item]
+        lists = {
+            "command": command,
+            "include": () if include is None else include,
+            "exclude": exclude,
+            "approval": () if isinstance(approval, bool) or callable(approval) else approval,
+            "idempotent": () if isinstance(idempotent, bool) else idempotent,
+        }
         problems = {
             "needs either command=[...] or url=": bool(command) == bool(url),
             "needs a url that starts with http:// or https://": url and not url.startswith(("http://", "https://")),
             "takes headers= only with url=": headers and not url,
             "takes env= and cwd= only with command=": url and (env or cwd),
             'needs scope="run" or scope="shared"': scope not in ("run", "shared"),
-            "needs timeouts above zero": not (timeout > 0 and connect_timeout > 0),
-            **{f"needs a list for {option}=, not a string": isinstance(given, str) for option, given in lists.items()},
+            "needs timeouts above zero": not (_is_positive(timeout) and _is_positive(connect_timeout)),
+            **{f"needs a list for {option}=": not _is_list(given) for option, given in lists.items()},
         }
         if problem := next((problem for problem, found in problems.items() if found), None):
             raise DefinitionError(f"The MCP server {name!r} {problem}.")
         self.name, self.scope, self.prefix, self.timeout = name, scope, prefix, timeout
         self.include, self.exclude, self.approval, self.idempotent = include, exclude, approval, idempotent
-        self._headers, self._env = headers, env
+        self._headers, self._env = (each if callable(each) else dict(_checked(each or {})) for each in (headers, env))
         folder = None if cwd is None else os.fspath(cwd)
         self._target = Target(name, url, tuple(os.fspath(part) for part in command), folder, (), (), connect_timeout)
 
     async def list_tools(self, ctx: Context) -> Sequence[ToolSpec]:
-        async with self.connection(ctx) as connection:
-            listed = await connection.list_tools(self.timeout)
+        await _load_mcp()
+        from greenroom.components.mcp.calls import list_tools
+
+        listed = await list_tools(self, ctx)
         names = [spec.name for spec in listed]
         # A misspelt name would leave a tool exposed or ungated.
         for option in "include", "exclude", "approval", "idempotent":
@@ -93,9 +100,6 @@ class MCPServer(Toolset):
     @asynccontextmanager
     async def connection(self, ctx: Context) -> AsyncIterator["Connection"]:
         """This run's or tenant's connection, which may still be opening."""
-        if "greenroom.components.mcp.connection" not in sys.modules:
-            # Loading the mcp package takes long enough to hold up the actor's other calls.
-            await asyncio.to_thread(import_module, "mcp")
         from greenroom.components.mcp.connection import Connection
 
         target = replace(self._target, headers=await _pairs(self._headers, ctx), env=await _pairs(self._env, ctx))
@@ -116,6 +120,15 @@ class _MCPTool(Tool):
         gated = callable(server.approval) or _covers(server.approval, spec.name)
         self.options = ToolOptions(approval=gated, idempotent=_covers(server.idempotent, spec.name))
 
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return super().check(arguments)
+        except ToolError:
+            raise
+        except Exception:
+            # A schema may use an older draft, or patterns that Python lacks. The server checks its arguments too.
+            return arguments
+
     async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
         if callable(predicate := self._server.approval):
             return bool(await call_anywhere(predicate, self._remote_name, arguments, ctx))
@@ -125,19 +138,38 @@ class _MCPTool(Tool):
         return self._server.placement(shared)
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
-        # The connection is borrowed first, since that is what loads the mcp package.
-        async with self._server.connection(ctx):
-            from greenroom.components.mcp.calls import call_tool
+        await _load_mcp()
+        from greenroom.components.mcp.calls import call_tool
 
-            return await call_tool(self._server, self._remote_name, arguments, ctx)
+        return await call_tool(self._server, self._remote_name, arguments, ctx)
+
+
+async def _load_mcp() -> None:
+    """In a thread, since it takes long enough to hold up the actor's other calls."""
+    if "greenroom.components.mcp.calls" not in sys.modules:
+        await asyncio.to_thread(import_module, "mcp")
+
+
+def _is_positive(seconds: object) -> bool:
+    return isinstance(seconds, int | float) and seconds > 0
+
+
+def _is_list(given: object) -> bool:
+    """An iterator would be used up by its first search, and then gate or withhold nothing."""
+    return isinstance(given, Collection) and not isinstance(given, str)
 
 
 def _covers(choice: bool | Names, name: str) -> bool:
     return choice if isinstance(choice, bool) else name in choice
 
 
-async def _pairs(secrets: Secrets | None, ctx: Context) -> Pairs:
-    given = await call_anywhere(secrets, ctx) if callable(secrets) else secrets or {}
+async def _pairs(secrets: Secrets, ctx: Context) -> Pairs:
+    return _checked(await call_anywhere(secrets, ctx) if callable(secrets) else secrets)
+
+
+def _checked(given: Mapping[str, str]) -> Pairs:
+    if not isinstance(given, Mapping):
+        raise DefinitionError(f"An MCP server's headers and env must be a dict, not {type(given).__name__}.")
     if wrong := [name for name, value in given.items() if not isinstance(value, str)]:
         raise DefinitionError(f"An MCP server's headers and env must be text, and {wrong[0]!r} is not.")
     return tuple(sorted(given.items()))

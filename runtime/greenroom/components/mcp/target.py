@@ -1,6 +1,7 @@
 """Where a server is, and the secrets that reach it."""
 
 from dataclasses import dataclass
+from urllib.parse import parse_qsl, urlsplit
 
 from greenroom.schema.errors import GreenroomError
 
@@ -25,7 +26,7 @@ class Target:
 
     def redact(self, text: str) -> str:
         """Errors are stored, and may quote what was sent."""
-        values = [value for _, value in (*self.headers, *self.env)]
+        values = [value for _, value in (*self.headers, *self.env, *parse_qsl(urlsplit(self.url or "").query))]
         tokens = [word for _, value in self.headers for word in value.split()[1:]]
         for secret in sorted([self.url or "", *values, *tokens], key=len, reverse=True):
             if len(secret) >= _SHORTEST_SECRET:

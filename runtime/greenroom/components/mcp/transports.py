@@ -1,6 +1,6 @@
 """Reaching a server over stdio or streamable HTTP."""
 
-import os
+import secrets
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -12,6 +12,7 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from greenroom.components.mcp.target import Target
+from greenroom.core.reaper import family_markers, reap
 
 MAX_EVENT_BYTES = 32 * 2**20
 
@@ -39,7 +40,9 @@ async def transport(target: Target, on_end: Callable[[], None]) -> AsyncIterator
                 keep_open_on_network_error=True,
             )
         else:
-            opening = stdio_client(_parameters(target), sys.__stderr__ or sys.stderr)
+            marker = f"GREENROOM_SERVER_{secrets.token_hex(8)}"
+            stack.push_async_callback(_end_descendants, marker)
+            opening = stdio_client(_parameters(target, marker), sys.__stderr__ or sys.stderr)
         incoming, outgoing = await stack.enter_async_context(opening)
         forward, forwarded = anyio.create_memory_object_stream[Any]()
         stack.enter_context(forwarded)
@@ -56,11 +59,16 @@ async def transport(target: Target, on_end: Callable[[], None]) -> AsyncIterator
         yield forwarded, outgoing
 
 
-def _parameters(target: Target) -> StdioServerParameters:
-    # By these markers, an actor's processes are found and ended even if it is killed.
-    markers = {name: value for name, value in os.environ.items() if name.startswith("GREENROOM_FAMILY_")}
+def _parameters(target: Target, marker: str) -> StdioServerParameters:
     program, *arguments = target.command
-    return StdioServerParameters(command=program, args=arguments, env=dict(target.env) | markers, cwd=target.cwd)
+    env = dict(target.env) | family_markers() | {marker: "1"}
+    return StdioServerParameters(command=program, args=arguments, env=env, cwd=target.cwd)
+
+
+async def _end_descendants(marker: str) -> None:
+    """The mcp package leaves them running if the server itself exits when asked."""
+    with anyio.CancelScope(shield=True):
+        await anyio.to_thread.run_sync(reap, marker, 0)
 
 
 async def _judge(response: httpx2.Response) -> None:
@@ -70,5 +78,5 @@ async def _judge(response: httpx2.Response) -> None:
         return
     if status in (401, 403, 429):
         raise TurnedAway(f"HTTP {status}")
-    if status >= 500 and b'"tools/call"' in request.content:
+    if status >= 500 and b'"tools/call"' in await request.aread():
         raise httpx2.ReadError(f"HTTP {status}")
