@@ -1,15 +1,15 @@
-"""SQLite, through aiosqlite."""
+"""SQLite, with a thread for each connection."""
 
+import asyncio
 import os
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
-
-import aiosqlite
 
 from greenroom.schema.errors import StoreError
 from greenroom.stores.database import Row, Transaction, marks
@@ -32,13 +32,15 @@ def _translate(statement: str) -> str:
 
 
 class _Connection:
-    """Its statements block, so `run` does a whole piece of work on aiosqlite's thread.
+    """Its statements block, so `run` does a whole piece of work on its thread.
 
     That is one trip to the thread rather than one a statement, and a busy event loop never holds the write lock.
     """
 
-    def __init__(self, connection: aiosqlite.Connection) -> None:
-        self.connection, self._sqlite = connection, connection._conn
+    def __init__(self, path: Path, patience: float) -> None:
+        self._path = path
+        self._sqlite = sqlite3.connect(path, min(1, patience), isolation_level=None, check_same_thread=False)
+        self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "greenroom-sqlite")
 
     async def run(self, work: Callable[["_Connection"], Awaitable[T]]) -> T:
         def to_the_end() -> T:
@@ -48,7 +50,9 @@ class _Connection:
                 return cast(T, end.value)
             raise RuntimeError("Work on the store may await nothing but its own statements.")
 
-        return cast(T, await self.connection._execute(to_the_end))  # type: ignore[no-untyped-call]
+        if self._thread is None:
+            raise StoreError(f"The store {self._path} has been closed.")
+        return await asyncio.get_running_loop().run_in_executor(self._thread, to_the_end)
 
     async def rows(self, statement: str, *parameters: Any) -> Sequence[Row]:
         return self._sqlite.execute(_translate(statement), parameters).fetchall()
@@ -72,6 +76,13 @@ class _Connection:
         with self._sqlite:
             self._sqlite.execute("BEGIN IMMEDIATE")
             return await work(self)
+
+    async def close(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread:
+            closing = thread.submit(self._sqlite.close)
+            thread.shutdown(wait=False)
+            await asyncio.shield(asyncio.wrap_future(closing))
 
 
 class Sqlite:
@@ -100,15 +111,16 @@ class Sqlite:
 
     async def _connect(self) -> None:
         while len(self._connections) < 2:
-            connection = await aiosqlite.connect(self._path, isolation_level=None, timeout=min(1, self._patience))
-            self._connections.append(_Connection(connection))
+            self._connections.append(_Connection(self._path, self._patience))
         await self._connections[0].run(self._set_up)
 
     async def _set_up(self, writer: _Connection) -> None:
-        if not await self._is_ready(writer):
-            await writer.rows("PRAGMA journal_mode = WAL")
-            await writer.transact(self._create_tables)
+        ready = await self._is_ready(writer)
+        # Also for a store that exists: one restored from a dump has lost the setting.
+        await writer.rows("PRAGMA journal_mode = WAL")
         await writer.rows("PRAGMA synchronous = FULL")
+        if not ready:
+            await writer.transact(self._create_tables)
 
     async def _is_ready(self, transaction: Transaction) -> bool:
         tables = [name for (name,) in await transaction.rows("SELECT name FROM sqlite_master")]
@@ -150,4 +162,4 @@ class Sqlite:
 
     async def close(self) -> None:
         for each in reversed(self._connections):
-            await each.connection.close()
+            await each.close()
