@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgpack
 import pytest
-from stored_shop import shop
+from stored_shop import FIXTURE, shop
 
 from greenroom import Agent, Approve, Context, Limits, Misfit, Operations, StoreError, UnstorableValue, tool
 from greenroom.core.codec import MAX_VALUE_BYTES, MAX_VALUE_DEPTH, pack, unpack
@@ -131,6 +131,15 @@ async def test_one_changed_bit_in_any_packed_value_stops_the_run(runner_for, sto
         with pytest.raises(StoreError, match=r"damaged.*backup"):
             _ = (await runner.resume(paused.run_id)).output
     assert "refund" not in effects.all()
+
+
+async def test_a_store_restored_from_a_dump_lets_a_reader_and_a_writer_overlap(runner_for, store):
+    with closing(sqlite3.connect(store)) as reader:
+        reader.executescript(FIXTURE.read_text())
+        await (await open_store(store)).close()
+        reader.execute("BEGIN").execute("SELECT * FROM runs")
+        async with runner_for(shop()) as runner:
+            assert (await runner.run("hello")).output == "message 1"
 
 
 TAGGED = {"__class__": "this.Zen", "__module__": "this", "py/object": "this.Zen", "lc": 1, "type": "constructor"}

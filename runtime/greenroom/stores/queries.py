@@ -1,8 +1,8 @@
 """The reading half of the SQL store."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.records import Inquiry, Record, Snapshot
@@ -11,8 +11,9 @@ from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.database import Database, Row, Transaction, marks
 from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records, read_sealed
-from greenroom.stores.seals import unseal
+from greenroom.stores.seals import Damaged, damaged, unseal
 
+T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor,
     created_at, updated_at, wake_at, stuck, usage"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.id = {runs}.owner AND o.expires_at > {{now}})"
@@ -50,9 +51,10 @@ class SqlQueries:
                 SELECT {RECORD_COLUMNS} FROM wanted w CROSS JOIN journal j WHERE j.run = w.run AND j.seq = w.seq""",
                 *(part for pair in wanted for part in pair),
             )
-            records = dict(
-                zip((row[:2] for row in map(tuple, found)), await read_records(transaction, found), strict=True)
-            )
+            if len(found) < len(wanted):
+                raise damaged("a record is missing")
+            read = zip(found, await read_records(transaction, found), strict=True)
+            records = {(row[0], record.seq): record for row, record in read}
             stored = {
                 row.run_id: StoredRun(row, records[row.key, 1], records.get((row.key, row.cursor)), []) for row in rows
             }
@@ -62,7 +64,7 @@ class SqlQueries:
                     stored[run_id].open_inquiries.append(inquiry)
             return stored
 
-        return await self._database.read(work) if run_ids else {}
+        return await self._read(work) if run_ids else {}
 
     async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
         statement = """SELECT job, status, COUNT(*) FROM runs WHERE tenant = ? AND job IS NOT NULL
@@ -82,11 +84,12 @@ class SqlQueries:
         return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
 
     async def usage(self, tenant: str, session: str | None) -> Usage:
+        if session is not None:
+            return _spent(await self._rows("SELECT usage FROM runs WHERE tenant = ? AND session = ?", tenant, session))
         # Usage is packed, so it is added up here, in pages that leave the store and the loop free between them.
-        condition, parameters = _condition(RunFilter(tenant, session=session))
-        statement = f"SELECT run_id, usage FROM runs WHERE {condition} AND run_id > ? ORDER BY run_id LIMIT ?"
+        statement = "SELECT run_id, usage FROM runs WHERE tenant = ? AND run_id > ? ORDER BY run_id LIMIT ?"
         total, after = Usage(), ""
-        while rows := await self._rows(statement, *parameters, after, _USAGE_ROWS):
+        while rows := await self._rows(statement, tenant, after, _USAGE_ROWS):
             total, after = total + _spent(rows), rows[-1][0]
         return total
 
@@ -111,12 +114,12 @@ class SqlQueries:
                 mail[0][0] if mail else 0, [each for _, each in inquiries], [read_sealed(row[0]) for row in notes]
             )
 
-        return await self._database.read(work)
+        return await self._read(work)
 
     async def open_inquiries(self, where: RunFilter) -> list[tuple[str, Inquiry]]:
         condition, parameters = _condition(where)
         rest = f"i.answer IS NULL AND {condition} ORDER BY i.run, i.seq LIMIT ?"
-        return await self._database.read(lambda transaction: _inquiries(transaction, rest, *parameters, where.limit))
+        return await self._read(lambda transaction: _inquiries(transaction, rest, *parameters, where.limit))
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]:
         statement = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
@@ -124,7 +127,7 @@ class SqlQueries:
         async def work(transaction: Transaction) -> list[Record]:
             return await read_records(transaction, await transaction.rows(statement, run, after, limit or 1 << 62))
 
-        return await self._database.read(work)
+        return await self._read(work)
 
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
         async def work(transaction: Transaction) -> tuple[Snapshot | None, list[Record]]:
@@ -140,7 +143,7 @@ class SqlQueries:
             )
             return snapshot, await read_records(transaction, sorted(rows, key=lambda row: row[1]))
 
-        return await self._database.read(work)
+        return await self._read(work)
 
     async def turns(
         self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE
@@ -154,10 +157,17 @@ class SqlQueries:
             paired = zip(rows, await read_records(transaction, rows), strict=True)
             return [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
 
-        return await self._database.read(work)
+        return await self._read(work)
+
+    async def _read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
+        """A read takes no locks, so a run that is pruned between two of its statements looks damaged, once."""
+        try:
+            return await self._database.read(work)
+        except Damaged:
+            return await self._database.read(work)
 
     async def _rows(self, statement: str, *parameters: Any) -> list[Row]:
-        return list(await self._database.read(lambda transaction: transaction.rows(statement, *parameters)))
+        return list(await self._read(lambda transaction: transaction.rows(statement, *parameters)))
 
 
 async def _inquiries(transaction: Transaction, rest: str, *parameters: Any) -> list[tuple[str, Inquiry]]:

@@ -7,8 +7,12 @@ from greenroom.schema.errors import StoreError
 _CHECKSUM_BYTES = 4
 
 
-def damaged(reason: str) -> StoreError:
-    return StoreError(f"A value in the store is damaged ({reason}). Restore the store from a backup.")
+class Damaged(StoreError):
+    """What was read is not what was written."""
+
+
+def damaged(reason: str) -> Damaged:
+    return Damaged(f"A value in the store is damaged ({reason}). Restore the store from a backup.")
 
 
 def seal(packed: bytes) -> bytes:

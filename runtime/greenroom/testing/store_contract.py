@@ -7,7 +7,7 @@ from typing import Any
 from greenroom.core.codec import pack, unpack
 from greenroom.core.records import Phase, Record, Snapshot
 from greenroom.core.store import WORKING, NewRun, RunFilter, RunRow, Settlement, Store, Write
-from greenroom.schema.errors import Conflict, InvalidAnswer
+from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
 
 Pair = tuple[Store, Store]
@@ -172,6 +172,23 @@ class StoreContract:
             claimed, pruned = await asyncio.gather(a.claim(row.key, "a", ["failed"]), b.prune("t", 50))
             assert (pruned, len(await a.records(row.key))) == ((0, 2) if claimed else (1, 0))
 
+    async def test_a_run_that_is_being_pruned_is_read_whole_or_not_at_all(self, stores: Pair) -> None:
+        a, b = stores
+
+        async def read_until_gone(new: NewRun) -> None:
+            while stored := await b.stored("t", [new.run_id]):
+                assert stored[new.run_id].created == new.created
+
+        for number in range(_RACES):
+            new = _new(f"r{number}", value="long" * 500)
+            (row,) = await a.create("a", [new])
+            assert row and await a.commit([_ending(row, "completed")]) == ["written"]
+            await asyncio.gather(a.prune("t", 50), *(read_until_gone(new) for _ in range(4)))
+
+    async def test_a_closed_store_says_so(self, stores: Pair) -> None:
+        await stores[0].close()
+        assert await _error(stores[0].renew("a")) is StoreError
+
 
 def _record(seq: int, phase: Phase = "done", **body: Any) -> Record:
     return Record(0, 0, "root", "step", phase, pack(body), seq=seq, at=1.0)
@@ -206,6 +223,6 @@ def _ending(row: RunRow, status: RunStatus, *, mail: int | None = None, at: floa
 async def _error(work: Awaitable[None]) -> type[Exception] | None:
     try:
         await work
-    except (Conflict, InvalidAnswer) as error:
+    except (Conflict, InvalidAnswer, StoreError) as error:
         return type(error)
     return None
