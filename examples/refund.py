@@ -6,17 +6,16 @@ The program may exit while it waits. Any later process can answer, and no finish
 Set OPENAI_BASE_URL, OPENAI_API_KEY and OPENAI_MODEL to use a real model.
 """
 
-import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from decimal import Decimal
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from greenroom import Agent, Context, Message, OpenAIChat, Runner, ToolCall, ToolError, ToolResult, tool
-from greenroom.testing import Reply, ScriptedServer, Wait, call
+from greenroom import Agent, Context, Message, Runner, ToolCall, ToolError, ToolResult, tool
+from greenroom.testing import Reply, Wait, call
+from models import choose_model
 
 REQUEST = "Refund order A-1042, which arrived broken, and order B-2077, which never came."
 DUTIES = "Look the order up, refund its total, and report what happened in one sentence."
@@ -52,7 +51,7 @@ def refund(order_id: str, amount: Decimal, ctx: Context) -> str:
 
 
 def desk() -> Runner:
-    model = choose_model()
+    model = choose_model(understudy)
     tools = lookup, refund
     returns = Agent("returns", model, description="Refunds a damaged order.", instruction=DUTIES, tools=tools)
     shipping = Agent("shipping", model, description="Refunds a lost order.", instruction=DUTIES, tools=tools)
@@ -63,14 +62,6 @@ def desk() -> Runner:
         tools=[returns.as_tool(), shipping.as_tool()],
     )
     return Runner(lead)
-
-
-def choose_model() -> OpenAIChat:
-    if name := os.environ.get("OPENAI_MODEL"):
-        return OpenAIChat(name)
-    print("OPENAI_MODEL is not set, so a scripted server plays the model.")
-    server = ExitStack().enter_context(ScriptedServer(understudy))  # Serves until the process ends.
-    return OpenAIChat("scripted", base_url=server.url)
 
 
 def understudy(messages: Sequence[Message]) -> Reply:

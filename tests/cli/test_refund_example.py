@@ -20,7 +20,7 @@ def refunded():
 @pytest.mark.slow
 def test_new_processes_approve_one_refund_and_then_the_other(cli):
     demo = unattended([sys.executable, EXAMPLE])
-    assert demo.returncode == 0 and "scripted server" in demo.stderr, demo.stderr
+    assert demo.returncode == 0 and "a script plays" in demo.stderr, demo.stderr
     commands = dict(re.findall(r'order_id="(.*?)".*\n  approve: (.*)', demo.stdout))
     assert commands.keys() == {"A-1042", "B-2077"} and refunded() == []
 

@@ -1,21 +1,4 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def example(tmp_path):
-    def run(name, *arguments, typed=""):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
-        command = [sys.executable, EXAMPLES / name, *arguments]
-        return subprocess.check_output(command, input=typed, cwd=tmp_path, env=environment, text=True)
-
-    return run
 
 
 @pytest.mark.parametrize("reply", ["yes", "too dear"])

@@ -18,6 +18,12 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 TARGET = f"{EXAMPLES / 'deep_research.py'}:research"
 
 
+def test_as_a_script_it_studies_the_manual_and_waits_to_publish(example, tmp_path):
+    shown = example("deep_research.py")
+    assert "│ - durability.md:" in shown and "--approve" in shown
+    assert not (tmp_path / ".greenroom" / "report.md").exists()
+
+
 @pytest.mark.slow
 async def test_killed_half_way_it_finishes_and_repeats_nothing(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)

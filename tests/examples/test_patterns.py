@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,8 +16,7 @@ print(result.usage.tool_calls)
     ("name", "answer"),
     [("supervisor", "Yes: two teapots can reach Oslo in 4 days."), ("plan_execute", "The coach, by 55 euros.")],
 )
-def test_the_pattern_uses_two_tools_and_answers(tmp_path, name, answer):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("OPENAI_")}
+def test_the_pattern_uses_two_tools_and_answers(python, name, answer):
     program = PROGRAM.format(folder=str(EXAMPLES), path=str(EXAMPLES / f"{name}.py"))
-    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True)
+    printed = python("-c", program)
     assert printed.splitlines() == [answer, "2"]

@@ -1,8 +1,5 @@
 import json
-import os
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,22 +7,17 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "refund_graph.py"
 
 
-def python(folder, *arguments):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
-    return subprocess.check_output([sys.executable, *arguments], cwd=folder, env=environment, text=True)
-
-
 @pytest.mark.parametrize("order_changes", [False, True])
-def test_the_draft_is_adopted_once_and_only_if_the_order_still_stands(tmp_path, order_changes):
-    question, command = python(tmp_path, EXAMPLE).splitlines()
+def test_the_draft_is_adopted_once_and_only_if_the_order_still_stands(python, tmp_path, order_changes):
+    question, command = python(EXAMPLE).splitlines()
     assert question == "Why is order A-1042 coming back?"
     if order_changes:
         orders = tmp_path / ".greenroom" / "orders.json"
         orders.write_text(orders.read_text().replace('"revision": 1', '"revision": 2'))
 
     answer = shlex.split(command.removeprefix("Answer with: python "))
-    advice, note = python(tmp_path, *answer).splitlines()
-    assert python(tmp_path, *answer).strip() == note
+    advice, note = python(*answer).splitlines()
+    assert python(*answer).strip() == note
 
     assert advice.endswith("Refund the whole amount.")
     paid = [json.loads(each.read_text())["amount"] for each in tmp_path.glob(".greenroom/payments/*")]
@@ -33,6 +25,6 @@ def test_the_draft_is_adopted_once_and_only_if_the_order_still_stands(tmp_path, 
     assert ("Nothing was paid" if order_changes else "Refunded 34.50") in note
 
 
-def test_the_command_line_draws_it(tmp_path):
-    drawing = python(tmp_path, "-m", "greenroom", "graph", f"{EXAMPLE}:refund_graph")
+def test_the_command_line_draws_it(python):
+    drawing = python("-m", "greenroom", "graph", f"{EXAMPLE}:refund_graph")
     assert drawing.startswith("flowchart TD") and drawing.count("-.->") == 2
