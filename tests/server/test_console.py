@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import threading
 from contextlib import asynccontextmanager
@@ -15,6 +16,7 @@ from pydantic import BaseModel
 from greenroom import END, START, Agent, Context, Graph, OpenAIChat, tool
 from greenroom.server import create_app, serving
 from greenroom.testing import Attempts, Drop, ScriptedModel, ScriptedServer, Wait, call
+from support import call_then_report
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("host", ["local"], indirect=True)]
 expect.set_options(timeout=30_000)
@@ -167,3 +169,99 @@ async def test_a_rejection_reaches_the_model_and_a_lost_key_is_asked_for(runner_
         await page.keyboard.press("Enter")
         await expect(page.locator(".ends")).to_contain_text("Too late")
     assert effects.all() == []
+
+
+async def test_a_lost_step_is_run_again_or_given_up(runner_for, effects):
+    @tool(timeout=0.2)
+    async def deliver(parcel: str) -> str:
+        """Hang the first time for each parcel."""
+        effects.add(parcel)
+        await effects.wait_for(parcel, times=2)
+        return f"delivered {parcel}"
+
+    model = ScriptedModel(call_then_report(call("deliver", parcel="vase"), call("deliver", parcel="lamp")))
+    runner = runner_for(Agent("courier", model, tools=[deliver]))
+    async with console(runner) as page:
+        await runner.run("Deliver", run_id="r", tenant="acme")
+        await page.get_by_role("link", name="r", exact=True).click()
+        vase, lamp = (page.get_by_role("article").filter(has_text=parcel) for parcel in ("vase", "lamp"))
+        await press(vase, "Run it again")
+        await lamp.get_by_label("Reason").fill("Lost for good")
+        await press(lamp, "Give up")
+        await expect(page.locator(".ends")).to_contain_text(re.compile("delivered vase.*Lost for good"))
+    assert sorted(effects.all()) == ["lamp", "vase", "vase"]
+
+
+async def test_a_failed_run_is_resumed_and_a_paused_one_cancelled(runner_for, effects):
+    async def check(order: str, ctx: Context) -> str:
+        ctx.emit("checking")
+        if not effects.count("mended"):
+            raise ValueError("not yet")
+        return await ctx.ask("Go on?")
+
+    graph = Graph(str, str).add_node("check", check, idempotent=True).add_edge(START, "check").add_edge("check", END)
+    runner = runner_for(graph.compile())
+    async with console(runner) as page:
+        await runner.run("A", run_id="r", tenant="acme")
+        await page.get_by_role("link", name="r", exact=True).click()
+        await expect(page.locator(".ends")).to_contain_text("not yet")
+        step = page.get_by_label("Steps").locator("details").filter(has=page.locator("b", has_text="check"))
+        await step.locator("summary").click()
+        await expect(step.locator(".fact", has_text="Emitted")).to_contain_text("checking")
+        effects.add("mended")
+        await press(page, "Resume")
+        await expect(page.get_by_role("status")).to_have_text("paused")
+
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        await press(page, "Cancel run")
+        assert (await runner.summary("r", tenant="acme")).status == "paused"
+        page.once("dialog", lambda dialog: dialog.accept())
+        await press(page, "Cancel run")
+        await expect(page.get_by_role("status")).to_have_text("cancelled")
+        await expect(page.get_by_role("button")).to_have_count(0)
+
+
+async def test_runs_are_paged_and_filtered_and_chats_are_kept_apart(runner_for):
+    model = ScriptedModel(lambda messages: "+".join(each.text for each in messages if each.role == "user"))
+    runner = runner_for(Agent("echo", model))
+    async with console(runner) as page:
+        await page.get_by_role("link", name="Start one").click()
+        for text in "one", "two":
+            await page.get_by_label("Message").fill(text)
+            await press(page, "Send")
+            await expect(page.locator(".replies .bubble")).to_have_text([text])
+            await press(page, "New chat")
+            await expect(page.locator(".turn")).to_have_count(0)
+        await expect(page.locator(".sessions a")).to_have_count(2)
+        await page.locator(".sessions a").last.click()
+        await expect(page.locator(".replies .bubble")).to_have_text(["one"])
+
+        async for _ in runner.map(map(str, range(50)), job_id="j", tenant="acme"):
+            pass
+        await page.route("**/api/root*", lambda route: route.abort(), times=1)
+        await visit(page, "Runs")
+        await press(page, "Try again")
+        await expect(page.locator(".jobs")).to_contain_text("50 completed")
+        rows = page.locator("tbody tr")
+        for button, count in ("Older", 2), ("Newer", 50):
+            await press(page, button)
+            await expect(rows).to_have_count(count)
+        await page.get_by_label("Status").select_option("failed")
+        await expect(rows).to_have_count(0)
+
+
+async def test_invisible_characters_are_spelled_out_before_approval(runner_for):
+    @tool(approval=True)
+    def pay(account: str, tags: list[str]) -> str:
+        """Send money."""
+        return ascii(account)
+
+    model = ScriptedModel(call_then_report(call("pay", account="12\u202e43", tags=["a\U000e0041"])))
+    runner = runner_for(Agent("clerk", model, tools=[pay]))
+    async with console(runner) as page:
+        await runner.run("Pay", run_id="r", tenant="acme")
+        await page.get_by_role("link", name="r", exact=True).click()
+        await expect(page.get_by_label("account")).to_have_value(r'"12\u202e43"')
+        await expect(page.get_by_label("tags")).to_have_value('[\n  "a\\udb40\\udc41"\n]')
+        await press(page, "Approve")
+        await expect(page.locator(".ends")).to_contain_text(r"'12\u202e43'")

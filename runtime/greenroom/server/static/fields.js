@@ -3,6 +3,12 @@
 import { parse } from "./api.js";
 import { h } from "./dom.js";
 
+const INVISIBLE = /(?![\t\n\r])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+const escaped = (character) =>
+  character.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`).join("");
+/** JSON with invisible characters spelled out, so that what is approved is what was seen. */
+const literal = (value) => JSON.stringify(value, null, 2).replace(INVISIBLE, escaped);
+
 function resolve(schema, root) {
   const name = schema.$ref?.match(/^#\/\$defs\/(.+)$/)?.[1];
   return { ...root.$defs?.[name], ...schema };
@@ -17,12 +23,12 @@ function control(schema, value, label) {
     const input = h("select", {}, h("option", { value: "" }, "Choose…"), options);
     return { input, read: () => choices[input.value] };
   }
-  if (schema.type === "string") {
+  if (schema.type === "string" && String(value).search(INVISIBLE) < 0) {
     const input = h("textarea", { rows: 1 }, value ?? "");
     return { input, read: () => input.value };
   }
   const numeric = schema.type === "number" || schema.type === "integer";
-  const text = value == null ? "" : JSON.stringify(value, null, 2);
+  const text = value == null ? "" : literal(value);
   const input = numeric
     ? h("input", { inputmode: "decimal", value: text })
     : h("textarea.code", { rows: 1, placeholder: "JSON", spellcheck: "false" }, text);
@@ -74,7 +80,7 @@ export function fields(declared, given, label) {
   ]);
   const values = (chosen) => Object.fromEntries(chosen.map(([name, part]) => [name, part.read()]));
   const unlisted = Object.entries(given ?? {}).filter(([name]) => !Object.hasOwn(schema.properties, name));
-  const others = unlisted.length > 0 && h("pre", {}, JSON.stringify(Object.fromEntries(unlisted), null, 2));
+  const others = unlisted.length > 0 && h("pre", {}, literal(Object.fromEntries(unlisted)));
   return {
     element: h("div.fields", {}, parts.map(([, part]) => part.element), others),
     edited: () => parts.some(([, part]) => part.edited()),

@@ -32,7 +32,8 @@ export class Steps {
       if (!this.#idle) this.clock += Math.max(0, event.at - this.#last);
       [this.#last, this.#idle] = [event.at, event.type === "end"];
     }
-    const step = this.#at(event.address);
+    // What a step emits has an address of its own, just below the step's.
+    const step = this.#at(event.type === "custom" ? event.address.replace(/\/[^/]*$/, "") : event.address);
     const begin = (fields) => Object.assign(step, { status: "running", end: null, error: null }, fields);
     const end = (status, fields) => Object.assign(step, { status, end: this.clock, error: event.error }, fields);
     switch (event.type) {
