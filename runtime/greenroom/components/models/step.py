@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from greenroom.components.models.calling_run import calling_run
@@ -31,7 +32,8 @@ def model_step(
     frame: Frame, model: "ChatModel", messages: Sequence[Message], around: Around | None = None, speaker: str = ""
 ) -> Step[Message]:
     """Its usage goes to the frame's agent, under whose name its text is shown unless there is a `speaker`."""
-    about: dict[str, Any] = {"agent": speaker or frame.agent}
+    name, kind = getattr(model, "name", None), type(model).__name__
+    about: dict[str, Any] = {"agent": speaker or frame.agent, "model": name, "type": kind}
 
     async def work(inside: Frame) -> Message:
         if speaker:
@@ -40,12 +42,11 @@ def model_step(
             voice = _Voice(frame, inside, live, about["agent"])
             return await voice.ask_through(around) if around else await voice.ask(model, messages)
 
-    asked = {"model": getattr(model, "name", None), "type": type(model).__name__}
-    step = Step(frame, "model", MESSAGE, work, about=about | asked)
+    step = Step(frame, "model", MESSAGE, work, about=about)
     if approved := calls_set_off(messages):
         calls = [{"tool": each.name, "arguments": each.arguments} for each in approved]
         step = ApprovedRequest(frame, "model", MESSAGE, work, "once", {**about, "calls": calls})
-    step.subject = lambda: Subject(getattr(model, "name", frame.agent), type(model).__name__, "model", messages)
+    step.subject = lambda: Subject(name or frame.agent, kind, "model", messages)
     return step
 
 
@@ -87,7 +88,7 @@ class _Voice:
             self._shown = join_chunks(self._chunks)
             _require_whole(self._shown)
         except BaseException as error:
-            cut = self._charge(self._shown or join_chunks(self._chunks))
+            cut = self._charge(self._shown or _salvage(self._chunks))
             frame.scope.notes["partial"] = cut.text
             lost = isinstance(error, ReplyLost) or (self._chunks and isinstance(error, Exception))
             if lost and journal and calls_set_off(messages):
@@ -132,6 +133,14 @@ class _Voice:
         self._spent += reply.usage or Usage(model_calls=1)
         self._frame.scope.usage = [self._frame.agent, *self._spent.counts()]
         return reply
+
+
+def _salvage(chunks: Sequence[Chunk]) -> Message:
+    """Chunks that contradict each other have no text to keep, but were still paid for."""
+    try:
+        return join_chunks(chunks)
+    except ModelError:
+        return join_chunks(replace(chunk, parts=()) for chunk in chunks)
 
 
 def _spoken(reply: Message) -> list[str]:
