@@ -9,7 +9,7 @@ import pytest
 
 from greenroom import Agent, Completed, Context, OpenAIChat, Reject, Retry, tool
 from greenroom.testing import Attempts, KeepAlive, ScriptedModel, ScriptedServer, call
-from support import last_results, until
+from support import call_then_report, last_results, until
 
 pytestmark = pytest.mark.parametrize("host", ["ray"], indirect=True)
 
@@ -152,3 +152,17 @@ async def test_text_that_died_with_its_actor_is_retracted(runner_for, effects):
                     os.kill(pid_of("agent:lead"), signal.SIGKILL)
 
             assert killed and shown == (await run).output == "Second thoughts"
+
+
+@pytest.mark.parametrize("victim", ["runner", "agent:clerk"])
+async def test_calls_that_wait_for_a_worker_are_made_once_and_raise_no_doubt(runner_for, effects, victim):
+    model = ScriptedModel(call_then_report(*(call("pay", order=order) for order in "abc")))
+    # The cluster has one scanner, so one call runs while the others wait.
+    async with runner_for(Agent("clerk", model, tools=[payment(effects, resources={"scanner": 1})])) as runner:
+        run = runner.run("all")
+        await effects.wait_for("entered a")
+        os.kill(pid_of(victim), signal.SIGKILL)
+        for order in "abc":
+            effects.add(f"release {order}")
+        assert (await run).output == "Paid a. | Paid b. | Paid c."
+    assert [len(payments(effects, order)) for order in "abc"] == [1, 1, 1]

@@ -30,13 +30,17 @@ ISOLATED_WORKERS = max(4, os.cpu_count() or 1)
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """A task with no `owner` is a stray from a dead coordinator. It keeps its outcome in `held`."""
+    """It waits in a queue, has a `seat` on a worker while its intent commits, and is then sent to that `worker`.
+
+    A task with no `owner` is a stray from a dead coordinator. It keeps its outcome in `held`.
+    """
 
     id: int
     run: RunIdentity
     intent: Record
     call: Call
     owner: "Tasks | None" = None
+    seat: "WorkerHandle | None" = None
     worker: "WorkerHandle | None" = None
     held: tuple[Record | None] | None = None
 
@@ -97,9 +101,22 @@ class Pools:
         pool.queue.append(task)
         self._assign(pool)
 
+    def send(self, task: Task, assignment: Assignment) -> None:
+        assert task.seat is not None and task.seat.mailbox is not None
+        task.seat.mailbox.tell(ToWorker.assign, assignment)
+        task.worker, task.seat = task.seat, None
+
     def withdraw(self, task: Task) -> None:
-        with suppress(ValueError):
-            self._pool(task.call.placement).queue.remove(task)
+        """Take back a task that has not been sent."""
+        pool = self._pool(task.call.placement)
+        if task.seat:
+            del task.seat.tasks[task.id]
+            task.seat = None
+            # Later, because the next in the queue may be about to be withdrawn too.
+            asyncio.get_running_loop().call_soon(self._assign, pool)
+        else:
+            with suppress(ValueError):
+                pool.queue.remove(task)
 
     def update(self, task: Task, news: News) -> None:
         if task.worker and task.worker.mailbox:
@@ -190,9 +207,9 @@ class Pools:
     def _assign(self, pool: _Pool) -> None:
         while pool.queue and (worker := pool.free_worker()):
             task = pool.queue.popleft()
-            assert task.owner is not None and worker.mailbox is not None
-            task.worker, worker.tasks[task.id] = worker, task
-            worker.mailbox.tell(ToWorker.assign, task.owner.assignment(task))
+            assert task.owner is not None
+            task.seat, worker.tasks[task.id] = worker, task
+            task.owner.seated(task)
         self._grow(pool)
 
     def _grow(self, pool: _Pool) -> None:
@@ -238,6 +255,9 @@ class Pools:
         worker.pool.workers.remove(worker)
         if worker.mailbox:
             worker.mailbox.close()
+        for task in [each for each in reversed(worker.tasks.values()) if each.seat]:
+            self.withdraw(task)
+            worker.pool.queue.appendleft(task)
         tasks = list(worker.tasks.values())
         if not worker.stopping:
             self._retire(worker)

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from greenroom.core.addresses import is_within
 from greenroom.core.journal import CancelMode, RunIdentity
@@ -13,6 +14,7 @@ from greenroom.core.records import Record, failure_data, within
 from greenroom.runner.coordinator.files import RunFiles
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import Pools, Task
+from greenroom.runner.wire.mailbox import resolved
 from greenroom.runner.wire.protocol import Assignment, News, Reply
 from greenroom.schema.errors import Failure
 
@@ -28,6 +30,7 @@ class _Entry:
     parent: Task | None = None
     waiter: "asyncio.Future[Reply] | None" = None
     reply: Reply | None = None
+    recorded: bool = False
     stopping: bool = False
     grace: float = 0
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
@@ -50,40 +53,43 @@ class Tasks:
         self._loop = asyncio.get_running_loop()
 
     def dispatch(self, parent: Task | None, intent: Record, call: Call) -> "asyncio.Future[Reply]":
-        """The work starts only once its intent is durable."""
-        self.ledger.append(intent)
         entry = self._add(Task(secrets.randbits(63), self.run, intent, call))
         waiter = self._wait(entry, parent)
-        if parent is None:
-            # The root's intent is the run's own row.
-            self._pools.submit(entry.task)
-        elif self._entries[parent.intent.address].stopping:
+        if parent and self._entries[parent.intent.address].stopping:
             # This crossed the order to stop. Begun now, it would be cut off with its outcome unknown.
             self._stop(entry)
         else:
-            self.ledger.durable().add_done_callback(partial(self._launch, entry))
+            self._pools.submit(entry.task)
         return waiter
+
+    def seated(self, task: Task) -> None:
+        """The intent is recorded only now, so a crash leaves no doubt about work that was waiting for a worker."""
+        entry = self._entries[task.intent.address]
+        if not self._record(entry):
+            self._stop(entry)
+        elif entry.parent is None:
+            # The root's intent is the run's own row.
+            self._send(entry)
+        else:
+            self.ledger.durable().add_done_callback(partial(self._send_if_durable, entry))
 
     def join(self, parent: Task, intent: Record) -> "asyncio.Future[Reply]":
         entry = self._entries.get(intent.address)
         if entry is None and (stray := self._pools.adopt(self.run, intent)):
             entry = self._add(stray)
+            entry.recorded = True
             self._started(stray)
             if stray.held:
                 self.finished(stray, stray.held[0])
         if entry is None and self._pools.can_kill:
             # It went down with its coordinator, which it cannot have crashed, so this is no loss of its own.
-            return _resolved(Reply(intent.then("stopped", {"entered": True}), []))
+            return resolved(Reply(intent.then("stopped", {"entered": True}), []))
         if entry is None or entry.task.intent.attempt != intent.attempt:
-            return _resolved(Reply(None, []))
+            return resolved(Reply(None, []))
         if entry.reply is None:
             return self._wait(entry, parent)
         del self._entries[intent.address]
-        return _resolved(self._reply(intent, entry.reply.outcome))
-
-    def assignment(self, task: Task) -> Assignment:
-        self._started(task)
-        return Assignment(task.id, self.run, task.intent, task.call, self._news(self._entries[task.intent.address]))
+        return resolved(self._reply(intent, entry.reply.outcome))
 
     def is_current(self, task: Task) -> bool:
         """False once a task is fenced: nothing that it says is recorded any more."""
@@ -111,7 +117,7 @@ class Tasks:
 
     def refused(self, task: Task, failure: Failure) -> None:
         """No worker could be had, so the step never began."""
-        self.finished(task, task.intent.then("stopped", {"entered": False, "error": failure_data(failure)}))
+        self._end_unsent(self._entries[task.intent.address], {"error": failure_data(failure)})
 
     def spread_news(self) -> None:
         for entry in self._entries.values():
@@ -148,9 +154,25 @@ class Tasks:
         self._working += 1
         return entry
 
-    def _launch(self, entry: _Entry, durable: "asyncio.Future[None]") -> None:
-        if durable.exception() is None and entry.reply is None:
-            self._pools.submit(entry.task)
+    def _record(self, entry: _Entry) -> bool:
+        """False if the parent has gone. Its successor has not read of this call, and will make it anew."""
+        if not entry.recorded and (entry.parent is None or self.is_current(entry.parent)):
+            self.ledger.append(entry.task.intent)
+            entry.recorded = True
+        return entry.recorded
+
+    def _send_if_durable(self, entry: _Entry, durable: "asyncio.Future[None]") -> None:
+        if durable.exception() is None and entry.task.seat:
+            self._send(entry)
+
+    def _send(self, entry: _Entry) -> None:
+        task = entry.task
+        self._started(task)
+        self._pools.send(task, Assignment(task.id, self.run, task.intent, task.call, self._news(entry)))
+
+    def _end_unsent(self, entry: _Entry, body: dict[str, Any]) -> None:
+        stopped = entry.task.intent.then("stopped", {"entered": False} | body)
+        self.finished(entry.task, stopped if self._record(entry) else None)
 
     def _started(self, task: Task) -> None:
         if task.call.timeout:
@@ -173,7 +195,7 @@ class Tasks:
         entry.stopping, entry.grace = True, grace
         if task.worker is None:
             self._pools.withdraw(task)
-            self.finished(task, task.intent.then("stopped", {"entered": False}))
+            self._end_unsent(entry, {})
         elif task.call.placement.role == "isolated" and self._pools.can_kill:
             self._pools.kill(task)
         else:
@@ -192,9 +214,3 @@ class Tasks:
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, within(self.ledger.inquiries, intent.address))
-
-
-def _resolved(reply: Reply) -> "asyncio.Future[Reply]":
-    future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-    future.set_result(reply)
-    return future

@@ -1,6 +1,5 @@
 """The coordinator's end of one worker's connection."""
 
-import asyncio
 from collections.abc import Awaitable, Sequence
 
 from greenroom.core.codec import pack, unpack
@@ -9,7 +8,7 @@ from greenroom.core.records import Record, Snapshot
 from greenroom.core.store import Store
 from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
 from greenroom.runner.coordinator.tasks import Tasks
-from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire.mailbox import Mailbox, resolved
 from greenroom.runner.wire.permit_relay import CoordinatorPermits, PermitDesk
 from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, Reply
 from greenroom.schema.errors import RunCancelled
@@ -28,7 +27,7 @@ class WorkerDesk(PermitDesk, FromWorker):
     def hello(self, name: str, placement: Placement, held: Sequence[Assignment]) -> Awaitable[None]:
         self._permits.welcome(self._mailbox)
         self._worker = self._pools.welcome(name, placement, self._mailbox, held)
-        return _nothing()
+        return resolved(None)
 
     def append(self, task: int, record: Record) -> None:
         if tasks := self._current(task):
@@ -45,7 +44,7 @@ class WorkerDesk(PermitDesk, FromWorker):
     def reserve(self, task: int, address: str, counts: Sequence[int]) -> Awaitable[None]:
         ledger = self._required(task).ledger
         ledger.budget.reserve(address, counts, ledger.usage)
-        return _nothing()
+        return resolved(None)
 
     def commit(self, task: int) -> Awaitable[None]:
         return self._required(task).ledger.durable()
@@ -79,7 +78,7 @@ class WorkerDesk(PermitDesk, FromWorker):
             self._pools.finish(self._worker, finished, outcome)
             if finished.call.is_effect and finished.owner and not finished.owner.ledger.broken.done():
                 return finished.owner.ledger.durable(hurry=False)
-        return _nothing()
+        return resolved(None)
 
     def _task(self, task: int) -> Task:
         return self._worker.tasks[task]
@@ -92,9 +91,3 @@ class WorkerDesk(PermitDesk, FromWorker):
         if tasks := self._current(task):
             return tasks
         raise RunCancelled("This attempt has been superseded.")
-
-
-def _nothing() -> "asyncio.Future[None]":
-    future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    future.set_result(None)
-    return future

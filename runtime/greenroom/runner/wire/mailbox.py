@@ -29,6 +29,13 @@ class Disconnected(HostError):
     """The other side is gone. It may or may not have acted on the request."""
 
 
+def resolved(reply: R) -> "asyncio.Future[R]":
+    """For a handler that must act before the next message is read, as a coroutine would not, and then reply."""
+    future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+    future.set_result(reply)
+    return future
+
+
 def _encode(value: object) -> dict[int, Any]:
     # Messages hold no other map with integer keys: user data travels as packed bytes.
     code, values = _FIELDS[type(value)]

@@ -40,13 +40,13 @@ class _Upstream(Permits):
     _mailbox: Mailbox
 
     def release_permit(self, permit: str, tokens: int | None, served: bool) -> None:
-        self._tell(lambda: self._mailbox.tell(PermitSource.release_permit, permit, tokens, served))
+        self._tell(PermitSource.release_permit, permit, tokens, served)
 
     def report_throttling(self, endpoint: str, permit: str | None, seconds: float) -> None:
-        self._tell(lambda: self._mailbox.tell(PermitSource.report_throttling, endpoint, permit, seconds))
+        self._tell(PermitSource.report_throttling, endpoint, permit, seconds)
 
-    def _tell(self, send: Callable[[], None]) -> None:
-        send()
+    def _tell(self, method: Callable[..., None], *args: object) -> None:
+        self._mailbox.tell(method, *args)
 
 
 class CoordinatorPermits(_Upstream):
@@ -88,12 +88,12 @@ class WorkerPermits(_Upstream):
             return self._acquire(permit, demand)
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._acquire(permit, demand), self._loop))
 
-    def _tell(self, send: Callable[[], None]) -> None:
+    def _tell(self, method: Callable[..., None], *args: object) -> None:
         if asyncio.get_running_loop() is self._loop:
-            send()
+            super()._tell(method, *args)
         else:
             # Two hops, as an acquisition takes, so that this cannot overtake one.
-            self._loop.call_soon_threadsafe(self._loop.call_soon, send)
+            self._loop.call_soon_threadsafe(self._loop.call_soon, self._tell, method, *args)
 
     async def _acquire(self, permit: str, demand: Demand) -> bool:
         while True:
