@@ -64,6 +64,16 @@ def test_a_typed_root_takes_the_columns(job):
     assert "Line 3" in done.err and "Line 4" in done.err and "fields: note" in done.err
 
 
+def test_a_point_that_may_mark_thousands_is_not_guessed(job):
+    done = job("turn", given("width;height", "1.000;2", "1000;2.0", name="in.csv"))
+    assert outputs() == {"1": None, "2": {"width": 2, "height": 1000}} and "Line 2" in done.err and "1.000" in done.err
+
+
+def test_a_title_above_the_header_is_named_as_the_cause(job):
+    done = job("turn", given("Boxes of March,", "width,height", "1,2", name="in.csv"))
+    assert done.code == 2 and "'Boxes of March'" in done.err and "first line" in done.err
+
+
 def test_parquet_both_ways_and_fields_stay_text(job):
     parquet.write_table(pyarrow.table({"id": [5, 6], "a b": ["{id}", None]}), "in.parquet")
     assert job("echo", "in.parquet", "--template", "{{{a b}}}", out="out.parquet").code == 1

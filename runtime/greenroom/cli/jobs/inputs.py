@@ -1,5 +1,6 @@
 """From a row's fields to its key and its run's input."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from greenroom.cli.jobs.readers import Row
 from greenroom.cli.parsing import input_for
 from greenroom.compose.runnable import Runnable
 from greenroom.schema.errors import GreenroomError, InvalidInput
+
+_ONE_GROUP = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
 
 
 class Inputs:
@@ -63,12 +66,20 @@ class Inputs:
     def _typed(self, row: Row) -> dict[str, Any]:
         if not self._properties:
             return row.fields
+        if row.untyped and not any(_name_in(row, name) for name in (*self._properties, "id")):
+            raise InvalidInput(f"No field is one of {', '.join(self._properties)} {_what_is_there(row)}")
         given = {}
         for name, schema in self._properties.items():
             if (column := _name_in(row, name)) is None:
                 continue
             value = row.fields[column]
             types = {each.get("type") for each in schema.get("anyOf", [schema])}
+            # Spreadsheets separate with semicolons where the decimal mark is a comma, and a point groups digits.
+            if row.separator == ";" and types & {"number", "integer"} and _ONE_GROUP.fullmatch(value):
+                raise InvalidInput(
+                    f"In {column!r}, the point of {value.strip()} may mark thousands or decimals. "
+                    "Remove it for thousands, or add a 0 at the end for decimals."
+                )
             if row.untyped and not value.strip() and types != {"string"}:
                 if "null" not in types or "default" in schema:
                     continue
@@ -131,12 +142,15 @@ def _name_in(row: Row, name: str) -> str | None:
 
 def _required(row: Row, name: str, mend: str) -> Any:
     if (found := _name_in(row, name)) is None:
-        present = ", ".join(repr(each[:60]) for each in list(row.fields)[:20]) or "none"
-        header = " A CSV file's first line names its columns." if row.untyped else ""
-        raise InvalidInput(f"There is no field {name!r} (the fields are {present}). {mend}{header}")
+        raise InvalidInput(f"There is no field {name!r} {_what_is_there(row)} {mend}")
     if row.fields[found] is None:
         raise InvalidInput(f"The field {name!r} is null. Fill it in, or remove the row.")
     return row.fields[found]
+
+
+def _what_is_there(row: Row) -> str:
+    present = ", ".join(repr(each[:60]) for each in list(row.fields)[:20]) or "none"
+    return f"(the fields are {present})." + (" A CSV file's first line names its columns." if row.untyped else "")
 
 
 def _text(row: Row, name: str) -> str:

@@ -22,12 +22,17 @@ _NOT_UTF8 = "This holds a NUL or bytes that are not UTF-8. Save the file as plai
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """`place` is for people, such as "Line 7". `untyped` fields are all text, as CSV knows nothing else."""
+    """`place` is for people, such as "Line 7". Only a CSV row has a `separator`."""
 
     place: str
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str = ""
-    untyped: bool = False
+    separator: str = ""
+
+    @property
+    def untyped(self) -> bool:
+        """Whether the fields are all text, as CSV knows nothing else."""
+        return bool(self.separator)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -96,11 +101,11 @@ def _csv_rows(path: Path) -> Iterator[Row]:
             continue
         if not names:
             names = _column_names(path, cells)
-        elif (row := _csv_row(place, names, cells)) is not None:
+        elif (row := _csv_row(place, names, cells, delimiter)) is not None:
             yield row
 
 
-def _csv_row(place: str, names: list[str], cells: list[str]) -> Row | None:
+def _csv_row(place: str, names: list[str], cells: list[str], separator: str) -> Row | None:
     if [cell.strip().lstrip("\ufeff").lower() for cell in cells] == [name.lower() for name in names] and names[1:]:
         return None  # The header again, where two files were joined.
     if any(map(_UNDECODED.search, cells)):
@@ -108,7 +113,7 @@ def _csv_row(place: str, names: list[str], cells: list[str]) -> Row | None:
     if any(map(str.strip, cells[len(names) :])) or any(names[len(cells) :]):
         counts = f"The header has {len(names)} cells and this row has {len(cells)}."
         return Row(place, problem=f"{counts} Give each column a cell, and quote cells that hold the separator.")
-    return Row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, untyped=True)
+    return Row(place, {name: cell for name, cell in zip(names, cells, strict=False) if name}, separator=separator)
 
 
 def _column_names(path: Path, header: list[str]) -> list[str]:
