@@ -65,12 +65,61 @@ broker, books_key = Broker(), "key"
 """,
     "docs/testing.md": f"{MODEL}\nfrom greenroom.testing import Attempts, Drop, HttpError",
 }
-# What must hold afterwards, where a run could fail without raising.
+# Puts to work what the blocks only define, and checks runs that could fail without raising.
 OUTCOMES = {
+    "docs/agents.md": """
+from unittest.mock import Mock
+from greenroom import Approve, Runner
+from greenroom.testing import ScriptedModel, call
+
+deps = Mock(**{"payments.refund.return_value": "Paid.", "hotels.hold.return_value": "H-1"})
+deps.hotels.confirm.return_value = "Booked."
+booker = Agent("booker", ScriptedModel(call("book", city="Oslo"), "Done."), tools=[book])
+for root, answer in (lead, Approve()), (booker, 3):
+    async with Runner(root, deps=lambda: deps) as runner:
+        paused = await runner.run("Refund order A-1042")
+        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: answer})).output == "Done."
+assert deps.payments.refund.call_args.args == ("A-1042", 40)
+deps.hotels.hold.assert_called_once_with("Oslo")
+deps.hotels.confirm.assert_called_once_with("H-1", 3)
+""",
+    "docs/callbacks.md": f"""{MODEL}
+from contextlib import redirect_stdout
+from io import StringIO
+
+with redirect_stdout(StringIO()) as printed:
+    async with Runner(Agent("clerk", model), callbacks=[Timer()]) as runner:
+        await runner.run("Hello")
+assert "agent clerk " in printed.getvalue()
+""",
     "docs/components.md": "assert found",
     "docs/deep-agent.md": "assert report == 'Tea.'",
     "docs/jobs.md": "assert item.result.output == 'Done.'",
+    "docs/middleware.md": """
+assert await agent.invoke("Hello") == "Done."
+
+paid = []
+def refund(order_id: str, amount: int) -> None:
+    paid.append(amount)
+
+from greenroom.testing import ScriptedModel, call
+script = ScriptedModel(call("refund", order_id="A-1", amount=500), "Done.")
+await Agent("clerk", script, tools=[refund], middleware=[CapRefunds()]).invoke("Refund")
+assert paid == [100]
+""",
+    "docs/multi-agent.md": "assert await studio.invoke('Tea') == await desk.invoke('Hello') == 'Done.'",
     "docs/observability.md": "provider.shutdown()\nassert 'completed' in metrics_text(runner)",
-    "docs/stores.md": "assert result.output == 'Done.' and result.run_id != run_id",
+    "docs/serving.md": """
+from fastapi.testclient import TestClient
+
+with TestClient(app, headers={"Authorization": f"Bearer {key}"}) as client:
+    assert client.post("/agents/api/runs", json={"input": "Hello"}).status_code == 202
+""",
+    "docs/stores.md": """
+from greenroom import StoredValue
+
+assert result.output == "Done." and result.run_id != run_id
+assert migrate(StoredValue("lead", {"total": 4}, "1", "No currency")) == {"total": 4, "currency": "EUR"}
+""",
     "docs/tenants.md": "async with Runner(agent) as r: assert (await r.runs(tenant='books'))[0].status == 'completed'",
 }

@@ -1,73 +1,58 @@
-"""Every Python block runs."""
+"""Each page's Python blocks run in order, as one program on the local host."""
 
-import ast
-import asyncio
-import inspect
-import re
+import socket
 import sys
-from textwrap import dedent
 from types import ModuleType
 
+import psutil
 import pytest
-from pages import PAGES, ROOT
+from pages import BLOCKS, CLAIMED
 from preludes import OUTCOMES, PRELUDES
+from python_blocks import execute, reply
 
 from greenroom import Runner
-from greenroom.testing import ScriptedServer, call
+from greenroom.testing import ScriptedServer
 
-BLOCK = re.compile(r"^ *```(?:python|py)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
-
-# These name a machine that is not here, so they are only compiled. Each is known by a piece of its text.
-NEEDS_A_SERVICE = {"docs/cluster.md": 'address="10.0.0.1:6379"', "docs/stores.md": "postgresql://app@db.internal"}
-
-FIRST_CALLS = {
-    "Refund": call("clerk", request="Pay back A-1042"),
-    "Pay back": call("refund", order_id="A-1042", amount=40),
-    "Study": call("write_file", path="report.md", content="Tea."),
-    "Look up": call("lookup", order_id="A-1"),
-}
+# These have tests of their own, which start what they name.
+STAND_INS = 'address="10.0.0.1', "@db.internal"
+PLAIN = [block for block in BLOCKS if block.language == "python" and not any(each in block.text for each in STAND_INS)]
+CLAIMED.update(PLAIN)
 
 
-def reply(messages):
-    last = messages[-1]
-    calls = [each for start, each in FIRST_CALLS.items() if last.role == "user" and last.text.startswith(start)]
-    return calls or "Done."
+@pytest.fixture
+def only_own_servers(monkeypatch):
+    """Fail a block that looks up a name, or connects to a server that this process did not start."""
+    connect, look_up = socket.socket.connect, socket.getaddrinfo
+
+    def guarded_connect(self, address):
+        if address not in [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]:
+            pytest.fail(f"A block tried to reach {address}")
+        return connect(self, address)
+
+    def guarded_look_up(host, *arguments, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"A block tried to look up {host}")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket.socket, "connect", guarded_connect)
+    monkeypatch.setattr(socket, "getaddrinfo", guarded_look_up)
 
 
-def compiled(source, name):
-    return compile(source, name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-
-
-def blocks(page):
-    """Each padded, so that a traceback has the page's line numbers."""
-    text = PAGES[page]
-    return ["\n" * text.count("\n", 0, each.start(1)) + dedent(each[1]) for each in BLOCK.finditer(text)]
-
-
-@pytest.mark.parametrize("page", sorted(filter(blocks, PAGES)))
-def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
-    code = [compiled(PRELUDES.get(page, ""), "prelude")]
-    for source in blocks(page):
-        block = compiled(source, str(ROOT / page))
-        if page not in NEEDS_A_SERVICE or NEEDS_A_SERVICE[page] not in source:
-            code.append(block)
-    code.append(compiled(OUTCOMES.get(page, ""), "outcome"))
-
+@pytest.mark.parametrize("page", sorted({block.page for block in PLAIN}))
+def test_the_code_runs(page, only_own_servers, tmp_path, monkeypatch, capsys):
     module = ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.setitem(Runner.__init__.__kwdefaults__, "host", "local")
     monkeypatch.chdir(tmp_path)
-    with ScriptedServer(reply) as server, asyncio.Runner(loop_factory=asyncio.new_event_loop) as loop:
+    with ScriptedServer(reply) as server:
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         monkeypatch.setenv("OPENAI_API_KEY", "key")
-        for block in code:
-            if inspect.iscoroutine(running := eval(block, vars(module))):
-                loop.run(running)
+        blocks = [block for block in PLAIN if block.page == page]
+        execute([PRELUDES.get(page, ""), *blocks, OUTCOMES.get(page, "")], vars(module))
     if page in ("README.md", "docs/runs.md"):
         assert capsys.readouterr().out.endswith("Done.\n")
         assert len(server.requests) == 4
 
 
-@pytest.mark.parametrize("page", NEEDS_A_SERVICE)
-def test_each_exemption_names_one_block(page):
-    assert sum(NEEDS_A_SERVICE[page] in source for source in blocks(page)) == 1
+def test_each_prelude_and_outcome_has_a_page():
+    assert {*PRELUDES, *OUTCOMES} <= {block.page for block in PLAIN}

@@ -1,0 +1,47 @@
+"""The blocks that use `greenroom` to run, answer and resume."""
+
+import json
+
+import pytest
+from pages import runs
+from shell import assert_shows, finish, transcript
+
+
+@pytest.mark.slow
+@runs("docs/cli.md", block="$ greenroom run")
+def test_a_run_prints_what_the_page_shows(block, shell):
+    [(command, shown)] = transcript(block)
+    assert_shows(shell.run(command, exit_code=3), shown)
+
+
+@runs("docs/cli.md", block="--edit")
+def test_one_resume_edits_a_call_and_rejects_another(block, shell):
+    paused = json.loads(shell.run("greenroom run app.py:lead Refund --json", exit_code=3))
+    ids = {each["info"]["arguments"]["order_id"]: each["id"] for each in paused["interrupts"]}
+    block = block.using("RUN", paused["run_id"]).using("ID1", ids["A-1042"]).using("ID2", ids["B-2077"])
+    shell.run(block.text)
+    answer = json.loads(shell.run(f"greenroom show {paused['run_id']} --json"))["output"]
+    assert "Refunded 20 for A-1042." in answer and "Too late" in answer
+
+
+@runs("docs/jobs.md", block="$ greenroom job")
+def test_a_job_writes_a_record_for_each_ticket(block, shell):
+    [(command, shown)] = transcript(block)
+    assert_shows(shell.run(command), shown)
+    records = [json.loads(line) for line in (shell.folder / "claims.jsonl").read_text().splitlines()]
+    assert [record["status"] for record in records] == ["completed"] * 4
+
+
+@runs("docs/jobs.md", block="greenroom answer")
+def test_a_jobs_calls_are_approved_in_bulk(block, shell):
+    (shell.folder / "rows.csv").write_text("input\nRefund\n")
+    job = "greenroom job app.py:lead rows.csv --out refunds.jsonl --job-id march"
+    shell.run(job, exit_code=3)
+
+    terminal = shell.start(block.using("JOB_ID", "march").text)
+    terminal.expect_exact("[y/N]")
+    terminal.sendline("y")
+    finish(terminal)
+
+    shell.run(job)
+    assert "Refunded 89 for B-2077." in (shell.folder / "refunds.jsonl").read_text()
