@@ -17,6 +17,7 @@ class Shell:
 
     def start(self, script):
         """Leave a script running until the test ends."""
+        assert not re.search(r"\bray\s+stop\b", script), "That ends every Ray on the machine."
         options = {"cwd": self.folder, "env": self.environment, "dimensions": (50, 200), "timeout": 120}
         terminal = pexpect.spawn("bash", ["-euo", "pipefail", "-c", script], encoding="utf-8", **options)
         self._started.append(terminal)

@@ -17,6 +17,7 @@ def test_each_block_has_a_test_and_each_test_its_blocks():
 
 def test_a_test_names_each_example():
     programs = [path.stem for path in ROOT.glob("examples/*.py") if "__main__" in path.read_text()]
-    tests = "".join(text for path in ROOT.glob("tests/*/test_*.py") if '"examples"' in (text := path.read_text()))
+    files = {path: path.read_text() for path in ROOT.glob("tests/*/test_*.py") if path.parent.name != "docs"}
+    tests = "".join(text for path, text in files.items() if path.parent.name == "examples" or '"examples"' in text)
     assert programs
     assert not [name for name in programs if not re.search(rf'"{name}(\.py\b|")', tests)]
