@@ -5,9 +5,10 @@ import asyncio
 import pytest
 from scenes import approve_all, local_only, refund_tool
 
-from greenroom import Agent, Approve, Conflict, ModelError, SessionBusy, tool
+from greenroom import Agent, Approve, Conflict, Context, Middleware, ModelError, SessionBusy, tool
+from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE
 from greenroom.testing import ScriptedModel, call
-from support import call_then_report
+from support import call_then_report, last_results
 
 
 @pytest.fixture
@@ -105,3 +106,37 @@ async def test_a_run_that_no_longer_fits_the_code_keeps_its_session_until_it_is_
         assert (await old.resume("resumed")).output == "Refunded."
         assert (await new.run("Hello?", session="superseded", on_busy="supersede")).status == "completed"
         assert (await new.summary("superseded")).status == "cancelled"
+
+
+class Forgetful(Middleware):
+    async def before_model(self, messages, ctx):
+        return messages[-5:] if messages[-1].role == "user" else None
+
+
+@pytest.fixture(params=["store", "postgres_url"])
+def database(request):
+    return request.getfixturevalue(request.param)
+
+
+@local_only
+async def test_a_long_session_goes_on_without_reading_its_first_turns(runner_for, database):
+    async def count(ctx: Context) -> str:
+        seen = await ctx.files.read("count") if await ctx.files.list() else "0"
+        await ctx.files.write("count", str(int(seen) + 1))
+        await ctx.files.write("draft", seen * 4000)
+        return seen
+
+    def reply(messages):
+        return f"{messages[0].text[:9]} {last_results(messages)}" if messages[-1].role == "tool" else call("count")
+
+    agent = Agent("clerk", ScriptedModel(reply), tools=[count], middleware=[Forgetful()])
+    async with runner_for(agent, store=database) as runner:
+        for turn in range(40):
+            result = await runner.run(f"turn {turn:04} " + "x" * 4000, session="s")
+            assert result.output == f"turn {max(turn - 1, 0):04} {turn}"
+        history = await runner.history("s")
+        assert history == await runner.messages(result.run_id) and len(history) == 8
+        assert (await runner.files(result.run_id))["count"] == "40"
+        assert (await runner.fork(result.run_id, at=1)).output == result.output
+        for scope in ROOT_SCOPE, FILES_SCOPE:
+            assert len((await runner.store.past("default", "s", scope=scope)).turns) < 20

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from greenroom.agents.attribution import said_by
 from greenroom.agents.history import history_of
-from greenroom.core.codec import Codec, explain
+from greenroom.core.codec import MESSAGES, Codec, explain
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import DefinitionError
@@ -34,7 +34,10 @@ class FlowAgent(Generic[Out]):
     async def run(self, messages: Sequence[Message], frame: Frame) -> Out:
         journal = frame.env.journal
         if journal and frame.env.run.session is not None and frame.is_root:
-            messages = [*history_of(await journal.earlier_turns()), *messages]
+            history = history_of(past := await journal.earlier_turns())
+            if recap := past.new_recap(lambda: MESSAGES.dump(history)):
+                journal.save(recap)
+            messages = [*history, *messages]
         frame.agent, frame.state = self._agent.name, None
         return await self._agent.run(messages, Context(frame))
 

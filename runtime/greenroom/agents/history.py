@@ -3,14 +3,14 @@
 Nothing is written to close a run's history, so it is valid however the run ended.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pydantic_core import to_json
 
 from greenroom.agents.conversation import apply_edit
 from greenroom.core.addresses import name_of
-from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT
-from greenroom.core.records import Record
+from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT, unpack
+from greenroom.core.records import Past, Record
 from greenroom.schema.messages import Message, ToolCall, ToolResult
 
 HISTORY_EDIT = "history"
@@ -19,9 +19,9 @@ _UNFINISHED = "Error: the run ended while this call was waiting for an answer. I
 _UNKNOWN = "Error: the run ended while this call was in progress. It may or may not have taken effect."
 
 
-def history_of(turns: Iterable[Sequence[Record]]) -> list[Message]:
-    messages: list[Message] = []
-    for records in turns:
+def history_of(past: Past) -> list[Message]:
+    messages = MESSAGES.load(unpack(past.recap)) if past.recap else []
+    for records in past.turns:
         messages = _Turn(messages).read(records)
     return messages
 

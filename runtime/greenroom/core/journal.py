@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from greenroom.core.addresses import digest
 from greenroom.core.placement import Call
-from greenroom.core.records import Inquiry, Record, Snapshot, within
+from greenroom.core.records import Inquiry, Past, Record, Snapshot, within
 
 SafePoint = Literal["after_model", "after_tools"]
 CancelMode = Literal["now", "safe_point"] | SafePoint
@@ -123,7 +123,7 @@ class Journal(ABC):
         """Send readers a piece of text, unless the way is full."""
 
     @abstractmethod
-    async def earlier_turns(self) -> list[list[Record]]:
+    async def earlier_turns(self) -> Past:
         """The root's records in the session's earlier runs."""
 
     @abstractmethod

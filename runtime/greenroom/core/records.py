@@ -1,9 +1,10 @@
 """The entries of a run's journal. docs/architecture.md describes each body."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
-from greenroom.core.addresses import is_within
+from greenroom.core.addresses import RECAP_SCOPES, is_within
 from greenroom.core.codec import pack, unpack
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
@@ -11,6 +12,7 @@ from greenroom.schema.interrupts import Interrupt
 
 Phase = Literal["created", "started", "done", "failed", "paused", "stopped", "interrupt", "retracted", "event", "file"]
 NOTHING = pack({})
+RECAP_AFTER_BYTES = 64 << 10
 
 
 @dataclass(slots=True)
@@ -76,6 +78,22 @@ class Snapshot:
     scope: int
     round: int
     body: bytes
+
+
+@dataclass(slots=True)
+class Past:
+    """One scope of a session: a `recap` of its first runs, if one was made, and the records of each run since."""
+
+    scope: int
+    recap: bytes | None = None
+    turns: Sequence[Sequence[Record]] = ()
+
+    def new_recap(self, outcome: Callable[[], Any]) -> Snapshot | None:
+        """What all this comes to, if that is so much shorter than its records that storing it keeps storage linear."""
+        size = sum(len(record.body) for turn in self.turns for record in turn)
+        if size < RECAP_AFTER_BYTES or 2 * len(body := pack(outcome(), limit=None)) > size:
+            return None
+        return Snapshot(RECAP_SCOPES[self.scope], 0, body)
 
 
 def within(inquiries: dict[str, Inquiry], address: str) -> list[Inquiry]:

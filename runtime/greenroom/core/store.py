@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from greenroom.core.addresses import ROOT_SCOPE
-from greenroom.core.records import Inquiry, Record, Snapshot
+from greenroom.core.records import Inquiry, Past, Record, Snapshot
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 
@@ -182,12 +182,14 @@ class Store(Protocol):
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
         """An invocation's snapshot, its records from that round on, and those outside any round."""
 
-    async def turns(
-        self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE
-    ) -> list[list[Record]]:
-        """One scope's records in each of a session's runs, in order, up to but not including `before`."""
+    async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
+        """One scope of a session's runs, from their latest recap up to but not including the run `before`."""
 
     async def prune(self, tenant: str | None, older_than: float) -> int:
         """Delete finished runs, a whole session at a time, and return how many."""
 
     async def close(self) -> None: ...
+
+
+async def past_of(store: Store, row: RunRow, scope: int) -> Past:
+    return Past(scope) if row.session is None else await store.past(row.tenant, row.session, row.key, scope)

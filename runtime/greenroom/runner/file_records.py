@@ -1,12 +1,13 @@
 """A workspace as it is stored: the changes in the journals of a session's runs."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from greenroom.core.addresses import FILES_SCOPE
-from greenroom.core.codec import pack
+from greenroom.core.codec import pack, unpack
 from greenroom.core.file_table import Change, FileTable, checked_text, file_path
-from greenroom.core.records import Record
-from greenroom.core.store import RunRow, Store
+from greenroom.core.records import Past, Record
+from greenroom.core.store import RunRow, Store, past_of
 from greenroom.schema.errors import FileError, InvalidInput
 
 
@@ -30,21 +31,24 @@ def checked_files(files: Mapping[str, str]) -> dict[str, str]:
 
 def opening_records(created: Record, files: Mapping[str, str]) -> list[Record]:
     """The records, right after a run's first, that put these files in. They belong to no step."""
-    records = [file_record("", {"op": "write", "path": path, "text": text}) for path, text in files.items()]
+    records = [file_record("", change) for change in writes_of(files)]
     for seq, record in enumerate(records, created.seq + 1):
         record.seq, record.at = seq, created.at
     return records
 
 
-async def earlier_changes(store: Store, row: RunRow) -> list[Change]:
-    turns = await store.turns(row.tenant, row.session, row.key, FILES_SCOPE) if row.session is not None else []
-    return [record.read() for turn in turns for record in turn]
+def writes_of(files: Mapping[str, str]) -> list[Change]:
+    return [{"op": "write", "path": path, "text": text} for path, text in files.items()]
+
+
+def files_after(past: Past) -> dict[str, str]:
+    recapped = writes_of(unpack(past.recap)) if past.recap else []
+    return fold([*recapped, *(record.read() for turn in past.turns for record in turn)]).texts
 
 
 async def stored_files(store: Store, row: RunRow) -> dict[str, str]:
-    _, own = await store.scope(row.key, FILES_SCOPE)
-    table = fold([*await earlier_changes(store, row), *(record.read() for record in own)])
-    return dict(sorted(table.texts.items()))
+    past, (_, own) = await past_of(store, row, FILES_SCOPE), await store.scope(row.key, FILES_SCOPE)
+    return dict(sorted(files_after(replace(past, turns=[*past.turns, own])).items()))
 
 
 def fold(changes: Iterable[Change]) -> FileTable:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from greenroom.agents.history import history_of
-from greenroom.core.addresses import scope_key
+from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE, scope_key
 from greenroom.core.asking import ID_BYTES
 from greenroom.core.codec import MESSAGES, pack
 from greenroom.core.journal import RunIdentity
 from greenroom.core.records import Record
-from greenroom.core.store import NewRun, RunRow, Store
-from greenroom.runner.file_records import earlier_changes, fold, opening_records
+from greenroom.core.store import NewRun, RunRow, Store, past_of
+from greenroom.runner.file_records import files_after, opening_records
 from greenroom.schema.errors import Conflict, InvalidInput
 
 _OUTCOMES = ("done", "failed")
@@ -30,17 +30,17 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
     created, *records = stored
     salt, origin = secrets.token_urlsafe(12), [original.run_id, at]
     about: dict[str, Any] = created.read() | {"salt": salt, "deadline": None, "forked_from": origin}
-    if original.session is not None and about["kind"] == "agent":
-        earlier = history_of(await store.turns(original.tenant, original.session, original.key))
+    if about["kind"] == "agent":
+        earlier = history_of(await past_of(store, original, ROOT_SCOPE))
         about["input"] = MESSAGES.dump(earlier) + about["input"]
-    found = fold(await earlier_changes(store, original)).texts
+    found = files_after(await past_of(store, original, FILES_SCOPE))
     if found:
         about["files"] = [len(found) + about.get("files", [0])[0], None]
     new = NewRun(original.tenant, run_id, original.root, replace(created, body=pack(about, limit=None), at=time.time()))
 
     new.inherited += opening_records(new.created, found)
     given = {each.id: each.answer for each in (await store.inbox(original.key)).inquiries}
-    for record in _Past(records).inherited():
+    for record in _Prefix(records).inherited():
         if record.phase == "interrupt":
             body = record.read()
             if (answer := given.get(body["id"])) is None:
@@ -58,7 +58,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
     return row
 
 
-class _Past:
+class _Prefix:
     """A run's records up to a cursor, and which of them a fork starts with."""
 
     def __init__(self, records: Sequence[Record]) -> None:

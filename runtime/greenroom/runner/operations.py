@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from datetime import timedelta
 from os import PathLike
 from typing import Any, NoReturn, Self, get_args
@@ -15,7 +16,7 @@ from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal import CancelMode
 from greenroom.core.options import require_seconds, require_whole
 from greenroom.core.screen import Screen
-from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, SessionSummary, Store
+from greenroom.core.store import UNFINISHED, WORKING, RunFilter, RunRow, SessionSummary, Store, past_of
 from greenroom.runner.answers import encode_answers
 from greenroom.runner.file_records import stored_files
 from greenroom.runner.link import Link
@@ -202,7 +203,7 @@ class Operations:
     async def history(self, session: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
         """The root agent's messages in a session, as its next turn would see them."""
         check_names(tenant=tenant, session=session)
-        return history_of(await self.store.turns(tenant, session))
+        return history_of(await self.store.past(tenant, session))
 
     async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
         """The workspace, by path, as this run has left it so far."""
@@ -211,8 +212,9 @@ class Operations:
     async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
         """The root agent's messages as far as this run got, after those of its session's earlier runs."""
         row = await self._find(tenant, run_id)
-        earlier = await self.store.turns(tenant, row.session, row.key) if row.session else []
-        return history_of([*earlier, [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]])
+        past = await past_of(self.store, row, ROOT_SCOPE)
+        own = [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]
+        return history_of(replace(past, turns=[*past.turns, own]))
 
     async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
         """Delete finished runs, and return how many. A session goes only once all its runs can."""

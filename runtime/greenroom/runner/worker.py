@@ -14,7 +14,7 @@ from greenroom.core.courier import Courier
 from greenroom.core.frame import Environment, Frame, Scope
 from greenroom.core.journal import Channel, Journal
 from greenroom.core.placement import Call, Definition, Placement
-from greenroom.core.records import Record, Snapshot
+from greenroom.core.records import Past, Record, Snapshot
 from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt
 from greenroom.core.threads import call_here
@@ -194,7 +194,7 @@ class _TaskJournal(Journal):
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]:
         return await _or_halt(self.mailbox.ask(FromWorker.load, self._task, scope))
 
-    async def earlier_turns(self) -> list[list[Record]]:
+    async def earlier_turns(self) -> Past:
         return await _or_halt(self.mailbox.ask(FromWorker.earlier_turns, self._task))
 
     async def files(self, request: bytes) -> bytes:

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, TypeVar
 
-from greenroom.core.addresses import ROOT_SCOPE
-from greenroom.core.records import Inquiry, Record, Snapshot
+from greenroom.core.addresses import RECAP_SCOPES, ROOT_SCOPE
+from greenroom.core.records import Inquiry, Past, Record, Snapshot
 from greenroom.core.store import WORKING, Inbox, RunFilter, RunRow, SessionSummary, StoredRun
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
@@ -145,17 +145,23 @@ class SqlQueries:
 
         return await self._read(work)
 
-    async def turns(
-        self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE
-    ) -> list[list[Record]]:
-        statement = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {scope:d}
-            WHERE r.tenant = ? AND r.session = ? AND r.turn < COALESCE((SELECT turn FROM runs WHERE id = ?), {1 << 62})
-            ORDER BY r.turn, j.seq"""
+    async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
+        until = f"COALESCE((SELECT turn FROM runs WHERE id = ?), {1 << 62})"
+        latest_recap = f"""SELECT r.id, r.turn, s.body FROM runs r
+            JOIN snapshots s ON s.run = r.id AND s.scope = {RECAP_SCOPES[scope]:d}
+            WHERE r.tenant = ? AND r.session = ? AND r.turn <= {until} ORDER BY r.turn DESC LIMIT 1"""
+        records = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {scope:d}
+            WHERE r.tenant = ? AND r.session = ? AND r.turn < {until} AND r.turn >= ? ORDER BY r.turn, j.seq"""
 
-        async def work(transaction: Transaction) -> list[list[Record]]:
-            rows = await transaction.rows(statement, tenant, session, before)
+        async def work(transaction: Transaction) -> Past:
+            recap, since = None, 0
+            if found := await transaction.rows(latest_recap, tenant, session, before):
+                ((run, since, body),) = found
+                (recap,) = await expand(transaction, [(run, unseal(body))])
+            rows = await transaction.rows(records, tenant, session, before, since)
             paired = zip(rows, await read_records(transaction, rows), strict=True)
-            return [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
+            turns = [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
+            return Past(scope, recap, turns)
 
         return await self._read(work)
 

@@ -75,8 +75,8 @@ class StoreContract:
             rivals = [store.create("a", [_new(f"{turn}-{side}", "s", turn)]) for side, store in enumerate(stores)]
             (winner,) = [row for (row,) in await asyncio.gather(*rivals) if row]
             await a.commit([_ending(winner, "completed")])
-        assert [turn[0].read()["value"] for turn in await b.turns("t", "s")] == list(range(_RACES))
-        assert len(await b.turns("t", "s", before=winner.key)) == _RACES - 1
+        assert [turn[0].read()["value"] for turn in (await b.past("t", "s")).turns] == list(range(_RACES))
+        assert len((await b.past("t", "s", before=winner.key)).turns) == _RACES - 1
 
     async def test_a_retried_turn_and_a_new_one_never_both_start(self, stores: Pair) -> None:
         a, b = stores

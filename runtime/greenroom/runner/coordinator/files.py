@@ -6,9 +6,9 @@ from typing import Any
 
 from greenroom.core.addresses import FILES_SCOPE
 from greenroom.core.file_table import Change, FileTable
-from greenroom.core.store import Store
+from greenroom.core.store import Store, past_of
 from greenroom.runner.coordinator.ledger import Ledger
-from greenroom.runner.file_records import earlier_changes, file_record, fold
+from greenroom.runner.file_records import file_record, files_after, fold, writes_of
 from greenroom.schema.errors import FileError
 
 
@@ -27,9 +27,11 @@ class RunFiles:
         async with self._loading:
             if self._loaded:
                 return
-            earlier = fold(await earlier_changes(store, self._ledger.row))
+            found = files_after(past := await past_of(store, self._ledger.row, FILES_SCOPE))
+            if recap := past.new_recap(lambda: found):
+                self._ledger.save(recap)
             _, own = await store.scope(self._ledger.row.key, FILES_SCOPE)
-            self._found = [{"op": "write", "path": path, "text": text} for path, text in earlier.texts.items()]
+            self._found = writes_of(found)
             for record in own:
                 self._note(record.address, record.read())
             self._table, self._loaded = fold([*self._found, *self._log]), True

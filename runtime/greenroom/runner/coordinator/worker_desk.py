@@ -2,10 +2,11 @@
 
 from collections.abc import Awaitable, Sequence
 
+from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.codec import pack, unpack
 from greenroom.core.placement import Call, Placement
-from greenroom.core.records import Record, Snapshot
-from greenroom.core.store import Store
+from greenroom.core.records import Past, Record, Snapshot
+from greenroom.core.store import Store, past_of
 from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
 from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire.mailbox import Mailbox, resolved
@@ -54,10 +55,8 @@ class WorkerDesk(PermitDesk, FromWorker):
         await ledger.durable()
         return await self._store.scope(ledger.row.key, scope)
 
-    async def earlier_turns(self, task: int) -> list[list[Record]]:
-        row = self._required(task).ledger.row
-        assert row.session is not None
-        return await self._store.turns(row.tenant, row.session, before=row.key)
+    async def earlier_turns(self, task: int) -> Past:
+        return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE)
 
     async def files(self, task: int, request: bytes) -> bytes:
         await self._required(task).files.load(self._store)

@@ -8,7 +8,7 @@ from greenroom.core.callbacks import Parcels
 from greenroom.core.journal import CancelMode, Channel, RunIdentity
 from greenroom.core.permits import Demand, PermitSource
 from greenroom.core.placement import Call, Placement
-from greenroom.core.records import Inquiry, Record, Snapshot
+from greenroom.core.records import Inquiry, Past, Record, Snapshot
 from greenroom.core.store import NewRun, RunRow, UsageByAgent
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
@@ -79,7 +79,7 @@ class Ending:
 
 WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, News, RunIdentity),
-    *(Inquiry, Snapshot, NewRun, RunRow, Ending, Failure, Demand),
+    *(Inquiry, Snapshot, NewRun, RunRow, Ending, Failure, Demand, Past),
 )
 
 
@@ -158,7 +158,7 @@ class FromWorker(PermitSource, Protocol):
 
     async def load(self, task: int, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
 
-    async def earlier_turns(self, task: int) -> list[list[Record]]: ...
+    async def earlier_turns(self, task: int) -> Past: ...
 
     async def files(self, task: int, request: bytes) -> bytes: ...
 
