@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
 from greenroom.components.mcp.target import Pairs, Target
-from greenroom.components.tools.base import Tool, ToolError, ToolOptions
+from greenroom.components.tools.base import Tool, ToolOptions
 from greenroom.components.tools.toolset import Toolset
 from greenroom.core.context import Context
 from greenroom.core.extras import install_advice
@@ -119,15 +119,6 @@ class _MCPTool(Tool):
         self.name, self.description, self.parameters = server.prefix + spec.name, spec.description, spec.parameters
         gated = callable(server.approval) or _covers(server.approval, spec.name)
         self.options = ToolOptions(approval=gated, idempotent=_covers(server.idempotent, spec.name))
-
-    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        try:
-            return super().check(arguments)
-        except ToolError:
-            raise
-        except Exception:
-            # A schema may use an older draft, or patterns that Python lacks. The server checks its arguments too.
-            return arguments
 
     async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
         if callable(predicate := self._server.approval):
