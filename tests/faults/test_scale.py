@@ -68,7 +68,7 @@ async def test_a_stalled_reader_costs_a_bounded_buffer_and_misses_nothing(runner
         reader = aiter(run)
         while (await anext(reader)).type != "text":
             pass
-        others = [pieces_of(runner.run("short")) for _ in range(300)]
+        others = [pieces_of(runner.run("short")) for _ in range(1000)]
         stalled.set()
         # The long reply has not ended, so its second reader can only have had the text live.
         _, *heard = await asyncio.gather(keep_up(run), *others)

@@ -214,6 +214,7 @@ async def test_nesting_is_limited(runner_for):
                 runner.run("hello", values=values)
 
 
+@pytest.mark.slow
 async def test_execution_waits_for_a_slow_store(runner_for, monkeypatch):
     commit, thawed, rounds = SqlStore.commit, asyncio.Event(), []
 
@@ -224,7 +225,7 @@ async def test_execution_waits_for_a_slow_store(runner_for, monkeypatch):
 
     def reply(_):
         rounds.append(None)
-        return call("missing") if len(rounds) < 200 else "Done."
+        return call("missing") if len(rounds) < 2500 else "Done."
 
     async def has_stalled():
         before = len(rounds)
@@ -235,7 +236,7 @@ async def test_execution_waits_for_a_slow_store(runner_for, monkeypatch):
         return (slow_commit if rounds else commit)(self, writes)
 
     monkeypatch.setattr(SqlStore, "commit", first_is_free)
-    async with runner_for(Agent("clerk", ScriptedModel(reply), max_iterations=200)) as runner:
+    async with runner_for(Agent("clerk", ScriptedModel(reply), max_iterations=2500)) as runner:
         run = runner.run("go")
         await until(has_stalled)
         ahead = len(rounds)
@@ -244,6 +245,7 @@ async def test_execution_waits_for_a_slow_store(runner_for, monkeypatch):
     assert ahead < 100
 
 
+@pytest.mark.slow
 async def test_memory_tasks_and_rows_level_off(runner_for, store):
     async def cycle():
         await asyncio.gather(*(runner.run("hello") for _ in range(100)))
@@ -257,7 +259,7 @@ async def test_memory_tasks_and_rows_level_off(runner_for, store):
     async with runner_for(shop()) as runner:
         await cycle()
         tasks, before = len(asyncio.all_tasks()), objects()
-        for _ in range(3):
+        for _ in range(99):
             await cycle()
         await until(lambda: len(asyncio.all_tasks()) <= tasks and objects() < before + 300, 10)
     assert execute(store, "SELECT COUNT(*) FROM journal") == [(0,)]
