@@ -122,6 +122,9 @@ async def test_an_address_that_guesses_keys_is_shut_out(served):
             async with Client(url, key).open("GET", path, via("guesser")) as response:
                 assert (response.status, int(response.headers["Retry-After"]) > 0) == (429, True)
             await Client(url, key).get(path, headers=via("another"))
+        for number in range(20):
+            await Client(url, f"guess-{number}").get("/api/runs", 401, headers=via("another"))
+        await Client(url, "acme-key-0123456789").get("/api/runs", headers=via("another"))
 
 
 @pytest.mark.parametrize(

@@ -174,10 +174,11 @@ async def test_a_password_is_never_shown(own_postgres):
             assert "hunter2" not in str(caught.value)
 
 
-def test_the_cli_takes_a_url_and_prints_commands_without_its_password(postgres_url):
+def test_the_cli_takes_a_url_and_prints_commands_without_its_password(postgres_url, tmp_path):
+    (tmp_path / "app.py").write_text("from greenroom import Agent\nlead = Agent('lead', lambda ctx: None)")
     paused = Runner(shop(), store=postgres_url, host="local").run_sync("refund")
-    command = [sys.executable, "-m", "greenroom", "inbox", "--store", postgres_url]
-    shown = subprocess.run(command, capture_output=True, text=True, check=True)
+    command = [sys.executable, "-m", "greenroom", "inbox", "app.py:lead", "--store", postgres_url]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)
     text = "".join((shown.stdout + shown.stderr).split())
     assert paused.run_id in text and "--storepostgres" in text.replace("'", "")
     assert f":{urlsplit(postgres_url).password}@" not in text

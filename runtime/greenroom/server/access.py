@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Annotated, Any
 
+from cachetools import LRUCache
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from limits import RateLimitItemPerMinute
@@ -41,6 +42,7 @@ class Access:
             check_key(metrics_key, "The metrics key")
         self._tenants = {_digest(key): tenant for key, tenant in keys.items()}
         self._metrics = None if metrics_key is None else _digest(metrics_key)
+        self._in_use: LRUCache[tuple[str, str], None] = LRUCache(100_000)
         self._rate, self._limiter = RateLimitItemPerMinute(requests_per_minute), FixedWindowRateLimiter(MemoryStorage())
 
     def admit(self, key: str, address: str) -> str:
@@ -58,12 +60,14 @@ class Access:
 
     def _attempt(self, key: str, address: str) -> str:
         """The key's digest. A guesser is refused even a right key, or the reply would still tell it which that is."""
-        if not self._limiter.test(_GUESSES, "address", address):
-            raise self._over(_GUESSES, "wrong keys a minute from one address", "address", address)
         given = _digest(key)
-        wrong = key and given not in self._tenants and given != self._metrics
-        # A client that repeats one stale key is not guessing, and should not shut out its neighbours.
-        if wrong and self._limiter.hit(_ONCE, "key", given, address):
+        # Clients that share an address with a guesser keep the keys that they were using there.
+        if (given, address) not in self._in_use and not self._limiter.test(_GUESSES, "address", address):
+            raise self._over(_GUESSES, "wrong keys a minute from one address", "address", address)
+        if given in self._tenants or given == self._metrics:
+            self._in_use[given, address] = None
+        # A client that repeats one stale key is not guessing.
+        elif key and self._limiter.hit(_ONCE, "key", given, address):
             self._limiter.hit(_GUESSES, "address", address)
         return given
 
