@@ -8,13 +8,15 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
 from greenroom.core.reaper import Reaper
 from greenroom.schema.errors import HostError
-from greenroom_ray.sockets import uses_tls
+from greenroom_ray.tls import require_certificate_for, tls_context
 
 _OBJECT_STORE_BYTES = 256 << 20
 _CONNECT_SECONDS = 5
@@ -37,31 +39,42 @@ _PRIVATE = {
     "RAY_worker_niceness": "0",
 }
 
+_lock = threading.Lock()
 _users = 0
+_is_private = False
 _started_here = ExitStack()
+# Ray's processes die with the thread that starts them, so that must be one that lasts.
+_lasting_thread = ThreadPoolExecutor(1, "greenroom-ray")
 
 
 @contextmanager
-def ray_cluster(address: str | None = None, **resources: Any) -> Iterator[None]:
+def ray_cluster(address: str | None = None, **resources: Any) -> Iterator[bool]:
     """Use the Ray that the program has, else join `address` or RAY_ADDRESS, else start a private one.
 
-    Runners that overlap share it, and the last to leave stops what the first started.
+    Runners that overlap share it, and the last to leave stops what the first started. Yields whether it is private.
     """
-    global _users
-    _users += 1
-    try:
+    global _users, _is_private
+    # Importing Ray in a notebook would advertise ipywidgets.
+    logging.getLogger("ray.widgets").setLevel(logging.WARNING)
+    with _lock:
         if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
             address = address or os.environ.get("RAY_ADDRESS") or "local"
             _started_here.enter_context(_private(resources) if address == "local" else _joined(address))
-        yield
+            _is_private = address == "local"
+        _users += 1
+    try:
+        yield _is_private
     finally:
-        _users -= 1
-        if not _users:
-            _started_here.close()
+        with _lock:
+            _users -= 1
+            if not _users:
+                _is_private = False
+                _started_here.close()
 
 
 @contextmanager
 def _private(resources: dict[str, Any]) -> Iterator[None]:
+    require_certificate_for("127.0.0.1")
     # After kill -9, Ray's own agents would linger for a minute.
     reaper = Reaper()
     try:
@@ -90,17 +103,20 @@ def _require_listener(address: str) -> None:
     """Ray would keep trying a wrong address for minutes."""
     from ray._private.services import canonicalize_bootstrap_address_or_die
 
+    if tls := tls_context(server=False):
+        tls.set_alpn_protocols(["h2"])
     try:
         host, _, port = canonicalize_bootstrap_address_or_die(address).rpartition(":")
-        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as connection:
+        plain = socket.create_connection((host := host.strip("[]"), int(port)), _CONNECT_SECONDS)
+        with tls.wrap_socket(plain, server_hostname=host) if tls else plain as connection:
             # Ray's usual port is also Redis's. A gRPC server's first frame is its settings.
-            if not uses_tls():
-                connection.sendall(_HTTP2_PREFACE)
-                if connection.recv(4)[3:] != _HTTP2_SETTINGS:
-                    raise ConnectionError("another kind of server does")
+            connection.sendall(_HTTP2_PREFACE)
+            if connection.recv(4)[3:] != _HTTP2_SETTINGS:
+                raise ConnectionError("another kind of server does")
     except (OSError, ValueError, OverflowError) as error:
         raise HostError(
-            f"No Ray cluster answers at {address!r} ({error}). Give the HOST:PORT that `ray start --head` printed."
+            f"No Ray cluster answers at {address!r} ({error}). "
+            "Give the HOST:PORT that `ray start --head` printed, and use the same TLS settings as its nodes."
         ) from None
 
 
@@ -116,12 +132,14 @@ def _initialised(address: str, options: dict[str, Any], complaint: str) -> Itera
         # The API server probes cloud metadata addresses even when the dashboard and statistics are off.
         with mock.patch.object(Node, "start_api_server"), mock.patch.multiple(ray_constants, **constants):
             on_terminate = signal.getsignal(signal.SIGTERM)
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            init = partial(ray.init, address, logging_level=logging.ERROR, **options)
             try:
-                ray.init(address, logging_level=logging.ERROR, **options)
+                init() if on_main_thread else _lasting_thread.submit(init).result()
             except Exception as error:
                 raise HostError(complaint.format(str(error).strip().partition("\n")[0])) from error
             # Ray replaces the program's own handler, such as the one by which a server shuts down in good order.
-            if callable(on_terminate) and threading.current_thread() is threading.main_thread():
+            if callable(on_terminate) and on_main_thread:
                 signal.signal(signal.SIGTERM, on_terminate)
         yield
     finally:

@@ -21,12 +21,11 @@ MAX_DEFAULT_SHARDS = 8
 @contextmanager
 def ray_hosts(catalog: Catalog, address: str | None, shards: int | None) -> Iterator[list["RayHost"]]:
     """A host for each shard. Without a number, each node that has cores gets one."""
-    # On this thread, not another: Ray's processes die with the thread that starts them.
-    with ray_cluster(address):
+    with ray_cluster(address) as private:
         from greenroom_ray.nodes import Nodes, working_nodes
         from greenroom_ray.supervisor import Supervisor, ship
 
-        parcel, nodes = ship(catalog), Nodes()
+        parcel, nodes = ship(catalog, with_sources=not private), Nodes()
         count = shards or max(1, min(working_nodes(), MAX_DEFAULT_SHARDS))
         yield [RayHost(Supervisor(parcel, nodes, beside_caller=shard == 0)) for shard in range(count)]
 
@@ -54,4 +53,4 @@ class RayHost:
         self._supervisor.stop_worker(name)
 
     async def close(self) -> None:
-        self._supervisor.close()
+        await self._supervisor.close()

@@ -7,6 +7,7 @@ import ray
 from ray._private.state import available_resources_per_node
 
 from greenroom.core.placement import Placement
+from greenroom_ray.head import Head
 
 # Ray takes about this long to notice a dead node, and would leave a new actor waiting on it.
 SHUN_SECONDS = 30.0
@@ -26,6 +27,7 @@ class Seat:
 @dataclass
 class Nodes:
     here: str = field(default_factory=lambda: ray.get_runtime_context().get_node_id())
+    head: Head = field(default_factory=Head)
     seats: set[Seat] = field(default_factory=set)
     _shunned_until: dict[str, float] = field(default_factory=dict)
 

@@ -1,6 +1,8 @@
 """The Runner actor, which holds a coordinator."""
 
 import asyncio
+from collections.abc import Coroutine
+from typing import Any
 
 import ray
 
@@ -19,7 +21,7 @@ class RunnerActor:
         self._listener = Listener()
         collect_less_often()
 
-    def listen(self) -> Door:
+    def listen(self) -> Door | Failure:
         """Return the caller's door."""
 
         async def listen() -> Door:
@@ -27,7 +29,7 @@ class RunnerActor:
             await self._listener.listen(ray.util.get_node_ip_address())
             return self._listener.door(self._caller.set_result)
 
-        return self._thread.submit(listen()).result()
+        return self._thread_result(listen())
 
     def open(self, settings: Settings) -> Door | Failure:
         """Once the caller has connected, open the store and return the workers' door."""
@@ -36,10 +38,13 @@ class RunnerActor:
             self._coordinator = await Coordinator.open(settings, await self._caller)
             return self._listener.door(self._coordinator.admit_worker)
 
-        try:
-            return self._thread.submit(open_coordinator()).result()
-        except GreenroomError as error:
-            return Failure.of(error)
+        return self._thread_result(open_coordinator())
 
     def ping(self) -> None:
         pass
+
+    def _thread_result(self, work: Coroutine[Any, Any, Door]) -> Door | Failure:
+        try:
+            return self._thread.submit(work).result()
+        except GreenroomError as error:
+            return Failure.of(error)

@@ -8,10 +8,13 @@ import pickle
 import pkgutil
 import site
 import sys
+import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import blake2b
 from pathlib import Path
 
 import ray
@@ -41,11 +44,7 @@ class Parcel:
             os.chdir(self.directory)
             sys.path[:0] = self.search_path
         else:
-            folder = tempfile.mkdtemp(
-                prefix="greenroom-", dir=ray.get_runtime_context().worker.node.get_session_dir_path()
-            )
-            zipfile.ZipFile(io.BytesIO(self.code)).extractall(folder)
-            sys.path.insert(0, folder)
+            sys.path.insert(0, str(_unzip(self.code)))
         try:
             catalog: Catalog = pickle.loads(self.definitions)
         except Exception as error:
@@ -56,10 +55,10 @@ class Parcel:
         return catalog
 
 
-def pack_parcel(catalog: Catalog) -> Parcel:
+def pack_parcel(catalog: Catalog, with_sources: bool) -> Parcel:
     search_path = [os.path.abspath(entry) for entry in sys.path]
     node = ray.get_runtime_context().get_node_id()
-    return Parcel(_pickle(catalog), node, os.getcwd(), search_path, _zip_sources())
+    return Parcel(_pickle(catalog), node, os.getcwd(), search_path, _zip_sources() if with_sources else b"")
 
 
 def _pickle(catalog: Catalog) -> bytes:
@@ -96,9 +95,25 @@ def _zip_sources() -> bytes:
     return archive.getvalue()
 
 
+def _unzip(code: bytes) -> Path:
+    """Actors come and go, so those on one node share one copy."""
+    session = Path(ray.get_runtime_context().worker.node.get_session_dir_path())
+    folder = session / f"greenroom-{blake2b(code, digest_size=16).hexdigest()}"
+    if not folder.is_dir():
+        with tempfile.TemporaryDirectory(dir=session) as scratch:
+            (draft := Path(scratch, "code")).mkdir(0o700)
+            zipfile.ZipFile(io.BytesIO(code)).extractall(draft)
+            # Another actor may have got there first.
+            with suppress(OSError):
+                draft.rename(folder)
+    return folder
+
+
 def _sources() -> Iterator[tuple[str, Path]]:
     """The modules in each folder that the program has imported its own code from, and their packages."""
-    installed = [Path(each) for each in (sys.prefix, sys.base_prefix, site.getusersitepackages())]
+    # Not all of sys.prefix, which may be /usr, above a program in /usr/src/app.
+    installed = [*map(sysconfig.get_path, ("stdlib", "scripts")), *site.getsitepackages(), site.getusersitepackages()]
+    installed += site.getsitepackages([sys.base_prefix])
     loaded = {name.partition(".")[0] for name in sys.modules}
     for folder in reversed([Path(entry).absolute() for entry in sys.path]):
         if not folder.is_dir() or any(folder.is_relative_to(each) for each in installed):

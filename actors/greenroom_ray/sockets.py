@@ -4,15 +4,17 @@ import asyncio
 import hmac
 import os
 import secrets
-import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
 
 from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.schema.errors import HostError
+from greenroom_ray.tls import require_certificate_for, tls_context
 
 _SECRET_BYTES = 32
 _GREETING_SECONDS = 10
+_CONNECT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,9 @@ class Door:
     secret: bytes = field(repr=False)
 
     async def connect(self, mailbox: Mailbox) -> None:
-        loop = asyncio.get_running_loop()
-        transport, _ = await loop.create_connection(lambda: mailbox, self.host, self.port, ssl=_tls(server=False))
+        loop, tls = asyncio.get_running_loop(), tls_context(server=False)
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            transport, _ = await loop.create_connection(lambda: mailbox, self.host, self.port, ssl=tls)
         transport.write(self.secret)
 
 
@@ -36,9 +39,9 @@ class Listener:
         self._admit: dict[bytes, Callable[[Mailbox], None]] = {}
 
     async def listen(self, host: str) -> None:
-        port = int(os.environ.get("GREENROOM_PORT", "0"))
-        loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(lambda: _Greeting(self._admit), host, port, ssl=_tls(server=True))
+        require_certificate_for(host)
+        loop, tls = asyncio.get_running_loop(), tls_context(server=True)
+        self._server = await loop.create_server(lambda: _Greeting(self._admit), host, _port(), ssl=tls)
 
     def door(self, admit: Callable[[Mailbox], None]) -> Door:
         secret = secrets.token_bytes(_SECRET_BYTES)
@@ -74,16 +77,8 @@ class _Greeting(asyncio.Protocol):
         mailbox.data_received(rest)
 
 
-def uses_tls() -> bool:
-    return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
-
-
-def _tls(*, server: bool) -> ssl.SSLContext | None:
-    """A cluster that encrypts Ray's traffic encrypts this too, with the same certificates."""
-    if not uses_tls():
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-    context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
-    context.load_verify_locations(os.environ["RAY_TLS_CA_CERT"])
-    context.verify_mode = ssl.CERT_REQUIRED
-    return context
+def _port() -> int:
+    port = os.environ.get("GREENROOM_PORT") or "0"
+    if not (port.isdecimal() and int(port) < 1 << 16):
+        raise HostError(f"GREENROOM_PORT is {port!r}. Set it to a port number, or unset it for any free port.")
+    return int(port)

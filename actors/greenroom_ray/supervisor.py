@@ -8,7 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from greenroom.core.placement import Placement
@@ -27,7 +27,7 @@ PING_SECONDS = 1.0
 # An actor that answers no ping for this many is frozen or cut off, and is replaced.
 SILENT_PINGS = 20
 START_TRIES = 4
-RECONNECT_SECONDS = 2.0
+RECONNECT_SECONDS = 3.0
 _WORKERS = {"agent": AgentActor, "tools": ToolsNodeActor, "isolated": ToolWorkerActor}
 
 
@@ -40,13 +40,21 @@ class _Actor:
             _remote(kind, ray.get_runtime_context().get_job_id()).options(name=name, num_cpus=0, **options).remote()
         )
         self._watch: asyncio.Task[None] | None = None
+        self._killed = False
         self._nodes, self.seat = nodes, seat
         if seat:
             nodes.seats.add(seat)
 
     async def call(self, method: Callable[..., Any], *args: Any) -> Any:
-        result = await getattr(self._handle, method.__name__).remote(*args)
-        if isinstance(result, Failure):
+        reply = asyncio.wrap_future(getattr(self._handle, method.__name__).remote(*args).future())
+        try:
+            while not (await asyncio.wait([reply], timeout=PING_SECONDS))[0]:
+                if self._killed:
+                    raise RayActorError
+                await self._nodes.head.require()
+        finally:
+            reply.cancel()
+        if isinstance(result := reply.result(), Failure):
             raise result.exception()
         return result
 
@@ -66,6 +74,7 @@ class _Actor:
         self._watch = asyncio.create_task(watch())
 
     def kill(self) -> None:
+        self._killed = True
         if self._watch:
             self._watch.cancel()
         if self.seat in self._nodes.seats:
@@ -81,11 +90,11 @@ def _remote(kind: type, job: str) -> Any:
     return ray.remote(kind)
 
 
-def ship(catalog: Catalog) -> object:
+def ship(catalog: Catalog, with_sources: bool) -> object:
     """Put the program where every actor can fetch it."""
     for placement in catalog.placements():
         _require_node_for(placement)
-    return ray.put(pack_parcel(catalog))
+    return ray.put(pack_parcel(catalog, with_sources))
 
 
 class Supervisor:
@@ -97,72 +106,119 @@ class Supervisor:
         self._runner: _Actor | None = None
         self._door: asyncio.Future[Door] = asyncio.get_running_loop().create_future()
         self._workers: dict[str, _Actor] = {}
+        self._wanted: set[str] = set()
         self._ready: set[str] = set()
+        self._closed = False
+        self._mailbox = Mailbox()
+        # Requests then go to a successor, which cannot start, and so each gets the reason. No run is failed for it.
+        nodes.head.on_lost.append(lambda: self._mailbox.close())
 
     def open(self, on_worker_lost: Callable[[str], None], on_load: OnLoad) -> None:
         self._on_worker_lost = on_worker_lost
         self._reporting = asyncio.create_task(self._report(on_load))
 
     async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:
+        self._mailbox, is_first = mailbox, self._runner is None
         if self._door.done():
             self._door = asyncio.get_running_loop().create_future()
-        for _ in range(START_TRIES):
+        for tries_left in reversed(range(START_TRIES)):
+            await self._require_open()
             if self._runner:
                 self._runner.kill()
             # Beside the caller, it reaches a SQLite file, and shares the one fate that it cannot avoid.
             seat = Seat(self._nodes.here if self._beside_caller else self._nodes.choose(None), None)
             strategy = NodeAffinitySchedulingStrategy(seat.node, soft=False)
-            self._runner = runner = _Actor(RunnerActor, "runner", self._nodes, seat, scheduling_strategy=strategy)
-            with suppress(RayError, OSError):
+            # A second thread answers pings while the first waits for the store.
+            self._runner = runner = _Actor(
+                RunnerActor, "runner", self._nodes, seat, scheduling_strategy=strategy, max_concurrency=2
+            )
+            try:
                 await (await runner.call(RunnerActor.listen)).connect(mailbox)
                 break
-        else:
-            raise HostError("The Runner actor does not start. See Ray's logs.")
+            except (RayError, OSError) as error:
+                if not tries_left:
+                    raise HostError(
+                        f"The Runner actor does not start or cannot be reached ({_reason(error)}). "
+                        "Check GREENROOM_PORT, any firewall, and Ray's logs."
+                    ) from None
         runner.watch(mailbox.close)
         try:
             door = await runner.call(RunnerActor.open, settings)
-        except RayError:
+        except RayError as error:
             mailbox.close()
+            # The next request replaces a successor. No request can come before the Runner has opened.
+            if is_first:
+                raise HostError(f"The Runner actor died as it opened ({_reason(error)}). See Ray's logs.") from None
             return
-        await asyncio.gather(*(self._connect(name, door) for name in self._ready))
+        await asyncio.gather(*(_reconnect(self._workers[name], door) for name in self._ready))
         self._door.set_result(door)
 
     async def start_worker(self, name: str, placement: Placement) -> None:
-        _require_node_for(placement)
+        self._wanted.add(name)
+        try:
+            actor = await self._load_worker(name, placement)
+        except BaseException:
+            self.stop_worker(name)
+            raise
+        actor.watch(lambda: self._lost(name))
+        door = await asyncio.shield(self._door)
+        if name not in self._wanted:
+            return
+        self._ready.add(name)
+        mailbox = self._mailbox
+        try:
+            await _connect(actor, door)
+        except HostError as error:
+            # If it was the Runner actor that died, its successor takes this worker on.
+            if not mailbox.closed.done():
+                self.stop_worker(name)
+                raise HostError(
+                    f"The actor for {placement.name!r} cannot reach the Runner actor at {door.host}:{door.port} "
+                    f"({error}). Let every node reach that port, which GREENROOM_PORT can fix."
+                ) from None
+
+    async def _load_worker(self, name: str, placement: Placement) -> _Actor:
         options = {"num_gpus": placement.num_gpus, "resources": dict(placement.resources)}
-        for tries_left in reversed(range(START_TRIES)):
-            label = f"{placement.role}:{placement.name}"
+        label, reason = f"{placement.role}:{placement.name}", "it was stopped"
+        for _ in range(START_TRIES):
+            await self._require_open()
+            if name not in self._wanted:
+                break
+            _require_node_for(placement)
             seat, strategy = self._place(placement)
             actor = self._workers[name] = _Actor(
                 _WORKERS[placement.role], label, self._nodes, seat, scheduling_strategy=strategy, **options
             )
             try:
                 await actor.call(AgentActor.load, name, placement, self._parcel)
-                break
-            except BaseException as error:
-                wanted = name in self._workers
-                self.stop_worker(name)
-                if not isinstance(error, RayError):
-                    raise
-                if not (tries_left and wanted):
-                    raise HostError(f"The actor for {placement.name!r} does not start: {error}") from None
-        actor.watch(lambda: self._lost(name))
-        door = await asyncio.shield(self._door)
-        self._ready.add(name)
-        await self._connect(name, door, seconds=10)
+                return actor
+            except RayError as error:
+                actor.kill()
+                reason = str(error)
+        raise HostError(f"The actor for {placement.name!r} does not start: {reason}")
 
     def stop_worker(self, name: str) -> None:
+        self._wanted.discard(name)
         self._ready.discard(name)
         if actor := self._workers.pop(name, None):
             actor.kill()
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        self._closed = True
         if self._reporting:
             self._reporting.cancel()
-        for name in list(self._workers):
+        for name in list(self._wanted):
             self.stop_worker(name)
         if self._runner:
             self._runner.kill()
+        await self._nodes.head.settle()
+
+    async def _require_open(self) -> None:
+        """A call to Ray blocks if its head is lost, and starts a new Ray if ours has been shut down."""
+        if not self._closed:
+            await self._nodes.head.require()
+        if self._closed:
+            raise HostError("The Runner has closed. Resume the run with another.")
 
     def _place(self, placement: Placement) -> tuple[Seat | None, NodeAffinitySchedulingStrategy | str]:
         if placement.on_caller_node:
@@ -179,20 +235,32 @@ class Supervisor:
             loads = {
                 name: actor.seat.load for name, actor in self._workers.items() if actor.seat and name in self._ready
             }
-            with suppress(RayError):
+            with suppress(RayError, HostError):
+                await self._nodes.head.require()
                 on_load(loads, self._nodes.spare_cores() if max(loads.values(), default=0) >= SATURATED else 0)
-
-    async def _connect(self, name: str, door: Door, seconds: float = RECONNECT_SECONDS) -> None:
-        """A worker that is slow to connect is not waited for. One that is dead is found by its watch."""
-        if actor := self._workers.get(name):
-            with suppress(RayError, TimeoutError):
-                async with asyncio.timeout(seconds + 1):
-                    await actor.call(AgentActor.connect, door)
-                    await actor.call(AgentActor.connected, seconds)
 
     def _lost(self, name: str) -> None:
         self.stop_worker(name)
         self._on_worker_lost(name)
+
+
+async def _connect(worker: _Actor, door: Door) -> None:
+    """A worker that is dead is found by its watch."""
+    with suppress(RayError):
+        await worker.call(AgentActor.connect, door)
+        while not await worker.call(AgentActor.connected, PING_SECONDS):
+            pass
+
+
+async def _reconnect(worker: _Actor, door: Door) -> None:
+    """A worker that is slow or unable to connect is not waited for: the coordinator asks for another."""
+    with suppress(HostError, TimeoutError):
+        await asyncio.wait_for(_connect(worker, door), RECONNECT_SECONDS)
+
+
+def _reason(error: Exception) -> str:
+    cause = getattr(error, "cause", None) or error
+    return str(cause).partition("\n")[0] or type(cause).__name__
 
 
 def _require_node_for(placement: Placement) -> None:

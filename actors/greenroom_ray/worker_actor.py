@@ -1,6 +1,7 @@
 """The actors that run user code. They differ only in which work they are given."""
 
 import os
+from concurrent.futures import wait
 
 from ray import cloudpickle
 
@@ -9,7 +10,7 @@ from greenroom.core.reaper import Reaper
 from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.worker import Worker, make_deps
-from greenroom.schema.errors import Failure, GreenroomError
+from greenroom.schema.errors import Failure, GreenroomError, HostError
 from greenroom_ray.garbage import collect_less_often
 from greenroom_ray.load import LoadMeter
 from greenroom_ray.shipping import Parcel
@@ -48,11 +49,12 @@ class WorkerActor:
 
         self._connecting = self._thread.submit(connect())
 
-    def connected(self, seconds: float) -> bool:
-        try:
-            self._connecting.result(seconds)
-        except (TimeoutError, OSError, GreenroomError):
+    def connected(self, seconds: float) -> bool | Failure:
+        """False while it is still trying."""
+        if not wait([self._connecting], seconds).done:
             return False
+        if error := self._connecting.exception():
+            return Failure(HostError.code, str(error) or type(error).__name__)
         return True
 
     def ping(self) -> float:

@@ -1,8 +1,12 @@
 import asyncio
 import os
 import socket
+import sys
 import threading
 from collections import Counter
+from dataclasses import replace
+from io import BytesIO
+from zipfile import ZipFile
 
 import psutil
 import pytest
@@ -115,3 +119,39 @@ async def test_the_runner_actor_hangs_up_on_a_visitor_without_the_secret(runner_
             visitor.sendall(b"x" * 32)
             assert visitor.recv(1) == b""
         assert (await runner.run("Go")).output == "Done."
+
+
+async def test_a_worker_that_cannot_reach_the_runner_actor_is_reported(runner_for, monkeypatch):
+    from greenroom_ray import supervisor
+
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        port, connect = deaf.getsockname()[1], supervisor._connect
+        monkeypatch.setattr(supervisor, "_connect", lambda worker, door: connect(worker, replace(door, port=port)))
+        with pytest.raises(HostError, match=r"'lead' cannot reach the Runner actor at 127.0.0.1:\d+ .*refused"):
+            await runner_for(Agent("lead", ScriptedModel("Done."))).__aenter__()
+    await until(lambda: not living_actors())
+
+
+async def test_a_runner_actor_that_dies_as_it_opens_is_reported(runner_for, monkeypatch):
+    from greenroom_ray.sockets import Door
+
+    async def connect_then_kill(door, mailbox, connect=Door.connect):
+        await connect(door, mailbox)
+        (actor,) = [actor for actor in living_actors() if actor["ActorClassName"] == "RunnerActor"]
+        psutil.Process(actor["Pid"]).kill()
+
+    monkeypatch.setattr(Door, "connect", connect_then_kill)
+    with pytest.raises(HostError, match="died as it opened"):
+        await asyncio.wait_for(runner_for(Agent("lead", ScriptedModel("Done."))).__aenter__(), 30)
+    await until(lambda: not living_actors())
+
+
+def test_a_program_below_pythons_prefix_is_shipped(host, tmp_path, monkeypatch):
+    from greenroom_ray.shipping import pack_parcel
+
+    (app := tmp_path / "usr/src/app").mkdir(parents=True)
+    (app / "prices.py").touch()
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path / "usr"))
+    monkeypatch.setattr(sys, "path", [str(app), os.path.dirname(psutil.__path__[0])])
+    assert ZipFile(BytesIO(pack_parcel(None, with_sources=True).code)).namelist() == ["prices.py"]

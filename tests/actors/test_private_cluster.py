@@ -15,6 +15,10 @@ from support import until
 PROGRAM = Path(__file__).with_name("programs") / "private_ray.py"
 
 
+def own_environment(home):
+    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {"HOME": str(home)}
+
+
 def is_loopback(endpoint):
     address = ipaddress.ip_address(endpoint.ip)
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
@@ -30,11 +34,10 @@ def is_alive(process):
 @pytest.mark.slow
 async def test_the_private_ray_is_closed_quiet_and_leaves_nothing_behind(tmp_path, ending):
     marker = tmp_path / "running"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     program = subprocess.Popen(
         [sys.executable, PROGRAM, marker],
         cwd=tmp_path,
-        env=environment | {"HOME": str(tmp_path)},
+        env=own_environment(tmp_path),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
@@ -61,6 +64,21 @@ async def test_the_private_ray_is_closed_quiet_and_leaves_nothing_behind(tmp_pat
     await until(lambda: not any(map(is_alive, family)), seconds=30)
     async with Operations(tmp_path / ".greenroom" / "runs.db") as operations:
         assert (await operations.summary("interrupted")).status == "running"
+
+
+def play(name, folder):
+    environment = own_environment(folder) | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run([sys.executable, PROGRAM.with_name(name)], cwd=folder, env=environment, check=True, timeout=200)
+
+
+@pytest.mark.slow
+def test_a_lost_head_gives_each_caller_an_error_and_the_runs_resume(tmp_path):
+    play("losing_the_head.py", tmp_path)
+
+
+@pytest.mark.slow
+def test_threads_share_a_private_ray_that_outlives_the_one_that_started_it(tmp_path):
+    play("two_threads.py", tmp_path)
 
 
 def test_importing_greenroom_loads_neither_ray_nor_openai():

@@ -11,13 +11,14 @@ from benchmarks.cluster import can_isolate, loopback_only
 
 PROGRAMS = Path(__file__).with_name("programs")
 ON_A_CLUSTER = """
-import subprocess, sys
+import glob, subprocess, sys
 from benchmarks.cluster import Cluster
 
 with Cluster() as cluster:
     cluster.add_node({"till": 1}, gpus=1)
     subprocess.run([sys.executable, sys.argv[1]], cwd=sys.argv[2], env=cluster.environment, check=True, timeout=90)
     print([node.process.poll() for node in cluster.nodes])
+    print(len(glob.glob(cluster.environment["RAY_TMPDIR"] + "/ray/session_latest/greenroom-*")))
 """
 
 
@@ -25,13 +26,15 @@ with Cluster() as cluster:
 @pytest.mark.slow
 def test_a_program_joins_a_cluster_ships_its_code_and_leaves_the_cluster_running(tmp_path):
     command = loopback_only([sys.executable, "-c", ON_A_CLUSTER, PROGRAMS / "joining.py", tmp_path])
-    output, exit_codes = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    output, exit_codes, copies_of_the_code = printed.splitlines()
 
     price, double = map(json.loads, json.loads(output))
     assert (price["price"], price["node"]) == (40, "127.0.0.3")
     assert not Path(price["file"]).is_relative_to(PROGRAMS)
     assert double == {"amount": 8, "node": "127.0.0.3", "gpus": 1}
     assert exit_codes == "[None, None]"
+    assert copies_of_the_code == "1"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")

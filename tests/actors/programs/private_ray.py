@@ -4,6 +4,8 @@ import asyncio
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 from greenroom import Agent, Runner, tool
 from greenroom.testing import ScriptedModel, call
@@ -24,6 +26,9 @@ async def main():
 
 
 if __name__ == "__main__":
+    # This is how Ray tells that it is in a notebook.
+    shell = type("ZMQInteractiveShell", (), {"events": Mock()})()
+    sys.modules["IPython"] = SimpleNamespace(get_ipython=lambda: shell)
     try:
         asyncio.run(main())
     except KeyboardInterrupt:
