@@ -22,6 +22,7 @@ from greenroom.schema.errors import HostError
 P = ParamSpec("P")
 R = TypeVar("R")
 MAX_RESTARTS_A_MINUTE = 10
+_KEEPS_DYING = "The Runner actor keeps dying. See Ray's logs, then resume the run."
 
 
 class Reader(Protocol):
@@ -34,6 +35,8 @@ class Link(PermitDesk, ToCaller):
         self._mailbox = Mailbox()
         self._restarting = asyncio.Lock()
         self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS_A_MINUTE)
+        # What callers are told once the restarts are used up.
+        self._trouble = _KEEPS_DYING
         self._readers: dict[tuple[str, str], list[Reader]] = {}
         self._on_ended: Callable[[RunRow, int], None] | None = None
         self._connected = self._closed = False
@@ -111,9 +114,14 @@ class Link(PermitDesk, ToCaller):
             if dead is not self._mailbox:
                 return
             if len(self._restarts) == MAX_RESTARTS_A_MINUTE and time.monotonic() - self._restarts[0] < 60:
-                raise HostError("The Runner actor keeps dying. See Ray's logs, then resume the run.")
+                raise HostError(self._trouble)
             self._restarts.append(time.monotonic())
-            await self._connect()
+            try:
+                await self._connect()
+                self._trouble = _KEEPS_DYING
+            except HostError as error:
+                self._trouble = str(error)
+                raise
 
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
         for reader in self._readers.get((tenant, run_id), ()):

@@ -25,8 +25,8 @@ async def main():
     async with Runner(agent, store="runs.db") as runner:
         from greenroom_ray import head
 
-        runs = [runner.run("Go") for _ in range(2)]
-        await effects.wait_for("entered", 2)
+        runs = [runner.run("Go") for _ in range(12)]
+        await effects.wait_for("entered", 12)
         patience, head.PROBE_SECONDS = head.PROBE_SECONDS, 0.2
         (server,) = [each for each in psutil.Process().children() if each.name() == "gcs_server"]
         server.kill()
@@ -38,7 +38,7 @@ async def main():
     with closing(sqlite3.connect("runs.db")) as database, database:
         database.execute("UPDATE owners SET expires_at = 0")
     async with Runner(agent, store="runs.db") as runner:
-        assert [(await runner.resume(each.id)).output for each in runs] == ["Done."] * 2
+        assert [(await runner.resume(each.id)).output for each in runs] == ["Done."] * 12
 
 
 if __name__ == "__main__":
