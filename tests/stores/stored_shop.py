@@ -1,12 +1,17 @@
-"""The program behind the stored-format fixture. Run this file to write the fixture again."""
+"""The programs behind the stored-format fixture. Run this file to write the fixture again."""
 
 import asyncio
+import operator
 import sqlite3
 import tempfile
 from contextlib import closing
+from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
+from unittest.mock import patch
 
-from greenroom import Agent, Context, Runner, tool
+from greenroom import Agent, Approve, Chain, Context, InvalidInput, Limits, Middleware, Runner, tool
 from greenroom.stores.tables import FORMAT
 from greenroom.testing import ScriptedModel, call
 
@@ -42,6 +47,60 @@ def shop(note=lambda effect: None):
     return Agent("lead", ScriptedModel(lead), tools=[clerk.as_tool()])
 
 
+@dataclass
+class Books:
+    entries: Annotated[list[Decimal], operator.add] = field(default_factory=list)
+
+
+def books(note=lambda effect: None):
+    """A graph with state, a workspace and a breakpoint."""
+
+    async def enter(amount: Decimal, ctx: Context) -> Decimal:
+        note("enter")
+        if not amount:
+            # Any other error would store a traceback, with the paths of whoever wrote the fixture.
+            raise InvalidInput("Nothing to enter.")
+        ctx.state.entries.append(1 / amount)
+        ctx.emit("entered")
+        await ctx.files.write("ledger.txt", "in")
+        await ctx.files.edit("ledger.txt", "in", f"in {amount}")
+        return amount
+
+    async def close(amount: Decimal, ctx: Context) -> str:
+        return f"{amount} {sum(ctx.state.entries)} {await ctx.files.read('ledger.txt')} {ctx.values.get('year')}"
+
+    return Chain(Decimal, str, state=Books, name="books").then(enter).then(close).compile(interrupt_before=["close"])
+
+
+class LastTwo(Middleware):
+    async def before_model(self, messages, ctx):
+        await ctx.files.write("seen.txt", messages[-1].text)
+        return messages[-3:]
+
+
+def diary():
+    """An agent whose session is edited, and so gets recaps."""
+    model = ScriptedModel(lambda said: " ".join(each.text for each in said if each.role == "user"))
+    return Agent("diary", model, middleware=[LastTwo()])
+
+
+async def write_other_tenants(path):
+    async with Runner(books(), store=path, host="local") as runner:
+        options = {"tenant": "books", "values": {"year": "MMXX"}, "limits": Limits(tool_calls=1)}
+        for run_id in "waiting", "answered", "cancelled":
+            await runner.run(Decimal(4), run_id=run_id, **options)
+        await runner.run(Decimal(0), run_id="failed", **options)
+        await runner.cancel("cancelled", tenant="books", reason="Not wanted.")
+        (halt,) = await runner.interrupts("answered", tenant="books")
+        await runner.answer("answered", {halt.id: Approve({"entries": ["9"]}, by="ana")}, tenant="books")
+    with patch("greenroom.core.records.RECAP_AFTER_BYTES", 0):
+        async with Runner(diary(), store=path, host="local") as runner:
+            for day in "mon", "tue", "wed", "thu", "fri":
+                await runner.run(day, run_id=day, session="week", tenant="diary")
+            async for _ in runner.map(["row"], job_id="job", tenant="diary"):
+                pass
+
+
 async def write_fixture():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "runs.db")
@@ -49,6 +108,7 @@ async def write_fixture():
             await runner.run("hello", run_id="completed")
             await runner.run("hello", run_id="turn", session="chat")
             await runner.run("refund", run_id="paused", session="chat")
+        await write_other_tenants(path)
         with closing(sqlite3.connect(path)) as database:
             FIXTURE.write_text("\n".join(database.iterdump()) + "\n")
 

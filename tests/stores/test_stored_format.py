@@ -1,17 +1,42 @@
 import sqlite3
 from contextlib import closing
 
-from stored_shop import FIXTURE, shop
+import pytest
+from stored_shop import FIXTURE, books, diary, shop
 
 from greenroom import Approve, Runner
 
 
-async def test_a_store_written_earlier_opens_and_resumes(store, effects):
+@pytest.fixture(autouse=True)
+def written_earlier(store):
     with closing(sqlite3.connect(store)) as database:
         database.executescript(FIXTURE.read_text())
+
+
+async def test_nested_agents_resume(store, effects):
     async with Runner(shop(effects.add), store=store, host="local") as runner:
         assert (await runner.attach("completed")).output == "message 1"
         answers = {each.id: Approve() if each.kind == "approval" else "visa" for each in await runner.interrupts()}
         assert (await runner.resume("paused", answers)).output == "refunded, 7 visa"
         assert (await runner.run("hello", session="chat")).output == "message 7"
     assert effects.all() == ["refund"]
+
+
+async def test_graphs_keep_their_state_files_answers_and_endings(store, effects):
+    async with Runner(books(effects.add), store=store, host="local") as runner:
+        (halt,) = await runner.interrupts(tenant="books")
+        assert (await runner.resume("waiting", {halt.id: Approve()}, tenant="books")).output == "4 0.25 in 4 MMXX"
+        assert (await runner.resume("answered", tenant="books")).output == "4 9 in 4 MMXX"
+        assert str((await runner.attach("cancelled", tenant="books")).error) == "Not wanted."
+        assert str((await runner.attach("failed", tenant="books")).error) == "Nothing to enter."
+        events = [each async for each in runner.attach("waiting", tenant="books")]
+        assert [each.data for each in events if each.type == "custom"] == ["entered"]
+    assert effects.all() == []
+
+
+async def test_a_recapped_session_and_a_job_go_on(store):
+    async with Runner(diary(), store=store, host="local") as runner:
+        assert await runner.files("fri", tenant="diary") == {"seen.txt": "fri"}
+        assert (await runner.run("sat", session="week", tenant="diary")).output == "fri sat"
+        job = runner.map(["row"], job_id="job", tenant="diary")
+        assert [item.result.output async for item in job] == ["row"] and job.progress.reused == 1
