@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from greenroom import Agent, Completed, Context, OpenAIChat, Reject, Retry, tool
+from greenroom import Agent, Completed, Context, Limits, OpenAIChat, Reject, Retry, tool
 from greenroom.testing import Attempts, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, last_results, until
 
@@ -159,10 +159,14 @@ async def test_calls_that_wait_for_a_worker_are_made_once_and_raise_no_doubt(run
     model = ScriptedModel(call_then_report(*(call("pay", order=order) for order in "abc")))
     # The cluster has one scanner, so one call runs while the others wait.
     async with runner_for(Agent("clerk", model, tools=[payment(effects, resources={"scanner": 1})])) as runner:
-        run = runner.run("all")
+        run = runner.run("all", limits=Limits(tool_calls=3))
         await effects.wait_for("entered a")
         os.kill(pid_of(victim), signal.SIGKILL)
+        async for event in run:
+            if event.type == "started" and event.attempt == 2:
+                break
         for order in "abc":
             effects.add(f"release {order}")
         assert (await run).output == "Paid a. | Paid b. | Paid c."
     assert [len(payments(effects, order)) for order in "abc"] == [1, 1, 1]
+    assert (await run).usage.tool_calls == 3

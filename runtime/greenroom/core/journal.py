@@ -110,7 +110,7 @@ class Journal(ABC):
 
     @abstractmethod
     async def reserve(self, address: str, counts: Sequence[int]) -> None:
-        """Take a step's expected Usage from the run's budget, or raise Halt."""
+        """Take all the Usage that a step's attempt expects from the run's budget, or raise Halt."""
 
     @abstractmethod
     def save(self, snapshot: Snapshot) -> None: ...

@@ -77,7 +77,7 @@ class _Voice:
         frame, journal = self._frame, self._frame.env.journal
         if journal and journal.limited:
             expected = estimate_tokens(messages) + (model.max_tokens or 0)
-            await journal.reserve(frame.address, Usage(input_tokens=expected, model_calls=1).counts())
+            await journal.reserve(frame.address, (self._spent + Usage(input_tokens=expected, model_calls=1)).counts())
         if self._chunks:
             self._retract()
         self._chunks, self._shown = [], None

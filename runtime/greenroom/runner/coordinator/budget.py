@@ -16,6 +16,8 @@ class Budget:
         self._reserved: dict[str, Usage] = {}
 
     def reserve(self, address: str, counts: Sequence[int], spent: UsageByAgent) -> None:
+        """This replaces the step's earlier reservation, which an attempt that died may have left."""
+        self._reserved.pop(address, None)
         wanted = Usage(*counts)
         total = sum([*(Usage(*each) for each in spent.values()), *self._reserved.values()], wanted)
         for name in "model_calls", "tool_calls", "tokens":
@@ -25,7 +27,7 @@ class Budget:
                     f"The run reached its limit of {limit} {name.replace('_', ' ')}. "
                     f"To go on, resume it with limits=Limits({name}=...)."
                 )
-        self._reserved[address] = self._reserved.get(address, Usage()) + wanted
+        self._reserved[address] = wanted
 
     def settle(self, record: Record) -> None:
         """The record says what was really used."""
