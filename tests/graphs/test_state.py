@@ -153,3 +153,37 @@ async def test_whoever_completes_a_lost_node_is_asked_for_its_edits(runner_for, 
         assert (question.kind, question.info["after"]) == ("breakpoint", ["pay"])
         result = await approve(runner, asked, {"log": [*question.info["state"]["log"], "paid"]})
     assert result.output == [["noted", "paid"], 1]
+
+
+@local_only
+@both_modes
+@pytest.mark.parametrize("field_name", ["text", "count"])
+async def test_a_pause_in_a_subgraph_hides_no_concurrent_write(runner_for, effects, mode, field_name):
+    def write(ctx):
+        setattr(ctx.state, field_name, "taken" if field_name == "text" else ctx.state.count + 1)
+
+    async def early(_, ctx: Context) -> None:
+        write(ctx)
+        effects.add("written")
+
+    async def ask(_, ctx: Context) -> None:
+        await ctx.ask("Go on?")
+
+    async def late(_, ctx: Context) -> None:
+        await effects.wait_for("written")
+        write(ctx)
+
+    async def count(_, ctx: Context) -> int:
+        return ctx.state.count
+
+    nodes = {"inner": line(early=early, ask=ask).compile(), "late": late, "count": count}
+    async with runner_for(
+        wired(nodes, "START inner count END", "START late count", state=Notes).compile(mode)
+    ) as runner:
+        paused = await runner.run(None)
+        result = await runner.resume(paused.run_id, {paused.interrupts[0].id: "Yes."})
+    if field_name == "count":
+        assert result.output == 2
+    else:
+        with pytest.raises(DefinitionError, match="both changed the state's field 'text'"):
+            _ = result.output

@@ -26,7 +26,7 @@ Out = TypeVar("Out")
 
 class CompiledGraph(Runnable[In, Out]):
     kind = "graph"
-    takes_stream = gives_stream = True
+    takes_stream = gives_stream = lends_state = True
 
     def __init__(
         self,

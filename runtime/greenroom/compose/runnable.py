@@ -48,8 +48,8 @@ class Runnable(Definition, ABC, Generic[In, Out]):
     has_own_actor = steerable = False
     # Whether `serve` takes a Pipe as its request, and whether it sends chunks to `frame.scope.outlet`.
     takes_stream = gives_stream = False
-    # Whether user code gets its graph's state, and may change it.
-    edits_state = False
+    # Whether user code gets its graph's state and may change it, and whether steps inside it may.
+    edits_state = lends_state = False
 
     def __init__(self, name: str, description: str = "", replicas: int | None = None) -> None:
         self.name, self.description, self.uid = name, description, uuid4().hex

@@ -33,6 +33,8 @@ class GraphState:
     _version: int = 0
     _written: dict[str, tuple[int, str]] = field(default_factory=dict)
     _pending: dict[str, tuple[int, Changes]] = field(default_factory=dict)
+    # In a DAG, the values at each version.
+    _versions: list[dict[str, Any]] = field(default_factory=list)
     applied: set[str] = field(default_factory=set)
     # Whether a person's edit has been applied in this round. A replay applies it again, so no snapshot may hold it.
     mid_round: bool = False
@@ -47,10 +49,17 @@ class GraphState:
 
     def lend(self, step: Step[Any], component: Runnable[Any, Any]) -> None:
         """Let a component's step work on this state."""
-        if self.schema:
-            step.work = partial(self.edited_by, step.work)
-            if component.edits_state:
-                step.completion_notes = partial(self._ask_for_lost_edits, self.schema, component.name, step.frame)
+        if self.schema is None:
+            return
+        version = None
+        if component.lends_state and self._versions:
+            # Its recorded steps were made on the state that it first saw, so every later entry must see that too.
+            earlier = step.frame.scope.intents.get(step.frame.address)
+            version = earlier.read().get("version", self._version) if earlier else self._version
+            step.about = {"version": version}
+        step.work = partial(self.edited_by, step.work, version=version)
+        if component.edits_state:
+            step.completion_notes = partial(self._ask_for_lost_edits, self.schema, component.name, step.frame)
 
     def _ask_for_lost_edits(self, schema: StateSchema, node: str, frame: Frame, key: str) -> dict[str, Any]:
         """Whoever supplies a lost node's result must also say what it did to the state."""
@@ -63,10 +72,10 @@ class GraphState:
             setattr(view, name, value)
         return _notes_on(view, shown["state"], frame)
 
-    async def edited_by(self, work: Work[Any], frame: Frame) -> Any:
+    async def edited_by(self, work: Work[Any], frame: Frame, version: int | None = None) -> Any:
         """Run a step's work on a private view. What it changed goes in the notes that commit with its outcome."""
-        frame.state = view = self.schema and StateView(self.schema, self.values)
-        version = self._version
+        version, values = (self._version, self.values) if version is None else (version, self._versions[version])
+        frame.state = view = self.schema and StateView(self.schema, values)
         output = await work(frame)
         if view:
             frame.scope.notes |= _notes_on(view, version, frame)
@@ -84,6 +93,7 @@ class GraphState:
 
     def replay_in_journal_order(self, frame: Frame) -> None:
         """In a DAG, changes apply as nodes finish. Only the journal knows in which order that was."""
+        self._versions.append(dict(self.values))
         for record in list(frame.scope.latest.values()):
             if record.phase == "done" and record.round:
                 self.stage(record.address, record.read(), frame)
@@ -117,6 +127,8 @@ class GraphState:
             self._written[name] = self._version, node
             if self.outer:
                 self.outer._take_over(name, operation, value, self.values[name])
+        if self._versions:
+            self._versions.append(dict(self.values))
 
     def dump(self) -> Any:
         # What an outer view holds comes back only by replaying every step that changed it.

@@ -22,6 +22,7 @@ Handler = Callable[[Any, Any], Any]
 
 class _Wrapper(Runnable[Any, Any]):
     kind = "node"
+    lends_state = True
 
     def __init__(self, inner: Runnable[Any, Any], tries: Tries) -> None:
         super().__init__(inner.name)
