@@ -8,6 +8,7 @@ from scenes import local_only
 from greenroom import (
     Agent,
     Approve,
+    BaseAgent,
     Conflict,
     Context,
     LimitReached,
@@ -57,6 +58,33 @@ async def test_a_call_that_the_budget_refuses_is_not_entered_and_is_no_unknown_o
         assert (await runner.resume(stopped.run_id, limits=Limits())).status == "completed"
 
     assert sorted(effects.all()) == list("01234")
+
+
+@local_only
+async def test_a_step_beside_the_call_that_meets_a_limit_gets_to_finish(runner_for, effects):
+    adviser = ScriptedModel(lambda _: "Advised.")
+
+    class Buyer(BaseAgent):
+        async def run(self, messages, ctx):
+            async def pay() -> str:
+                effects.add("paying")
+                await effects.wait_for("asked")
+                return "Paid."
+
+            async def consult() -> str:
+                await effects.wait_for("paying")
+                try:
+                    return (await adviser.generate(messages)).text
+                finally:
+                    effects.add("asked")
+
+            return " ".join(await asyncio.gather(ctx.step("pay", pay), consult()))
+
+    async with runner_for(Buyer("buyer")) as runner:
+        stopped = await runner.run("Go", limits=Limits(model_calls=0))
+        assert stopped.error.code == "limit"
+        assert (await runner.resume(stopped.run_id, limits=Limits())).output == "Paid. Advised."
+    assert effects.count("paying") == 1
 
 
 @local_only

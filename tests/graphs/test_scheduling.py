@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 import pytest
 from shapes import adds, both_modes, echo, letters, line, local_only, read, shout, wired
 
-from greenroom import END, START, Completed, Context, DefinitionError, LimitReached, StepFailed
+from greenroom import END, START, BaseAgent, Completed, Context, DefinitionError, LimitReached, StepFailed
 
 
 def keyed(*names):
@@ -154,6 +154,15 @@ async def test_an_idempotent_node_is_retried_after_its_timeout(runner_for, effec
         assert (await runner.run("x")).output == "x"
 
 
+async def test_an_agent_that_times_out_is_stopped_and_begins_again(runner_for, effects):
+    class Stalling(BaseAgent):
+        async def run(self, messages, ctx):
+            return await hangs_once(effects)(messages[0].text)
+
+    async with runner_for(line(a=(Stalling("clerk"), {"timeout": 0.3, "retries": 30})).compile()) as runner:
+        assert (await runner.run("x")).output == "x"
+
+
 @local_only
 @pytest.mark.parametrize("options", [{}, {"post": lambda output, _: output}])
 async def test_any_other_node_that_times_out_has_an_unknown_outcome(runner_for, effects, options):
@@ -200,3 +209,68 @@ async def test_retrying_a_subgraph_never_repeats_an_effect_inside_it(runner_for,
 async def test_without_a_runner_a_subgraph_of_idempotent_nodes_is_retried_whole(effects):
     assert await pay_then_fail_once(effects, idempotent=True).invoke("x") == "x"
     assert effects.all() == ["paid", "mailed"] * 2
+
+
+def outlived_by_its_thread(effects, pay):
+    def order(_: str, ctx: Context) -> str:
+        effects.add("entered")
+        if effects.count("entered") > 1:
+            return ctx.step_sync("pay", pay)
+        try:
+            effects.block_until("paid")
+            return ctx.step_sync("pay", pay)
+        finally:
+            effects.add("left behind")
+
+    return order, {"timeout": 0.2, "retries": 5, "idempotent": True}
+
+
+def outlived_by_its_task(effects, pay):
+    async def order(_: str, ctx: Context) -> str:
+        async def check():
+            raise OSError("down")
+
+        async def pay_late():
+            try:
+                await effects.wait_for("paid")
+                await ctx.step("pay", pay)
+            finally:
+                effects.add("left behind")
+
+        effects.add("entered")
+        if effects.count("entered") == 1:
+            await asyncio.gather(check(), pay_late())
+        return await ctx.step("pay", pay)
+
+    return order, {"retries": 1, "idempotent": True}
+
+
+@local_only
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("outlived", [outlived_by_its_thread, outlived_by_its_task])
+async def test_what_a_try_leaves_running_takes_no_more_steps(runner_for, effects, outlived, durable):
+    async def pay() -> str:
+        effects.add("paid")
+        return "receipt"
+
+    async def linger(text: str) -> str:
+        await effects.wait_for("left behind")
+        return text
+
+    flow = line(order=outlived(effects, pay), linger=linger).compile()
+    async with runner_for(flow) as runner:
+        output = (await runner.run("x")).output if durable else await flow.invoke("x")
+    assert (output, effects.count("paid")) == ("receipt", 1)
+
+
+async def test_without_a_runner_a_timeout_during_a_threads_step_is_not_retried(effects):
+    async def pay() -> str:
+        effects.add("paid")
+        return await asyncio.Future()
+
+    def order(_: str, ctx: Context) -> str:
+        return ctx.step_sync("pay", pay)
+
+    with pytest.raises(LimitReached, match="not tried again"):
+        await line(order=(order, {"timeout": 0.2, "retries": 1, "idempotent": True})).compile().invoke("x")
+    assert effects.all() == ["paid"]

@@ -3,9 +3,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import pytest
-from shapes import adds, both_modes, echo, letters, line, read, shout, wired
+from shapes import adds, both_modes, echo, letters, line, local_only, read, shout, wired
 
-from greenroom import DefinitionError, LimitReached, StepFailed, Stream, register_joiner, register_merger
+from greenroom import Context, DefinitionError, LimitReached, StepFailed, Stream, register_joiner, register_merger
 from support import until
 
 
@@ -169,3 +169,20 @@ async def test_a_type_joins_and_merges_once_it_is_registered():
         await flow.invoke(Sum(1))
     register_merger(Sum, total)
     assert await flow.collect(Stream.of(Sum(1), Sum(2))) == Sum(6)
+
+
+@local_only
+async def test_a_node_can_pause_or_fail_in_the_middle_of_a_long_stream_that_it_reads(runner_for):
+    speller = line(letters=letters).compile()
+
+    async def review(text: str, ctx: Context) -> str:
+        chunks = speller.stream(text * 500)
+        await anext(chunks)
+        if text == "!":
+            raise ValueError("unreadable")
+        return await ctx.ask("Read on?")
+
+    async with runner_for(line(review=review).compile()) as runner, asyncio.timeout(30):
+        assert "unreadable" in (await runner.run("!")).error.message
+        paused = await runner.run("a")
+        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "No."})).output == "No."

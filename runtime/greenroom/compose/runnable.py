@@ -112,7 +112,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
             frame = outer.at(outer.scope.visit_alone(self.name))
             frame.state = None
             frame.callbacks += callbacks
-            return lambda outlet: frame.scope.track(partial(self._perform, frame, input, outlet))
+            return lambda outlet: frame.scope.track(partial(self._perform, frame, input, outlet), outlet)
         run_id = uuid4().hex
         env = Environment(RunIdentity(run_id, run_id), dict(options.get("values") or {}), deps=options.get("deps"))
         env.screen = self.screen

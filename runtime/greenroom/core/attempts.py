@@ -24,7 +24,7 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
     outer = current_frame.set(frame)
     try:
         value = await work(frame)
-    except (Exception, Paused, BaseExceptionGroup) as error:
+    except (Exception, Paused, Halt, BaseExceptionGroup) as error:
         signals = [each for each in _leaves(error) if isinstance(each, Paused | Halt)]
         await scope.settled()
         if signals or scope.pauses:
@@ -37,6 +37,7 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
     finally:
         current_frame.reset(outer)
     if scope.pauses:
+        await scope.settled()
         raise most_urgent(frame.address, scope.pauses)
     return value
 
@@ -59,10 +60,14 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], 
             await scope.load(journal)
         entered = True
         with watch or nullcontext():
-            value = await run_inside(frame, work)
-            if intent.kind != "decision":
-                value = screen.value(codec, value)
-            stored = codec.dump(value)
+            try:
+                value = await run_inside(frame, work)
+                if intent.kind != "decision":
+                    value = screen.value(codec, value)
+                stored = codec.dump(value)
+            except BaseException:
+                await scope.abandon()
+                raise
             if watch:
                 watch.output = value
         return intent.then("done", {"value": stored, **scope.notes}, scope.usage)

@@ -66,7 +66,7 @@ class Scope:
     # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
     may_skip = False
     question: str | None = None
-    has_unrecorded_effect = False
+    has_unrecorded_effect = _abandoned = False
 
     def __init__(self, address: str, generation: int = 0) -> None:
         self.address = address
@@ -75,7 +75,7 @@ class Scope:
         self.intents: dict[str, Record] = {}
         self.notes: dict[str, Any] = {}
         self.pauses: list[Paused] = []
-        self.unfinished: set[asyncio.Future[None]] = set()
+        self._unfinished: dict[asyncio.Future[None], tuple[asyncio.Task[Any] | None, Pipe | None]] = {}
 
     @cached_property
     def key(self) -> int:
@@ -139,12 +139,14 @@ class Scope:
         self.latest.pop(address, None)
         self.intents.pop(address, None)
 
-    async def track(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def track(self, work: Callable[[], Awaitable[T]], outlet: "Pipe | None" = None) -> T:
         """Run work that user code asked for, so that the step neither outruns it nor hides its pause."""
         if (met := met_pause.get()) in self.pauses:
             raise met
+        if self._abandoned:
+            raise asyncio.CancelledError
         finished = asyncio.get_running_loop().create_future()
-        self.unfinished.add(finished)
+        self._unfinished[finished] = asyncio.current_task(), outlet
         try:
             if self.upstream:
                 await self.upstream()
@@ -152,7 +154,7 @@ class Scope:
         except Paused as paused:
             pause = paused
         finally:
-            self.unfinished.remove(finished)
+            del self._unfinished[finished]
             finished.set_result(None)
         self.pauses.append(pause)
         met_pause.set(pause)
@@ -162,8 +164,20 @@ class Scope:
         raise pause
 
     async def settled(self) -> None:
-        while self.unfinished:
-            await asyncio.wait(self.unfinished)
+        while self._unfinished:
+            for _, outlet in self._unfinished.values():
+                # Its reader may be the very code that waits here.
+                if outlet:
+                    outlet.unleash()
+            await asyncio.wait(self._unfinished)
+
+    async def abandon(self) -> None:
+        """The step will be entered again, so a task or thread that this entry left behind must take no more steps."""
+        self._abandoned = True
+        for task, _ in self._unfinished.values():
+            if task and not task.cancelling():
+                task.cancel()
+        await self.settled()
 
 
 @dataclass(slots=True)

@@ -54,9 +54,13 @@ class Pipe:
             await self._changed.wait()
         return not self.task.done()
 
-    async def value(self) -> Any:
+    def unleash(self) -> None:
+        """Let the producer run to its end, whether or not anyone reads on."""
         self._unleashed = True
         self._notify()
+
+    async def value(self) -> Any:
+        self.unleash()
         if not self.task.done():
             await asyncio.wait([self.task])
         return self.task.result()

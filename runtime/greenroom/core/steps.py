@@ -198,7 +198,10 @@ class Step(Generic[T]):
             if inside.callbacks and self.subject:
                 return await run_watched(inside, self.work, Watch(inside, self.subject))
             return await run_inside(inside, self.work)
-        except Exception as error:
+        except BaseException as error:
+            await inside.scope.abandon()
+            if not isinstance(error, Exception):
+                raise
             failure = Failure.of(error, self.frame.address)
             if self.kind == "tool" and self.about:
                 return cast(T, error_result(self.about, failure))

@@ -75,6 +75,9 @@ class Tasks:
 
     def join(self, parent: Task, intent: Record) -> "asyncio.Future[Reply]":
         entry = self._entries.get(intent.address)
+        if entry and entry.waiter:
+            # A parent that timed out joins at once, before the callback of its cancelled wait has run.
+            self._abandon_if_cancelled(entry, entry.waiter)
         if entry is None and (stray := self._pools.adopt(self.run, intent)):
             entry = self._add(stray)
             entry.recorded = True
