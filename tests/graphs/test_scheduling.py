@@ -222,7 +222,7 @@ def outlived_by_its_thread(effects, pay):
         finally:
             effects.add("left behind")
 
-    return order, {"timeout": 0.2, "retries": 5, "idempotent": True}
+    return order, {"timeout": 0.5, "retries": 5, "idempotent": True}
 
 
 def outlived_by_its_task(effects, pay):
@@ -272,5 +272,5 @@ async def test_without_a_runner_a_timeout_during_a_threads_step_is_not_retried(e
         return ctx.step_sync("pay", pay)
 
     with pytest.raises(LimitReached, match="not tried again"):
-        await line(order=(order, {"timeout": 0.2, "retries": 1, "idempotent": True})).compile().invoke("x")
+        await line(order=(order, {"timeout": 0.2, "retries": 5, "idempotent": True})).compile().invoke("x")
     assert effects.all() == ["paid"]

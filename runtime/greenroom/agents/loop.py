@@ -70,6 +70,7 @@ class AgentLoop:
 
     async def run(self) -> Any:
         nodes = {
+            # START only routes, so its work is never called.
             START: _Phase(self._ask_model, lambda: "model"),
             "model": _Phase(self._ask_model, self._following, "after_tools"),
             "tools": _Phase(self._run_tools, self._following, "after_model"),

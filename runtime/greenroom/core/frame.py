@@ -66,7 +66,9 @@ class Scope:
     # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
     may_skip = False
     question: str | None = None
-    has_unrecorded_effect = _abandoned = False
+    # With no journal: whether a step inside this one has begun work that must not repeat.
+    has_unrecorded_effect = False
+    _abandoned = False
 
     def __init__(self, address: str, generation: int = 0) -> None:
         self.address = address

@@ -33,6 +33,7 @@ class Siblings:
             finally:
                 self._working -= 1
                 if not self._working and journal.inquiries:
+                    # This wakes the paused members, which now have nobody to wait with.
                     journal.learn([])
             waiting_on = [journal.inquiries[each.id] for each in pause.composite.interrupts]
             while all(journal.inquiries[each.id].answer is None for each in waiting_on):

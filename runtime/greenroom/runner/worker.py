@@ -106,6 +106,7 @@ class Worker(ToWorker):
         await self._resources.close()
 
     def _forget(self, assignment: Assignment, task: "asyncio.Task[None]") -> None:
+        """Report for a task that could not do so itself, such as one that was cancelled before it first ran."""
         if self._tasks.pop(assignment.task, None) and self._mailbox and (task.cancelled() or task.exception()):
             unstarted = assignment.intent.then("stopped", {"entered": False}) if task.cancelled() else None
             self._mailbox.tell(FromWorker.finish, assignment.task, unstarted)

@@ -65,7 +65,7 @@ class Tasks:
     def seated(self, task: Task) -> None:
         """The intent is recorded only now, so a crash leaves no doubt about work that was waiting for a worker."""
         entry = self._entries[task.intent.address]
-        if not self._record(entry):
+        if not self._record_intent(entry):
             self._stop(entry)
         elif entry.parent is None:
             # The root's intent is the run's own row.
@@ -81,7 +81,7 @@ class Tasks:
         if entry is None and (stray := self._pools.adopt(self.run, intent)):
             entry = self._add(stray)
             entry.recorded = True
-            self._started(stray)
+            self._start_timeout(stray)
             if stray.held:
                 self.finished(stray, stray.held[0])
         if entry is None and self._pools.can_kill:
@@ -157,7 +157,7 @@ class Tasks:
         self._working += 1
         return entry
 
-    def _record(self, entry: _Entry) -> bool:
+    def _record_intent(self, entry: _Entry) -> bool:
         """False if the parent has gone. Its successor has not read of this call, and will make it anew."""
         if not entry.recorded and (entry.parent is None or self.is_current(entry.parent)):
             self.ledger.append(entry.task.intent)
@@ -170,14 +170,14 @@ class Tasks:
 
     def _send(self, entry: _Entry) -> None:
         task = entry.task
-        self._started(task)
+        self._start_timeout(task)
         self._pools.send(task, Assignment(task.id, self.run, task.intent, task.call, self._news(entry)))
 
     def _end_unsent(self, entry: _Entry, body: dict[str, Any]) -> None:
         stopped = entry.task.intent.then("stopped", {"entered": False} | body)
-        self.finished(entry.task, stopped if self._record(entry) else None)
+        self.finished(entry.task, stopped if self._record_intent(entry) else None)
 
-    def _started(self, task: Task) -> None:
+    def _start_timeout(self, task: Task) -> None:
         if task.call.timeout:
             timer = self._loop.call_later(task.call.timeout, self._pools.kill, task)
             self._entries[task.intent.address].timers.append(timer)
