@@ -2,6 +2,7 @@ import io
 import json
 import re
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,6 +37,24 @@ def test_approve_edit_and_reject_in_any_subset(cli, effects):
     done = cli.resume("refunds", "r", "--approve", ids["A"], *edit, "--reject", ids["C"], "--reason", "too late")
     assert done.code == 0 and "too late" in done.out and "chatter" not in done.out
     assert effects.all() == ["A:5", "B:1"]
+
+
+def test_show_says_who_decided_what(cli):
+    ids = pause_refunds(cli)
+    cli.resume("refunds", "r", "--approve", ids["A"], "--by", "ana")
+    assert cli("show", "r").out.count("approved") == 1
+    rest = "--edit", ids["B"] + '={"order": "D"}', "--reject", ids["C"], "--reason", "too late"
+    assert cli.resume("refunds", "r", *rest, "--by", "ben\x1b").code == 0
+    shown = cli("show", "r").out
+    assert 'refund(order="A", amount=5)\n  approved by ana\n' in shown
+    assert 'refund(order="B", amount=5)\n  approved by ben\\x1b, edited to (order="D")\n' in shown
+    assert 'refund(order="C", amount=5)\n  rejected by ben\\x1b: "too late"\n' in shown
+    decisions = cli("show", "r", "--json").json["decisions"]
+    assert {each["interrupt"]["id"]: (each["kind"], each["by"]) for each in decisions} == {
+        ids["A"]: ("approve", "ana"),
+        ids["B"]: ("approve", "ben\x1b"),
+        ids["C"]: ("reject", "ben\x1b"),
+    }
 
 
 def test_printed_commands_survive_a_shell(cli, effects):
@@ -88,6 +107,7 @@ def test_an_answer_is_read_by_its_type(cli):
     assert (
         cli.resume("surveyor", "r", "--answer", f"{code['id']}=7", "--answer", f"{count['id']}=7").out == "('7', 7)\n"
     )
+    assert re.findall("answered: (.*)", cli("show", "r").out) == ['"7"', "7"]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +117,9 @@ def test_an_unknown_outcome_is_settled(cli, effects, way, output, calls):
     paused = cli.run("impatient", "go")
     done = cli.paste(re.search(f"{way}: (.*)", paused.out)[1])
     assert done.code == 0 and output in done.out and effects.count("ship") == calls
+    run_id = cli("runs", "--json").json[0]["run_id"]
+    assert [each["kind"] for each in cli("show", run_id, "--json").json["decisions"]] == [way]
+    assert re.search("^  (retried|marked completed: .RESULT.|rejected)$", cli("show", run_id).out, re.MULTILINE)
 
 
 def test_a_runner_keeps_its_settings_unless_overridden(cli):
@@ -104,6 +127,40 @@ def test_a_runner_keeps_its_settings_unless_overridden(cli):
     assert cli(*command, "--store", "other.db").out == "pool acme a=b\n"
     assert Path("other.db").exists() and not Path("own.db").exists()
     assert cli(*command).code == 0 and Path("own.db").exists()
+
+
+def write_bot(path, rest):
+    Path(path).write_text(
+        "import asyncio\nfrom greenroom import Agent, Runner\nfrom greenroom.testing import ScriptedModel\n"
+        f"support = Agent('support', ScriptedModel('Hello.'))\nother = Agent('other', ScriptedModel('Hi.'))\n{rest}"
+    )
+
+
+def test_an_agent_is_refused_in_favour_of_its_runner(cli):
+    write_bot("cli_bot.py", "desk = Runner(support, store='own.db', host='local')")
+    assert_refused(cli("run", "cli_bot.py:support", "hi", "--host", "local"), "Name cli_bot.py:desk.")
+    assert_refused(cli("run", "cli_bot.py:nope", "hi"), "Name one of: other, desk.")
+    assert cli("run", "cli_bot.py:desk", "hi").out == "Hello.\n" and not Path(".greenroom").exists()
+    assert cli("run", "cli_bot.py:other", "hi", "--host", "local").out == "Hi.\n"
+    assert cli("graph", "cli_bot.py:support").code == 0
+
+
+def test_a_runner_inside_a_function_is_said_to_be_unused(cli):
+    write_bot("cli_inner.py", "def desk():\n    return Runner(support, deps=dict, store='own.db')")
+    bare, *others = (
+        cli("run", f"cli_inner.py:{each}", "hi", "--host", "local") for each in ("support", "desk", "other")
+    )
+    assert bare.out == "Hello.\n" and "a Runner with deps=, store=, which this command does not use" in bare.err
+    assert [(each.code, "Runner" in each.err) for each in others] == [(0, False)] * 2
+
+
+@pytest.mark.parametrize("start", ["asyncio.run(asyncio.sleep(0))", "Runner(support, host='local').run_sync('hi')"])
+def test_a_file_that_starts_itself_is_told_of_the_main_guard(start):
+    write_bot("bot.py", start)
+    command = [sys.executable, "-m", "greenroom", "run", "bot.py:support", "hi", "--host", "local"]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    (line,) = refused.stderr.splitlines()
+    assert refused.returncode == 2 and "bot.py:6" in line and 'under `if __name__ == "__main__":`' in line
 
 
 def test_a_typed_root_takes_json(cli):

@@ -1,5 +1,6 @@
 """The blocks that start or call `greenroom serve`."""
 
+import json
 import os
 import shutil
 import stat
@@ -23,6 +24,17 @@ def test_curl_follows_a_run_with_the_printed_token(block, shell):
 
     last_event = shell.run(curl.replace("TOKEN", token)).strip().rpartition("event: ")[2]
     assert last_event.startswith("end") and '"paused"' in last_event
+
+
+@runs("docs/serving.md", block="INTERRUPT_ID")
+def test_curl_answers_an_interrupt(block, shell):
+    paused = json.loads(shell.run("greenroom run app.py:lead Refund --json", exit_code=3))
+    run_id, interrupt_id = paused["run_id"], paused["interrupts"][0]["id"]
+    server = shell.start("greenroom serve app.py:lead")
+    server.expect(r"#token=(\S+)\r\n")
+    shell.run(block.using("TOKEN", server.match[1]).using("RUN_ID", run_id).using("INTERRUPT_ID", interrupt_id).text)
+    (decision,) = json.loads(shell.run(f"greenroom show {run_id} --json"))["decisions"]
+    assert (decision["interrupt"]["id"], decision["kind"], decision["by"]) == (interrupt_id, "approve", "ana")
 
 
 @runs("docs/serving.md", block="keys.txt")

@@ -85,6 +85,49 @@ async def test_a_turn_pauses_is_answered_and_completes(served, name):
         assert session["usage"] == run["usage"] == await api.get("/api/usage")
 
 
+@pytest.mark.parametrize(
+    "answer", [{"kind": "approve", "arguments": {"amount": 3}}, {"kind": "reject", "reason": "No"}]
+)
+async def test_a_run_says_who_decided_what(served, answer):
+    async with served(clerk()) as url:
+        api = Client(url)
+        await api.turn("Refund", run_id="r")
+        paused = await api.get("/api/runs/r")
+        (waiting,) = paused["interrupts"]
+        for by, status in ("x" * 1000, 422), ("ana", 202), ("ben", 202):
+            await api.post("/api/runs/r/answers", {"answers": {waiting["id"]: answer | {"by": by}}}, status)
+        await api.get("/api/runs/r/events")
+        decision = {"interrupt": waiting, "by": "ana", "arguments": None, "reason": None, "value": None} | answer
+        assert (paused["decisions"], (await api.get("/api/runs/r"))["decisions"]) == ([], [decision])
+
+
+async def test_a_body_that_is_not_declared_as_json_is_told_the_header(served):
+    as_curl_sends = {"headers": {"Content-Type": "application/x-www-form-urlencoded"}}
+    async with served(clerk()) as url:
+        for path in "/api/runs", "/api/runs/r/answers", "/api/ag-ui":
+            for options in as_curl_sends, {"skip_auto_headers": ["Content-Type"]}:
+                refused = await Client(url).ask("POST", path, 422, data='{"input": "hi"}', **options)
+                assert "Content-Type: application/json" in refused["error"]["message"]
+
+
+async def test_a_bare_answer_is_shown_the_shape(served):
+    async def count(ctx: Context) -> int:
+        return (await ctx.ask("How many?", answer=Order, key="order")).count
+
+    async def answer(given, status):
+        return await api.post("/api/runs/r/answers", {"answers": {waiting["id"]: given}}, status)
+
+    async with served(Agent("a", ScriptedModel(call_then_report(call("count"))), tools=[count])) as url:
+        api = Client(url)
+        await api.turn("Go", run_id="r")
+        (waiting,) = await api.get("/api/inbox")
+        for bare in {"count": 2}, {"kind": "teapot"}, "two", None:
+            assert '{"kind": "value", "value": ...}' in (await answer(bare, 422))["error"]["message"]
+        assert "value: Field required" in (await answer({"kind": "value"}, 422))["error"]["message"]
+        await answer({"kind": "value", "value": {"count": 2}}, 202)
+        assert (await api.get("/api/runs/r"))["decisions"][0]["value"] == {"count": 2}
+
+
 async def test_what_does_not_exist_or_is_another_tenants_is_404(served):
     async with served(clerk()) as url:
         owner, other = Client(url), Client(url, "bolt-key-0123456789")

@@ -1,11 +1,14 @@
 """Interrupts, as a person reads them."""
 
+import textwrap
 import time
+from dataclasses import replace
 
 from rich.text import Text
 
 from greenroom.cli.program import Program
 from greenroom.cli.wording import arguments_in_full, harmless, literal, one_line, path_of, span, spread
+from greenroom.runner.decisions import Decision
 from greenroom.schema.interrupts import Interrupt
 
 _HEADINGS = {
@@ -13,6 +16,14 @@ _HEADINGS = {
     "question": "Question",
     "breakpoint": "Breakpoint",
     "unknown_outcome": "Unknown outcome",
+}
+_DECIDED = {
+    "approve": "approved",
+    "reject": "rejected",
+    "value": "answered",
+    "retry": "retried",
+    "completed": "marked completed",
+    "expired": "expired",
 }
 
 
@@ -38,6 +49,19 @@ def card(interrupt: Interrupt) -> Text:
     if interrupt.kind == "question" and interrupt.schema not in ({}, {"type": "string"}):
         lines.append(Text(f"  The answer must fit {literal(interrupt.schema)}", "dim"))
     return Text("\n").join(lines)
+
+
+def card_with_decision(decision: Decision) -> Text:
+    words = _DECIDED[decision.kind] + (f" by {one_line(str(decision.by))}" if decision.by else "")
+    if decision.arguments is not None:
+        words += f", edited to {arguments_in_full(decision.arguments)}"
+    elif decision.reason:
+        words += f": {literal(decision.reason)}"
+    elif decision.kind in ("value", "completed"):
+        words += f": {spread(decision.value)}"
+    # How long is left, and what an answer must fit, no longer matter.
+    asked = card(replace(decision.interrupt, expires_at=None, schema={}))
+    return Text.assemble(asked, "\n", (textwrap.indent(words, "  "), "cyan"))
 
 
 def answering_flags(interrupt: Interrupt) -> dict[str, list[str]]:

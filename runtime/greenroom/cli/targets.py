@@ -1,22 +1,52 @@
 """From `file.py:name` or `module:name` to a Runner."""
 
+import ast
 import inspect
 import os
+import re
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from greenroom.cli.screen import Screen
 from greenroom.compose.runnable import Runnable
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import GreenroomError, InvalidInput
 
+# What `asyncio.run` and `Runner.run_sync` say inside the command's own loop.
+_SECOND_LOOP = re.compile("called from a running event loop|An event loop is running")
+
 
 def load_runner(target: str) -> Runner:
+    """A bare root gets a Runner with no settings, which must not silently stand in for the program's own."""
+    module, found = _load(target)
+    if isinstance(found, Runner):
+        return found
+    source, _, name = target.rpartition(":")
+    if runners := _runners_of(found, module):
+        choices = " or ".join(f"{source}:{each}" for each in runners)
+        raise InvalidInput(f"{target} would run without its Runner's deps, store and other settings. Name {choices}.")
+    if settings := _settings_written_for(name, module):
+        Screen().note(
+            f"{source} gives {name} a Runner with {', '.join(settings)}, which this command does not use. "
+            "To use it, name a function that returns that Runner."
+        )
+    return Runner(found)
+
+
+def load_root(target: str) -> Runnable[Any, Any]:
+    _, found = _load(target)
+    return found.root if isinstance(found, Runner) else found
+
+
+def _load(target: str) -> tuple[ModuleType, Runner | Runnable[Any, Any]]:
     source, _, name = target.rpartition(":")
     if not source or not name.isidentifier():
         raise InvalidInput(f"{target!r} is not a target. Write file.py:name or module:name, as in app.py:agent.")
@@ -29,7 +59,25 @@ def load_runner(target: str) -> Runner:
             found = found()
     if not isinstance(found, Runner | Runnable):
         raise InvalidInput(f"{target} gives this {type(found).__name__}, which cannot be run. {_suggestion(module)}")
-    return found if isinstance(found, Runner) else Runner(found)
+    return module, found
+
+
+def _runners_of(root: object, module: ModuleType) -> list[str]:
+    return [name for name, value in vars(module).items() if isinstance(value, Runner) and value.root is root]
+
+
+def _settings_written_for(name: str, module: ModuleType) -> list[str]:
+    """The keywords of `Runner(name, ...)` in the source. Inside a function, it cannot be seen any other way."""
+    try:
+        tree = ast.parse(inspect.getsource(module))
+    except (OSError, TypeError):
+        return []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name("Runner") | ast.Attribute(attr="Runner"), [ast.Name(root)]) if root == name:
+                if settings := [f"{each.arg}=" for each in node.keywords if each.arg]:
+                    return settings
+    return []
 
 
 def _is_factory(found: object) -> bool:
@@ -39,8 +87,8 @@ def _is_factory(found: object) -> bool:
 
 
 def _suggestion(module: ModuleType) -> str:
-    names = [name for name, value in vars(module).items() if isinstance(value, Runner | Runnable)]
-    if names:
+    targets = {name: value for name, value in vars(module).items() if isinstance(value, Runner | Runnable)}
+    if names := [name for name, value in targets.items() if not _runners_of(value, module)]:
         return f"Name one of: {', '.join(names)}."
     return "Name an agent, a graph, a Runner, or a function of no arguments that returns one."
 
@@ -76,12 +124,18 @@ def _blaming(source: str) -> Iterator[None]:
     """Turn what the user's module raises into one line that says where."""
     try:
         yield
-    except GreenroomError:
-        raise
     except Exception as error:
         libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
         frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(libraries)]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        if _SECOND_LOOP.search(str(error)) and any(each.name == "<module>" for each in frames):
+            # Dropping the coroutine that was never started would print a warning below the error.
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                traceback.clear_frames(error.__traceback__)
+            mend = 'Put that call under `if __name__ == "__main__":`.'
+            raise InvalidInput(f"Importing {source} starts an event loop{where}. {mend}") from None
+        if isinstance(error, GreenroomError):
+            raise
         missing = isinstance(error, ModuleNotFoundError)
         mend = "Check the name, or install it." if missing else "Fix that, and try again."
         raise InvalidInput(f"Loading {source} raised {type(error).__name__}{where}: {error}. {mend}") from None

@@ -1,11 +1,14 @@
 """The shapes of requests and responses, from which the OpenAPI document is made."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError
 
 from greenroom.compose.drawing import Outline
+from greenroom.runner.decisions import Decision
 from greenroom.runner.new_runs import OnBusy
 from greenroom.runner.operations import MAX_NAME_LENGTH
 from greenroom.runner.result import RunSummary
@@ -15,6 +18,9 @@ from greenroom.schema.messages import Message
 from greenroom.schema.usage import Usage
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
+By = Annotated[
+    Name | None, Field(description="Who decided, for the record. It is taken on the word of the key's holder.")
+]
 
 
 class _Body(BaseModel):
@@ -32,17 +38,19 @@ class Turn(_Body):
 class ApproveAnswer(_Body):
     kind: Literal["approve"]
     arguments: dict[str, Any] | None = None
+    by: By = None
 
     def answer(self) -> Approve:
-        return Approve(self.arguments)
+        return Approve(self.arguments, self.by)
 
 
 class RejectAnswer(_Body):
     kind: Literal["reject"]
     reason: str = ""
+    by: By = None
 
     def answer(self) -> Reject:
-        return Reject(self.reason)
+        return Reject(self.reason, self.by)
 
 
 class ValueAnswer(_Body):
@@ -68,7 +76,25 @@ class CompletedAnswer(_Body):
         return Completed(self.result)
 
 
-Answer = Annotated[ApproveAnswer | RejectAnswer | ValueAnswer | RetryAnswer | CompletedAnswer, Discriminator("kind")]
+def _showing_shapes(given: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(given)
+    except ValidationError as error:
+        # An error with a location is in a field of a known kind, and names that field.
+        if error.errors()[0]["loc"]:
+            raise
+        raise PydanticCustomError(
+            "answer_shape",
+            'Answer a question with {"kind": "value", "value": ...}. The other answers are {"kind": "approve"}, '
+            '{"kind": "reject", "reason": ...}, {"kind": "retry"} and {"kind": "completed", "result": ...}.',
+        ) from None
+
+
+Answer = Annotated[
+    ApproveAnswer | RejectAnswer | ValueAnswer | RetryAnswer | CompletedAnswer,
+    Discriminator("kind"),
+    WrapValidator(_showing_shapes),
+]
 
 
 class Answers(_Body):
@@ -94,6 +120,7 @@ class RunDetail(RunSummary):
     output: Any
     error: Failure | None
     interrupts: list[Interrupt]
+    decisions: list[Decision]
 
 
 @dataclass

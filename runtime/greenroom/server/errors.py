@@ -36,6 +36,9 @@ def refusal_for(error: Exception) -> Refusal:
             return error
         case HTTPException():
             return Refusal(error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail, error.headers)
+        case RequestValidationError(body=bytes()):
+            # FastAPI parses only a body that is declared to be JSON.
+            return Refusal(422, errors.InvalidInput.code, "Send the body with `Content-Type: application/json`.")
         case RequestValidationError():
             problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]]
             return Refusal(422, errors.InvalidInput.code, "; ".join(problems))

@@ -12,6 +12,7 @@ from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import explain
 from greenroom.core.records import failure_in
 from greenroom.core.store import StoredRun
+from greenroom.runner.decisions import decisions_in
 from greenroom.runner.operations import check_names
 from greenroom.runner.result import RunSummary
 from greenroom.runner.runner import Runner
@@ -82,6 +83,7 @@ async def read_run(run_id: PathName, tenant: Tenant, runner: OpenRunner, traceba
             output=ending.get("value"),
             error=shown(failure_in(ending), tracebacks),
             interrupts=await runner.interrupts(run_id, tenant=tenant),
+            decisions=await decisions_in(runner.store, stored.row),
         )
     )
 

@@ -4,14 +4,16 @@ from typing import Any
 from rich.text import Text
 
 from greenroom.cli import options
-from greenroom.cli.interrupts import card_with_flags
+from greenroom.cli.interrupts import card_with_decision, card_with_flags
 from greenroom.cli.log import log_line
 from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import as_data, harmless, moment, one_line, prose, spending
 from greenroom.core.codec import MESSAGES
+from greenroom.core.store import RunRow, Store
+from greenroom.runner.decisions import decisions_in
 from greenroom.runner.narrator import Narrator
-from greenroom.runner.operations import DEFAULT_TENANT, Operations
+from greenroom.runner.operations import DEFAULT_TENANT
 from greenroom.runner.result import RunSummary
 from greenroom.runner.run import RECORDS_PER_READ
 from greenroom.schema.errors import Failure
@@ -28,17 +30,21 @@ async def show(
     screen = Screen(as_json)
     async with existing_store(store) as operations:
         summary = await operations.summary(run_id, tenant=tenant)
-        given, events = await _story_so_far(operations, tenant, run_id)
+        row = await operations.store.find(tenant, run_id)
+        given, events = await _story_so_far(operations.store, row) if row else (None, [])
         interrupts = await operations.interrupts(run_id, tenant=tenant)
+        decisions = await decisions_in(operations.store, row) if row else []
         completed = summary.status == "completed"
         output = (await operations.attach(run_id, tenant=tenant)).output if completed else None
     errors = [event.error for event in events if event.type == "end" and event.status == summary.status]
     error = errors[-1] if errors else None
     if as_json:
-        story = {"input": given, "output": output, "error": error, "interrupts": interrupts, "events": events}
-        screen.write_json(as_data(summary) | story)
+        story = {"input": given, "output": output, "error": error, "events": events}
+        screen.write_json(as_data(summary) | story | {"interrupts": interrupts, "decisions": decisions})
         return
     _print_story(screen, summary, given, events)
+    for decision in decisions:
+        screen.results.print(Text.assemble("\n", card_with_decision(decision)))
     for interrupt in interrupts:
         screen.results.print(Text.assemble("\n", card_with_flags(interrupt)))
     if error:
@@ -47,11 +53,10 @@ async def show(
         screen.write("\n" + prose(output, indent=2))
 
 
-async def _story_so_far(operations: Operations, tenant: str, run_id: str) -> tuple[Any, list[Event]]:
+async def _story_so_far(store: Store, row: RunRow) -> tuple[Any, list[Event]]:
     """The input and the events. `attach` would wait for the end, which a run with no owner never reaches."""
-    row = await operations.store.find(tenant, run_id)
-    narrator, given, events = Narrator(run_id, 0), None, list[Event]()
-    while row and (records := await operations.store.records(row.key, narrator.cursor, RECORDS_PER_READ)):
+    narrator, given, events = Narrator(row.run_id, 0), None, list[Event]()
+    while records := await store.records(row.key, narrator.cursor, RECORDS_PER_READ):
         for record in records:
             if record.phase == "created":
                 created = record.read()
