@@ -9,7 +9,8 @@ import pytest
 
 import greenroom
 
-REFERENCE = (Path(__file__).parents[1] / "docs/api.md").read_text()
+DOCS = Path(__file__).parents[1] / "docs"
+REFERENCE = (DOCS / "api.md").read_text()
 MODULES = [
     "greenroom",
     "greenroom.cli",
@@ -46,6 +47,12 @@ def test_the_names_are_pinned():
 @pytest.mark.parametrize("module", MODULES)
 def test_the_reference_lists_exactly_the_public_names(module):
     assert sorted(name for name, _ in listed(module)) == sorted(import_module(module).__all__)
+
+
+def test_each_name_is_shown_on_its_page():
+    rows = re.findall(r"^\| `(\w+).*\]\((\S+\.md)\) \|", REFERENCE, re.MULTILINE)
+    assert len(rows) > len(greenroom.__all__)
+    assert [name for name, page in rows if not re.search(rf"\b{name}\b", (DOCS / page).read_text())] == []
 
 
 @pytest.mark.parametrize("module", MODULES)

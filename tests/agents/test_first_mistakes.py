@@ -1,11 +1,13 @@
+import gc
 from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
 from pydantic import BaseModel
 
-from greenroom import Agent, Chain, Context, DefinitionError, Graph, InvalidInput, OpenAIChat, Runner, tool
-from greenroom.testing import ScriptedModel
+from greenroom import Agent, Chain, Conflict, Context, DefinitionError, Graph, InvalidInput, OpenAIChat, Runner, tool
+from greenroom.testing import ScriptedModel, Wait
+from support import until
 
 local_only = pytest.mark.parametrize("host", ["local"], indirect=True)
 model = ScriptedModel(lambda messages: "Done.")
@@ -20,6 +22,10 @@ def double(order: Order) -> int:
     return order.count * 2
 
 
+def greet(name: str) -> str:
+    return name
+
+
 doubler = Chain(Order, int).then(double).compile()
 
 
@@ -27,6 +33,8 @@ doubler = Chain(Order, int).then(double).compile()
     ("define", "complaint"),
     [
         (lambda: Agent("clerk", OpenAIChat), r"write OpenAIChat\(\.\.\.\)"),
+        (lambda: Agent("clerk", model, tools=greet), "needs a list of tools"),
+        (lambda: Chain().then(double).compile(interrupt_before="double"), "lists of node names"),
         (lambda: Runner(Graph(str, str)), r"Add \.compile\(\)"),
         (lambda: clerk.as_tool(aproval=True), "no option 'aproval'. Its options: name, description, approval"),
         (lambda: doubler.as_tool(needs_approval=True), "no option 'needs_approval'"),
@@ -82,3 +90,30 @@ async def test_a_context_may_name_its_types():
         return number + ctx.deps + ctx.state.total
 
     assert await Chain(int, int, state=Tally).then(add).compile().invoke(100, deps=10) == 111
+
+
+@pytest.mark.parametrize(("part", "mend"), [("deps", r"deps=factory"), ("state", r"state=Type")])
+async def test_a_context_says_how_to_give_it_what_it_lacks(part, mend):
+    def read(_, ctx: Context) -> None:
+        getattr(ctx, part)
+
+    with pytest.raises(DefinitionError, match=mend):
+        await Chain().then(read).compile().invoke(None)
+
+
+async def test_a_run_that_is_never_awaited_says_so(runner_for, caplog):
+    async with runner_for(Agent("clerk", ScriptedModel(["Hm", Wait(60)]))) as runner:
+        run = runner.run("hi")
+        with pytest.raises(AttributeError, match="await run"):
+            _ = run.output
+    await until(lambda: f"Run {run.id} stopped with its Runner. Write `await" in caplog.text, 10)
+
+
+@local_only
+async def test_a_refusal_is_reported_once(runner_for, caplog):
+    async with runner_for(clerk) as runner:
+        await runner.run("one", run_id="r")
+        with pytest.raises(Conflict):
+            await runner.run("other", run_id="r").recorded()
+    gc.collect()
+    assert caplog.text == ""

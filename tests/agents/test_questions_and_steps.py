@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, field_validator
 from scenes import answer_each, caller, events_of, local_only
 
-from greenroom import Agent, Approve, Context, InvalidAnswer
+from greenroom import Agent, Approve, Completed, Context, InvalidAnswer, Retry
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 
@@ -247,3 +247,65 @@ async def test_a_loop_that_skips_ahead_never_mistakes_one_step_for_another(runne
 
     assert effects.all() == (["0", "1", "2"] if numbered else ["0"])
     assert ("All paid." if numbered else "counter in the step's name") in result.output
+
+
+@local_only
+async def test_each_step_has_its_own_key_even_through_the_context_around_it(runner_for):
+    async def book(ctx: Context) -> int:
+        keys = [await ctx.step(name, lambda: ctx.idempotency_key) for name in ("hold", "confirm")]
+        return len({*keys, ctx.idempotency_key})
+
+    async with runner_for(caller([book], call("book"))) as runner:
+        assert (await runner.run("go")).output == "3"
+
+
+@local_only
+async def test_a_forgotten_await_is_an_error_and_never_a_yes(runner_for, effects):
+    def delete(ctx: Context) -> None:
+        if ctx.ask("Sure?", answer=bool):
+            effects.add("deleted")
+
+    async def pay(ctx: Context) -> str:
+        ctx.step("pay", lambda: effects.add("paid"))
+        return "Paid."
+
+    async with runner_for(caller([delete, pay], call("delete"), call("pay"))) as runner:
+        asked, stepped = (await runner.run("go")).output.split(" | ")
+    assert "ctx.ask(...) was not awaited" in asked and "ctx.step(...) was not awaited" in stepped
+    assert effects.all() == []
+
+
+@local_only
+@pytest.mark.parametrize("idempotent", [False, True])
+@pytest.mark.parametrize(("ruling", "holds"), [(Completed("kept"), 1), (Retry(), 2)])
+async def test_a_step_that_is_renamed_during_a_pause_is_not_silently_repeated(
+    runner_for, effects, idempotent, ruling, holds
+):
+    def booking(name):
+        async def book(ctx: Context) -> str:
+            await ctx.step(name, lambda: effects.add("held"), idempotent=idempotent)
+            nights = await ctx.ask("Nights?")
+            return await ctx.step("confirm", lambda: nights)
+
+        return caller([book], call("book"))
+
+    async with runner_for(booking("hold")) as runner:
+        paused = await runner.run("go")
+    async with runner_for(booking("reserve")) as runner:
+        (doubt,) = (await runner.resume(paused.run_id, {paused.interrupts[0].id: "2"})).interrupts
+        assert (doubt.kind, doubt.info["may_be_renamed"], effects.all()) == ("unknown_outcome", ["hold"], ["held"])
+        assert (await runner.resume(paused.run_id, {doubt.id: ruling})).output == "2"
+    assert effects.count("held") == holds
+
+
+@local_only
+async def test_a_step_that_a_restart_skips_raises_no_doubt(runner_for, effects):
+    async def book(ctx: Context) -> str:
+        if not effects.all():
+            await ctx.step("hold", lambda: effects.add("held"))
+        nights = await ctx.ask("Nights?")
+        return await ctx.step("confirm", lambda: nights)
+
+    async with runner_for(caller([book], call("book"))) as runner:
+        paused = await runner.run("go")
+        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "2"})).output == "2"

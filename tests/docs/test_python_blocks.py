@@ -40,8 +40,8 @@ def only_own_servers(monkeypatch):
 
 @pytest.mark.parametrize("page", sorted({block.page for block in PLAIN}))
 def test_the_code_runs(page, only_own_servers, tmp_path, monkeypatch, capsys):
-    module = ModuleType("page")
-    monkeypatch.setitem(sys.modules, "page", module)
+    module = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", module)
     monkeypatch.setitem(Runner.__init__.__kwdefaults__, "host", "local")
     monkeypatch.chdir(tmp_path)
     with ScriptedServer(reply) as server:

@@ -170,3 +170,13 @@ async def test_calls_that_wait_for_a_worker_are_made_once_and_raise_no_doubt(run
         assert (await run).output == "Paid a. | Paid b. | Paid c."
     assert [len(payments(effects, order)) for order in "abc"] == [1, 1, 1]
     assert (await run).usage.tool_calls == 3
+
+
+async def test_a_cancel_reaches_a_call_that_outlived_its_runner_actor(runner_for, effects):
+    async with runner_for(Agent("clerk", ScriptedModel(pay_what_is_asked), tools=[payment(effects)])) as runner:
+        run = runner.run("a")
+        await effects.wait_for("entered a")
+        os.kill(pid_of("runner"), signal.SIGKILL)
+        result = await run.cancel()
+        effects.add("release a")
+    assert (result.status, result.unstopped) == ("cancelled", ("clerk/tools#1/pay#1",))

@@ -274,3 +274,19 @@ async def test_without_a_runner_a_timeout_during_a_threads_step_is_not_retried(e
     with pytest.raises(LimitReached, match="not tried again"):
         await line(order=(order, {"timeout": 0.2, "retries": 5, "idempotent": True})).compile().invoke("x")
     assert effects.all() == ["paid"]
+
+
+@local_only
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_a_node_whose_result_cannot_be_stored_is_not_run_again_unasked(runner_for, effects, retries):
+    def pay(_) -> str:
+        effects.add("paid")
+
+    async with runner_for(line(pay=(pay, {"retries": retries})).compile()) as runner:
+        result = await runner.run("x")
+        if not retries:
+            assert "does not fit its declared type str" in str(result.error)
+            result = await runner.resume(result.run_id)
+        (doubt,) = result.interrupts
+        assert (await runner.resume(result.run_id, {doubt.id: Completed("y")})).output == "y"
+    assert effects.all() == ["paid"]

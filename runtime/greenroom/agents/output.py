@@ -2,17 +2,15 @@
 
 from typing import Any, Generic, TypeVar
 
-from greenroom.components.tools.base import Tool, ToolOptions
+from greenroom.components.tools.base import InlineTool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.core.codec import Codec
 from greenroom.core.context import Context
-from greenroom.core.placement import Placement
-from greenroom.core.steps import Effect
 
 Out = TypeVar("Out")
 
 
-class OutputTool(Tool, Generic[Out]):
+class OutputTool(InlineTool, Generic[Out]):
     name = "final_answer"
     description = "Give your final answer. This ends your work."
     options = ToolOptions(return_direct=True)
@@ -20,13 +18,6 @@ class OutputTool(Tool, Generic[Out]):
     def __init__(self, codec: Codec[Out]) -> None:
         self._codec, self._arguments = codec, TypedArguments(codec, "answer")
         self.parameters = self._arguments.schema
-
-    @property
-    def effect(self) -> Effect:
-        return "none"
-
-    def placement(self, shared: Placement) -> None:
-        return None
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """`run` validates by the type, which accepts more than its schema does."""

@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 from greenroom.agents.flow import Action
 from greenroom.agents.output import OutputTool
-from greenroom.components.tools.base import Tool, ToolError
+from greenroom.components.tools.base import InlineTool, Tool, ToolError
 from greenroom.core.codec import Codec
 from greenroom.core.context import Context
-from greenroom.core.placement import Placement
-from greenroom.core.steps import Effect
 from greenroom.schema.messages import Message
 
 if TYPE_CHECKING:
     from greenroom.agents.base import BaseAgent
 
 
-class ConversationTool(Tool):
+class ConversationTool(InlineTool):
     """Runs beside the agent that calls it, and reads that agent's messages, up to the reply with the call."""
 
     messages: Sequence[Message] | None = None
@@ -26,13 +24,6 @@ class ConversationTool(Tool):
         bound = copy(self)
         bound.messages = messages
         return bound
-
-    @property
-    def effect(self) -> Effect:
-        return "none"
-
-    def placement(self, shared: Placement) -> None:
-        return None
 
     def conversation(self) -> Sequence[Message]:
         if self.messages is None:

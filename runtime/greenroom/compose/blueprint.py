@@ -99,8 +99,10 @@ class Blueprint:
             _require_acyclic(edges, "max_steps" in options)
         nodes = {name: self._node(name, edges) for name in (START, *self.nodes)}
         before, after = options.get("interrupt_before", ()), options.get("interrupt_after", ())
+        if isinstance(before, str) or isinstance(after, str):
+            raise DefinitionError('interrupt_before and interrupt_after are lists of node names: write ["name"].')
         if unknown := {*before, *after} - self.nodes.keys():
-            raise DefinitionError(f"There is no node {min(unknown)!r} to interrupt at. Give a list of node names.")
+            raise DefinitionError(f"There is no node {min(unknown)!r} to interrupt at.")
         plan = Plan(
             nodes,
             mode,

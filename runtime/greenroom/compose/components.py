@@ -104,7 +104,9 @@ class Function(Runnable[Any, Any]):
             named[self._context] = Context(frame)
         call = partial(self.function, *arguments, **named)
         if not self.gives_stream:
-            return await (call_here if self._quick else call_anywhere)(call)
+            output = await (call_here if self._quick else call_anywhere)(call)
+            frame.scope.returned = True
+            return output
         chunks, outlet = [], frame.scope.outlet
         if self.speaks:
             frame.scope.notes["agent"] = self.name
@@ -118,6 +120,7 @@ class Function(Runnable[Any, Any]):
                         live.show()
                     if outlet:
                         await outlet.send(chunk)
+        frame.scope.returned = True
         return "" if self.speaks and not chunks else join(chunks)
 
 

@@ -1,6 +1,7 @@
 """Running the tool calls of one assistant message."""
 
 import asyncio
+import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -63,6 +64,8 @@ class ToolsNode(Definition):
     ) -> None:
         if isinstance(tools, Tool | Toolset):
             raise DefinitionError(f"{name!r} needs a list of tools: write tools=[{tools.name}].")
+        if callable(tools) and not _takes_context(tools):
+            raise DefinitionError(f"{name!r} needs a list of tools, or a function of the Context that gives one.")
         require_whole(f"max_parallel of {name!r}", max_parallel, 1)
         self.name, self.max_parallel, self.uid = name, max_parallel, uuid4().hex
         self.placement = Placement("tools", name, self.uid, replicas)
@@ -161,6 +164,13 @@ class ToolsNode(Definition):
             use = ToolUse(request.call_id, request.name, deepcopy(request.arguments))
             result = _own(request, await hooks.after_tool(use, result, Context(frame)) or result, "after_tool")
         return result
+
+
+def _takes_context(function: Callable[..., Any]) -> bool:
+    """False for what is surely a tool that lacks its list."""
+    parameters = list(inspect.signature(function).parameters.values())
+    required = [each for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
+    return bool(parameters) and len(required) <= 1 and parameters[0].annotation not in (str, int, float, bool)
 
 
 def _own(request: ToolRequest, result: object, hook: str) -> ToolResult:

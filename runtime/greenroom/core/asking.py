@@ -1,8 +1,10 @@
 """Raising an interrupt, and finding its answer on the way back."""
 
 import time
+from operator import attrgetter
 from typing import Any
 
+from greenroom.core.addresses import name_of
 from greenroom.core.codec import pack, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal import RunIdentity
@@ -68,6 +70,23 @@ def answer_to(frame: Frame, inquiry: Inquiry) -> dict[str, Any]:
         raise Paused(frame.address, [inquiry.interrupt(frame.env.run.run_id)])
     answer: dict[str, Any] = unpack(inquiry.answer)
     return answer
+
+
+def passed_over(new_step: Frame) -> list[str]:
+    """The finished steps that a restarted function has not come to, if it starts one with no record in their place.
+
+    Up to its latest question, a function that has not changed takes no new step.
+    """
+    journal, scope = new_step.env.journal, new_step.scope
+    if journal is None or not scope.latest or scope.may_skip or new_step.address in scope.latest:
+        return []
+    raised = (each.record for each in journal.inquiries.values() if each.record.address == scope.address)
+    questions = [each for each in raised if each.read()["kind"] == "question"]
+    latest = max(questions, key=attrgetter("seq"), default=None)
+    if latest is None or latest.read()["key"].rpartition("/")[0] == scope.question:
+        return []
+    unvisited = (each for each in scope.latest.values() if (each.kind, each.phase) == ("step", "done"))
+    return [name_of(each.address) for each in unvisited if each.seq < latest.seq]
 
 
 def unknown_outcome_key(attempt: int) -> str:

@@ -39,6 +39,8 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
     if scope.pauses:
         await scope.settled()
         raise most_urgent(frame.address, scope.pauses)
+    if scope.unawaited:
+        raise scope.unawaited[0].forgotten()
     return value
 
 
@@ -86,15 +88,15 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], 
     except asyncio.CancelledError:
         body = {"entered": entered}
     except Exception as error:
-        return failure_record(intent, screen.failure(Failure.of(error, frame.address)), scope.usage)
+        return failure_record(intent, screen.failure(Failure.of(error, frame.address)), scope.usage, scope.returned)
     return intent.then("stopped", body | scope.notes, scope.usage)
 
 
-def failure_record(intent: Record, failure: Failure, usage: list[Any] | None = None) -> Record:
+def failure_record(intent: Record, failure: Failure, usage: list[Any] | None = None, returned: bool = False) -> Record:
     """A tool's failure is its result, and so is final. Any other step's can be tried again."""
     body: dict[str, Any] = {"error": failure_data(failure)}
     if intent.kind != "tool":
-        return intent.then("failed", body, usage)
+        return intent.then("failed", body | ({"entered": True} if returned else {}), usage)
     return intent.then("done", body | {"value": TOOL_RESULT.dump(error_result(intent.read(), failure))}, usage)
 
 

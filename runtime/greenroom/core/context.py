@@ -13,15 +13,16 @@ from pydantic import ValidationError
 from typing_extensions import TypeForm, TypeVar
 
 from greenroom.core.addresses import digest, is_within
-from greenroom.core.asking import answer_to, raise_interrupt
+from greenroom.core.asking import answer_to, passed_over, raise_interrupt
 from greenroom.core.codec import PLAIN, Codec, explain, pack
 from greenroom.core.frame import Frame, current_frame, met_pause
 from greenroom.core.options import require_seconds
+from greenroom.core.pending import Pending
 from greenroom.core.signals import Paused
 from greenroom.core.steps import Step, idempotency_key
 from greenroom.core.threads import call_anywhere
 from greenroom.core.workspace import Workspace
-from greenroom.schema.errors import Expired
+from greenroom.schema.errors import DefinitionError, Expired
 
 T = TypeVar("T")
 Deps = TypeVar("Deps", covariant=True, default=Any)
@@ -32,11 +33,12 @@ codec_for: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1024)(Codec)
 class Context(Generic[Deps, State]):
     """Annotate a parameter with this class to receive it. `Context[Deps, State]` also types `deps` and `state`."""
 
-    __slots__ = ("_loop", "frame")
+    __slots__ = ("_loop", "_task", "frame")
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self._loop = asyncio.get_running_loop()
+        self._task = asyncio.current_task(self._loop)
 
     @property
     def run_id(self) -> str:
@@ -62,21 +64,25 @@ class Context(Generic[Deps, State]):
 
     @property
     def address(self) -> str:
-        return self.frame.address
+        return self._here.address
 
     @property
     def idempotency_key(self) -> str:
         """Unique to this step of this run, and the same on every attempt at it."""
-        return idempotency_key(self.frame)
+        return idempotency_key(self._here)
 
     @property
     def state(self) -> State:
         """This node's private view of its graph's state."""
+        if self.frame.state is None:
+            raise DefinitionError(f"{self.address} has no state. Only the nodes of a Graph(..., state=Type) have one.")
         return cast(State, self.frame.state)
 
     @property
     def deps(self) -> Deps:
         """What the Runner's `deps` factory made in this actor."""
+        if self.frame.env.deps is None:
+            raise DefinitionError("This run has no deps. Give them as Runner(root, deps=factory) or invoke(deps=...).")
         return cast(Deps, self.frame.env.deps)
 
     @property
@@ -88,7 +94,8 @@ class Context(Generic[Deps, State]):
     def _here(self) -> Frame:
         """A step's function may use the Context around it. What it does still belongs to that step."""
         inner = current_frame.get()
-        return inner if inner and inner.env is self.frame.env and is_within(inner.address, self.address) else self.frame
+        is_inside = inner and inner.env is self.frame.env and is_within(inner.address, self.frame.address)
+        return inner if inner and is_inside else self.frame
 
     def emit(self, data: Any) -> None:
         """Send readers a `custom` event. A function that restarts does not send it twice."""
@@ -103,11 +110,11 @@ class Context(Generic[Deps, State]):
                 self._loop.call_soon_threadsafe(journal.append, record)
 
     @overload
-    async def ask(
+    def ask(
         self, info: Any, *, key: str | None = None, state: Any = None, expires_in: float | None = None
-    ) -> str: ...
+    ) -> Coroutine[Any, Any, str]: ...
     @overload
-    async def ask(
+    def ask(
         self,
         info: Any,
         answer: TypeForm[T],
@@ -115,8 +122,8 @@ class Context(Generic[Deps, State]):
         key: str | None = None,
         state: Any = None,
         expires_in: float | None = None,
-    ) -> T: ...
-    async def ask(
+    ) -> Coroutine[Any, Any, T]: ...
+    def ask(
         self,
         info: Any,
         answer: Any = str,
@@ -124,14 +131,15 @@ class Context(Generic[Deps, State]):
         key: str | None = None,
         state: Any = None,
         expires_in: float | None = None,
-    ) -> Any:
+    ) -> Coroutine[Any, Any, Any]:
         """Pause the run until someone answers. On resume the function restarts, and this returns the answer.
 
         A question is known by its `info`, so an answer never reaches a different one. Give a `key` if
         `info` changes between restarts. `state` comes back from `saved`.
         """
         require_seconds("expires_in", expires_in)
-        return await self._here.scope.track(partial(self._ask, info, codec_for(answer), key, state, expires_in))
+        scope, work = self._here.scope, partial(self._ask, info, codec_for(answer), key, state, expires_in)
+        return Pending("ask", partial(scope.track, work), scope.unawaited)
 
     async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
         shown, saved = PLAIN.dump(info), PLAIN.dump(state)
@@ -176,9 +184,9 @@ class Context(Generic[Deps, State]):
     @overload
     def step(self, name: str, function: Callable[..., T], *, idempotent: bool = False) -> Coroutine[Any, Any, T]: ...
     def step(self, name: str, function: Callable[..., Any], *, idempotent: bool = False) -> Coroutine[Any, Any, Any]:
-        """Run `function` once, whatever restarts around it. It may take a Context of its own.
+        """Run `function` once, whatever restarts around it. Inside it, the Context is that step's.
 
-        The result is rebuilt by the function's return annotation; without one it is plain data.
+        The result is rebuilt by the function's return annotation. Without one, as for a lambda, it is plain data.
         Steps of one name are told apart by the order of these calls, so parallel branches need their own
         names, and so do the rounds of a loop that skips ahead with `saved`.
         """
@@ -186,12 +194,17 @@ class Context(Generic[Deps, State]):
         parameter = context_parameter(hints)
 
         async def work(frame: Frame) -> Any:
-            return await call_anywhere(function, **({parameter: Context(frame)} if parameter else {}))
+            result = await call_anywhere(function, **({parameter: Context(frame)} if parameter else {}))
+            frame.scope.returned = True
+            return result
 
         place = self._here.at(self._here.scope.visit_alone(name))
         step = Step(place, "step", codec_for(result_type(hints)), work, "idempotent" if idempotent else "once")
         step.about = {"after": place.scope.question} if place.scope.may_skip else None
-        return place.scope.track(step.perform)
+        # Parallel branches reach their steps in no fixed order, so only the function's own line is checked.
+        if (not self._on_loop() or asyncio.current_task() is self._task) and (passed := passed_over(place)):
+            step.doubt({"may_be_renamed": passed})
+        return Pending("step", partial(place.scope.track, step.perform), place.scope.unawaited)
 
     def ask_sync(self, info: Any, answer: TypeForm[T] = str, **options: Any) -> T:  # type: ignore[assignment]
         """`ask`, for a function that is not async."""

@@ -17,6 +17,7 @@ from greenroom.core.codec import Coder, explain
 from greenroom.core.courier import Courier
 from greenroom.core.file_table import FileTable
 from greenroom.core.journal import Journal, RunIdentity, StoredValue
+from greenroom.core.pending import Pending
 from greenroom.core.permits import Permits
 from greenroom.core.records import Phase, Record, Snapshot
 from greenroom.core.resources import Resources
@@ -68,6 +69,8 @@ class Scope:
     question: str | None = None
     # With no journal: whether a step inside this one has begun work that must not repeat.
     has_unrecorded_effect = False
+    # Whether the user's function has returned, so that a failure from here on does not mean that it had no effect.
+    returned = False
     _abandoned = False
 
     def __init__(self, address: str, generation: int = 0) -> None:
@@ -77,6 +80,7 @@ class Scope:
         self.intents: dict[str, Record] = {}
         self.notes: dict[str, Any] = {}
         self.pauses: list[Paused] = []
+        self.unawaited: list[Pending[Any]] = []
         self._unfinished: dict[asyncio.Future[None], tuple[asyncio.Task[Any] | None, Pipe | None]] = {}
 
     @cached_property
@@ -224,14 +228,11 @@ class Frame:
             except Exception as error:
                 reason = explain(error) if isinstance(error, ValidationError) else repr(error)
                 problem += f", and after migration: {reason}"
-        raise self.misfit(f"a stored value no longer fits {problem}")
+        raise self.misfit(f"a stored value no longer fits {problem}", ", or give the Runner a migrate= hook")
 
-    def misfit(self, problem: str) -> Halt:
+    def misfit(self, problem: str, other_mend: str = "") -> Halt:
         version = f" (version {self.env.run.version})" if self.env.run.version else ""
-        message = (
-            f"At {self.address}, {problem}. Resume the run with the code that started it{version}, "
-            "or give the Runner a migrate= hook for changed values."
-        )
+        message = f"At {self.address}, {problem}. Resume the run with the code that started it{version}{other_mend}."
         return Halt(Failure(Misfit.code, message, self.address))
 
 

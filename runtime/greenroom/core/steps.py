@@ -73,6 +73,11 @@ class Step(Generic[T]):
             record = await self._advance(journal, record)
         return self._conclude(journal, record)
 
+    def doubt(self, why: dict[str, Any]) -> None:
+        """Though it has no record, this work may have been done. Treat it as lost, so that a person decides."""
+        self.effect, self.about = "once", (self.about or {}) | why
+        self._note(replace(self.frame.record(self.kind, "started", NOTHING), attempt=0))
+
     def from_answer(self, result: Any) -> T:
         """The step's value when a person says `Completed(result)`."""
         return self.codec.load(result)
@@ -156,7 +161,7 @@ class Step(Generic[T]):
             return None
         key = unknown_outcome_key(last.attempt)
         # A person's Reject fails the step, and resuming the failed run must not run it after all.
-        if not (lost or asked(self.frame, key) or (last.phase == "stopped" and last.read()["entered"])):
+        if not (lost or asked(self.frame, key) or last.read().get("entered")):
             return None
         info = {"step": self.kind, "idempotency_key": idempotency_key(self.frame), **(self.about or {})}
         inquiry = raise_interrupt(self.frame, key, "unknown_outcome", info, self.answer_schema())

@@ -59,9 +59,8 @@ def _encode(interrupt: Interrupt, answer: Any) -> dict[str, Any]:
             return {"kind": "completed", "value": _fit(interrupt, result)}
         case "question", _ if not isinstance(answer, Approve | Reject | Retry | Completed):
             return {"kind": "value", "value": _fit(interrupt, answer)}
-    raise InvalidAnswer(
-        f"Interrupt {interrupt.id} ({interrupt.kind}) takes {_EXPECTED[interrupt.kind]}, not {type(answer).__name__}."
-    )
+    given = f"the class {answer.__name__}: add ()" if isinstance(answer, type) else type(answer).__name__
+    raise InvalidAnswer(f"Interrupt {interrupt.id} ({interrupt.kind}) takes {_EXPECTED[interrupt.kind]}, not {given}.")
 
 
 def _fit(interrupt: Interrupt, value: Any) -> Any:

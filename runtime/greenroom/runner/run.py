@@ -1,22 +1,25 @@
 """A handle on a run: await it for the result, or iterate it for events."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol
 
 from greenroom.core.callbacks import Registered
 from greenroom.core.codec import Coder
 from greenroom.core.journal import CancelMode
 from greenroom.core.records import Record
+from greenroom.core.siblings import error_of
 from greenroom.core.store import WORKING, RunRow, Store
 from greenroom.runner.link import Link
 from greenroom.runner.narrator import Narrator
 from greenroom.runner.result import Out, Result
 from greenroom.runner.wire.protocol import Delta, Ending, ToCoordinator
-from greenroom.schema.errors import Conflict, RunNotFound
+from greenroom.schema.errors import Conflict, HostError, RunNotFound
 from greenroom.schema.events import Event, RunStatus
 
+logger = logging.getLogger("greenroom")
 # How often the store is read for a run that another Runner owns.
 POLL_SECONDS = 0.1
 READER_BUFFER = 2048
@@ -60,15 +63,38 @@ class Run(Generic[Out]):
         self.id, self.tenant = run_id, tenant
         self._keeper, self._codec = keeper, codec
         self._begun: asyncio.Future[Beginning] = asyncio.ensure_future(begin())
-        self._owned_elsewhere = False
+        self._owned_elsewhere = self._heeded = False
         self.task = asyncio.create_task(self._follow())
 
     def __await__(self) -> Generator[Any, None, Result[Out]]:
+        self._heeded = True
         return asyncio.shield(self.task).__await__()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            mend = " Its Result has: `result = await run`." if name in ("output", *Result.__annotations__) else ""
+            raise AttributeError(f"A Run has no {name!r}.{mend}")
+
+    def warn_if_forgotten(self, _: object) -> None:
+        """For when `task` ends. A program that neither awaits nor reads a run may close its Runner under it."""
+        if not self._heeded and (self.task.cancelled() or isinstance(self.task.exception(), HostError)):
+            logger.warning("Run %s stopped with its Runner. Write `await runner.run(...)`, or resume it.", self.id)
+        elif not self._heeded and (error := self.task.exception()):
+            logger.error("Run %s was never awaited, and raised: %s", self.id, error)
 
     async def recorded(self) -> None:
         """Wait until the input or the answers are in the store, where they survive any crash."""
-        await asyncio.shield(self._begun)
+        await self._beginning()
+
+    async def _beginning(self) -> Beginning:
+        self._heeded = True
+        try:
+            return await asyncio.shield(self._begun)
+        except Exception:
+            # `task` ends with the same error, which asyncio would report as never retrieved.
+            self.task.add_done_callback(error_of)
+            raise
 
     async def cancel(self, mode: CancelMode = "now", *, timeout: float | None = 30, reason: str = "") -> Result[Out]:
         """End the run for good, at once or at a safe point. After `timeout` seconds, it is at once."""
@@ -114,7 +140,7 @@ class Run(Generic[Out]):
 
     async def earlier_events(self) -> AsyncGenerator[Event, None]:
         """What happened before this handle's own events begin: after a resume, the run so far."""
-        begun, narrator = await asyncio.shield(self._begun), Narrator(self.id, 0)
+        begun, narrator = await self._beginning(), Narrator(self.id, 0)
         while (limit := min(begun.after - narrator.cursor, RECORDS_PER_READ)) > 0 and (
             records := await self._keeper.store.records(begun.row.key, narrator.cursor, limit)
         ):
@@ -128,7 +154,7 @@ class Run(Generic[Out]):
         link.add_reader(self.tenant, self.id, feed)
         self.task.add_done_callback(feed.wake)
         try:
-            begun = await asyncio.shield(self._begun)
+            begun = await self._beginning()
             narrator = Narrator(self.id, begun.after)
             # What was committed before this reader came is only in the store.
             behind = not (begun.row.epoch == 1 and feed.starts_at_creation)

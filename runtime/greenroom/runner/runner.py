@@ -144,7 +144,9 @@ class Runner(Operations, Generic[In, Out]):
         callbacks = self._sendable(options.pop("callbacks", None))
         stored: dict[str, Any] = dict(options)
         new, on_busy = new_run(self.root, self._version, input, **stored), options.get("on_busy", "reject")
-        return self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy, callbacks))
+        run = self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy, callbacks))
+        run.task.add_done_callback(run.warn_if_forgotten)
+        return run
 
     def resume(
         self,
@@ -259,7 +261,7 @@ class Runner(Operations, Generic[In, Out]):
                 elif holder.status != "queued":
                     raise SessionBusy(
                         f"Session {new.session!r} is held by run {holder.run_id} ({holder.status}). "
-                        'Resume or cancel it, or pass on_busy="queue" or "supersede".'
+                        'Resume or cancel it, or set on_busy (--on-busy) to "queue" or "supersede".'
                     )
         return Beginning(row, 0, WORKING, callbacks)
 

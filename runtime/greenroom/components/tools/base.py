@@ -105,6 +105,17 @@ class Tool(Definition, ABC):
         return ToolSpec(legal_name(self.name), self.description, dict(self.parameters))
 
 
+class InlineTool(Tool):
+    """One of Greenroom's own, which has no effect and so runs where its caller does."""
+
+    @property
+    def effect(self) -> Effect:
+        return "none"
+
+    def placement(self, shared: Placement) -> Placement | None:
+        return None
+
+
 def legal_name(name: str) -> str:
     """The name that a model sees: at most 64 letters, digits, underscores and hyphens."""
     legal = re.sub(r"[^A-Za-z0-9_-]", "_", name)

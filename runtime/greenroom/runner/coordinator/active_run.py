@@ -193,6 +193,7 @@ class ActiveRun:
         if mode != "now" and self.tasks.cancel_mode not in (None, mode):
             mode = "safe_point"
         self._cancel, self.tasks.cancel_mode = reason, mode
+        self.tasks.adopt_running_strays()
         self._escalate_at = min((each for each in (self._escalate_at, escalate_at) if each is not None), default=None)
         if mode == "now":
             self.tasks.stop(self._address)

@@ -139,6 +139,9 @@ class Pools:
     def adopt(self, run: RunIdentity, intent: Record) -> Task | None:
         return self._strays.pop((run.salt, intent.address, intent.attempt), None)
 
+    def running_strays(self, run: RunIdentity) -> list[Record]:
+        return [task.intent for task in self._strays.values() if task.run.salt == run.salt and not task.held]
+
     def forget_strays(self, run: RunIdentity) -> None:
         if self._strays:
             self._strays = {key: task for key, task in self._strays.items() if key[0] != run.salt}

@@ -78,12 +78,7 @@ class Tasks:
         if entry and entry.waiter:
             # A parent that timed out joins at once, before the callback of its cancelled wait has run.
             self._abandon_if_cancelled(entry, entry.waiter)
-        if entry is None and (stray := self._pools.adopt(self.run, intent)):
-            entry = self._add(stray)
-            entry.recorded = True
-            self._start_timeout(stray)
-            if stray.held:
-                self.finished(stray, stray.held[0])
+        entry = entry or self._adopt(intent)
         if entry is None and self._pools.can_kill:
             # It went down with its coordinator, which it cannot have crashed, so this is no loss of its own.
             return resolved(Reply(intent.then("stopped", {"entered": True}), []))
@@ -93,6 +88,12 @@ class Tasks:
             return self._wait(entry, parent)
         del self._entries[intent.address]
         return resolved(self._reply(intent, entry.reply.outcome))
+
+    def adopt_running_strays(self) -> None:
+        """A cancelled run replays nothing, and so would never join the effects that a dead coordinator began."""
+        for intent in self._pools.running_strays(self.run):
+            if intent.address not in self._entries:
+                self._adopt(intent)
 
     def is_current(self, task: Task) -> bool:
         """False once a task is fenced: nothing that it says is recorded any more."""
@@ -155,6 +156,16 @@ class Tasks:
         task.owner = self
         entry = self._entries[task.intent.address] = _Entry(task)
         self._working += 1
+        return entry
+
+    def _adopt(self, intent: Record) -> _Entry | None:
+        if (stray := self._pools.adopt(self.run, intent)) is None:
+            return None
+        entry = self._add(stray)
+        entry.recorded = True
+        self._start_timeout(stray)
+        if stray.held:
+            self.finished(stray, stray.held[0])
         return entry
 
     def _record_intent(self, entry: _Entry) -> bool:

@@ -5,14 +5,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from greenroom.components.models.responses.items import APPROVED
-from greenroom.components.tools.base import Tool, ToolOptions
+from greenroom.components.tools.base import InlineTool, ToolOptions
 from greenroom.core.context import Context
-from greenroom.core.placement import Placement
-from greenroom.core.steps import Effect, Step
+from greenroom.core.steps import Step
 from greenroom.schema.messages import Message, ToolCall
 
 
-class HostedCall(Tool):
+class HostedCall(InlineTool):
     """Stands at the gate for one hosted call. Running it only notes the approval."""
 
     options = ToolOptions(approval=True)
@@ -27,13 +26,6 @@ class HostedCall(Tool):
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         return APPROVED
-
-    @property
-    def effect(self) -> Effect:
-        return "none"
-
-    def placement(self, shared: Placement) -> None:
-        return None
 
 
 class ApprovedRequest(Step[Message]):
