@@ -29,10 +29,10 @@ class Power:
         monkeypatch.setattr(SqlStore, "commit", self._by_record(SqlStore.commit))
         write = Sqlite.write
 
-        async def while_on(database, work):
+        async def while_on(database, work, **options):
             if self.off:
                 self._fail()
-            return await write(database, work)
+            return await write(database, work, **options)
 
         monkeypatch.setattr(Sqlite, "write", while_on)
 

@@ -26,7 +26,8 @@ class Database(Protocol):
 
     async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T: ...
 
-    async def write(self, work: Callable[[Transaction], Awaitable[T]]) -> T: ...
+    async def write(self, work: Callable[[Transaction], Awaitable[T]], *, alone: bool = False) -> T:
+        """`alone` says that the caller's loop has little else to do meanwhile."""
 
     async def close(self) -> None: ...
 

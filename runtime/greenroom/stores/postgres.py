@@ -142,7 +142,7 @@ class Postgres:
     async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         return await patiently(partial(self._attempt, work), self._patience)
 
-    async def write(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
+    async def write(self, work: Callable[[Transaction], Awaitable[T]], *, alone: bool = False) -> T:
         return await patiently(partial(self._attempt, lambda connection: connection.transact(work)), self._patience)
 
     async def _attempt(self, work: Callable[[_Connection], Awaitable[T]]) -> T:

@@ -94,7 +94,7 @@ class SqlStore(SqlQueries):
             await _apply(transaction, accepted, [write for write, verdict in judged if verdict == "written"])
             return [verdict or "written" for verdict in verdicts]
 
-        return await self._database.write(work)
+        return await self._database.write(work, alone=len(writes) == 1)
 
     async def renew(self, owner: str) -> None:
         statement = f"""INSERT INTO owners VALUES (?, {{now}} + {LEASE_SECONDS})

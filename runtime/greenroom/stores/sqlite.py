@@ -3,6 +3,8 @@
 import asyncio
 import os
 import sqlite3
+import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,6 +26,7 @@ _DIALECT = {
     "bytes": "BLOB",
 }
 _ROWS_PER_INSERT = 1000
+_QUICK_SECONDS = 0.001
 
 
 @lru_cache(maxsize=256)
@@ -41,18 +44,27 @@ class _Connection:
         self._path = path
         self._sqlite = sqlite3.connect(path, min(1, patience), isolation_level=None, check_same_thread=False)
         self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "greenroom-sqlite")
+        self._in_use = threading.Lock()
+        self._last_took = 0.0
 
-    async def run(self, work: Callable[["_Connection"], Awaitable[T]]) -> T:
-        def to_the_end() -> T:
+    async def run(self, work: Callable[["_Connection"], Awaitable[T]], *, may_block: bool = False) -> T:
+        if self._thread is None:
+            raise StoreError(f"The store {self._path} has been closed.")
+        # On a fast disk, waking the thread and being woken by it take about as long as a small commit does.
+        if may_block and self._last_took < _QUICK_SECONDS and not self._in_use.locked():
+            return self._to_the_end(work)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._to_the_end, work)
+
+    def _to_the_end(self, work: Callable[["_Connection"], Awaitable[T]]) -> T:
+        with self._in_use:
+            began = time.perf_counter()
             try:
                 work(self).__await__().send(None)
             except StopIteration as end:
                 return cast(T, end.value)
-            raise RuntimeError("Work on the store may await nothing but its own statements.")
-
-        if self._thread is None:
-            raise StoreError(f"The store {self._path} has been closed.")
-        return await asyncio.get_running_loop().run_in_executor(self._thread, to_the_end)
+            finally:
+                self._last_took = time.perf_counter() - began
+        raise RuntimeError("Work on the store may await nothing but its own statements.")
 
     async def rows(self, statement: str, *parameters: Any) -> Sequence[Row]:
         return self._sqlite.execute(_translate(statement), parameters).fetchall()
@@ -137,8 +149,9 @@ class Sqlite:
     async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
         return await self._guarded(partial(self._connections[1].run, work))
 
-    async def write(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
-        return await self._guarded(partial(self._connections[0].run, lambda writer: writer.transact(work)))
+    async def write(self, work: Callable[[Transaction], Awaitable[T]], *, alone: bool = False) -> T:
+        run = self._connections[0].run
+        return await self._guarded(lambda: run(lambda writer: writer.transact(work), may_block=alone))
 
     async def _guarded(self, work: Callable[[], Awaitable[T]]) -> T:
         async def attempt() -> T:
