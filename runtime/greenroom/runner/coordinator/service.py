@@ -5,7 +5,6 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import count
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
@@ -17,6 +16,7 @@ from greenroom.core.placement import Placement
 from greenroom.core.records import Record
 from greenroom.core.store import LEASE_SECONDS, NewRun, RunRow, Store
 from greenroom.runner.coordinator.active_run import ActiveRun
+from greenroom.runner.coordinator.audiences import Audiences, RunName
 from greenroom.runner.coordinator.ledger import Ledger, Superseded
 from greenroom.runner.coordinator.pools import Pools
 from greenroom.runner.coordinator.tasks import Tasks
@@ -24,13 +24,12 @@ from greenroom.runner.coordinator.worker_desk import WorkerDesk
 from greenroom.runner.coordinator.writer import Writer
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.permit_relay import CoordinatorPermits
-from greenroom.runner.wire.protocol import Delta, Ending, Settings, ToCaller, ToCoordinator
+from greenroom.runner.wire.protocol import Ending, Settings, ToCaller, ToCoordinator
 from greenroom.schema.errors import GreenroomError, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.stores import open_store
 
 logger = logging.getLogger("greenroom")
-RunName = tuple[str, str]
 INBOX_POLL_SECONDS = 0.2
 
 
@@ -40,8 +39,7 @@ class Coordinator(ToCoordinator):
         self._writer, self._pools = Writer(store, settings.owner), Pools(caller, settings.can_kill)
         self._active: dict[RunName, tuple[ActiveRun, asyncio.Task[Ending | None]]] = {}
         self._claiming: WeakValueDictionary[RunName, asyncio.Lock] = WeakValueDictionary()
-        self._audiences: dict[RunName, int] = {}
-        self._audience_numbers = count(1)
+        self._audiences = Audiences(caller)
         self._abandoned: dict[RunName, int] = {}
         self._errands: set[asyncio.Task[None]] = set()
         self._permits = CoordinatorPermits(caller)
@@ -95,11 +93,9 @@ class Coordinator(ToCoordinator):
 
     def watch(self, tenant: str, run_id: str, watching: bool) -> None:
         name = tenant, run_id
-        self._audiences.pop(name, None)
-        if watching:
-            self._audiences[name] = next(self._audience_numbers)
+        self._audiences.watch(name, watching)
         if active := self._active.get(name):
-            active[0].tasks.audience = self._audiences.get(name, 0)
+            active[0].tasks.audience = self._audiences.number(name)
             active[0].tasks.spread_news()
 
     def report_endings(self) -> None:
@@ -151,15 +147,15 @@ class Coordinator(ToCoordinator):
         identity = RunIdentity(
             row.run_id, about["salt"], row.tenant, row.session, about["version"], pack(about["values"])
         )
-        ledger = Ledger(row, self._writer, partial(self._publish, name))
+        ledger = Ledger(row, self._writer, partial(self._audiences.publish, name))
         ledger.recall(recent)
         tasks = Tasks(identity, ledger, self._pools, partial(self._settle_late, row))
-        tasks.audience = self._audiences.get(name, 0)
+        tasks.audience = self._audiences.number(name)
         ledger.broken.add_done_callback(lambda _: tasks.fence())
         run = ActiveRun(tasks, self._store, self._settings.root, about, last)
         self._abandoned.pop(name, None)
         self._active[name] = run, asyncio.create_task(self._drive(name, run))
-        self._publish(name, [created] if row.epoch == 1 else [])
+        self._audiences.publish(name, [created] if row.epoch == 1 else [])
         if self._closed:
             run.close()
 
@@ -181,11 +177,6 @@ class Coordinator(ToCoordinator):
             del self._active[name]
             run.tasks.left.set()
             self._pools.forget_strays(run.tasks.run)
-
-    def _publish(self, name: RunName, items: Sequence[Record | Delta]) -> None:
-        # A reader notices a gap, and fills it from the store.
-        if items and name in self._audiences and not self._caller.congested:
-            self._caller.tell(ToCaller.publish, *name, items)
 
     def _settle_late(self, row: RunRow, run: RunIdentity, outcome: Record) -> None:
         """An outcome that came too late for the journal still answers the question of what happened."""
