@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
+from greenroom.core.options import require_whole
 from greenroom.observability import collect_metrics
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
@@ -31,9 +32,8 @@ def create_app(
     tracebacks: bool = False,
 ) -> FastAPI:
     """`keys` gives each API key's tenant. The app's lifespan opens the Runner, unless it is open, and recovers runs."""
-    for name, limit in {"max_body_bytes": max_body_bytes, "requests_per_minute": requests_per_minute}.items():
-        if not isinstance(limit, int) or limit < 1:
-            raise InvalidInput(f"{name} is a whole number, 1 or more.")
+    require_whole("max_body_bytes", max_body_bytes, 1, InvalidInput)
+    require_whole("requests_per_minute", requests_per_minute, 1, InvalidInput)
     app: FastAPI = FastAPIOffline(
         title="Greenroom",
         version=version("greenroom"),

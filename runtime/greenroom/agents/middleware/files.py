@@ -12,10 +12,10 @@ from pydantic import Field
 from greenroom.agents.middleware import file_views
 from greenroom.agents.middleware.base import Middleware
 from greenroom.agents.middleware.directory import Directory
-from greenroom.agents.middleware.sizes import require_at_least
 from greenroom.components.tools.function import FunctionTool
 from greenroom.core.context import Context
 from greenroom.core.file_table import clean_path
+from greenroom.core.options import require_whole
 from greenroom.core.placement import Placement
 from greenroom.core.threads import call_anywhere
 from greenroom.core.workspace import Workspace
@@ -39,7 +39,7 @@ class FileTools(Middleware):
     """
 
     def __init__(self, root: str | PathLike[str] | None = None, *, max_chars: int = 16_000) -> None:
-        require_at_least(200, "FileTools", max_chars=max_chars)
+        require_whole("max_chars of FileTools", max_chars, 200)
         self._directory, self._max_chars = None if root is None else Directory(root), max_chars
         make = _PinnedTool if self._directory else FunctionTool
         repeatable: list[Callable[..., object]] = [self.ls, self.read_file, self.write_file, self.glob, self.grep]

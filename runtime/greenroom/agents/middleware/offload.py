@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from greenroom.agents.middleware.base import Middleware
-from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, bytes_in, head_and_tail, require_at_least
+from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, bytes_in, head_and_tail
 from greenroom.agents.middleware.summarize import Summarize
 from greenroom.core.addresses import digest
 from greenroom.core.context import Context
+from greenroom.core.options import require_whole
 from greenroom.schema.errors import DefinitionError, FileError
 from greenroom.schema.messages import Message, Text, ToolResult
 
@@ -19,7 +20,8 @@ class OffloadResults(Middleware):
     """No result shows more than `result_tokens`, and those of one reply no more than `reply_tokens` together."""
 
     def __init__(self, *, result_tokens: int = 10_000, reply_tokens: int = 25_000) -> None:
-        require_at_least(100, "OffloadResults", result_tokens=result_tokens, reply_tokens=reply_tokens)
+        require_whole("result_tokens of OffloadResults", result_tokens, 100)
+        require_whole("reply_tokens of OffloadResults", reply_tokens, 100)
         self._each, self._total = result_tokens * BYTES_PER_TOKEN, reply_tokens * BYTES_PER_TOKEN
 
     def check(self, middleware: Sequence[Middleware], tools: Collection[str]) -> None:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
-from greenroom.agents.middleware.sizes import require_at_least
 from greenroom.components.models.base import ChatModel
 from greenroom.core.context import Context
+from greenroom.core.options import require_whole
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, Failure, ModelError
 from greenroom.schema.messages import Message, ToolResult
@@ -33,7 +33,7 @@ class RetryModel(Middleware):
         reject: Callable[[Message], _Objection | Awaitable[_Objection]] | None = None,
         delay: float = 0.1,
     ) -> None:
-        require_at_least(0, "RetryModel", retries=retries)
+        require_whole("retries of RetryModel", retries, 0)
         if not delay >= 0 or not (reject is None or callable(reject)):
             raise DefinitionError("RetryModel needs a delay of 0 or more, and reject= must be a function of the reply.")
         self.retries, self.reject, self.delay = retries, reject, delay

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Block, Media, Message, ProviderBlock, Reasoning, Text, ToolCall, ToolResult
 
 BYTES_PER_TOKEN = 4
@@ -39,9 +38,3 @@ def head_and_tail(text: str, size: int, gap: str) -> str:
         return text
     half = max(size - bytes_in(gap), 0) // 2
     return data[:half].decode(errors="ignore") + gap + data[len(data) - half :].decode(errors="ignore")
-
-
-def require_at_least(least: int, owner: str, **numbers: int) -> None:
-    for name, number in numbers.items():
-        if not isinstance(number, int) or number < least:
-            raise DefinitionError(f"{owner} needs {name} to be a whole number, {least} or more, not {number!r}.")

@@ -5,9 +5,10 @@ from copy import copy
 from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
-from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, require_at_least, tokens_in
+from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, tokens_in
 from greenroom.components.models.base import ChatModel
 from greenroom.core.context import Context
+from greenroom.core.options import require_whole
 from greenroom.schema.errors import DefinitionError, ModelError
 from greenroom.schema.messages import Media, Message, Text, ToolCall, ToolResult
 
@@ -26,7 +27,7 @@ class Summarize(Middleware):
     """`context_tokens` is the model's window. `model` writes the summaries; by default the agent's own does."""
 
     def __init__(self, *, context_tokens: int = 128_000, model: ChatModel | None = None) -> None:
-        require_at_least(1000, "Summarize", context_tokens=context_tokens)
+        require_whole("context_tokens of Summarize", context_tokens, 1000)
         if model is not None and not isinstance(model, ChatModel):
             raise DefinitionError(f"Summarize needs a model object, such as OpenAIChat({model!r}).")
         self.context_tokens, self.model = context_tokens, model

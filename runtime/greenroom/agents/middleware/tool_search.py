@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from greenroom.agents.middleware.base import Middleware, ModelRequest
-from greenroom.agents.middleware.sizes import require_at_least
 from greenroom.components.tools.function import FunctionTool
 from greenroom.components.tools.toolset import ToolLike, index_tools
 from greenroom.core.context import Context
+from greenroom.core.options import require_whole
 from greenroom.schema.messages import Message, ToolSpec
 
 _FOUND = "You can now call: "
@@ -20,7 +20,7 @@ class ToolSearch(Middleware):
     """Adds `tools` to the agent, but shows the model only those that its history has found or used."""
 
     def __init__(self, tools: Sequence[ToolLike], *, limit: int = 5) -> None:
-        require_at_least(1, "ToolSearch", limit=limit)
+        require_whole("limit of ToolSearch", limit, 1)
         hidden = index_tools(tools, "ToolSearch")
         self.limit = limit
         self._specs = {name: tool.spec for name, tool in hidden.items()}
