@@ -24,6 +24,7 @@ _DECIDED = {
     "retry": "retried",
     "completed": "marked completed",
     "expired": "expired",
+    "late": "settled by its own late outcome",
 }
 
 

@@ -13,7 +13,7 @@ class Decision:
     """`arguments` are an approver's edit. `value` is a question's answer, or the result given for a completed step."""
 
     interrupt: Interrupt
-    kind: Literal["approve", "reject", "value", "retry", "completed", "expired"]
+    kind: Literal["approve", "reject", "value", "retry", "completed", "expired", "late"]
     by: str | None = None
     arguments: dict[str, Any] | None = None
     reason: str | None = None
@@ -23,4 +23,9 @@ class Decision:
 async def decisions_in(store: Store, row: RunRow) -> list[Decision]:
     """In the order in which the interrupts were raised."""
     inquiries = (await store.inbox(row.key)).inquiries
-    return [Decision(each.interrupt(row.run_id), **unpack(each.answer)) for each in inquiries if each.answer]
+    return [_decision(each.interrupt(row.run_id), unpack(each.answer)) for each in inquiries if each.answer]
+
+
+def _decision(interrupt: Interrupt, answer: dict[str, Any]) -> Decision:
+    # A late outcome's body is the step's own record, which the run's events show.
+    return Decision(interrupt, **{part: given for part, given in answer.items() if part != "body"})
