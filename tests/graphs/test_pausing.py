@@ -1,9 +1,11 @@
 import asyncio
+from dataclasses import dataclass
 
 import pytest
+from pydantic import BaseModel
 from shapes import Notes, adds, approve, both_modes, echo, letters, line, local_only, shout, wired
 
-from greenroom import END, Context, InvalidAnswer, NeedsRunner
+from greenroom import END, Chain, Context, InvalidAnswer, NeedsRunner, StepFailed
 from support import until
 
 pytestmark = local_only
@@ -144,3 +146,55 @@ async def test_effects_cut_short_are_each_reported_and_not_repeated(runner_for, 
         ("graph/b#1", "unknown_outcome"),
     ]
     assert effects.count("input") == 2
+
+
+@dataclass
+class Bill:
+    charges: list[int]
+
+
+class Order(BaseModel):
+    bills: dict[str, Bill]
+
+
+async def test_a_node_that_edits_its_input_restarts_with_the_original(runner_for):
+    async def load(_) -> Order:
+        return Order(bills={"A": Bill([100])})
+
+    async def add_fee(order: Order, ctx: Context) -> int:
+        order.bills["A"].charges.append(5)
+        await ctx.ask("Agreed?")
+        return sum(order.bills["A"].charges)
+
+    async with runner_for(Chain().then(load).then(add_fee).compile()) as runner:
+        paused = await runner.run(None)
+        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "yes"})).output == 105
+
+
+async def test_a_node_that_edits_its_input_misleads_no_sibling(runner_for):
+    async def take(items: list[int]) -> int:
+        return items.pop()
+
+    async with runner_for(Chain().parallel({"a": take, "b": take}).compile()) as runner:
+        assert (await runner.run([1, 2])).output == {"a": 2, "b": 2}
+
+
+async def test_a_new_try_that_goes_another_way_is_not_taken_for_a_renamed_step(runner_for, effects):
+    def primary():
+        effects.add("primary")
+        if effects.count("primary") == 1:
+            raise OSError("down")
+
+    async def send(_, ctx: Context) -> str:
+        try:
+            await ctx.step("primary", primary)
+            await ctx.step("index", lambda: None)
+        except StepFailed:
+            await ctx.step("fallback", lambda: None)
+        await ctx.ask("Go on?")
+        assert effects.count("primary") == 2
+        return "sent"
+
+    async with runner_for(Chain().then(send, retries=1).compile()) as runner:
+        paused = await runner.run(None)
+        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "yes"})).output == "sent"

@@ -187,3 +187,18 @@ async def test_a_pause_in_a_subgraph_hides_no_concurrent_write(runner_for, effec
     else:
         with pytest.raises(DefinitionError, match="both changed the state's field 'text'"):
             _ = result.output
+
+
+@pytest.mark.parametrize("ranking", [{"b": 2, "a": 1}, {"c": 3, "a": 1, "b": 2}])
+async def test_a_dict_keeps_the_order_that_a_node_gives_it(ranking):
+    @dataclass
+    class Board:
+        scores: dict[str, int] = field(default_factory=lambda: {"a": 1, "b": 2})
+
+    async def rank(_, ctx: Context) -> None:
+        ctx.state.scores = ranking
+
+    async def read(_, ctx: Context) -> list[str]:
+        return list(ctx.state.scores)
+
+    assert await line(state=Board, rank=rank, read=read).compile().invoke(None) == list(ranking)

@@ -42,7 +42,7 @@ class _Turn:
         for record in records[1:]:
             if record.kind == "tool":
                 self._progress[int(record.address.rpartition("#")[2])] = record
-            elif record.kind == "model" and record.phase != "started" and record.round:
+            elif record.kind == "model" and record.phase != "started" and _node_of(record) == "model":
                 self._close_calls()
                 self._read_reply(record)
                 spoke_last = True
@@ -51,7 +51,7 @@ class _Turn:
                 self._messages = apply_edit(self._messages, record.read()["value"])
                 # After a transfer, an edit holds the answer.
                 spoke_last = spoke_last or self._messages[-1].role == "assistant"
-            elif record.kind == "agent":
+            elif record.kind == "agent" and _node_of(record) == "transfer":
                 spoke_last = False
         self._close_calls()
         if self._partial:
@@ -75,6 +75,11 @@ class _Turn:
             results = [_result(call, self._progress.get(position)) for position, call in enumerate(self._calls, 1)]
             self._messages.append(Message.tool(*results))
         self._calls, self._progress = [], {}
+
+
+def _node_of(record: Record) -> str | None:
+    """The node of the agent's loop that made a record. What its hooks ask of models and agents is no part of it."""
+    return name_of(record.address.split("/")[1]) if record.round else None
 
 
 def _result(call: ToolCall, latest: Record | None) -> ToolResult:

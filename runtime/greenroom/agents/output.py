@@ -2,6 +2,8 @@
 
 from typing import Any, Generic, TypeVar
 
+from pydantic_core import to_json
+
 from greenroom.components.tools.base import InlineTool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.core.codec import Codec
@@ -24,10 +26,11 @@ class OutputTool(InlineTool, Generic[Out]):
         return arguments
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
-        output = self._arguments.parse(arguments, "answer")
-        return self._codec.adapter.dump_json(output, by_alias=True, round_trip=True).decode()
+        """The answer as it was given: what a type writes, it cannot always read."""
+        self._arguments.parse(arguments, "answer")
+        return to_json(self._arguments.unwrap(arguments)).decode()
 
     def parse(self, text: str) -> Out:
         """Read an answer from a tool's result, or from a reply that is JSON, fenced or not."""
         bare = text.strip().removeprefix("```json").strip("`")
-        return self._codec.adapter.validate_json(bare)
+        return self._codec.adapter.validate_json(bare, strict=False)

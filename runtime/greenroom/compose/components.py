@@ -8,6 +8,7 @@ from typing import Any, get_args, get_origin
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.step import model_step
 from greenroom.components.tools.base import Tool
+from greenroom.compose.copies import own_copy
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools_node import ToolsNode
 from greenroom.core.addresses import name_of
@@ -89,7 +90,8 @@ class Function(Runnable[Any, Any]):
 
     async def serve(self, request: Any, frame: Frame) -> Any:
         if not self.takes_stream:
-            return await self._produce(request, frame)
+            # An edit in place would reach siblings, later tries and snapshots, but no replay.
+            return await self._produce(own_copy(request) if frame.env.journal else request, frame)
         whole = not isinstance(request, Pipe)
         async with (
             Stream.of(as_chunk(request, self.chunk_type)) if whole else Stream(request.read(self.chunk_type)) as chunks

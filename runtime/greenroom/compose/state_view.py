@@ -10,15 +10,14 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, create_model
 
+from greenroom.compose.copies import IMMUTABLE
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import DefinitionError
-from greenroom.schema.messages import Message
 
 Reducer = Callable[[Any, Any], Any]
 # By field: "set" with the new value, "add" or "update" with only what is new, or "reduce" with each value assigned.
 Changes = dict[str, tuple[str, Any]]
-_IMMUTABLE = (str, int, float, bool, bytes, Decimal, Message)
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,18 @@ class _Field:
         if type(old) is type(new) and (self.divisible or self.reducer) and not isinstance(new, Counter):
             if isinstance(new, list | tuple | str) and (old or self.reducer) and new[: len(old)] == old:
                 return "add", new[len(old) :]
-            if isinstance(new, dict) and old.keys() <= new.keys():
+            if isinstance(new, dict) and old.keys() <= new.keys() and (self.reducer or not _reordered(old, new)):
                 return "update", {key: value for key, value in new.items() if key not in old or old[key] != value}
             if isinstance(new, set) and old <= new:
                 return "update", new - old
         if self.reducer is operator.add and isinstance(new, int | float | Decimal):
             return "add", new - old
         return "set", new
+
+
+def _reordered(old: Any, new: Any) -> bool:
+    """Equal dicts may still differ in their order, as a ranking does."""
+    return isinstance(old, dict) and isinstance(new, dict) and any(map(operator.ne, old, new))
 
 
 class StateSchema:
@@ -83,7 +87,7 @@ class StateSchema:
 def _read_field(hint: Any) -> _Field:
     kind, *notes = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     reducer = next((note for note in notes if callable(note)), None)
-    flat = get_origin(kind) in (list, set, dict) and all(each in _IMMUTABLE for each in get_args(kind))
+    flat = get_origin(kind) in (list, set, dict) and all(each in IMMUTABLE for each in get_args(kind))
     return _Field(Codec(kind), reducer, flat, (get_origin(kind) or kind) in (list, tuple, str, dict, set))
 
 
@@ -142,7 +146,7 @@ class StateView:
         changes = {
             name: self._schema.fields[name].change(self._base[name], value)
             for name, value in self._copies.items()
-            if value != self._base[name]
+            if value != self._base[name] or _reordered(self._base[name], value)
         }
         for name, assigned in self._assigned.items():
             changes[name] = ("replace", self._base[name]) if assigned is None else ("reduce", assigned)

@@ -1,7 +1,9 @@
 """Deciding whether a tool call may run, and with which arguments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json
@@ -9,10 +11,11 @@ from pydantic_core import from_json
 from greenroom.components.tools.base import Tool, ToolError
 from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding
 from greenroom.core.asking import answer_to, asked, raise_interrupt
-from greenroom.core.codec import PLAIN, unpack
+from greenroom.core.codec import PLAIN, Codec, OwnCodec, unpack
 from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.records import Inquiry
+from greenroom.core.steps import Step
 from greenroom.schema.errors import Failure
 from greenroom.schema.messages import ToolCall
 
@@ -36,6 +39,18 @@ class ToolRequest:
         return data | ({"refusal": self.refusal} if self.refusal else {}) | ({"edited": True} if self.edited else {})
 
 
+@dataclass(slots=True)
+class _Verdict:
+    """`arguments` is None if they are still the model's, and `gated` if the tool had no approval to consult."""
+
+    arguments: dict[str, Any] | None = None
+    refusal: str | None = None
+    gated: bool | None = None
+
+
+_VERDICT: Codec[_Verdict] = OwnCodec(_Verdict)
+
+
 async def admit(
     frame: Frame, call: ToolCall, tools: Mapping[str, Tool], hooks: Sequence[ToolHooks], cut_short: bool
 ) -> ToolRequest:
@@ -55,20 +70,44 @@ async def admit(
         arguments = _parse(call.arguments)
         if tool is None:
             raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
-        for each in overriding(hooks, ToolHooks.before_tool):
-            rewritten = await each.before_tool(ToolUse(call.id, call.name, arguments), Context(frame))
-            arguments = frame.env.screen.data(PLAIN.dump(arguments if rewritten is None else rewritten))
-        if tool.options.approval is False:
+        rewriters = overriding(hooks, ToolHooks.before_tool)
+        if not rewriters and tool.options.approval is False:
             return ToolRequest(call.id, call.name, arguments)
-        arguments = tool.check(arguments)
-        if not await tool.needs_approval(arguments, Context(frame)):
-            return ToolRequest(call.id, call.name, arguments)
+        judge = partial(_judge, ToolUse(call.id, call.name, arguments), tool, rewriters)
+        if rewriters or callable(tool.options.approval):
+            # The user's code may ask, take steps and call models, so for each call it gets a step of its own.
+            verdict = await Step(frame.at("gate"), "decision", _VERDICT, judge).perform()
+        else:
+            verdict = await judge(frame)
     except Exception as error:
-        return ToolRequest(call.id, call.name, arguments, frame.env.screen.failure(Failure.of(error)).message)
+        return ToolRequest(call.id, call.name, arguments, _refusal(error, frame))
+    arguments = arguments if verdict.arguments is None else verdict.arguments
+    if verdict.refusal or not (verdict.gated or (verdict.gated is None and tool.options.approval)):
+        return ToolRequest(call.id, call.name, arguments, verdict.refusal)
     info = {"tool": tool.name, "arguments": arguments}
     expires_in = tool.options.approval_expires_in
     inquiry = raise_interrupt(frame, _APPROVAL, "approval", info, dict(tool.parameters), expires_in=expires_in)
     return _as_decided(frame, call, tool, inquiry)
+
+
+async def _judge(call: ToolUse, tool: Tool, rewriters: Sequence[ToolHooks], frame: Frame) -> _Verdict:
+    verdict, arguments = _Verdict(), deepcopy(call.arguments)
+    try:
+        for each in rewriters:
+            rewritten = await each.before_tool(replace(call, arguments=arguments), Context(frame))
+            arguments = frame.env.screen.data(PLAIN.dump(arguments if rewritten is None else rewritten))
+        if tool.options.approval is not False:
+            arguments = tool.check(arguments)
+            verdict.gated = await tool.needs_approval(arguments, Context(frame))
+    except Exception as error:
+        verdict.refusal = _refusal(error, frame)
+    # As text, since True == 1.
+    verdict.arguments = None if repr(arguments) == repr(call.arguments) else arguments
+    return verdict
+
+
+def _refusal(error: Exception, frame: Frame) -> str:
+    return frame.env.screen.failure(Failure.of(error)).message
 
 
 def decision_on(frame: Frame) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from greenroom.compose.copies import own_copy
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.state import GraphState
 from greenroom.compose.tries import Tries
@@ -53,7 +54,7 @@ class Handled(_Wrapper):
 
     async def serve(self, request: Any, frame: Frame) -> Any:
         if self._pre:
-            rewritten = await call_here(self._pre, request, frame.state)
+            rewritten = await call_here(self._pre, own_copy(request) if frame.env.journal else request, frame.state)
 
             async def pin(_: Frame) -> Any:
                 return rewritten

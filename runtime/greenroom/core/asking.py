@@ -78,7 +78,7 @@ def passed_over(new_step: Frame) -> list[str]:
     Up to its latest question, a function that has not changed takes no new step.
     """
     journal, scope = new_step.env.journal, new_step.scope
-    if journal is None or not scope.latest or scope.may_skip or new_step.address in scope.latest:
+    if journal is None or not scope.latest or scope.may_skip or scope.may_diverge or new_step.address in scope.latest:
         return []
     raised = (each.record for each in journal.inquiries.values() if each.record.address == scope.address)
     questions = [each for each in raised if each.read()["kind"] == "question"]

@@ -1,5 +1,6 @@
 """Values to plain data and msgpack, and back through the types that the running code declares."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -98,17 +99,19 @@ class Codec(Generic[T]):
     def dump(self, value: T) -> Any:
         """Plain data that is known to load again."""
         try:
-            dumped = self.adapter.dump_python(
-                self.adapter.validate_python(value),
-                by_alias=True,
-                round_trip=True,
-                polymorphic_serialization=True,
-                warnings=False,
-            )
-            if isinstance(dumped, dict | list | tuple):
-                _check_depth(dumped)
-            data = unpack(pack(dumped))
-            self.load(data)
+            valid, by_alias = self.adapter.validate_python(value), True
+            try:
+                loaded = self.load(data := self._data(valid, by_alias))
+            except ValidationError:
+                # A serialization_alias is written but never read.
+                by_alias = False
+                loaded = self.load(data := self._data(valid, by_alias))
+            is_as_given = loaded is data or _equal(loaded, valid)
+            if not is_as_given and pack(self._data(loaded, by_alias)) != pack(data):
+                raise UnstorableValue(
+                    f"A value of {self.name} changes each time it is stored and read back. "
+                    "Make its validators and serializers leave a value that they have already made as it is."
+                )
         except ValidationError as error:
             raise IllTyped(
                 f"This {type(value).__name__} does not fit its declared type {self.name}: {explain(error)}"
@@ -118,7 +121,25 @@ class Codec(Generic[T]):
         return data
 
     def load(self, data: Any) -> T:
-        return self.adapter.validate_python(data, strict=False, extra="forbid", by_alias=True, by_name=True)
+        try:
+            return self.adapter.validate_python(data, strict=False, extra="forbid", by_alias=True, by_name=True)
+        except ValidationError as error:
+            if all(problem["type"] != "extra_forbidden" for problem in error.errors()):
+                raise
+            # A model with extra="allow" keeps its unknown fields, so nothing is dropped.
+            with suppress(ValidationError):
+                loaded = self.adapter.validate_python(data, strict=False, by_alias=True, by_name=True)
+                if any(_has_keys_of(self._data(loaded, by_alias), data) for by_alias in (True, False)):
+                    return loaded
+            raise
+
+    def _data(self, value: T, by_alias: bool) -> Any:
+        dumped = self.adapter.dump_python(
+            value, by_alias=by_alias, round_trip=True, polymorphic_serialization=True, warnings=False
+        )
+        if isinstance(dumped, dict | list | tuple):
+            _check_depth(dumped)
+        return unpack(pack(dumped))
 
 
 class OwnCodec(Codec[T]):
@@ -130,6 +151,20 @@ class OwnCodec(Codec[T]):
     def load(self, data: Any) -> T:
         loaded: T = self.adapter.validator.validate_python(data)
         return loaded
+
+
+def _equal(one: object, other: object) -> bool:
+    try:
+        return bool(one == other)
+    except (TypeError, ValueError):
+        # Arrays compare by element.
+        return False
+
+
+def _has_keys_of(kept: Any, data: Any) -> bool:
+    if isinstance(data, dict):
+        return isinstance(kept, dict) and all(key in kept and _has_keys_of(kept[key], data[key]) for key in data)
+    return not isinstance(data, list) or (isinstance(kept, list) and all(map(_has_keys_of, kept, data)))
 
 
 def _check_depth(data: object) -> None:

@@ -157,9 +157,9 @@ class Context(Generic[Deps, State]):
                 expires_in=expires_in,
             )
             answer = answer_to(frame, inquiry)
+            frame.scope.question = question
             if answer["kind"] == "expired":
                 raise Expired("Nobody answered the question in time.")
-            frame.scope.question = question
             try:
                 return codec.load(answer["value"])
             except ValidationError as error:

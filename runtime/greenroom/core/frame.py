@@ -67,6 +67,8 @@ class Scope:
     # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
     may_skip = False
     question: str | None = None
+    # Whether a step inside this one failed and is now tried again, so that the function may go another way.
+    may_diverge = False
     # With no journal: whether a step inside this one has begun work that must not repeat.
     has_unrecorded_effect = False
     # Whether the user's function has returned, so that a failure from here on does not mean that it had no effect.
@@ -133,6 +135,7 @@ class Scope:
         for record in records:
             if record.kind != "run" and record.phase not in ("interrupt", "retracted"):
                 self.note(record)
+                self.may_diverge |= record.phase == "failed" and record.generation < self.generation
 
     def note(self, record: Record) -> None:
         # Reinserting keeps `latest` in the order in which steps ended.

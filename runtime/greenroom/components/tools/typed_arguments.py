@@ -28,11 +28,12 @@ class TypedArguments(Generic[T]):
         if self._wrapper and self._wrapper not in arguments:
             raise ToolError(f'Invalid {label}: give the argument "{self._wrapper}".')
         try:
-            return self._codec.adapter.validate_python(
-                arguments[self._wrapper] if self._wrapper else arguments, strict=False
-            )
+            return self._codec.adapter.validate_python(self.unwrap(arguments), strict=False)
         except ValidationError as error:
             raise ToolError(f"Invalid {label}: {explain(error)}") from None
+
+    def unwrap(self, arguments: dict[str, Any]) -> Any:
+        return arguments[self._wrapper] if self._wrapper else arguments
 
     def as_text(self, arguments: dict[str, Any]) -> str:
         """Text as it is, and any other value as JSON."""

@@ -1,0 +1,75 @@
+"""Hooks and approval predicates that ask, take steps or call models of their own."""
+
+import pytest
+from scenes import answer_each, caller, first, local_only
+
+from greenroom import Agent, Message, Middleware, tool
+from greenroom.testing import ScriptedModel, call
+
+
+def echo(text: str | None) -> str:
+    return repr(text)
+
+
+class Confirm(Middleware):
+    def __init__(self, effects):
+        self.effects = effects
+
+    async def before_tool(self, call, ctx):
+        if call.name == "echo":
+            await ctx.step("log", lambda: self.effects.add(call.arguments["text"]))
+            return {"text": await ctx.ask("Which text?", answer=str | None)}
+        return None
+
+
+@pytest.mark.parametrize("together", [False, True])
+async def test_each_call_has_its_own_steps_and_questions(runner_for, effects, together):
+    calls = [call("echo", text="a"), call("echo", text="b")]
+
+    def reply(messages):
+        results = [result.text for message in messages for result in message.tool_results]
+        return " ".join(results) if len(results) == 2 else calls if together else calls[len(results)]
+
+    async with runner_for(Agent("clerk", ScriptedModel(reply), tools=[echo], middleware=[Confirm(effects)])) as runner:
+        _, result = await answer_each(runner, runner.run("go"), *[] if together else [None])
+        result = await runner.resume(result.run_id, dict.fromkeys(each.id for each in result.interrupts))
+    assert (result.output, sorted(effects.all())) == ("None None", ["a", "b"])
+
+
+@local_only
+async def test_a_hook_is_answered_while_another_call_works(runner_for, effects):
+    async def slow() -> str:
+        await effects.wait_for("echoed")
+        return "slow"
+
+    @tool(name="echo")
+    def noted(text: str) -> str:
+        effects.add("echoed")
+        return text
+
+    agent = caller([slow, noted], call("slow"), call("echo", text="a"), middleware=[Confirm(effects)])
+    async with runner_for(agent) as runner:
+        run = runner.run("go")
+        await runner.answer(run.id, {(await first(run, "interrupt")).interrupt.id: "b"})
+        assert (await run).output == "slow | b"
+
+
+@local_only
+@pytest.mark.parametrize("as_agent", [False, True])
+async def test_what_a_judge_says_stays_out_of_the_session(runner_for, as_agent):
+    model = ScriptedModel(lambda messages: "Fine.")
+
+    async def judge(**_) -> bool:
+        await (Agent("judge", model).invoke if as_agent else model.generate)([Message.user("Is it safe?")])
+        return False
+
+    class Review(Middleware):
+        async def after_agent(self, output, ctx):
+            await judge()
+
+    calls = call("echo", text="a"), call("echo", text="b")
+    async with runner_for(caller([tool(echo, approval=judge)], *calls, middleware=[Review()])) as runner:
+        assert (await runner.run("go", session="s")).output == "'a' | 'b'"
+        history = await runner.history("s")
+    assert [each.role for each in history] == ["user", "assistant", "tool", "assistant"]
+    assert not any(result.is_error for result in history[2].tool_results)

@@ -1,0 +1,51 @@
+"""Pydantic types that write themselves otherwise than they read."""
+
+import pytest
+from pydantic import BaseModel, Field, field_validator
+from scenes import local_only
+
+from greenroom import Agent
+from greenroom.testing import ScriptedModel, call
+
+pytestmark = local_only
+
+
+class ReadByAlias(BaseModel):
+    name: str = Field(validation_alias="fullName")
+
+
+class WrittenByAlias(BaseModel):
+    name: str = Field(serialization_alias="fullName")
+
+
+class Open(BaseModel, extra="allow"):
+    name: str
+
+
+class Price(BaseModel):
+    cents: int
+
+    @field_validator("cents")
+    @classmethod
+    def from_euros(cls, euros):
+        return euros * 100
+
+
+def answering(kind, answer):
+    return Agent("clerk", ScriptedModel(lambda messages: call("final_answer", **answer)), output_type=kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer"),
+    [(ReadByAlias, {"fullName": "Ana"}), (WrittenByAlias, {"name": "Ana"}), (Open, {"name": "Ana", "age": 3})],
+)
+async def test_an_output_comes_back_as_its_type_reads_it(runner_for, kind, answer):
+    async with runner_for(answering(kind, answer)) as runner:
+        assert (await runner.run("go")).output == kind(**answer)
+
+
+async def test_a_validator_is_never_silently_applied_twice(runner_for):
+    agent = answering(Price, {"cents": 1})
+    assert (await agent.invoke("go")).cents == 100
+    async with runner_for(agent) as runner:
+        assert "changes each time it is stored" in (await runner.run("go")).error.message
