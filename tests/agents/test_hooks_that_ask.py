@@ -3,7 +3,7 @@
 import pytest
 from scenes import answer_each, caller, first, local_only
 
-from greenroom import Agent, Message, Middleware, tool
+from greenroom import Agent, Chain, Context, Message, Middleware, tool
 from greenroom.testing import ScriptedModel, call
 
 
@@ -73,3 +73,53 @@ async def test_what_a_judge_says_stays_out_of_the_session(runner_for, as_agent):
         history = await runner.history("s")
     assert [each.role for each in history] == ["user", "assistant", "tool", "assistant"]
     assert not any(result.is_error for result in history[2].tool_results)
+
+
+class AskAfter(Middleware):
+    async def after_tool(self, call, result, ctx):
+        await ctx.step("note", lambda: None)
+        await ctx.ask(await ctx.files.list())
+
+
+class AskAround(Middleware):
+    async def wrap_tool(self, call, call_next, ctx):
+        try:
+            return await call_next()
+        finally:
+            await ctx.ask(await ctx.files.list())
+
+
+@pytest.mark.parametrize(("hooks", "outcome"), [(AskAfter, "paid"), (AskAround, "paid"), (AskAfter, "declined")])
+async def test_a_hook_that_asks_after_a_call_does_not_repeat_it(runner_for, effects, hooks, outcome):
+    async def pay(ctx: Context) -> str:
+        await ctx.files.write("receipt.txt", "5")
+        effects.add("paid")
+        if outcome == "declined":
+            raise OSError(outcome)
+        return outcome
+
+    async with runner_for(caller([pay], call("pay"), middleware=[hooks()])) as runner:
+        asked, result = await answer_each(runner, runner.run("go"), "yes")
+    assert (asked, effects.all()) == ([["receipt.txt"]], ["paid"])
+    assert result.output.endswith(outcome)
+
+
+@local_only
+async def test_a_hook_may_take_steps_and_ask_after_a_graph(runner_for):
+    graph = Chain(str, str).then(echo).compile().as_tool(name="graph")
+    async with runner_for(caller([graph], call("graph", input="a"), middleware=[AskAfter()])) as runner:
+        assert (await answer_each(runner, runner.run("go"), "yes"))[1].output == "'a'"
+
+
+@local_only
+async def test_closing_hooks_work_on_the_output_that_follows_steering(runner_for):
+    class Shout(Middleware):
+        async def after_agent(self, output, ctx):
+            loud = await ctx.step("shout", lambda: output.upper())
+            await ctx.ask("Send it?")
+            return loud
+
+    async with runner_for(Agent("clerk", ScriptedModel(lambda said: said[-1].text), middleware=[Shout()])) as runner:
+        await runner.run("one", session="s")
+        paused = await (await runner.steer("s", "two"))
+        assert (await runner.resume(paused.run_id, {each.id: "yes" for each in paused.interrupts})).output == "TWO"

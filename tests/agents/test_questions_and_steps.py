@@ -309,3 +309,14 @@ async def test_a_step_that_a_restart_skips_raises_no_doubt(runner_for, effects):
     async with runner_for(caller([book], call("book"))) as runner:
         paused = await runner.run("go")
         assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "2"})).output == "2"
+
+
+@local_only
+async def test_a_step_that_was_given_to_a_task_is_not_called_forgotten(runner_for, effects):
+    async def pay(ctx: Context) -> str:
+        tasks = [asyncio.create_task(ctx.step(name, lambda name=name: effects.add(name))) for name in ("a", "b")]
+        tasks[0].cancel()
+        return "Paid."
+
+    async with runner_for(caller([pay], call("pay"))) as runner:
+        assert ((await runner.run("go")).output, effects.all()) == ("Paid.", ["b"])

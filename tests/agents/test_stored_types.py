@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 from scenes import local_only
 
-from greenroom import Agent
+from greenroom import END, START, Agent, Workflow
 from greenroom.testing import ScriptedModel, call
 
 pytestmark = local_only
@@ -49,3 +49,9 @@ async def test_a_validator_is_never_silently_applied_twice(runner_for):
     assert (await agent.invoke("go")).cents == 100
     async with runner_for(agent) as runner:
         assert "changes each time it is stored" in (await runner.run("go")).error.message
+
+
+async def test_a_workflow_fills_an_aliased_field_by_its_name(runner_for):
+    flow = Workflow(str, ReadByAlias).add_input(START, END, {"name": ""})
+    async with runner_for(flow.compile()) as runner:
+        assert (await runner.run("Ana")).output.name == "Ana"

@@ -16,7 +16,9 @@ from greenroom.components.tools.base import Tool
 from greenroom.components.tools.hooks import overriding
 from greenroom.components.tools.toolset import index_tools
 from greenroom.compose.tools_node import ToolsNode, ToolSource
+from greenroom.core.addresses import segment
 from greenroom.core.context import Context
+from greenroom.core.frame import current_frame
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Definition
 from greenroom.core.threads import call_anywhere
@@ -123,7 +125,13 @@ class Agent(BaseAgent[Out]):
             await middleware.before_agent(setup, ctx)
         if added := [name for name, tool in setup.tools.items() if tools.get(name) is not tool]:
             raise DefinitionError(f"before_agent added the tool {added[0]!r}. Add tools with Middleware.tools instead.")
-        output: Out = await AgentLoop(self, setup, ctx.frame).run()
+        loop = AgentLoop(self, setup, ctx.frame)
+        output: Out = await loop.run()
+        if steered := loop.conversation.steered:
+            # The closing hooks may have taken steps on an earlier output, which must not stand for this one.
+            ctx = Context(ctx.frame.at(segment("steered", steered)))
+            ctx.frame.scope.may_diverge = True
+            current_frame.set(ctx.frame)
         for middleware in self.middleware:
             changed = await middleware.after_agent(output, ctx)
             output = output if changed is None else changed

@@ -115,7 +115,7 @@ class Inlet:
         if not (self.builds and isinstance(value, dict)) or is_plain(self.codec.annotation):
             return self._checked(value, ", ".join(self._carrying(arrivals)))
         try:
-            return self.codec.adapter.validate_python(value)
+            return self.codec.adapter.validate_python(value, by_name=True)
         except ValidationError as error:
             raise DefinitionError(
                 f"The input of {self.node!r} does not make a {self.codec.name}: {explain(error)}"

@@ -14,6 +14,7 @@ from greenroom.components.models.responses.items import is_approval_request
 from greenroom.components.tools.base import Tool, ToolError, as_content
 from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding
 from greenroom.components.tools.toolset import ToolLike, Toolset, index_tools, split_tools
+from greenroom.compose.hooked_calls import HookedCalls
 from greenroom.compose.listings import Listings
 from greenroom.compose.tool_gate import ToolRequest, admit
 from greenroom.core.addresses import segment
@@ -144,7 +145,18 @@ class ToolsNode(Definition):
         return await self._run(request, tools.get(request.name), frame)
 
     async def _run(self, request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:
-        call_next = partial(_run, request, tool, frame)
+        call = partial(_run, request, tool, frame)
+        if not (self._hooks and tool and tool.effect != "none"):
+            return await self._around(call, request, frame)
+        calls = HookedCalls(call, frame)
+        try:
+            return await self._around(calls.make, request, frame)
+        finally:
+            calls.keep_if_paused()
+
+    async def _around(
+        self, call_next: Callable[[], Awaitable[ToolResult]], request: ToolRequest, frame: Frame
+    ) -> ToolResult:
         for hooks in () if request.refusal else reversed(overriding(self._hooks, ToolHooks.wrap_tool)):
             # A copy, so that no wrapper can change what was approved.
             use = ToolUse(request.call_id, request.name, deepcopy(request.arguments))
@@ -182,7 +194,11 @@ def _own(request: ToolRequest, result: object, hook: str) -> ToolResult:
 async def _run(request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:
     if request.refusal or tool is None:
         raise ToolError(request.refusal or f"The tool {request.name!r} is no longer available.")
-    content = as_content(await tool.call(request.arguments, Context(frame)))
+    try:
+        content = as_content(await tool.call(request.arguments, Context(frame)))
+    finally:
+        # If the tool was a graph, the steps that hooks take next belong to none of its rounds.
+        frame.scope.round = 0
     if request.edited:
         content += (Text(f"{_EDIT_NOTE}{json.dumps(request.arguments)}."),)
     return ToolResult(request.call_id, request.name, content)

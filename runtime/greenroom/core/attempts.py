@@ -36,6 +36,10 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
         raise RuntimeError(f"the step ended itself with {type(error).__name__}") from error
     finally:
         current_frame.reset(outer)
+    if scope.unawaited:
+        # It may have been given to a task that has yet to start, or to notice its cancel.
+        await asyncio.sleep(0)
+        await scope.settled()
     if scope.pauses:
         await scope.settled()
         raise most_urgent(frame.address, scope.pauses)

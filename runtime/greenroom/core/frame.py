@@ -67,7 +67,7 @@ class Scope:
     # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
     may_skip = False
     question: str | None = None
-    # Whether a step inside this one failed and is now tried again, so that the function may go another way.
+    # Whether the function may rightly go another way than before, as when a step that failed is tried again.
     may_diverge = False
     # With no journal: whether a step inside this one has begun work that must not repeat.
     has_unrecorded_effect = False
@@ -130,12 +130,21 @@ class Scope:
                 )
         return visit
 
+    def position(self) -> list[dict[str, int]]:
+        """How far this entry has come, for a later one to `skip_to`."""
+        return [dict(self._visits), dict(self.file_changes[self.address])]
+
+    def skip_to(self, position: list[dict[str, int]]) -> None:
+        self._visits |= Counter(position[0])
+        self.file_changes[self.address] |= Counter(position[1])
+
     async def load(self, journal: Journal) -> None:
         self.snapshot, records = await journal.load(self.key)
         for record in records:
             if record.kind != "run" and record.phase not in ("interrupt", "retracted"):
                 self.note(record)
-                self.may_diverge |= record.phase == "failed" and record.generation < self.generation
+                is_retried = record.phase == "failed" and record.generation < self.generation
+                self.may_diverge |= is_retried or record.phase == "stopped"
 
     def note(self, record: Record) -> None:
         # Reinserting keeps `latest` in the order in which steps ended.
