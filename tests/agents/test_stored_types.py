@@ -1,5 +1,7 @@
 """Pydantic types that write themselves otherwise than they read."""
 
+from datetime import date
+
 import pytest
 from pydantic import BaseModel, Field, field_validator
 from scenes import local_only
@@ -55,3 +57,12 @@ async def test_a_workflow_fills_an_aliased_field_by_its_name(runner_for):
     flow = Workflow(str, ReadByAlias).add_input(START, END, {"name": ""})
     async with runner_for(flow.compile()) as runner:
         assert (await runner.run("Ana")).output.name == "Ana"
+
+
+async def test_a_default_that_is_coerced_once_is_stored(runner_for):
+    class Sale(BaseModel):
+        day: date = "2030-01-02"
+        discount: float = 0
+
+    async with runner_for(answering(Sale, {})) as runner:
+        assert (await runner.run("go")).output == Sale(day=date(2030, 1, 2))

@@ -106,8 +106,7 @@ class Codec(Generic[T]):
                 # A serialization_alias is written but never read.
                 by_alias = False
                 loaded = self.load(data := self._data(valid, by_alias))
-            is_as_given = loaded is data or _equal(loaded, valid)
-            if not is_as_given and pack(self._data(loaded, by_alias)) != pack(data):
+            if not (loaded is data or _equal(loaded, valid)) and self._keeps_changing(loaded, by_alias):
                 raise UnstorableValue(
                     f"A value of {self.name} changes each time it is stored and read back. "
                     "Make its validators and serializers leave a value that they have already made as it is."
@@ -132,6 +131,11 @@ class Codec(Generic[T]):
                 if any(_has_keys_of(self._data(loaded, by_alias), data) for by_alias in (True, False)):
                     return loaded
             raise
+
+    def _keeps_changing(self, loaded: T, by_alias: bool) -> bool:
+        """A first reading may coerce what was never validated, such as a default. A second must change nothing."""
+        data = self._data(loaded, by_alias)
+        return pack(data) != pack(self._data(self.load(data), by_alias))
 
     def _data(self, value: T, by_alias: bool) -> Any:
         dumped = self.adapter.dump_python(
