@@ -1,7 +1,9 @@
 """The middleware protocol."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from greenroom.components.models.base import ChatModel
@@ -9,6 +11,7 @@ from greenroom.components.tools.base import Tool
 from greenroom.components.tools.hooks import ToolHooks
 from greenroom.components.tools.toolset import ToolLike
 from greenroom.core.context import Context
+from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, ToolSpec
 
 
@@ -39,6 +42,12 @@ class Middleware(ToolHooks):
     """
 
     tools: Sequence[ToolLike] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in dir(cls):
+            if not name.startswith("_") and callable(method := getattr(cls, name, None)):
+                _check_method(cls.__name__, name, method)
 
     def check(self, middleware: Sequence["Middleware"], tools: Collection[str]) -> None:
         """Raise DefinitionError if the agent being built, with this list and these fixed tools, cannot work."""
@@ -78,3 +87,23 @@ class Middleware(ToolHooks):
     async def on_error(self, error: Exception, ctx: Context) -> Any:
         """The agent is about to fail. Return an output to give instead, raise another error, or return None."""
         return None
+
+
+_HOOKS = [name for name, _ in inspect.getmembers(Middleware, inspect.iscoroutinefunction)]
+_PLAIN_HOOKS = ("check", "for_invocation", "screen")
+
+
+def _check_method(owner: str, name: str, method: Callable[..., Any]) -> None:
+    """A guard that is never called looks just like one that lets everything through."""
+    is_async = inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(inspect.unwrap(method))
+    if name in _HOOKS:
+        if not is_async:
+            raise DefinitionError(f"{owner}.{name} is awaited. Write `async def {name}`.")
+    elif name in _PLAIN_HOOKS:
+        if is_async:
+            raise DefinitionError(f"{owner}.{name} is not awaited. Write `def {name}`, without `async`.")
+    elif name.startswith(("before_", "after_", "wrap_", "on_")) or get_close_matches(name, _HOOKS, cutoff=0.85):
+        raise DefinitionError(
+            f"{owner}.{name} would never be called. The hooks are {', '.join(_HOOKS)}. "
+            "If it is a helper, start its name with an underscore."
+        )

@@ -6,6 +6,11 @@ from collections.abc import Callable
 from greenroom.agents.middleware.base import Middleware
 from greenroom.schema.errors import DefinitionError
 
+# Such as [CARD], <email>, ***, XXXX-XXXX or REDACTED.
+_PLACEHOLDER = re.compile(
+    r"[\[<{]+[a-z]{2,}([-_ ]\w{2,})*[\]>}]+|\[?(\*+|[*#x]{3}[-*#x ]*)\]?|redacted|", re.IGNORECASE
+)
+
 
 class Redact(Middleware):
     """Each rule is a regular expression, or a function from text to text. It covers the agent's whole tree."""
@@ -13,6 +18,12 @@ class Redact(Middleware):
     def __init__(self, *rules: str | re.Pattern[str] | Callable[[str], str], replacement: str = "[redacted]") -> None:
         if not rules or not all(isinstance(rule, str | re.Pattern) or callable(rule) for rule in rules):
             raise DefinitionError(r'Give Redact patterns or functions, one an argument: Redact(r"\d{16}", scrub).')
+        for rule in rules[1:]:
+            if isinstance(rule, str) and _PLACEHOLDER.fullmatch(rule):
+                raise DefinitionError(
+                    f"Redact would take {rule!r} for another pattern. Write replacement={rule!r}, "
+                    "or pass it through re.compile if it is a pattern."
+                )
         self._replacement = replacement
         self._rules = [rule if callable(rule) else _compiled(rule, replacement) for rule in rules]
 
