@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from greenroom import Agent, Approve, Context, DeepAgent, DefinitionError, tool
+from greenroom import Agent, Approve, Context, DeepAgent, DefinitionError, FileTools, SequentialAgent, tool
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report, last_results, until
 
@@ -67,5 +67,14 @@ def test_a_wrong_definition_is_refused(tmp_path):
     model = ScriptedModel("ok")
     with pytest.raises(DefinitionError, match="Two sub-agents"):
         DeepAgent("lead", model, subagents=[Agent("a", model), Agent("a", model)])
-    with pytest.raises(DefinitionError, match="not a directory"):
+    with pytest.raises(DefinitionError, match="not a folder"):
         DeepAgent("lead", model, workspace=tmp_path / "missing")
+
+
+def test_a_subagent_on_the_stored_files_is_refused_under_a_lead_with_a_folder(tmp_path):
+    model = ScriptedModel("ok")
+    writer = Agent("writer", model, middleware=[FileTools()])
+    for subagent in writer, SequentialAgent("steps", [writer]), DeepAgent("writer", model):
+        with pytest.raises(DefinitionError, match="Give 'writer' the folder"):
+            DeepAgent("lead", model, workspace=tmp_path, subagents=[subagent])
+    DeepAgent("lead", model, workspace=tmp_path, subagents=[Agent("writer", model, middleware=[FileTools(tmp_path)])])

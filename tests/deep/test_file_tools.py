@@ -143,3 +143,14 @@ async def test_no_path_leaves_the_root(use, root, tmp_path):
     assert all(text.startswith("ERROR") and "outside the workspace" in text for text in results[2:])
     assert [(each.name, each.read_text()) for each in sibling.iterdir()] == [("note", "private")]
     assert (root / "a..b.md").read_text() == "fine"
+
+
+async def test_a_file_that_is_stored_but_not_in_the_folder_is_explained(use, root):
+    calls = (
+        call("read_file", path="a.md"),
+        call("edit_file", path="a.md", old="x", new="y"),
+        call("read_file", path="a"),
+    )
+    results, _ = await use(FileTools(root), *calls, files={"a.md": "x"})
+    assert all(each.startswith("ERROR") for each in results)
+    assert ["files=" in each for each in results] == [True, True, False]

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from greenroom.core.file_table import MAX_FILE_CHARS, checked_text, clean_path, edited
 from greenroom.core.threads import call_anywhere
-from greenroom.schema.errors import DefinitionError, FileError, FileMissing
+from greenroom.schema.errors import FileError, FileMissing
 
 T = TypeVar("T")
 MAX_WALKED = 100_000
@@ -23,10 +23,8 @@ _BOMS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_
 
 
 class Directory:
-    def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.root = Path(root).expanduser().resolve()
-        if not os.fspath(root) or not self.root.is_dir():
-            raise DefinitionError(f"{os.fspath(root)!r} is not a directory. Create it first.")
+    def __init__(self, root: Path) -> None:
+        self.root = root
 
     def relative(self, path: str) -> str:
         """An absolute path means what it says here, except that "/" is the root."""

@@ -2,16 +2,17 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
-from os import PathLike
 from typing import Annotated
 
 from pydantic import Field
 
 from greenroom.agents.middleware import file_views
-from greenroom.agents.middleware.base import Middleware
+from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.directory import Directory
+from greenroom.components.tools.folder import Folder, FolderSource
 from greenroom.components.tools.function import FunctionTool
 from greenroom.core.context import Context
 from greenroom.core.file_table import clean_path
@@ -35,20 +36,26 @@ class _PinnedTool(FunctionTool[..., object]):
 class FileTools(Middleware):
     """Adds ls, read_file, write_file, edit_file, glob and grep: over `ctx.files`, or over the directory `root`.
 
+    A fixed `root` serves only the default tenant. For others, give a function of the Context.
     A result holds `max_chars` characters at most, and a line on how to get the rest.
     """
 
-    def __init__(self, root: str | PathLike[str] | None = None, *, max_chars: int = 16_000) -> None:
+    def __init__(self, root: FolderSource | None = None, *, max_chars: int = 16_000) -> None:
         require_whole("max_chars of FileTools", max_chars, 200)
-        self._directory, self._max_chars = None if root is None else Directory(root), max_chars
-        make = _PinnedTool if self._directory else FunctionTool
+        self.folder = None if root is None else Folder(root, "The workspace")
+        self._max_chars = max_chars
+        make = _PinnedTool if self.folder else FunctionTool
         repeatable: list[Callable[..., object]] = [self.ls, self.read_file, self.write_file, self.glob, self.grep]
         # The workspace knows an edit that it has made already. A directory does not.
         self.tools = [*(make(each, idempotent=True) for each in repeatable), make(self.edit_file, idempotent=not root)]
 
+    async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
+        if self.folder:
+            self.folder.require_serves(ctx.tenant)
+
     async def ls(self, ctx: Context, path: str = ".") -> str:
         """List the files and folders directly in a folder. Paths are relative to the workspace."""
-        files, path = self._locate(ctx, path)
+        files, path = await self._locate(ctx, path)
         if isinstance(files, Directory):
             names = await files.entries(path)
         else:
@@ -68,12 +75,14 @@ class FileTools(Middleware):
             limit: How many lines to show.
             column: Where to start in the first line, if it is very long.
         """
-        files, path = self._locate(ctx, path)
-        return file_views.page(await _read(files, path, ctx), offset, limit, column, self._max_chars)
+        files, path = await self._locate(ctx, path)
+        async with _explaining_absence(path, ctx):
+            text = await _read(files, path, ctx)
+        return file_views.page(text, offset, limit, column, self._max_chars)
 
     async def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create a file and its folders, or replace a whole file. To change part of one, use edit_file."""
-        files, path = self._locate(ctx, path)
+        files, path = await self._locate(ctx, path)
         await files.write(path, content)
         return f"Wrote {path}."
 
@@ -84,8 +93,9 @@ class FileTools(Middleware):
             old: The exact text to replace, without line numbers. It must occur once, unless replace_all is set.
             new: What to put in its place.
         """
-        files, path = self._locate(ctx, path)
-        await files.edit(path, old, new, replace_all)
+        files, path = await self._locate(ctx, path)
+        async with _explaining_absence(path, ctx):
+            await files.edit(path, old, new, replace_all)
         return f"Edited {path}."
 
     async def glob(self, ctx: Context, pattern: Pattern, path: str = ".") -> str:
@@ -95,7 +105,7 @@ class FileTools(Middleware):
             pattern: Such as docs/**/*.{md,txt}. One with no slash, such as *.py, matches at any depth.
             path: The folder to search.
         """
-        files, path = self._locate(ctx, path)
+        files, path = await self._locate(ctx, path)
         found = await call_anywhere(file_views.matching_paths, await _walk(files, path), path, pattern)
         return file_views.listing(found, self._max_chars, "(No files match.)")
 
@@ -109,7 +119,7 @@ class FileTools(Middleware):
             path: The file or folder to search.
             glob: Search only the files that match this, such as *.md.
         """
-        files, path = self._locate(ctx, path)
+        files, path = await self._locate(ctx, path)
         find = await call_anywhere(file_views.finder, pattern, ignore_case=ignore_case)
         paths = await _walk(files, path)
         if glob:
@@ -132,12 +142,26 @@ class FileTools(Middleware):
         note += f"\n(Files skipped as binary, too large or unreadable: {skipped}.)" if skipped else ""
         return file_views.listing(rows, self._max_chars, "(No lines match.)") + note
 
-    def _locate(self, ctx: Context, path: str) -> tuple[Workspace | Directory, str]:
-        if self._directory is None:
+    async def _locate(self, ctx: Context, path: str) -> tuple[Workspace | Directory, str]:
+        if self.folder is None:
             return ctx.files, clean_path(path)
-        path = self._directory.relative(path)
+        directory = Directory(await self.folder.path_for(ctx))
+        path = directory.relative(path)
         # Offloaded results stay in the store, out of the user's directory.
-        return ctx.files if _OFFLOADED.fullmatch(path) else self._directory, path
+        return ctx.files if _OFFLOADED.fullmatch(path) else directory, path
+
+
+@asynccontextmanager
+async def _explaining_absence(path: str, ctx: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except FileMissing:
+        if path not in await ctx.files.list(path):
+            raise
+        raise FileMissing(
+            f"There is no file {path!r} in the folder that these tools work on. It is among the run's stored files "
+            "(files= and ctx.files), which they do not reach. Ask for it to be put in the folder."
+        ) from None
 
 
 async def _read(files: Workspace | Directory, path: str, ctx: Context) -> str:

@@ -1,7 +1,6 @@
 """An agent for long tasks: it plans, delegates, works with files, and keeps its context in bounds."""
 
 from collections.abc import Sequence
-from os import PathLike
 from typing import Any
 
 from typing_extensions import TypeForm
@@ -11,6 +10,7 @@ from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.middleware import AgentSetup, FileTools, Middleware, OffloadResults, Summarize
 from greenroom.agents.prebuilt.task_tool import TaskTool
 from greenroom.agents.prebuilt.todos import write_todos
+from greenroom.components.tools.folder import FolderSource
 from greenroom.components.tools.toolset import ToolLike
 from greenroom.compose.tools_node import ToolSource
 from greenroom.core.context import Context
@@ -49,7 +49,7 @@ class _Role(Middleware):
 
 
 class DeepAgent(Agent[Out]):
-    """An Agent with `write_todos`, `task` and the file tools. `workspace` is a directory; by default, `ctx.files`.
+    """An Agent with `write_todos`, `task` and the file tools. `workspace` is the `root` of its FileTools.
 
     `task` reaches `subagents`, and a general one that has this agent's model, instruction, tools and middleware
     but cannot delegate. A sub-agent named "general" takes its place.
@@ -64,7 +64,7 @@ class DeepAgent(Agent[Out]):
         instruction: Instruction = "",
         subagents: Sequence[BaseAgent[Any]] = (),
         tools: ToolSource = (),
-        workspace: str | PathLike[str] | None = None,
+        workspace: FolderSource | None = None,
         output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         middleware: Sequence[Middleware] = (),
         context_tokens: int = 128_000,
@@ -92,6 +92,8 @@ class DeepAgent(Agent[Out]):
             )
         ]
         task = TaskTool([*general, *(each for each in subagents if each not in general)])
+        if any(isinstance(each, FileTools) and each.folder for each in kit):
+            _require_folders(name, subagents)
         super().__init__(
             name,
             model,
@@ -102,8 +104,18 @@ class DeepAgent(Agent[Out]):
         )
 
 
+def _require_folders(lead: str, agents: Sequence[BaseAgent[Any]]) -> None:
+    for agent in agents:
+        if isinstance(agent, Agent) and any(isinstance(m, FileTools) and not m.folder for m in agent.middleware):
+            raise DefinitionError(
+                f"{lead!r} works in a real folder but {agent.name!r} on the stored files, so neither would see the "
+                f"other's. Give {agent.name!r} the folder too: FileTools(folder), or workspace= for a DeepAgent."
+            )
+        _require_folders(lead, agent.subagents)
+
+
 def _with_defaults(
-    given: Sequence[Middleware], workspace: str | PathLike[str] | None, context_tokens: int
+    given: Sequence[Middleware], workspace: FolderSource | None, context_tokens: int
 ) -> list[Middleware]:
     """A given middleware takes the place of the default of its class. The others follow."""
     summarize = Summarize(context_tokens=context_tokens)

@@ -8,10 +8,10 @@ import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
 from greenroom.components.tools.base import Approval, Tool, ToolError, ToolOptions
+from greenroom.components.tools.folder import Folder, FolderSource
 from greenroom.core.context import Context
 from greenroom.core.placement import Placement
 from greenroom.schema.errors import DefinitionError
@@ -27,15 +27,16 @@ class CommandOptions(TypedDict, total=False):
     env: Mapping[str, str]
 
 
-def shell_tool(root: str | os.PathLike[str], **options: Unpack[CommandOptions]) -> Tool:
+def shell_tool(root: FolderSource, **options: Unpack[CommandOptions]) -> Tool:
     """A tool that runs a `command` in the folder `root`, once approved. It is not a security sandbox.
 
+    A fixed `root` serves only the default tenant. For others, give a function of the Context.
     `timeout` is in seconds (120) and `max_output` in bytes (20,000). `env` adds to the few variables inherited.
     """
     return _CommandTool("shell", root, **options)
 
 
-def python_tool(root: str | os.PathLike[str], **options: Unpack[CommandOptions]) -> Tool:
+def python_tool(root: FolderSource, **options: Unpack[CommandOptions]) -> Tool:
     """As `shell_tool`, for Python `code`, which runs in a new process of this interpreter."""
     return _CommandTool("python", root, **options)
 
@@ -44,7 +45,7 @@ class _CommandTool(Tool):
     def __init__(
         self,
         language: Literal["shell", "python"],
-        root: str | os.PathLike[str],
+        root: FolderSource,
         *,
         name: str = "",
         approval: Approval = True,
@@ -52,9 +53,8 @@ class _CommandTool(Tool):
         max_output: int = 20_000,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        self.name, self._language, self._root = name or language, language, Path(root).expanduser().resolve()
-        if not self._root.is_dir():
-            raise DefinitionError(f"Tool {self.name!r} works in {self._root}, which is not a folder. Create it first.")
+        self.name, self._language = name or language, language
+        self._folder = Folder(root, f"Tool {self.name!r}")
         for option, limit in {"timeout": timeout, "max_output": max_output}.items():
             if not isinstance(limit, int | float) or not 0 < limit < float("inf"):
                 raise DefinitionError(f"Tool {self.name!r}: {option} must be a number above 0, not {limit!r}.")
@@ -80,14 +80,20 @@ class _CommandTool(Tool):
         own = super().placement(shared)
         return own and replace(own, on_caller_node=True)
 
+    async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
+        # Nobody is asked to approve a call that cannot run.
+        self._folder.require_serves(ctx.tenant)
+        return await super().needs_approval(arguments, ctx)
+
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         # psutil is slow to load, and most programs run no commands.
         from greenroom.components.tools.processes import run_command
 
+        root = await self._folder.path_for(ctx)
         command, stdin = self._invocation(arguments[self._parameter])
         env = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ} | self._env
         try:
-            ended = await run_command(command, stdin, self._root, env, self._timeout, self._max_output)
+            ended = await run_command(command, stdin, root, env, self._timeout, self._max_output)
         except (OSError, ValueError) as error:
             raise ToolError(f"Nothing ran, because the process could not start: {error}") from None
         if ended.code == 0:
