@@ -11,7 +11,8 @@ async def test_files_are_read_as_people_save_them(tmp_path, encoding):
     for clutter in ("._MENU.TXT", "~$menu.txt", "photo.png"):
         (tmp_path / clutter).write_bytes(b"\0\5")
     name = "My notes/MENU.TXT"
-    assert await FolderLoader(tmp_path).invoke(".") == [Document(name, "café\n€5", {"source": name})]
+    metadata = {"source": name, "loaded_from": str(tmp_path.resolve())}
+    assert await FolderLoader(tmp_path).invoke(".") == [Document(name, "café\n€5", metadata)]
 
 
 async def test_other_encodings_and_formats_are_named_not_guessed(tmp_path):

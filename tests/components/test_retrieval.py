@@ -6,6 +6,7 @@ import pytest
 
 from greenroom import Agent, Chain, Context, Document, InvalidInput, OpenAIEmbedder, Runner, StoreError
 from greenroom.components.retrieval import (
+    FolderLoader,
     MultiQueryRetriever,
     ParentIndexer,
     ParentRetriever,
@@ -163,3 +164,33 @@ async def test_parents_come_back_whole_and_once(open_index):
     assert [each.text for each in found] == [each.text for each in pages]
     assert found[0].score == pytest.approx(1)
     assert await index.for_tenant("other").get(["a"]) == []
+
+
+@pytest.mark.parametrize("with_parents", [False, True])
+async def test_a_file_does_not_replace_its_namesake_from_another_folder(open_index, tmp_path, with_parents):
+    index = open_index()
+
+    async def ingest(root, part="."):
+        documents = await FolderLoader(root).invoke(part)
+        if with_parents:
+            return await ParentIndexer(TextSplitter(), index.indexer(), index).invoke(documents)
+        return await index.indexer().invoke(await TextSplitter().invoke(documents))
+
+    async def texts():
+        retriever = ParentRetriever(index.retriever(), index) if with_parents else index.retriever()
+        return sorted(each.text for each in await retriever.invoke("readme"))
+
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "README.md").write_text(f"readme of {name}")
+    await ingest(tmp_path / "a")
+    with pytest.raises(InvalidInput, match=r"README\.md.*would replace"):
+        await ingest(tmp_path / "b")
+    assert await texts() == ["readme of a"]
+    (tmp_path / "a/README.md").write_text("new readme")
+    await ingest(tmp_path / "a")
+    await ingest(tmp_path, "b")
+    assert await texts() == ["new readme", "readme of b"]
+    await index.delete(["README.md"])
+    await ingest(tmp_path / "b")
+    assert await texts() == ["readme of b"] * 2

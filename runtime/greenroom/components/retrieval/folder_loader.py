@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from greenroom.components.retrieval.protocols import LOADED_FROM
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import DefinitionError, InvalidInput
@@ -74,7 +75,7 @@ class FolderLoader:
         return inside and not any(name.startswith(_CLUTTER) for name in real.relative_to(self._root).parts)
 
     def _read(self, path: Path) -> Document:
-        name = os.fsencode(path.relative_to(self._root).as_posix()).decode(errors="backslashreplace")
+        name = _as_text(path.relative_to(self._root))
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InvalidInput(f"{name!r} is over the limit of {MAX_FILE_BYTES >> 20} MB. Divide it, or move it away.")
         content, parser = path.read_bytes(), self._parsers.get(path.suffix.lower())
@@ -82,7 +83,11 @@ class FolderLoader:
         if text is None:
             raise InvalidInput(f"Cannot read {name!r} as text. Save it as UTF-8, or set encoding or parsers.")
         text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
-        return Document(name, text, {"source": name})
+        return Document(name, text, {"source": name, LOADED_FROM: _as_text(self._root)})
+
+
+def _as_text(path: Path) -> str:
+    return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
 
 
 def _dotted(suffix: str) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.components.retrieval.extra import retrieval_extra
+from greenroom.components.retrieval.protocols import LOADED_FROM
 from greenroom.core.codec import Codec, pack, unpack
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import InvalidInput, StoreError
@@ -47,6 +48,7 @@ class IndexFile:
         with self._transaction("IMMEDIATE") as db:
             if prune:
                 db.execute(f"DELETE FROM documents WHERE {_OURS} AND searchable = 1", ours)
+            self._require_same_folders(db, documents, searchable)
             db.executemany(
                 f"DELETE FROM documents WHERE {_OURS} AND source = ? AND searchable = ? AND revision != ?",
                 [(*ours, source, searchable, revision) for source, revision in set(map(_version, documents))],
@@ -92,6 +94,18 @@ class IndexFile:
                 (sqlite_vec.serialize_float32(vector), self.tenant, self.collection, top_k),
             )
             return [replace(_DOCUMENT.load(unpack(packed)), score=score) for packed, score in rows]
+
+    def _require_same_folders(self, db: apsw.Connection, documents: Sequence[Document], searchable: bool) -> None:
+        query = f"SELECT metadata FROM documents WHERE {_OURS} AND source = ? AND searchable = ? LIMIT 1"
+        folders = {_version(each)[0]: each.metadata[LOADED_FROM] for each in documents if LOADED_FROM in each.metadata}
+        for source, folder in folders.items():
+            packed = db.execute(query, (self.tenant, self.collection, source, searchable)).get
+            if packed and (held := unpack(packed).get(LOADED_FROM, folder)) != folder:
+                raise InvalidInput(
+                    f"{source!r} from {folder} would replace the one from {held}. To keep both, load them through "
+                    "one FolderLoader on a folder above them, or use two collections. If the folder has moved, "
+                    "first remove its documents with index.delete(ids)."
+                )
 
     def _require_comparable(self, db: apsw.Connection, vector: list[float]) -> None:
         query = f"SELECT model, vec_length(vector) FROM documents WHERE {_OURS} AND searchable = 1 LIMIT 1"

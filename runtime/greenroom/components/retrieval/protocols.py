@@ -5,6 +5,9 @@ from typing import Protocol
 
 from greenroom.schema.documents import Document
 
+# The key, in a document's metadata, of the folder that its id is relative to.
+LOADED_FROM = "loaded_from"
+
 
 class Loader(Protocol):
     async def invoke(self, input: str, /) -> list[Document]:
