@@ -132,10 +132,11 @@ async def test_what_does_not_exist_or_is_another_tenants_is_404(served):
     async with served(clerk()) as url:
         owner, other = Client(url), Client(url, "bolt-key-0123456789")
         await owner.turn("Refund", run_id="r", session="s")
-        for path in ["runs/r", "runs/r/events", "runs/r?tenant=acme", "sessions/s", "runs?before=r", "nothing"]:
+        for path in ["runs/r", "runs/r/events", "sessions/s", "runs?before=r", "nothing"]:
             assert (await other.get(f"/api/{path}", 404))["error"]["code"] == "not_found"
         for action in ["resume", "cancel", "answers"]:
             await other.post(f"/api/runs/r/{action}", {"answers": {"x": {"kind": "approve"}}}, 404)
+        await other.get("/api/runs/r?tenant=acme", 422)
         await other.post("/api/runs", {"input": "Hi", "tenant": "acme"}, 422)
         assert await other.get("/api/runs") == []
         assert (await owner.post("/api/runs/r/cancel", status=200))["status"] == "cancelled"
@@ -401,3 +402,14 @@ async def test_schemathesis_finds_no_server_error(served, tmp_path):
         )
         report, _ = await process.communicate()
         assert process.returncode == 0, report.decode()
+
+
+async def test_an_unknown_query_parameter_is_refused(served):
+    async with served(Agent("clerk", ScriptedModel("Hello."))) as url:
+        client = Client(url)
+        assert await client.get("/api/runs?session=zz&limit=5") == []
+        assert "'session_id' here. It takes: status, session" in str(await client.get("/api/runs?session_id=zz", 422))
+        await client.get("/api/usage?session=zz", 422)
+        await client.post("/api/runs?session=zz", {"input": "Hi"}, 422)
+        await Client(url, "wrong").get("/api/usage?session=zz", 401)
+        assert await client.get("/api/runs") == []

@@ -1,6 +1,6 @@
 """The routes that look across a tenant's runs."""
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Response
 
 from greenroom.compose.drawing import Outline
 from greenroom.core.store import SessionSummary
@@ -12,9 +12,10 @@ from greenroom.server.access import OpenRunner, Tenant
 from greenroom.server.bodies import Root, SessionDetail
 from greenroom.server.encoding import Json
 from greenroom.server.intake import PathName
+from greenroom.server.queries import require_known_query
 from greenroom.server.runs import Limit
 
-router = APIRouter(prefix="/api", tags=["Overview"])
+router = APIRouter(prefix="/api", tags=["Overview"], dependencies=[Depends(require_known_query)])
 
 
 @router.get("/inbox", response_model=list[Interrupt])

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Depends, Header, Query, Response
 from pydantic import ValidationError
 
 from greenroom.compose.runnable import Runnable
@@ -22,10 +22,11 @@ from greenroom.server.access import OpenRunner, Tenant, Tracebacks
 from greenroom.server.bodies import Accepted, Answers, Resumed, RunDetail, Turn
 from greenroom.server.encoding import Json, json_text, shown
 from greenroom.server.intake import PathName
+from greenroom.server.queries import require_known_query
 from greenroom.server.streams import event_stream
 from greenroom.server.upkeep import log_failure
 
-router = APIRouter(prefix="/api/runs", tags=["Runs"])
+router = APIRouter(prefix="/api/runs", tags=["Runs"], dependencies=[Depends(require_known_query)])
 Limit = Annotated[int, Query(ge=1, le=1000)]
 MAX_CURSOR = 2**31 - 1
 CLAIM_POLL_SECONDS = 0.02
