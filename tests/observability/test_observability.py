@@ -8,10 +8,10 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import StatusCode
 from prometheus_client.parser import text_string_to_metric_families
 
-from greenroom import Agent, Approve, OpenAIChat, tool
+from greenroom import Agent, Approve, Failover, OpenAIChat, tool
 from greenroom.observability import collect_metrics, export_traces, metrics_text
 from greenroom.schema.errors import DefinitionError
-from greenroom.testing import ScriptedModel, ScriptedServer, call
+from greenroom.testing import HttpError, ScriptedModel, ScriptedServer, call
 from support import until
 
 local = pytest.mark.parametrize("host", ["local"], indirect=True)
@@ -137,3 +137,17 @@ async def test_made_up_tools_add_no_labels_and_a_broken_observer_harms_nothing(r
     assert "down" in exporter.get_finished_spans()[-1].status.description
     with pytest.raises(DefinitionError, match="already exported"):
         export_traces(runner)
+
+
+async def test_a_backups_tokens_count_under_its_own_name(runner_for):
+    exporter = InMemorySpanExporter()
+    with ScriptedServer(HttpError(400)) as dead, ScriptedServer("Hello.") as alive:
+        failover = Failover(OpenAIChat("backup", base_url=alive.url))
+        runner = traced(runner_for(Agent("a", OpenAIChat("dead", base_url=dead.url), middleware=[failover])), exporter)
+        collect_metrics(runner, names=True)
+        async with runner:
+            result = await runner.run("Hi")
+    assert total(runner, "tokens_total", model="backup") == result.usage.tokens > 0
+    assert total(runner, "tokens_total", model="dead") == 0
+    (chat,) = [span for span in exporter.get_finished_spans() if span.name == "chat dead"]
+    assert chat.attributes["gen_ai.response.model"] == "backup"

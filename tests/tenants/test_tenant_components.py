@@ -1,4 +1,6 @@
 import asyncio
+import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,10 @@ from greenroom import (
     Approve,
     BrokerTools,
     DefinitionError,
+    Failover,
+    ModelError,
     ModelProfile,
+    Summarize,
     TenantModels,
     ToolGrant,
     ToolSpec,
@@ -144,6 +149,31 @@ def test_a_misspelt_grant_is_refused():
         ToolGrant("pay")
 
 
-def test_a_blank_key_does_not_fall_back_to_the_operators():
-    with pytest.raises(DefinitionError, match="blank"):
-        ModelProfile("m", api_key="")
+@pytest.mark.parametrize("key", [None, "", " "])
+def test_a_missing_key_does_not_fall_back_to_the_operators(key):
+    with pytest.raises(DefinitionError, match="leave api_key out"):
+        ModelProfile("m", api_key=key)
+
+
+@local
+async def test_a_key_that_is_left_out_is_the_operators(runner_for, monkeypatch):
+    with ScriptedServer("Hello.", api_key=KEY) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        profile = replace(pickle.loads(pickle.dumps(ModelProfile("m"))), model="other")
+        async with runner_for(Agent("clerk", TenantModels({"a": profile}))) as runner:
+            assert (await runner.run("Hi", tenant="a")).output == "Hello."
+
+
+async def test_middleware_takes_each_tenants_model(runner_for):
+    models = TenantModels(
+        {tenant: ModelProfile(f"model of {tenant}") for tenant in "ab"},
+        build=lambda profile: ScriptedModel(lambda _: profile.model),
+    )
+    middleware = [Summarize(context_tokens=1000, model=models), Failover(models)]
+    async with runner_for(Agent("clerk", ScriptedModel(lambda _: ModelError("down")), middleware=middleware)) as runner:
+        for tenant in "ab":
+            for text in ("word " * 800, "Hi"):
+                assert (await runner.run(text, tenant=tenant, session="s")).output == f"model of {tenant}"
+            summary = (await runner.history("s", tenant=tenant))[0].text
+            assert summary.startswith("[Summary") and summary.endswith(f"model of {tenant}")

@@ -38,6 +38,7 @@ def _chat(step: TimedStep, content: bool) -> dict[str, Any]:
     return {
         "gen_ai.provider.name": _provider(step),
         "gen_ai.request.model": step.about.get("model"),
+        "gen_ai.response.model": step.answered_by,
         "gen_ai.agent.name": step.about.get("agent"),
         "gen_ai.usage.input_tokens": step.usage.input_tokens,
         "gen_ai.usage.output_tokens": step.usage.output_tokens,

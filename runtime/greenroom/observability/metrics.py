@@ -71,6 +71,6 @@ class Metrics:
 
 def _name_of(step: TimedStep) -> str:
     if step.kind == "model":
-        return str(step.about.get("model") or "(unknown)")
+        return str(step.answered_by or step.about.get("model") or "(unknown)")
     # A model can make up any number of tool names.
     return "(refused)" if "refusal" in step.about else step.name

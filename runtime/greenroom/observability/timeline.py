@@ -30,6 +30,11 @@ class TimedStep:
     usage: Usage = field(default_factory=Usage)
     children: list["TimedStep"] = field(default_factory=list)
 
+    @property
+    def answered_by(self) -> str | None:
+        """The model whose reply a model step gave, if a Failover chose it."""
+        return self.result.get("model") if self.outcome == "done" else None
+
     def walk(self) -> Iterator["TimedStep"]:
         yield self
         for child in self.children:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
-from greenroom.components.models.base import ChatModel
+from greenroom.agents.middleware.model_source import ModelSource, model_from, require_model_source
 from greenroom.core.context import Context
 from greenroom.core.options import require_whole
 from greenroom.core.threads import call_anywhere
@@ -66,11 +66,16 @@ def _feedback(reply: Message, objection: str) -> Message:
 
 
 class Failover(Middleware):
-    """After a ModelError, tries each of `models` in turn. The one that answers goes first from then on."""
+    """After a ModelError, tries each of `models` in turn. The one that answers goes first from then on.
 
-    def __init__(self, *models: ChatModel) -> None:
-        if not models or not all(isinstance(model, ChatModel) for model in models):
+    Each may be a function of the Context, which is called only when its turn comes.
+    """
+
+    def __init__(self, *models: ModelSource) -> None:
+        if not models:
             raise DefinitionError('Failover needs one or more model objects: Failover(OpenAIChat("backup")).')
+        for model in models:
+            require_model_source("Failover", model)
         self.models = models
         self._last_good = 0
 
@@ -79,10 +84,13 @@ class Failover(Middleware):
 
     async def wrap_model(self, request: ModelRequest, call_next: _CallNext, ctx: Context) -> Message:
         errors: dict[int, ModelError] = {}
-        models = [request.model, *self.models]
-        for position in dict.fromkeys([self._last_good, *range(len(models))]):
+        sources, names = [request.model, *self.models], {}
+        for position in dict.fromkeys([self._last_good, *range(len(sources))]):
+            model = await model_from("Failover", sources[position], ctx)
+            # The step's first record names the agent's own model. Its last says which one answered.
+            names[position] = ctx.frame.scope.notes["model"] = model.name
             try:
-                reply = await call_next(replace(request, model=models[position]))
+                reply = await call_next(replace(request, model=model))
             except ModelError as error:
                 errors[position] = error
             else:
@@ -90,5 +98,5 @@ class Failover(Middleware):
                 return reply
         # A job stops at ModelUnavailable, so that kind is kept when every model reports it.
         kind = type(errors[0]) if len({type(error) for error in errors.values()}) == 1 else ModelError
-        reasons = " ".join(f"({models[position].name}) {error}" for position, error in errors.items())
+        reasons = " ".join(f"({names[position]}) {error}" for position, error in errors.items())
         raise Failure(kind.code, f"Every model failed. {reasons}").exception()

@@ -5,11 +5,12 @@ from copy import copy
 from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
+from greenroom.agents.middleware.model_source import ModelSource, model_from, require_model_source
 from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, tokens_in
 from greenroom.components.models.base import ChatModel
 from greenroom.core.context import Context
 from greenroom.core.options import require_whole
-from greenroom.schema.errors import DefinitionError, ModelError
+from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import Media, Message, Text, ToolCall, ToolResult
 
 # Shares of the context.
@@ -26,10 +27,10 @@ Reply with the notes only, in at most {words} words."""
 class Summarize(Middleware):
     """`context_tokens` is the model's window. `model` writes the summaries; by default the agent's own does."""
 
-    def __init__(self, *, context_tokens: int = 128_000, model: ChatModel | None = None) -> None:
+    def __init__(self, *, context_tokens: int = 128_000, model: ModelSource | None = None) -> None:
         require_whole("context_tokens of Summarize", context_tokens, 1000)
-        if model is not None and not isinstance(model, ChatModel):
-            raise DefinitionError(f"Summarize needs a model object, such as OpenAIChat({model!r}).")
+        if model is not None:
+            require_model_source("Summarize", model)
         self.context_tokens, self.model = context_tokens, model
         self._system: list[Message] = []
 
@@ -47,7 +48,7 @@ class Summarize(Middleware):
         if tokens_in(old) - tokens_in(kept) <= self._share(_WORTHWHILE):
             return None
         assert self.model is not None
-        summary = await self._summary(old, self.model, ctx)
+        summary = await self._summary(old, await model_from("Summarize", self.model, ctx), ctx)
         return [*kept, Message.user(_HEADING + summary), *messages[cut:]]
 
     def _share(self, share: float) -> int:

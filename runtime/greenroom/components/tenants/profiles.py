@@ -16,6 +16,10 @@ from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 
 
+class _LeftOut(str):
+    """The empty key of a profile that was given none. Unlike None, no failed look-up can produce it."""
+
+
 @dataclass(frozen=True)
 class ModelProfile:
     """The fields are OpenAIChat's. Those that can hold a secret are left out of the repr."""
@@ -23,15 +27,19 @@ class ModelProfile:
     model: str
     _: KW_ONLY
     base_url: str | None = field(default=None, repr=False)
-    api_key: str | None = field(default=None, repr=False)
+    api_key: str = field(default=_LeftOut(), repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     max_tokens: int | None = None
     rate_limit: RateLimit | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.api_key, str) and not self.api_key.strip():
-            raise DefinitionError("The profile's api_key is blank. Give the tenant's key, or None for OPENAI_API_KEY.")
+        is_given = isinstance(self.api_key, str) and self.api_key.strip()
+        if not is_given and not isinstance(self.api_key, _LeftOut):
+            raise DefinitionError(
+                "The profile's api_key is None, blank or not text. "
+                "Give the tenant's key, or leave api_key out to use your own OPENAI_API_KEY."
+            )
 
 
 def _chat_model(profile: ModelProfile) -> ChatModel:
