@@ -99,13 +99,13 @@ assert "agent clerk " in printed.getvalue()
 assert await agent.invoke("Hello") == "Done."
 
 paid = []
-def refund(order_id: str, amount: int) -> None:
+def refund(order_id: str, amount: float) -> None:
     paid.append(amount)
 
 from greenroom.testing import ScriptedModel, call
-script = ScriptedModel(call("refund", order_id="A-1", amount=500), "Done.")
+script = ScriptedModel(*(call("refund", order_id="A-1", amount=each) for each in (500, "34.50")), "Done.")
 await Agent("clerk", script, tools=[refund], middleware=[CapRefunds()]).invoke("Refund")
-assert paid == [100]
+assert paid == [100, 34.5]
 """,
     "docs/multi-agent.md": "assert await studio.invoke('Tea') == await desk.invoke('Hello') == 'Done.'",
     "docs/observability.md": "provider.shutdown()\nassert 'completed' in metrics_text(runner)",
@@ -122,4 +122,5 @@ assert result.output == "Done." and result.run_id != run_id
 assert migrate(StoredValue("lead", {"total": 4}, "1", "No currency")) == {"total": 4, "currency": "EUR"}
 """,
     "docs/tenants.md": "async with Runner(agent) as r: assert (await r.runs(tenant='books'))[0].status == 'completed'",
+    "docs/testing.md": "from pathlib import Path\ntest_a_refund_waits_for_approval(Path.cwd())",
 }
