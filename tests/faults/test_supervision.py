@@ -4,6 +4,8 @@ import asyncio
 import os
 import signal
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 
@@ -138,6 +140,8 @@ async def test_a_thawed_owner_writes_nothing_but_its_outcome_settles_the_questio
     assert len(payments(effects, "a")) == 1
     assert [event.type for event in events].count("tool_result") == 1
     assert [event.type for event in events].count("message") == 2
+    shown = subprocess.check_output([sys.executable, "-m", "greenroom", "show", first.id, "--store", store], text=True)
+    assert "settled by its own late outcome" in shown
 
 
 @pytest.mark.slow

@@ -202,3 +202,14 @@ async def test_a_dict_keeps_the_order_that_a_node_gives_it(ranking):
         return list(ctx.state.scores)
 
     assert await line(state=Board, rank=rank, read=read).compile().invoke(None) == list(ranking)
+
+
+@local_only
+async def test_a_step_may_read_the_state_but_not_edit_it(runner_for):
+    async def node(edits: bool, ctx: Context) -> int:
+        ctx.state.log.append("outside")
+        return await ctx.step("count", lambda: ctx.state.log.append("inside") if edits else len(ctx.state.log))
+
+    async with runner_for(line(node=node, state=Notes).compile()) as runner:
+        assert (await runner.run(False)).output == 1
+        assert "change the state after the step" in str((await runner.run(True)).error)

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import FrozenInstanceError
+from types import NoneType
 from typing import Any
 
 from typing_extensions import TypeForm
@@ -12,8 +13,9 @@ from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import TransferTool, giving
 from greenroom.components.models.base import ChatModel
+from greenroom.components.models.source import ModelSource, model_from, require_model_source
 from greenroom.components.tools.base import Tool
-from greenroom.components.tools.hooks import overriding
+from greenroom.components.tools.hooks import overriding, require_returned
 from greenroom.components.tools.toolset import index_tools
 from greenroom.compose.tools_node import ToolsNode, ToolSource
 from greenroom.core.addresses import segment
@@ -25,7 +27,6 @@ from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
 
-ModelSource = ChatModel | Callable[[Context], ChatModel | Awaitable[ChatModel]]
 Instruction = str | Callable[[Context], str | Awaitable[str]]
 
 
@@ -59,10 +60,7 @@ class Agent(BaseAgent[Out]):
             output_key=output_key,
             replicas=replicas,
         )
-        if isinstance(model, type):
-            raise DefinitionError(f"Agent {name!r} needs a model object, not a class: write {model.__name__}(...).")
-        if not isinstance(model, ChatModel) and not callable(model):
-            raise DefinitionError(f"Agent {name!r} needs a model object, such as OpenAIChat({model!r}).")
+        require_model_source(f"Agent {name!r}", model)
         if not isinstance(instruction, str) and not callable(instruction):
             raise DefinitionError(f"The instruction of agent {name!r} must be text, or a function of the Context.")
         require_whole(f"max_iterations of agent {name!r}", max_iterations, 1)
@@ -116,13 +114,14 @@ class Agent(BaseAgent[Out]):
 
     async def _run(self, messages: Sequence[Message], ctx: Context) -> Out:
         tools = self._with_own_tools(await self.tools_node.resolve(ctx.frame))
-        model = self.model if isinstance(self.model, ChatModel) else await call_anywhere(self.model, ctx)
+        model = await model_from(f"Agent {self.name!r}", self.model, ctx)
         instruction = (
             self.instruction if isinstance(self.instruction, str) else await call_anywhere(self.instruction, ctx)
         )
         setup = AgentSetup(instruction, model, dict(tools), messages)
         for middleware in self.middleware:
-            await middleware.before_agent(setup, ctx)
+            returned: object = await middleware.before_agent(setup, ctx)  # type: ignore[func-returns-value]
+            require_returned(middleware, "before_agent", returned, NoneType, "None, and change `setup` in place")
         if added := [name for name, tool in setup.tools.items() if tools.get(name) is not tool]:
             raise DefinitionError(f"before_agent added the tool {added[0]!r}. Add tools with Middleware.tools instead.")
         loop = AgentLoop(self, setup, ctx.frame)

@@ -17,7 +17,7 @@ from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import ActionTool, transfer_in, within
 from greenroom.components.models.responses.items import calls_set_off
 from greenroom.components.models.step import Ask, model_step
-from greenroom.components.tools.hooks import overriding
+from greenroom.components.tools.hooks import overriding, require_returned
 from greenroom.compose.plan import END, START, Arrivals, Node, Plan
 from greenroom.compose.scheduler import Schedule
 from greenroom.compose.tools_node import own_text
@@ -176,14 +176,19 @@ class AgentLoop:
 
         async def call_from(position: int, request: ModelRequest) -> Message:
             if position < len(self._wrappers):
-                return await self._wrappers[position].wrap_model(request, partial(call_from, position + 1), ctx)
+                wrapper = self._wrappers[position]
+                reply = await wrapper.wrap_model(request, partial(call_from, position + 1), ctx)
+                require_returned(wrapper, "wrap_model", reply, Message, "the reply, a Message")
+                return reply
             same = request.instruction == setup.instruction
             system = self._system if same else [Message.system(request.instruction)] if request.instruction else []
             return await ask(request.model.bind_tools(request.tools), [*system, *request.messages])
 
         reply = await call_from(0, ModelRequest(setup.model, setup.instruction, tuple(messages), self._model.tools))
         for middleware in self._reviewers:
-            reply = await middleware.after_model(reply, ctx) or reply
+            changed = await middleware.after_model(reply, ctx)
+            require_returned(middleware, "after_model", changed, Message | None, "a Message or None")
+            reply = changed or reply
         return reply
 
     def _out_of_iterations(self) -> str:

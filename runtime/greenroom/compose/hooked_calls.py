@@ -27,6 +27,7 @@ class HookedCalls:
             scope.skip_to(body["position"])
             if failure := failure_in(body):
                 raise failure.exception()
+            scope.returned = True
             return TOOL_RESULT.load(body["value"])
         self._unfinished += 1
         outcome: ToolResult | Exception

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, create_model
 
-from greenroom.compose.copies import IMMUTABLE
+from greenroom.compose.copies import IMMUTABLE, own_copy
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import DefinitionError
@@ -140,6 +140,11 @@ class StateView:
             self._copies.pop(name, None)
         else:
             self._copies[name] = result
+
+    def _watch(self) -> Callable[[], bool]:
+        """Gives a test of whether the view has been changed since now."""
+        before = {**self._base, **own_copy(self._copies)}
+        return lambda: {**self._base, **self._copies} != before
 
     def _changes(self) -> Changes:
         self._assign_edits()

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from greenroom.components.tools.base import Tool, ToolError
-from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding
+from greenroom.components.tools.hooks import ToolHooks, ToolUse, overriding, require_returned
 from greenroom.core.asking import answer_to, asked, raise_interrupt
 from greenroom.core.codec import PLAIN, Codec, OwnCodec, unpack
 from greenroom.core.context import Context
@@ -95,6 +95,9 @@ async def _judge(call: ToolUse, tool: Tool, rewriters: Sequence[ToolHooks], fram
     try:
         for each in rewriters:
             rewritten = await each.before_tool(replace(call, arguments=arguments), Context(frame))
+            require_returned(
+                each, "before_tool", rewritten, dict | None, "arguments or None. To block, raise ToolError"
+            )
             arguments = frame.env.screen.data(PLAIN.dump(arguments if rewritten is None else rewritten))
         if tool.options.approval is not False:
             arguments = tool.check(arguments)

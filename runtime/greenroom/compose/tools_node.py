@@ -164,7 +164,7 @@ class ToolsNode(Definition):
         try:
             result = _own(request, await call_next(), "wrap_tool")
         except Exception as error:
-            failed = error_result(request.as_data(), Failure.of(error))
+            failed = error_result(request.as_data(), Failure.of(error), frame.scope.returned)
             # Unless a hook replaces it, the error keeps its traceback.
             if (result := await self._review(request, failed, frame)) is failed:
                 raise
@@ -195,10 +195,12 @@ async def _run(request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolRes
     if request.refusal or tool is None:
         raise ToolError(request.refusal or f"The tool {request.name!r} is no longer available.")
     try:
-        content = as_content(await tool.call(request.arguments, Context(frame)))
+        output = await tool.call(request.arguments, Context(frame))
     finally:
-        # If the tool was a graph, the steps that hooks take next belong to none of its rounds.
-        frame.scope.round = 0
+        # If the tool was a graph, the steps that hooks take next belong to none of its rounds, nor to its state.
+        frame.scope.round, frame.state = 0, None
+    frame.scope.returned = True
+    content = as_content(output)
     if request.edited:
         content += (Text(f"{_EDIT_NOTE}{json.dumps(request.arguments)}."),)
     return ToolResult(request.call_id, request.name, content)

@@ -101,7 +101,9 @@ def failure_record(intent: Record, failure: Failure, usage: list[Any] | None = N
     body: dict[str, Any] = {"error": failure_data(failure)}
     if intent.kind != "tool":
         return intent.then("failed", body | ({"entered": True} if returned else {}), usage)
-    return intent.then("done", body | {"value": TOOL_RESULT.dump(error_result(intent.read(), failure))}, usage)
+    return intent.then(
+        "done", body | {"value": TOOL_RESULT.dump(error_result(intent.read(), failure, returned))}, usage
+    )
 
 
 def is_lost(record: Record) -> bool:
@@ -109,8 +111,10 @@ def is_lost(record: Record) -> bool:
     return record.phase == "started" or (record.phase == "stopped" and "lost" in record.read())
 
 
-def error_result(call: dict[str, Any], failure: Failure) -> ToolResult:
-    return ToolResult(call["call_id"], call["name"], (Text(f"Error: {failure.message}"),), is_error=True)
+def error_result(call: dict[str, Any], failure: Failure, returned: bool) -> ToolResult:
+    """If the tool had `returned`, a bare error would invite the model to repeat its effect."""
+    lead = "Error: The call succeeded, so do not repeat it. Its result is withheld:" if returned else "Error:"
+    return ToolResult(call["call_id"], call["name"], (Text(f"{lead} {failure.message}"),), is_error=True)
 
 
 def is_being_cancelled() -> bool:

@@ -191,18 +191,29 @@ class Context(Generic[Deps, State]):
         names, and so do the rounds of a loop that skips ahead with `saved`.
         """
         hints = hints_of(function)
-        parameter = context_parameter(hints)
+        parameter, in_thread = context_parameter(hints), not self._on_loop()
+
+        def is_in_line() -> bool:
+            return in_thread or asyncio.current_task() is self._task
 
         async def work(frame: Frame) -> Any:
+            # Beside a parallel step, the function itself may be editing the state.
+            watched = frame.state is not None and frame.env.journal and is_in_line()
+            state_changed = frame.state._watch() if watched else None
             result = await call_anywhere(function, **({parameter: Context(frame)} if parameter else {}))
             frame.scope.returned = True
+            if state_changed and state_changed():
+                raise DefinitionError(
+                    f"The step {name!r} changed ctx.state, which a restart would skip. "
+                    "Return the value, and change the state after the step."
+                )
             return result
 
         place = self._here.at(self._here.scope.visit_alone(name))
         step = Step(place, "step", codec_for(result_type(hints)), work, "idempotent" if idempotent else "once")
         step.about = {"after": place.scope.question} if place.scope.may_skip else None
         # Parallel branches reach their steps in no fixed order, so only the function's own line is checked.
-        if (not self._on_loop() or asyncio.current_task() is self._task) and (passed := passed_over(place)):
+        if is_in_line() and (passed := passed_over(place)):
             step.doubt({"may_be_renamed": passed})
         return Pending("step", partial(place.scope.track, step.perform), place.scope.unawaited)
 

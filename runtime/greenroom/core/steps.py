@@ -209,7 +209,7 @@ class Step(Generic[T]):
                 raise
             failure = Failure.of(error, self.frame.address)
             if self.kind == "tool" and self.about:
-                return cast(T, error_result(self.about, failure))
+                return cast(T, error_result(self.about, failure, inside.scope.returned))
             if isinstance(error, GreenroomError):
                 raise
             raise replace(failure, traceback="").exception() from error

@@ -11,7 +11,6 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
-from greenroom.components.tools.base import ToolError
 from greenroom.components.tools.hooks import ToolUse
 from greenroom.compose.tool_gate import decision_on
 from greenroom.core.context import Context
@@ -49,12 +48,7 @@ class AuditLog(Middleware):
     async def after_tool(self, call: ToolUse, result: ToolResult, ctx: Context) -> None:
         await self._write_decision(call, ctx, "reject", "expired")
         facts = {"tool": call.name, "call_id": call.id, "is_error": result.is_error}
-        try:
-            await self._write(ctx, "tool", facts, {"arguments": call.arguments, "result": result.text})
-        except Exception as error:
-            if not result.is_error:
-                raise ToolError(f"The call succeeded, so do not repeat it. Its audit entry failed: {error}") from error
-            raise
+        await self._write(ctx, "tool", facts, {"arguments": call.arguments, "result": result.text})
 
     async def after_agent(self, output: Any, ctx: Context) -> None:
         await self._write(ctx, "end", {}, {"output": output})

@@ -5,11 +5,12 @@ from typing import Any
 
 from typing_extensions import TypeForm
 
-from greenroom.agents.agent import Agent, Instruction, ModelSource
+from greenroom.agents.agent import Agent, Instruction
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.middleware import AgentSetup, FileTools, Middleware, OffloadResults, Summarize
 from greenroom.agents.prebuilt.task_tool import TaskTool
 from greenroom.agents.prebuilt.todos import write_todos
+from greenroom.components.models.source import ModelSource
 from greenroom.components.tools.folder import FolderSource
 from greenroom.components.tools.toolset import ToolLike
 from greenroom.compose.tools_node import ToolSource

@@ -5,10 +5,11 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from greenroom.agents.agent import Agent, ModelSource
+from greenroom.agents.agent import Agent
 from greenroom.agents.base import BaseAgent
 from greenroom.agents.flow import Report
 from greenroom.agents.workflows import Progress, Turn, WorkflowAgent, require_rounds
+from greenroom.components.models.source import ModelSource
 from greenroom.compose.plan import END, START, Node
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import LimitReached

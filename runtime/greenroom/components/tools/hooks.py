@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from greenroom.core.context import Context
+from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import ToolResult
 
 Hooks = TypeVar("Hooks", bound="ToolHooks")
@@ -36,3 +37,8 @@ class ToolHooks:
 def overriding(hooks: Sequence[Hooks], method: Callable[..., Any]) -> list[Hooks]:
     """Those that have their own version of a hook. The others cost nothing."""
     return [each for each in hooks if getattr(type(each), method.__name__) is not method]
+
+
+def require_returned(hooks: ToolHooks, hook: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise DefinitionError(f"{type(hooks).__name__}.{hook} returned {type(value).__name__}. Return {wanted}.")

@@ -11,10 +11,11 @@ ModelSource = ChatModel | Callable[[Context], ChatModel | Awaitable[ChatModel]]
 
 
 def require_model_source(owner: str, source: object) -> None:
-    if isinstance(source, type) or not (isinstance(source, ChatModel) or callable(source)):
-        raise DefinitionError(
-            f'{owner} needs a model object, such as OpenAIChat("name"), or a function of the Context that returns one.'
-        )
+    if isinstance(source, type):
+        raise DefinitionError(f"{owner} needs a model object, not a class: write {source.__name__}(...).")
+    if not (isinstance(source, ChatModel) or callable(source)):
+        example = f"OpenAIChat({source if isinstance(source, str) else 'name'!r})"
+        raise DefinitionError(f"{owner} needs a model object, such as {example}, or a function of the Context.")
 
 
 async def model_from(owner: str, source: ModelSource, ctx: Context) -> ChatModel:
