@@ -42,7 +42,7 @@ class _Connection:
 
     def __init__(self, path: Path, patience: float) -> None:
         self._path = path
-        self._sqlite = sqlite3.connect(path, min(1, patience), isolation_level=None, check_same_thread=False)
+        self._sqlite = sqlite3.connect(path, timeout=min(1, patience), isolation_level=None, check_same_thread=False)
         self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "greenroom-sqlite")
         self._in_use = threading.Lock()
         self._last_took = 0.0
