@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 from scenes import local_only
 
-from greenroom import END, START, Agent, Workflow
+from greenroom import END, START, Agent, Chain, Context, Workflow
 from greenroom.testing import ScriptedModel, call
 
 pytestmark = local_only
@@ -18,6 +18,10 @@ class ReadByAlias(BaseModel):
 
 class WrittenByAlias(BaseModel):
     name: str = Field(serialization_alias="fullName")
+
+
+class WrittenByAliasOrDefault(BaseModel):
+    name: str = Field(default="nobody", serialization_alias="fullName")
 
 
 class Open(BaseModel, extra="allow"):
@@ -39,7 +43,12 @@ def answering(kind, answer):
 
 @pytest.mark.parametrize(
     ("kind", "answer"),
-    [(ReadByAlias, {"fullName": "Ana"}), (WrittenByAlias, {"name": "Ana"}), (Open, {"name": "Ana", "age": 3})],
+    [
+        (ReadByAlias, {"fullName": "Ana"}),
+        (WrittenByAlias, {"name": "Ana"}),
+        (WrittenByAliasOrDefault, {"name": "Ana"}),
+        (Open, {"name": "Ana", "age": 3}),
+    ],
 )
 async def test_an_output_comes_back_as_its_type_reads_it(runner_for, kind, answer):
     async with runner_for(answering(kind, answer)) as runner:
@@ -66,3 +75,21 @@ async def test_a_default_that_is_coerced_once_is_stored(runner_for):
 
     async with runner_for(answering(Sale, {})) as runner:
         assert (await runner.run("go")).output == Sale(day=date(2030, 1, 2))
+
+
+@pytest.mark.parametrize("kind", [WrittenByAlias, WrittenByAliasOrDefault])
+async def test_a_model_given_as_an_answer_keeps_its_aliased_field(runner_for, kind):
+    async def ask(_: str, ctx: Context) -> str:
+        return (await ctx.ask("Who?", kind)).name
+
+    async with runner_for(Chain(str, str).then(ask).compile()) as runner:
+        paused = await runner.run("go")
+        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: kind(name="Ana")})).output == "Ana"
+
+
+async def test_a_dict_keyed_by_tuples_is_refused_with_the_mend(runner_for):
+    async def grid(_: str) -> dict[tuple[int, int], str]:
+        return {(0, 0): "x"}
+
+    async with runner_for(Chain(str, dict).then(grid).compile()) as runner:
+        assert "Key it by text" in (await runner.run("go")).error.message

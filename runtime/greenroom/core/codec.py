@@ -128,7 +128,8 @@ class Codec(Generic[T]):
             # A model with extra="allow" keeps its unknown fields, so nothing is dropped.
             with suppress(ValidationError):
                 loaded = self.adapter.validate_python(data, strict=False, by_alias=True, by_name=True)
-                if any(_has_keys_of(self._data(loaded, by_alias), data) for by_alias in (True, False)):
+                read = (self._data(loaded, by_alias, exclude_unset=True) for by_alias in (True, False))
+                if any(_has_keys_of(each, data) for each in read):
                     return loaded
             raise
 
@@ -137,13 +138,22 @@ class Codec(Generic[T]):
         data = self._data(loaded, by_alias)
         return pack(data) != pack(self._data(self.load(data), by_alias))
 
-    def _data(self, value: T, by_alias: bool) -> Any:
+    def _data(self, value: T, by_alias: bool, exclude_unset: bool = False) -> Any:
         dumped = self.adapter.dump_python(
-            value, by_alias=by_alias, round_trip=True, polymorphic_serialization=True, warnings=False
+            value,
+            by_alias=by_alias,
+            exclude_unset=exclude_unset,
+            round_trip=True,
+            polymorphic_serialization=True,
+            warnings=False,
         )
         if isinstance(dumped, dict | list | tuple):
             _check_depth(dumped)
-        return unpack(pack(dumped))
+        packed = pack(dumped)
+        try:
+            return unpack(packed)
+        except TypeError:
+            raise UnstorableValue("A dict whose keys are tuples or models cannot be stored. Key it by text.") from None
 
 
 class OwnCodec(Codec[T]):

@@ -4,9 +4,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from greenroom.core.codec import PLAIN, pack
+from greenroom.core.codec import PLAIN, Codec, pack
 from greenroom.core.records import Inquiry
 from greenroom.core.schemas import violation
 from greenroom.core.screen import Screen
@@ -64,8 +65,10 @@ def _encode(interrupt: Interrupt, answer: Any) -> dict[str, Any]:
 
 
 def _fit(interrupt: Interrupt, value: Any) -> Any:
+    # A model's own type knows which of its aliases can be read back.
+    codec = Codec(type(value)) if isinstance(value, BaseModel) else PLAIN
     try:
-        data = to_jsonable_python(PLAIN.dump(value))
+        data = to_jsonable_python(codec.dump(value))
     except (UnstorableValue, ValueError) as error:
         raise InvalidAnswer(f"The answer to interrupt {interrupt.id} is not data: {error}") from None
     if problem := violation(interrupt.schema, data):
