@@ -123,3 +123,16 @@ async def test_closing_hooks_work_on_the_output_that_follows_steering(runner_for
         await runner.run("one", session="s")
         paused = await (await runner.steer("s", "two"))
         assert (await runner.resume(paused.run_id, {each.id: "yes" for each in paused.interrupts})).output == "TWO"
+
+
+@local_only
+async def test_history_says_that_a_call_succeeded_if_the_run_ends_while_its_result_is_reviewed(runner_for):
+    class Review(Middleware):
+        async def after_tool(self, call, result, ctx):
+            await ctx.ask("May the model see this?")
+
+    agent = Agent("clerk", ScriptedModel(call("echo", text="secret")), tools=[echo], middleware=[Review()])
+    async with runner_for(agent) as runner:
+        await runner.cancel((await runner.run("go", session="s")).run_id)
+        (result,) = (await runner.history("s"))[-1].tool_results
+    assert "succeeded, so do not repeat it" in result.text and "secret" not in result.text

@@ -29,8 +29,9 @@ async def test_blocked_input_is_never_recorded(runner_for):
 
 
 async def test_after_tool_rewrites_a_refusal_and_on_error_gives_an_output(runner_for):
-    model = ScriptedModel(call("absent"), ModelError("down"))
+    model = ScriptedModel(call("absent"), ModelError("down"), ModelError("down"))
     async with runner_for(Agent("clerk", model, middleware=[Guard()])) as runner:
         assert (await runner.run("go", run_id="r", session="s")).output == "Sorry: down"
         assert (await runner.messages("r"))[2].tool_results[0].text == "absent failed: True"
+        assert (await runner.history("s"))[-1].text == "Sorry: down"
         assert (await runner.run("again", session="s")).output == "Sorry: down"

@@ -8,6 +8,7 @@ from typing import Any
 from typing_extensions import TypeForm
 
 from greenroom.agents.base import BaseAgent, Out
+from greenroom.agents.history import FALLBACK
 from greenroom.agents.loop import AgentLoop
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.output import OutputTool
@@ -109,6 +110,7 @@ class Agent(BaseAgent[Out]):
             for middleware in self.middleware:
                 output: Out | None = await middleware.on_error(error, ctx)
                 if output is not None:
+                    ctx.frame.scope.notes[FALLBACK] = True
                     return output
             raise
 

@@ -14,8 +14,11 @@ from greenroom.core.records import Past, Record
 from greenroom.schema.messages import Message, ToolCall, ToolResult
 
 HISTORY_EDIT = "history"
+# The note on an output that `on_error` gave, and so no model said.
+FALLBACK = "fallback"
 _NOT_RUN = "Error: the run ended before this call was made."
 _UNFINISHED = "Error: the run ended while this call was waiting for an answer. It did not finish."
+_WITHHELD = "Error: the call succeeded, so do not repeat it. The run ended before its result was released."
 _UNKNOWN = "Error: the run ended while this call was in progress. It may or may not have taken effect."
 
 
@@ -57,7 +60,7 @@ class _Turn:
         if self._partial:
             self._messages.append(Message.assistant(self._partial))
         ending = records[-1]
-        if ending.kind == "run" and ending.phase == "done" and not spoke_last:
+        if ending.kind == "run" and ending.phase == "done" and (not spoke_last or FALLBACK in ending.read()):
             output = ending.read()["value"]
             self._messages.append(Message.assistant(output if isinstance(output, str) else to_json(output).decode()))
         return self._messages
@@ -90,4 +93,6 @@ def _result(call: ToolCall, latest: Record | None) -> ToolResult:
         return TOOL_RESULT.load(body["value"])
     if latest.phase == "stopped" and not body["entered"] and latest.attempt == 1:
         return ToolResult.error(call, _NOT_RUN)
+    if "returned" in body:
+        return ToolResult.error(call, _WITHHELD)
     return ToolResult.error(call, _UNFINISHED if latest.phase == "paused" else _UNKNOWN)

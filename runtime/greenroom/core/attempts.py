@@ -78,7 +78,8 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], 
                 watch.output = value
         return intent.then("done", {"value": stored, **scope.notes}, scope.usage)
     except Paused:
-        return intent.then("paused", {"answers_seen": answers_seen}, scope.usage)
+        body = {"answers_seen": answers_seen} | ({"returned": True} if scope.returned else {})
+        return intent.then("paused", body, scope.usage)
     except OutcomeLost as lost:
         body = {
             "error": failure_data(replace(screen.failure(lost.failure), address=frame.address)),
