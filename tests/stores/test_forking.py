@@ -109,3 +109,20 @@ async def test_a_fork_is_made_once_and_bad_requests_are_refused(runner_for):
             with pytest.raises(error):
                 await runner.fork("r", **options)
         assert len(await runner.runs()) == 2
+
+
+@local_only
+async def test_a_fork_keeps_the_messages_that_steered_its_original(runner_for):
+    @tool(approval=True)
+    def book() -> str:
+        return "Booked."
+
+    def reply(said):
+        heard = " / ".join(each.text for each in said if each.role == "user")
+        return heard if sum(each.role == "tool" for each in said) == 2 else call("book")
+
+    async with runner_for(Agent("lead", ScriptedModel(reply), tools=[book])) as runner:
+        await runner.run("Book two", run_id="r", session="s")
+        await finish(runner, await runner.steer("s", "Window seats"))
+        booked = max(each.cursor for each in await events_of(runner, "r") if each.type == "tool_result")
+        assert (await runner.fork("r", at=booked)).output == "Book two / Window seats"

@@ -153,11 +153,16 @@ class AgentLoop:
     def _is_steered(self, node: Frame) -> bool:
         """Messages sent to the session are taken in by the root, at a model node that has not yet begun."""
         journal = node.env.journal
-        if journal is None or len(journal.steering) <= self.conversation.steered or not self._frame.is_root:
+        if journal is None or not self._frame.is_root:
             return False
-        begun = [address for address in node.scope.latest if is_within(address, node.address)]
+        # A fork has this record, though nothing was sent to it.
+        if f"{node.address}/{_STEERING}" in node.scope.latest:
+            return True
+        if len(journal.steering) <= self.conversation.steered:
+            return False
+        begun = any(is_within(address, node.address) for address in node.scope.latest)
         # A provider acts on an approval only while that ends the history.
-        return not (begun or calls_set_off(self.conversation.messages)) or f"{node.address}/{_STEERING}" in begun
+        return not (begun or calls_set_off(self.conversation.messages))
 
     async def _add_steering(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
         assert frame.env.journal is not None
