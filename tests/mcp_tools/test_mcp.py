@@ -271,6 +271,15 @@ async def test_approval(runner_for, http, site, approval):
     assert effects.all()[before:] == ["pay 5"]
 
 
+async def test_an_approval_predicate_takes_steps_of_its_own_for_each_call(runner_for, http):
+    async def over_limit(name, arguments, ctx):
+        return await ctx.step("check", lambda: arguments["amount"] > 100)
+
+    agent = clerk([http(approval=over_limit)], call("pay", amount=5), call("pay", amount=600))
+    async with runner_for(agent) as runner:
+        assert [each.info["arguments"] for each in (await runner.run("go")).interrupts] == [{"amount": 600}]
+
+
 async def test_content_errors_and_filters_beside_a_function(runner_for, http, tmp_path):
     def greet() -> str:
         return "hello"

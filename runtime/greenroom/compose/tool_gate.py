@@ -74,8 +74,9 @@ async def admit(
         if not rewriters and tool.options.approval is False:
             return ToolRequest(call.id, call.name, arguments)
         judge = partial(_judge, ToolUse(call.id, call.name, arguments), tool, rewriters)
-        if rewriters or callable(tool.options.approval):
+        if rewriters or callable(tool.options.approval) or tool.origin:
             # The user's code may ask, take steps and call models, so for each call it gets a step of its own.
+            # That of a toolset, such as an MCP server's predicate, does not show in its tools' options.
             verdict = await Step(frame.at("gate"), "decision", _VERDICT, judge).perform()
         else:
             verdict = await judge(frame)
