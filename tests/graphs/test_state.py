@@ -204,6 +204,23 @@ async def test_a_dict_keeps_the_order_that_a_node_gives_it(ranking):
     assert await line(state=Board, rank=rank, read=read).compile().invoke(None) == list(ranking)
 
 
+@pytest.mark.parametrize("added", [0, 1])
+async def test_a_nested_dict_keeps_the_order_that_a_node_gives_it(added):
+    @dataclass
+    class League:
+        rounds: list[dict[str, int]] = field(default_factory=lambda: [{"a": 1, "b": 2}])
+        groups: dict[int, dict[str, int]] = field(default_factory=lambda: {0: {"a": 1, "b": 2}})
+
+    async def rank(_, ctx: Context) -> None:
+        ctx.state.rounds = [{"b": 2, "a": 1}] * (1 + added)
+        ctx.state.groups = dict(enumerate(ctx.state.rounds))
+
+    async def read(_, ctx: Context) -> list[str]:
+        return [*ctx.state.rounds[0], *ctx.state.groups[0]]
+
+    assert await line(state=League, rank=rank, read=read).compile().invoke(None) == list("baba")
+
+
 @local_only
 async def test_a_step_may_read_the_state_but_not_edit_it(runner_for):
     async def node(edits: bool, ctx: Context) -> int:

@@ -34,12 +34,16 @@ class _Field:
         """A reducer of the user's, for which what is new cannot be worked out from before and after."""
         return None if self.reducer in (operator.add, operator.or_) else self.reducer
 
+    def same(self, old: Any, new: Any) -> bool:
+        """Equal dicts may still differ in their order, as a ranking does."""
+        return bool(old == new) and (_in_order(old, new) if self.flat else _all_in_order(old, new))
+
     def change(self, old: Any, new: Any) -> tuple[str, Any]:
         if type(old) is type(new) and (self.divisible or self.reducer) and not isinstance(new, Counter):
-            if isinstance(new, list | tuple | str) and (old or self.reducer) and new[: len(old)] == old:
+            if isinstance(new, list | tuple | str) and (old or self.reducer) and self.same(old, new[: len(old)]):
                 return "add", new[len(old) :]
-            if isinstance(new, dict) and old.keys() <= new.keys() and (self.reducer or not _reordered(old, new)):
-                return "update", {key: value for key, value in new.items() if key not in old or old[key] != value}
+            if isinstance(new, dict) and old.keys() <= new.keys() and (self.reducer or _in_order(old, new)):
+                return "update", {key: new[key] for key in new if key not in old or not self.same(old[key], new[key])}
             if isinstance(new, set) and old <= new:
                 return "update", new - old
         if self.reducer is operator.add and isinstance(new, int | float | Decimal):
@@ -47,9 +51,20 @@ class _Field:
         return "set", new
 
 
-def _reordered(old: Any, new: Any) -> bool:
-    """Equal dicts may still differ in their order, as a ranking does."""
-    return isinstance(old, dict) and isinstance(new, dict) and any(map(operator.ne, old, new))
+def _in_order(old: Any, new: Any) -> bool:
+    return not (isinstance(old, dict) and isinstance(new, dict) and any(map(operator.ne, old, new)))
+
+
+def _all_in_order(old: Any, new: Any) -> bool:
+    """Of two equal values, whether their dicts have the same order at every depth."""
+    if old is new or type(old) in IMMUTABLE:
+        return True
+    if isinstance(old, dict) and isinstance(new, dict):
+        return _in_order(old, new) and all(map(_all_in_order, old.values(), new.values()))
+    if isinstance(old, list | tuple):
+        return all(map(_all_in_order, old, new))
+    names = type(old).model_fields if isinstance(old, BaseModel) else getattr(old, "__dataclass_fields__", ())
+    return all(_all_in_order(getattr(old, name, None), getattr(new, name, None)) for name in names)
 
 
 class StateSchema:
@@ -127,7 +142,8 @@ class StateView:
     def _assign_edits(self) -> None:
         """To its own reducer, a field that was edited in place counts as assigned."""
         for name, value in list(self._copies.items()):
-            if self._schema.fields[name].own_reducer and value != self._base[name]:
+            field = self._schema.fields[name]
+            if field.own_reducer and not field.same(self._base[name], value):
                 setattr(self, name, value)
 
     def _take_over(self, name: str, operation: str, value: Any, result: Any) -> None:
@@ -151,7 +167,7 @@ class StateView:
         changes = {
             name: self._schema.fields[name].change(self._base[name], value)
             for name, value in self._copies.items()
-            if value != self._base[name] or _reordered(self._base[name], value)
+            if not self._schema.fields[name].same(self._base[name], value)
         }
         for name, assigned in self._assigned.items():
             changes[name] = ("replace", self._base[name]) if assigned is None else ("reduce", assigned)
