@@ -153,8 +153,9 @@ def test_a_field_of_the_wrong_type_refuses_the_reply(api, event):
     [
         [delta(content="<think>first"), delta(reasoning_content="second")],
         [delta(content="a") | {"usage": {"prompt_tokens": 5}}, {"usage": {"completion_tokens": 2}}],
+        [delta(tool_calls=[{"index": 0, "id": "a", "function": {"name": "look"}, "marks": [1]}])] * 2,
     ],
-    ids=["two kinds of reasoning", "partial usage"],
+    ids=["two kinds of reasoning", "partial usage", "repeated provider field"],
 )
 def test_events_mean_the_same_in_one_read_as_in_several(events):
     assert outcome("chat", [framed(events)]) == outcome("chat", [framed([event]) for event in events])

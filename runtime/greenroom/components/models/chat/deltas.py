@@ -50,7 +50,8 @@ class DeltaReader:
     def end(self) -> Chunk:
         self.ended = True
         self._say("")
-        for index in self._half_characters or ():
+        with_provider = (_FIRST_CALL + call.position for call in self._calls.calls if call.provider)
+        for index in (*with_provider, *(self._half_characters or ())):
             self._unsent.setdefault(index, [])
         return Chunk(self._take_parts(), self._finish_reason, self._usage, self._provider or None)
 
@@ -151,8 +152,8 @@ class DeltaReader:
         if index == _REASONING:
             return Reasoning(text, {"field": self._reasoning_field} if self._reasoning_field else None)
         call = self._calls.calls[index - _FIRST_CALL]
-        provider, call.provider = call.provider, {}
-        return ToolCall(call.id, call.name, text, provider or None)
+        # Sent once, at the end: joining chunks would double a list that the server repeats.
+        return ToolCall(call.id, call.name, text, (self.ended and call.provider) or None)
 
 
 def _add_detail(details: list[dict[str, Any]], fragment: dict[str, Any]) -> None:
