@@ -24,6 +24,10 @@ class WrittenByAliasOrDefault(BaseModel):
     name: str = Field(default="nobody", serialization_alias="fullName")
 
 
+class OpenAndWrittenByAlias(WrittenByAliasOrDefault, extra="allow"):
+    pass
+
+
 class Open(BaseModel, extra="allow"):
     name: str
 
@@ -47,6 +51,7 @@ def answering(kind, answer):
         (ReadByAlias, {"fullName": "Ana"}),
         (WrittenByAlias, {"name": "Ana"}),
         (WrittenByAliasOrDefault, {"name": "Ana"}),
+        (OpenAndWrittenByAlias, {"name": "Ana", "age": 3}),
         (Open, {"name": "Ana", "age": 3}),
     ],
 )

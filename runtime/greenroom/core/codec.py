@@ -99,24 +99,33 @@ class Codec(Generic[T]):
     def dump(self, value: T) -> Any:
         """Plain data that is known to load again."""
         try:
-            valid, by_alias = self.adapter.validate_python(value), True
-            try:
-                loaded = self.load(data := self._data(valid, by_alias))
-            except ValidationError:
-                # A serialization_alias is written but never read.
-                by_alias = False
-                loaded = self.load(data := self._data(valid, by_alias))
-            if not (loaded is data or _equal(loaded, valid)) and self._keeps_changing(loaded, by_alias):
-                raise UnstorableValue(
-                    f"A value of {self.name} changes each time it is stored and read back. "
-                    "Make its validators and serializers leave a value that they have already made as it is."
-                )
+            return self._faithful_data(self.adapter.validate_python(value))
         except ValidationError as error:
             raise IllTyped(
                 f"This {type(value).__name__} does not fit its declared type {self.name}: {explain(error)}"
             ) from None
         except (TypeError, ValueError) as error:
             raise UnstorableValue(f"Cannot store this {type(value).__name__}: {error}") from None
+
+    def _faithful_data(self, value: T) -> Any:
+        """By alias, or by name if only that reads back the same, as when a serialization_alias is never read."""
+        readable: list[tuple[Any, T, bool]] = []
+        for by_alias in True, False:
+            try:
+                loaded = self.load(data := self._data(value, by_alias))
+            except ValidationError:
+                if by_alias or readable:
+                    continue
+                raise
+            if loaded is data or _equal(loaded, value):
+                return data
+            readable.append((data, loaded, by_alias))
+        data, loaded, by_alias = readable[0]
+        if self._keeps_changing(loaded, by_alias):
+            raise UnstorableValue(
+                f"A value of {self.name} changes each time it is stored and read back. "
+                "Make its validators and serializers leave a value that they have already made as it is."
+            )
         return data
 
     def load(self, data: Any) -> T:
