@@ -9,8 +9,9 @@ from shell import finish
 from greenroom.testing import ScriptedServer, call
 from support import call_then_report
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @runs("README.md", block="make demo")
 def test_the_demo_and_the_tests_run(block, shell):
     # The whole suite would include this test.
@@ -23,7 +24,6 @@ def test_the_demo_and_the_tests_run(block, shell):
     assert len((shell.folder / ".greenroom/refunds.txt").read_text().splitlines()) == 2
 
 
-@pytest.mark.slow
 @runs("README.md", block="pip install")
 def test_pip_installs_from_a_clone_and_from_git(block, shell):
     """With no index to reach, the new environment borrows the dependencies and build backend of this one."""
@@ -42,7 +42,6 @@ def test_pip_installs_from_a_clone_and_from_git(block, shell):
         shell.run("fresh/bin/greenroom --help; pip uninstall --yes greenroom")
 
 
-@pytest.mark.slow
 @runs("docs/cli.md", block="GREENROOM_LIVE_URL")
 def test_the_check_of_a_real_model_passes_on_a_scripted_one(block, shell):
     with ScriptedServer(call_then_report(call("refund_order", order_id="A-1042"))) as server:

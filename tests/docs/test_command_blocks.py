@@ -6,8 +6,9 @@ import pytest
 from pages import runs
 from shell import assert_shows, finish, transcript
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 @runs("docs/cli.md", block="$ greenroom run")
 def test_a_run_prints_what_the_page_shows(block, shell):
     [(command, shown)] = transcript(block)

@@ -9,11 +9,12 @@ import pytest
 from pages import ROOT, runs
 from shell import assert_shows, transcript
 
+pytestmark = pytest.mark.slow
+
 SERVER = "http://127.0.0.1:8700"
 NODE_MODULES = ROOT / "tests/server/agui_client/node_modules"
 
 
-@pytest.mark.slow
 @runs("docs/serving.md", block="$ greenroom serve")
 def test_curl_follows_a_run_with_the_printed_token(block, shell):
     (serve, shown), (curl, _) = transcript(block)

@@ -14,6 +14,8 @@ from greenroom import Agent, Reject, tool
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report, last_results, until
 
+pytestmark = pytest.mark.slow
+
 on_ray = pytest.mark.parametrize("host", ["ray"], indirect=True)
 
 
@@ -52,7 +54,6 @@ async def test_a_tool_that_segfaults_fails_alone_after_a_few_tries(runner_for, e
 
 
 @on_ray
-@pytest.mark.slow
 async def test_a_tool_that_keeps_crashing_is_moved_away_from_the_others(runner_for, effects):
     def crash() -> str:
         os._exit(1)
@@ -70,7 +71,6 @@ async def test_a_tool_that_keeps_crashing_is_moved_away_from_the_others(runner_f
 
 @on_ray
 @pytest.mark.parametrize("ending", ["timeout", "cancel"])
-@pytest.mark.slow
 async def test_a_killed_worker_leaves_no_descendant(runner_for, effects, ending):
     @tool(isolated=True, timeout=1 if ending == "timeout" else None)
     def hang() -> str:
@@ -120,7 +120,6 @@ async def test_a_timeout_retries_an_idempotent_call_and_asks_about_any_other(run
 
 
 @on_ray
-@pytest.mark.slow
 async def test_tools_take_turns_at_a_resource_that_only_one_can_hold(runner_for):
     def holding():
         import ray
@@ -141,7 +140,6 @@ async def test_tools_take_turns_at_a_resource_that_only_one_can_hold(runner_for)
 
 
 @on_ray
-@pytest.mark.slow
 async def test_an_agent_that_kills_its_own_actor_fails_its_run_and_no_other(runner_for, effects):
     def reply(messages):
         if messages[0].text == "die":

@@ -13,7 +13,7 @@ from greenroom import Agent, Completed, Context, Limits, OpenAIChat, Reject, Ret
 from greenroom.testing import Attempts, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, last_results, until
 
-pytestmark = pytest.mark.parametrize("host", ["ray"], indirect=True)
+pytestmark = [pytest.mark.parametrize("host", ["ray"], indirect=True), pytest.mark.slow]
 
 
 def pid_of(label):
@@ -97,7 +97,6 @@ async def test_a_lost_outcome_pauses_the_run_until_a_person_rules_on_it(runner_f
     assert len(set(payments(effects, "b"))) == 1
 
 
-@pytest.mark.slow
 async def test_a_frozen_actor_is_replaced_and_its_idempotent_call_keeps_its_key(runner_for, effects, monkeypatch):
     pay = payment(effects, idempotent=True)
     async with runner_for(Agent("clerk", ScriptedModel(pay_what_is_asked), tools=[pay])) as runner:
@@ -144,7 +143,6 @@ async def test_a_thawed_owner_writes_nothing_but_its_outcome_settles_the_questio
     assert "settled by its own late outcome" in shown
 
 
-@pytest.mark.slow
 async def test_text_that_died_with_its_actor_is_retracted(runner_for, effects):
     with ScriptedServer(Attempts(["First thoughts", KeepAlive()], "Second thoughts")) as server:
         async with runner_for(Agent("lead", OpenAIChat("m", base_url=server.url))) as runner:
