@@ -5,6 +5,8 @@ import gc
 import resource
 import sqlite3
 import sys
+import weakref
+from collections import Counter
 from contextlib import closing, contextmanager
 from datetime import timedelta
 from functools import partial, reduce
@@ -263,12 +265,17 @@ async def test_memory_tasks_and_rows_level_off(runner_for, store):
 
     def objects():
         gc.collect()
-        return len(gc.get_objects())
+        return Counter(isinstance(each, weakref.ref) for each in gc.get_objects())
+
+    def has_levelled_off():
+        grown = objects() - before
+        # Each of four sqlite3 connections sweeps its weak references to cursors only after 200 more.
+        return len(asyncio.all_tasks()) <= tasks and grown[False] < 300 and grown[True] < 1000
 
     async with runner_for(shop()) as runner:
         await cycle()
         tasks, before = len(asyncio.all_tasks()), objects()
         for _ in range(99):
             await cycle()
-        await until(lambda: len(asyncio.all_tasks()) <= tasks and objects() < before + 300, 10)
+        await until(has_levelled_off, 10)
     assert execute(store, "SELECT COUNT(*) FROM journal") == [(0,)]
