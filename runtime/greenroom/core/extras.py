@@ -2,8 +2,21 @@
 
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, requires
 from importlib.util import find_spec
+
+from greenroom.schema.errors import DefinitionError
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around the imports of an extra's packages."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DefinitionError(f"{error.name} is missing. {install_advice(extra)}") from None
 
 
 def install_advice(extra: str) -> str:

@@ -1,10 +1,8 @@
 """OpenTelemetry traces and Prometheus metrics, derived in the caller from committed records."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from greenroom.core.extras import install_advice
+from greenroom.core.extras import needing_extra
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import DefinitionError
 
@@ -18,7 +16,7 @@ __all__ = ["collect_metrics", "export_traces", "metrics_text"]
 
 def export_traces(runner: Runner[Any, Any], provider: "TracerProvider | None" = None, *, content: bool = False) -> None:
     """Give this Runner's runs to `provider`, or the global one. `content` adds replies, arguments and results."""
-    with _needing_extra():
+    with needing_extra("otel"):
         from greenroom.observability.traces import Traces
     if not isinstance(content, bool):
         raise DefinitionError("content is True or False.")
@@ -31,7 +29,7 @@ def export_traces(runner: Runner[Any, Any], provider: "TracerProvider | None" = 
 
 def collect_metrics(runner: Runner[Any, Any], *, names: bool = False) -> "Metrics":
     """Start counting, unless that has begun. `names` labels calls by model and tool, across all tenants."""
-    with _needing_extra():
+    with needing_extra("otel"):
         from greenroom.observability.metrics import Metrics
     metrics = next((each for each in runner.observers if isinstance(each, Metrics)), None)
     if metrics is None:
@@ -44,11 +42,3 @@ def collect_metrics(runner: Runner[Any, Any], *, names: bool = False) -> "Metric
 def metrics_text(runner: Runner[Any, Any]) -> str:
     """Prometheus's text format. Counting starts with the first call of this or of `collect_metrics`."""
     return collect_metrics(runner).text()
-
-
-@contextmanager
-def _needing_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise DefinitionError(f"{error.name} is missing. {install_advice('otel')}") from None

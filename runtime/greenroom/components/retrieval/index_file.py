@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from greenroom.components.retrieval.extra import retrieval_extra
 from greenroom.components.retrieval.protocols import LOADED_FROM
 from greenroom.core.codec import Codec, pack, unpack
+from greenroom.core.extras import needing_extra
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import InvalidInput, StoreError
 
-with retrieval_extra():
+with needing_extra("retrieval"):
     import apsw
     import sqlite_vec
 

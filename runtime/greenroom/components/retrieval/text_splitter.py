@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from greenroom.components.retrieval.extra import retrieval_extra
 from greenroom.core.addresses import digest
+from greenroom.core.extras import needing_extra
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.documents import Document, Origin
 from greenroom.schema.errors import DefinitionError
@@ -41,7 +41,7 @@ class TextSplitter:
         ]
 
     def _cut(self, text: str, size: int) -> list[str]:
-        with retrieval_extra():
+        with needing_extra("retrieval"):
             from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
         return (MarkdownSplitter if self._markdown else TextSplitter)(size, min(self._overlap, size - 1)).chunks(text)
