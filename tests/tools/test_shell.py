@@ -116,3 +116,19 @@ def test_a_wrong_definition_is_refused(tmp_path):
         python_tool(tmp_path, timeout=0)
     with pytest.raises(DefinitionError, match="'PORT' is not"):
         shell_tool(tmp_path, env={"PORT": 80})
+
+
+async def test_a_killed_program_leaves_no_orphan_of_a_command(tmp_path):
+    program = f"""
+import asyncio
+from greenroom import Agent, shell_tool
+from greenroom.testing import ScriptedModel, call
+model = ScriptedModel(call("shell", command={FAMILY + "wait"!r}), "Done.")
+asyncio.run(Agent("operator", model, tools=[shell_tool(".", approval=False)]).invoke("go"))
+"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path) as process:
+        try:
+            await Effects(tmp_path / "ready").wait_for("ready")
+        finally:
+            process.kill()
+    await until(lambda: not survivors(tmp_path), 10)

@@ -6,6 +6,7 @@ next to nothing, waits for this process's end of a pipe to close and then runs t
 
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import time
@@ -60,6 +61,10 @@ def reap(marker: str, group: int) -> None:
     give_up_at = time.monotonic() + _GIVE_UP_SECONDS
     while family := [each for each in psutil.process_iter() if _belongs(each, marker, group)]:
         for member in [member for process in family for member in (*descendants(process.pid), process)]:
+            # An orphan that has cleared its environment is known only by the group that a member leads.
+            with suppress(OSError):
+                if os.getpgid(member.pid) == member.pid != os.getpgrp():
+                    os.killpg(member.pid, signal.SIGKILL)
             with suppress(psutil.Error):
                 member.kill()
         if time.monotonic() > give_up_at:
