@@ -1,10 +1,16 @@
 """Pydantic types that write themselves otherwise than they read."""
 
-from datetime import date
+from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, PlainSerializer, PrivateAttr, field_serializer, field_validator
 from scenes import local_only
+from typing_extensions import TypedDict
 
 from greenroom import END, START, Agent, Chain, Context, Workflow
 from greenroom.testing import ScriptedModel, call
@@ -98,3 +104,91 @@ async def test_a_dict_keyed_by_tuples_is_refused_with_the_mend(runner_for):
 
     async with runner_for(Chain(str, dict).then(grid).compile()) as runner:
         assert "Key it by text" in (await runner.run("go")).error.message
+
+
+@dataclass
+class Granted:
+    reason: str
+
+
+@dataclass
+class Denied:
+    reason: str
+
+
+@dataclass
+class Overruled(Granted):
+    pass
+
+
+@dataclass
+class Tagged:
+    reason: str
+    kind: Literal["tagged"] = "tagged"
+
+
+class Case(BaseModel):
+    rulings: list[Granted | Denied] = []
+    fee: Decimal | str = "waived"
+    margin: int = Field(default=0, exclude=True)
+    trace: UUID = Field(default_factory=uuid4, exclude=True)
+    extras: dict[str, Any] = {}
+    score: float = 0
+    heard: datetime | None = None
+    _cache: object = PrivateAttr(default_factory=object)
+
+
+class Card(BaseModel):
+    number: str
+
+    @field_serializer("number")
+    def masked(self, number):
+        return f"*{number[-2:]}"
+
+
+class Line(TypedDict):
+    price: Decimal | str
+    extras: dict[str, Any]
+
+
+async def passed_on(runner_for, kind, value):
+    async def give(_: str) -> kind:
+        return value
+
+    async with runner_for(Chain(str, kind).then(give).compile()) as runner:
+        return await runner.run("go")
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "cause"),
+    [
+        (Granted | Denied, Denied("fraud"), "value would come back as Granted, not Denied"),
+        (Granted, Overruled("appeal"), "as Granted, not Overruled"),
+        (dict[str, Any] | Granted, Granted("fine"), "as dict, not Granted"),
+        (Case, Case(rulings=[Granted("a"), Denied("b")]), "value.rulings[...] would come back as Granted"),
+        (Case, Case(fee=Decimal("1.5")), "value.fee would come back as str, not Decimal"),
+        (list[Line], [Line(price=Decimal(2), extras={})], "as str, not Decimal"),
+        (Case, Case(margin=3), "value.margin has exclude=True"),
+        (Card, Card(number="4242"), "value.number would come back changed by its serializer"),
+        (list[Annotated[float, PlainSerializer(lambda x: round(x, 1))]], [1.25], "changed by its serializer"),
+    ],
+)
+async def test_a_value_that_would_come_back_as_another_is_refused(runner_for, kind, value, cause):
+    error = (await passed_on(runner_for, kind, value)).error
+    assert error.code == "unstorable"
+    assert cause in error.message
+
+
+async def test_a_tag_tells_classes_of_one_shape_apart(runner_for):
+    assert (await passed_on(runner_for, Granted | Tagged, Tagged("fraud"))).output == Tagged("fraud")
+
+
+async def test_what_no_type_promises_to_keep_is_no_reason_to_refuse(runner_for):
+    # An hour that comes twice, which Python holds to be unequal to any time in another zone.
+    heard = datetime(2030, 10, 27, 2, 30, tzinfo=ZoneInfo("Europe/Paris"))
+    case = Case(extras={"fee": Decimal(2), "ruling": Denied("b")}, score=float("nan"), heard=heard)
+    kept = (await passed_on(runner_for, Case, case)).output
+    assert (kept.extras, kept.heard.timestamp()) == ({"fee": "2", "ruling": {"reason": "b"}}, heard.timestamp())
+
+    line = Line(price="free", extras={"was": Decimal(2)})
+    assert (await passed_on(runner_for, Line, line)).output == {"price": "free", "extras": {"was": "2"}}

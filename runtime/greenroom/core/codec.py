@@ -8,6 +8,7 @@ import msgpack
 from pydantic import PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from greenroom.core.round_trip import equal, losses
 from greenroom.schema.errors import DefinitionError, UnstorableValue
 from greenroom.schema.messages import Message, ToolResult
 
@@ -117,7 +118,7 @@ class Codec(Generic[T]):
                 if by_alias or readable:
                     continue
                 raise
-            if loaded is data or _equal(loaded, value):
+            if loaded is data or equal(loaded, value):
                 return data
             readable.append((data, loaded, by_alias))
         data, loaded, by_alias = readable[0]
@@ -126,6 +127,8 @@ class Codec(Generic[T]):
                 f"A value of {self.name} changes each time it is stored and read back. "
                 "Make its validators and serializers leave a value that they have already made as it is."
             )
+        if loss := next(losses(value, loaded, [self.annotation], "value"), None):
+            raise UnstorableValue(f"Cannot store this {type(value).__name__}: {loss}")
         return data
 
     def load(self, data: Any) -> T:
@@ -174,14 +177,6 @@ class OwnCodec(Codec[T]):
     def load(self, data: Any) -> T:
         loaded: T = self.adapter.validator.validate_python(data)
         return loaded
-
-
-def _equal(one: object, other: object) -> bool:
-    try:
-        return bool(one == other)
-    except (TypeError, ValueError):
-        # Arrays compare by element.
-        return False
 
 
 def _has_keys_of(kept: Any, data: Any) -> bool:

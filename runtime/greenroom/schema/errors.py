@@ -38,7 +38,7 @@ class FileMissing(FileError, FileNotFoundError, code="file_missing"):
 
 
 class UnstorableValue(GreenroomError, code="unstorable"):
-    """A value is too large, too deep, or not data."""
+    """A value is too large, too deep, not data, or would not be read back as it is."""
 
 
 class RunNotFound(GreenroomError, code="not_found"):
