@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from stored_shop import shop
 
-from greenroom import Agent, Approve, Conflict, Context, InvalidInput, RunNotFound, tool
+from greenroom import Agent, Approve, AuditLog, Conflict, Context, InvalidInput, RunNotFound, tool
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 
@@ -44,7 +44,6 @@ async def test_a_fork_at_any_cursor_does_exactly_what_was_not_yet_done(runner_fo
 
 
 async def test_a_fork_keeps_an_answer_that_its_steps_rest_on_and_gets_new_keys(runner_for, effects):
-    @tool(approval=True)
     async def pay(ctx: Context) -> str:
         card = await ctx.ask("Which card?")
         held = await ctx.step("hold", lambda: f"held on {card}")
@@ -57,8 +56,30 @@ async def test_a_fork_keeps_an_answer_that_its_steps_rest_on_and_gets_new_keys(r
         held = next(each.cursor for each in events if each.type == "finished" and each.kind == "step")
         assert (await runner.fork(original.run_id, at=held)).output == "visa held on visa"
         result, met = await finish(runner, runner.fork(original.run_id, at=held - 1), "amex")
-    assert (result.output, [each.kind for each in met]) == ("amex held on amex", ["approval", "question"])
+    assert (result.output, [each.kind for each in met]) == ("amex held on amex", ["question"])
     assert len(set(effects.all())) == 3
+
+
+@local_only
+async def test_a_fork_enters_no_gated_call_on_the_approval_of_its_original(runner_for, effects):
+    @tool(approval=True)
+    async def refund(ctx: Context) -> str:
+        await ctx.step("look", lambda: "found")
+        effects.add("refunded")
+        return "refunded"
+
+    log = []
+    model = ScriptedModel(call_then_report(call("refund")))
+    async with runner_for(Agent("clerk", model, tools=[refund], middleware=[AuditLog(log.append)])) as runner:
+        original, _ = await finish(runner, runner.run("go"))
+        done_at = next(each.cursor for each in await events_of(runner, original.run_id) if each.type == "tool_result")
+        for at in range(1, done_at):
+            fork = await runner.fork(original.run_id, at=at)
+            assert ([each.kind for each in fork.interrupts], effects.count("refunded")) == (["approval"], at)
+            assert (await runner.resume(fork.run_id, {fork.interrupts[0].id: Approve(by="Ana")})).output == "refunded"
+            assert [each["by"] for each in log if (each["run_id"], each["event"]) == (fork.run_id, "approval")] == [
+                "Ana"
+            ]
 
 
 @local_only

@@ -67,7 +67,10 @@ class _Prefix:
         self._last_start: dict[str, Record] = {}
         # By address, the number of the last outcome below it. A decision is not yet work.
         self._last_work: dict[str, int] = {}
+        gated: set[str] = set()
         for record in records:
+            if record.phase == "interrupt" and record.read()["kind"] == "approval":
+                gated.add(record.address)
             if record.phase in ("interrupt", "event", "retracted", "file"):
                 continue
             self._latest[record.address] = record
@@ -80,8 +83,8 @@ class _Prefix:
             for address, last in self._latest.items()
             if last.kind != "run" and last.phase not in _OUTCOMES
         }
-        # These begin again from nothing, and so a gated call among them is put up for approval again.
-        self._forgotten = self._unfinished.keys() - self._last_work.keys()
+        # These begin again from nothing. The original's approval does not cover the rest of a call made twice.
+        self._forgotten = self._unfinished.keys() - (self._last_work.keys() - gated)
         self._scopes = {scope_key(address): address for address in self._latest}
 
     def inherited(self) -> Iterator[Record]:
