@@ -151,6 +151,40 @@ async def test_steering_sent_to_a_paused_run_follows_its_tool_results_once(runne
         assert [each.role for each in await runner.history("s")][:4] == ["user", "assistant", "tool", "user"]
 
 
+async def test_steering_that_a_superseded_run_never_read_reaches_the_next_turn(runner_for):
+    @tool(approval=True)
+    def book() -> str:
+        return "Booked."
+
+    model = ScriptedModel(lambda messages: heard(messages) if messages[-1].text == "Well?" else call("book"))
+    async with runner_for(Agent("lead", model, tools=[book])) as runner:
+        await runner.run("Book two", session="s")
+        paused = await (await runner.steer("s", "Window seats"))
+        await runner.resume(paused.run_id, {paused.interrupts[0].id: Approve()})
+        await (await runner.steer("s", "And a table"))
+        turn = await runner.run("Well?", session="s", on_busy="supersede")
+
+    assert turn.output == "Book two / Window seats / And a table / Well?"
+
+
+@local_only
+async def test_steering_outlasts_a_failure_and_is_read_once_on_resume(runner_for, effects):
+    async def reply(messages):
+        effects.add("asked")
+        await effects.wait_for("steered")
+        assert effects.count("asked") > 1
+        return heard(messages)
+
+    async with runner_for(Agent("lead", ScriptedModel(reply))) as runner:
+        run = runner.run("Plan a trip", session="s")
+        await effects.wait_for("asked")
+        await runner.steer("s", "By train")
+        effects.add("steered")
+        assert (await run).status == "failed"
+        assert heard(await runner.history("s")) == "Plan a trip / By train"
+        assert (await runner.resume(run.id)).output == heard(await runner.history("s")) == "Plan a trip / By train"
+
+
 @local_only
 @pytest.mark.parametrize("kind", [OpenAIChat, OpenAIResponses])
 async def test_the_longest_reply_that_a_model_may_give_is_reserved_too(runner_for, kind):

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from pydantic_core import to_json
 
 from greenroom.agents.conversation import apply_edit
-from greenroom.core.addresses import name_of
+from greenroom.core.addresses import name_of, segment
 from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT, unpack
 from greenroom.core.records import Past, Record
 from greenroom.schema.messages import Message, ToolCall, ToolResult
 
 HISTORY_EDIT = "history"
+# Under a model node, the edit that adds the messages that were sent to the session.
+STEERING = segment(HISTORY_EDIT, 1)
 # The note on an output that `on_error` gave, and so no model said.
 FALLBACK = "fallback"
 _NOT_RUN = "Error: the run ended before this call was made."
@@ -35,6 +37,7 @@ class _Turn:
         self._calls: list[ToolCall] = []
         self._progress: dict[int, Record] = {}
         self._partial = ""
+        self._steered = 0
 
     def read(self, records: Sequence[Record]) -> list[Message]:
         created = records[0].read()
@@ -50,8 +53,7 @@ class _Turn:
                 self._read_reply(record)
                 spoke_last = True
             elif record.kind == "decision" and record.phase == "done" and name_of(record.address) == HISTORY_EDIT:
-                self._close_calls()
-                self._messages = apply_edit(self._messages, record.read()["value"])
+                self._read_edit(record)
                 # After a transfer, an edit holds the answer.
                 spoke_last = spoke_last or self._messages[-1].role == "assistant"
             elif record.kind == "agent" and _node_of(record) == "transfer":
@@ -63,7 +65,15 @@ class _Turn:
         if ending.kind == "run" and ending.phase == "done" and (not spoke_last or FALLBACK in ending.read()):
             output = ending.read()["value"]
             self._messages.append(Message.assistant(output if isinstance(output, str) else to_json(output).decode()))
+        elif ending.kind == "run":
+            self._messages += MESSAGES.load(ending.read().get("steering", [])[self._steered :])
         return self._messages
+
+    def _read_edit(self, record: Record) -> None:
+        self._close_calls()
+        before, self._messages = len(self._messages), apply_edit(self._messages, record.read()["value"])
+        if _node_of(record) == "model" and record.address.endswith(STEERING):
+            self._steered += len(self._messages) - before
 
     def _read_reply(self, record: Record) -> None:
         body = record.read()

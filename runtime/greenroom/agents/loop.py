@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from greenroom.agents.attribution import attributed
 from greenroom.agents.conversation import Conversation, apply_edit, edit_between, require_paired
 from greenroom.agents.flow import Action, Report, as_text, take_turn
-from greenroom.agents.history import HISTORY_EDIT
+from greenroom.agents.history import HISTORY_EDIT, STEERING
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import ActionTool, transfer_in, within
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from greenroom.agents.agent import Agent
 
 # The edits to history that one model node can make, in their order.
-_STEERING, _MIDDLEWARE, _REMINDER = (segment(HISTORY_EDIT, number) for number in (1, 2, 3))
+_MIDDLEWARE, _REMINDER = segment(HISTORY_EDIT, 2), segment(HISTORY_EDIT, 3)
 _REPORT = segment(HISTORY_EDIT, 1)
 
 
@@ -103,7 +103,7 @@ class AgentLoop:
             raise LimitReached(self._out_of_iterations())
         messages, steered = conversation.messages, conversation.steered
         if self._is_steered(frame):
-            before, messages = len(messages), await _edit(frame.at(_STEERING), messages, self._add_steering)
+            before, messages = len(messages), await _edit(frame.at(STEERING), messages, self._add_steering)
             steered += len(messages) - before
         if self._editors:
             messages = await _edit(frame.at(_MIDDLEWARE), messages, self._before_model)
@@ -156,7 +156,7 @@ class AgentLoop:
         if journal is None or not self._frame.is_root:
             return False
         # A fork has this record, though nothing was sent to it.
-        if f"{node.address}/{_STEERING}" in node.scope.latest:
+        if f"{node.address}/{STEERING}" in node.scope.latest:
             return True
         if len(journal.steering) <= self.conversation.steered:
             return False

@@ -60,12 +60,12 @@ class RunRow:
 
 @dataclass(slots=True)
 class Settlement:
-    """Ends an owner's turn at a run. With `mail` set, it is refused if more has come since."""
+    """Ends an owner's turn at a run. It is refused if more than `mail` has come."""
 
     status: RunStatus
     ending: Record
     usage: UsageByAgent
-    mail: int | None = None
+    mail: int = 0
     wake_at: float | None = None
     stuck: bool = False
 

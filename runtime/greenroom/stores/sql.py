@@ -191,7 +191,7 @@ def _verdict(write: Write, epoch: int | None, mail: int | None, cursor: int | No
         return None
     if epoch != write.epoch:
         return "stale"
-    return "mail" if write.settlement and write.settlement.mail not in (None, mail) else "written"
+    return "mail" if write.settlement and write.settlement.mail != mail else "written"
 
 
 def _decision(answer: dict[str, Any]) -> dict[str, Any]:

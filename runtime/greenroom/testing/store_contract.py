@@ -131,16 +131,16 @@ class StoreContract:
         a, b = stores
         for number in range(_RACES):
             row = await _start(a, f"r{number}")
-            await asyncio.gather(a.commit([_ending(row, "paused", mail=0)]), b.send(row.key, {"kind": "cancel"}))
+            await asyncio.gather(a.commit([_ending(row, "paused")]), b.send(row.key, {"kind": "cancel"}))
             assert [note["kind"] for note in (await a.inbox(row.key)).notes] == ["cancel"]
         assert len(await a.runs(RunFilter("t", ["running"]))) == _RACES
 
     async def test_an_ending_can_be_repeated_after_mail_has_come(self, stores: Pair) -> None:
         a, b = stores
         row = await _start(a, "r")
-        assert await a.commit([_ending(row, "paused", mail=0)]) == ["written"]
+        assert await a.commit([_ending(row, "paused")]) == ["written"]
         await b.send(row.key, {"kind": "cancel"})
-        assert await a.commit([_ending(row, "paused", mail=0)]) == ["written"]
+        assert await a.commit([_ending(row, "paused")]) == ["written"]
         assert [each.status for each in await b.runs(RunFilter("t"))] == ["running"]
 
     async def test_a_fork_starts_with_its_records_and_answers(self, stores: Pair) -> None:
@@ -215,7 +215,7 @@ async def _ask(store: Store, interrupts: Sequence[str]) -> RunRow:
     return row
 
 
-def _ending(row: RunRow, status: RunStatus, *, mail: int | None = None, at: float = 1, stuck: bool = False) -> Write:
+def _ending(row: RunRow, status: RunStatus, *, mail: int = 0, at: float = 1, stuck: bool = False) -> Write:
     ending = Record(0, 0, "root", "run", "done", seq=2, at=at)
     return Write(row.key, row.epoch, settlement=Settlement(status, ending, {}, mail, stuck=stuck))
 

@@ -10,7 +10,7 @@ from typing import Any
 from greenroom.core.addresses import ROOT_SCOPE, segment
 from greenroom.core.asking import interrupt_body
 from greenroom.core.callbacks import Parcels
-from greenroom.core.codec import pack
+from greenroom.core.codec import pack, unpack
 from greenroom.core.journal import CancelMode
 from greenroom.core.placement import Call, Placement
 from greenroom.core.records import Phase, Record, failure_data, failure_in
@@ -58,11 +58,8 @@ class ActiveRun:
             await self.read_inbox(first=True)
         await self.keep_time()
         await self._wait_for_turn()
-        outcome = None
+        mail, outcome = self.mail, await self._run_root()
         while True:
-            mail = self.mail
-            if not (outcome and outcome.phase == "done") or self._has_unheard_steering(outcome):
-                outcome = await self._run_root()
             await self.tasks.drained()
             status, body = self._judge(outcome)
             if self._closing and status == "running":
@@ -72,21 +69,22 @@ class ActiveRun:
                 self._hold()
             if status in ("completed", "cancelled"):
                 self.ledger.withdraw(self._address)
+            if status in ("failed", "cancelled"):
+                # The session keeps what it was sent, whether or not the agent got to read it.
+                mail, body["steering"] = self.mail, [unpack(each) for each in self.tasks.steering]
             ending = replace(
                 outcome or self._intent(),
                 phase=_ENDING_PHASE[status],
                 body=pack(body | {"status": status}, limit=None),
             )
             self.settling = True
-            if await self.ledger.settle(
-                status, ending, mail if status in ("paused", "completed") else None, self._wake_at(status)
-            ):
+            if await self.ledger.settle(status, ending, mail, self._wake_at(status)):
                 return Ending(ending, self.ledger.usage, self.ledger.open_inquiries())
             self.settling = False
             await self.read_inbox()
-
-    def _has_unheard_steering(self, outcome: Record) -> bool:
-        return bool(self.tasks.steering) and outcome.read().get("steered", math.inf) < len(self.tasks.steering)
+            mail, has_unheard_steering = self.mail, body.get("steered", math.inf) < len(self.tasks.steering)
+            if status == "paused" or has_unheard_steering:
+                outcome = await self._run_root()
 
     async def _wait_for_turn(self) -> None:
         while (row := self.ledger.row).status == "queued" and not (self._cancel or self._closing):

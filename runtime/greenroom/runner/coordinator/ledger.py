@@ -94,7 +94,7 @@ class Ledger:
             waiter.set_result(None)
         return waiter
 
-    async def settle(self, status: RunStatus, ending: Record, mail: int | None, wake_at: float | None) -> bool:
+    async def settle(self, status: RunStatus, ending: Record, mail: int, wake_at: float | None) -> bool:
         """Let go of the run. False if more than `mail` has come, in which case it is still ours."""
         if self.broken.done():
             raise self.broken.result()
