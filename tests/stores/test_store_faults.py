@@ -265,17 +265,17 @@ async def test_memory_tasks_and_rows_level_off(runner_for, store):
 
     def objects():
         gc.collect()
-        return Counter(isinstance(each, weakref.ref) for each in gc.get_objects())
-
-    def has_levelled_off():
-        grown = objects() - before
-        # Each of four sqlite3 connections sweeps its weak references to cursors only after 200 more.
-        return len(asyncio.all_tasks()) <= tasks and grown[False] < 300 and grown[True] < 1000
+        # Not isinstance, which wakes the openai package's lazy proxies and so imports all of it.
+        return Counter(map(type, gc.get_objects()))
 
     async with runner_for(shop()) as runner:
         await cycle()
         tasks, before = len(asyncio.all_tasks()), objects()
         for _ in range(99):
             await cycle()
-        await until(has_levelled_off, 10)
+        await until(lambda: len(asyncio.all_tasks()) <= tasks)
+        grown = objects() - before
+    # Each of four sqlite3 connections sweeps its weak references to cursors only after 200 more.
+    assert grown.pop(weakref.ref, 0) < 1000
+    assert grown.total() < 300, grown.most_common(5)
     assert execute(store, "SELECT COUNT(*) FROM journal") == [(0,)]
