@@ -5,7 +5,18 @@ from dataclasses import dataclass
 import pytest
 from shapes import adds, both_modes, echo, letters, line, local_only, read, shout, wired
 
-from greenroom import Context, DefinitionError, LimitReached, StepFailed, Stream, register_joiner, register_merger
+from greenroom import (
+    Agent,
+    Context,
+    DefinitionError,
+    LimitReached,
+    Redact,
+    StepFailed,
+    Stream,
+    register_joiner,
+    register_merger,
+)
+from greenroom.testing import ScriptedModel
 from support import until
 
 
@@ -186,3 +197,91 @@ async def test_a_node_can_pause_or_fail_in_the_middle_of_a_long_stream_that_it_r
         assert "unreadable" in (await runner.run("!")).error.message
         paused = await runner.run("a")
         assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "No."})).output == "No."
+
+
+PAYMENTS = [{"to": "ana", "amount": 10}, {"to": "bo", "amount": 20}, {"to": "cy", "amount": 30}]
+
+
+async def each_of(items: list) -> AsyncIterator:
+    for item in items:
+        yield item
+
+
+async def gather(chunks: AsyncIterator) -> list:
+    return await read(chunks)
+
+
+@pytest.mark.parametrize("items", [[10, 20, 30], ["ana", "bo"], PAYMENTS])
+async def test_a_runner_gives_a_reader_each_chunk(runner_for, items):
+    flow = line(a=each_of, b=gather).compile()
+    async with runner_for(flow) as runner:
+        assert (await runner.run(items)).output == await flow.invoke(items) == items
+
+
+@local_only
+@both_modes
+@pytest.mark.parametrize("idempotent", [False, True])
+@pytest.mark.parametrize("shape", ["line", "nested", "branch", "called", "collected"])
+async def test_a_reader_that_restarts_gets_the_same_chunks(runner_for, mode, idempotent, shape):
+    async def pay(payments: AsyncIterator[dict], ctx: Context) -> list:
+        return [each async for each in payments if await ctx.ask(each, answer=bool)]
+
+    async def peek(chunks: AsyncIterator) -> str:
+        await anext(chunks)
+        return "b"
+
+    reader = pay, {"idempotent": idempotent}
+    first, second = line(a=each_of).compile(mode), line(b=reader).compile(mode)
+
+    async def calls(items: list, ctx: Context) -> list:
+        return await pay(first.stream(items), ctx)
+
+    async def collects(items: list) -> list:
+        return await second.collect(each_of(items))
+
+    graph = {
+        "line": line(a=each_of, b=reader),
+        "nested": line(a=first, b=second),
+        "branch": wired({"a": each_of, "b": reader}, "START a", "b END").add_branch("a", peek, ["b"]),
+        "called": line(a=calls),
+        "collected": line(a=collects),
+    }[shape]
+    async with runner_for(graph.compile(mode)) as runner:
+        result = await runner.run(PAYMENTS)
+        for payment in PAYMENTS:
+            (question,) = result.interrupts
+            assert question.info == payment
+            result = await runner.resume(result.run_id, {question.id: True})
+    assert result.output == PAYMENTS
+
+
+@local_only
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_reader_gets_each_chunk_of_a_producer_that_was_tried_again(runner_for, idempotent):
+    tries = []
+
+    async def flaky(_: str) -> AsyncIterator[int]:
+        tries.append(1)
+        yield 10
+        if len(tries) == 1:
+            raise ValueError("snapped")
+        yield 20
+
+    flow = line(a=(flaky, {"retries": 1}), b=(gather, {"idempotent": idempotent})).compile()
+    async with runner_for(flow) as runner:
+        assert (await runner.run("")).output == [10, 20]
+
+
+@local_only
+@pytest.mark.parametrize(
+    ("pieces", "given"),
+    [(["pin 1234", " ok"], ["pin [redacted]", " ok"]), (["pin 12", "34 ok"], ["pin [redacted] ok"])],
+)
+async def test_recorded_chunks_are_redacted(runner_for, pieces, given):
+    async def speak(_: str) -> AsyncIterator[str]:
+        for piece in pieces:
+            yield piece
+
+    guard = Agent("guard", ScriptedModel("Hi"), middleware=[Redact(r"\d{4}")])
+    async with runner_for(line(guard=guard, a=speak, b=gather).compile()) as runner:
+        assert (await runner.run("")).output == given

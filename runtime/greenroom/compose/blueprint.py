@@ -124,7 +124,9 @@ class Blueprint:
             node.callbacks = register(options.get("callbacks"))
             if isinstance(runnable, CompiledGraph):
                 node.shares = runnable.shares
-            node.streams = runnable.gives_stream and self._is_read_as_stream(name, edges)
+            readers = [edge.target for edge in edges if edge.source == name and edge.carries]
+            node.has_chunk_reader = self._is_read_as_stream(name, readers)
+            node.streams = runnable.gives_stream and (node.has_chunk_reader or END in readers)
         node.targets = [edge.target for edge in self.edges if edge.source == name and edge.triggers]
         for source, choose, picks in self.branches:
             if source == name:
@@ -132,10 +134,9 @@ class Blueprint:
                 node.branches.append(Branch(choose, inlet, tuple(edge.target for edge in picks)))
         return node
 
-    def _is_read_as_stream(self, name: str, edges: Sequence[Edge]) -> bool:
-        readers = [edge.target for edge in edges if edge.source == name and edge.carries]
+    def _is_read_as_stream(self, name: str, readers: Sequence[str]) -> bool:
         branches = [choose for source, choose, _ in self.branches if source == name]
-        return END in readers or any(each.takes_stream for each in (*branches, *(self.nodes[r][0] for r in readers)))
+        return any(each.takes_stream for each in (*branches, *(self.nodes[r][0] for r in readers if r != END)))
 
     def _inlet(self, name: str, edges: Sequence[Edge]) -> Inlet:
         incoming = [edge for edge in edges if edge.target == name and edge.carries]

@@ -8,15 +8,15 @@ from pydantic import ValidationError
 
 from greenroom.compose.edge_types import fits_at_run_time, type_name
 from greenroom.compose.edges import Edge, Inlet
-from greenroom.compose.graph_node import GraphNode
+from greenroom.compose.graph_node import GraphNode, recorded_input
 from greenroom.compose.plan import START, Arrivals, Plan
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.scheduler import Schedule
 from greenroom.compose.state import GraphState
 from greenroom.compose.state_view import StateSchema
 from greenroom.core.codec import Codec, explain
-from greenroom.core.frame import Frame
-from greenroom.core.pipes import Pipe, StreamRestarted
+from greenroom.core.frame import Frame, Scope
+from greenroom.core.pipes import StreamRestarted
 from greenroom.core.placement import Definition
 from greenroom.schema.errors import DefinitionError, InvalidInput
 
@@ -68,11 +68,11 @@ class CompiledGraph(Runnable[In, Out]):
         frame.state = state = GraphState.within(self.state, frame)
         if self.plan.mode == "dag":
             state.replay_in_journal_order(frame)
-        output: Out = await Schedule(self.plan, frame).run(request, partial(self._finish, frame.scope.outlet))
+        output: Out = await Schedule(self.plan, frame).run(request, partial(self._finish, frame.scope))
         return output
 
-    async def _finish(self, outlet: Pipe | None, arrivals: Arrivals) -> Any:
-        if outlet and (outflow := self._end.stream(arrivals)):
+    async def _finish(self, scope: Scope, arrivals: Arrivals) -> Any:
+        if (outlet := scope.outlet) and (outflow := self._end.stream(arrivals)):
             try:
                 async for chunk in outflow.read():
                     await outlet.send(chunk)
@@ -80,4 +80,6 @@ class CompiledGraph(Runnable[In, Out]):
                 outlet.void()
             finally:
                 await outflow.close()
+            if scope.keeps_chunks:
+                scope.chunks = await recorded_input(self._end, arrivals)
         return await self._end.value(arrivals)

@@ -122,7 +122,7 @@ class Function(Runnable[Any, Any]):
                         live.show()
                     if outlet:
                         await outlet.send(chunk)
-        frame.scope.returned = True
+        frame.scope.returned, frame.scope.chunks = True, chunks
         return "" if self.speaks and not chunks else join(chunks)
 
 

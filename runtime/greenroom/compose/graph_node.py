@@ -9,6 +9,7 @@ from typing import Any
 
 from greenroom.compose.components import Function
 from greenroom.compose.edges import Inlet
+from greenroom.compose.kept_chunks import keep_chunks
 from greenroom.compose.plan import Arrivals, Node
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.state import GraphState
@@ -43,6 +44,8 @@ class GraphNode(Node):
     tries: Tries = ONE_TRY
     # For a subgraph: whether it works on this state, when that is the one around it.
     shares: Callable[[StateSchema], bool] | None = None
+    # Whether a node or a branch takes its output as a stream.
+    has_chunk_reader: bool = False
     targets: list[str] = field(default_factory=list)
     branches: list[Branch] = field(default_factory=list)
     callbacks: Registered = ()
@@ -61,7 +64,13 @@ class GraphNode(Node):
         inflow = self.inlet.stream(arrivals) if live else None
         try:
             request = inflow or await self._input(arrivals)
+            if inflow:
+                inflow.kept = partial(recorded_input, self.inlet, arrivals)
+            elif runnable.takes_stream and len(chunks := await recorded_input(self.inlet, arrivals)) > 1:
+                request = inflow = Pipe.of(chunks, request)
             step = runnable.step(frame, request, outlet)
+            if outlet and (self.has_chunk_reader or frame.scope.keeps_chunks):
+                keep_chunks(step)
             if inflow:
                 step.work = partial(_after, inflow, step.work)
             if not state.schema:
@@ -125,10 +134,25 @@ class GraphNode(Node):
                 await passing.close()
 
         frame.scope.pipes.append(onward := Pipe(decide_and_pass_on))
+        onward.kept = output.on_record
         await asyncio.wait([early, onward.task], return_when=asyncio.FIRST_COMPLETED)
         if not early.done():
             await onward.value()
         return early.result(), onward
+
+
+async def recorded_input(inlet: Inlet, arrivals: Arrivals) -> Sequence[Any]:
+    """The chunks that an inlet makes of what is on record, or none if it takes only whole values."""
+    ended = {
+        source: Pipe.of(await each.on_record(), await each.value()) if isinstance(each, Pipe) else each
+        for source, each in arrivals.items()
+    }
+    if (flow := inlet.stream(ended)) is None:
+        return ()
+    try:
+        return [chunk async for chunk in flow.read()]
+    finally:
+        await flow.close()
 
 
 async def _pass_on(source: Pipe, onward: Pipe) -> Any:

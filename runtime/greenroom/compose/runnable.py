@@ -8,6 +8,7 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from uuid import uuid4
 
 from greenroom.components.tools.base import Tool
+from greenroom.compose.kept_chunks import keep_chunks
 from greenroom.compose.runnable_tool import AsToolOptions, RunnableTool
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks import Callback, Subject, register
@@ -16,7 +17,7 @@ from greenroom.core.frame import Environment, Frame, Scope, current_frame
 from greenroom.core.joins import join
 from greenroom.core.journal import RunIdentity
 from greenroom.core.options import require_known
-from greenroom.core.pipes import Pipe, value_of
+from greenroom.core.pipes import Pipe
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.screen import Screen
 from greenroom.core.signals import Halt
@@ -129,27 +130,37 @@ class Runnable(Definition, ABC, Generic[In, Out]):
 
     async def _perform(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
         if not isinstance(input, _Incoming):
-            return await self.step(frame, input, outlet).perform()
-        pipe: Any = Pipe(input.pump)
+            return await self._perform_on(frame, input, outlet)
+        pipe = Pipe(input.pump)
+        pipe.kept = input.chunks
         try:
-            # In a run, chunks from outside the journal could differ on a replay, so work starts on their whole.
-            live = self.takes_stream and frame.env.journal is None
-            return await self.step(frame, pipe if live else await value_of(pipe), outlet).perform()
+            # In a run, chunks from outside the journal could differ on a replay, so work starts once all have come.
+            if frame.env.journal or not self.takes_stream:
+                await pipe.value()
+            return await self._perform_on(frame, pipe if self.takes_stream else await pipe.value(), outlet)
         finally:
             await pipe.close()
+
+    async def _perform_on(self, frame: Frame, request: Any, outlet: Pipe | None) -> Out:
+        step = self.step(frame, request, outlet)
+        if outlet and frame.env.journal:
+            keep_chunks(step)
+        return await step.perform()
 
 
 class _Incoming:
     def __init__(self, chunks: AsyncIterable[Any]) -> None:
-        self._chunks = chunks
+        self._source, self._seen = chunks, list[Any]()
 
     async def pump(self, pipe: Pipe) -> Any:
-        seen = []
-        async with Stream(self._chunks) as stream:
+        async with Stream(self._source) as stream:
             async for chunk in stream:
-                seen.append(chunk)
+                self._seen.append(chunk)
                 await pipe.send(chunk)
-        return join(seen)
+        return join(self._seen)
+
+    async def chunks(self) -> Sequence[Any]:
+        return self._seen
 
 
 async def _chunks(produce: Callable[[Pipe], Awaitable[Any]]) -> AsyncGenerator[Any, None]:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -64,6 +64,9 @@ class Scope:
     # Where the step's chunks go, and how to wait until the stream that it reads is on record.
     outlet: "Pipe | None" = None
     upstream: Callable[[], Awaitable[Any]] | None = None
+    # Whether the step's chunks are to be recorded; and, once it has returned, those that its value was joined from.
+    keeps_chunks = False
+    chunks: Sequence[Any] = ()
     # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
     may_skip = False
     question: str | None = None

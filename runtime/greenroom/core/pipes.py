@@ -1,7 +1,7 @@
 """A step's output while the step is still producing it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any
 
 from greenroom.core.joins import as_chunk
@@ -19,8 +19,11 @@ class StreamRestarted(ModelError, code="stream_restarted"):
 class Pipe:
     """Runs `produce`, which sends chunks and returns their joined value once that is on record.
 
-    A step that is replayed sends nothing, and its readers get the whole value as one chunk.
+    A step that is replayed sends nothing, and its readers get the chunks on record.
     """
+
+    # Once it has ended, gives the chunks that were recorded with its value, if any were.
+    kept: Callable[[], Awaitable[Sequence[Any]]] | None = None
 
     def __init__(self, produce: Callable[["Pipe"], Awaitable[Any]]) -> None:
         self._chunks: list[Any] = []
@@ -29,6 +32,16 @@ class Pipe:
         self._changed = asyncio.Event()
         self.task = asyncio.ensure_future(produce(self))
         self.task.add_done_callback(self._notify)
+
+    @classmethod
+    def of(cls, chunks: Sequence[Any], value: Any) -> "Pipe":
+        """A stream that has ended already."""
+
+        async def produce(pipe: Pipe) -> Any:
+            pipe._chunks += chunks
+            return value
+
+        return cls(produce)
 
     async def send(self, chunk: Any) -> None:
         if self.is_void:
@@ -65,6 +78,11 @@ class Pipe:
             await asyncio.wait([self.task])
         return self.task.result()
 
+    async def on_record(self) -> Sequence[Any]:
+        """Wait for the end, and give the chunks that any replay would: those kept, or else the value as one."""
+        value = await self.value()
+        return (self.kept and await self.kept()) or [value]
+
     async def read(self, chunk_type: Any = Any) -> AsyncGenerator[Any, None]:
         position = 0
         while not self.is_void:
@@ -83,9 +101,9 @@ class Pipe:
                 "A stream was cut and began again, so the chunks already read are void. "
                 "Only a reader that is a node with idempotent=True starts again by itself."
             )
-        value = await self.value()
-        if not position:
-            yield as_chunk(value, chunk_type)
+        await self.value()
+        for chunk in () if position else await self.on_record():
+            yield as_chunk(chunk, chunk_type)
 
     async def overhear(self) -> AsyncGenerator[Any, None]:
         """The chunks, for one who must not set the producer's pace. They just end if it fails."""

@@ -1,0 +1,47 @@
+"""Recording a stream's chunks beside their joined value, which may have dropped some or run them together."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from greenroom.core.codec import IllTyped
+from greenroom.core.frame import Frame
+from greenroom.core.joins import join
+from greenroom.core.steps import Step
+from greenroom.schema.chunks import Chunk
+
+_NOTE = "chunks"
+
+
+def keep_chunks(step: Step[Any]) -> None:
+    """Let a reader who does not get the step's chunks as they come have the same ones afterwards."""
+    work, codec, journal = step.work, step.codec, step.frame.env.journal
+    assert step.outlet is not None
+
+    async def work_and_keep(frame: Frame) -> Any:
+        frame.scope.keeps_chunks = True
+        value = await work(frame)
+        chunks, screen = frame.scope.chunks, frame.env.screen
+        if len(chunks) < 2 or any(map(_is_from_model, chunks)):
+            return value
+        if journal is None:
+            frame.scope.notes[_NOTE] = chunks
+            return value
+        # Chunks that do not fit the type by themselves are only fragments of the value.
+        with suppress(IllTyped):
+            chunks = [screen.value(codec, each) for each in chunks]
+            # Apart, the chunks would give away a match that spans them.
+            if not screen or codec.dump(join(chunks)) == codec.dump(screen.value(codec, value)):
+                frame.scope.notes[_NOTE] = [codec.dump(each) for each in chunks]
+        return value
+
+    async def kept() -> Sequence[Any]:
+        chunks: Sequence[Any] = step.notes.get(_NOTE, ())
+        return [step.frame.rebuild(codec, each) for each in chunks] if journal else chunks
+
+    step.work, step.outlet.kept = work_and_keep, kept
+
+
+def _is_from_model(chunk: Any) -> bool:
+    """A Message holds all that its chunks did."""
+    return any(map(_is_from_model, chunk.values())) if isinstance(chunk, dict) else isinstance(chunk, Chunk)
