@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+from datetime import timedelta
 
 import pytest
 
@@ -159,3 +160,22 @@ async def test_a_batch_outlives_a_killed_actor_and_a_runner_that_leaves(runner_f
     assert sorted((item.number, item.result.status) for item in items) == [(n, "completed") for n in range(1, 1001)]
     assert not {rows[item.number - 1] for item in finished} & set(effects.all()[calls_before:])
     assert len(effects.all()) <= 1000 + 2 * 20
+
+
+@local_only
+async def test_pruning_does_not_make_a_waiting_job_repeat_its_finished_rows(runner_for, effects):
+    @tool(approval=lambda amount: amount > 20)
+    def refund(amount: int) -> str:
+        """Pay money back."""
+        effects.add(str(amount))
+        return "Refunded."
+
+    model = ScriptedModel(lambda seen: "Done." if len(seen) > 1 else call("refund", amount=int(seen[0].text)))
+    async with runner_for(Agent("clerk", model, tools=[refund])) as runner:
+        assert len([item async for item in runner.map(["10", "30"], job_id="j")]) == 2
+        await runner.prune(timedelta())
+        (approval,) = await runner.interrupts()
+        await runner.answer(approval.run_id, {approval.id: Approve()})
+        assert await outcomes(runner.map(["10", "30"], job_id="j")) == {1: "Done.", 2: "Done."}
+        assert effects.all() == ["10", "30"]
+        assert await runner.prune(timedelta()) == 2

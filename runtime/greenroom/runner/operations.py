@@ -217,7 +217,7 @@ class Operations:
         return history_of(replace(past, turns=[*past.turns, own]))
 
     async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
-        """Delete finished runs, and return how many. A session goes only once all its runs can."""
+        """Delete finished runs, and return how many. A session or a job goes only once all its runs can."""
         check_names(tenant=tenant)
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise InvalidInput("older_than is an age, such as timedelta(days=30).")

@@ -145,11 +145,15 @@ class SqlStore(SqlQueries):
         kept = f"({IS_UNFINISHED} OR {{runs}}.updated_at >= ?)"
         prunable = f"""NOT {kept.format(runs="runs")} AND NOT EXISTS (SELECT 1 FROM runs s
             WHERE s.tenant = runs.tenant AND s.session = runs.session AND {kept.format(runs="s")})"""
-        choose = f"""SELECT id, tenant, session FROM runs WHERE tenant = COALESCE(?, tenant) AND id < ? AND {prunable}
-            ORDER BY id DESC LIMIT {_ROWS_PER_STATEMENT}"""
+        choose = f"""SELECT id, tenant, session, job FROM runs WHERE tenant = COALESCE(?, tenant) AND id < ?
+            AND {prunable} ORDER BY id DESC LIMIT {_ROWS_PER_STATEMENT}"""
+        # A job that goes on would run its pruned rows again. Jobs are large, so this is asked only once.
+        jobs = f"""SELECT DISTINCT tenant, job FROM runs
+            WHERE tenant = COALESCE(?, tenant) AND job IS NOT NULL AND {kept.format(runs="runs")}"""
+        kept_jobs = {tuple(row) for row in await self._rows(jobs, tenant, older_than)}
 
         async def work(chosen: Sequence[Row], transaction: Transaction) -> int:
-            await transaction.lock_sessions((tenant, session) for _, tenant, session in chosen)
+            await transaction.lock_sessions((tenant, session) for _, tenant, session, _ in chosen)
             keys = [row[0] for row in chosen]
             await transaction.rows(f"SELECT id FROM runs WHERE id IN {marks(len(keys))} ORDER BY id {{lock}}", *keys)
             # A run may have been resumed, or its session continued, since it was chosen.
@@ -161,7 +165,8 @@ class SqlStore(SqlQueries):
 
         total, before = 0, 1 << 62
         while chosen := await self._rows(choose, tenant, before, older_than, older_than):
-            total += await self._database.write(partial(work, chosen))
+            if free := [row for row in chosen if (row[1], row[3]) not in kept_jobs]:
+                total += await self._database.write(partial(work, free))
             before = chosen[-1][0]
         return total
 

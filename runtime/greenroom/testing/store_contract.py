@@ -164,6 +164,16 @@ class StoreContract:
         assert await b.prune("t", 50) == 1
         assert (await a.find("t", "old"), await a.records(old.key)) == (None, [])
 
+    async def test_a_job_is_pruned_only_as_a_whole(self, stores: Pair) -> None:
+        a, b = stores
+        for job, ended_at in ("old", 1), ("old", 2), ("recent", 3), ("recent", 100):
+            new = _new(f"{job}:{ended_at}")
+            new.job = job
+            (row,) = await a.create("a", [new])
+            assert row and await a.commit([_ending(row, "completed", at=ended_at)]) == ["written"]
+        assert await b.prune("t", 50) == 2
+        assert await a.find("t", "recent:3")
+
     async def test_a_run_that_is_resumed_is_not_pruned(self, stores: Pair) -> None:
         a, b = stores
         for number in range(_RACES):
