@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import pytest
 from pydantic import BaseModel, field_validator
-from scenes import answer_each, caller, events_of, local_only
+from scenes import answer_each, caller, events_of, local_only, refund_tool
 
 from greenroom import Agent, Approve, Completed, Context, InvalidAnswer, Retry
 from greenroom.testing import ScriptedModel, call
@@ -296,6 +296,27 @@ async def test_a_step_that_is_renamed_during_a_pause_is_not_silently_repeated(
         assert (doubt.kind, doubt.info["may_be_renamed"], effects.all()) == ("unknown_outcome", ["hold"], ["held"])
         assert (await runner.resume(paused.run_id, {doubt.id: ruling})).output == "2"
     assert effects.count("held") == holds
+
+
+@local_only
+async def test_a_step_that_is_renamed_while_a_called_agent_waits_is_not_silently_repeated(runner_for, effects):
+    def booking(name):
+        clerk = Agent("clerk", ScriptedModel(call("refund", order="A"), "Refunded."), tools=[refund_tool(effects)])
+
+        async def book(ctx: Context) -> str:
+            await ctx.step(name, lambda: effects.add("held"))
+            said = await clerk.invoke("go")
+            return await ctx.step("confirm", lambda: said)
+
+        return caller([book], call("book"))
+
+    async with runner_for(booking("hold")) as runner:
+        paused = await runner.run("go")
+    async with runner_for(booking("reserve")) as runner:
+        (doubt,) = (await runner.resume(paused.run_id, {paused.interrupts[0].id: Approve()})).interrupts
+        assert doubt.info["may_be_renamed"] == ["hold"]
+        assert (await runner.resume(paused.run_id, {doubt.id: Completed(None)})).output == "Refunded."
+    assert effects.count("held") == 1
 
 
 @local_only

@@ -75,7 +75,7 @@ def answer_to(frame: Frame, inquiry: Inquiry) -> dict[str, Any]:
 def passed_over(new_step: Frame) -> list[str]:
     """The finished steps that a restarted function has not come to, if it starts one with no record in their place.
 
-    Up to its latest question, a function that has not changed takes no new step.
+    Up to its latest question, or a call of its own that is paused, a function that has not changed takes no new step.
     """
     journal, scope = new_step.env.journal, new_step.scope
     if journal is None or not scope.latest or scope.may_skip or scope.may_diverge or new_step.address in scope.latest:
@@ -83,10 +83,14 @@ def passed_over(new_step: Frame) -> list[str]:
     raised = (each.record for each in journal.inquiries.values() if each.record.address == scope.address)
     questions = [each for each in raised if each.read()["kind"] == "question"]
     latest = max(questions, key=attrgetter("seq"), default=None)
-    if latest is None or latest.read()["key"].rpartition("/")[0] == scope.question:
+    # Records with a round are those of a graph's nodes, which the function does not call itself.
+    ahead = [each.seq for each in scope.latest.values() if each.phase == "paused" and not each.round]
+    if latest and latest.read()["key"].rpartition("/")[0] != scope.question:
+        ahead.append(latest.seq)
+    if not ahead:
         return []
     unvisited = (each for each in scope.latest.values() if (each.kind, each.phase) == ("step", "done"))
-    return [name_of(each.address) for each in unvisited if each.seq < latest.seq]
+    return [name_of(each.address) for each in unvisited if each.seq < max(ahead)]
 
 
 def unknown_outcome_key(attempt: int) -> str:
