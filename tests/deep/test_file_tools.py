@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from greenroom import Agent
+from greenroom import Agent, Redact
 from greenroom.agents.middleware import FileTools
 from greenroom.testing import ScriptedModel, call
 
@@ -154,3 +154,17 @@ async def test_a_file_that_is_stored_but_not_in_the_folder_is_explained(use, roo
     results, _ = await use(FileTools(root), *calls, files={"a.md": "x"})
     assert all(each.startswith("ERROR") for each in results)
     assert ["files=" in each for each in results] == [True, True, False]
+
+
+async def test_a_file_is_not_rewritten_from_its_redacted_text(runner_for, root):
+    (root / "card.txt").write_text("pin 1234\nnam: Bo\n")
+    (root / "plain.txt").write_text("old")
+    writes = [
+        call("write_file", path=path, content="pin [redacted]\nname: Bo\n") for path in ("card.txt", "plain.txt", "new")
+    ]
+    model = ScriptedModel(writes, call("edit_file", path="card.txt", old="nam:", new="name:"), "Done.")
+    async with runner_for(Agent("clerk", model, middleware=[FileTools(root), Redact(r"\d{4}")])) as runner:
+        refused, *written = (await runner.messages((await runner.run("go")).run_id))[2].tool_results
+    assert (root / "card.txt").read_text() == "pin 1234\nname: Bo\n"
+    assert "edit_file" in refused.text
+    assert not any(each.is_error for each in written)

@@ -83,6 +83,8 @@ class FileTools(Middleware):
     async def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create a file and its folders, or replace a whole file. To change part of one, use edit_file."""
         files, path = await self._locate(ctx, path)
+        if ctx.frame.env.screen and isinstance(files, Directory):
+            await _require_nothing_hidden(files, path, ctx)
         await files.write(path, content)
         return f"Wrote {path}."
 
@@ -168,6 +170,16 @@ async def _read(files: Workspace | Directory, path: str, ctx: Context) -> str:
     """Screened whole, since a page or an excerpt could hold just part of a match."""
     text, screen = await files.read(path), ctx.frame.env.screen
     return await call_anywhere(screen.text, text) if screen else text
+
+
+async def _require_nothing_hidden(files: Directory, path: str, ctx: Context) -> None:
+    """A model can write back only what it was shown."""
+    try:
+        text = await files.read(path)
+    except FileError:
+        return
+    if await call_anywhere(ctx.frame.env.screen.text, text) != text:
+        raise FileError(f"{path!r} holds text that is hidden from you, which replacing it would lose. Use edit_file.")
 
 
 async def _walk(files: Workspace | Directory, path: str) -> list[str]:
