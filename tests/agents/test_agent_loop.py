@@ -20,6 +20,7 @@ from greenroom import (
     LimitReached,
     ModelError,
     NeedsRunner,
+    Reject,
     Runner,
     RunNotFound,
     tool,
@@ -232,3 +233,16 @@ def test_a_missing_async_and_role_dicts_get_the_mend(store):
         pass
     with pytest.raises(InvalidInput, match=r"Message\.user"):
         runner.run_sync([{"role": "user", "content": "Hello"}])
+
+
+@local_only
+@pytest.mark.parametrize(("decision", "total"), [(Approve(), 10), (Reject("No."), 0), (Approve({"order": "B"}), 0)])
+async def test_an_answer_given_beside_a_call_stands_only_if_the_call_went_as_asked(
+    runner_for, effects, decision, total
+):
+    model = ScriptedModel([call("refund", order="A"), call("final_answer", total=10)], call("final_answer", total=0))
+    async with runner_for(Agent("clerk", model, tools=[refund_tool(effects)], output_type=Invoice)) as runner:
+        _, result = await answer_each(runner, runner.run("go", session="s"), decision)
+        history = await runner.history("s")
+    assert result.output.total == total
+    assert any("was not taken" in each.text for each in history) == (total == 0)

@@ -20,7 +20,7 @@ from greenroom.components.models.step import Ask, model_step
 from greenroom.components.tools.hooks import overriding, require_returned
 from greenroom.compose.plan import END, START, Arrivals, Node, Plan
 from greenroom.compose.scheduler import Schedule
-from greenroom.compose.tools_node import own_text
+from greenroom.compose.tools_node import own_text, went_as_asked
 from greenroom.core.addresses import is_within, segment
 from greenroom.core.codec import MESSAGES, PLAIN, unpack
 from greenroom.core.context import Context
@@ -118,6 +118,12 @@ class AgentLoop:
     async def _run_tools(self, frame: Frame) -> None:
         tools = within(self.conversation.messages, self._setup.tools)
         results = await self._agent.tools_node.answer(frame, self.conversation.messages[-1], tools)
+        # The model wrote any answer in this reply before it knew how the other calls would go.
+        answers = [each for each in results.tool_results if isinstance(tools.get(each.name), OutputTool)]
+        if answers and not all(went_as_asked(each) for each in results.tool_results if each not in answers):
+            messages = [*self.conversation.messages, results]
+            self.conversation.messages = await _edit(frame.at(_REPORT), messages, _ask_again)
+            return
         self.conversation.messages.append(results)
         for result in results.tool_results:
             tool = tools.get(result.name)
@@ -212,6 +218,11 @@ class AgentLoop:
 
 async def _add_reminder(messages: Sequence[Message], _: Frame) -> Sequence[Message]:
     return [*messages, Message.user(f"Give your answer by calling the tool {OutputTool.name}.")]
+
+
+async def _ask_again(messages: Sequence[Message], _: Frame) -> Sequence[Message]:
+    text = "Your answer was not taken, as another call did not go as you asked. Read the results, then answer again."
+    return [*messages, Message.user(text)]
 
 
 async def _edit(

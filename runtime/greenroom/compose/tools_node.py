@@ -206,6 +206,13 @@ async def _run(request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolRes
     return ToolResult(request.call_id, request.name, content)
 
 
+def went_as_asked(result: ToolResult) -> bool:
+    """False if the call failed or was refused, or a person changed its arguments."""
+    return not result.is_error and not any(
+        isinstance(block, Text) and block.text.startswith(_EDIT_NOTE) for block in result.content
+    )
+
+
 def own_text(result: ToolResult) -> str:
     """What the tool returned, without the note that tells the model about edited arguments."""
     texts = [block.text for block in result.content if isinstance(block, Text)]
