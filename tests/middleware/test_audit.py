@@ -2,8 +2,22 @@ import json
 
 import pytest
 
-from greenroom import Agent, Approve, AuditLog, Context, ModelError, Redact, Reject, tool
+from greenroom import (
+    Agent,
+    Approve,
+    AuditLog,
+    Completed,
+    Context,
+    Middleware,
+    ModelError,
+    OutcomeLost,
+    Redact,
+    Reject,
+    ToolError,
+    tool,
+)
 from greenroom.testing import ScriptedModel, call
+from support import call_then_report
 
 
 @tool(approval=True)
@@ -34,3 +48,35 @@ async def test_a_sink_gets_redacted_content_and_each_failure(runner_for):
         await runner.resume("r")
     assert [each["event"] for each in entries] == ["start", "error", "error"]
     assert (entries[0]["input"], entries[1]["message"]) == ("try [redacted]", "no [redacted]")
+
+
+class Vet(Middleware):
+    async def after_tool(self, call, result, ctx):
+        if not await ctx.ask("Release it?", answer=bool):
+            raise ToolError("Not for the model.")
+
+
+@pytest.mark.parametrize(
+    ("ruling", "released", "told"),
+    [
+        (Completed("Paid."), True, "Paid."),
+        (Completed("Paid."), False, "do not repeat it. Its result is withheld: Not for the model."),
+        (Reject("No trace."), False, "Its outcome is unknown"),
+    ],
+)
+async def test_a_call_that_a_person_settles_is_logged_and_reviewed(
+    runner_for, effects, tmp_path, ruling, released, told
+):
+    async def wire() -> str:
+        effects.add("wired")
+        raise OutcomeLost("The bank hung up.")
+
+    path = tmp_path / "audit.jsonl"
+    model = ScriptedModel(call_then_report(call("wire")))
+    async with runner_for(Agent("clerk", model, tools=[wire], middleware=[AuditLog(path), Vet()])) as runner:
+        (doubt,) = (await runner.run("go", run_id="r")).interrupts
+        (question,) = (await runner.resume("r", {doubt.id: ruling})).interrupts
+        assert told in (await runner.resume("r", {question.id: released})).output
+    entries = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [each["is_error"] for each in entries if each["event"] == "tool"] == [isinstance(ruling, Reject)]
+    assert effects.all() == ["wired"]

@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -25,6 +26,7 @@ from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Call, Definition, Placement
+from greenroom.core.records import Record
 from greenroom.core.siblings import together
 from greenroom.core.steps import Step
 from greenroom.core.threads import call_anywhere
@@ -46,6 +48,26 @@ class _RequestCodec:
 
 
 class _ToolStep(Step[ToolResult]):
+    review: Callable[[ToolResult, Frame], Awaitable[ToolResult]] | None = None
+
+    async def reviewed(self, ruling: Record) -> Record:
+        """The hooks get a step of their own, so that no pause or crash in them can lead to another call."""
+        review, about, body = self.review, self.about, ruling.read()
+        if review is None or about is None:
+            return ruling
+
+        async def work(frame: Frame) -> ToolResult:
+            result = TOOL_RESULT.load(body["value"])
+            try:
+                result = await review(result, frame)
+            except Exception as error:
+                # The model must still learn that an outcome is unknown.
+                result = result if result.is_error else error_result(about, Failure.of(error), returned=True)
+            return frame.env.screen.value(TOOL_RESULT, result)
+
+        result = await Step(self.frame.at("review"), "decision", TOOL_RESULT, work).perform()
+        return replace(ruling, body=pack(body | {"value": TOOL_RESULT.dump(result)}))
+
     def from_answer(self, result: Any) -> ToolResult:
         assert self.about is not None
         return ToolResult(self.about["call_id"], self.about["name"], as_content(result))
@@ -125,6 +147,8 @@ class ToolsNode(Definition):
         if tool is None or request.refusal:
             return step
         step.effect = tool.effect
+        if self._hooks:
+            step.review = partial(self._review, request)
         journal, wanted = frame.env.journal, tool.placement(self.placement)
         if wanted or tool.always_counted:
             step.usage = [frame.agent, *_ONE_CALL]

@@ -82,6 +82,10 @@ class Step(Generic[T]):
         """The step's value when a person says `Completed(result)`."""
         return self.codec.load(result)
 
+    async def reviewed(self, ruling: Record) -> Record:
+        """What to record of an outcome that no attempt gave. It may pause."""
+        return ruling
+
     def answer_schema(self) -> dict[str, Any]:
         schema: dict[str, Any] = getattr(self.codec, "schema", {})
         return schema
@@ -107,7 +111,7 @@ class Step(Generic[T]):
                     await journal.reserve(intent.address, self.usage[1:])
             else:
                 intent.attempt, intent.failures = last.attempt, last.failures
-                if ruling := self._rule_on_loss(last, intent):
+                if ruling := await self._rule_on_loss(last, intent):
                     journal.append(ruling)
                     return self._note(ruling)
                 losses = last.losses + 1 if is_lost(last) else 0
@@ -151,13 +155,13 @@ class Step(Generic[T]):
         self.frame.scope.note(record)
         return record
 
-    def _rule_on_loss(self, last: Record, intent: Record) -> Record | None:
+    async def _rule_on_loss(self, last: Record, intent: Record) -> Record | None:
         """The outcome of an attempt that left none, or None if the step may be tried again."""
         lost = is_lost(last)
         if self.effect != "once":
             if lost and last.losses + 1 >= MAX_LOSSES[self.effect]:
                 reason = f"Gave up after {last.losses + 1} tries: each one crashed, timed out or was cut off."
-                return failure_record(intent, Failure(HostError.code, reason, intent.address))
+                return await self.reviewed(failure_record(intent, Failure(HostError.code, reason, intent.address)))
             return None
         key = unknown_outcome_key(last.attempt)
         # A person's Reject fails the step, and resuming the failed run must not run it after all.
@@ -174,12 +178,13 @@ class Step(Generic[T]):
             case "completed":
                 notes = self.completion_notes(key) if self.completion_notes else {}
                 try:
-                    return intent.then("done", {"value": self.codec.dump(self.from_answer(answer["value"])), **notes})
+                    value = self.codec.dump(self.from_answer(answer["value"]))
                 except ValidationError as error:
                     # A failure could be tried again, and this step is known to have taken effect.
                     raise self.frame.misfit(f"the result given does not fit ({explain(error)})") from None
+                return await self.reviewed(intent.then("done", {"value": value, **notes}))
         reason = f"Its outcome is unknown, and it was not tried again. {answer['reason']}".strip()
-        return failure_record(intent, Failure(StepFailed.code, reason, intent.address))
+        return await self.reviewed(failure_record(intent, Failure(StepFailed.code, reason, intent.address)))
 
     def _conclude(self, journal: Journal, record: Record) -> T:
         body = record.read()
