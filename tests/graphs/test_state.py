@@ -1,5 +1,6 @@
 import asyncio
 import sqlite3
+import typing
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -230,3 +231,22 @@ async def test_a_step_may_read_the_state_but_not_edit_it(runner_for):
     async with runner_for(line(node=node, state=Notes).compile()) as runner:
         assert (await runner.run(False)).output == 1
         assert "change the state after the step" in str((await runner.run(True)).error)
+
+
+@local_only
+async def test_a_pause_discards_an_edit_deep_inside_a_bare_dict(runner_for):
+    @dataclass
+    class Account:
+        books: typing.Dict = field(default_factory=lambda: {"charges": []})  # noqa: UP006
+
+    async def charge(_, ctx: Context) -> None:
+        ctx.state.books["charges"].append(40)
+
+    async def confirm(_, ctx: Context) -> list[int]:
+        ctx.state.books["charges"].append(2)
+        await ctx.ask("Sure?")
+        return ctx.state.books["charges"]
+
+    async with runner_for(line(state=Account, charge=charge, confirm=confirm).compile()) as runner:
+        paused = await runner.run(None)
+        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "Yes."})).output == [40, 2]

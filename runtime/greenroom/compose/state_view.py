@@ -102,7 +102,7 @@ class StateSchema:
 def _read_field(hint: Any) -> _Field:
     kind, *notes = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     reducer = next((note for note in notes if callable(note)), None)
-    flat = get_origin(kind) in (list, set, dict) and all(each in IMMUTABLE for each in get_args(kind))
+    flat = get_origin(kind) in (list, set, dict) and all(each in IMMUTABLE for each in get_args(kind) or [Any])
     return _Field(Codec(kind), reducer, flat, (get_origin(kind) or kind) in (list, tuple, str, dict, set))
 
 
