@@ -3,7 +3,9 @@ import sqlite3
 import typing
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Annotated
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
+from typing import Annotated, Any
 
 import pytest
 from shapes import Notes, approve, both_modes, echo, line, local_only, wired
@@ -250,3 +252,51 @@ async def test_a_pause_discards_an_edit_deep_inside_a_bare_dict(runner_for):
     async with runner_for(line(state=Account, charge=charge, confirm=confirm).compile()) as runner:
         paused = await runner.run(None)
         assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "Yes."})).output == [40, 2]
+
+
+@dataclass
+class Chore:
+    name: str
+    done: bool = field(default=False, compare=False)
+
+
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        (list[Chore], [Chore("sweep")], [Chore("sweep", done=True)]),
+        (list[Chore], [Chore("sweep")], [Chore("sweep", done=True), Chore("mop")]),
+        (dict[str, Any], {"passed": 0}, {"passed": False}),
+        (list[Decimal], [Decimal(5)], [Decimal("5.00")]),
+        (datetime, NOON, NOON.astimezone(timezone(timedelta(hours=9)))),
+    ],
+)
+async def test_a_write_counts_though_it_equals_the_old_value(kind, old, new):
+    @dataclass
+    class Held:
+        value: kind = field(default_factory=lambda: old)
+
+    async def write(_, ctx: Context) -> None:
+        ctx.state.value = new
+
+    async def read(_, ctx: Context) -> str:
+        return repr(ctx.state.value)
+
+    assert await line(state=Held, write=write, read=read).compile().invoke(None) == repr(new)
+
+
+async def test_reading_what_cannot_be_compared_is_no_write():
+    @dataclass
+    class Link:
+        handle: object = field(default_factory=object, compare=False)
+
+    @dataclass
+    class Linked(Notes):
+        link: Link = field(default_factory=Link)
+
+    async def read(_, ctx: Context) -> None:
+        assert ctx.state.link.handle
+
+    assert await side_by_side(read, read, Linked).compile().invoke(0) == [["0"], 1]

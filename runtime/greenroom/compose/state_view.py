@@ -1,10 +1,11 @@
 """A graph's typed state as one step sees it: a private view that knows what has changed."""
 
 import operator
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
 from dataclasses import dataclass, fields, is_dataclass
+from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -13,11 +14,14 @@ from pydantic import BaseModel, create_model
 from greenroom.compose.copies import IMMUTABLE, own_copy
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame
+from greenroom.core.round_trip import equal
 from greenroom.schema.errors import DefinitionError
 
 Reducer = Callable[[Any, Any], Any]
 # By field: "set" with the new value, "add" or "update" with only what is new, or "reduce" with each value assigned.
 Changes = dict[str, tuple[str, Any]]
+# Equal Decimals may differ in their places, so each needs a look.
+_FLAT = [kind for kind in IMMUTABLE if kind is not Decimal]
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ class _Field:
         return None if self.reducer in (operator.add, operator.or_) else self.reducer
 
     def same(self, old: Any, new: Any) -> bool:
-        """Equal dicts may still differ in their order, as a ranking does."""
-        return bool(old == new) and (_in_order(old, new) if self.flat else _all_in_order(old, new))
+        """Equal values may still differ: 0 and False, two orders of one dict, a field that == leaves out."""
+        return bool(old == new) and (_in_order(old, new) if self.flat else _alike(old, new))
 
     def change(self, old: Any, new: Any) -> tuple[str, Any]:
         if type(old) is type(new) and (self.divisible or self.reducer) and not isinstance(new, Counter):
@@ -55,16 +59,22 @@ def _in_order(old: Any, new: Any) -> bool:
     return not (isinstance(old, dict) and isinstance(new, dict) and any(map(operator.ne, old, new)))
 
 
-def _all_in_order(old: Any, new: Any) -> bool:
-    """Of two equal values, whether their dicts have the same order at every depth."""
-    if old is new or type(old) in IMMUTABLE:
-        return True
-    if isinstance(old, dict) and isinstance(new, dict):
-        return _in_order(old, new) and all(map(_all_in_order, old.values(), new.values()))
-    if isinstance(old, list | tuple):
-        return all(map(_all_in_order, old, new))
-    names = type(old).model_fields if isinstance(old, BaseModel) else getattr(old, "__dataclass_fields__", ())
-    return all(_all_in_order(getattr(old, name, None), getattr(new, name, None)) for name in names)
+def _alike(old: Any, new: Any) -> bool:
+    """Whether two values are the same in type, in order and in every field, at every depth."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) in _FLAT:
+        return bool(old == new)
+    if isinstance(old, dict):
+        return len(old) == len(new) and _in_order(old, new) and all(map(_alike, old.values(), new.values()))
+    if isinstance(old, list | tuple | deque):
+        return len(old) == len(new) and all(map(_alike, old, new))
+    if isinstance(old, Decimal | datetime):
+        return str(old) == str(new)
+    if names := type(old).model_fields if isinstance(old, BaseModel) else getattr(old, "__dataclass_fields__", ()):
+        return all(_alike(getattr(old, name, None), getattr(new, name, None)) for name in names)
+    # What differs even from its own copy shows no sign of an edit.
+    return equal(old, new) or not equal(old, deepcopy(old))
 
 
 class StateSchema:
@@ -102,7 +112,7 @@ class StateSchema:
 def _read_field(hint: Any) -> _Field:
     kind, *notes = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     reducer = next((note for note in notes if callable(note)), None)
-    flat = get_origin(kind) in (list, set, dict) and all(each in IMMUTABLE for each in get_args(kind) or [Any])
+    flat = get_origin(kind) in (list, set, dict) and all(each in _FLAT for each in get_args(kind) or [Any])
     return _Field(Codec(kind), reducer, flat, (get_origin(kind) or kind) in (list, tuple, str, dict, set))
 
 
