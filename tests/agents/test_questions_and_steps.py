@@ -319,6 +319,25 @@ async def test_a_step_that_is_renamed_while_a_called_agent_waits_is_not_silently
     assert effects.count("held") == 1
 
 
+@pytest.mark.parametrize("named", [False, True])
+async def test_a_loop_whose_items_change_never_takes_one_items_step_for_anothers(runner_for, effects, named):
+    async def settle(ctx: Context) -> str:
+        for order in [each for each in "AB" if each not in effects.all()]:
+            if await ctx.ask(f"Refund {order}?", answer=bool):
+                await ctx.step(f"refund {order}" if named else "refund", partial(effects.add, order))
+        return "All refunded."
+
+    async with runner_for(caller([settle], call("settle"))) as runner:
+        result = await runner.run("go")
+        for _ in "AB":
+            result = await runner.resume(result.run_id, {result.interrupts[0].id: True})
+    if named:
+        assert (result.output, effects.all()) == ("All refunded.", ["A", "B"])
+    else:
+        assert result.error.code == "misfit"
+        assert "name each step after its item" in result.error.message
+
+
 @local_only
 async def test_a_step_that_a_restart_skips_raises_no_doubt(runner_for, effects):
     async def book(ctx: Context) -> str:

@@ -93,5 +93,17 @@ def passed_over(new_step: Frame) -> list[str]:
     return [name_of(each.address) for each in unvisited if each.seq < max(ahead)]
 
 
+def require_same_question(step: Frame) -> None:
+    """In a loop whose items have changed, a step's number would bring it the result of another item's."""
+    scope = step.scope
+    if scope.question and (intent := scope.intents.get(step.address)):
+        after = intent.read().get("after")
+        if after and after not in scope.answered:
+            raise step.misfit(
+                "the recorded step followed another question, so it may be another item's",
+                ". If it is a loop's items that changed, cancel the run, and name each step after its item",
+            )
+
+
 def unknown_outcome_key(attempt: int) -> str:
     return f"unknown_outcome#{attempt}"

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from typing_extensions import TypeForm, TypeVar
 
 from greenroom.core.addresses import digest, is_within
-from greenroom.core.asking import answer_to, passed_over, raise_interrupt
+from greenroom.core.asking import answer_to, passed_over, raise_interrupt, require_same_question
 from greenroom.core.codec import PLAIN, Codec, explain, pack
 from greenroom.core.frame import Frame, current_frame, met_pause
 from greenroom.core.options import require_seconds
@@ -158,6 +158,7 @@ class Context(Generic[Deps, State]):
             )
             answer = answer_to(frame, inquiry)
             frame.scope.question = question
+            frame.scope.answered.add(question)
             if answer["kind"] == "expired":
                 raise Expired("Nobody answered the question in time.")
             try:
@@ -211,10 +212,12 @@ class Context(Generic[Deps, State]):
 
         place = self._here.at(self._here.scope.visit_alone(name))
         step = Step(place, "step", codec_for(result_type(hints)), work, "idempotent" if idempotent else "once")
-        step.about = {"after": place.scope.question} if place.scope.may_skip else None
+        step.about = {"after": place.scope.question} if place.scope.question else None
         # Parallel branches reach their steps in no fixed order, so only the function's own line is checked.
-        if is_in_line() and (passed := passed_over(place)):
-            step.doubt({"may_be_renamed": passed})
+        if is_in_line():
+            require_same_question(place)
+            if passed := passed_over(place):
+                step.doubt({"may_be_renamed": passed})
         return Pending("step", partial(place.scope.track, step.perform), place.scope.unawaited)
 
     def ask_sync(self, info: Any, answer: TypeForm[T] = str, **options: Any) -> T:  # type: ignore[assignment]

@@ -103,6 +103,11 @@ class Scope:
         return defaultdict(Counter)
 
     @cached_property
+    def answered(self) -> set[str]:
+        """The questions that this entry has come past."""
+        return set()
+
+    @cached_property
     def _visits(self) -> Counter[str]:
         return Counter()
 
