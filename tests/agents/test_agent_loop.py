@@ -26,7 +26,7 @@ from greenroom import (
     tool,
 )
 from greenroom.testing import ScriptedModel, call
-from support import last_results
+from support import call_then_report, last_results
 
 
 class Invoice(BaseModel):
@@ -246,3 +246,17 @@ async def test_an_answer_given_beside_a_call_stands_only_if_the_call_went_as_ask
         history = await runner.history("s")
     assert result.output.total == total
     assert any("was not taken" in each.text for each in history) == (total == 0)
+
+
+async def test_no_direct_result_is_dropped_for_another():
+    @tool(return_direct=True)
+    def weather(city: str) -> str:
+        return f"Rain in {city}"
+
+    model = ScriptedModel(call_then_report(call("weather", city="Oslo"), call("weather", city="Rome")))
+    assert await Agent("desk", model, tools=[weather]).invoke("go") == "Rain in Oslo | Rain in Rome"
+
+
+async def test_two_answers_in_one_reply_are_asked_for_again():
+    model = ScriptedModel([call("final_answer", answer=[1]), call("final_answer", answer=[2])], "[1, 2]")
+    assert await Agent("counter", model, output_type=list[int]).invoke("go") == [1, 2]

@@ -118,19 +118,24 @@ class AgentLoop:
     async def _run_tools(self, frame: Frame) -> None:
         tools = within(self.conversation.messages, self._setup.tools)
         results = await self._agent.tools_node.answer(frame, self.conversation.messages[-1], tools)
-        # The model wrote any answer in this reply before it knew how the other calls would go.
-        answers = [each for each in results.tool_results if isinstance(tools.get(each.name), OutputTool)]
-        if answers and not all(went_as_asked(each) for each in results.tool_results if each not in answers):
-            messages = [*self.conversation.messages, results]
-            self.conversation.messages = await _edit(frame.at(_REPORT), messages, _ask_again)
-            return
+        direct = [
+            (tool, own_text(each))
+            for each in results.tool_results
+            if (tool := tools.get(each.name)) and tool.options.return_direct and not each.is_error
+        ]
+        # To take one of several would drop the others.
+        is_ambiguous = len({text for _, text in direct}) > 1
+        if any(isinstance(tool, OutputTool) for tool, _ in direct):
+            # The model wrote its answer before it knew how the other calls would go.
+            others = (each for each in results.tool_results if not isinstance(tools.get(each.name), OutputTool))
+            if is_ambiguous or not all(map(went_as_asked, others)):
+                messages = [*self.conversation.messages, results]
+                self.conversation.messages = await _edit(frame.at(_REPORT), messages, _ask_again)
+                return
         self.conversation.messages.append(results)
-        for result in results.tool_results:
-            tool = tools.get(result.name)
-            if tool and tool.options.return_direct and not result.is_error:
-                self._finish(own_text(result))
-                if self._output and isinstance(tool, ActionTool):
-                    self._action = tool.action
+        for tool, text in () if is_ambiguous else direct:
+            if self._finish(text) and isinstance(tool, ActionTool):
+                self._action = tool.action
 
     async def _transfer(self, frame: Frame) -> None:
         """The other agent either sends the turn back with a report, or gives the output in this one's place."""
@@ -221,7 +226,7 @@ async def _add_reminder(messages: Sequence[Message], _: Frame) -> Sequence[Messa
 
 
 async def _ask_again(messages: Sequence[Message], _: Frame) -> Sequence[Message]:
-    text = "Your answer was not taken, as another call did not go as you asked. Read the results, then answer again."
+    text = "Your answer was not taken, because of another call in that reply. Read the results, then give one answer."
     return [*messages, Message.user(text)]
 
 
