@@ -3,7 +3,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import pytest
-from shapes import adds, both_modes, echo, letters, line, local_only, read, shout, wired
+from shapes import Notes, adds, both_modes, echo, letters, line, local_only, read, shout, wired
 
 from greenroom import (
     Agent,
@@ -221,7 +221,7 @@ async def test_a_runner_gives_a_reader_each_chunk(runner_for, items):
 @local_only
 @both_modes
 @pytest.mark.parametrize("idempotent", [False, True])
-@pytest.mark.parametrize("shape", ["line", "nested", "branch", "called", "collected"])
+@pytest.mark.parametrize("shape", ["line", "nested", "stateful", "branch", "called", "collected"])
 async def test_a_reader_that_restarts_gets_the_same_chunks(runner_for, mode, idempotent, shape):
     async def pay(payments: AsyncIterator[dict], ctx: Context) -> list:
         return [each async for each in payments if await ctx.ask(each, answer=bool)]
@@ -242,6 +242,7 @@ async def test_a_reader_that_restarts_gets_the_same_chunks(runner_for, mode, ide
     graph = {
         "line": line(a=each_of, b=reader),
         "nested": line(a=first, b=second),
+        "stateful": line(a=first, b=second, state=Notes),
         "branch": wired({"a": each_of, "b": reader}, "START a", "b END").add_branch("a", peek, ["b"]),
         "called": line(a=calls),
         "collected": line(a=collects),

@@ -80,6 +80,6 @@ class CompiledGraph(Runnable[In, Out]):
                 outlet.void()
             finally:
                 await outflow.close()
-            if scope.keeps_chunks:
-                scope.chunks = await recorded_input(self._end, arrivals)
+        if scope.keeps_chunks:
+            scope.chunks = await recorded_input(self._end, arrivals)
         return await self._end.value(arrivals)

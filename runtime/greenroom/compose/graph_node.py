@@ -69,8 +69,7 @@ class GraphNode(Node):
             elif runnable.takes_stream and len(chunks := await recorded_input(self.inlet, arrivals)) > 1:
                 request = inflow = Pipe.of(chunks, request)
             step = runnable.step(frame, request, outlet)
-            if outlet and (self.has_chunk_reader or frame.scope.keeps_chunks):
-                keep_chunks(step)
+            kept = keep_chunks(step) if self.streams and (self.has_chunk_reader or frame.scope.keeps_chunks) else None
             if inflow:
                 step.work = partial(_after, inflow, step.work)
             if not state.schema:
@@ -84,6 +83,11 @@ class GraphNode(Node):
             if inflow:
                 await inflow.close()
         state.stage(self.name, step.notes, frame)
+        if kept and not outlet and (chunks := await kept()):
+            # A subgraph that shares the state gives its chunks only now that it has ended.
+            output = outlet = Pipe.of(chunks, output)
+        if outlet:
+            outlet.kept = kept
         return output
 
     async def _input(self, arrivals: Arrivals) -> Any:

@@ -1,6 +1,6 @@
 """Recording a stream's chunks beside their joined value, which may have dropped some or run them together."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,10 +13,9 @@ from greenroom.schema.chunks import Chunk
 _NOTE = "chunks"
 
 
-def keep_chunks(step: Step[Any]) -> None:
-    """Let a reader who does not get the step's chunks as they come have the same ones afterwards."""
+def keep_chunks(step: Step[Any]) -> Callable[[], Awaitable[Sequence[Any]]]:
+    """Return what gives the step's chunks after it is performed, for a reader who does not get them as they come."""
     work, codec, journal = step.work, step.codec, step.frame.env.journal
-    assert step.outlet is not None
 
     async def work_and_keep(frame: Frame) -> Any:
         frame.scope.keeps_chunks = True
@@ -39,7 +38,8 @@ def keep_chunks(step: Step[Any]) -> None:
         chunks: Sequence[Any] = step.notes.get(_NOTE, ())
         return [step.frame.rebuild(codec, each) for each in chunks] if journal else chunks
 
-    step.work, step.outlet.kept = work_and_keep, kept
+    step.work = work_and_keep
+    return kept
 
 
 def _is_from_model(chunk: Any) -> bool:

@@ -144,7 +144,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
     async def _perform_on(self, frame: Frame, request: Any, outlet: Pipe | None) -> Out:
         step = self.step(frame, request, outlet)
         if outlet and frame.env.journal:
-            keep_chunks(step)
+            outlet.kept = keep_chunks(step)
         return await step.perform()
 
 
