@@ -1,9 +1,12 @@
 """Pydantic types that write themselves otherwise than they read."""
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from enum import Enum, IntEnum, StrEnum
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
@@ -151,6 +154,40 @@ class Line(TypedDict):
     extras: dict[str, Any]
 
 
+class Credit(NamedTuple):
+    cents: int
+
+
+class Debit(NamedTuple):
+    cents: int
+
+
+Size, Rank = IntEnum("Size", "SMALL"), IntEnum("Rank", "FIRST")
+Stage, Region = Enum("Stage", {"NEW": "new"}), StrEnum("Region", "EU")
+
+
+class Ticket(BaseModel, use_enum_values=True):
+    stage: Stage = Stage.NEW
+
+
+class Reading(float):
+    pass
+
+
+@dataclass
+class Basket:
+    price: float
+    total: float = field(init=False)
+    till: object = field(init=False)
+
+    def __post_init__(self):
+        self.total, self.till = self.price, object()
+
+    def discounted(self):
+        self.total -= 1
+        return self
+
+
 async def passed_on(runner_for, kind, value):
     async def give(_: str) -> kind:
         return value
@@ -168,6 +205,15 @@ async def passed_on(runner_for, kind, value):
         (Case, Case(rulings=[Granted("a"), Denied("b")]), "value.rulings[...] would come back as Granted"),
         (Case, Case(fee=Decimal("1.5")), "value.fee would come back as str, not Decimal"),
         (list[Line], [Line(price=Decimal(2), extras={})], "as str, not Decimal"),
+        (Decimal | str, Decimal(2), "as str, not Decimal"),
+        (Stage | str, Stage.NEW, "as str, not Stage"),
+        (dict[date | str, int], {date(2030, 1, 2): 1}, "as str, not date"),
+        (set[date | str], {date(2030, 1, 2), "soon"}, "as str, not date"),
+        (deque[Granted | Denied], deque([Denied("fraud")]), "as Granted, not Denied"),
+        (list[Credit | Debit], [Debit(5)], "as Credit, not Debit"),
+        (Size | Rank, Rank.FIRST, "as Size, not Rank"),
+        (deque[str], deque(["hi"], maxlen=5), "without its maxlen"),
+        (Basket, Basket(5).discounted(), "value.total has init=False"),
         (Case, Case(margin=3), "value.margin has exclude=True"),
         (Card, Card(number="4242"), "value.number would come back changed by its serializer"),
         (list[Annotated[float, PlainSerializer(lambda x: round(x, 1))]], [1.25], "changed by its serializer"),
@@ -192,3 +238,23 @@ async def test_what_no_type_promises_to_keep_is_no_reason_to_refuse(runner_for):
 
     line = Line(price="free", extras={"was": Decimal(2)})
     assert (await passed_on(runner_for, Line, line)).output == {"price": "free", "extras": {"was": "2"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "kept"),
+    [
+        (Ticket, Ticket(), Ticket(stage="new")),
+        (Region | str, Region.EU, "eu"),
+        (str | Path, Path("a"), "a"),
+        (Credit | Debit, Credit(5), Credit(5)),
+        (tuple[Size | Rank, Region | str, deque[int]], (Size.SMALL, Region.EU, deque()), (1, "eu", deque())),
+        (dict[date, object], {date(2030, 1, 2): date(2030, 1, 3)}, {date(2030, 1, 2): "2030-01-03"}),
+    ],
+)
+async def test_a_value_that_comes_back_as_good_is_stored(runner_for, kind, value, kept):
+    assert (await passed_on(runner_for, kind, value)).output == kept
+
+
+async def test_what_equals_nothing_is_no_reason_to_refuse(runner_for):
+    assert (await passed_on(runner_for, Basket, Basket(5))).output.total == 5
+    assert (await passed_on(runner_for, Basket, Basket(Reading("nan")))).status == "completed"

@@ -8,7 +8,7 @@ import msgpack
 from pydantic import PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from greenroom.core.round_trip import equal, losses
+from greenroom.core.round_trip import RoundTrip, equal
 from greenroom.schema.errors import DefinitionError, UnstorableValue
 from greenroom.schema.messages import Message, ToolResult
 
@@ -89,6 +89,10 @@ class Codec(Generic[T]):
                 f"Values of {self.name} cannot be stored ({reason}). Use data, a dataclass or a pydantic model."
             ) from None
 
+    @cached_property
+    def _round_trip(self) -> RoundTrip:
+        return RoundTrip(self.annotation)
+
     @property
     def name(self) -> str:
         return self.annotation.__name__ if isinstance(self.annotation, type) else str(self.annotation)
@@ -118,8 +122,10 @@ class Codec(Generic[T]):
                 if by_alias or readable:
                     continue
                 raise
-            if loaded is data or equal(loaded, value):
+            if self.annotation is Any:
                 return data
+            if equal(loaded, value):
+                return data if self._round_trip.trusts_equality else self._unless_lost(data, value, loaded)
             readable.append((data, loaded, by_alias))
         data, loaded, by_alias = readable[0]
         if self._keeps_changing(loaded, by_alias):
@@ -127,7 +133,10 @@ class Codec(Generic[T]):
                 f"A value of {self.name} changes each time it is stored and read back. "
                 "Make its validators and serializers leave a value that they have already made as it is."
             )
-        if loss := next(losses(value, loaded, [self.annotation], "value"), None):
+        return self._unless_lost(data, value, loaded)
+
+    def _unless_lost(self, data: Any, value: T, loaded: T) -> Any:
+        if loss := self._round_trip.loss(value, loaded):
             raise UnstorableValue(f"Cannot store this {type(value).__name__}: {loss}")
         return data
 
