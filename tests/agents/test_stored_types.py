@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, PlainSerializer, PrivateAttr, field_seria
 from scenes import local_only
 from typing_extensions import TypedDict
 
-from greenroom import END, START, Agent, Chain, Context, Workflow
+from greenroom import END, START, Agent, Chain, Context, DefinitionError, Workflow, tool
 from greenroom.testing import ScriptedModel, call
 
 pytestmark = local_only
@@ -258,3 +258,43 @@ async def test_a_value_that_comes_back_as_good_is_stored(runner_for, kind, value
 async def test_what_equals_nothing_is_no_reason_to_refuse(runner_for):
     assert (await passed_on(runner_for, Basket, Basket(5))).output.total == 5
     assert (await passed_on(runner_for, Basket, Basket(Reading("nan")))).status == "completed"
+
+
+def test_a_model_is_not_offered_classes_that_it_cannot_tell_apart(host):
+    def rule(ruling: Granted | Denied) -> None: ...
+
+    flow = Chain(Case, Case).then(lambda case: case).compile()
+    for define in lambda: answering(Granted | Denied, {}), lambda: tool(rule), flow.as_tool:
+        with pytest.raises(DefinitionError, match="either would be read as Granted"):
+            define()
+
+
+@pytest.mark.parametrize("as_state", [False, True])
+async def test_a_question_is_not_asked_in_classes_that_cannot_be_told_apart(runner_for, as_state):
+    async def ask(_: str, ctx: Context) -> None:
+        if as_state:
+            ctx.saved(Granted | Denied)
+        await ctx.ask("Refund?", str if as_state else Granted | Denied)
+
+    async with runner_for(Chain().then(ask).compile()) as runner:
+        assert "either would be read as Granted" in (await runner.run("go")).error.message
+
+
+async def test_classes_of_one_shape_may_be_told_apart_by_their_checks(runner_for):
+    class Email(BaseModel):
+        text: str
+
+        @field_validator("text")
+        @classmethod
+        def has_at(cls, text):
+            assert "@" in text
+            return text
+
+    class Phone(BaseModel):
+        text: str = Field(pattern="^[0-9]+$")
+
+    class Name(BaseModel):
+        text: str
+
+    async with runner_for(answering(Email | Phone | Name, {"answer": {"text": "Ana"}})) as runner:
+        assert (await runner.run("go")).output == Name(text="Ana")

@@ -18,6 +18,7 @@ from greenroom.core.codec import PLAIN, Codec, explain, pack
 from greenroom.core.frame import Frame, current_frame, met_pause
 from greenroom.core.options import require_seconds
 from greenroom.core.pending import Pending
+from greenroom.core.round_trip import require_distinct
 from greenroom.core.signals import Paused
 from greenroom.core.steps import Step, idempotency_key
 from greenroom.core.threads import call_anywhere
@@ -138,6 +139,7 @@ class Context(Generic[Deps, State]):
         `info` changes between restarts. `state` comes back from `saved`.
         """
         require_seconds("expires_in", expires_in)
+        require_distinct(answer)
         scope, work = self._here.scope, partial(self._ask, info, codec_for(answer), key, state, expires_in)
         return Pending("ask", partial(scope.track, work), scope.unawaited)
 
@@ -172,6 +174,7 @@ class Context(Generic[Deps, State]):
 
     def saved(self, kind: TypeForm[T]) -> T | None:
         """The `state` of this function's latest question, or None before it has asked one."""
+        require_distinct(kind)
         self._here.scope.may_skip = True
         inquiries = self.frame.env.journal.inquiries.values() if self.frame.env.journal else ()
         states = [each.record.read()["state"] for each in inquiries if each.record.address == self._here.address]

@@ -1,19 +1,31 @@
 """What a value loses by being stored and read back, though its declared type promises to keep it."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from itertools import repeat
+from itertools import combinations, repeat
 from pathlib import PurePath
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NewType, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NewType, NotRequired, Required, Union, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, PlainSerializer, WrapSerializer
-from typing_extensions import is_typeddict
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    PlainSerializer,
+    PlainValidator,
+    Tag,
+    WrapSerializer,
+    WrapValidator,
+)
+from typing_extensions import ReadOnly, is_typeddict
+
+from greenroom.schema.errors import DefinitionError
 
 _SERIALIZERS = PlainSerializer, WrapSerializer
+_CHOOSERS = Tag, AfterValidator, BeforeValidator, PlainValidator, WrapValidator
 
 
 def equal(one: object, other: object) -> bool:
@@ -22,6 +34,20 @@ def equal(one: object, other: object) -> bool:
     except (TypeError, ValueError):
         # Arrays compare by element.
         return False
+
+
+def require_distinct(annotation: Any) -> None:
+    """For a type that is read from what a model or a person gives, where no first value shows what was meant."""
+    for options in _places(annotation, [], opaque=_has_checks):
+        if any(isinstance(each, _CHOOSERS) for each in options):
+            continue
+        classes = [each for each in options if isinstance(each, type) and _has_fields(each)]
+        for first, second in combinations(classes, 2):
+            if first is not second and _shape(first) == _shape(second) and not _has_checks(first):
+                raise DefinitionError(
+                    f"{first.__name__} and {second.__name__} have the same fields, so either would be read as "
+                    f"{first.__name__}. Give each a field such as kind: Literal[...]."
+                )
 
 
 class RoundTrip:
@@ -46,7 +72,7 @@ class RoundTrip:
         serialized |= any(isinstance(each, _SERIALIZERS) for each in options)
         if mend := _mend_for_class(value, loaded, options):
             yield f"{place} would come back as {type(loaded).__name__}, not {type(value).__name__}. {mend}."
-        elif type(value) is type(loaded) and _has_fields(value):
+        elif type(value) is type(loaded) and _has_fields(type(value)):
             yield from self._field_losses(value, loaded, place, serialized)
         elif isinstance(value, deque) and isinstance(loaded, deque) and value.maxlen != loaded.maxlen:
             yield f"{place} would come back without its maxlen. Use a list, and trim it."
@@ -78,7 +104,7 @@ def _mend_for_class(value: object, loaded: object, options: list[Any]) -> str | 
     """None unless the value has come back as the wrong class."""
     if type(value) is type(loaded):
         return None
-    if _has_fields(value) and _has_fields(loaded):
+    if _has_fields(type(value)) and _has_fields(type(loaded)):
         return None if equal(value, loaded) else "Declare each class, and give it a field such as kind: Literal[...]"
     # An equal value will do, and so will text where a path may be given as text.
     if isinstance(value, PurePath) or (equal(value, loaded) and not all(map(_is_named, (type(value), type(loaded))))):
@@ -111,6 +137,20 @@ def _parts(value: Any, loaded: Any, options: list[Any]) -> Iterator[tuple[Any, A
             yield from ((item, arrived, inner) for item in value - loaded)
 
 
+def _shape(kind: type) -> dict[str, Any]:
+    aliases = {name: each.validation_alias for name, each in getattr(kind, "__pydantic_fields__", {}).items()}
+    return {name: (hint, aliases.get(name)) for name, hint in _field_hints(kind).items()}
+
+
+def _has_checks(kind: type) -> bool:
+    """Whether code of its own may turn data away, or pick the classes of its fields."""
+    decorators = getattr(kind, "__pydantic_decorators__", None)
+    if decorators and (decorators.field_validators or decorators.model_validators):
+        return True
+    hook = getattr(kind, "__post_init__", None) or getattr(kind, "model_post_init", None)
+    return hook is not None and not hook.__module__.startswith("pydantic.")
+
+
 def _with_serializers(kind: type) -> set[str]:
     """The names of the fields, or "*" for all."""
     decorators = getattr(kind, "__pydantic_decorators__", None)
@@ -138,8 +178,8 @@ def _is_named(kind: Any) -> bool:
     return isinstance(kind, type) and (issubclass(kind, Enum) or (issubclass(kind, tuple) and hasattr(kind, "_fields")))
 
 
-def _has_fields(value: object) -> bool:
-    return isinstance(value, BaseModel) or is_dataclass(value)
+def _has_fields(kind: type) -> bool:
+    return issubclass(kind, BaseModel) or is_dataclass(kind)
 
 
 def _class_of(hint: Any) -> Any:
@@ -151,24 +191,24 @@ def _field_hints(kind: Any) -> dict[str, Any]:
         return {name: each.rebuild_annotation() for name, each in declared.items()}
     if is_dataclass(kind) or is_typeddict(kind) or hasattr(kind, "_fields"):
         with suppress(NameError, TypeError):
-            return get_type_hints(kind)
+            return get_type_hints(kind, include_extras=True)
     return {}
 
 
-def _places(hint: Any, seen: list[Any]) -> Iterator[list[Any]]:
+def _places(hint: Any, seen: list[Any], opaque: Callable[[type], bool] = lambda _: False) -> Iterator[list[Any]]:
     """The options at each place in a type, at every depth."""
     options = list(_options(hint))
     yield options
     for option in options:
-        if isinstance(kind := _class_of(option), type) and option not in seen:
+        if isinstance(kind := _class_of(option), type) and option not in seen and not opaque(kind):
             seen.append(option)
             for part in (*get_args(option), *_field_hints(kind).values()):
-                yield from _places(part, seen)
+                yield from _places(part, seen, opaque)
 
 
 def _options(hint: Any) -> Iterator[Any]:
     """The members of a union, and what they are annotated with."""
-    if get_origin(hint) in (Union, UnionType, Annotated):
+    if get_origin(hint) in (Union, UnionType, Annotated, Required, NotRequired, ReadOnly):
         for member in get_args(hint):
             yield from _options(member)
     elif isinstance(hint, NewType):

@@ -16,6 +16,7 @@ from greenroom.components.tools.base import Approval, Tool, ToolError, ToolOptio
 from greenroom.core.codec import explain
 from greenroom.core.context import Context, context_parameter, hints_of
 from greenroom.core.options import require_known
+from greenroom.core.round_trip import require_distinct
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 
@@ -68,6 +69,7 @@ class FunctionTool(Tool, Generic[P, R]):
                 "pydantic knows and that are defined above the tool; reach clients through ctx.deps."
             ) from None
         self.parameters.pop("title")
+        require_distinct(self._model)
         self._check_predicate()
 
     def _read_fields(self, hints: dict[str, Any], notes: dict[str, str | None]) -> dict[str, tuple[Any, Any]]:
