@@ -1,6 +1,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from enum import StrEnum
 
 import pytest
 from shapes import Notes, adds, both_modes, echo, letters, line, local_only, read, shout, wired
@@ -162,6 +163,11 @@ async def test_built_in_joins():
     }
     with pytest.raises(DefinitionError, match="without a chunk"):
         await Stream.of().join()
+
+
+async def test_members_of_a_text_enum_are_not_run_together():
+    Status = StrEnum("Status", "RUNNING DONE")
+    assert await Stream.of({"status": Status.RUNNING}, {"status": Status.DONE}).join() == {"status": Status.DONE}
 
 
 async def test_a_type_joins_and_merges_once_it_is_registered():

@@ -1,6 +1,7 @@
 """How chunks join into a value, and how values that meet at a node merge."""
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -41,6 +42,7 @@ JOINERS: dict[type, Combiner] = {
     str: "".join,
     bytes: b"".join,
     int: _last,
+    Enum: _last,
     float: _last,
     dict: _join_mappings,
     list: _concatenate,
@@ -60,7 +62,9 @@ def register_merger(kind: type[T], merger: Callable[[Sequence[T]], T]) -> None:
 
 
 def combiner_for(kind: type, registry: Mapping[type, Combiner]) -> Combiner | None:
-    return next((registry[base] for base in kind.__mro__ if base in registry), None)
+    # An enum of text has `str` before `Enum` among its bases, but its members are not pieces of text.
+    bases = [base for base in kind.__mro__ if issubclass(base, Enum)] if issubclass(kind, Enum) else kind.__mro__
+    return next((registry[base] for base in bases if base in registry), None)
 
 
 def join(chunks: Sequence[Any]) -> Any:
