@@ -1,5 +1,8 @@
 import asyncio
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 from pydantic import BaseModel
@@ -177,6 +180,41 @@ async def test_a_node_that_edits_its_input_misleads_no_sibling(runner_for):
 
     async with runner_for(Chain().parallel({"a": take, "b": take}).compile()) as runner:
         assert (await runner.run([1, 2])).output == {"a": 2, "b": 2}
+
+
+class Shelf(NamedTuple):
+    items: list[int]
+
+
+class Loose(BaseModel, extra="allow"):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "reach"),
+    [
+        (Shelf, Shelf([1, 2]), lambda shelf: shelf.items),
+        (deque[list[int]], deque([[1, 2]]), lambda queue: queue[0]),
+        (Loose, Loose(items=[1, 2]), lambda loose: loose.items),
+    ],
+)
+async def test_each_node_has_its_own_copy_inside_any_container(runner_for, kind, value, reach):
+    async def take(held: kind) -> int:
+        return reach(held).pop()
+
+    async with runner_for(Chain(kind).parallel({"a": take, "b": take}).compile()) as runner:
+        assert (await runner.run(value)).output == {"a": 2, "b": 2}
+
+
+async def test_every_reader_of_an_iterable_gets_its_items(runner_for):
+    async def numbers(_) -> Iterable[int]:
+        return [1, 2]
+
+    async def total(items: Iterable[int]) -> int:
+        return sum(items)
+
+    async with runner_for(Chain().then(numbers).parallel({"a": total, "b": total}).compile()) as runner:
+        assert (await runner.run(None)).output == {"a": 3, "b": 3}
 
 
 async def test_a_new_try_that_goes_another_way_is_not_taken_for_a_renamed_step(runner_for, effects):

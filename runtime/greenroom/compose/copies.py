@@ -20,6 +20,10 @@ def own_copy(value: Any) -> Any:
         return value
     if kind in (list, tuple):
         return kind(map(own_copy, value))
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return kind._make(map(own_copy, value))
+    if kind is deque:
+        return deque(map(own_copy, value), value.maxlen)
     if isinstance(value, dict):
         twin: Any = copy(value)
         for key, each in value.items():
@@ -28,10 +32,12 @@ def own_copy(value: Any) -> Any:
     elif isinstance(value, BaseModel):
         twin = copy(value)
         vars(twin).update(own_copy(vars(value)))
+        if value.model_extra:
+            twin.model_extra.update(own_copy(value.model_extra))
     elif is_dataclass(kind):
         twin = copy(value)
         for field in fields(kind):
             object.__setattr__(twin, field.name, own_copy(getattr(value, field.name)))
     else:
-        twin = copy(value) if isinstance(value, set | deque) else value
+        twin = copy(value) if isinstance(value, set) else value
     return twin

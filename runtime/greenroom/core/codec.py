@@ -1,8 +1,10 @@
 """Values to plain data and msgpack, and back through the types that the running code declares."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Generic, Protocol, TypeVar
+from types import GenericAlias
+from typing import Any, Generic, Protocol, TypeVar, get_args, get_origin
 
 import msgpack
 from pydantic import PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
@@ -81,8 +83,12 @@ class Codec(Generic[T]):
 
     @cached_property
     def adapter(self) -> TypeAdapter[T]:
+        kind = self.annotation
+        if (get_origin(kind) or kind) is Iterable:
+            # Pydantic would give an iterator, which only its first reader finds full.
+            kind = GenericAlias(list, get_args(kind) or Any)
         try:
-            return TypeAdapter(self.annotation)
+            return TypeAdapter(kind)
         except PydanticUserError as error:
             reason = error.message.partition(". ")[0]
             raise DefinitionError(
