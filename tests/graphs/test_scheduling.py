@@ -24,6 +24,27 @@ async def test_only_a_dag_waits_for_the_longer_path(mode, output):
     assert await graph.compile(mode).invoke(1) == output
 
 
+@pytest.mark.parametrize(
+    ("paths", "picks"),
+    [
+        (["START a d END", "START b c d"], {}),
+        (["START a d END", "START b", "c d"], {"b": ["c", "d"]}),
+        (["START a b c d", "a d"], {"d": ["a", END]}),
+    ],
+)
+def test_paths_that_meet_in_different_rounds_need_a_mode(paths, picks):
+    graph = wired(dict.fromkeys("abcd", echo), *paths)
+    for source, targets in picks.items():
+        graph.add_branch(source, echo, targets)
+    with pytest.raises(DefinitionError, match=r"reach 'd' in different rounds.*mode=\"dag\""):
+        graph.compile()
+
+
+async def test_a_choice_between_a_long_and_a_short_path_needs_no_mode():
+    graph = wired({**keyed("a", "b"), "c": echo, "d": echo}, "START a c", "START b c", "d END")
+    assert await graph.add_branch("c", lambda _: "d", ["d", END]).compile().invoke(1) == {"a": 1, "b": 1}
+
+
 async def test_a_dag_node_does_not_wait_for_strangers():
     released = asyncio.Event()
 

@@ -9,6 +9,7 @@ from greenroom.compose.blueprint import Blueprint, CompileOptions, NodeOptions
 from greenroom.compose.edges import Edge
 from greenroom.compose.plan import Mode
 from greenroom.compose.runnable import Runnable
+from greenroom.compose.uneven_paths import require_even_paths
 
 In = TypeVar("In", default=Any)
 Out = TypeVar("Out", default=Any)
@@ -45,5 +46,9 @@ class Graph(Builder[In, Out]):
         self._blueprint.add_branch(source, choose, targets, carries=True)
         return self
 
-    def compile(self, mode: Mode = "pregel", **options: Unpack[CompileOptions]) -> Runnable[In, Out]:
-        return self._blueprint.compile(mode, **options)
+    def compile(self, mode: Mode | None = None, **options: Unpack[CompileOptions]) -> Runnable[In, Out]:
+        """With no `mode` it is "pregel", but parallel paths of different lengths are refused."""
+        blueprint = self._blueprint
+        if mode is None:
+            require_even_paths(blueprint.edges, [picks for _, _, picks in blueprint.branches])
+        return blueprint.compile("pregel" if mode is None else mode, **options)
