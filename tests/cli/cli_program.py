@@ -2,8 +2,9 @@
 
 import os
 from dataclasses import dataclass
+from datetime import datetime
 
-from greenroom import Agent, Context, OpenAIChat, Runnable, Runner, tool
+from greenroom import Agent, Chain, Context, OpenAIChat, Runnable, Runner, tool
 from greenroom.core.codec import Codec
 from greenroom.testing import ScriptedModel, call
 from support import Effects, call_then_report
@@ -67,6 +68,16 @@ class Turn(Runnable):
         raise NotImplementedError
 
 
+@dataclass
+class Reading:
+    at: datetime
+    level: float = 0
+
+
+def same(reading: Reading) -> Reading:
+    return reading
+
+
 echo = Agent("echo", ScriptedModel(lambda messages: "+".join(each.text for each in messages if each.role == "user")))
 refunds = calling(*(call("refund", order=order) for order in "ABC"), tools=[refund])
 surveyor = calling(call("survey"), tools=[survey])
@@ -77,6 +88,7 @@ hostile = Agent(HOSTILE, ScriptedModel([HOSTILE, call("refund", order=HOSTILE)],
 LETTER = 'Dear Ana,\n\n\tC:\\new is "full".\n  amount=1\n)\x1b[2J\u202e' + " More." * 20
 writer = calling(call("refund", order=LETTER, amount=900), tools=[refund])
 turn = Turn("turn")
+readings = Chain(Reading, Reading).then(same).compile()
 
 
 def configured():

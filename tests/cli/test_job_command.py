@@ -69,6 +69,12 @@ def test_a_point_that_may_mark_thousands_is_not_guessed(job):
     assert outputs() == {"1": None, "2": {"width": 2, "height": 1000}} and "Line 2" in done.err and "1.000" in done.err
 
 
+def test_a_short_number_is_not_taken_for_a_time_in_1970(job):
+    done = job("readings", given("at", "20300115", "45123", "1700000000", name="in.csv"))
+    assert outputs() == {"1": None, "2": None, "3": {"at": "2023-11-14T22:13:20Z", "level": 0}}
+    assert "Line 2" in done.err and "20300115" in done.err
+
+
 def test_a_title_above_the_header_is_named_as_the_cause(job):
     done = job("turn", given("Boxes of March,", "width,height", "1,2", name="in.csv"))
     assert done.code == 2 and "'Boxes of March'" in done.err and "first line" in done.err

@@ -18,6 +18,7 @@ from greenroom.compose.runnable import Runnable
 from greenroom.schema.errors import GreenroomError, InvalidInput
 
 _ONE_GROUP = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
+_SHORT_NUMBER = re.compile(r"\s*\d{1,8}(\.\d*)?\s*")
 
 
 class Inputs:
@@ -80,6 +81,10 @@ class Inputs:
                     f"In {column!r}, the point of {value.strip()} may mark thousands or decimals. "
                     "Remove it for thousands, or add a 0 at the end for decimals."
                 )
+            # Pydantic would count 20300115, or a spreadsheet's number of days, as seconds since 1970.
+            formats = {each.get("format") for each in schema.get("anyOf", [schema]) if each.get("type") != "null"}
+            if row.untyped and formats == {"date-time"} and _SHORT_NUMBER.fullmatch(value):
+                raise InvalidInput(f"In {column!r}, {value.strip()} is no date. Write one such as 2030-01-15T09:30.")
             if row.untyped and not value.strip() and types != {"string"}:
                 if "null" not in types or "default" in schema:
                     continue
