@@ -75,6 +75,11 @@ def test_a_short_number_is_not_taken_for_a_time_in_1970(job):
     assert "Line 2" in done.err and "20300115" in done.err
 
 
+def test_a_number_that_json_lacks_is_written_as_text(job):
+    job("readings", given("at,level", "2030-01-15,nan", "2030-01-15,-inf", name="in.csv"))
+    assert {key: output["level"] for key, output in outputs().items()} == {"1": "NaN", "2": "-Infinity"}
+
+
 def test_a_title_above_the_header_is_named_as_the_cause(job):
     done = job("turn", given("Boxes of March,", "width,height", "1,2", name="in.csv"))
     assert done.code == 2 and "'Boxes of March'" in done.err and "first line" in done.err

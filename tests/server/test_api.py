@@ -413,3 +413,10 @@ async def test_an_unknown_query_parameter_is_refused(served):
         await client.post("/api/runs?session=zz", {"input": "Hi"}, 422)
         await Client(url, "wrong").get("/api/usage?session=zz", 401)
         assert await client.get("/api/runs") == []
+
+
+async def test_a_number_that_json_lacks_is_sent_as_text(served):
+    graph = Graph(str, float).add_node("read", lambda text: float(text)).add_edge(START, "read").add_edge("read", END)
+    async with served(graph.compile()) as url:
+        await Client(url).turn("inf", run_id="r1")
+        assert (await Client(url).get("/api/runs/r1"))["output"] == "Infinity"

@@ -6,9 +6,8 @@ import textwrap
 import time
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from greenroom.core.addresses import name_of
+from greenroom.core.codec import json_text
 from greenroom.schema.events import Event
 from greenroom.schema.usage import Usage
 
@@ -28,7 +27,7 @@ def one_line(text: str, limit: int | None = None) -> str:
 
 
 def as_data(value: Any) -> Any:
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings")
+    return json.loads(json_text(value))
 
 
 def literal(value: Any, indent: int | None = None) -> str:

@@ -1,5 +1,6 @@
 """Values to plain data and msgpack, and back through the types that the running code declares."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -55,6 +56,15 @@ def _plain(value: object) -> object:
         raise UnstorableValue("A secret cannot be stored in a run. Reach it through ctx.deps instead.")
     # A set's own order differs between processes.
     return sorted(value, key=repr) if isinstance(value, set | frozenset) else to_jsonable_python(value)
+
+
+def json_text(value: Any) -> str:
+    """One line of ASCII, whatever the value holds. JSON has no NaN or Infinity, so they become text."""
+    data = to_jsonable_python(value, bytes_mode="base64")
+    try:
+        return json.dumps(data, separators=(",", ":"), allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(data), parse_constant=str), separators=(",", ":"))
 
 
 def explain(error: ValidationError) -> str:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from sse_starlette import EventSourceResponse
 
 from greenroom.core.addresses import digest
-from greenroom.core.codec import explain
+from greenroom.core.codec import explain, json_text
 from greenroom.runner.operations import check_names
 from greenroom.runner.run import Run
 from greenroom.runner.runner import Runner
@@ -21,7 +21,6 @@ from greenroom.schema.messages import Audio, Content, File, Image, Message, Text
 from greenroom.server.access import OpenRunner, Tenant
 from greenroom.server.agui_events import Retelling
 from greenroom.server.agui_interrupts import CANCEL_RUN, answer_from
-from greenroom.server.encoding import json_text
 from greenroom.server.errors import refusal_for
 from greenroom.server.streams import KEEP_ALIVE_SECONDS, SEND_TIMEOUT_SECONDS
 from greenroom.server.upkeep import log_failure

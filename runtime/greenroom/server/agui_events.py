@@ -9,11 +9,10 @@ from typing import Any
 from ag_ui import core as ag
 
 from greenroom.core.addresses import is_within, name_of
-from greenroom.core.codec import PLAIN
+from greenroom.core.codec import PLAIN, json_text
 from greenroom.runner.result import Result
 from greenroom.schema import events
 from greenroom.server.agui_interrupts import shown
-from greenroom.server.encoding import json_text
 
 Told = Iterator[ag.BaseEvent]
 

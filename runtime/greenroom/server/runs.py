@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Header, Query, Response
 from pydantic import ValidationError
 
 from greenroom.compose.runnable import Runnable
-from greenroom.core.codec import explain
+from greenroom.core.codec import explain, json_text
 from greenroom.core.records import failure_in
 from greenroom.core.store import StoredRun
 from greenroom.runner.decisions import decisions_in
@@ -20,7 +20,7 @@ from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
 from greenroom.server.access import OpenRunner, Tenant, Tracebacks
 from greenroom.server.bodies import Accepted, Answers, Resumed, RunDetail, Turn
-from greenroom.server.encoding import Json, json_text, shown
+from greenroom.server.encoding import Json, shown
 from greenroom.server.intake import PathName
 from greenroom.server.queries import require_known_query
 from greenroom.server.streams import event_stream

@@ -7,10 +7,11 @@ from typing import Any
 
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
+from greenroom.core.codec import json_text
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import GreenroomError
 from greenroom.schema.events import Ended, Finished, ToolReturned
-from greenroom.server.encoding import json_text, shown
+from greenroom.server.encoding import shown
 from greenroom.server.errors import refusal_for
 
 KEEP_ALIVE_SECONDS = 15
