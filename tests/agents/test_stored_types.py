@@ -131,7 +131,7 @@ class Tagged:
 
 
 class Case(BaseModel):
-    rulings: list[Granted | Denied] = []
+    rulings: list[Tagged | Granted] = []
     fee: Decimal | str = "waived"
     margin: int = Field(default=0, exclude=True)
     trace: UUID = Field(default_factory=uuid4, exclude=True)
@@ -199,17 +199,17 @@ async def passed_on(runner_for, kind, value):
 @pytest.mark.parametrize(
     ("kind", "value", "cause"),
     [
-        (Granted | Denied, Denied("fraud"), "value would come back as Granted, not Denied"),
+        (Tagged | Granted, Granted("fine"), "value would come back as Tagged, not Granted"),
         (Granted, Overruled("appeal"), "as Granted, not Overruled"),
         (dict[str, Any] | Granted, Granted("fine"), "as dict, not Granted"),
-        (Case, Case(rulings=[Granted("a"), Denied("b")]), "value.rulings[...] would come back as Granted"),
+        (Case, Case(rulings=[Tagged("a"), Granted("b")]), "value.rulings[...] would come back as Tagged"),
         (Case, Case(fee=Decimal("1.5")), "value.fee would come back as str, not Decimal"),
         (list[Line], [Line(price=Decimal(2), extras={})], "as str, not Decimal"),
         (Decimal | str, Decimal(2), "as str, not Decimal"),
         (Stage | str, Stage.NEW, "as str, not Stage"),
         (dict[date | str, int], {date(2030, 1, 2): 1}, "as str, not date"),
         (set[date | str], {date(2030, 1, 2), "soon"}, "as str, not date"),
-        (deque[Granted | Denied], deque([Denied("fraud")]), "as Granted, not Denied"),
+        (deque[Tagged | Granted], deque([Granted("fine")]), "as Tagged, not Granted"),
         (list[Credit | Debit], [Debit(5)], "as Credit, not Debit"),
         (Size | Rank, Rank.FIRST, "as Size, not Rank"),
         (deque[str], deque(["hi"], maxlen=5), "without its maxlen"),
@@ -223,6 +223,15 @@ async def test_a_value_that_would_come_back_as_another_is_refused(runner_for, ki
     error = (await passed_on(runner_for, kind, value)).error
     assert error.code == "unstorable"
     assert cause in error.message
+
+
+async def test_classes_of_one_shape_are_refused_before_the_rare_one_comes(runner_for):
+    result = await passed_on(runner_for, Granted | Denied, Granted("fine"))
+    assert "either would be read as Granted" in result.error.message
+
+    async with runner_for(Chain(Granted | Denied, str).then(lambda ruling: repr(ruling)).compile()) as runner:
+        with pytest.raises(DefinitionError, match="either would be read as Granted"):
+            runner.run({"reason": "fraud"})
 
 
 async def test_a_tag_tells_classes_of_one_shape_apart(runner_for):
@@ -263,7 +272,7 @@ async def test_what_equals_nothing_is_no_reason_to_refuse(runner_for):
 def test_a_model_is_not_offered_classes_that_it_cannot_tell_apart(host):
     def rule(ruling: Granted | Denied) -> None: ...
 
-    flow = Chain(Case, Case).then(lambda case: case).compile()
+    flow = Chain(list[Granted | Denied]).then(lambda rulings: rulings).compile()
     for define in lambda: answering(Granted | Denied, {}), lambda: tool(rule), flow.as_tool:
         with pytest.raises(DefinitionError, match="either would be read as Granted"):
             define()

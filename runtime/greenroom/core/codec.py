@@ -11,7 +11,7 @@ import msgpack
 from pydantic import PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from greenroom.core.round_trip import RoundTrip, equal
+from greenroom.core.round_trip import RoundTrip, equal, require_distinct
 from greenroom.schema.errors import DefinitionError, UnstorableValue
 from greenroom.schema.messages import Message, ToolResult
 
@@ -93,7 +93,7 @@ class Codec(Generic[T]):
 
     @cached_property
     def adapter(self) -> TypeAdapter[T]:
-        kind = self.annotation
+        require_distinct(kind := self.annotation)
         if (get_origin(kind) or kind) is Iterable:
             # Pydantic would give an iterator, which only its first reader finds full.
             kind = GenericAlias(list, get_args(kind) or Any)

@@ -139,7 +139,6 @@ class Context(Generic[Deps, State]):
         `info` changes between restarts. `state` comes back from `saved`.
         """
         require_seconds("expires_in", expires_in)
-        require_distinct(answer)
         scope, work = self._here.scope, partial(self._ask, info, codec_for(answer), key, state, expires_in)
         return Pending("ask", partial(scope.track, work), scope.unawaited)
 

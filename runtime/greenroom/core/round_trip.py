@@ -37,7 +37,7 @@ def equal(one: object, other: object) -> bool:
 
 
 def require_distinct(annotation: Any) -> None:
-    """For a type that is read from what a model or a person gives, where no first value shows what was meant."""
+    """Data from a model or a person has no class, so only its shape can say which member of a union it is."""
     for options in _places(annotation, [], opaque=_has_checks):
         if any(isinstance(each, _CHOOSERS) for each in options):
             continue

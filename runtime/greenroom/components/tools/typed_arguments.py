@@ -8,7 +8,6 @@ from pydantic import ValidationError, create_model
 from greenroom.components.tools.base import ToolError
 from greenroom.components.tools.function import UntitledSchema
 from greenroom.core.codec import Codec, explain
-from greenroom.core.round_trip import require_distinct
 
 T = TypeVar("T")
 
@@ -17,7 +16,6 @@ class TypedArguments(Generic[T]):
     """Arguments are an object with named properties, so any other type is wrapped in one, under `name`."""
 
     def __init__(self, codec: Codec[T], name: str) -> None:
-        require_distinct(codec.annotation)
         self._codec = codec
         self.schema = codec.adapter.json_schema(schema_generator=UntitledSchema)
         self._wrapper = None if "properties" in self.schema else name
