@@ -150,6 +150,18 @@ async def test_no_page_or_search_of_a_directory_shows_part_of_a_match(runner_for
 
 
 @local
+@pytest.mark.parametrize("form", ["{0}\n{0}", "Found {0} in the inbox.", 'A 5" disk holds {0}'])
+async def test_an_escape_hides_no_match_where_json_is_part_of_a_text(runner_for, store, form):
+    def export() -> str:
+        return form.format(json.dumps({"body": f"Hello,\n{SECRET}"}))
+
+    model = ScriptedModel(call_then_report(call("export")))
+    async with runner_for(Agent("clerk", model, tools=[export], middleware=[Redact(PATTERN)])) as runner:
+        assert (await runner.run("go")).output == export().replace(SECRET, "[redacted]")
+    assert b"4242 zebra" not in stored(store)
+
+
+@local
 async def test_text_is_refused_where_the_rules_are_not_known(runner_for, store):
     agent = Agent("clerk", ScriptedModel(call("pay", note="x"), "done"), tools=[pay], middleware=[Redact(PATTERN)])
     async with runner_for(agent) as runner:

@@ -18,6 +18,9 @@ Rule = Callable[[str], str]
 # A provider refuses these unless they come back as it sent them.
 _OPAQUE = frozenset({"id", "call_id", "type", "signature", "thought_signature", "encrypted_content", "data"})
 _TEXT_MEDIA = re.compile(r"text/|application/([^;]*[-+])?(json|jsonl|ndjson|xml|yaml|toml|csv|sql)\b", re.IGNORECASE)
+# Text that could be the inside of a JSON string, and how many times over it may have been quoted.
+_QUOTED = re.compile(r'(?:[^"\\\n]+|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+')
+_MAX_QUOTING = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +39,21 @@ class Screen:
         # JSON's escapes would hide a match.
         if self.rules and "\\" in text:
             text = self._inside_json(text) or text
+        return self._screened(text, _MAX_QUOTING) if self.rules else text
+
+    def _screened(self, text: str, quotings: int) -> str:
         for rule in self.rules:
             if not isinstance(text := rule(text), str):
                 raise DefinitionError(f"A screen hook must return text, not {type(text).__name__}.")
-        return text
+
+        def behind_escapes(match: re.Match[str]) -> str:
+            if "\\" not in match[0]:
+                return match[0]
+            plain = json.loads(f'"{match[0]}"', strict=False)
+            screened = self._screened(plain, quotings - 1)
+            return match[0] if screened == plain else json.dumps(screened, ensure_ascii=False)[1:-1]
+
+        return _QUOTED.sub(behind_escapes, text) if quotings and "\\" in text else text
 
     def data(self, data: Any) -> Any:
         """Plain data. A whole number whose digits are changed becomes text."""
