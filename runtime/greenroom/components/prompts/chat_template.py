@@ -2,17 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
 from greenroom.core.codec import MESSAGES, explain
 from greenroom.schema.errors import DefinitionError, InvalidInput
 from greenroom.schema.messages import Message, Text
-
-if TYPE_CHECKING:
-    from jinja2 import Template
 
 Speaker = Literal["system", "user", "assistant"]
 
@@ -39,10 +35,12 @@ class ChatTemplate:
     idempotent = True
 
     def __init__(self, *parts: tuple[Speaker, str] | History | Message) -> None:
+        from greenroom.components.jinja import compiled
+
         for part in parts:
             match part:
                 case ("system" | "user" | "assistant", str(source)):
-                    _compile(source)
+                    compiled(source)
                 case History() | Message():
                     pass
                 case _:
@@ -58,6 +56,8 @@ class ChatTemplate:
         return History(variable, optional)
 
     async def invoke(self, input: Mapping[str, Any]) -> list[Message]:
+        from greenroom.components.jinja import render
+
         if not isinstance(input, Mapping):
             raise InvalidInput(f"A template takes a mapping of its variables, not a {type(input).__name__}.")
         messages: list[Message] = []
@@ -67,37 +67,5 @@ class ChatTemplate:
             elif isinstance(part, Message):
                 messages.append(part)
             else:
-                messages.append(Message(part[0], (Text(_render(*part, input)),)))
+                messages.append(Message(part[0], (Text(render(*part, input)),)))
         return messages
-
-
-def _render(role: str, source: str, variables: Mapping[str, Any]) -> str:
-    from jinja2 import TemplateError
-
-    try:
-        return _compile(source).render(variables)
-    except (TemplateError, TypeError) as error:
-        given = ", ".join(map(repr, variables)) or "no variables"
-        raise InvalidInput(f"Cannot fill in the template's {role} message: {error}. It was given {given}.") from None
-
-
-@lru_cache(maxsize=1024)
-def _compile(source: str) -> "Template":
-    """Kept out of ChatTemplate because a compiled template cannot be sent to an actor."""
-    from jinja2 import StrictUndefined, TemplateSyntaxError, nodes
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Missing(StrictUndefined):
-        # Inside a list, Jinja's own would print as "Undefined".
-        __repr__ = StrictUndefined.__str__
-
-    environment = ImmutableSandboxedEnvironment(
-        undefined=Missing, keep_trailing_newline=True, trim_blocks=True, lstrip_blocks=True
-    )
-    try:
-        tree = environment.parse(source)
-        if any(tree.find_all((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport))):
-            raise DefinitionError("A template cannot read files. Pass their text as a variable.")
-        return environment.from_string(tree)
-    except TemplateSyntaxError as error:
-        raise DefinitionError(f"Line {error.lineno} of a template is not valid Jinja: {error.message}") from None
