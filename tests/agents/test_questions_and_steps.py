@@ -338,6 +338,21 @@ async def test_a_loop_whose_items_change_never_takes_one_items_step_for_anothers
         assert "name each step after its item" in result.error.message
 
 
+async def test_a_restart_may_skip_a_question_that_its_own_step_has_settled(runner_for, effects):
+    async def book(ctx: Context) -> str:
+        if (name := await ctx.ask("Name?")) not in effects.all():
+            await ctx.ask("Email?")
+            await ctx.step("register", partial(effects.add, name))
+        await ctx.step("book", partial(effects.add, "booked"))
+        return await ctx.ask("Anything else?")
+
+    async with runner_for(caller([book], call("book"))) as runner:
+        result = await runner.run("go")
+        for answer in "Ana", "ana@example.com", "No.":
+            result = await runner.resume(result.run_id, {result.interrupts[0].id: answer})
+    assert (result.output, effects.all()) == ("No.", ["Ana", "booked"])
+
+
 @local_only
 async def test_a_step_that_a_restart_skips_raises_no_doubt(runner_for, effects):
     async def book(ctx: Context) -> str:

@@ -292,3 +292,18 @@ async def test_recorded_chunks_are_redacted(runner_for, pieces, given):
     guard = Agent("guard", ScriptedModel("Hi"), middleware=[Redact(r"\d{4}")])
     async with runner_for(line(guard=guard, a=speak, b=gather).compile()) as runner:
         assert (await runner.run("")).output == given
+
+
+async def test_recorded_chunks_leave_a_value_its_whole_limit(runner_for):
+    async def download(megabytes: int) -> AsyncIterator[bytes]:
+        for _ in range(megabytes):
+            yield bytes(1 << 20)
+
+    async def count(chunks: AsyncIterator[bytes], ctx: Context) -> int:
+        await ctx.ask("Count them?")
+        return len(await read(chunks))
+
+    async with runner_for(line(a=download, b=count).compile()) as runner:
+        paused = await runner.run(17)
+        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "Yes."})).output == 17
+        assert "over the limit of 32 MB" in (await runner.run(33)).error.message

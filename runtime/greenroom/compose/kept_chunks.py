@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from greenroom.core.codec import IllTyped
+from greenroom.core.codec import IllTyped, pack
 from greenroom.core.frame import Frame
 from greenroom.core.joins import join
 from greenroom.core.steps import Step
@@ -31,7 +31,9 @@ def keep_chunks(step: Step[Any]) -> Callable[[], Awaitable[Sequence[Any]]]:
             chunks = [screen.value(codec, each) for each in chunks]
             # Apart, the chunks would give away a match that spans them.
             if not screen or codec.dump(join(chunks)) == codec.dump(screen.value(codec, value)):
-                frame.scope.notes[_NOTE] = [codec.dump(each) for each in chunks]
+                frame.scope.notes[_NOTE] = dumped = [codec.dump(each) for each in chunks]
+                # The chunks have a limit of their own, and take nothing from the value's.
+                frame.scope.outcome_limit += len(pack(dumped))
         return value
 
     async def kept() -> Sequence[Any]:

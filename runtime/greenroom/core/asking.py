@@ -98,7 +98,9 @@ def require_same_question(step: Frame) -> None:
     scope = step.scope
     if scope.question and (intent := scope.intents.get(step.address)):
         after = intent.read().get("after")
-        if after and after not in scope.answered:
+        # A step that came after the latest question before too has only had some question between them skipped.
+        came_after_latest = 0 < scope.answered[scope.question].seq < intent.seq
+        if after and after not in scope.answered and not came_after_latest:
             raise step.misfit(
                 "the recorded step followed another question, so it may be another item's",
                 ". If it is a loop's items that changed, cancel the run, and name each step after its item",

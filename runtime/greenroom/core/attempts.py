@@ -76,7 +76,7 @@ async def attempt(frame: Frame, intent: Record, codec: Coder[T], work: Work[T], 
                 raise
             if watch:
                 watch.output = value
-        return intent.then("done", {"value": stored, **scope.notes}, scope.usage)
+        return intent.then("done", {"value": stored, **scope.notes}, scope.usage, scope.outcome_limit)
     except Paused:
         body = {"answers_seen": answers_seen} | ({"returned": True} if scope.returned else {})
         return intent.then("paused", body, scope.usage)

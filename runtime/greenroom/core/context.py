@@ -159,7 +159,7 @@ class Context(Generic[Deps, State]):
             )
             answer = answer_to(frame, inquiry)
             frame.scope.question = question
-            frame.scope.answered.add(question)
+            frame.scope.answered[question] = inquiry.record
             if answer["kind"] == "expired":
                 raise Expired("Nobody answered the question in time.")
             try:

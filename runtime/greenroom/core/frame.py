@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from greenroom.core.addresses import scope_key, segment
 from greenroom.core.callbacks import Registered
-from greenroom.core.codec import Coder, explain
+from greenroom.core.codec import MAX_VALUE_BYTES, Coder, explain
 from greenroom.core.courier import Courier
 from greenroom.core.file_table import FileTable
 from greenroom.core.journal import Journal, RunIdentity, StoredValue
@@ -67,6 +67,7 @@ class Scope:
     # Whether the step's chunks are to be recorded; and, once it has returned, those that its value was joined from.
     keeps_chunks = False
     chunks: Sequence[Any] = ()
+    outcome_limit = MAX_VALUE_BYTES
     # Whether the function has read its saved state, and so may skip ahead; and its latest answered question.
     may_skip = False
     question: str | None = None
@@ -103,9 +104,9 @@ class Scope:
         return defaultdict(Counter)
 
     @cached_property
-    def answered(self) -> set[str]:
-        """The questions that this entry has come past."""
-        return set()
+    def answered(self) -> dict[str, Record]:
+        """The questions that this entry has come past, each with the record that raised it."""
+        return {}
 
     @cached_property
     def _visits(self) -> Counter[str]:

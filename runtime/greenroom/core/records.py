@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 from greenroom.core.addresses import RECAP_SCOPES, is_within
-from greenroom.core.codec import pack, unpack
+from greenroom.core.codec import MAX_VALUE_BYTES, pack, unpack
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.interrupts import Interrupt
@@ -39,11 +39,13 @@ class Record:
     seq: int = 0
     at: float = 0.0
 
-    def then(self, phase: Phase, body: dict[str, Any], usage: list[Any] | None = None) -> "Record":
+    def then(
+        self, phase: Phase, body: dict[str, Any], usage: list[Any] | None = None, limit: int = MAX_VALUE_BYTES
+    ) -> "Record":
         """The next record of the same attempt."""
         place = self.scope, self.round, self.address, self.kind
         failures = self.failures + (phase == "failed")
-        return Record(*place, phase, pack(body), self.attempt, 0, failures, self.generation, usage)
+        return Record(*place, phase, pack(body, limit), self.attempt, 0, failures, self.generation, usage)
 
     def read(self) -> dict[str, Any]:
         body: dict[str, Any] = unpack(self.body)
