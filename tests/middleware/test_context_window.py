@@ -85,6 +85,15 @@ async def test_a_history_far_over_the_window_is_read_in_pieces_and_stays_summari
     assert sum(piece[-1].text.count("語") for piece in pieces) == 6000
 
 
+@pytest.mark.parametrize(("size", "whole"), [(2400, True), (8000, False)])
+async def test_input_in_several_messages_is_read_whole_if_it_fits(host, size, whole):
+    contract = Message.user("x" * size)
+    given = [Message.user("Hello."), Message.assistant("y" * 1200), contract, Message.user("Is it fair?")]
+    summarize = Summarize(context_tokens=1000, model=ScriptedModel(lambda _: "notes"))
+    model = ScriptedModel(lambda messages: f"{contract in messages} {tokens(messages) < 700} {messages[-1].text}")
+    assert await Agent("a", model, middleware=[summarize]).invoke(given) == f"{whole} True Is it fair?"
+
+
 async def test_reported_usage_starts_a_summary_and_an_empty_one_loses_nothing(runner_for):
     summaries = iter(["", "notes"])
     counted = Message("assistant", Message.assistant("x" * 800).content, usage=Usage(900, 10, model_calls=1))

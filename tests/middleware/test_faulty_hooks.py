@@ -2,7 +2,7 @@
 
 import pytest
 
-from greenroom import Agent, DefinitionError, Middleware
+from greenroom import Agent, DefinitionError, Message, Middleware
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 
@@ -47,3 +47,11 @@ async def test_a_hook_that_fails_before_the_tool_does_not(effects, hook):
 async def test_a_hook_that_returns_the_wrong_thing_is_named(effects, hook):
     with pytest.raises(DefinitionError, match=f"Mine.{hook} returned str. Return"):
         await clerk(effects, **{hook: gives_text}).invoke("go")
+
+
+async def test_before_agent_cannot_put_history_out_of_step_with_the_session(effects):
+    async def trims(self, setup, ctx):
+        setup.messages = setup.messages[-1:]
+
+    with pytest.raises(DefinitionError, match="before_model"):
+        await clerk(effects, before_agent=trims).invoke([Message.user("Earlier."), Message.user("go")])

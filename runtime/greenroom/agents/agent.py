@@ -120,12 +120,14 @@ class Agent(BaseAgent[Out]):
         instruction = (
             self.instruction if isinstance(self.instruction, str) else await call_anywhere(self.instruction, ctx)
         )
-        setup = AgentSetup(instruction, model, dict(tools), messages)
+        setup = AgentSetup(instruction, model, dict(tools), given := tuple(messages))
         for middleware in self.middleware:
             returned: object = await middleware.before_agent(setup, ctx)  # type: ignore[func-returns-value]
             require_returned(middleware, "before_agent", returned, NoneType, "None, and change `setup` in place")
         if added := [name for name, tool in setup.tools.items() if tools.get(name) is not tool]:
             raise DefinitionError(f"before_agent added the tool {added[0]!r}. Add tools with Middleware.tools instead.")
+        if tuple(setup.messages) != given:
+            raise DefinitionError("before_agent changed setup.messages. Edit history in before_model instead.")
         loop = AgentLoop(self, setup, ctx.frame)
         output: Out = await loop.run()
         if steered := loop.conversation.steered:

@@ -55,15 +55,17 @@ class Summarize(Middleware):
         return int(self.context_tokens * share)
 
     def _start_of_recent(self, messages: Sequence[Message]) -> int:
-        """Never between calls and their results, and never after input that the model has yet to read."""
-        cut, size = len(messages), 0
+        """Never between calls and their results. Of input that the model has yet to read, as much as fits stays."""
+        cut, size, unread = len(messages), 0, True
+        room_for_unread = self._share(_TRIGGER) - tokens_in(self._system)
         for position in reversed(range(len(messages))):
             size += tokens_in([messages[position]])
+            unread = unread and messages[position].role == "user"
             if messages[position].role == "tool":
                 continue
             latest = cut == len(messages)
-            unread = latest and messages[position].role == "user"
-            if size > self._share(_LATEST if latest else _RECENT) and not unread:
+            stays = unread and (latest or size <= room_for_unread)
+            if size > self._share(_LATEST if latest else _RECENT) and not stays:
                 break
             cut = position
         return cut
