@@ -260,3 +260,14 @@ async def test_no_direct_result_is_dropped_for_another():
 async def test_two_answers_in_one_reply_are_asked_for_again():
     model = ScriptedModel([call("final_answer", answer=[1]), call("final_answer", answer=[2])], "[1, 2]")
     assert await Agent("counter", model, output_type=list[int]).invoke("go") == [1, 2]
+
+
+@local_only
+async def test_asking_again_replays_beside_a_tool_called_history(runner_for):
+    def history() -> str:
+        raise LookupError("No such customer.")
+
+    model = ScriptedModel([call("history"), call("final_answer", answer=1)], call("final_answer", answer=0))
+    async with runner_for(Agent("clerk", model, tools=[history], output_type=int)) as runner:
+        events = await events_of(runner.run("go", run_id="r"))
+        assert (await runner.fork("r", at=events[-2].cursor)).output == 0

@@ -5,7 +5,17 @@ import pytest
 from cast import echo, says, transcript
 from pydantic import BaseModel
 
-from greenroom import LimitReached, SequentialAgent, Supervisor, break_loop, exit_flow, transfer_to_parent
+from greenroom import (
+    Approve,
+    Context,
+    LimitReached,
+    SequentialAgent,
+    Supervisor,
+    break_loop,
+    exit_flow,
+    tool,
+    transfer_to_parent,
+)
 from greenroom.testing import ScriptedModel, call
 from greenroom.testing.api_rules import check_pairing
 from support import call_then_report, last_results
@@ -35,6 +45,22 @@ async def test_the_turn_goes_back_and_on_to_a_sibling_who_sees_the_output_key(ru
     async with runner_for(desk) as runner:
         output = (await runner.run("help")).output
     assert output.startswith("system: Why: Not mine.") and "user: [first] said:\n> Not mine." in output
+
+
+@pytest.mark.parametrize("approval", [False, True])
+async def test_a_supervisors_tool_sees_the_output_key_of_its_worker(runner_for, effects, approval):
+    @tool(approval=approval)
+    def publish(ctx: Context) -> None:
+        effects.add(ctx.outputs["draft"])
+
+    model = ScriptedModel(call("transfer_to_editor"), call("publish"), "Published.")
+    boss = Supervisor("boss", model, [says("editor", "edited", output_key="draft")], tools=[publish])
+    line = SequentialAgent("line", [says("writer", "rough", output_key="draft"), boss])
+    async with runner_for(line) as runner:
+        result = await runner.run("go")
+    async with runner_for(line) as runner:
+        result = await runner.resume(result.run_id, {each.id: Approve() for each in result.interrupts})
+    assert result.output == "Published." and effects.all() == ["edited"]
 
 
 async def test_unknown_and_simultaneous_transfers_are_refused(runner_for):

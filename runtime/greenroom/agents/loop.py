@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 # The edits to history that one model node can make, in their order.
 _MIDDLEWARE, _REMINDER = segment(HISTORY_EDIT, 2), segment(HISTORY_EDIT, 3)
 _REPORT = segment(HISTORY_EDIT, 1)
+# Calls are numbered from 1, so that of a tool with the same name is never at this address.
+_ASK_AGAIN = segment(HISTORY_EDIT, 0)
 
 
 @dataclass
@@ -46,7 +48,7 @@ class _Phase(Node):
     safe_point: SafePoint | None = None
 
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> None:
-        frame.state = None
+        _show_only_outputs(frame)
         await self.work(frame)
 
     async def route(self, output: Any, frame: Frame) -> Mapping[str, Any]:
@@ -91,7 +93,7 @@ class AgentLoop:
 
     async def _result(self, _: Arrivals) -> Any:
         assert self._output is not None
-        self._frame.state = None
+        _show_only_outputs(self._frame)
         if self._frame.env.run.session and self._frame.is_root:
             self._frame.scope.notes["steered"] = self.conversation.steered
         Report(outputs=self.conversation.outputs, action=self._action).file(self._frame)
@@ -130,7 +132,7 @@ class AgentLoop:
             others = (each for each in results.tool_results if not isinstance(tools.get(each.name), OutputTool))
             if is_ambiguous or not all(map(went_as_asked, others)):
                 messages = [*self.conversation.messages, results]
-                self.conversation.messages = await _edit(frame.at(_REPORT), messages, _ask_again)
+                self.conversation.messages = await _edit(frame.at(_ASK_AGAIN), messages, _ask_again)
                 return
         self.conversation.messages.append(results)
         for tool, text in () if is_ambiguous else direct:
@@ -143,7 +145,6 @@ class AgentLoop:
         target = transfer_in(conversation.messages[-1], self._setup.tools)
         if target is None:
             raise frame.misfit("the agent that was transferred to no longer exists")
-        frame.outputs = {**frame.outputs, **conversation.outputs}
         report = await take_turn(target, attributed(agent.name, conversation.messages), frame.at(segment(target.name)))
         comes_back = report.action == "back" or (agent.takes_turn_back and not report.action)
         output = None if comes_back else (report.output_as(agent.reply_codec, agent.name),)
@@ -219,6 +220,13 @@ class AgentLoop:
                 *([f"Its last results: {results[:1000]}"] if results else []),
             ]
         )
+
+
+def _show_only_outputs(frame: Frame) -> None:
+    """Hooks, tools and other agents see the outputs in the frame's conversation, and not the conversation itself."""
+    if outputs := frame.state.outputs:
+        frame.outputs = {**frame.outputs, **outputs}
+    frame.state = None
 
 
 async def _add_reminder(messages: Sequence[Message], _: Frame) -> Sequence[Message]:
