@@ -12,14 +12,14 @@ from random import Random
 import pytest
 
 from greenroom import ModelError, StoreError
-from greenroom.components.models.chat.deltas import DeltaReader
-from greenroom.components.models.responses.events import EventReader
+from greenroom.components.models.openai.chat_stream import DeltaReader
+from greenroom.components.models.openai.responses_stream import EventReader
 from greenroom.components.models.transport.failures import RequestFailed, refused
-from greenroom.components.models.transport.sse import EventSplitter
+from greenroom.components.models.transport.streaming import EventSplitter
 from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.schema.chunks import join_chunks
 from greenroom.stores import open_store
-from greenroom.stores.seals import seal
+from greenroom.stores.rows import add_checksum
 
 SCALE = int(os.environ.get("GREENROOM_FUZZ", "1"))
 ODD = [None, True, 0, -1, 7, 1.5, 10**30, float("inf"), float("nan"), [], [1], ["x"], [{}], {}, {"a": 1}]
@@ -177,8 +177,8 @@ async def test_a_damaged_row_is_read_or_refused(store, column):
     with closing(sqlite3.connect(store, isolation_level=None)) as database:
         database.execute("PRAGMA synchronous = OFF")
         database.executescript((Path(__file__).parent / "stores/format_1.sql").read_text())
-        database.execute("INSERT INTO notes VALUES (1, 'n', 1, ?)", [seal(pack({"id": "n", "kind": "cancel"}))])
-        database.execute("UPDATE interrupts SET answer = ?", [seal(pack({"kind": "approve", "by": "someone"}))])
+        database.execute("INSERT INTO notes VALUES (1, 'n', 1, ?)", [add_checksum(pack({"id": "n", "kind": "cancel"}))])
+        database.execute("UPDATE interrupts SET answer = ?", [add_checksum(pack({"kind": "approve", "by": "someone"}))])
         values = database.execute(f"SELECT {'id' if table == 'runs' else 'run'}, {name} FROM {table}").fetchall()
         update = f"UPDATE {table} SET {name} = ? WHERE {name} = ?"
         opened, refusals = await open_store(store), 0
@@ -207,4 +207,4 @@ async def read_everything(store, run, database):
         await store.scope(run, scope)
     inbox = await store.inbox(run)
     assert all(note["kind"] is not None for note in inbox.notes)
-    assert all(unpack(each.answer)["kind"] is not None for each in inbox.inquiries)
+    assert all(unpack(each.answer)["kind"] is not None for each in inbox.interrupts)

@@ -25,9 +25,9 @@ def ray_hosts(catalog: Catalog, address: str | None, shards: int | None) -> Iter
         from greenroom_ray.nodes import Nodes, working_nodes
         from greenroom_ray.supervisor import Supervisor, ship
 
-        parcel, nodes = ship(catalog, with_sources=not private), Nodes()
+        bundle, nodes = ship(catalog, with_sources=not private), Nodes()
         count = shards or max(1, min(working_nodes(), MAX_DEFAULT_SHARDS))
-        yield [RayHost(Supervisor(parcel, nodes, beside_caller=shard == 0)) for shard in range(count)]
+        yield [RayHost(Supervisor(bundle, nodes, beside_caller=shard == 0)) for shard in range(count)]
 
 
 class RayHost:

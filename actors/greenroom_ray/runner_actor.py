@@ -12,7 +12,7 @@ from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Settings
 from greenroom.schema.errors import Failure, GreenroomError
 from greenroom_ray.garbage import collect_less_often
-from greenroom_ray.sockets import Door, Listener
+from greenroom_ray.sockets import ListenAddress, Listener
 
 
 class RunnerActor:
@@ -21,29 +21,29 @@ class RunnerActor:
         self._listener = Listener()
         collect_less_often()
 
-    def listen(self) -> Door | Failure:
-        """Return the caller's door."""
+    def listen(self) -> ListenAddress | Failure:
+        """Return the address for the caller."""
 
-        async def listen() -> Door:
+        async def listen() -> ListenAddress:
             self._caller: asyncio.Future[Mailbox] = asyncio.get_running_loop().create_future()
             await self._listener.listen(ray.util.get_node_ip_address())
-            return self._listener.door(self._caller.set_result)
+            return self._listener.address(self._caller.set_result)
 
         return self._thread_result(listen())
 
-    def open(self, settings: Settings) -> Door | Failure:
-        """Once the caller has connected, open the store and return the workers' door."""
+    def open(self, settings: Settings) -> ListenAddress | Failure:
+        """Once the caller has connected, open the store and return the address for workers."""
 
-        async def open_coordinator() -> Door:
+        async def open_coordinator() -> ListenAddress:
             self._coordinator = await Coordinator.open(settings, await self._caller)
-            return self._listener.door(self._coordinator.admit_worker)
+            return self._listener.address(self._coordinator.admit_worker)
 
         return self._thread_result(open_coordinator())
 
     def ping(self) -> None:
         pass
 
-    def _thread_result(self, work: Coroutine[Any, Any, Door]) -> Door | Failure:
+    def _thread_result(self, work: Coroutine[Any, Any, ListenAddress]) -> ListenAddress | Failure:
         try:
             return self._thread.submit(work).result()
         except GreenroomError as error:

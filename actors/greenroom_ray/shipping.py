@@ -30,7 +30,7 @@ copyreg.pickle(type(dataclasses.MISSING), lambda _: (pkgutil.resolve_name, ("dat
 
 
 @dataclass(frozen=True)
-class Parcel:
+class ProgramBundle:
     """On the caller's node an actor imports from where the caller does. Elsewhere it imports from `code`."""
 
     definitions: bytes
@@ -55,10 +55,10 @@ class Parcel:
         return catalog
 
 
-def pack_parcel(catalog: Catalog, with_sources: bool) -> Parcel:
+def bundle_program(catalog: Catalog, with_sources: bool) -> ProgramBundle:
     search_path = [os.path.abspath(entry) for entry in sys.path]
     node = ray.get_runtime_context().get_node_id()
-    return Parcel(_pickle(catalog), node, os.getcwd(), search_path, _zip_sources() if with_sources else b"")
+    return ProgramBundle(_pickle(catalog), node, os.getcwd(), search_path, _zip_sources() if with_sources else b"")
 
 
 def _pickle(catalog: Catalog) -> bytes:

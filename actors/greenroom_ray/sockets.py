@@ -18,7 +18,7 @@ _CONNECT_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Door:
+class ListenAddress:
     """Where to connect, and the secret that opens it. It is handed out only through Ray."""
 
     host: str
@@ -33,7 +33,7 @@ class Door:
 
 
 class Listener:
-    """One port with several doors, each of which gives its visitors to one handler."""
+    """One listening port. Each secret that it gives out admits connections to one handler."""
 
     def __init__(self) -> None:
         self._admit: dict[bytes, Callable[[Mailbox], None]] = {}
@@ -43,11 +43,11 @@ class Listener:
         loop, tls = asyncio.get_running_loop(), tls_context(server=True)
         self._server = await loop.create_server(lambda: _Greeting(self._admit), host, _port(), ssl=tls)
 
-    def door(self, admit: Callable[[Mailbox], None]) -> Door:
+    def address(self, admit: Callable[[Mailbox], None]) -> ListenAddress:
         secret = secrets.token_bytes(_SECRET_BYTES)
         self._admit[secret] = admit
         host, port, *_ = self._server.sockets[0].getsockname()
-        return Door(host, port, secret)
+        return ListenAddress(host, port, secret)
 
 
 class _Greeting(asyncio.Protocol):

@@ -19,8 +19,8 @@ from greenroom.runner.wire.protocol import SATURATED, Settings
 from greenroom.schema.errors import Failure, HostError
 from greenroom_ray.nodes import Nodes, Seat
 from greenroom_ray.runner_actor import RunnerActor
-from greenroom_ray.shipping import pack_parcel
-from greenroom_ray.sockets import Door
+from greenroom_ray.shipping import bundle_program
+from greenroom_ray.sockets import ListenAddress
 from greenroom_ray.worker_actor import AgentActor, ToolsNodeActor, ToolWorkerActor
 
 PING_SECONDS = 1.0
@@ -94,17 +94,17 @@ def ship(catalog: Catalog, with_sources: bool) -> object:
     """Put the program where every actor can fetch it."""
     for placement in catalog.placements():
         _require_node_for(placement)
-    return ray.put(pack_parcel(catalog, with_sources))
+    return ray.put(bundle_program(catalog, with_sources))
 
 
 class Supervisor:
     """The actors of one shard."""
 
-    def __init__(self, parcel: object, nodes: Nodes, beside_caller: bool) -> None:
-        self._parcel, self._nodes, self._beside_caller = parcel, nodes, beside_caller
+    def __init__(self, bundle: object, nodes: Nodes, beside_caller: bool) -> None:
+        self._bundle, self._nodes, self._beside_caller = bundle, nodes, beside_caller
         self._reporting: asyncio.Task[None] | None = None
         self._runner: _Actor | None = None
-        self._door: asyncio.Future[Door] = asyncio.get_running_loop().create_future()
+        self._address: asyncio.Future[ListenAddress] = asyncio.get_running_loop().create_future()
         self._workers: dict[str, _Actor] = {}
         self._wanted: set[str] = set()
         self._ready: set[str] = set()
@@ -119,8 +119,8 @@ class Supervisor:
 
     async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:
         self._mailbox, is_first = mailbox, self._runner is None
-        if self._door.done():
-            self._door = asyncio.get_running_loop().create_future()
+        if self._address.done():
+            self._address = asyncio.get_running_loop().create_future()
         for tries_left in reversed(range(START_TRIES)):
             await self._require_open()
             if self._runner:
@@ -143,15 +143,15 @@ class Supervisor:
                     ) from None
         runner.watch(mailbox.close)
         try:
-            door = await runner.call(RunnerActor.open, settings)
+            address = await runner.call(RunnerActor.open, settings)
         except RayError as error:
             mailbox.close()
             # The next request replaces a successor. No request can come before the Runner has opened.
             if is_first:
                 raise HostError(f"The Runner actor died as it opened ({_reason(error)}). See Ray's logs.") from None
             return
-        await asyncio.gather(*(_reconnect(self._workers[name], door) for name in self._ready))
-        self._door.set_result(door)
+        await asyncio.gather(*(_reconnect(self._workers[name], address) for name in self._ready))
+        self._address.set_result(address)
 
     async def start_worker(self, name: str, placement: Placement) -> None:
         self._wanted.add(name)
@@ -161,19 +161,19 @@ class Supervisor:
             self.stop_worker(name)
             raise
         actor.watch(lambda: self._lost(name))
-        door = await asyncio.shield(self._door)
+        address = await asyncio.shield(self._address)
         if name not in self._wanted:
             return
         self._ready.add(name)
         mailbox = self._mailbox
         try:
-            await _connect(actor, door)
+            await _connect(actor, address)
         except HostError as error:
             # If it was the Runner actor that died, its successor takes this worker on.
             if not mailbox.closed.done():
                 self.stop_worker(name)
                 raise HostError(
-                    f"The actor for {placement.name!r} cannot reach the Runner actor at {door.host}:{door.port} "
+                    f"The actor for {placement.name!r} cannot reach the Runner actor at {address.host}:{address.port} "
                     f"({error}). Let every node reach that port, which GREENROOM_PORT can fix."
                 ) from None
 
@@ -190,7 +190,7 @@ class Supervisor:
                 _WORKERS[placement.role], label, self._nodes, seat, scheduling_strategy=strategy, **options
             )
             try:
-                await actor.call(AgentActor.load, name, placement, self._parcel)
+                await actor.call(AgentActor.load, name, placement, self._bundle)
                 return actor
             except RayError as error:
                 actor.kill()
@@ -244,18 +244,18 @@ class Supervisor:
         self._on_worker_lost(name)
 
 
-async def _connect(worker: _Actor, door: Door) -> None:
+async def _connect(worker: _Actor, address: ListenAddress) -> None:
     """A worker that is dead is found by its watch."""
     with suppress(RayError):
-        await worker.call(AgentActor.connect, door)
+        await worker.call(AgentActor.connect, address)
         while not await worker.call(AgentActor.connected, PING_SECONDS):
             pass
 
 
-async def _reconnect(worker: _Actor, door: Door) -> None:
+async def _reconnect(worker: _Actor, address: ListenAddress) -> None:
     """A worker that is slow or unable to connect is not waited for: the coordinator asks for another."""
     with suppress(HostError, TimeoutError):
-        await asyncio.wait_for(_connect(worker, door), RECONNECT_SECONDS)
+        await asyncio.wait_for(_connect(worker, address), RECONNECT_SECONDS)
 
 
 def _reason(error: Exception) -> str:

@@ -13,8 +13,8 @@ from greenroom.runner.worker import Worker, make_deps
 from greenroom.schema.errors import Failure, GreenroomError, HostError
 from greenroom_ray.garbage import collect_less_often
 from greenroom_ray.load import LoadMeter
-from greenroom_ray.shipping import Parcel
-from greenroom_ray.sockets import Door
+from greenroom_ray.shipping import ProgramBundle
+from greenroom_ray.sockets import ListenAddress
 
 
 class WorkerActor:
@@ -24,7 +24,7 @@ class WorkerActor:
         self._thread = LoopThread("greenroom")
         self._meter = LoadMeter()
 
-    def load(self, name: str, placement: Placement, parcel: Parcel) -> Failure | None:
+    def load(self, name: str, placement: Placement, bundle: ProgramBundle) -> Failure | None:
         async def build() -> Worker:
             return Worker(name, placement, catalog, await make_deps(catalog.deps), cloudpickle.dumps)
 
@@ -33,18 +33,18 @@ class WorkerActor:
         self._reaper = Reaper(group=os.getpid())
         os.environ[self._reaper.marker] = "1"
         try:
-            catalog = parcel.open()
+            catalog = bundle.open()
             self._worker = self._thread.submit(build()).result()
         except GreenroomError as error:
             return Failure.of(error)
         collect_less_often()
         return None
 
-    def connect(self, door: Door) -> None:
+    def connect(self, address: ListenAddress) -> None:
         """Returns at once: the loop may be busy in a tool, and pings must not wait behind that."""
 
         async def connect() -> None:
-            await door.connect(mailbox := Mailbox())
+            await address.connect(mailbox := Mailbox())
             await self._worker.connect(mailbox)
 
         self._connecting = self._thread.submit(connect())

@@ -26,10 +26,9 @@ from greenroom.agents.workflows import LoopAgent, ParallelAgent, SequentialAgent
 from greenroom.components.mcp.server import MCPServer
 from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.models.base import ChatModel
-from greenroom.components.models.limits.rate_limit import RateLimit
-from greenroom.components.models.openai_chat import OpenAIChat
-from greenroom.components.models.openai_embedder import OpenAIEmbedder
-from greenroom.components.models.openai_responses import OpenAIResponses
+from greenroom.components.models.openai.chat import OpenAIChat
+from greenroom.components.models.openai.embedder import OpenAIEmbedder
+from greenroom.components.models.openai.responses import OpenAIResponses
 from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tenants.broker import BrokerTools, ToolBroker, ToolGrant
 from greenroom.components.tenants.profiles import ModelProfile, TenantModels
@@ -37,24 +36,23 @@ from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
 from greenroom.components.tools.shell import python_tool, shell_tool
 from greenroom.components.tools.toolset import Toolset
-from greenroom.compose.chain import Chain
-from greenroom.compose.drawing import mermaid
-from greenroom.compose.graph import Graph
-from greenroom.compose.plan import END, START
+from greenroom.compose.build.chain import Chain
+from greenroom.compose.build.drawing import mermaid
+from greenroom.compose.build.graph import Graph
+from greenroom.compose.build.workflow import Workflow
+from greenroom.compose.run.plan import END, START
 from greenroom.compose.runnable import Runnable
-from greenroom.compose.tools_node import ToolsNode
-from greenroom.compose.workflow import Workflow
-from greenroom.core.callbacks import Callback, RunInfo, StreamCopy
-from greenroom.core.context import Context
-from greenroom.core.joins import register_joiner, register_merger
-from greenroom.core.journal import StoredValue
+from greenroom.compose.tools.node import ToolsNode
+from greenroom.context import Context
+from greenroom.core.callbacks.handlers import Callback, RunInfo, StreamCopy
+from greenroom.core.journal.protocol import StoredValue
 from greenroom.core.signals import OutcomeLost
-from greenroom.core.store import SessionSummary
-from greenroom.core.streams import Stream
-from greenroom.runner.jobs import Job, JobItem
-from greenroom.runner.operations import Operations
-from greenroom.runner.result import JobSummary, Result, RunSummary
-from greenroom.runner.run import Run
+from greenroom.core.streams.joining import register_joiner, register_merger
+from greenroom.core.streams.stream import Stream
+from greenroom.limits.rate_limit import RateLimit
+from greenroom.runner.client.job import Job, JobItem
+from greenroom.runner.client.operations import Operations
+from greenroom.runner.client.run import JobSummary, Result, Run, RunSummary
 from greenroom.runner.runner import Runner
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.documents import Document
@@ -100,6 +98,7 @@ from greenroom.schema.messages import (
     ToolSpec,
 )
 from greenroom.schema.usage import Limits, Usage
+from greenroom.stores.protocol import SessionSummary
 
 __all__ = [
     "END",

@@ -108,10 +108,10 @@ async def test_tools_get_local_types_and_deps_but_not_the_cluster_token(runner_f
 
 
 async def test_the_runner_actor_hangs_up_on_a_visitor_without_the_secret(runner_for, monkeypatch):
-    from greenroom_ray.sockets import Door
+    from greenroom_ray.sockets import ListenAddress
 
-    doors, connect = [], Door.connect
-    monkeypatch.setattr(Door, "connect", lambda door, mailbox: doors.append(door) or connect(door, mailbox))
+    doors, connect = [], ListenAddress.connect
+    monkeypatch.setattr(ListenAddress, "connect", lambda door, mailbox: doors.append(door) or connect(door, mailbox))
     async with runner_for(Agent("lead", ScriptedModel("Done."))) as runner:
         (actor,) = [actor for actor in living_actors() if actor["ActorClassName"] == "RunnerActor"]
         assert ("127.0.0.1", doors[0].port) in [each.laddr for each in psutil.Process(actor["Pid"]).net_connections()]
@@ -134,14 +134,14 @@ async def test_a_worker_that_cannot_reach_the_runner_actor_is_reported(runner_fo
 
 
 async def test_a_runner_actor_that_dies_as_it_opens_is_reported(runner_for, monkeypatch):
-    from greenroom_ray.sockets import Door
+    from greenroom_ray.sockets import ListenAddress
 
-    async def connect_then_kill(door, mailbox, connect=Door.connect):
+    async def connect_then_kill(door, mailbox, connect=ListenAddress.connect):
         await connect(door, mailbox)
         (actor,) = [actor for actor in living_actors() if actor["ActorClassName"] == "RunnerActor"]
         psutil.Process(actor["Pid"]).kill()
 
-    monkeypatch.setattr(Door, "connect", connect_then_kill)
+    monkeypatch.setattr(ListenAddress, "connect", connect_then_kill)
     with pytest.raises(HostError, match="died as it opened"):
         await asyncio.wait_for(runner_for(Agent("lead", ScriptedModel("Done."))).__aenter__(), 30)
     await until(lambda: not living_actors())

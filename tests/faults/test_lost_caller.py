@@ -3,9 +3,9 @@
 import asyncio
 from unittest.mock import Mock
 
-from greenroom.core.journal import RunIdentity
+from greenroom.core.journal.protocol import RunIdentity
+from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement
-from greenroom.core.records import Record
 from greenroom.runner.coordinator.pools import Pools, Task
 from greenroom.runner.wire.mailbox import Mailbox
 

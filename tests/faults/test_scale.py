@@ -13,7 +13,7 @@ import pytest
 import uv
 
 from greenroom import Agent, OpenAIChat
-from greenroom.runner.run import READER_BUFFER
+from greenroom.runner.client.run import READER_BUFFER
 from greenroom.testing import ScriptedModel, ScriptedServer, Wait, call
 from support import last_results
 

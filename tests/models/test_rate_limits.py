@@ -18,9 +18,9 @@ from greenroom import (
     RateLimit,
     tool,
 )
-from greenroom.components.models.limits import endpoint_queue
-from greenroom.components.models.limits.limiter import loop_limiter
-from greenroom.runner.link import Link
+from greenroom.limits import endpoint_queue
+from greenroom.limits.limiter import loop_limiter
+from greenroom.runner.client.link import Link
 from greenroom.testing import Attempts, HttpError, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, until
 

@@ -93,7 +93,7 @@ async def write_other_tenants(path):
         await runner.cancel("cancelled", tenant="books", reason="Not wanted.")
         (halt,) = await runner.interrupts("answered", tenant="books")
         await runner.answer("answered", {halt.id: Approve({"entries": ["9"]}, by="ana")}, tenant="books")
-    with patch("greenroom.core.records.RECAP_AFTER_BYTES", 0):
+    with patch("greenroom.core.journal.records.SESSION_SNAPSHOT_BYTES", 0):
         async with Runner(diary(), store=path, host="local") as runner:
             for day in "mon", "tue", "wed", "thu", "fri":
                 await runner.run(day, run_id=day, session="week", tenant="diary")

@@ -13,8 +13,8 @@ import pytest
 from stored_shop import shop
 
 from greenroom import Agent, Approve, Operations, Runner, StoreError
-from greenroom.core.store import LEASE_SECONDS, WORKING
 from greenroom.stores import open_store, postgres
+from greenroom.stores.protocol import LEASE_SECONDS, WORKING
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 

@@ -20,7 +20,7 @@ from greenroom import Agent, Approve, Context, Limits, Misfit, Operations, Store
 from greenroom.core.codec import MAX_VALUE_BYTES, MAX_VALUE_DEPTH, pack, unpack
 from greenroom.runner.coordinator import service
 from greenroom.stores import open_store
-from greenroom.stores.seals import seal, unseal
+from greenroom.stores.rows import add_checksum, check_checksum
 from greenroom.stores.sql import SqlStore
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report, until
@@ -179,9 +179,9 @@ async def test_a_class_named_by_the_store_is_refused_and_not_imported(runner_for
     async with runner_for(using(quote)) as runner:
         paused = await runner.run("go")
         for seq, record in execute(store, "SELECT seq, record FROM journal"):
-            if (fields := unpack(unseal(record)))[1:3] == ["step", "done"]:
+            if (fields := unpack(check_checksum(record)))[1:3] == ["step", "done"]:
                 tampered = pack([*fields[:-1], pack({"value": planted})])
-                execute(store, "UPDATE journal SET record = ? WHERE seq = ?", seal(tampered), seq)
+                execute(store, "UPDATE journal SET record = ? WHERE seq = ?", add_checksum(tampered), seq)
         with pytest.raises((Misfit, StoreError), match=r"no longer fits|damaged"):
             _ = (await runner.resume(paused.run_id, {paused.interrupts[0].id: "yes"})).output
     assert "this" not in sys.modules

@@ -13,14 +13,12 @@ from greenroom.agents.loop import AgentLoop
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import TransferTool, giving
-from greenroom.components.models.base import ChatModel
-from greenroom.components.models.source import ModelSource, model_from, require_model_source
-from greenroom.components.tools.base import Tool
-from greenroom.components.tools.hooks import overriding, require_returned
+from greenroom.components.models.base import ChatModel, ModelSource, model_from, require_model_source
+from greenroom.components.tools.base import Tool, overriding, require_returned
 from greenroom.components.tools.toolset import index_tools
-from greenroom.compose.tools_node import ToolsNode, ToolSource
+from greenroom.compose.tools.node import ToolsNode, ToolSource
+from greenroom.context import Context
 from greenroom.core.addresses import segment
-from greenroom.core.context import Context
 from greenroom.core.frame import current_frame
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Definition
@@ -88,7 +86,7 @@ class Agent(BaseAgent[Out]):
     def parts(self) -> Iterable[Definition]:
         return [self.tools_node, *self.subagents]
 
-    def screens(self) -> Iterable[Callable[[str], str]]:
+    def redaction_rules(self) -> Iterable[Callable[[str], str]]:
         return [each.screen for each in overriding(self.middleware, Middleware.screen)]
 
     def prepare(self) -> None:
@@ -102,7 +100,7 @@ class Agent(BaseAgent[Out]):
 
     async def run(self, messages: Sequence[Message], ctx: Context) -> Out:
         # An agent that is built during the run is not in the Runner's tree.
-        ctx.frame.env.screen = ctx.frame.env.screen.plus(self.screen.rules)
+        ctx.frame.env.redactor = ctx.frame.env.redactor.plus(self.redactor.rules)
         try:
             return await self._run(messages, ctx)
         except Exception as error:

@@ -8,14 +8,13 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypeForm, TypeVar
 
 from greenroom.agents.attribution import attributed
-from greenroom.agents.flow import FlowAgent
+from greenroom.agents.flow_agent import FlowAgent
 from greenroom.agents.transfer import ConversationTool
 from greenroom.components.tools.typed_arguments import TypedArguments
-from greenroom.compose.runnable import Runnable
-from greenroom.compose.runnable_tool import AsToolOptions, RunnableTool
+from greenroom.compose.runnable import AsToolOptions, Runnable, RunnableTool
+from greenroom.context import Context
 from greenroom.core.addresses import segment
 from greenroom.core.codec import MESSAGES, Codec
-from greenroom.core.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.placement import Definition, Placement
 from greenroom.schema.errors import DefinitionError

@@ -9,25 +9,24 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from greenroom.agents.attribution import attributed
-from greenroom.agents.conversation import Conversation, apply_edit, edit_between, require_paired
-from greenroom.agents.flow import Action, Report, as_text, take_turn
-from greenroom.agents.history import HISTORY_EDIT, STEERING
+from greenroom.agents.flow_agent import Action, Report, as_text, take_turn
+from greenroom.agents.history import HISTORY_EDIT, STEERING, Conversation, apply_edit, edit_between, require_paired
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import ActionTool, transfer_in, within
-from greenroom.components.models.responses.items import calls_set_off
+from greenroom.components.models.openai.responses_items import calls_set_off
 from greenroom.components.models.step import Ask, model_step
-from greenroom.components.tools.hooks import overriding, require_returned
-from greenroom.compose.plan import END, START, Arrivals, Node, Plan
-from greenroom.compose.scheduler import Schedule
-from greenroom.compose.tools_node import own_text, went_as_asked
+from greenroom.components.tools.base import overriding, require_returned
+from greenroom.compose.run.plan import END, START, Arrivals, Node, Plan
+from greenroom.compose.run.scheduler import Schedule
+from greenroom.compose.tools.node import own_text, went_as_asked
+from greenroom.context import Context
 from greenroom.core.addresses import is_within, segment
 from greenroom.core.codec import MESSAGES, PLAIN, unpack
-from greenroom.core.context import Context
 from greenroom.core.frame import Frame
-from greenroom.core.journal import SafePoint
-from greenroom.core.pipes import Pipe
-from greenroom.core.steps import Step
+from greenroom.core.journal.protocol import SafePoint
+from greenroom.core.steps.step import Step
+from greenroom.core.streams.pipes import Pipe
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.messages import Message
 
@@ -246,6 +245,6 @@ async def _edit(
     """Change history on the record, so that replays and the session have what the model saw."""
 
     async def work(inside: Frame) -> Any:
-        return edit_between(messages, inside.env.screen.messages(await change(messages, inside)))
+        return edit_between(messages, inside.env.redactor.messages(await change(messages, inside)))
 
     return apply_edit(messages, await Step(frame, "decision", PLAIN, work).perform())

@@ -6,8 +6,8 @@ from pydantic_core import to_json
 
 from greenroom.components.tools.base import InlineTool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
+from greenroom.context import Context
 from greenroom.core.codec import Codec
-from greenroom.core.context import Context
 
 Out = TypeVar("Out")
 

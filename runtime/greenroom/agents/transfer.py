@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Any, Self
 
-from greenroom.agents.flow import Action
+from greenroom.agents.flow_agent import Action
 from greenroom.agents.output import OutputTool
 from greenroom.components.tools.base import InlineTool, Tool, ToolError
+from greenroom.context import Context
 from greenroom.core.codec import Codec
-from greenroom.core.context import Context
 from greenroom.schema.messages import Message
 
 if TYPE_CHECKING:

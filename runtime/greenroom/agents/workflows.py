@@ -10,12 +10,12 @@ from typing import Any, get_args
 from typing_extensions import TypeForm
 
 from greenroom.agents.base import BaseAgent, Out
-from greenroom.agents.flow import Action, Report, take_turn
-from greenroom.compose.plan import END, START, Arrivals, Node, Plan
-from greenroom.compose.scheduler import Schedule
-from greenroom.core.context import Context
+from greenroom.agents.flow_agent import Action, Report, take_turn
+from greenroom.compose.run.plan import END, START, Arrivals, Node, Plan
+from greenroom.compose.run.scheduler import Schedule
+from greenroom.context import Context
 from greenroom.core.frame import Frame
-from greenroom.core.pipes import Pipe
+from greenroom.core.streams.pipes import Pipe
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
 

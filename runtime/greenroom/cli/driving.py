@@ -12,8 +12,7 @@ from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.cli.watching import watch
 from greenroom.cli.wording import as_data, one_line, path_of, prose, spending
-from greenroom.runner.result import Result
-from greenroom.runner.run import Run
+from greenroom.runner.client.run import Result, Run
 from greenroom.schema.errors import GreenroomError
 
 

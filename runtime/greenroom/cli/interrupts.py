@@ -8,7 +8,7 @@ from rich.text import Text
 
 from greenroom.cli.program import Program
 from greenroom.cli.wording import arguments_in_full, harmless, literal, one_line, path_of, span, spread
-from greenroom.runner.decisions import Decision
+from greenroom.runner.client.answers import Decision
 from greenroom.schema.interrupts import Interrupt
 
 _HEADINGS = {

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from greenroom.runner.new_runs import OnBusy as BusyRule
+from greenroom.runner.client.submit import OnBusy as BusyRule
 from greenroom.schema.interrupts import InterruptKind
 from greenroom.stores import DEFAULT_STORE
 

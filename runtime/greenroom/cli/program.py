@@ -10,7 +10,7 @@ from typing import Literal
 
 from greenroom.cli.screen import Screen
 from greenroom.cli.targets import load_runner
-from greenroom.runner.operations import DEFAULT_TENANT, check_names
+from greenroom.runner.client.operations import DEFAULT_TENANT, check_names
 from greenroom.stores.urls import without_password
 
 

@@ -11,7 +11,7 @@ from greenroom.cli.interrupts import card
 from greenroom.cli.parsing import edited_arguments, value_for
 from greenroom.cli.screen import Screen
 from greenroom.cli.wording import literal
-from greenroom.runner.operations import Operations
+from greenroom.runner.client.operations import Operations
 from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 

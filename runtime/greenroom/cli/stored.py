@@ -2,7 +2,7 @@
 
 import os
 
-from greenroom.runner.operations import Operations
+from greenroom.runner.client.operations import Operations
 from greenroom.schema.errors import StoreError
 
 

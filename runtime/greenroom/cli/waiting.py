@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from greenroom.runner.operations import Operations
+from greenroom.runner.client.operations import Operations
 from greenroom.schema.interrupts import Interrupt, InterruptKind
 
 

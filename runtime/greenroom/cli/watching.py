@@ -8,8 +8,7 @@ from rich.live import Live
 from greenroom.cli.log import log_line
 from greenroom.cli.screen import Screen
 from greenroom.cli.tree import MAX_DETAIL, RunTree
-from greenroom.runner.result import Result
-from greenroom.runner.run import Run
+from greenroom.runner.client.run import Result, Run
 
 FRAME_SECONDS = 0.1
 

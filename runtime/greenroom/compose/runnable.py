@@ -7,24 +7,80 @@ from functools import cached_property, partial, reduce
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from uuid import uuid4
 
-from greenroom.components.tools.base import Tool
-from greenroom.compose.kept_chunks import keep_chunks
-from greenroom.compose.runnable_tool import AsToolOptions, RunnableTool
+from greenroom.components.tools.base import Approval, Tool, ToolOptions
+from greenroom.components.tools.typed_arguments import TypedArguments
+from greenroom.context import Context
 from greenroom.core.addresses import segment
-from greenroom.core.callbacks import Callback, Subject, register
+from greenroom.core.callbacks.handlers import Callback, StepInfo, register
+from greenroom.core.callbacks.step_callbacks import StepCallbacks
 from greenroom.core.codec import Codec, pack
 from greenroom.core.frame import Environment, Frame, Scope, current_frame
-from greenroom.core.joins import join
-from greenroom.core.journal import RunIdentity
+from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.options import require_known
-from greenroom.core.pipes import Pipe
 from greenroom.core.placement import Call, Definition, Placement
-from greenroom.core.screen import Screen
 from greenroom.core.signals import Halt
-from greenroom.core.steps import Effect, Step
-from greenroom.core.streams import Stream
+from greenroom.core.steps.attempts import run_watched
+from greenroom.core.steps.step import Effect, Step
+from greenroom.core.streams.joining import join
+from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams.recording import keep_chunks
+from greenroom.core.streams.stream import Stream
+from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import StepKind
+
+
+class AsToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    approval: Approval
+    return_direct: bool
+
+
+class RunnableTool(Tool):
+    """The call is no effect itself: the steps inside it are, each with its own record."""
+
+    def __init__(
+        self,
+        runnable: "Runnable[Any, Any]",
+        arguments: TypedArguments[Any] | None = None,
+        **options: Unpack[AsToolOptions],
+    ) -> None:
+        require_known("as_tool()", options, AsToolOptions.__annotations__)
+        self.runnable, self.name = runnable, options.get("name", runnable.name)
+        self.description = options.get("description", runnable.description) or f"Hand a task to {runnable.name}."
+        self.options = ToolOptions(
+            approval=options.get("approval", False), return_direct=options.get("return_direct", False)
+        )
+        self.arguments = arguments or TypedArguments(runnable.request_codec, "input")
+        self.parameters = self.arguments.schema
+
+    @property
+    def effect(self) -> Effect:
+        return "none"
+
+    def parts(self) -> Iterable[Definition]:
+        return [self.runnable]
+
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        self.arguments.parse(arguments)
+        return arguments
+
+    def request(self, arguments: dict[str, Any]) -> Any:
+        return self.arguments.parse(arguments)
+
+    async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
+        return await super().needs_approval(self.arguments.by_name(arguments), ctx)
+
+    async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
+        ctx.frame.state = None
+        frame, request = ctx.frame, self.request(arguments)
+        if not frame.callbacks:
+            return await self.runnable.serve(request, frame)
+        # The call and the invocation are one step, and callbacks see both.
+        watch = StepCallbacks(frame, partial(self.runnable.describe, request))
+        return await run_watched(frame, partial(self.runnable.serve, request), watch)
+
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -64,23 +120,23 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         return [self.placement] if self.has_own_actor else []
 
     @cached_property
-    def screen(self) -> Screen:
+    def redactor(self) -> Redactor:
         """The `screen` hooks of every definition in this tree."""
-        return reduce(Screen.plus, (list(each.screens()) for each in self.tree()), Screen())
+        return reduce(Redactor.plus, (list(each.redaction_rules()) for each in self.tree()), Redactor())
 
     def accept(self, input: Any) -> In:
         """A caller's input as `serve` takes it, or InvalidInput."""
         accepted: In = input
         return accepted
 
-    def subject(self, request: In) -> Subject:
-        return Subject(self.name, type(self).__name__, self.kind, request)
+    def describe(self, request: In) -> StepInfo:
+        return StepInfo(self.name, type(self).__name__, self.kind, request)
 
     def step(self, frame: Frame, request: In, outlet: Pipe | None = None) -> Step[Out]:
         """An invocation at `frame.address`, on this definition's own actor if it has one."""
         step = Step(frame, self.kind, self.reply_codec, partial(self.serve, request), self.effect, outlet=outlet)
         if frame.callbacks:
-            step.subject = partial(self.subject, request)
+            step.describe = partial(self.describe, request)
         if self.has_own_actor and frame.env.journal and frame.env.journal.knows(self.uid):
             step.call = lambda: Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
         return step
@@ -116,7 +172,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
             return lambda outlet: frame.scope.track(partial(self._perform, frame, input, outlet), outlet)
         run_id = uuid4().hex
         env = Environment(RunIdentity(run_id, run_id), dict(options.get("values") or {}), deps=options.get("deps"))
-        env.screen = self.screen
+        env.redactor = self.redactor
         return partial(self._perform_unrecorded, Frame(env, Scope(""), segment(self.name), callbacks=callbacks), input)
 
     async def _perform_unrecorded(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
@@ -126,7 +182,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
             raise halt.failure.exception() from None
         finally:
             await frame.env.resources.close()
-            await frame.env.courier.settle()
+            await frame.env.dispatcher.settle()
 
     async def _perform(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
         if not isinstance(input, _Incoming):

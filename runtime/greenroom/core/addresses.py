@@ -8,7 +8,7 @@ ROOT_SCOPE = 0
 # Changes to the workspace are indexed here, whichever step made them.
 FILES_SCOPE = 1
 # For each of those, the scope of a run's snapshot of what the session's earlier runs came to.
-RECAP_SCOPES = {ROOT_SCOPE: 2, FILES_SCOPE: 3}
+SESSION_SNAPSHOT_SCOPES = {ROOT_SCOPE: 2, FILES_SCOPE: 3}
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
 
 

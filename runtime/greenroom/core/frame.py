@@ -12,22 +12,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import ValidationError
 
 from greenroom.core.addresses import scope_key, segment
-from greenroom.core.callbacks import Registered
+from greenroom.core.callbacks.dispatcher import CallbackDispatcher
+from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import MAX_VALUE_BYTES, Coder, explain
-from greenroom.core.courier import Courier
-from greenroom.core.file_table import FileTable
-from greenroom.core.journal import Journal, RunIdentity, StoredValue
-from greenroom.core.pending import Pending
-from greenroom.core.permits import Permits
-from greenroom.core.records import Phase, Record, Snapshot
+from greenroom.core.journal.protocol import Journal, RunIdentity, StoredValue
+from greenroom.core.journal.records import Phase, Record, Snapshot
 from greenroom.core.resources import Resources
-from greenroom.core.screen import Screen
 from greenroom.core.signals import Halt, Paused
+from greenroom.core.steps.pending import Pending
+from greenroom.limits.permits import Permits
+from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import DefinitionError, Failure, Misfit
 from greenroom.schema.events import StepKind
+from greenroom.workspace.table import FileTable
 
 if TYPE_CHECKING:
-    from greenroom.core.pipes import Pipe
+    from greenroom.core.streams.pipes import Pipe
 
 T = TypeVar("T")
 # The pause that this task or thread has run into. If it catches that, it still gets no further.
@@ -42,12 +42,12 @@ class Environment:
     values: dict[str, Any]
     journal: Journal | None = None
     deps: Any = None
-    courier: Courier = field(default_factory=Courier)
+    dispatcher: CallbackDispatcher = field(default_factory=CallbackDispatcher)
     resources: Resources = field(default_factory=Resources)
     # The workspace, when there is no journal to hold it.
     files: FileTable = field(default_factory=FileTable)
     permits: Permits | None = None
-    screen: Screen = field(default_factory=Screen)
+    redactor: Redactor = field(default_factory=Redactor)
 
 
 class Scope:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
-from greenroom.core.callbacks import Parcels, Subject
+from greenroom.core.callbacks.handlers import PickledCallbacks, StepInfo
 from greenroom.core.codec import Coder
 from greenroom.core.options import require_whole
 
@@ -53,7 +53,7 @@ class Definition:
     def placements(self) -> Iterable[Placement]:
         return ()
 
-    def screens(self) -> Iterable[Callable[[str], str]]:
+    def redaction_rules(self) -> Iterable[Callable[[str], str]]:
         """Rewrites of text that this definition asks of its whole tree."""
         return ()
 
@@ -72,7 +72,7 @@ class Unit(Protocol[In, Out]):
     @property
     def reply_codec(self) -> Coder[Out]: ...
 
-    def subject(self, request: In) -> Subject: ...
+    def describe(self, request: In) -> StepInfo: ...
 
     async def serve(self, request: In, frame: "Frame") -> Out: ...
 
@@ -87,7 +87,7 @@ class Call:
     timeout: float | None = None
     is_effect: bool = False
     agent: str = ""
-    callbacks: Parcels | None = None
+    callbacks: PickledCallbacks | None = None
     outputs: bytes | None = None
 
 

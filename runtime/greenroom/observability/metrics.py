@@ -5,7 +5,7 @@ from collections import defaultdict
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
 from greenroom.observability.timeline import TimedStep, timeline
-from greenroom.runner.observers import Stretch
+from greenroom.runner.client.observers import RunSegment
 
 MAX_LABEL_VALUES = 100
 MAX_LABEL_LENGTH = 100
@@ -37,8 +37,8 @@ class Metrics:
             )
         }
 
-    def __call__(self, stretch: Stretch) -> None:
-        root = timeline(stretch)
+    def __call__(self, run_segment: RunSegment) -> None:
+        root = timeline(run_segment)
         self._runs.labels(root.result["status"]).inc()
         for step in root.walk():
             if step.kind in self._durations:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenroom.core.addresses import name_of
-from greenroom.core.records import Record, failure_in
-from greenroom.runner.observers import Stretch
+from greenroom.core.journal.records import Record, failure_in
+from greenroom.runner.client.observers import RunSegment
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.usage import Usage
@@ -49,13 +49,13 @@ class TimedStep:
             self.outcome, self.error = "failed", self.error or Failure("tool", "The tool returned an error.")
 
 
-def timeline(stretch: Stretch) -> TimedStep:
+def timeline(run_segment: RunSegment) -> TimedStep:
     """The root. Every step lies within its parent's time."""
-    about, (*records, ending) = stretch.created.read(), stretch.records
+    about, (*records, ending) = run_segment.created.read(), run_segment.records
     if "forked_from" in about:
         # What a fork inherits was done, and counted, in the original.
-        records = [each for each in records if each.at >= stretch.created.at]
-    root = TimedStep("run", stretch.row.root, ending.address, (records[0] if records else ending).at, about)
+        records = [each for each in records if each.at >= run_segment.created.at]
+    root = TimedStep("run", run_segment.row.root, ending.address, (records[0] if records else ending).at, about)
     latest, running = {root.address: root}, set[str]()
     for record in records:
         if record.kind in ("run", "decision") or record.phase not in ("started", *_OUTCOMES):

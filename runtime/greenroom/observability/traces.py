@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 from greenroom.core.addresses import digest
 from greenroom.observability.conventions import describe
 from greenroom.observability.timeline import TimedStep, timeline
-from greenroom.runner.observers import Stretch
+from greenroom.runner.client.observers import RunSegment
 
 
 class _RootIds(IdGenerator):
@@ -32,8 +32,8 @@ class Traces:
     def __init__(self, provider: trace.TracerProvider | None, content: bool) -> None:
         self._provider, self._content = provider, content
 
-    def __call__(self, stretch: Stretch) -> None:
-        row, root = stretch.row, timeline(stretch)
+    def __call__(self, run_segment: RunSegment) -> None:
+        row, root = run_segment.row, timeline(run_segment)
         tracer, ids = trace.get_tracer("greenroom", tracer_provider=self._provider), _RootIds(root.about["salt"])
         shared = {"gen_ai.conversation.id": row.session, "greenroom.run.id": row.run_id, "greenroom.tenant": row.tenant}
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from greenroom.compose.runnable import Runnable
-from greenroom.core.callbacks import Registered
-from greenroom.core.joins import JOINERS, MERGERS, Combiner
-from greenroom.core.journal import Migration
+from greenroom.core.callbacks.handlers import Registered
+from greenroom.core.journal.protocol import Migration
 from greenroom.core.placement import AnyUnit, Definition, Placement
+from greenroom.core.streams.joining import JOINERS, MERGERS, Combiner
 
 
 @dataclass

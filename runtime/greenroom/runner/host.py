@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from greenroom.core.callbacks import Serialise
+from greenroom.core.callbacks.handlers import Serialise
 from greenroom.core.placement import Placement
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Settings

@@ -16,28 +16,26 @@ from uuid import uuid4
 from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
-from greenroom.core.callbacks import Callback, Registered, register
+from greenroom.core.callbacks.handlers import Callback, Registered, register
 from greenroom.core.codec import MESSAGE, Coder
-from greenroom.core.journal import Migration
+from greenroom.core.journal.protocol import Migration
 from greenroom.core.options import require_known
-from greenroom.core.screen import Screen
-from greenroom.core.store import UNFINISHED, WORKING, NewRun, RunFilter, RunRow, Store
+from greenroom.redaction.redactor import Redactor
 from greenroom.runner.catalog import Catalog
-from greenroom.runner.forking import record_fork
+from greenroom.runner.client.fork import record_fork
+from greenroom.runner.client.job import Job, JobRuns, MapOptions
+from greenroom.runner.client.link import Link, on_all, shard_count
+from greenroom.runner.client.observers import Backlog, Observer
+from greenroom.runner.client.operations import DEFAULT_TENANT, Operations, check_names
+from greenroom.runner.client.run import Result, Run, RunStart
+from greenroom.runner.client.submit import OnBusy, limits_data, new_run, require_same
 from greenroom.runner.host import Host
-from greenroom.runner.jobs import Job, JobRuns, MapOptions
-from greenroom.runner.link import Link
 from greenroom.runner.local_host import LocalHost
-from greenroom.runner.new_runs import OnBusy, limits_data, new_run, require_same
-from greenroom.runner.observers import Backlog, Observer
-from greenroom.runner.operations import DEFAULT_TENANT, Operations, check_names
-from greenroom.runner.result import Result
-from greenroom.runner.run import Beginning, Run
-from greenroom.runner.shards import on_all, shard_count
 from greenroom.runner.wire.protocol import Settings, ToCoordinator
 from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput, Misfit, SessionBusy, StoreError
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Limits
+from greenroom.stores.protocol import UNFINISHED, WORKING, NewRun, RunFilter, RunRow, Store
 
 In = TypeVar("In", default=Any)
 Out = TypeVar("Out", default=Any)
@@ -160,15 +158,15 @@ class Runner(Operations, Generic[In, Out]):
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
         registered = self._sendable(callbacks)
 
-        async def begin() -> Beginning:
+        async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
             if answers:
                 await self._answer(row, answers)
             if limits is not None:
                 await self._send(row, {"kind": "limits", "limits": limits_data(limits)})
             if row.status == "failed":
-                return Beginning(row, row.cursor, (*WORKING, "failed"), registered)
-            return Beginning(
+                return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
+            return RunStart(
                 row, row.cursor, UNFINISHED if row.wake_at and row.wake_at <= time.time() else WORKING, registered
             )
 
@@ -196,7 +194,7 @@ class Runner(Operations, Generic[In, Out]):
         message = Message.user(message) if isinstance(message, str) else message
         if not isinstance(message, Message) or message.role != "user":
             raise InvalidInput("Steer with text or a user Message.")
-        note = {"kind": "steer", "message": MESSAGE.dump(self.root.screen.message(message))}
+        note = {"kind": "steer", "message": MESSAGE.dump(self.root.redactor.message(message))}
         for row in await self.store.runs(RunFilter(tenant, ("running", "paused"), session)):
             if await self._send(self._own(row), note):
                 return self.resume(row.run_id, tenant=tenant)
@@ -209,9 +207,9 @@ class Runner(Operations, Generic[In, Out]):
             raise InvalidInput("at is the cursor of one of the run's events, or 1 for its start.")
         new_id = fork_id or secrets.token_hex(8)
 
-        async def begin() -> Beginning:
+        async def begin() -> RunStart:
             original = self._own(await self._find(tenant, run_id))
-            return Beginning(await record_fork(self.store, original, at, new_id), 0, WORKING)
+            return RunStart(await record_fork(self.store, original, at, new_id), 0, WORKING)
 
         return self._handle(tenant, new_id, begin)
 
@@ -240,18 +238,18 @@ class Runner(Operations, Generic[In, Out]):
     def _output_codec(self) -> Coder[Any]:
         return self.root.reply_codec
 
-    async def _screen_for(self, row: RunRow) -> Screen:
-        return self.root.screen if row.root == self.root.name else await super()._screen_for(row)
+    async def _redactor_for(self, row: RunRow) -> Redactor:
+        return self.root.redactor if row.root == self.root.name else await super()._redactor_for(row)
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
         if registered := register(callbacks):
-            self._require_open()[1][0].parcels(registered)
+            self._require_open()[1][0].pickled(registered)
         return registered
 
-    async def _start(self, new: NewRun, on_busy: OnBusy, callbacks: Registered = ()) -> Beginning:
+    async def _start(self, new: NewRun, on_busy: OnBusy, callbacks: Registered = ()) -> RunStart:
         link = self.link(new.tenant, new.run_id)
-        while not (row := await link.ask(ToCoordinator.start, new, link.parcels(callbacks))):
+        while not (row := await link.ask(ToCoordinator.start, new, link.pickled(callbacks))):
             if row := await self.store.find(new.tenant, new.run_id):
                 await require_same(self.store, new, self._own(row))
                 break
@@ -263,7 +261,7 @@ class Runner(Operations, Generic[In, Out]):
                         f"Session {new.session!r} is held by run {holder.run_id} ({holder.status}). "
                         'Resume or cancel it, or set on_busy (--on-busy) to "queue" or "supersede".'
                     )
-        return Beginning(row, 0, WORKING, callbacks)
+        return RunStart(row, 0, WORKING, callbacks)
 
     def _own(self, row: RunRow) -> RunRow:
         if row.root != self.root.name:

@@ -7,22 +7,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from greenroom.core.attempts import attempt
-from greenroom.core.callbacks import Serialise
+from greenroom.core.callbacks.dispatcher import CallbackDispatcher
+from greenroom.core.callbacks.handlers import Serialise
+from greenroom.core.callbacks.step_callbacks import StepCallbacks
 from greenroom.core.codec import unpack
-from greenroom.core.courier import Courier
 from greenroom.core.frame import Environment, Frame, Scope
-from greenroom.core.journal import Channel, Journal
+from greenroom.core.journal.protocol import Channel, Journal
+from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.core.placement import Call, Definition, Placement
-from greenroom.core.records import Past, Record, Snapshot
 from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt
+from greenroom.core.steps.attempts import attempt
 from greenroom.core.threads import call_here
-from greenroom.core.watch import Watch
+from greenroom.limits.relay import WorkerPermits
 from greenroom.runner.catalog import Catalog
 from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.permit_relay import WorkerPermits
-from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, News, Reply, ToWorker
+from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, Reply, TaskUpdate, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError, HostError
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Worker(ToWorker):
     def __init__(
         self, name: str, placement: Placement, catalog: Catalog, deps: Any, serialise: Serialise | None = None
     ) -> None:
-        self._courier = Courier(catalog.callbacks, serialise)
+        self._dispatcher = CallbackDispatcher(catalog.callbacks, serialise)
         self._name, self._placement, self._catalog, self._deps = name, placement, catalog, deps
         self._tasks: dict[int, tuple[Assignment, _TaskJournal, asyncio.Task[None]]] = {}
         self._mailbox: Mailbox | None = None
@@ -77,29 +77,29 @@ class Worker(ToWorker):
     def assign(self, assignment: Assignment) -> None:
         assert self._mailbox is not None
         journal = _TaskJournal(self._mailbox, assignment.task, self._catalog)
-        journal.take(assignment.news)
+        journal.take(assignment.update)
         task = asyncio.create_task(self._serve(assignment, journal))
         self._tasks[assignment.task] = assignment, journal, task
         task.add_done_callback(partial(self._forget, assignment))
 
-    def update(self, task: int, news: News) -> None:
+    def update(self, task: int, update: TaskUpdate) -> None:
         if task in self._tasks:
             _, journal, running = self._tasks[task]
-            if news.cancel_mode == "now":
+            if update.cancel_mode == "now":
                 stop = partial(journal.stop, running)
-                if news.grace:
-                    asyncio.get_running_loop().call_later(news.grace, stop)
+                if update.grace:
+                    asyncio.get_running_loop().call_later(update.grace, stop)
                     journal.after_effects(stop)
                 else:
                     stop()
-                news = replace(news, cancel_mode=journal.cancel_mode)
-            journal.take(news)
+                update = replace(update, cancel_mode=journal.cancel_mode)
+            journal.take(update)
 
-    def beware(self, endpoint: str) -> None:
+    def note_throttling(self, endpoint: str) -> None:
         self._permits.throttling.add(endpoint)
 
     async def settle(self) -> None:
-        await asyncio.gather(self._courier.settle(), self.close())
+        await asyncio.gather(self._dispatcher.settle(), self.close())
 
     async def close(self) -> None:
         """End the connections and processes that steps have kept open."""
@@ -119,10 +119,10 @@ class Worker(ToWorker):
             unpack(run.values),
             journal,
             self._deps,
-            self._courier,
+            self._dispatcher,
             self._resources,
             permits=self._permits,
-            screen=self._catalog.root.screen,
+            redactor=self._catalog.root.redactor,
         )
 
         def request() -> Any:
@@ -132,10 +132,10 @@ class Worker(ToWorker):
             return unit.serve(request(), frame)
 
         frame = Frame(env, Scope(intent.address, intent.failures), intent.address, call.agent)
-        frame.callbacks = self._courier.unpack(call.callbacks)
+        frame.callbacks = self._dispatcher.unpack(call.callbacks)
         if call.outputs:
             frame.outputs = unpack(call.outputs)
-        watch = Watch(frame, lambda: unit.subject(request())) if frame.callbacks else None
+        watch = StepCallbacks(frame, lambda: unit.describe(request())) if frame.callbacks else None
         outcome = await attempt(frame, intent, unit.reply_codec, work, watch)
         journal.ended = True
         if not call.is_effect:
@@ -166,13 +166,13 @@ class _TaskJournal(Journal):
             running.cancel()
         self.cancel_mode = "now"
 
-    def take(self, news: News) -> None:
-        self.cancel_mode, self.audience, self.pausing = news.cancel_mode, news.audience, news.pausing
-        self.limited, self.steering = news.limited, news.steering
+    def take(self, update: TaskUpdate) -> None:
+        self.cancel_mode, self.subscription, self.pausing = update.cancel_mode, update.subscription, update.pausing
+        self.limited, self.steering = update.limited, update.steering
         for show in self.speakers.values():
             show()
-        if news.inquiries:
-            self.learn(news.inquiries)
+        if update.interrupts:
+            self.learn(update.interrupts)
 
     def append(self, record: Record) -> None:
         self._uncommitted += 1
@@ -221,8 +221,8 @@ class _TaskJournal(Journal):
         return self._received(await _or_halt(self.mailbox.ask(FromWorker.join, self._task, intent)))
 
     def _received(self, reply: Reply) -> Record | None:
-        if reply.inquiries:
-            self.learn(reply.inquiries)
+        if reply.interrupts:
+            self.learn(reply.interrupts)
         return reply.outcome
 
 

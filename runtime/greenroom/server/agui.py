@@ -13,8 +13,8 @@ from sse_starlette import EventSourceResponse
 
 from greenroom.core.addresses import digest
 from greenroom.core.codec import explain, json_text
-from greenroom.runner.operations import check_names
-from greenroom.runner.run import Run
+from greenroom.runner.client.operations import check_names
+from greenroom.runner.client.run import Run
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import Conflict, GreenroomError, InvalidAnswer, InvalidInput, RunNotFound
 from greenroom.schema.messages import Audio, Content, File, Image, Message, Text
@@ -90,7 +90,7 @@ async def _resume(request: ag.RunAgentInput, runner: Runner, tenant: str) -> Run
     row = await runner.store.find(tenant, run_id) if run_id and run_id.isprintable() else None
     if row is None or row.session != request.thread_id:
         raise _no_interrupt(request, entries[0])
-    inquiries = {f"{run_id}:{each.id}": each for each in (await runner.store.inbox(row.key)).inquiries}
+    inquiries = {f"{run_id}:{each.id}": each for each in (await runner.store.inbox(row.key)).interrupts}
     answers: dict[str, Any] = {}
     for entry in entries:
         if (inquiry := inquiries.get(entry.interrupt_id)) is None:

@@ -10,7 +10,7 @@ from ag_ui import core as ag
 
 from greenroom.core.addresses import is_within, name_of
 from greenroom.core.codec import PLAIN, json_text
-from greenroom.runner.result import Result
+from greenroom.runner.client.run import Result
 from greenroom.schema import events
 from greenroom.server.agui_interrupts import shown
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, ValidationError, WrapValidator
 from pydantic_core import PydanticCustomError
 
-from greenroom.compose.drawing import Outline
-from greenroom.runner.decisions import Decision
-from greenroom.runner.new_runs import OnBusy
-from greenroom.runner.operations import MAX_NAME_LENGTH
-from greenroom.runner.result import RunSummary
+from greenroom.compose.build.drawing import Outline
+from greenroom.runner.client.answers import Decision
+from greenroom.runner.client.operations import MAX_NAME_LENGTH
+from greenroom.runner.client.run import RunSummary
+from greenroom.runner.client.submit import OnBusy
 from greenroom.schema.errors import Failure
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 from greenroom.schema.messages import Message

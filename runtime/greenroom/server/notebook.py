@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 from html import escape
 from typing import Any
 
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.runner.runner import Runner
 from greenroom.server.access import new_key
 from greenroom.server.app import create_app

@@ -2,9 +2,8 @@
 
 from fastapi import APIRouter, Depends, Response
 
-from greenroom.compose.drawing import Outline
-from greenroom.core.store import SessionSummary
-from greenroom.runner.result import JobSummary
+from greenroom.compose.build.drawing import Outline
+from greenroom.runner.client.run import JobSummary
 from greenroom.schema.errors import RunNotFound
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.usage import Usage
@@ -14,6 +13,7 @@ from greenroom.server.encoding import Json
 from greenroom.server.intake import PathName
 from greenroom.server.queries import require_known_query
 from greenroom.server.runs import Limit
+from greenroom.stores.protocol import SessionSummary
 
 router = APIRouter(prefix="/api", tags=["Overview"], dependencies=[Depends(require_known_query)])
 

@@ -10,11 +10,10 @@ from pydantic import ValidationError
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import explain, json_text
-from greenroom.core.records import failure_in
-from greenroom.core.store import StoredRun
-from greenroom.runner.decisions import decisions_in
-from greenroom.runner.operations import check_names
-from greenroom.runner.result import RunSummary
+from greenroom.core.journal.records import failure_in
+from greenroom.runner.client.answers import decisions_in
+from greenroom.runner.client.operations import check_names
+from greenroom.runner.client.run import RunSummary
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
@@ -25,6 +24,7 @@ from greenroom.server.intake import PathName
 from greenroom.server.queries import require_known_query
 from greenroom.server.streams import event_stream
 from greenroom.server.upkeep import log_failure
+from greenroom.stores.protocol import StoredRun
 
 router = APIRouter(prefix="/api/runs", tags=["Runs"], dependencies=[Depends(require_known_query)])
 Limit = Annotated[int, Query(ge=1, le=1000)]

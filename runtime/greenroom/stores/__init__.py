@@ -5,9 +5,9 @@ from os import PathLike
 from pathlib import Path
 
 from greenroom.core.extras import install_advice
-from greenroom.core.store import Store
 from greenroom.schema.errors import StoreError
-from greenroom.stores.patience import PATIENCE_SECONDS
+from greenroom.stores.database import PATIENCE_SECONDS
+from greenroom.stores.protocol import Store
 from greenroom.stores.sql import SqlStore
 from greenroom.stores.sqlite import Sqlite
 from greenroom.stores.urls import is_url, without_password

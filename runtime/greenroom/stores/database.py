@@ -1,9 +1,32 @@
-"""The little that differs between SQL databases."""
+"""The little that differs between SQL databases, and waiting out one that is busy."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from greenroom.schema.errors import StoreError
+
 T = TypeVar("T")
+PATIENCE_SECONDS = 30.0
+
+
+class Unavailable(StoreError):
+    """The same request may well succeed in a moment."""
+
+
+async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
+    clock = asyncio.get_running_loop().time
+    give_up_at, delay = clock() + seconds, 0.01
+    while True:
+        try:
+            return await attempt()
+        except Unavailable as error:
+            if clock() >= give_up_at:
+                raise StoreError(str(error)) from None
+        await asyncio.sleep(delay)
+        delay = min(delay * 2, 0.5)
+
+
 Row = Sequence[Any]
 
 

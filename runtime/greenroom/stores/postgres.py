@@ -14,8 +14,7 @@ from zlib import crc32
 import asyncpg
 
 from greenroom.schema.errors import GreenroomError, StoreError
-from greenroom.stores.database import Row, Transaction, marks
-from greenroom.stores.patience import PATIENCE_SECONDS, Unavailable, patiently
+from greenroom.stores.database import PATIENCE_SECONDS, Row, Transaction, Unavailable, marks, with_retries
 from greenroom.stores.row_security import ROW_SECURITY, require_access
 from greenroom.stores.tables import TABLES, require_known_format
 from greenroom.stores.urls import without_password
@@ -114,7 +113,7 @@ class Postgres:
         database = cls(pool, name, patience)
         try:
             set_up = partial(database._attempt, lambda connection: connection.transact(database._set_up))
-            await patiently(set_up, min(patience, _OPENING_SECONDS))
+            await with_retries(set_up, min(patience, _OPENING_SECONDS))
         except BaseException:
             await database.close()
             raise
@@ -140,10 +139,10 @@ class Postgres:
         await require_access(transaction, self._name)
 
     async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
-        return await patiently(partial(self._attempt, work), self._patience)
+        return await with_retries(partial(self._attempt, work), self._patience)
 
     async def write(self, work: Callable[[Transaction], Awaitable[T]], *, alone: bool = False) -> T:
-        return await patiently(partial(self._attempt, lambda connection: connection.transact(work)), self._patience)
+        return await with_retries(partial(self._attempt, lambda connection: connection.transact(work)), self._patience)
 
     async def _attempt(self, work: Callable[[_Connection], Awaitable[T]]) -> T:
         if self._pool.is_closing():

@@ -4,28 +4,27 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, TypeVar
 
-from greenroom.core.addresses import RECAP_SCOPES, ROOT_SCOPE
-from greenroom.core.records import Inquiry, Past, Record, Snapshot
-from greenroom.core.store import WORKING, Inbox, RunFilter, RunRow, SessionSummary, StoredRun
+from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
+from greenroom.core.journal.records import InterruptRecord, Past, Record, Snapshot
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.database import Database, Row, Transaction, marks
-from greenroom.stores.rows import RECORD_COLUMNS, expand, read_records, read_sealed
-from greenroom.stores.seals import Damaged, damaged, unseal
+from greenroom.stores.protocol import WORKING, Inbox, RunFilter, RunRow, SessionSummary, StoredRun
+from greenroom.stores.rows import RECORD_COLUMNS, Damaged, check_checksum, damaged, expand, read_checked, read_records
 
 T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor,
     created_at, updated_at, wake_at, stuck, usage"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.id = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
-_INQUIRIES = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
+_INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
 _USAGE_ROWS = 2000
 
 
 def run_row(row: Row) -> RunRow:
     *columns, stuck, usage = row
-    return RunRow(*columns, bool(stuck), read_sealed(usage))  # type: ignore[call-arg]
+    return RunRow(*columns, bool(stuck), read_checked(usage))  # type: ignore[call-arg]
 
 
 class SqlQueries:
@@ -60,8 +59,8 @@ class SqlQueries:
             }
             if waiting := [row.key for row in rows if row.status in ("paused", "failed")]:
                 rest = f"i.run IN {marks(len(waiting))} AND i.answer IS NULL ORDER BY i.seq"
-                for run_id, inquiry in await _inquiries(transaction, rest, *waiting):
-                    stored[run_id].open_inquiries.append(inquiry)
+                for run_id, raised in await _interrupts(transaction, rest, *waiting):
+                    stored[run_id].open_interrupts.append(raised)
             return stored
 
         return await self._read(work) if run_ids else {}
@@ -108,18 +107,18 @@ class SqlQueries:
         async def work(transaction: Transaction) -> Inbox:
             # The count comes first: mail that arrives meanwhile is then seen again, rather than missed.
             mail = await transaction.rows("SELECT mail FROM runs WHERE id = ?", run)
-            inquiries = await _inquiries(transaction, "i.run = ? ORDER BY i.seq", run)
+            interrupts = await _interrupts(transaction, "i.run = ? ORDER BY i.seq", run)
             notes = await transaction.rows("SELECT body FROM notes WHERE run = ? ORDER BY mail", run)
             return Inbox(
-                mail[0][0] if mail else 0, [each for _, each in inquiries], [read_sealed(row[0]) for row in notes]
+                mail[0][0] if mail else 0, [each for _, each in interrupts], [read_checked(row[0]) for row in notes]
             )
 
         return await self._read(work)
 
-    async def open_inquiries(self, where: RunFilter) -> list[tuple[str, Inquiry]]:
+    async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
         condition, parameters = _condition(where)
         rest = f"i.answer IS NULL AND {condition} ORDER BY i.run, i.seq LIMIT ?"
-        return await self._read(lambda transaction: _inquiries(transaction, rest, *parameters, where.limit))
+        return await self._read(lambda transaction: _interrupts(transaction, rest, *parameters, where.limit))
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]:
         statement = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
@@ -135,7 +134,7 @@ class SqlQueries:
             for round_number, body in await transaction.rows(
                 "SELECT round, body FROM snapshots WHERE run = ? AND scope = ?", run, scope
             ):
-                snapshot = Snapshot(scope, round_number, *await expand(transaction, [(run, unseal(body))]))
+                snapshot = Snapshot(scope, round_number, *await expand(transaction, [(run, check_checksum(body))]))
             select = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND scope = ?"
             rows = await transaction.rows(
                 f"{select} AND round = 0 UNION ALL {select} AND round >= ?",
@@ -147,21 +146,21 @@ class SqlQueries:
 
     async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
         until = f"COALESCE((SELECT turn FROM runs WHERE id = ?), {1 << 62})"
-        latest_recap = f"""SELECT r.id, r.turn, s.body FROM runs r
-            JOIN snapshots s ON s.run = r.id AND s.scope = {RECAP_SCOPES[scope]:d}
+        latest_snapshot = f"""SELECT r.id, r.turn, s.body FROM runs r
+            JOIN snapshots s ON s.run = r.id AND s.scope = {SESSION_SNAPSHOT_SCOPES[scope]:d}
             WHERE r.tenant = ? AND r.session = ? AND r.turn <= {until} ORDER BY r.turn DESC LIMIT 1"""
         records = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {scope:d}
             WHERE r.tenant = ? AND r.session = ? AND r.turn < {until} AND r.turn >= ? ORDER BY r.turn, j.seq"""
 
         async def work(transaction: Transaction) -> Past:
-            recap, since = None, 0
-            if found := await transaction.rows(latest_recap, tenant, session, before):
+            session_snapshot, since = None, 0
+            if found := await transaction.rows(latest_snapshot, tenant, session, before):
                 ((run, since, body),) = found
-                (recap,) = await expand(transaction, [(run, unseal(body))])
+                (session_snapshot,) = await expand(transaction, [(run, check_checksum(body))])
             rows = await transaction.rows(records, tenant, session, before, since)
             paired = zip(rows, await read_records(transaction, rows), strict=True)
             turns = [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
-            return Past(scope, recap, turns)
+            return Past(scope, session_snapshot, turns)
 
         return await self._read(work)
 
@@ -176,18 +175,18 @@ class SqlQueries:
         return list(await self._read(lambda transaction: transaction.rows(statement, *parameters)))
 
 
-async def _inquiries(transaction: Transaction, rest: str, *parameters: Any) -> list[tuple[str, Inquiry]]:
-    rows = await transaction.rows(f"{_INQUIRIES} AND {rest}", *parameters)
+async def _interrupts(transaction: Transaction, rest: str, *parameters: Any) -> list[tuple[str, InterruptRecord]]:
+    rows = await transaction.rows(f"{_INTERRUPTS} AND {rest}", *parameters)
     records = await read_records(transaction, rows)
     return [
-        (run_id, Inquiry(interrupt, record, None if answer is None else unseal(answer)))
+        (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer)))
         for (*_, interrupt, answer, run_id), record in zip(rows, records, strict=True)
     ]
 
 
 def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
-    by_agent = (counts for row in rows for counts in read_sealed(row[-1]).values())
+    by_agent = (counts for row in rows for counts in read_checked(row[-1]).values())
     return Usage(*map(sum, zip(*by_agent, strict=True)))
 
 

@@ -1,15 +1,39 @@
-"""Records as rows. Long strings are kept apart, by hash, so a run stores each only once."""
+"""Records as rows, with checksums. Long strings are kept apart, by hash, so a run stores each only once."""
 
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from typing import Any
+from zlib import crc32
 
 import msgpack
 
 from greenroom.core.codec import extension, pack, unpack
-from greenroom.core.records import Record
+from greenroom.core.journal.records import Record
+from greenroom.schema.errors import StoreError
 from greenroom.stores.database import Row, Transaction
-from greenroom.stores.seals import damaged, seal, unseal
+
+_CHECKSUM_BYTES = 4
+
+
+class Damaged(StoreError):
+    """What was read is not what was written."""
+
+
+def damaged(reason: str) -> Damaged:
+    return Damaged(f"A value in the store is damaged ({reason}). Restore the store from a backup.")
+
+
+def add_checksum(packed: bytes) -> bytes:
+    return packed + crc32(packed).to_bytes(_CHECKSUM_BYTES)
+
+
+def check_checksum(column: object) -> bytes:
+    # A SQLite column can hold any type, and four zero bytes are the checksum of nothing.
+    packed = column[:-_CHECKSUM_BYTES] if isinstance(column, bytes) else b""
+    if not packed or add_checksum(packed) != column:
+        raise damaged("wrong checksum")
+    return packed
+
 
 LARGE_BYTES = 512
 _REFERENCE = 2
@@ -28,7 +52,7 @@ class RowWriter:
         body, refers = self.shrink(run, record.body)
         counters = record.attempt, record.losses, record.failures, record.generation
         fields = record.address, record.kind, record.phase, *counters, record.usage, record.at, refers, body
-        self._journal.append((run, record.seq, record.scope, record.round, seal(pack(fields, limit=None))))
+        self._journal.append((run, record.seq, record.scope, record.round, add_checksum(pack(fields, limit=None))))
 
     def shrink(self, run: int, body: bytes) -> tuple[bytes, bool]:
         """The body to store, and whether it may refer to long strings."""
@@ -50,14 +74,14 @@ class RowWriter:
 
     async def write(self, transaction: Transaction) -> None:
         await transaction.insert("journal", self._journal)
-        await transaction.insert("large_values", [(*key, seal(body)) for key, body in self._large.items()])
+        await transaction.insert("large_values", [(*key, add_checksum(body)) for key, body in self._large.items()])
 
 
 async def read_records(transaction: Transaction, rows: Sequence[Row]) -> list[Record]:
     """Rebuild records from rows that start with RECORD_COLUMNS."""
     records, referring = [], []
-    for run, seq, scope, round_number, sealed, *_ in rows:
-        address, kind, phase, attempt, losses, failures, generation, usage, at, refers, body = read_sealed(sealed)
+    for run, seq, scope, round_number, checked, *_ in rows:
+        address, kind, phase, attempt, losses, failures, generation, usage, at, refers, body = read_checked(checked)
         if not refers:
             # Found later, a body that is not data would pass for a failure of the step that reads it.
             _unpack(body)
@@ -86,12 +110,12 @@ async def expand(transaction: Transaction, bodies: Sequence[tuple[int, bytes]]) 
         statement = f"""WITH wanted (run, hash) AS (VALUES {pairs})
             SELECT v.hash, v.body FROM wanted w JOIN large_values v ON v.run = w.run AND v.hash = w.hash"""
         for key, body in await transaction.rows(statement, *(part for pair in batch for part in pair)):
-            found[key] = read_sealed(body)
+            found[key] = read_checked(body)
     return [pack(_unpack(body, found.__getitem__), limit=None) for _, body in bodies]
 
 
-def read_sealed(column: object) -> Any:
-    return _unpack(unseal(column))
+def read_checked(column: object) -> Any:
+    return _unpack(check_checksum(column))
 
 
 def _unpack(packed: bytes, resolve: Callable[[bytes], Any] | None = None) -> Any:

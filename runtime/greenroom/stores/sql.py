@@ -6,14 +6,13 @@ from typing import Any
 from uuid import uuid4
 
 from greenroom.core.codec import pack, unpack
-from greenroom.core.records import NOTHING
-from greenroom.core.store import LEASE_SECONDS, NewRun, RunRow, Verdict, Write
+from greenroom.core.journal.records import NOTHING
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Row, Transaction, marks
+from greenroom.stores.protocol import LEASE_SECONDS, NewRun, RunRow, Verdict, Write
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
-from greenroom.stores.rows import RowWriter, read_sealed
-from greenroom.stores.seals import seal
+from greenroom.stores.rows import RowWriter, add_checksum, read_checked
 from greenroom.stores.tables import RUN_TABLES
 
 _NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
@@ -31,7 +30,7 @@ _ROWS_PER_STATEMENT = 500
 
 
 class SqlStore(SqlQueries):
-    """See greenroom.core.store.Store for what each method promises."""
+    """See greenroom.stores.protocol.Store for what each method promises."""
 
     async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | None]:
         async def work(transaction: Transaction) -> list[RunRow | None]:
@@ -53,7 +52,7 @@ class SqlStore(SqlQueries):
                     if record.phase == "interrupt":
                         interrupt = record.read()["id"]
                         answer = run.answers.get(interrupt)
-                        interrupts.append((row.key, interrupt, record.seq, answer and seal(answer)))
+                        interrupts.append((row.key, interrupt, record.seq, answer and add_checksum(answer)))
             await writer.write(transaction)
             await transaction.insert("interrupts", interrupts)
             return results
@@ -122,8 +121,8 @@ class SqlStore(SqlQueries):
                 if interrupt not in earlier:
                     raise InvalidAnswer(f"Interrupt {interrupt} no longer needs an answer.")
                 if earlier[interrupt] is None:
-                    new.append((seal(answer), run, interrupt))
-                elif _decision(first := read_sealed(earlier[interrupt])) != _decision(unpack(answer)):
+                    new.append((add_checksum(answer), run, interrupt))
+                elif _decision(first := read_checked(earlier[interrupt])) != _decision(unpack(answer)):
                     raise Conflict(f"Interrupt {interrupt} already has another answer ({first['kind']}), which stands.")
             if new:
                 await transaction.each("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", new)
@@ -136,7 +135,9 @@ class SqlStore(SqlQueries):
 
         async def work(transaction: Transaction) -> bool:
             delivered = await transaction.rows(_DELIVER, run)
-            await transaction.insert("notes", [(run, note["id"], mail, seal(pack(note))) for mail, _ in delivered])
+            await transaction.insert(
+                "notes", [(run, note["id"], mail, add_checksum(pack(note))) for mail, _ in delivered]
+            )
             return any(status in ("queued", "running") for _, status in delivered)
 
         return await self._database.write(work)
@@ -183,7 +184,7 @@ def _values(run: NewRun, owner: str | None) -> tuple[Any, ...]:
         owner,
         run.created.at,
         run.created.at,
-        seal(NOTHING),
+        add_checksum(NOTHING),
         run.tenant,
         run.session,
         turn_offset,
@@ -213,11 +214,14 @@ async def _apply(transaction: Transaction, accepted: Sequence[Write], settled: S
             if record.phase == "interrupt":
                 interrupts.append((write.run, record.read()["id"], record.seq, None))
         for snapshot in write.snapshots:
-            snapshots[write.run, snapshot.scope] = snapshot.round, seal(writer.shrink(write.run, snapshot.body)[0])
+            snapshots[write.run, snapshot.scope] = (
+                snapshot.round,
+                add_checksum(writer.shrink(write.run, snapshot.body)[0]),
+            )
     for write in settled:
         if end := write.settlement:
             writer.add(write.run, end.ending)
-            usage = seal(pack(end.usage))
+            usage = add_checksum(pack(end.usage))
             endings.append((end.status, end.ending.seq, end.ending.at, usage, end.wake_at, int(end.stuck), write.run))
     await writer.write(transaction)
     await transaction.insert("interrupts", interrupts)

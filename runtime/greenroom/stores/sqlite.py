@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from greenroom.schema.errors import StoreError
-from greenroom.stores.database import Row, Transaction, marks
-from greenroom.stores.patience import PATIENCE_SECONDS, Unavailable, patiently
+from greenroom.stores.database import PATIENCE_SECONDS, Row, Transaction, Unavailable, marks, with_retries
 from greenroom.stores.tables import TABLES, require_known_format
 
 T = TypeVar("T")
@@ -160,7 +159,7 @@ class Sqlite:
             except sqlite3.Error as error:
                 raise self._explain(error) from None
 
-        return await patiently(attempt, self._patience)
+        return await with_retries(attempt, self._patience)
 
     def _explain(self, error: sqlite3.Error) -> StoreError:
         store = f"The store {self._path}"

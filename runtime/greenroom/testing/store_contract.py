@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from greenroom.core.codec import pack, unpack
-from greenroom.core.records import Phase, Record, Snapshot
-from greenroom.core.store import WORKING, NewRun, RunFilter, RunRow, Settlement, Store, Write
+from greenroom.core.journal.records import Phase, Record, Snapshot
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
+from greenroom.stores.protocol import WORKING, NewRun, RunFilter, RunRow, Settlement, Store, Write
 
 Pair = tuple[Store, Store]
 _RACES = 10
@@ -124,8 +124,8 @@ class StoreContract:
         row, yes = await _ask(a, ["i", "withdrawn"]), pack({"kind": "approve"})
         await a.commit([Write(row.key, row.epoch, withdrawn=["withdrawn"])])
         assert await _error(b.answer(row.key, {"i": yes, "withdrawn": yes})) is InvalidAnswer
-        assert [(run, each.id) for run, each in await b.open_inquiries(RunFilter("t"))] == [("r", "i")]
-        assert await b.open_inquiries(RunFilter("other")) == []
+        assert [(run, each.id) for run, each in await b.open_interrupts(RunFilter("t"))] == [("r", "i")]
+        assert await b.open_interrupts(RunFilter("other")) == []
 
     async def test_a_run_never_parks_on_unread_mail(self, stores: Pair) -> None:
         a, b = stores
@@ -149,7 +149,7 @@ class StoreContract:
         new.inherited, new.answers = [_record(2, "interrupt", id="i")], {"i": pack({"kind": "value"})}
         (row,) = await a.create(None, [new])
         assert row and await b.records(row.key, after=1) == new.inherited
-        assert [unpack(each.answer or b"") for each in (await b.inbox(row.key)).inquiries] == [{"kind": "value"}]
+        assert [unpack(each.answer or b"") for each in (await b.inbox(row.key)).interrupts] == [{"kind": "value"}]
 
     async def test_pruning_takes_only_what_is_old_and_finished(self, stores: Pair) -> None:
         a, b = stores

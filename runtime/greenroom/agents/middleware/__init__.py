@@ -10,7 +10,7 @@ from greenroom.agents.middleware.redact import Redact
 from greenroom.agents.middleware.skills import Skills
 from greenroom.agents.middleware.summarize import Summarize
 from greenroom.agents.middleware.tool_search import ToolSearch
-from greenroom.components.tools.hooks import ToolUse
+from greenroom.components.tools.base import ToolUse
 
 __all__ = [
     "AgentSetup",

@@ -9,7 +9,7 @@ from pathlib import Path
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.saved_text import read_saved
 from greenroom.agents.middleware.sizes import bytes_in
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.schema.errors import DefinitionError
 
 _MAX_DEPTH = 5

@@ -11,9 +11,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
-from greenroom.components.tools.hooks import ToolUse
-from greenroom.compose.tool_gate import decision_on
-from greenroom.core.context import Context
+from greenroom.components.tools.base import ToolUse
+from greenroom.compose.tools.approval import decision_on
+from greenroom.context import Context
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Message, ToolResult
@@ -67,7 +67,7 @@ class AuditLog(Middleware):
 
     async def _write(self, ctx: Context, event: str, facts: Entry, content: Entry) -> None:
         if self._content:
-            facts = facts | ctx.frame.env.screen.data(to_jsonable_python(content, bytes_mode="base64"))
+            facts = facts | ctx.frame.env.redactor.data(to_jsonable_python(content, bytes_mode="base64"))
         where = {"tenant": ctx.tenant, "session": ctx.session, "run_id": ctx.run_id, "address": ctx.address}
 
         async def write(step: Context) -> None:

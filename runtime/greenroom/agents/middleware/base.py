@@ -7,10 +7,9 @@ from difflib import get_close_matches
 from typing import Any
 
 from greenroom.components.models.base import ChatModel
-from greenroom.components.tools.base import Tool
-from greenroom.components.tools.hooks import ToolHooks
+from greenroom.components.tools.base import Tool, ToolHooks
 from greenroom.components.tools.toolset import ToolLike
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, ToolSpec
 

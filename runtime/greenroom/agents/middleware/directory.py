@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
 
-from greenroom.core.file_table import MAX_FILE_CHARS, checked_text, clean_path, edited
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import FileError, FileMissing
+from greenroom.workspace.table import MAX_FILE_CHARS, checked_text, clean_path, edited
 
 T = TypeVar("T")
 MAX_WALKED = 100_000

@@ -14,13 +14,13 @@ from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.directory import Directory
 from greenroom.components.tools.folder import Folder, FolderSource
 from greenroom.components.tools.function import FunctionTool
-from greenroom.core.context import Context
-from greenroom.core.file_table import clean_path
+from greenroom.context import Context
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Placement
 from greenroom.core.threads import call_anywhere
-from greenroom.core.workspace import Workspace
 from greenroom.schema.errors import FileError, FileMissing
+from greenroom.workspace.client import Workspace
+from greenroom.workspace.table import clean_path
 
 SEARCH_SECONDS = 20.0
 _OFFLOADED = re.compile(r"results/[0-9a-f]{16}\.txt")
@@ -83,7 +83,7 @@ class FileTools(Middleware):
     async def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create a file and its folders, or replace a whole file. To change part of one, use edit_file."""
         files, path = await self._locate(ctx, path)
-        if ctx.frame.env.screen and isinstance(files, Directory):
+        if ctx.frame.env.redactor and isinstance(files, Directory):
             await _require_nothing_hidden(files, path, ctx)
         await files.write(path, content)
         return f"Wrote {path}."
@@ -168,8 +168,8 @@ async def _explaining_absence(path: str, ctx: Context) -> AsyncIterator[None]:
 
 async def _read(files: Workspace | Directory, path: str, ctx: Context) -> str:
     """Screened whole, since a page or an excerpt could hold just part of a match."""
-    text, screen = await files.read(path), ctx.frame.env.screen
-    return await call_anywhere(screen.text, text) if screen else text
+    text, redactor = await files.read(path), ctx.frame.env.redactor
+    return await call_anywhere(redactor.text, text) if redactor else text
 
 
 async def _require_nothing_hidden(files: Directory, path: str, ctx: Context) -> None:
@@ -178,7 +178,7 @@ async def _require_nothing_hidden(files: Directory, path: str, ctx: Context) -> 
         text = await files.read(path)
     except FileError:
         return
-    if await call_anywhere(ctx.frame.env.screen.text, text) != text:
+    if await call_anywhere(ctx.frame.env.redactor.text, text) != text:
         raise FileError(f"{path!r} holds text that is hidden from you, which replacing it would lose. Use edit_file.")
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from greenroom.agents.middleware.base import Middleware
 from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, bytes_in, head_and_tail
 from greenroom.agents.middleware.summarize import Summarize
+from greenroom.context import Context
 from greenroom.core.addresses import digest
-from greenroom.core.context import Context
 from greenroom.core.options import require_whole
 from greenroom.schema.errors import DefinitionError, FileError
 from greenroom.schema.messages import Message, Text, ToolResult

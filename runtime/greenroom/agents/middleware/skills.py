@@ -9,7 +9,7 @@ from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.saved_text import read_saved
 from greenroom.components.tools.base import ToolError
 from greenroom.components.tools.function import FunctionTool
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.schema.errors import DefinitionError
 
 _MAX_BYTES = 20_000_000

@@ -6,9 +6,8 @@ from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, tokens_in
-from greenroom.components.models.base import ChatModel
-from greenroom.components.models.source import ModelSource, model_from, require_model_source
-from greenroom.core.context import Context
+from greenroom.components.models.base import ChatModel, ModelSource, model_from, require_model_source
+from greenroom.context import Context
 from greenroom.core.options import require_whole
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import Media, Message, Text, ToolCall, ToolResult

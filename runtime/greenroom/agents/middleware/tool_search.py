@@ -7,7 +7,7 @@ from dataclasses import replace
 from greenroom.agents.middleware.base import Middleware, ModelRequest
 from greenroom.components.tools.function import FunctionTool
 from greenroom.components.tools.toolset import ToolLike, index_tools
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.options import require_whole
 from greenroom.schema.messages import Message, ToolSpec
 

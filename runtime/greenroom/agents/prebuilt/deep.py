@@ -10,11 +10,11 @@ from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.middleware import AgentSetup, FileTools, Middleware, OffloadResults, Summarize
 from greenroom.agents.prebuilt.task_tool import TaskTool
 from greenroom.agents.prebuilt.todos import write_todos
-from greenroom.components.models.source import ModelSource
+from greenroom.components.models.base import ModelSource
 from greenroom.components.tools.folder import FolderSource
 from greenroom.components.tools.toolset import ToolLike
-from greenroom.compose.tools_node import ToolSource
-from greenroom.core.context import Context
+from greenroom.compose.tools.node import ToolSource
+from greenroom.context import Context
 from greenroom.schema.errors import DefinitionError
 
 GENERAL = "general"

@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field, model_validator
 
 from greenroom.agents.agent import Agent
 from greenroom.agents.base import BaseAgent
-from greenroom.agents.flow import Report
+from greenroom.agents.flow_agent import Report
 from greenroom.agents.workflows import Progress, Turn, WorkflowAgent, require_rounds
-from greenroom.components.models.source import ModelSource
-from greenroom.compose.plan import END, START, Node
+from greenroom.components.models.base import ModelSource
+from greenroom.compose.run.plan import END, START, Node
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.messages import Message

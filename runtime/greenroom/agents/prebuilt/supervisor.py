@@ -8,8 +8,8 @@ from typing_extensions import TypeForm
 from greenroom.agents.agent import Agent, Instruction
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.middleware.base import Middleware
-from greenroom.components.models.source import ModelSource
-from greenroom.compose.tools_node import ToolSource
+from greenroom.components.models.base import ModelSource
+from greenroom.compose.tools.node import ToolSource
 from greenroom.schema.errors import DefinitionError
 
 INSTRUCTION = """\

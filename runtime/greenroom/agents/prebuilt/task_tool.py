@@ -5,9 +5,9 @@ from typing import Any
 
 from greenroom.agents.base import BaseAgent
 from greenroom.components.tools.base import Tool
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.placement import Definition
-from greenroom.core.steps import Effect
+from greenroom.core.steps.step import Effect
 from greenroom.schema.errors import DefinitionError
 
 _DESCRIPTION = """\

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from greenroom.components.tools.function import tool
-from greenroom.core.context import Context
+from greenroom.context import Context
 
 
 class Todo(BaseModel):

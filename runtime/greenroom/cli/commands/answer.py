@@ -12,7 +12,7 @@ from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.waiting import Selection
 from greenroom.cli.wording import counted, harmless
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.schema.errors import Conflict, InvalidAnswer, RunNotFound
 from greenroom.schema.interrupts import Approve, Interrupt, InterruptKind, Reject, Retry
 

@@ -6,7 +6,7 @@ from greenroom.cli import options
 from greenroom.cli.driving import result_data, warn_of_unstopped
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 
 
 async def cancel(

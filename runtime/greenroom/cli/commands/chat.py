@@ -12,7 +12,7 @@ from greenroom.cli.parsing import piped_text, values_from
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.core.codec import MAX_VALUE_BYTES
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
 
 STDIN_POLL_SECONDS = 0.05

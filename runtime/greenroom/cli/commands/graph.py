@@ -1,6 +1,6 @@
 from greenroom.cli import options
 from greenroom.cli.targets import load_root
-from greenroom.compose.drawing import mermaid
+from greenroom.compose.build.drawing import mermaid
 
 
 async def graph(target: options.Target) -> None:

@@ -10,7 +10,7 @@ from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.waiting import Selection
 from greenroom.cli.wording import one_line
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.schema.interrupts import Interrupt
 
 

@@ -11,18 +11,18 @@ from typer import Argument, Option
 
 from greenroom.cli import options
 from greenroom.cli.exits import ExitCode
-from greenroom.cli.jobs.destination import Destination
-from greenroom.cli.jobs.formats import WRITABLE, format_of
 from greenroom.cli.jobs.inputs import Inputs, Survey
 from greenroom.cli.jobs.progress import showing, tally
-from greenroom.cli.jobs.readers import Row, read_rows
 from greenroom.cli.jobs.writers import Record, record_of, writing
 from greenroom.cli.program import Program, command_line, where_flags
 from greenroom.cli.screen import Screen
 from greenroom.cli.wording import harmless, one_line
 from greenroom.core.addresses import digest
-from greenroom.runner.jobs import Job, JobProgress
-from greenroom.runner.operations import DEFAULT_TENANT, check_names
+from greenroom.jobs.destination import Destination
+from greenroom.jobs.formats import WRITABLE, format_of
+from greenroom.jobs.readers import Row, read_rows
+from greenroom.runner.client.job import Job, JobProgress
+from greenroom.runner.client.operations import DEFAULT_TENANT, check_names
 from greenroom.schema.errors import Conflict, InvalidInput, JobHalted
 from greenroom.schema.usage import Limits
 from greenroom.stores import is_temporary_copy, locate

@@ -7,7 +7,7 @@ from greenroom.cli import options
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import counted, seconds_in
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
 
 

@@ -11,8 +11,8 @@ from greenroom.cli.parsing import edited_arguments, pairs, value_for
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
-from greenroom.runner.answers import encode_answers
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.answers import encode_answers
+from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidAnswer
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 
@@ -49,8 +49,8 @@ async def resume(
     async with existing_store(program.runner.location) as operations:
         await operations.summary(run_id, tenant=tenant)
         row = await operations.store.find(tenant, run_id)
-        inquiries = (await operations.store.inbox(row.key)).inquiries if row else []
-    known = {each.id: each.interrupt(run_id) for each in inquiries}
+        interrupts = (await operations.store.inbox(row.key)).interrupts if row else []
+    known = {each.id: each.interrupt(run_id) for each in interrupts}
 
     def typed(flag: str, given: Many, form: str) -> list[tuple[str, Any]]:
         found = pairs(flag, given, form)
@@ -65,7 +65,7 @@ async def resume(
         "completed": [(id, Completed(value)) for id, value in typed("--completed", completed, "ID=RESULT")],
     }
     answers = _merged(by_flag, known)
-    encode_answers(run_id, answers, inquiries)
+    encode_answers(run_id, answers, interrupts)
     async with program.opened(screen):
         return await drive(screen, program, program.runner.resume(run_id, answers, tenant=tenant), prompt=not no_prompt)
 

@@ -10,7 +10,7 @@ from greenroom.cli.parsing import input_for, piped_text, values_from
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.core.codec import MAX_VALUE_BYTES
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 
 
 async def run(

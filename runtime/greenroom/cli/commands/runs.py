@@ -9,7 +9,7 @@ from greenroom.cli import options
 from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import one_line, span
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.schema.events import RunStatus
 
 # Wide enough for any row, so that an id is never clipped or split.

@@ -9,7 +9,7 @@ from typer import Option
 from greenroom.cli import options
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
-from greenroom.runner.operations import DEFAULT_TENANT
+from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
 
 

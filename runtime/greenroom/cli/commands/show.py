@@ -10,14 +10,13 @@ from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import as_data, harmless, moment, one_line, prose, spending
 from greenroom.core.codec import MESSAGES
-from greenroom.core.store import RunRow, Store
-from greenroom.runner.decisions import decisions_in
-from greenroom.runner.narrator import Narrator
-from greenroom.runner.operations import DEFAULT_TENANT
-from greenroom.runner.result import RunSummary
-from greenroom.runner.run import RECORDS_PER_READ
+from greenroom.runner.client.answers import decisions_in
+from greenroom.runner.client.events import EventReader
+from greenroom.runner.client.operations import DEFAULT_TENANT
+from greenroom.runner.client.run import RECORDS_PER_READ, RunSummary
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import Event
+from greenroom.stores.protocol import RunRow, Store
 
 
 async def show(
@@ -55,15 +54,15 @@ async def show(
 
 async def _story_so_far(store: Store, row: RunRow) -> tuple[Any, list[Event]]:
     """The input and the events. `attach` would wait for the end, which a run with no owner never reaches."""
-    narrator, given, events = Narrator(row.run_id, 0), None, list[Event]()
-    while records := await store.records(row.key, narrator.cursor, RECORDS_PER_READ):
+    reader, given, events = EventReader(row.run_id, 0), None, list[Event]()
+    while records := await store.records(row.key, reader.cursor, RECORDS_PER_READ):
         for record in records:
             if record.phase == "created":
                 created = record.read()
                 given = created["input"]
                 if created["kind"] == "agent":
                     given = "\n".join(message.text for message in MESSAGES.load(given))
-            events += narrator.read(record)
+            events += reader.read(record)
     return given, events
 
 

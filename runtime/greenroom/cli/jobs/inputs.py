@@ -12,9 +12,9 @@ from uuid import UUID
 from pydantic import PydanticUserError
 from pydantic_core import from_json, to_json
 
-from greenroom.cli.jobs.readers import Row
 from greenroom.cli.parsing import input_for
 from greenroom.compose.runnable import Runnable
+from greenroom.jobs.readers import Row
 from greenroom.schema.errors import GreenroomError, InvalidInput
 
 _ONE_GROUP = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")

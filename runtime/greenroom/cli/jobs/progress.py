@@ -13,7 +13,7 @@ from rich.text import Text
 
 from greenroom.cli.screen import Screen
 from greenroom.cli.wording import counted, span
-from greenroom.runner.jobs import JobProgress
+from greenroom.runner.client.job import JobProgress
 
 SAMPLE_SECONDS = 0.25
 RATE_SAMPLES = 240

@@ -7,9 +7,9 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, BinaryIO
 
-from greenroom.cli.jobs.formats import Format
 from greenroom.cli.wording import as_data
-from greenroom.runner.result import Result
+from greenroom.jobs.formats import Format
+from greenroom.runner.client.run import Result
 from greenroom.schema.usage import Usage
 
 GROUP_ROWS = 10_000

@@ -14,7 +14,7 @@ from greenroom.components.mcp.questions import Round, answers, latest_round, nex
 from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.mcp.transports import TurnedAway
 from greenroom.components.tools.base import ToolError
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.signals import OutcomeLost
 from greenroom.schema.messages import Content, Text, ToolSpec
 

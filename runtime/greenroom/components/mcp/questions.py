@@ -6,8 +6,8 @@ from mcp import types
 
 from greenroom.components.tools.base import ToolError
 from greenroom.core.addresses import digest
-from greenroom.core.asking import answer_to, raise_interrupt
 from greenroom.core.frame import Frame
+from greenroom.core.steps.interrupts import answer_to, raise_interrupt
 
 _KEY = "mcp:"
 
@@ -33,13 +33,13 @@ def next_round(frame: Frame, last: Round | None, result: types.InputRequiredResu
 
 def answers(frame: Frame, asked: Round) -> types.InputResponses:
     """Pause until every question has its answer. A question is known by its words, so no answer reaches another."""
-    inquiries = {}
+    interrupts = {}
     for name, question in asked["questions"].items():
         # A round comes back from the store screened, and must give the same key then.
-        words = digest(name, frame.env.screen.data(question), size=8)
+        words = digest(name, frame.env.redactor.data(question), size=8)
         key = f"{_KEY}{asked['number']}:{words.hex()}"
-        inquiries[name] = raise_interrupt(frame, key, "question", question["info"], question["schema"], state=asked)
-    given = {name: answer_to(frame, inquiry)["value"] for name, inquiry in inquiries.items()}
+        interrupts[name] = raise_interrupt(frame, key, "question", question["info"], question["schema"], state=asked)
+    given = {name: answer_to(frame, raised)["value"] for name, raised in interrupts.items()}
     return {
         name: types.ElicitResult.model_validate(
             {"action": value} if isinstance(value, str) else {"action": "accept", "content": value}
@@ -49,8 +49,8 @@ def answers(frame: Frame, asked: Round) -> types.InputResponses:
 
 
 def _rounds(frame: Frame) -> list[Round]:
-    inquiries = frame.env.journal.inquiries.values() if frame.env.journal else ()
-    bodies = [each.record.read() for each in inquiries if each.record.address == frame.address]
+    interrupts = frame.env.journal.interrupts.values() if frame.env.journal else ()
+    bodies = [each.record.read() for each in interrupts if each.record.address == frame.address]
     return [body["state"] for body in bodies if body["key"].startswith(_KEY)]
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from greenroom.components.mcp.target import Pairs, Target
 from greenroom.components.tools.base import Tool, ToolOptions
 from greenroom.components.tools.toolset import Toolset
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.extras import install_advice
 from greenroom.core.placement import Placement
 from greenroom.core.threads import call_anywhere

@@ -1,15 +1,18 @@
-"""What every chat model provides."""
+"""What every chat model provides, and the ways to give one to an agent."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Self
 
 from greenroom.components.models.step import model_step
+from greenroom.context import Context
 from greenroom.core.addresses import digest
 from greenroom.core.codec import MESSAGES
 from greenroom.core.frame import current_frame
+from greenroom.core.threads import call_anywhere
 from greenroom.schema.chunks import Chunk, join_chunks
+from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, ToolSpec
 
 
@@ -41,3 +44,21 @@ class ChatModel(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Do slow set-up, such as imports, while an actor starts rather than in its first run."""
+
+
+ModelSource = ChatModel | Callable[[Context], ChatModel | Awaitable[ChatModel]]
+
+
+def require_model_source(owner: str, source: object) -> None:
+    if isinstance(source, type):
+        raise DefinitionError(f"{owner} needs a model object, not a class: write {source.__name__}(...).")
+    if not (isinstance(source, ChatModel) or callable(source)):
+        example = f"OpenAIChat({source if isinstance(source, str) else 'name'!r})"
+        raise DefinitionError(f"{owner} needs a model object, such as {example}, or a function of the Context.")
+
+
+async def model_from(owner: str, source: ModelSource, ctx: Context) -> ChatModel:
+    model = source if isinstance(source, ChatModel) else await call_anywhere(source, ctx)
+    if not isinstance(model, ChatModel):
+        raise DefinitionError(f"The function given to {owner} must return a model object, not {type(model).__name__}.")
+    return model

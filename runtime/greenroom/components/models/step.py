@@ -2,23 +2,65 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from greenroom.components.models.calling_run import calling_run
-from greenroom.components.models.held_replies import HeldReplies
-from greenroom.components.models.responses.hosted_calls import ApprovedRequest
-from greenroom.components.models.responses.items import calls_set_off
-from greenroom.core.callbacks import Subject
+from greenroom.components.models.openai.hosted_calls import ApprovedRequest
+from greenroom.components.models.openai.responses_items import calls_set_off
+from greenroom.core.addresses import segment
+from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import MESSAGE, pack
-from greenroom.core.frame import Frame, current_frame
-from greenroom.core.live_text import LiveText
+from greenroom.core.frame import Environment, Frame, current_frame
+from greenroom.core.journal.live_text import LiveText
 from greenroom.core.signals import OutcomeLost, Paused
-from greenroom.core.steps import Step
+from greenroom.core.steps.step import Step
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import LimitReached, ModelError, ReplyLost
 from greenroom.schema.messages import Message, Reasoning, Text, estimate_tokens
 from greenroom.schema.usage import Usage
+
+# Set while a model streams, since its step hides the frame.
+calling_run: ContextVar[Environment | None] = ContextVar("greenroom_calling_run", default=None)
+
+
+def current_run() -> Environment | None:
+    return frame.env if (frame := current_frame.get()) else calling_run.get()
+
+
+class HeldReplies:
+    """A person's answer is about the reply they saw, so the restarted hooks must get that one, not a new one.
+
+    Replies are known by their order, since a hook may word its request differently on a restart.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._taken = 0
+        self._fresh: list[Message] = []
+
+    def take(self) -> Message | None:
+        record = self._frame.scope.latest.get(self._place(self._taken + 1).address)
+        if record is None or record.phase != "done":
+            return None
+        self._taken += 1
+        return MESSAGE.load(record.read()["value"])
+
+    def add(self, reply: Message) -> None:
+        self._fresh.append(reply)
+
+    async def record(self) -> None:
+        for number, reply in enumerate(self._fresh, self._taken + 1):
+
+            async def work(_: Frame, reply: Message = reply) -> Message:
+                return reply
+
+            await Step(self._place(number), "decision", MESSAGE, work).perform()
+
+    def _place(self, number: int) -> Frame:
+        # After a failure the model is asked afresh.
+        return self._frame.at(segment(f"reply:{self._frame.scope.generation}", number))
+
 
 if TYPE_CHECKING:
     from greenroom.components.models.base import ChatModel
@@ -39,18 +81,18 @@ def model_step(
         if speaker:
             inside.scope.notes["agent"] = speaker
         with LiveText(inside, about["agent"]) as live:
-            voice = _Voice(frame, inside, live, about["agent"])
-            return await voice.ask_through(around) if around else await voice.ask(model, messages)
+            call = _ModelCall(frame, inside, live, about["agent"])
+            return await call.ask_through(around) if around else await call.ask(model, messages)
 
     step = Step(frame, "model", MESSAGE, work, about=about)
     if approved := calls_set_off(messages):
         calls = [{"tool": each.name, "arguments": each.arguments} for each in approved]
         step = ApprovedRequest(frame, "model", MESSAGE, work, "once", {**about, "calls": calls})
-    step.subject = lambda: Subject(name or frame.agent, kind, "model", messages)
+    step.describe = lambda: StepInfo(name or frame.agent, kind, "model", messages)
     return step
 
 
-class _Voice:
+class _ModelCall:
     """The requests of one step. Readers are left with the text of the reply that the step returns."""
 
     def __init__(self, outside: Frame, frame: Frame, live: LiveText, speaker: str) -> None:
@@ -108,9 +150,9 @@ class _Voice:
         return reply
 
     async def _listen(self, model: "ChatModel", messages: Sequence[Message]) -> None:
-        screen = self._frame.env.screen
-        chunks = model.stream(screen.messages(messages))
-        async with aclosing(screen.reply(chunks) if screen else chunks) as stream:
+        redactor = self._frame.env.redactor
+        chunks = model.stream(redactor.messages(messages))
+        async with aclosing(redactor.reply(chunks) if redactor else chunks) as stream:
             async for chunk in stream:
                 self._chunks.append(chunk)
                 if chunk.restart:

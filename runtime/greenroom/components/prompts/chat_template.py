@@ -35,7 +35,7 @@ class ChatTemplate:
     idempotent = True
 
     def __init__(self, *parts: tuple[Speaker, str] | History | Message) -> None:
-        from greenroom.components.jinja import compiled
+        from greenroom.components.prompts.jinja import compiled
 
         for part in parts:
             match part:
@@ -56,7 +56,7 @@ class ChatTemplate:
         return History(variable, optional)
 
     async def invoke(self, input: Mapping[str, Any]) -> list[Message]:
-        from greenroom.components.jinja import render
+        from greenroom.components.prompts.jinja import render
 
         if not isinstance(input, Mapping):
             raise InvalidInput(f"A template takes a mapping of its variables, not a {type(input).__name__}.")

@@ -10,8 +10,8 @@ from greenroom.components.retrieval.protocols import Retriever
 from greenroom.core.addresses import digest
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame, current_frame
-from greenroom.core.siblings import cancel_and_wait, together
-from greenroom.core.steps import Step
+from greenroom.core.steps.parallel import cancel_and_wait, together
+from greenroom.core.steps.step import Step
 from greenroom.schema.documents import Document
 
 Fuse = Callable[[Mapping[str, Sequence[Document]]], list[Document]]

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from greenroom.components.models.calling_run import current_run
+from greenroom.components.models.step import current_run
 from greenroom.components.retrieval.protocols import Embedder, Indexer, Retriever
 from greenroom.core.codec import PLAIN
-from greenroom.core.journal import RunIdentity
+from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import DefinitionError, InvalidInput, ModelError

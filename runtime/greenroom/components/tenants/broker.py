@@ -11,7 +11,7 @@ from greenroom.components.tenants.cache import CACHE_SECONDS, CACHE_SIZE, Tenant
 from greenroom.components.tenants.lookup import PerTenant, look_up
 from greenroom.components.tools.base import Tool, ToolError, ToolOptions, legal_name
 from greenroom.components.tools.toolset import Toolset
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.signals import OutcomeLost
 from greenroom.schema.errors import DefinitionError, GreenroomError
 from greenroom.schema.messages import ToolSpec
@@ -63,12 +63,12 @@ class BrokerTools(Toolset):
             raise DefinitionError(f"The toolset {name!r} needs a list for idempotent=, and a timeout above zero.")
         self.name, self.broker, self.grants = name, broker, grants
         self.prefix, self.idempotent, self.timeout = prefix, idempotent, timeout
-        self._listings: TenantCache[Sequence[ToolSpec]] = TenantCache(cache_size, cache_seconds)
+        self._discovery: TenantCache[Sequence[ToolSpec]] = TenantCache(cache_size, cache_seconds)
 
     async def list_tools(self, ctx: Context) -> Sequence[ToolSpec]:
         grant = await look_up(self.grants, ToolGrant, ctx)
         configuration = frozenset(grant.allow), grant.revision
-        return await self._listings.get(ctx.tenant, configuration, partial(self._ask_broker, grant, ctx))
+        return await self._discovery.get(ctx.tenant, configuration, partial(self._ask_broker, grant, ctx))
 
     def tool(self, spec: ToolSpec) -> Tool:
         return _BrokeredTool(self, spec)

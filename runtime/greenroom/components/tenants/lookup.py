@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 

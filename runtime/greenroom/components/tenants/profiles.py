@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from greenroom.components.models.base import ChatModel
-from greenroom.components.models.limits.rate_limit import RateLimit
-from greenroom.components.models.openai_chat import OpenAIChat
+from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.tenants.cache import CACHE_SECONDS, CACHE_SIZE, TenantCache
 from greenroom.components.tenants.lookup import PerTenant, look_up
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.threads import call_anywhere
+from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.errors import DefinitionError
 
 

@@ -1,24 +1,24 @@
-"""What every tool provides."""
+"""What every tool provides, and the hooks around its calls."""
 
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
+from greenroom.context import Context
 from greenroom.core.addresses import digest
-from greenroom.core.context import Context
+from greenroom.core.json_schema import violation
 from greenroom.core.options import require_seconds
 from greenroom.core.placement import Definition, Placement
-from greenroom.core.schemas import violation
-from greenroom.core.steps import Effect
+from greenroom.core.steps.step import Effect
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, GreenroomError
-from greenroom.schema.messages import Audio, Content, File, Image, Text, ToolSpec
+from greenroom.schema.messages import Audio, Content, File, Image, Text, ToolResult, ToolSpec
 
 Approval = bool | Callable[..., bool | Awaitable[bool]]
 _MAX_NAME = 64
@@ -136,3 +136,39 @@ def as_content(result: Any) -> tuple[Content, ...]:
             for part in ((block,) if isinstance(block, Text | Image | Audio | File) else as_content(block))
         )
     return (Text(to_json(result, fallback=str, bytes_mode="base64").decode()),)
+
+
+Hooks = TypeVar("Hooks", bound="ToolHooks")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolHooks:
+    async def before_tool(self, call: ToolUse, ctx: Context) -> dict[str, Any] | None:
+        """Return other arguments, or raise ToolError to block the call. Approval comes after this."""
+        return None
+
+    async def wrap_tool(
+        self, call: ToolUse, call_next: Callable[[], Awaitable[ToolResult]], ctx: Context
+    ) -> ToolResult:
+        """Runs where the tool does, before its result is recorded. The arguments are final by now."""
+        return await call_next()
+
+    async def after_tool(self, call: ToolUse, result: ToolResult, ctx: Context) -> ToolResult | None:
+        """Return another result to record. It also sees calls that failed, or were blocked or rejected."""
+        return None
+
+
+def overriding(hooks: Sequence[Hooks], method: Callable[..., Any]) -> list[Hooks]:
+    """Those that have their own version of a hook. The others cost nothing."""
+    return [each for each in hooks if getattr(type(each), method.__name__) is not method]
+
+
+def require_returned(hooks: ToolHooks, hook: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise DefinitionError(f"{type(hooks).__name__}.{hook} returned {type(value).__name__}. Return {wanted}.")

@@ -4,8 +4,8 @@ import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from greenroom.core.context import Context
-from greenroom.core.journal import RunIdentity
+from greenroom.context import Context
+from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 
 from greenroom.components.tools.base import Approval, Tool, ToolError, ToolOptions
+from greenroom.context import Context, context_parameter, hints_of
 from greenroom.core.codec import explain
-from greenroom.core.context import Context, context_parameter, hints_of
 from greenroom.core.options import require_known
 from greenroom.core.round_trip import require_distinct
 from greenroom.core.threads import call_anywhere

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from greenroom.components.tools.base import Approval, Tool, ToolError, ToolOptions
 from greenroom.components.tools.folder import Folder, FolderSource
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.placement import Placement
 from greenroom.schema.errors import DefinitionError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from greenroom.components.tools.base import Tool
 from greenroom.components.tools.function import FunctionTool
-from greenroom.core.context import Context
+from greenroom.context import Context
 from greenroom.core.placement import Definition, Placement
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import ToolSpec

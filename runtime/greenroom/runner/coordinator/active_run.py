@@ -8,20 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 from greenroom.core.addresses import ROOT_SCOPE, segment
-from greenroom.core.asking import interrupt_body
-from greenroom.core.callbacks import Parcels
+from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack, unpack
-from greenroom.core.journal import CancelMode
+from greenroom.core.journal.protocol import CancelMode
+from greenroom.core.journal.records import Phase, Record, failure_data, failure_in
 from greenroom.core.placement import Call, Placement
-from greenroom.core.records import Phase, Record, failure_data, failure_in
-from greenroom.core.steps import MAX_LOSSES
-from greenroom.core.store import Store
+from greenroom.core.steps.interrupts import interrupt_body
+from greenroom.core.steps.step import MAX_LOSSES
 from greenroom.runner.coordinator.ledger import Superseded
 from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire.protocol import Ending
 from greenroom.schema.errors import Conflict, DeadlinePassed, Failure, HostError, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Limits
+from greenroom.stores.protocol import Store
 
 QUEUE_POLL_SECONDS = 0.1
 # How long an effect in progress gets to finish when its Runner closes.
@@ -45,7 +45,7 @@ class ActiveRun:
         self._address = segment(self.ledger.row.root)
         self.ledger.budget.limits = Limits(**created["limits"]) if created["limits"] else None
         self.mail = 0
-        self.callbacks: Parcels | None = None
+        self.callbacks: PickledCallbacks | None = None
         self._cancel: Failure | None = None
         self._escalate_at: float | None = None
         self._pause_by: float | None = None
@@ -79,7 +79,7 @@ class ActiveRun:
             )
             self.settling = True
             if await self.ledger.settle(status, ending, mail, self._wake_at(status)):
-                return Ending(ending, self.ledger.usage, self.ledger.open_inquiries())
+                return Ending(ending, self.ledger.usage, self.ledger.open_interrupts())
             self.settling = False
             await self.read_inbox()
             mail, has_unheard_steering = self.mail, body.get("steered", math.inf) < len(self.tasks.steering)
@@ -139,21 +139,21 @@ class ActiveRun:
         self.tasks.pausing, self._pause_by = False, None
 
     def _is_held(self) -> bool:
-        return any(each.record.read()["key"].startswith(_HOLD) for each in self.ledger.open_inquiries())
+        return any(each.record.read()["key"].startswith(_HOLD) for each in self.ledger.open_interrupts())
 
     def _wake_at(self, status: RunStatus) -> float | None:
         if status != "paused":
             return None
         times = [
             self._created["deadline"],
-            *(each.record.read()["expires_at"] for each in self.ledger.open_inquiries()),
+            *(each.record.read()["expires_at"] for each in self.ledger.open_interrupts()),
         ]
         return min((each for each in times if each is not None), default=None)
 
     async def read_inbox(self, *, first: bool = False) -> None:
         inbox = await self._store.inbox(self.ledger.row.key)
         # After the first reading, the open interrupts are better known here than in the store.
-        self.ledger.inquiries |= {each.id: each for each in inbox.inquiries if first or each.answer is not None}
+        self.ledger.interrupts |= {each.id: each for each in inbox.interrupts if first or each.answer is not None}
         self.mail = max(self.mail, inbox.mail)
         steering = [pack(note["message"]) for note in inbox.notes if note["kind"] == "steer"]
         self.tasks.steering = max(self.tasks.steering, steering, key=len)
@@ -167,7 +167,7 @@ class ActiveRun:
             ):
                 self._heeded.add(note["id"])
                 self.tasks.pausing, self._pause_by = True, note["escalate_at"]
-        self.tasks.spread_news()
+        self.tasks.send_updates()
 
     async def keep_time(self) -> None:
         """Act on a deadline, a cancel's timeout or an interrupt's expiry that has come."""
@@ -178,10 +178,10 @@ class ActiveRun:
             self.cancel(self._cancel, "now", None)
         if self._pause_by is not None and now >= self._pause_by:
             self.tasks.stop(self._address)
-        for inquiry in self.ledger.open_inquiries():
-            if (inquiry.record.read()["expires_at"] or float("inf")) <= now:
+        for raised in self.ledger.open_interrupts():
+            if (raised.record.read()["expires_at"] or float("inf")) <= now:
                 with suppress(Conflict, InvalidAnswer):
-                    await self._store.answer(self.ledger.row.key, {inquiry.id: pack({"kind": "expired"})})
+                    await self._store.answer(self.ledger.row.key, {raised.id: pack({"kind": "expired"})})
                 await self.read_inbox()
 
     def cancel(self, reason: Failure, mode: CancelMode, escalate_at: float | None) -> None:

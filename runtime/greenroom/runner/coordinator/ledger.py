@@ -1,17 +1,98 @@
-"""The journal of one claimed run, as its owner writes it."""
+"""Writing journals: each claimed run has a ledger, and what all of them have queued commits in one transaction."""
 
 import asyncio
 import operator
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from greenroom.core.records import Inquiry, Record, Snapshot, within
-from greenroom.core.store import RunRow, Settlement, UsageByAgent, Verdict, Write
-from greenroom.runner.coordinator.budget import Budget
-from greenroom.runner.coordinator.writer import Batch, Writer
+from greenroom.core.journal.records import InterruptRecord, Record, Snapshot, within
+from greenroom.limits.budget import Budget
 from greenroom.runner.wire.protocol import Delta
 from greenroom.schema.errors import Conflict, Misfit
 from greenroom.schema.events import RunStatus
+from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, UsageByAgent, Verdict, Write
+
+# How long a record that nobody waits for may wait for company.
+LINGER_SECONDS = 0.003
+MAX_RUNS_PER_COMMIT = 1000
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """One run's queued work. `items` is what its readers get once that is durable."""
+
+    write: Write
+    seal: Callable[[], None]
+    done: Callable[["Batch", Verdict | Exception], None]
+    items: list[Record | Delta] = field(default_factory=list)
+    waiters: list["asyncio.Future[None]"] = field(default_factory=list)
+
+
+class Writer:
+    def __init__(self, store: Store, owner: str) -> None:
+        self._store, self._owner = store, owner
+        self._loop = asyncio.get_running_loop()
+        self._batches: list[Batch] = []
+        self._new: list[tuple[NewRun, asyncio.Future[RunRow | None]]] = []
+        self._due = asyncio.Event()
+        self._linger: asyncio.TimerHandle | None = None
+
+    def add(self, batch: Batch) -> None:
+        self._batches.append(batch)
+        self._linger = self._linger or self._loop.call_later(LINGER_SECONDS, self.hurry)
+
+    def hurry(self) -> None:
+        self._due.set()
+
+    def create(self, run: NewRun) -> "asyncio.Future[RunRow | None]":
+        created: asyncio.Future[RunRow | None] = self._loop.create_future()
+        self._new.append((run, created))
+        self.hurry()
+        return created
+
+    async def run(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            if self._linger:
+                self._linger.cancel()
+                self._linger = None
+            if self._batches:
+                await self._commit()
+            if self._new:
+                await self._create()
+
+    async def _commit(self) -> None:
+        batches = self._batches[:MAX_RUNS_PER_COMMIT]
+        del self._batches[:MAX_RUNS_PER_COMMIT]
+        if self._batches:
+            self.hurry()
+        for batch in batches:
+            batch.seal()
+        verdicts: list[Verdict | Exception]
+        try:
+            verdicts = list(await self._store.commit([batch.write for batch in batches]))
+        except Exception as error:
+            verdicts = [error] * len(batches)
+        for batch, verdict in zip(batches, verdicts, strict=True):
+            batch.done(batch, verdict)
+
+    def discard(self, batch: Batch) -> None:
+        """A run's records must not land after a gap."""
+        if batch in self._batches:
+            self._batches.remove(batch)
+
+    async def _create(self) -> None:
+        new, self._new = self._new, []
+        try:
+            rows = await self._store.create(self._owner, [run for run, _ in new])
+        except Exception as error:
+            for _, created in new:
+                created.set_exception(error)
+        else:
+            for (_, created), row in zip(new, rows, strict=True):
+                created.set_result(row)
 
 
 class Superseded(Conflict):
@@ -32,7 +113,7 @@ class Ledger:
         self.seq = row.cursor
         self.usage: UsageByAgent = dict(row.usage)
         self.budget = Budget()
-        self.inquiries: dict[str, Inquiry] = {}
+        self.interrupts: dict[str, InterruptRecord] = {}
         self.broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.refused: list[Record] = []
         self._open: Batch | None = None
@@ -54,20 +135,20 @@ class Ledger:
         batch.items.append(record)
         self._tally(record)
         if record.phase == "interrupt":
-            inquiry = Inquiry(record.read()["id"], record)
-            self.inquiries[inquiry.id] = inquiry
-        elif record.phase == "done" and self.inquiries:
+            raised = InterruptRecord(record.read()["id"], record)
+            self.interrupts[raised.id] = raised
+        elif record.phase == "done" and self.interrupts:
             self.withdraw(record.address)
 
     def withdraw(self, address: str) -> None:
         """Nothing will come back for the open interrupts inside work that has ended."""
-        for inquiry in within(self.inquiries, address):
-            if inquiry.answer is None:
-                del self.inquiries[inquiry.id]
-                self._batch().write.withdrawn.append(inquiry.id)
+        for raised in within(self.interrupts, address):
+            if raised.answer is None:
+                del self.interrupts[raised.id]
+                self._batch().write.withdrawn.append(raised.id)
 
-    def open_inquiries(self) -> list[Inquiry]:
-        return [inquiry for inquiry in self.inquiries.values() if inquiry.answer is None]
+    def open_interrupts(self) -> list[InterruptRecord]:
+        return [raised for raised in self.interrupts.values() if raised.answer is None]
 
     def save(self, snapshot: Snapshot) -> None:
         if not self.broken.done():

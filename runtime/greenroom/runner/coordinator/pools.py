@@ -4,21 +4,52 @@ import asyncio
 import os
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
-from greenroom.core.courier import SETTLE_SECONDS
-from greenroom.core.journal import RunIdentity
+from greenroom.core.addresses import name_of
+from greenroom.core.callbacks.dispatcher import SETTLE_SECONDS
+from greenroom.core.journal.protocol import RunIdentity
+from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement
-from greenroom.core.records import Record
 from greenroom.runner.coordinator.scaling import Trend
-from greenroom.runner.coordinator.suspects import Suspects
 from greenroom.runner.wire.mailbox import Disconnected, Mailbox
-from greenroom.runner.wire.protocol import Assignment, News, ToCaller, ToWorker
+from greenroom.runner.wire.protocol import Assignment, TaskUpdate, ToCaller, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError
+
+# How long a crash counts against the tools that were running in it.
+MEMORY_SECONDS = 30.0
+# An agent outlives many innocent crashes, and most have no user code to blame.
+AGENT_LOSSES = 3
+
+
+class CrashIsolation:
+    def __init__(self) -> None:
+        self._crashes: dict[tuple[str, str], list[float]] = {}
+
+    def note_crash(self, running: Iterable[tuple[Record, Call]]) -> None:
+        for tool in {(call.unit, name_of(intent.address)) for intent, call in running if call.is_effect}:
+            self._crashes[tool] = [*self._recent(tool), time.monotonic()]
+
+    def place(self, intent: Record, call: Call) -> Placement:
+        """First the tool gets an actor of its own, which keeps its calls parallel. Then each call does."""
+        placement = call.placement
+        if placement.role == "isolated" or not (intent.losses or self._crashes):
+            return placement
+        if not call.is_effect:
+            return replace(placement, role="isolated", replicas=None) if intent.losses >= AGENT_LOSSES else placement
+        tool = name_of(intent.address)
+        suspicion = max(intent.losses, len(self._recent((call.unit, tool))) - 1)
+        if suspicion <= 0:
+            return placement
+        return replace(placement, name=tool, role="isolated" if suspicion > 1 else "tools", replicas=None)
+
+    def _recent(self, tool: tuple[str, str]) -> list[float]:
+        return [at for at in self._crashes.get(tool, ()) if time.monotonic() - at < MEMORY_SECONDS]
+
 
 if TYPE_CHECKING:
     from greenroom.runner.coordinator.tasks import Tasks
@@ -92,11 +123,11 @@ class Pools:
         self._caller, self.can_kill = caller, can_kill
         self._pools: dict[Placement, _Pool] = {}
         self._strays: dict[tuple[str, str, int], Task] = {}
-        self._suspects = Suspects()
-        self._errands: set[asyncio.Task[None]] = set()
+        self._isolation = CrashIsolation()
+        self._background: set[asyncio.Task[None]] = set()
 
     def submit(self, task: Task) -> None:
-        task.call.placement = self._suspects.place(task.intent, task.call)
+        task.call.placement = self._isolation.place(task.intent, task.call)
         pool = self._pool(task.call.placement)
         pool.queue.append(task)
         self._assign(pool)
@@ -118,9 +149,9 @@ class Pools:
             with suppress(ValueError):
                 pool.queue.remove(task)
 
-    def update(self, task: Task, news: News) -> None:
+    def update(self, task: Task, update: TaskUpdate) -> None:
         if task.worker and task.worker.mailbox:
-            task.worker.mailbox.tell(ToWorker.update, task.id, news)
+            task.worker.mailbox.tell(ToWorker.update, task.id, update)
 
     def kill(self, task: Task) -> None:
         if task.worker and task.id in task.worker.tasks:
@@ -218,7 +249,7 @@ class Pools:
     def _grow(self, pool: _Pool) -> None:
         while len(pool.workers) < pool.wanted() and not self._caller.closed.done():
             pool.workers.append(worker := WorkerHandle(uuid4().hex[:12], pool))
-            self._errand(asyncio.create_task(self._start(worker)))
+            self._spawn(asyncio.create_task(self._start(worker)))
 
     async def _start(self, worker: WorkerHandle) -> None:
         pool = worker.pool
@@ -245,7 +276,7 @@ class Pools:
 
         if not worker.stopping:
             worker.stopping = True
-            self._errand(asyncio.create_task(stop()))
+            self._spawn(asyncio.create_task(stop()))
 
     def dismiss(self, name: str) -> None:
         """The caller has seen this worker die or fall silent."""
@@ -264,13 +295,13 @@ class Pools:
         tasks = list(worker.tasks.values())
         if not worker.stopping:
             self._retire(worker)
-            self._suspects.note_crash((task.intent, task.call) for task in tasks)
+            self._isolation.note_crash((task.intent, task.call) for task in tasks)
         # Parents first, so that a child's outcome is kept for the parent's successor.
         for task in sorted(tasks, key=lambda each: len(each.intent.address)):
             self.finish(worker, task, None)
         if worker.pool.queue:
             self._assign(worker.pool)
 
-    def _errand(self, errand: "asyncio.Task[None]") -> None:
-        self._errands.add(errand)
-        errand.add_done_callback(self._errands.discard)
+    def _spawn(self, task: "asyncio.Task[None]") -> None:
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)

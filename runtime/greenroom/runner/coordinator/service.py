@@ -8,26 +8,25 @@ from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from greenroom.core.asking import ID_BYTES, unknown_outcome_key
-from greenroom.core.callbacks import Parcels
+from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack
-from greenroom.core.journal import RunIdentity
+from greenroom.core.journal.protocol import RunIdentity
+from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
-from greenroom.core.records import Record
-from greenroom.core.store import LEASE_SECONDS, NewRun, RunRow, Store
+from greenroom.core.steps.interrupts import ID_BYTES, unknown_outcome_key
+from greenroom.limits.relay import CoordinatorPermits
 from greenroom.runner.coordinator.active_run import ActiveRun
-from greenroom.runner.coordinator.audiences import Audiences, RunName
-from greenroom.runner.coordinator.ledger import Ledger, Superseded
+from greenroom.runner.coordinator.ledger import Ledger, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools
+from greenroom.runner.coordinator.subscriptions import RunName, Subscriptions
 from greenroom.runner.coordinator.tasks import Tasks
-from greenroom.runner.coordinator.worker_desk import WorkerDesk
-from greenroom.runner.coordinator.writer import Writer
+from greenroom.runner.coordinator.worker_connection import WorkerConnection
 from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.permit_relay import CoordinatorPermits
 from greenroom.runner.wire.protocol import Ending, Settings, ToCaller, ToCoordinator
 from greenroom.schema.errors import GreenroomError, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.stores import open_store
+from greenroom.stores.protocol import LEASE_SECONDS, NewRun, RunRow, Store
 
 logger = logging.getLogger("greenroom")
 INBOX_POLL_SECONDS = 0.2
@@ -39,9 +38,9 @@ class Coordinator(ToCoordinator):
         self._writer, self._pools = Writer(store, settings.owner), Pools(caller, settings.can_kill)
         self._active: dict[RunName, tuple[ActiveRun, asyncio.Task[Ending | None]]] = {}
         self._claiming: WeakValueDictionary[RunName, asyncio.Lock] = WeakValueDictionary()
-        self._audiences = Audiences(caller)
+        self._subscriptions = Subscriptions(caller)
         self._abandoned: dict[RunName, int] = {}
-        self._errands: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._permits = CoordinatorPermits(caller)
         self._closed = self._reports_endings = False
 
@@ -54,15 +53,15 @@ class Coordinator(ToCoordinator):
             await store.close()
             raise
         caller.handler = self = cls(settings, store, caller)
-        self._errand(self._writer.run())
-        self._errand(self._every(LEASE_SECONDS / 6, partial(store.renew, settings.owner)))
-        self._errand(self._every(INBOX_POLL_SECONDS, self._upkeep))
+        self._spawn(self._writer.run())
+        self._spawn(self._every(LEASE_SECONDS / 6, partial(store.renew, settings.owner)))
+        self._spawn(self._every(INBOX_POLL_SECONDS, self._upkeep))
         return self
 
     def admit_worker(self, mailbox: Mailbox) -> None:
-        mailbox.handler = WorkerDesk(mailbox, self._pools, self._store, self._permits)
+        mailbox.handler = WorkerConnection(mailbox, self._pools, self._store, self._permits)
 
-    async def start(self, run: NewRun, callbacks: Parcels | None = None) -> RunRow | None:
+    async def start(self, run: NewRun, callbacks: PickledCallbacks | None = None) -> RunRow | None:
         async with self._claiming.setdefault((run.tenant, run.run_id), asyncio.Lock()):
             row = await asyncio.shield(self._writer.create(run))
             if row:
@@ -71,7 +70,7 @@ class Coordinator(ToCoordinator):
         return row
 
     async def drive(
-        self, tenant: str, run_id: str, claim: Sequence[RunStatus], callbacks: Parcels | None = None
+        self, tenant: str, run_id: str, claim: Sequence[RunStatus], callbacks: PickledCallbacks | None = None
     ) -> Ending | None:
         name = tenant, run_id
         async with self._claiming.setdefault(name, asyncio.Lock()):
@@ -89,14 +88,14 @@ class Coordinator(ToCoordinator):
 
     def nudge(self, tenant: str, run_id: str) -> None:
         if active := self._active.get((tenant, run_id)):
-            self._errand(active[0].read_inbox())
+            self._spawn(active[0].read_inbox())
 
     def watch(self, tenant: str, run_id: str, watching: bool) -> None:
         name = tenant, run_id
-        self._audiences.watch(name, watching)
+        self._subscriptions.watch(name, watching)
         if active := self._active.get(name):
-            active[0].tasks.audience = self._audiences.number(name)
-            active[0].tasks.spread_news()
+            active[0].tasks.subscription = self._subscriptions.number(name)
+            active[0].tasks.send_updates()
 
     def report_endings(self) -> None:
         self._reports_endings = True
@@ -109,8 +108,8 @@ class Coordinator(ToCoordinator):
         if not self._closed:
             self._pools.rescale(loads, spare_cores)
 
-    def beware(self, endpoint: str) -> None:
-        self._permits.beware(endpoint)
+    def note_throttling(self, endpoint: str) -> None:
+        self._permits.note_throttling(endpoint)
 
     def dismiss(self, worker: str) -> None:
         self._pools.dismiss(worker)
@@ -121,9 +120,9 @@ class Coordinator(ToCoordinator):
             run.close()
         await asyncio.gather(*(ending for _, ending in self._active.values()), return_exceptions=True)
         await self._pools.settle()
-        for errand in self._errands:
-            errand.cancel()
-        await asyncio.gather(*self._errands, return_exceptions=True)
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, return_exceptions=True)
         try:
             # If the store is out of reach, the lease runs out by itself.
             with suppress(StoreError, TimeoutError):
@@ -147,15 +146,15 @@ class Coordinator(ToCoordinator):
         identity = RunIdentity(
             row.run_id, about["salt"], row.tenant, row.session, about["version"], pack(about["values"])
         )
-        ledger = Ledger(row, self._writer, partial(self._audiences.publish, name))
+        ledger = Ledger(row, self._writer, partial(self._subscriptions.publish, name))
         ledger.recall(recent)
         tasks = Tasks(identity, ledger, self._pools, partial(self._settle_late, row))
-        tasks.audience = self._audiences.number(name)
+        tasks.subscription = self._subscriptions.number(name)
         ledger.broken.add_done_callback(lambda _: tasks.fence())
         run = ActiveRun(tasks, self._store, self._settings.root, about, last)
         self._abandoned.pop(name, None)
         self._active[name] = run, asyncio.create_task(self._drive(name, run))
-        self._audiences.publish(name, [created] if row.epoch == 1 else [])
+        self._subscriptions.publish(name, [created] if row.epoch == 1 else [])
         if self._closed:
             run.close()
 
@@ -186,7 +185,7 @@ class Coordinator(ToCoordinator):
             await self._store.answer(row.key, {interrupt: pack({"kind": "late", "body": outcome.read()})})
             self._caller.tell(ToCaller.wake, row.tenant, row.run_id)
 
-        self._errand(settle())
+        self._spawn(settle())
 
     async def _upkeep(self) -> None:
         self._pools.retire_idle(keep=self._settings.root)
@@ -216,13 +215,13 @@ class Coordinator(ToCoordinator):
             except StoreError as error:
                 logger.warning("%s", error)
 
-    def _errand(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
             # Errands only hasten or add to what the store holds, so one that is refused loses nothing.
             with suppress(GreenroomError):
                 await work
 
-        errand = asyncio.create_task(run())
-        self._errands.add(errand)
-        errand.add_done_callback(self._errands.discard)
-        errand.add_done_callback(lambda _: work.close())
+        task = asyncio.create_task(run())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+        task.add_done_callback(lambda _: work.close())

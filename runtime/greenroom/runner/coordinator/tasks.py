@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 from greenroom.core.addresses import is_within
-from greenroom.core.journal import CancelMode, RunIdentity
+from greenroom.core.journal.protocol import CancelMode, RunIdentity
+from greenroom.core.journal.records import Record, failure_data, within
 from greenroom.core.placement import Call
-from greenroom.core.records import Record, failure_data, within
-from greenroom.runner.coordinator.files import RunFiles
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import Pools, Task
 from greenroom.runner.wire.mailbox import resolved
-from greenroom.runner.wire.protocol import Assignment, News, Reply
+from greenroom.runner.wire.protocol import Assignment, Reply, TaskUpdate
 from greenroom.schema.errors import Failure
+from greenroom.workspace.service import RunFiles
 
 # How long a cancelled step gets to stop and say how far it came.
 GRACE_SECONDS = 1.5
@@ -42,7 +42,7 @@ class Tasks:
     ) -> None:
         self.run, self.ledger, self._pools, self._late = run, ledger, pools, late
         self.cancel_mode: CancelMode | None = None
-        self.audience, self.pausing = 0, False
+        self.subscription, self.pausing = 0, False
         self.steering: list[bytes] = []
         self.files = RunFiles(ledger)
         self.unstopped: list[str] = []
@@ -123,10 +123,10 @@ class Tasks:
         """No worker could be had, so the step never began."""
         self._end_unsent(self._entries[task.intent.address], {"error": failure_data(failure)})
 
-    def spread_news(self) -> None:
+    def send_updates(self) -> None:
         for entry in self._entries.values():
             if entry.reply is None:
-                self._pools.update(entry.task, self._news(entry))
+                self._pools.update(entry.task, self._update(entry))
 
     def stop(self, address: str, effect_grace: float = 0) -> None:
         """Cancel everything at or below an address. Effects get `effect_grace` seconds to finish first."""
@@ -182,7 +182,7 @@ class Tasks:
     def _send(self, entry: _Entry) -> None:
         task = entry.task
         self._start_timeout(task)
-        self._pools.send(task, Assignment(task.id, self.run, task.intent, task.call, self._news(entry)))
+        self._pools.send(task, Assignment(task.id, self.run, task.intent, task.call, self._update(entry)))
 
     def _end_unsent(self, entry: _Entry, body: dict[str, Any]) -> None:
         stopped = entry.task.intent.then("stopped", {"entered": False} | body)
@@ -213,18 +213,18 @@ class Tasks:
         elif task.call.placement.role == "isolated" and self._pools.can_kill:
             self._pools.kill(task)
         else:
-            self._pools.update(task, self._news(entry))
+            self._pools.update(task, self._update(entry))
             entry.timers.append(self._loop.call_later(grace + GRACE_SECONDS, self._give_up_on, task))
 
     def _give_up_on(self, task: Task) -> None:
         self.unstopped.append(task.intent.address)
         self.finished(task, None)
 
-    def _news(self, entry: _Entry) -> News:
-        inquiries = within(self.ledger.inquiries, entry.task.intent.address)
+    def _update(self, entry: _Entry) -> TaskUpdate:
+        interrupts = within(self.ledger.interrupts, entry.task.intent.address)
         cancel_mode = "now" if entry.stopping else self.cancel_mode
         limited, steering = self.ledger.budget.limits is not None, () if entry.parent else self.steering
-        return News(inquiries, cancel_mode, self.audience, self.pausing, limited, steering, entry.grace)
+        return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, entry.grace)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
-        return Reply(outcome, within(self.ledger.inquiries, intent.address))
+        return Reply(outcome, within(self.ledger.interrupts, intent.address))

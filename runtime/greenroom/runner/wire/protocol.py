@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from greenroom.core.callbacks import Parcels
-from greenroom.core.journal import CancelMode, Channel, RunIdentity
-from greenroom.core.permits import Demand, PermitSource
+from greenroom.core.callbacks.handlers import PickledCallbacks
+from greenroom.core.journal.protocol import CancelMode, Channel, RunIdentity
+from greenroom.core.journal.records import InterruptRecord, Past, Record, Snapshot
 from greenroom.core.placement import Call, Placement
-from greenroom.core.records import Inquiry, Past, Record, Snapshot
-from greenroom.core.store import NewRun, RunRow, UsageByAgent
+from greenroom.limits.permits import Demand, PermitSource
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
+from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
 
 # The share of a core at which a worker has no room for more work.
 SATURATED = 0.8
@@ -28,12 +28,12 @@ class Settings:
 
 
 @dataclass(slots=True)
-class News:
+class TaskUpdate:
     """What a running task must know about its run."""
 
-    inquiries: list[Inquiry]
+    interrupts: list[InterruptRecord]
     cancel_mode: CancelMode | None
-    audience: int
+    subscription: int
     pausing: bool
     limited: bool
     steering: Sequence[bytes]
@@ -47,7 +47,7 @@ class Assignment:
     run: RunIdentity
     intent: Record
     call: Call
-    news: News
+    update: TaskUpdate
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ class Reply:
     """A dispatched step's outcome, or None if it was lost, and the interrupts inside it."""
 
     outcome: Record | None
-    inquiries: list[Inquiry]
+    interrupts: list[InterruptRecord]
 
 
 @dataclass(slots=True)
@@ -74,23 +74,23 @@ class Delta:
 class Ending:
     record: Record
     usage: UsageByAgent
-    open_inquiries: list[Inquiry]
+    open_interrupts: list[InterruptRecord]
 
 
 WIRE_TYPES: tuple[type, ...] = (
-    *(Record, Delta, Reply, Call, Placement, Assignment, News, RunIdentity),
-    *(Inquiry, Snapshot, NewRun, RunRow, Ending, Failure, Demand, Past),
+    *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
+    *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Demand, Past),
 )
 
 
 class ToCoordinator(Protocol):
     """What the caller asks."""
 
-    async def start(self, run: NewRun, callbacks: Parcels | None = None) -> RunRow | None:
+    async def start(self, run: NewRun, callbacks: PickledCallbacks | None = None) -> RunRow | None:
         """Record a run and begin it. None if its id is taken or its session is busy."""
 
     async def drive(
-        self, tenant: str, run_id: str, claim: Sequence[RunStatus], callbacks: Parcels | None = None
+        self, tenant: str, run_id: str, claim: Sequence[RunStatus], callbacks: PickledCallbacks | None = None
     ) -> Ending | None:
         """Claim a run whose status is in `claim`, and wait for its ending. None if it is not ours."""
 
@@ -107,7 +107,7 @@ class ToCoordinator(Protocol):
     def rescale(self, loads: Mapping[str, float], spare_cores: int) -> None:
         """The share of a core that each worker wanted in the last second, and the room for more workers."""
 
-    def beware(self, endpoint: str) -> None:
+    def note_throttling(self, endpoint: str) -> None:
         """This model endpoint is throttling, so calls to it need a permit."""
 
     def dismiss(self, worker: str) -> None:
@@ -134,9 +134,9 @@ class ToCaller(PermitSource, Protocol):
 class ToWorker(Protocol):
     def assign(self, assignment: Assignment) -> None: ...
 
-    def update(self, task: int, news: News) -> None: ...
+    def update(self, task: int, update: TaskUpdate) -> None: ...
 
-    def beware(self, endpoint: str) -> None: ...
+    def note_throttling(self, endpoint: str) -> None: ...
 
     async def settle(self) -> None:
         """Let callbacks finish and connections close, before the Runner closes."""

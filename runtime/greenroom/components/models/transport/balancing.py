@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from time import monotonic
 
-from greenroom.components.models.limits.rate_limit import RateLimit
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.core.addresses import digest
+from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.errors import DefinitionError
 
 AVOID_SECONDS = 10.0

@@ -7,15 +7,15 @@ from dataclasses import astuple, dataclass
 from time import monotonic
 from uuid import uuid4
 
-from greenroom.components.models.calling_run import current_run
-from greenroom.components.models.limits.limiter import loop_limiter
-from greenroom.components.models.limits.rate_limit import RateLimit
+from greenroom.components.models.step import current_run
 from greenroom.components.models.transport.balancing import Endpoints, avoid, first_alive, trust
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.components.models.transport.retries import RetryPolicy, pause_after
 from greenroom.core.frame import Environment
-from greenroom.core.permits import Demand
+from greenroom.limits.limiter import loop_limiter
+from greenroom.limits.permits import Demand
+from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.messages import Message, estimate_tokens
 

@@ -1,1 +1,0 @@
-"""The Responses format, and the calls that its provider hosts."""

@@ -1,0 +1,239 @@
+"""What the builders collect, and the checks that turn it into a compiled graph."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from graphlib import CycleError, TopologicalSorter
+from itertools import combinations
+from typing import Any, TypedDict, Unpack, get_args
+
+from greenroom.compose.run.breakpoints import Breakpoints
+from greenroom.compose.run.compiled import CompiledGraph
+from greenroom.compose.run.components import Function, as_runnable
+from greenroom.compose.run.edge_types import Fit, fit, type_at, type_name
+from greenroom.compose.run.edges import Edge, FieldMap, Inlet, Path
+from greenroom.compose.run.nodes import Branch, GraphNode
+from greenroom.compose.run.plan import END, START, Mode, Plan
+from greenroom.compose.run.retries import ONE_TRY, RetryOptions
+from greenroom.compose.run.state_view import StateSchema
+from greenroom.compose.run.wrappers import Each, Handled, Handler
+from greenroom.compose.runnable import Runnable
+from greenroom.core.callbacks.handlers import Callback, register
+from greenroom.core.codec import Codec
+from greenroom.core.options import require_known, require_seconds, require_whole
+from greenroom.schema.errors import DefinitionError
+
+SPARE_STEPS = 100
+
+
+class NodeOptions(TypedDict, total=False):
+    idempotent: bool
+    retries: int
+    timeout: float
+    pre: Handler
+    post: Handler
+    each: bool
+    max_parallel: int
+    input_key: str
+    output_key: str
+    callbacks: Sequence[Callback]
+
+
+class CompileOptions(TypedDict, total=False):
+    interrupt_before: Collection[str]
+    interrupt_after: Collection[str]
+    max_steps: int
+
+
+@dataclass
+class Blueprint:
+    name: str
+    description: str
+    input_type: Any
+    output_type: Any
+    state: type | None
+    nodes: dict[str, tuple[Runnable[Any, Any], NodeOptions]] = field(default_factory=dict)
+    tries: dict[str, RetryOptions] = field(default_factory=dict)
+    edges: list[Edge] = field(default_factory=list)
+    branches: list[tuple[str, Function, list[Edge]]] = field(default_factory=list)
+    constants: dict[str, dict[Path, Any]] = field(default_factory=dict)
+
+    def add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> None:
+        if not isinstance(name, str) or not name or name in (START, END, *self.nodes):
+            raise DefinitionError(f"A node needs a name that no other has, then its component: {name!r} will not do.")
+        require_known(f"Node {name!r}", options, NodeOptions.__annotations__)
+        # Tries belong to the component itself: only its own step knows whether it may be repeated.
+        tries, max_parallel = (
+            RetryOptions(options.get("retries", 0), options.get("timeout")),
+            options.get("max_parallel", 32),
+        )
+        require_whole(f"retries of node {name!r}", tries.retries, 0)
+        require_seconds(f"timeout of node {name!r}", tries.timeout)
+        require_whole(f"max_parallel of node {name!r}", max_parallel, 1)
+        runnable = as_runnable(component, name, options.get("idempotent"))
+        if options.get("each"):
+            runnable, tries = Each(runnable, max_parallel, tries), ONE_TRY
+        if "pre" in options or "post" in options:
+            runnable, tries = Handled(runnable, options.get("pre"), options.get("post"), tries), ONE_TRY
+        self.nodes[name] = runnable, options
+        if tries != ONE_TRY:
+            self.tries[name] = tries
+
+    def add_edge(self, edge: Edge) -> None:
+        self.edges.append(self._checked(edge))
+
+    def add_branch(self, source: str, choose: Callable[..., Any], targets: Sequence[str], carries: bool) -> None:
+        if isinstance(targets, str) or not targets:
+            raise DefinitionError(f"The branch after {source!r} needs a list of the nodes that it can pick.")
+        edges = [self._checked(Edge(source, target, carries=carries)) for target in targets]
+        function = Function(choose, f"the branch after {source}", True, quick=True)
+        self._require_fit(source, self._gives(source), function.name, function.request_codec.annotation)
+        self.branches.append((source, function, edges))
+
+    def compile(self, mode: Mode, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
+        if mode not in get_args(Mode):
+            raise DefinitionError('A graph\'s mode is "pregel" or "dag".')
+        require_known("compile()", options, CompileOptions.__annotations__)
+        require_whole("max_steps", max_steps := options.get("max_steps", len(self.nodes) + SPARE_STEPS), 1)
+        if unknown := self.constants.keys() - {END, *self.nodes}:
+            raise DefinitionError(f"There is no node {min(unknown)!r} to give a constant to.")
+        edges = [*self.edges, *(edge for _, _, each in self.branches for edge in each)]
+        self._require_connected(edges)
+        if mode == "dag":
+            _require_acyclic(edges, "max_steps" in options)
+        nodes = {name: self._node(name, edges) for name in (START, *self.nodes)}
+        before, after = options.get("interrupt_before", ()), options.get("interrupt_after", ())
+        if isinstance(before, str) or isinstance(after, str):
+            raise DefinitionError('interrupt_before and interrupt_after are lists of node names: write ["name"].')
+        if unknown := {*before, *after} - self.nodes.keys():
+            raise DefinitionError(f"There is no node {min(unknown)!r} to interrupt at.")
+        plan = Plan(
+            nodes,
+            mode,
+            max_steps,
+            _sources(edge for edge in edges if edge.triggers),
+            _sources(edge for edge in edges if not edge.triggers),
+            Breakpoints(frozenset(before), frozenset(after)) if before or after else None,
+        )
+        state = StateSchema(self.state) if self.state else None
+        return CompiledGraph(self.name, self.description, plan, nodes, edges, self._inlet(END, edges), state)
+
+    def _node(self, name: str, edges: Sequence[Edge]) -> GraphNode:
+        if name == START:
+            node = GraphNode(name, None, Inlet(name, Codec(self.input_type), {}), Codec(self.input_type))
+        else:
+            runnable, options = self.nodes[name]
+            tries = self.tries.get(name, ONE_TRY)
+            node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, tries)
+            node.callbacks = register(options.get("callbacks"))
+            if isinstance(runnable, CompiledGraph):
+                node.shares = runnable.shares
+            readers = [edge.target for edge in edges if edge.source == name and edge.carries]
+            node.has_chunk_reader = self._is_read_as_stream(name, readers)
+            node.streams = runnable.gives_stream and (node.has_chunk_reader or END in readers)
+        node.targets = [edge.target for edge in self.edges if edge.source == name and edge.triggers]
+        for source, choose, picks in self.branches:
+            if source == name:
+                inlet = Inlet(choose.name, choose.request_codec, {name: ()}, checked=True)
+                node.branches.append(Branch(choose, inlet, tuple(edge.target for edge in picks)))
+        return node
+
+    def _is_read_as_stream(self, name: str, readers: Sequence[str]) -> bool:
+        branches = [choose for source, choose, _ in self.branches if source == name]
+        return any(each.takes_stream for each in (*branches, *(self.nodes[r][0] for r in readers if r != END)))
+
+    def _inlet(self, name: str, edges: Sequence[Edge]) -> Inlet:
+        incoming = [edge for edge in edges if edge.target == name and edge.carries]
+        fields: dict[str, tuple[FieldMap, ...]] = {}
+        for edge in incoming:
+            fields[edge.source] = tuple(dict.fromkeys((*fields.get(edge.source, ()), *edge.fields)))
+        constants = self.constants.get(name, {})
+        builds = bool(constants) or any(each.target for maps in fields.values() for each in maps)
+        checked = not incoming or any(self._fit(edge) is not Fit.ALWAYS for edge in incoming)
+        chunk_type = getattr(self.nodes[name][0], "chunk_type", Any) if name != END else Any
+        return Inlet(name, Codec(self._takes(name)), fields, constants, chunk_type, checked, builds)
+
+    def _checked(self, edge: Edge) -> Edge:
+        for name, ends in (edge.source, (START, *self.nodes)), (edge.target, (END, *self.nodes)):
+            if name not in ends:
+                raise DefinitionError(f"There is no node {name!r} for {edge.source} → {edge.target}. Add it first.")
+        input_key = self.nodes[edge.target][1].get("input_key") if edge.target != END else None
+        output_key = self.nodes[edge.source][1].get("output_key") if edge.source != START else None
+        if edge.carries and not edge.fields and input_key != output_key:
+            if input_key and output_key:
+                raise DefinitionError(
+                    f"{edge.source!r} gives only {output_key!r}, but {edge.target!r} takes {input_key!r}."
+                )
+            edge = replace(
+                edge, fields=(FieldMap((input_key,) if input_key else (), (output_key,) if output_key else ()),)
+            )
+        self._fit(edge)
+        return edge
+
+    def _fit(self, edge: Edge) -> Fit:
+        fits = [Fit.ALWAYS]
+        for each in (edge.fields or [FieldMap((), ())]) if edge.carries else ():
+            given = Any if callable(each.source) else _field(edge.source, self._gives(edge.source), each.source)
+            wanted = _field(edge.target, self._takes(edge.target), each.target)
+            fits.append(self._require_fit(edge.source, given, edge.target, wanted))
+        return min(fits)
+
+    def _require_fit(self, source: str, given: Any, target: str, wanted: Any) -> Fit:
+        if (result := fit(given, wanted)) is Fit.NEVER:
+            raise DefinitionError(
+                f"{source!r} gives {type_name(given)}, but {target!r} takes {type_name(wanted)}. "
+                "Change one of them, or put a node between that converts."
+            )
+        return result
+
+    def _gives(self, name: str) -> Any:
+        return self.input_type if name == START else self.nodes[name][0].reply_codec.annotation
+
+    def _takes(self, name: str) -> Any:
+        return self.output_type if name == END else self.nodes[name][0].request_codec.annotation
+
+    def _require_connected(self, edges: Sequence[Edge]) -> None:
+        reached = _reachable(START, [(edge.source, edge.target) for edge in edges if edge.triggers])
+        if unreached := [name for name in (*self.nodes, END) if name not in reached]:
+            raise DefinitionError(f"Nothing leads from START to {unreached[0]!r}. Add an edge to it.")
+        useful = _reachable(END, [(edge.target, edge.source) for edge in edges])
+        if dead_ends := [name for name in self.nodes if name not in useful]:
+            raise DefinitionError(f"Nothing leads from {dead_ends[0]!r} to END. Add an edge from it.")
+
+
+def require_no_overlap(node: str, targets: Sequence[Path]) -> None:
+    for one, other in combinations(sorted(targets, key=len), 2):
+        if other[: len(one)] == one:
+            what = repr(".".join(one)) if one else "the whole input"
+            raise DefinitionError(f"Two mappings or constants of {node!r} both set {what}. Keep one.")
+
+
+def _field(node: str, kind: Any, path: Path) -> Any:
+    try:
+        return type_at(kind, path)
+    except KeyError as missing:
+        raise DefinitionError(f"{type_name(kind)}, the type at {node!r}, has no field {missing}.") from None
+
+
+def _sources(edges: Iterable[Edge]) -> Mapping[str, set[str]]:
+    sources: dict[str, set[str]] = {}
+    for edge in edges:
+        sources.setdefault(edge.target, set()).add(edge.source)
+    return sources
+
+
+def _reachable(origin: str, links: Iterable[tuple[str, str]]) -> set[str]:
+    following = _sources(Edge(target, source) for source, target in links)
+    found, queue = {origin}, [origin]
+    for name in queue:
+        queue += following.get(name, set()) - found
+        found |= following.get(name, set())
+    return found
+
+
+def _require_acyclic(edges: Sequence[Edge], has_step_limit: bool) -> None:
+    if has_step_limit:
+        raise DefinitionError('max_steps is for mode="pregel": in a DAG, each node runs at most once.')
+    try:
+        TopologicalSorter(_sources(edges)).prepare()
+    except CycleError as error:
+        raise DefinitionError(f'A DAG cannot have the cycle {" → ".join(error.args[1])}. Use mode="pregel".') from None

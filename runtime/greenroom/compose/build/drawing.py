@@ -1,0 +1,115 @@
+"""A graph or an agent tree as boxes and arrows, and as Mermaid."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from greenroom.components.tools.base import Tool
+from greenroom.compose.run.compiled import CompiledGraph
+from greenroom.compose.run.edges import Edge
+from greenroom.compose.run.plan import END, START
+from greenroom.compose.runnable import Runnable, RunnableTool
+from greenroom.compose.tools.discovery import ToolDiscovery
+from greenroom.compose.tools.node import ToolsNode
+from greenroom.core.placement import Definition
+
+_SHAPES = {"agent": '(["{}"])', "tool": '[/"{}"/]', "model": '{{{{"{}"}}}}', "terminal": '(("{}"))'}
+_ARROWS = {"flow": "-->", "branch": "-.->", "data": "--o", "uses": "---"}
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """A box of kind "graph" holds those that name it as their `parent`."""
+
+    id: str
+    label: str
+    kind: str
+    parent: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Arrow:
+    source: str
+    target: str
+    kind: Literal["flow", "branch", "data", "uses"]
+    label: str = ""
+
+
+@dataclass
+class Outline:
+    boxes: list[Box] = field(default_factory=list)
+    arrows: list[Arrow] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, root: Runnable[Any, Any]) -> "Outline":
+        outline = cls()
+        outline._add(root, root.name, None, {})
+        return outline
+
+    def _add(self, definition: Definition, label: str, parent: str | None, drawn: dict[int, str]) -> str:
+        if isinstance(definition, RunnableTool):
+            return drawn.get(id(definition.runnable)) or self._add(definition.runnable, label, parent, drawn)
+        kind = definition.kind if isinstance(definition, Runnable) else "tool"
+        box = drawn[id(definition)] = self._box(label, kind, parent)
+        if isinstance(definition, CompiledGraph):
+            self._add_graph(definition, box, drawn)
+            return box
+        for part in _parts_worth_a_box(definition):
+            target = drawn.get(id(part)) or self._add(part, part.name, parent, drawn)
+            gated = isinstance(part, Tool) and part.options.approval is not False
+            self.arrows.append(Arrow(box, target, "uses", "approval" if gated else ""))
+        return box
+
+    def _add_graph(self, graph: CompiledGraph[Any, Any], parent: str, drawn: dict[int, str]) -> None:
+        boxes = {START: self._box(START, "terminal", parent)}
+        for name, node in graph.nodes.items():
+            if node.runnable:
+                boxes[name] = self._add(node.runnable, name, parent, drawn)
+        boxes[END] = self._box(END, "terminal", parent)
+        for edge in graph.edges:
+            certain = edge.target in graph.nodes[edge.source].targets
+            kind: Any = "data" if not edge.triggers else "flow" if certain else "branch"
+            self.arrows.append(Arrow(boxes[edge.source], boxes[edge.target], kind, _fields(edge)))
+
+    def _box(self, label: str, kind: str, parent: str | None) -> str:
+        self.boxes.append(Box(f"n{len(self.boxes)}", label, kind, parent))
+        return self.boxes[-1].id
+
+
+def _parts_worth_a_box(definition: Definition) -> list[Definition]:
+    """A ToolsNode, or a function inside a node's wrapper, would only repeat the box around it."""
+    parts: list[Definition] = []
+    for part in definition.parts():
+        plain = isinstance(part, ToolsNode | ToolDiscovery) or (isinstance(part, Runnable) and part.kind == "node")
+        parts += _parts_worth_a_box(part) if plain else [part]
+    return parts
+
+
+def _fields(edge: Edge) -> str:
+    return ", ".join(".".join(each.target) for each in edge.fields if each.target)
+
+
+def mermaid(root: Runnable[Any, Any]) -> str:
+    """Dotted arrows are branches, and arrows that end in a circle carry only data."""
+    outline = Outline.of(root)
+
+    def boxes_in(parent: str | None, indent: str) -> list[str]:
+        lines = []
+        for box in (each for each in outline.boxes if each.parent == parent):
+            if box.kind == "graph":
+                inside = boxes_in(box.id, indent + "  ")
+                lines += [f'{indent}subgraph {box.id}["{_text(box.label)}"]', *inside, f"{indent}end"]
+            else:
+                lines.append(indent + box.id + _SHAPES.get(box.kind, '["{}"]').format(_text(box.label)))
+        return lines
+
+    arrows = [
+        f"  {each.source} {_ARROWS[each.kind]}" + (f'|"{_text(each.label)}"|' if each.label else "") + f" {each.target}"
+        for each in outline.arrows
+    ]
+    return "\n".join(["flowchart TD", *boxes_in(None, "  "), *arrows])
+
+
+def _text(label: str) -> str:
+    """Entity codes keep a name from being read as Mermaid or HTML."""
+    return re.sub(r"[^\w .,-]", lambda match: f"#{ord(match[0])};", label)

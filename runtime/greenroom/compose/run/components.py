@@ -1,0 +1,177 @@
+"""Functions, models and other components as Runnables."""
+
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, get_args, get_origin
+
+from greenroom.components.models.base import ChatModel
+from greenroom.components.models.step import model_step
+from greenroom.components.tools.base import Tool
+from greenroom.compose.run.copies import own_copy
+from greenroom.compose.runnable import Runnable
+from greenroom.compose.tools.node import ToolsNode
+from greenroom.context import Context, context_parameter, hints_of, result_type
+from greenroom.core.addresses import name_of
+from greenroom.core.callbacks.handlers import StepInfo
+from greenroom.core.codec import MESSAGE, Codec
+from greenroom.core.frame import Frame
+from greenroom.core.journal.live_text import LiveText
+from greenroom.core.placement import Definition
+from greenroom.core.steps.step import Step
+from greenroom.core.streams.joining import as_chunk, join, joined_type
+from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams.stream import Stream
+from greenroom.core.threads import call_anywhere, call_here
+from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Message, as_messages
+
+_STREAM_TYPES = (AsyncIterator, AsyncIterable, AsyncGenerator, Stream)
+_MODES = ("transform", "stream", "collect", "invoke")
+
+
+def as_runnable(component: Any, name: str, idempotent: bool | None) -> Runnable[Any, Any]:
+    if isinstance(component, Runnable):
+        return component
+    if isinstance(component, ChatModel):
+        return ModelCall(component, name)
+    if isinstance(component, ToolsNode):
+        return ToolCalls(component)
+    if isinstance(component, Tool):
+        raise DefinitionError(f"Node {name!r} is a tool, whose options a graph would not enforce. Use a ToolsNode.")
+    if hasattr(component, "compile"):
+        raise DefinitionError(f"Node {name!r} is a builder. Add .compile() to it.")
+    function = next((getattr(component, mode) for mode in _MODES if hasattr(component, mode)), component)
+    if not callable(function):
+        raise DefinitionError(f"Node {name!r} must be a function, a component or a Runnable, not {component!r}.")
+    return Function(function, name, getattr(component, "idempotent", False) if idempotent is None else idempotent)
+
+
+class Function(Runnable[Any, Any]):
+    """Its signature shows whether it takes a value or chunks, and which of them it gives."""
+
+    kind = "node"
+
+    def __init__(self, function: Callable[..., Any], name: str, idempotent: bool, *, quick: bool = False) -> None:
+        """A `quick` function, such as a branch's, is not worth a thread."""
+        super().__init__(name)
+        self.function, self.effect, self._quick = function, "idempotent" if idempotent else "once", quick
+        try:
+            hints = hints_of(function)
+        except NameError as error:
+            raise DefinitionError(f"Node {name!r} has an annotation that is not defined above it: {error}.") from None
+        self._context = context_parameter(hints)
+        parameters = [each for each in inspect.signature(function).parameters.values() if each.name != self._context]
+        if any(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters[1:]):
+            raise DefinitionError(f"Node {name!r} takes one input and, if it likes, a parameter annotated Context.")
+        self._takes_input = bool(parameters)
+        self._context_first = (
+            bool(self._context) and next(iter(inspect.signature(function).parameters)) == self._context
+        )
+        takes, gives = hints.get(parameters[0].name, Any) if parameters else Any, result_type(hints)
+        self.takes_stream = _is_stream(takes)
+        self.gives_stream = _is_stream(gives) or inspect.isasyncgenfunction(function)
+        self.edits_state = bool(self._context) and not self.gives_stream
+        self.chunk_type = _chunk_type(takes)
+        self.request_codec, self.reply_codec = (
+            Codec(joined_type(self.chunk_type)),
+            Codec(joined_type(_chunk_type(gives))),
+        )
+        self.speaks = self.gives_stream and self.reply_codec.annotation is str
+
+    def step(self, frame: Frame, request: Any, outlet: Pipe | None = None) -> Step[Any]:
+        step = super().step(frame, request, outlet)
+        step.about = {"agent": self.name} if self.speaks else None
+        return step
+
+    def describe(self, request: Any) -> StepInfo:
+        owner = getattr(self.function, "__self__", self.function)
+        return StepInfo(self.name, getattr(owner, "__name__", type(owner).__name__), self.kind, request)
+
+    async def serve(self, request: Any, frame: Frame) -> Any:
+        if not self.takes_stream:
+            # An edit in place would reach siblings, later tries and snapshots, but no replay.
+            return await self._produce(own_copy(request) if frame.env.journal else request, frame)
+        whole = not isinstance(request, Pipe)
+        async with (
+            Stream.of(as_chunk(request, self.chunk_type)) if whole else Stream(request.read(self.chunk_type)) as chunks
+        ):
+            return await self._produce(chunks, frame)
+
+    async def _produce(self, request: Any, frame: Frame) -> Any:
+        arguments, named = [request] if self._takes_input else [], {}
+        if self._context_first:
+            arguments.insert(0, Context(frame))
+        elif self._context:
+            named[self._context] = Context(frame)
+        call = partial(self.function, *arguments, **named)
+        if not self.gives_stream:
+            output = await (call_here if self._quick else call_anywhere)(call)
+            frame.scope.returned = True
+            return output
+        chunks, outlet = [], frame.scope.outlet
+        if self.speaks:
+            frame.scope.notes["agent"] = self.name
+        with LiveText(frame, self.name) as live:
+            async with Stream[Any](await call_here(call)) as stream:
+                async for chunk in stream:
+                    chunks.append(chunk)
+                    # A match may span chunks, so screened text is shown only from its record.
+                    if self.speaks and not frame.env.redactor:
+                        live.add("text", chunk)
+                        live.show()
+                    if outlet:
+                        await outlet.send(chunk)
+        frame.scope.returned, frame.scope.chunks = True, chunks
+        return "" if self.speaks and not chunks else join(chunks)
+
+
+def _is_stream(hint: Any) -> bool:
+    return (get_origin(hint) or hint) in _STREAM_TYPES
+
+
+def _chunk_type(hint: Any) -> Any:
+    return next(iter(get_args(hint)), Any) if _is_stream(hint) else hint
+
+
+class ModelCall(Runnable[Any, Message]):
+    """Takes text or messages, and streams Chunks that join into the reply."""
+
+    kind = "model"
+    gives_stream = True
+    request_codec = Codec[Any](str | Message | Sequence[Message])
+    reply_codec = MESSAGE
+
+    def __init__(self, model: ChatModel, name: str) -> None:
+        super().__init__(name)
+        self.model = model
+
+    def prepare(self) -> None:
+        self.model.prepare()
+
+    def step(self, frame: Frame, request: Any, outlet: Pipe | None = None) -> Step[Message]:
+        frame.agent = self.name
+        step = model_step(frame, self.model, as_messages(request))
+        step.outlet = outlet
+        return step
+
+    async def serve(self, request: Any, frame: Frame) -> Message:
+        return await self.step(frame.at("model"), request, frame.scope.outlet).perform()
+
+
+class ToolCalls(Runnable[Message, Message]):
+    """Takes an assistant message, and gives the message that answers its calls."""
+
+    kind = "node"
+    request_codec = reply_codec = MESSAGE
+
+    def __init__(self, tools_node: ToolsNode) -> None:
+        super().__init__(tools_node.name)
+        self.tools_node = tools_node
+
+    def parts(self) -> Iterable[Definition]:
+        return [self.tools_node]
+
+    async def serve(self, request: Message, frame: Frame) -> Message:
+        frame.agent, frame.state = frame.agent or name_of(frame.address), None
+        return await self.tools_node.answer(frame, request, await self.tools_node.resolve(frame))

@@ -1,0 +1,193 @@
+"""One node of a compiled graph: its input, its step, and where its output goes."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from greenroom.compose.run.components import Function
+from greenroom.compose.run.edges import Inlet
+from greenroom.compose.run.plan import Arrivals, Node
+from greenroom.compose.run.retries import ONE_TRY, RetryOptions
+from greenroom.compose.run.state import GraphState
+from greenroom.compose.run.state_view import StateSchema
+from greenroom.compose.runnable import Runnable
+from greenroom.core.callbacks.handlers import Registered
+from greenroom.core.codec import Codec, Coder
+from greenroom.core.frame import Frame
+from greenroom.core.steps.attempts import Work
+from greenroom.core.steps.step import Step
+from greenroom.core.streams.pipes import Pipe, StreamRestarted, value_of
+from greenroom.core.streams.recording import keep_chunks
+from greenroom.schema.errors import DefinitionError
+
+_PICKS: Codec[list[str]] = Codec(list[str])
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    choose: Function
+    inlet: Inlet
+    targets: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class GraphNode(Node):
+    """START is one of these too, with no `runnable`: it only routes."""
+
+    name: str
+    runnable: Runnable[Any, Any] | None
+    inlet: Inlet
+    output_codec: Coder[Any]
+    tries: RetryOptions = ONE_TRY
+    # For a subgraph: whether it works on this state, when that is the one around it.
+    shares: Callable[[StateSchema], bool] | None = None
+    # Whether a node or a branch takes its output as a stream.
+    has_chunk_reader: bool = False
+    targets: list[str] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
+    callbacks: Registered = ()
+
+    def streams_in(self, frame: Frame) -> bool:
+        """A subgraph may be changing the state that it shares, and the nodes after it must see that."""
+        return self.streams and not (self.shares and frame.state.schema and self.shares(frame.state.schema))
+
+    async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any:
+        runnable, state = self.runnable, frame.state
+        assert runnable is not None
+        if self.callbacks:
+            frame.callbacks += self.callbacks
+        # A crash could make chunks again differently, so nothing that must happen once starts on them.
+        live = runnable.takes_stream and (frame.env.journal is None or runnable.effect != "once")
+        inflow = self.inlet.stream(arrivals) if live else None
+        try:
+            request = inflow or await self._input(arrivals)
+            if inflow:
+                inflow.kept = partial(recorded_input, self.inlet, arrivals)
+            elif runnable.takes_stream and len(chunks := await recorded_input(self.inlet, arrivals)) > 1:
+                request = inflow = Pipe.of(chunks, request)
+            step = runnable.step(frame, request, outlet)
+            kept = keep_chunks(step) if self.streams and (self.has_chunk_reader or frame.scope.keeps_chunks) else None
+            if inflow:
+                step.work = partial(_after, inflow, step.work)
+            if not state.schema:
+                frame.state = None
+            elif runnable.gives_stream and (outlet or runnable.kind == "node"):
+                step.work = partial(_reading, state, step.work, "which a node that streams does in its post=.")
+            else:
+                state.lend(step, runnable)
+            output = await (self.tries.perform(step) if inflow or self.tries is not ONE_TRY else step.perform())
+        finally:
+            if inflow:
+                await inflow.close()
+        state.stage(self.name, step.notes, frame)
+        if kept and not outlet and (chunks := await kept()):
+            # A subgraph that shares the state gives its chunks only now that it has ended.
+            output = outlet = Pipe.of(chunks, output)
+        if outlet:
+            outlet.kept = kept
+        return output
+
+    async def _input(self, arrivals: Arrivals) -> Any:
+        value = await self.inlet.value(arrivals)
+        # Along a link that carries nothing, a stream still has to be on record before what follows it.
+        for arrived in arrivals.values():
+            if isinstance(arrived, Pipe):
+                await arrived.value()
+        return value
+
+    async def route(self, output: Any, frame: Frame) -> Mapping[str, Any]:
+        routed = dict.fromkeys(self.targets, output)
+        for number, branch in enumerate(self.branches, 1):
+            picks, sent = await self._decide(branch, output, frame.at(f"branch#{number}"))
+            routed = dict.fromkeys(picks, sent) | routed
+        return routed
+
+    async def _decide(self, branch: Branch, output: Any, frame: Frame) -> tuple[Sequence[str], Any]:
+        """The picks, and what they receive."""
+        arrivals = {self.name: output}
+        if not (branch.choose.takes_stream and isinstance(output, Pipe)):
+            request = await branch.inlet.value(arrivals)
+            return await Step(frame, "decision", _PICKS, partial(_pick, branch, request)).perform(), output
+        early: asyncio.Future[list[str]] = asyncio.get_running_loop().create_future()
+
+        async def decide(passing: Pipe, inside: Frame) -> list[str]:
+            """The picks count at once. They go on record after the stream, and before whatever they start."""
+            inside.scope.upstream = output.value
+            with suppress(StreamRestarted):
+                early.set_result(await _pick(branch, output, inside))
+                await passing.value()
+                if not output.is_void:
+                    return early.result()
+            inside.state = frame.state
+            picks = await _pick(branch, output, inside)
+            if early.done() and picks != early.result():
+                raise StreamRestarted("A stream began again and its branch now picks other nodes. Resume the run.")
+            return picks
+
+        async def decide_and_pass_on(onward: Pipe) -> Any:
+            passing = Pipe(lambda _: _pass_on(output, onward))
+            try:
+                picks = await Step(frame, "decision", _PICKS, partial(decide, passing)).perform()
+                if not early.done():
+                    early.set_result(picks)
+                return await passing.value()
+            finally:
+                await passing.close()
+
+        frame.scope.pipes.append(onward := Pipe(decide_and_pass_on))
+        onward.kept = output.on_record
+        await asyncio.wait([early, onward.task], return_when=asyncio.FIRST_COMPLETED)
+        if not early.done():
+            await onward.value()
+        return early.result(), onward
+
+
+async def recorded_input(inlet: Inlet, arrivals: Arrivals) -> Sequence[Any]:
+    """The chunks that an inlet makes of what is on record, or none if it takes only whole values."""
+    ended = {
+        source: Pipe.of(await each.on_record(), await each.value()) if isinstance(each, Pipe) else each
+        for source, each in arrivals.items()
+    }
+    if (flow := inlet.stream(ended)) is None:
+        return ()
+    try:
+        return [chunk async for chunk in flow.read()]
+    finally:
+        await flow.close()
+
+
+async def _pass_on(source: Pipe, onward: Pipe) -> Any:
+    try:
+        async for chunk in source.read():
+            await onward.send(chunk)
+    except StreamRestarted:
+        onward.void()
+    return await source.value()
+
+
+async def _after(inflow: Pipe, work: Work[Any], frame: Frame) -> Any:
+    """A consumer's record, and any step that it takes, follows its producer's."""
+    frame.scope.upstream = inflow.value
+    output = await work(frame)
+    await value_of(inflow)
+    return output
+
+
+async def _reading(state: GraphState, work: Work[Any], complaint: str, frame: Frame) -> Any:
+    output = await state.edited_by(work, frame)
+    if "state" in frame.scope.notes:
+        raise DefinitionError(f"{frame.address} changed the state, {complaint}")
+    return output
+
+
+async def _pick(branch: Branch, request: Any, frame: Frame) -> list[str]:
+    picked = await _reading(frame.state, partial(branch.choose.serve, request), "which only a node may do.", frame)
+    picks = (
+        [picked] if isinstance(picked, str) else sorted(picked) if isinstance(picked, list | tuple | set) else [picked]
+    )
+    if unknown := [each for each in picks if each not in branch.targets]:
+        raise DefinitionError(f"The branch at {frame.address} picked {unknown[0]!r}, not one of {branch.targets}.")
+    return picks

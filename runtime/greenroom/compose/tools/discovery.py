@@ -1,0 +1,64 @@
+"""Asking toolsets for their tools, on the actor that will run them."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+from greenroom.components.tools.base import Tool
+from greenroom.components.tools.toolset import Toolset
+from greenroom.context import Context
+from greenroom.core.addresses import segment
+from greenroom.core.callbacks.handlers import StepInfo
+from greenroom.core.codec import Codec, pack
+from greenroom.core.frame import Frame
+from greenroom.core.placement import Call, Definition, Placement
+from greenroom.core.steps.parallel import together
+from greenroom.core.steps.step import Step
+from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import ToolSpec
+
+
+class ToolDiscovery(Definition):
+    """A listing is a recorded step, so a resumed run has the tools that it began with."""
+
+    request_codec: Codec[str] = Codec(str)
+    reply_codec: Codec[list[ToolSpec]] = Codec(list[ToolSpec])
+
+    def __init__(self, shared: Placement, toolsets: Callable[[Frame], Awaitable[Mapping[str, Toolset]]]) -> None:
+        self.name, self.uid, self._shared, self._toolsets = shared.name, uuid4().hex, shared, toolsets
+
+    async def tools(self, frame: Frame, toolsets: Mapping[str, Toolset]) -> list[Tool]:
+        # A scope of their own, because the invocation's snapshots leave its earlier records behind.
+        place = frame.at("toolsets").enter(frame.scope.generation)
+        if frame.env.journal:
+            await place.scope.load(frame.env.journal)
+        listed = await together(place, [partial(self._tools_of, each, place) for each in toolsets.values()])
+        return [tool for tools in listed for tool in tools]
+
+    async def tool(self, frame: Frame, origin: list[Any]) -> Tool | None:
+        """The tool that another actor made from a listing."""
+        name, *spec = origin
+        toolset = (await self._toolsets(frame)).get(name)
+        return toolset.tool(ToolSpec(*spec)) if toolset else None
+
+    def describe(self, request: str) -> StepInfo:
+        return StepInfo(request, "Toolset", "step", None)
+
+    async def serve(self, request: str, frame: Frame) -> list[ToolSpec]:
+        if (toolset := (await self._toolsets(frame)).get(request)) is None:
+            raise DefinitionError(f"The tools function of {self.name!r} must give {request!r} each time it is called.")
+        return list(await toolset.list_tools(Context(frame)))
+
+    async def _tools_of(self, toolset: Toolset, frame: Frame) -> list[Tool]:
+        place = replace(frame.at(segment(toolset.name)), callbacks=())
+        step = Step(place, "step", self.reply_codec, partial(self.serve, toolset.name))
+        if frame.env.journal and frame.env.journal.knows(self.uid):
+            step.call = lambda: Call(self.uid, toolset.placement(self._shared), pack(toolset.name))
+        tools = []
+        for spec in await step.perform():
+            if tool := toolset.tool(spec):
+                tool.origin = [toolset.name, spec.name, spec.description, spec.parameters]
+                tools.append(tool)
+        return tools

@@ -1,0 +1,1 @@
+"""A run's journal: its records, and what a step can ask of it."""

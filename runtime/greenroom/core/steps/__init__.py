@@ -1,0 +1,1 @@
+"""Steps: running, replaying and recovering work."""

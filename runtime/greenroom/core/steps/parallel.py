@@ -1,0 +1,68 @@
+"""Parallel work that can pause."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from greenroom.core.frame import Frame
+from greenroom.core.signals import Paused, most_urgent
+
+T = TypeVar("T")
+
+
+class Siblings:
+    """A paused member carries on as soon as it is answered, for as long as any other is still working."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._journal = frame.env.journal
+        self._working = 0
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
+        self._working += 1
+        return asyncio.create_task(self._persist(work))
+
+    async def _persist(self, work: Callable[[], Awaitable[T]]) -> T:
+        journal = self._journal
+        if journal is None:
+            return await work()
+        while True:
+            try:
+                return await work()
+            except Paused as paused:
+                pause = paused
+            finally:
+                self._working -= 1
+                if not self._working and journal.interrupts:
+                    # This wakes the paused members, which now have nobody to wait with.
+                    journal.learn([])
+            waiting_on = [journal.interrupts[each.id] for each in pause.composite.interrupts]
+            while all(journal.interrupts[each.id].answer is None for each in waiting_on):
+                if not self._working:
+                    raise pause
+                await journal.changed.wait()
+            self._working += 1
+
+
+async def together(frame: Frame, works: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Run all to their end, whatever happens to any, and return their results in order."""
+    if len(works) <= 1:
+        return [await work() for work in works]
+    siblings = Siblings(frame)
+    tasks = [siblings.start(work) for work in works]
+    try:
+        await asyncio.wait(tasks)
+    finally:
+        await cancel_and_wait(tasks)
+    if raised := [error for task in tasks if (error := error_of(task))]:
+        raise most_urgent(frame.address, raised)
+    return [task.result() for task in tasks]
+
+
+def error_of(task: "asyncio.Future[T]") -> BaseException | None:
+    return asyncio.CancelledError() if task.cancelled() else task.exception()
+
+
+async def cancel_and_wait(tasks: "Sequence[asyncio.Future[T]]") -> None:
+    """Leave no task behind: each gets to record how far it came."""
+    if unfinished := [task for task in tasks if task.cancel()]:
+        await asyncio.gather(*unfinished, return_exceptions=True)

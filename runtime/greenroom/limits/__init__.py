@@ -1,0 +1,1 @@
+"""Budgets for runs, and rate limits for model endpoints."""

@@ -1,0 +1,1 @@
+"""Keeping chosen text from models, the store and readers."""

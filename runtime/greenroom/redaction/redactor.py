@@ -1,0 +1,165 @@
+"""Passing the text inside any value through a tree's `screen` hooks, and leaving its structure alone."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
+
+from greenroom.core.codec import Coder
+from greenroom.schema.chunks import Chunk, join_chunks
+from greenroom.schema.errors import DefinitionError, Failure
+from greenroom.schema.messages import Block, File, Media, Message, Reasoning, Text, ToolCall, ToolResult, ToolSpec
+
+T = TypeVar("T")
+Rule = Callable[[str], str]
+# A provider refuses these unless they come back as it sent them.
+_OPAQUE = frozenset({"id", "call_id", "type", "signature", "thought_signature", "encrypted_content", "data"})
+_TEXT_MEDIA = re.compile(r"text/|application/([^;]*[-+])?(json|jsonl|ndjson|xml|yaml|toml|csv|sql)\b", re.IGNORECASE)
+# Text that could be the inside of a JSON string, and how many times over it may have been quoted.
+_QUOTED = re.compile(r'(?:[^"\\\n]+|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+')
+_MAX_QUOTING = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Redactor:
+    """False when it has no rules. A message that needs no change stays the same object."""
+
+    rules: tuple[Rule, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.rules)
+
+    def plus(self, rules: Sequence[Rule]) -> "Redactor":
+        return Redactor((*self.rules, *(rule for rule in rules if rule not in self.rules)))
+
+    def text(self, text: str) -> str:
+        # JSON's escapes would hide a match.
+        if self.rules and "\\" in text:
+            text = self._inside_json(text) or text
+        return self._redacted(text, _MAX_QUOTING) if self.rules else text
+
+    def _redacted(self, text: str, quotings: int) -> str:
+        for rule in self.rules:
+            if not isinstance(text := rule(text), str):
+                raise DefinitionError(f"A screen hook must return text, not {type(text).__name__}.")
+
+        def behind_escapes(match: re.Match[str]) -> str:
+            if "\\" not in match[0]:
+                return match[0]
+            plain = json.loads(f'"{match[0]}"', strict=False)
+            redacted = self._redacted(plain, quotings - 1)
+            return match[0] if redacted == plain else json.dumps(redacted, ensure_ascii=False)[1:-1]
+
+        return _QUOTED.sub(behind_escapes, text) if quotings and "\\" in text else text
+
+    def data(self, data: Any) -> Any:
+        """Plain data. A whole number whose digits are changed becomes text."""
+        if not self.rules:
+            return data
+        match data:
+            case str():
+                return self.text(data)
+            case int() | float() if not isinstance(data, bool) and data % 1 == 0:
+                digits = str(int(data))
+                return data if (redacted := self.text(digits)) == digits else redacted
+            case dict():
+                return dict(zip(self._keys(data), map(self.data, data.values()), strict=True))
+            case list() | tuple():
+                return [self.data(each) for each in data]
+        return data
+
+    def value(self, codec: Coder[T], value: T) -> T:
+        if not self.rules:
+            return value
+        if isinstance(value, Message):
+            return cast(T, self.message(value))
+        if isinstance(value, ToolResult):
+            return cast(T, self._block(value))
+        dumped = codec.dump(value)
+        if isinstance(loaded := codec.load(dumped), list):
+            if all(isinstance(each, Message) for each in loaded):
+                return cast(T, self.messages(loaded))
+            if all(isinstance(each, ToolSpec) for each in loaded):
+                # A changed name or schema would no longer describe the tool.
+                return cast(T, [replace(each, description=self.text(each.description)) for each in loaded])
+        return value if (redacted := self.data(dumped)) == dumped else codec.load(redacted)
+
+    def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return [self.message(each) for each in messages] if self.rules else messages
+
+    def message(self, message: Message) -> Message:
+        content = tuple(map(self._block, message.content))
+        redacted = replace(
+            message, content=content, name=self.data(message.name), provider=self._provider(message.provider)
+        )
+        return message if redacted == message else redacted
+
+    def failure(self, failure: Failure) -> Failure:
+        try:
+            return replace(failure, message=self.text(failure.message), traceback=self.text(failure.traceback))
+        except Exception:
+            return replace(failure, message="A screen hook refused the text of this error.", traceback="")
+
+    async def reply(self, stream: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
+        """Content is held until the reply is whole, since no prefix is known to be outside every match."""
+        held = []
+        async with aclosing(stream):
+            async for chunk in stream:
+                held.append(chunk)
+                yield replace(chunk, parts=(), provider=None)
+        whole = self.message(join_chunks(held))
+        yield Chunk(tuple(enumerate(whole.content)), provider=whole.provider)
+
+    def _block(self, block: Block) -> Block:
+        changes: dict[str, Any]
+        match block:
+            case ToolResult():
+                return replace(block, content=cast(Any, tuple(map(self._block, block.content))))
+            case Text() | Reasoning():
+                changes = {"text": self.text(block.text)}
+            case ToolCall():
+                changes = {"arguments": self._inside_json(block.arguments) or self.text(block.arguments)}
+            case Media():
+                changes = self._media(block)
+            case _:
+                changes = {}
+        changes["provider"] = self._provider(block.provider)
+        return replace(block, **changes)
+
+    def _media(self, block: Media) -> dict[str, Any]:
+        changes = {"name": self.data(block.name)} if isinstance(block, File) else {}
+        if block.url and not block.url.startswith("data:"):
+            changes["url"] = self.text(block.url)
+        if block.data and _TEXT_MEDIA.match(block.media_type or ""):
+            # Bytes that are not UTF-8 pass through unchanged.
+            changes["data"] = self.text(block.data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        return changes
+
+    def _keys(self, data: dict[Any, Any]) -> list[Any]:
+        """Keys that become alike are numbered, so that no entry is lost."""
+        keys, taken, uses = [], set(data), Counter[str]()
+        for original in data:
+            key = redacted = self.data(original)
+            while key != original and key in taken:
+                uses[redacted] += 1
+                key = f"{redacted} ({uses[redacted] + 1})"
+            taken.add(key)
+            keys.append(key)
+        return keys
+
+    def _inside_json(self, text: str) -> str | None:
+        """None unless this is JSON that holds something to change."""
+        data = None
+        with suppress(ValueError, RecursionError):
+            data = json.loads(text)
+        return None if (redacted := self.data(data)) == data else json.dumps(redacted, ensure_ascii=False)
+
+    def _provider(self, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: value if key in _OPAQUE else self._provider(value) for key, value in data.items()}
+        if isinstance(data, list):
+            return [self._provider(each) for each in data]
+        return self.text(data) if isinstance(data, str) else data

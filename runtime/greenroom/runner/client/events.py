@@ -1,0 +1,112 @@
+"""Events, derived from a run's records and the text that passes between them."""
+
+import time
+from collections.abc import Generator, Iterator
+from typing import Any, get_args
+
+from greenroom.core.codec import MESSAGE, TOOL_RESULT
+from greenroom.core.journal.protocol import Channel
+from greenroom.core.journal.records import InterruptRecord, Record, failure_in
+from greenroom.runner.wire.protocol import Delta
+from greenroom.schema import events
+from greenroom.schema.events import Event
+from greenroom.schema.messages import Reasoning, Text
+
+_DELTAS: dict[Channel, type[events.TextDelta | events.ReasoningDelta]] = {
+    "reasoning": events.ReasoningDelta,
+    "text": events.TextDelta,
+}
+
+
+class _LiveReply:
+    """How much of one reply a reader has been given."""
+
+    def __init__(self, agent: str, since: int) -> None:
+        self.agent, self.since = agent, since
+        self.given: dict[Channel, int] = dict.fromkeys(get_args(Channel), 0)
+
+
+class EventReader:
+    """Whichever deltas get through, a reader's text events add up to exactly each reply's text."""
+
+    def __init__(self, run_id: str, cursor: int) -> None:
+        self._run_id, self.cursor = run_id, cursor
+        self._replies: dict[str, _LiveReply] = {}
+
+    def hear(self, delta: Delta) -> Iterator[Event]:
+        reply = self._replies.get(delta.address)
+        if reply is None and delta.cursor == self.cursor and delta.offset == 0:
+            reply = yield from self._rejoin(delta.address, delta.agent, time.time())
+        if reply and delta.cursor >= reply.since and delta.offset <= reply.given[delta.channel]:
+            yield from self._give(reply, delta.address, delta.channel, delta.text, delta.offset, time.time())
+
+    def read(self, record: Record) -> Iterator[Event]:
+        if record.phase == "file":
+            self.cursor = record.seq
+            return
+        body = record.read()
+        # Text comes under the cursor before its record, so that rejoining there loses neither.
+        yield from self._rest_of_reply(record, body)
+        self.cursor = record.seq
+        place = record.address, record.seq, record.at
+        match record.kind, record.phase:
+            case _, "interrupt":
+                yield events.Interrupted(*place, InterruptRecord(body["id"], record).interrupt(self._run_id))
+            case _, "event":
+                yield events.Custom(*place, body["value"])
+            case ("decision", _) | (_, "created"):
+                pass
+            case "tool", "started":
+                yield events.ToolCalled(*place, body["call_id"], body["name"], body["arguments"], record.attempt)
+            case "tool", "done":
+                yield events.ToolReturned(*place, TOOL_RESULT.load(body["value"]), failure_in(body))
+            case "model", "done":
+                yield events.Replied(*place, _speaker(record, body), MESSAGE.load(body["value"]))
+            case _, "retracted":
+                self._replies[record.address] = _LiveReply(body["agent"], record.seq)
+                yield events.Retracted(*place)
+            case kind, "started":
+                if "agent" in body:
+                    self._replies[record.address] = _LiveReply(body["agent"], record.seq)
+                    if record.attempt > 1:
+                        yield events.Retracted(record.address, record.seq - 1, record.at)
+                yield events.Started(*place, kind, record.attempt)
+            case "run", _:
+                yield events.Ended(*place, body["status"], failure_in(body))
+            case kind, ("done" | "paused" | "failed" | "stopped") as outcome:
+                yield events.Finished(*place, kind, outcome, failure_in(body))
+
+    def _rest_of_reply(self, record: Record, body: dict[str, Any]) -> Iterator[Event]:
+        speaks = record.kind == "model" or "agent" in body or record.address in self._replies
+        if not speaks or record.phase in ("started", "retracted", "interrupt"):
+            return
+        said: dict[Channel, str] = {"reasoning": "", "text": body.get("partial") or ""}
+        if record.phase == "done" and record.kind != "model":
+            said["text"] = body["value"]
+        elif record.phase == "done":
+            for block in MESSAGE.load(body["value"]).content:
+                if isinstance(block, Text | Reasoning):
+                    said[block.type] += block.text
+        reply = self._replies.get(record.address)
+        if reply is None:
+            reply = yield from self._rejoin(record.address, _speaker(record, body), record.at)
+        for channel, text in said.items():
+            yield from self._give(reply, record.address, channel, text, 0, record.at)
+        del self._replies[record.address]
+
+    def _rejoin(self, address: str, agent: str, at: float) -> Generator[Event, None, _LiveReply]:
+        """This reply began before the reader's cursor, so the reader may hold part of it already."""
+        reply = self._replies[address] = _LiveReply(agent, self.cursor)
+        yield events.Retracted(address, self.cursor, at)
+        return reply
+
+    def _give(
+        self, reply: _LiveReply, address: str, channel: Channel, text: str, offset: int, at: float
+    ) -> Iterator[Event]:
+        if new := text[reply.given[channel] - offset :]:
+            reply.given[channel] += len(new)
+            yield _DELTAS[channel](address, self.cursor, at, reply.agent, new)
+
+
+def _speaker(record: Record, body: dict[str, Any]) -> str:
+    return str(body.get("agent") or (record.usage[0] if record.usage else ""))

@@ -1,0 +1,184 @@
+"""The caller's connections to its coordinators, which outlive any one Runner actor."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from urllib.parse import parse_qs, unquote, urlsplit
+from uuid import uuid4
+from zlib import crc32
+
+from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
+from greenroom.core.journal.records import Record
+from greenroom.core.placement import Placement
+from greenroom.limits.limiter import loop_limiter
+from greenroom.limits.relay import PermitDesk
+from greenroom.runner.host import Host
+from greenroom.runner.wire.mailbox import Disconnected, Mailbox
+from greenroom.runner.wire.protocol import Delta, Settings, ToCaller, ToCoordinator
+from greenroom.schema.errors import DefinitionError, HostError
+from greenroom.stores.protocol import RunRow
+from greenroom.stores.urls import is_url
+
+P = ParamSpec("P")
+R = TypeVar("R")
+MAX_RESTARTS_A_MINUTE = 10
+_KEEPS_DYING = "The Runner actor keeps dying. See Ray's logs, then resume the run."
+
+
+class Reader(Protocol):
+    def offer(self, items: Sequence[Record | Delta]) -> None: ...
+
+
+class Link(PermitDesk, ToCaller):
+    def __init__(self, host: Host, settings: Settings, on_wake: Callable[[str, str], object]) -> None:
+        self._host, self._settings, self._on_wake = host, settings, on_wake
+        self._mailbox = Mailbox()
+        self._restarting = asyncio.Lock()
+        self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS_A_MINUTE)
+        # What callers are told once the restarts are used up.
+        self._trouble = _KEEPS_DYING
+        self._readers: dict[tuple[str, str], list[Reader]] = {}
+        self._on_ended: Callable[[RunRow, int], None] | None = None
+        self._connected = self._closed = False
+
+    async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
+        """Start the coordinator and the `first` workers side by side, so that their faults show now."""
+        await self._host.open(
+            lambda name: self.tell(ToCoordinator.dismiss, name),
+            lambda loads, spare_cores: self.tell(ToCoordinator.rescale, loads, spare_cores),
+        )
+        workers = [asyncio.create_task(self.start_worker(uuid4().hex[:12], placement)) for placement in first]
+        try:
+            await self._connect()
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+        self.tell(ToCoordinator.warm, later)
+
+    async def ask(self, method: Callable[Concatenate[Any, P], Awaitable[R]], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Every request is safe to repeat, so one that a dying coordinator took is asked of the next."""
+        while True:
+            mailbox = self._mailbox
+            with suppress(Disconnected):
+                return await mailbox.ask(method, *args, **kwargs)
+            await self._restart(mailbox)
+
+    def pickled(self, callbacks: Registered) -> PickledCallbacks:
+        return {each.uid: each.pack(self._host.serialise) for each in callbacks}
+
+    def tell(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
+        self._mailbox.tell(method, *args, **kwargs)
+
+    def add_reader(self, tenant: str, run_id: str, reader: Reader) -> None:
+        self._readers.setdefault((tenant, run_id), []).append(reader)
+        self.tell(ToCoordinator.watch, tenant, run_id, True)
+
+    def remove_reader(self, tenant: str, run_id: str, reader: Reader) -> None:
+        self._readers[tenant, run_id].remove(reader)
+        if not self._readers[tenant, run_id]:
+            del self._readers[tenant, run_id]
+            self.tell(ToCoordinator.watch, tenant, run_id, False)
+
+    def report_endings(self, to: Callable[[RunRow, int], None]) -> None:
+        self._on_ended = to
+        self.tell(ToCoordinator.report_endings)
+
+    async def close(self) -> None:
+        self._closed = True
+        try:
+            if self._connected:
+                with suppress(Disconnected):
+                    await self._mailbox.ask(ToCoordinator.close)
+        finally:
+            self._mailbox.close()
+            await self._host.close()
+
+    async def _connect(self) -> None:
+        mailbox = Mailbox()
+        mailbox.handler = self
+        self.lend_permits(loop_limiter(), mailbox)
+        await self._host.start_coordinator(self._settings, mailbox)
+        self._mailbox, self._connected = mailbox, True
+        loop_limiter().keep_informed(
+            lambda name: mailbox.tell(ToCoordinator.note_throttling, name), until=mailbox.closed
+        )
+        if self._on_ended:
+            self.tell(ToCoordinator.report_endings)
+        for name in self._readers:
+            self.tell(ToCoordinator.watch, *name, True)
+
+    async def _restart(self, dead: Mailbox) -> None:
+        async with self._restarting:
+            if self._closed:
+                raise HostError("The Runner has closed. Resume the run with another.")
+            if dead is not self._mailbox:
+                return
+            if len(self._restarts) == MAX_RESTARTS_A_MINUTE and time.monotonic() - self._restarts[0] < 60:
+                raise HostError(self._trouble)
+            self._restarts.append(time.monotonic())
+            try:
+                await self._connect()
+                self._trouble = _KEEPS_DYING
+            except HostError as error:
+                self._trouble = str(error)
+                raise
+
+    def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
+        for reader in self._readers.get((tenant, run_id), ()):
+            reader.offer(items)
+
+    def ended(self, row: RunRow, cursor: int) -> None:
+        if self._on_ended:
+            self._on_ended(row, cursor)
+
+    def wake(self, tenant: str, run_id: str) -> None:
+        self._on_wake(tenant, run_id)
+
+    async def start_worker(self, name: str, placement: Placement) -> None:
+        await self._host.start_worker(name, placement)
+
+    async def stop_worker(self, name: str) -> None:
+        await self._host.stop_worker(name)
+
+
+MAX_SHARDS = 64
+
+
+def shard_of(links: Sequence[Link], tenant: str, run_id: str) -> Link:
+    """The turns of a session may land on different shards: the store keeps them in order."""
+    return links[crc32(ascii((tenant, run_id)).encode()) % len(links)] if len(links) > 1 else links[0]
+
+
+def shard_count(shards: int | None, host: str, location: str) -> int | None:
+    """None leaves it to the size of the cluster."""
+    if shards is None:
+        return None if host == "ray" and _reachable_from_other_nodes(location) else 1
+    if type(shards) is not int or not 1 <= shards <= MAX_SHARDS:
+        raise DefinitionError(f"shards is a whole number from 1 to {MAX_SHARDS}, or None to follow the cluster.")
+    if shards > 1 and not is_url(location):
+        raise DefinitionError('Shards on several nodes cannot share a SQLite file. Use store="postgresql://...".')
+    return shards if host == "ray" else 1
+
+
+async def on_all(work: Iterable[Awaitable[None]]) -> None:
+    """Side by side. One shard's error is raised only once the others have finished."""
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if outcome is not None:
+            raise outcome
+
+
+def _reachable_from_other_nodes(location: str) -> bool:
+    if not is_url(location):
+        return False
+    url = urlsplit(location)
+    server = unquote(url.hostname or parse_qs(url.query).get("host", [""])[0])
+    try:
+        return not ip_address(server).is_loopback
+    except ValueError:
+        return server not in ("", "localhost") and not server.startswith("/")

@@ -1,0 +1,281 @@
+"""What can be done with stored runs without their code."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from datetime import timedelta
+from os import PathLike
+from typing import Any, NoReturn, Self, get_args
+from uuid import uuid4
+
+from greenroom.agents.history import history_of
+from greenroom.core.addresses import ROOT_SCOPE
+from greenroom.core.codec import PLAIN, Coder
+from greenroom.core.journal.protocol import CancelMode
+from greenroom.core.options import require_seconds, require_whole
+from greenroom.redaction.redactor import Redactor
+from greenroom.runner.client.answers import encode_answers
+from greenroom.runner.client.link import Link, shard_of
+from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
+from greenroom.runner.local_host import LocalHost
+from greenroom.runner.wire.protocol import Settings, ToCoordinator
+from greenroom.schema.errors import GreenroomError, InvalidInput, RunNotFound
+from greenroom.schema.events import RunStatus
+from greenroom.schema.interrupts import Interrupt
+from greenroom.schema.messages import Message
+from greenroom.schema.usage import Usage
+from greenroom.stores import locate, open_store
+from greenroom.stores.protocol import UNFINISHED, WORKING, RunFilter, RunRow, SessionSummary, Store, past_of
+from greenroom.workspace.records import stored_files
+
+DEFAULT_TENANT = "default"
+MAX_NAME_LENGTH = 256
+_CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
+
+
+class Operations:
+    """Lists, reads, answers, cancels and prunes runs. It needs no Ray. A Runner has all of these too."""
+
+    def __init__(self, store: str | PathLike[str] | None = None) -> None:
+        self._location = locate(store)
+        self._opened: tuple[Store, list[Link]] | None = None
+        self._cleanup = AsyncExitStack()
+        self._following: set[asyncio.Task[Any]] = set()
+
+    async def __aenter__(self) -> Self:
+        if self._opened:
+            raise GreenroomError("This Runner is already open.")
+        async with AsyncExitStack() as cleanup:
+            store = await open_store(self._location)
+            cleanup.push_async_callback(store.close)
+            cleanup.push_async_callback(self._stop_following)
+            self._opened = store, await self._open_links(store, cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __enter__(self) -> NoReturn:
+        raise InvalidInput("Write `async with`, not `with`. A script with one run can call Runner(...).run_sync(...).")
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    async def __aexit__(self, *exception: object) -> None:
+        try:
+            await self._cleanup.aclose()
+        finally:
+            self._opened = None
+
+    async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
+        link = Link(LocalHost(None), Settings(self._location, uuid4().hex, None), lambda *_: None)
+        cleanup.push_async_callback(link.close)
+        await link.open((), ())
+        return [link]
+
+    async def _stop_following(self) -> None:
+        for task in self._following:
+            task.cancel()
+        await asyncio.gather(*self._following, return_exceptions=True)
+
+    @property
+    def location(self) -> str:
+        """Where the store is, whether or not it exists yet."""
+        return self._location
+
+    @property
+    def store(self) -> Store:
+        return self._require_open()[0]
+
+    def link(self, tenant: str, run_id: str) -> Link:
+        return shard_of(self._require_open()[1], tenant, run_id)
+
+    def _require_open(self) -> tuple[Store, list[Link]]:
+        if self._opened is None:
+            raise GreenroomError("Open the Runner first: `async with Runner(agent) as runner:`, or use run_sync.")
+        return self._opened
+
+    def attach(self, run_id: str, *, after: int = 0, tenant: str = DEFAULT_TENANT) -> Run[Any]:
+        """Follow a run from a cursor, wherever it is running, without taking it over."""
+        if not isinstance(after, int) or after < 0:
+            raise InvalidInput("after is the cursor of an event, or 0 for the start of the run.")
+
+        async def begin() -> RunStart:
+            return RunStart(await self._find(tenant, run_id), after, ())
+
+        return self._handle(tenant, run_id, begin)
+
+    async def answer(self, run_id: str, answers: Mapping[str, Any], *, tenant: str = DEFAULT_TENANT) -> None:
+        """Record answers, all or none. The run's owner takes them up; if it has none, `resume` does."""
+        await self._answer(await self._find(tenant, run_id), answers)
+
+    async def cancel(
+        self,
+        run_id: str,
+        *,
+        tenant: str = DEFAULT_TENANT,
+        mode: CancelMode = "now",
+        timeout: float | None = 30,
+        reason: str = "",
+    ) -> Result[Any]:
+        """End a run for good, wherever it is running. One that has finished is left as it is."""
+        if mode not in _CANCEL_MODES:
+            raise InvalidInput(f"A cancel's mode is one of {', '.join(_CANCEL_MODES)}.")
+        escalate_at = _after(timeout)
+        if not isinstance(reason, str):
+            raise InvalidInput("A cancel's reason is text.")
+
+        async def begin() -> RunStart:
+            row = await self._find(tenant, run_id)
+            if row.status not in UNFINISHED and not row.stuck:
+                return RunStart(row, 0, ())
+            told = (await self._redactor_for(row)).text(reason) if reason else "The run was cancelled."
+            await self._send(row, {"kind": "cancel", "mode": mode, "escalate_at": escalate_at, "reason": told})
+            return RunStart(row, 0, (*WORKING, "failed") if row.stuck else WORKING)
+
+        return await self._handle(tenant, run_id, begin)
+
+    async def pause(self, run_id: str, *, tenant: str = DEFAULT_TENANT, timeout: float | None = None) -> Result[Any]:
+        """Bring a running run to a breakpoint, which `Approve()` passes. Any other run is left as it is."""
+        escalate_at = _after(timeout)
+
+        async def begin() -> RunStart:
+            row = await self._find(tenant, run_id)
+            if row.status != "running":
+                return RunStart(row, 0, ())
+            await self._send(row, {"kind": "pause", "cursor": row.cursor, "escalate_at": escalate_at})
+            return RunStart(row, 0, WORKING)
+
+        return await self._handle(tenant, run_id, begin)
+
+    async def runs(
+        self,
+        *,
+        status: RunStatus | None = None,
+        session: str | None = None,
+        job: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        limit: int = 100,
+        before: str | None = None,
+    ) -> list[RunSummary]:
+        """Newest first. For the next page, pass the last run's id as `before`."""
+        if status not in (None, *get_args(RunStatus)):
+            raise InvalidInput(f"A status is one of {', '.join(get_args(RunStatus))}.")
+        check_names(tenant=tenant, session=session, job=job)
+        require_whole("limit", limit, 0, InvalidInput)
+        newer = (await self._find(tenant, before)).key if before else None
+        where = RunFilter(tenant, [status] if status else (), session, job=job, before=newer, limit=limit)
+        return [RunSummary.of(row) for row in await self.store.runs(where)]
+
+    async def jobs(self, *, tenant: str = DEFAULT_TENANT) -> list[JobSummary]:
+        """Newest first."""
+        check_names(tenant=tenant)
+        return [JobSummary(*each) for each in (await self.store.jobs(tenant)).items()]
+
+    async def sessions(self, *, tenant: str = DEFAULT_TENANT, limit: int = 100) -> list[SessionSummary]:
+        """The most recently updated first."""
+        check_names(tenant=tenant)
+        require_whole("limit", limit, 0, InvalidInput)
+        return await self.store.sessions(tenant, limit)
+
+    async def usage(self, *, tenant: str = DEFAULT_TENANT, session: str | None = None) -> Usage:
+        """What a tenant's stored runs have used, or one session's, each as of its latest pause or end."""
+        check_names(tenant=tenant, session=session)
+        return await self.store.usage(tenant, session)
+
+    async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
+        return RunSummary.of(await self._find(tenant, run_id))
+
+    async def interrupts(
+        self, run_id: str | None = None, *, job: str | None = None, tenant: str = DEFAULT_TENANT, limit: int = 100
+    ) -> list[Interrupt]:
+        """The inbox: what waits for an answer, oldest first, in one run or in all."""
+        if run_id is None:
+            check_names(tenant=tenant, job=job)
+            require_whole("limit", limit, 0, InvalidInput)
+            found = await self.store.open_interrupts(RunFilter(tenant, job=job, unfinished=True, limit=limit))
+        else:
+            inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
+            found = [(run_id, raised) for raised in inbox.interrupts if raised.answer is None]
+        return [raised.interrupt(run) for run, raised in found]
+
+    async def history(self, session: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
+        """The root agent's messages in a session, as its next turn would see them."""
+        check_names(tenant=tenant, session=session)
+        return history_of(await self.store.past(tenant, session))
+
+    async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
+        """The workspace, by path, as this run has left it so far."""
+        return await stored_files(self.store, await self._find(tenant, run_id))
+
+    async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
+        """The root agent's messages as far as this run got, after those of its session's earlier runs."""
+        row = await self._find(tenant, run_id)
+        past = await past_of(self.store, row, ROOT_SCOPE)
+        own = [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]
+        return history_of(replace(past, turns=[*past.turns, own]))
+
+    async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
+        """Delete finished runs, and return how many. A session or a job goes only once all its runs can."""
+        check_names(tenant=tenant)
+        if not isinstance(older_than, timedelta) or older_than < timedelta():
+            raise InvalidInput("older_than is an age, such as timedelta(days=30).")
+        return await self.store.prune(tenant, time.time() - older_than.total_seconds())
+
+    @property
+    def _output_codec(self) -> Coder[Any]:
+        return PLAIN
+
+    def _handle(self, tenant: str, run_id: str, begin: Callable[[], Awaitable[RunStart]]) -> Run[Any]:
+        self._require_open()
+        run: Run[Any] = Run(self, tenant, run_id, self._output_codec, begin)
+        self._following.add(run.task)
+        run.task.add_done_callback(self._following.discard)
+        return run
+
+    async def _find(self, tenant: str, run_id: str) -> RunRow:
+        check_names(tenant=tenant, run_id=run_id)
+        if row := await self.store.find(tenant, run_id):
+            return row
+        raise RunNotFound(f"There is no run {run_id!r}. Check the id, the store and the tenant.")
+
+    async def _redactor_for(self, row: RunRow) -> Redactor:
+        """Without a run's code its text cannot be screened, and so is refused."""
+        (created,) = await self.store.records(row.key, limit=1)
+        return Redactor((_refuse_text,) if created.read().get("screened") else ())
+
+    async def _answer(self, row: RunRow, answers: Mapping[str, Any]) -> None:
+        inbox = await self.store.inbox(row.key)
+        await self.store.answer(
+            row.key, encode_answers(row.run_id, answers, inbox.interrupts, await self._redactor_for(row))
+        )
+        self._nudge(row)
+
+    async def _send(self, row: RunRow, note: dict[str, Any]) -> bool:
+        """False if the run had already ended."""
+        sent = await self.store.send(row.key, note)
+        self._nudge(row)
+        return sent
+
+    def _nudge(self, row: RunRow) -> None:
+        """An owner in this process need not wait for its next look at the inbox."""
+        self.link(row.tenant, row.run_id).tell(ToCoordinator.nudge, row.tenant, row.run_id)
+
+
+def _after(timeout: float | None) -> float | None:
+    require_seconds("timeout", timeout, InvalidInput)
+    return None if timeout is None else time.time() + timeout
+
+
+def _refuse_text(_: str) -> str:
+    raise InvalidInput(
+        "This run's text is screened, which needs its code. Leave out the reason, value or arguments, "
+        "or send them through its Runner, as `greenroom resume` does."
+    )
+
+
+def check_names(*, tenant: str, **optional: str | None) -> None:
+    for label, name in {"tenant": tenant, **optional}.items():
+        if name is None and label != "tenant":
+            continue
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+            raise InvalidInput(f"{label} must be text of 1 to {MAX_NAME_LENGTH} printable characters.")

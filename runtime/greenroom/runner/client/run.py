@@ -1,0 +1,311 @@
+"""A handle on a run, and its result: await the handle for that, or iterate it for events."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, Self
+
+from pydantic import ValidationError
+from typing_extensions import TypeVar
+
+from greenroom.core.callbacks.handlers import Registered
+from greenroom.core.codec import PLAIN, Coder, explain
+from greenroom.core.journal.protocol import CancelMode
+from greenroom.core.journal.records import Record, failure_in
+from greenroom.core.steps.parallel import error_of
+from greenroom.runner.client.events import EventReader
+from greenroom.runner.client.link import Link
+from greenroom.runner.wire.protocol import Delta, Ending, ToCoordinator
+from greenroom.schema.errors import Conflict, Failure, HostError, Misfit, RunNotFound, RunPaused
+from greenroom.schema.events import Event, RunStatus
+from greenroom.schema.interrupts import CompositeInterrupt, Interrupt
+from greenroom.schema.usage import Usage
+from greenroom.stores.protocol import WORKING, RunRow, Store, UsageByAgent
+
+Out = TypeVar("Out", covariant=True, default=Any)
+
+
+@dataclass(frozen=True)
+class Result(Generic[Out]):
+    """`unstopped` has the addresses of work that a cancel could not stop, and which may still take effect."""
+
+    run_id: str
+    status: Literal["completed", "paused", "failed", "cancelled"]
+    interrupts: tuple[Interrupt, ...]
+    error: Failure | None
+    usage: Usage
+    usage_by_agent: dict[str, Usage] = field(repr=False)
+    unstopped: tuple[str, ...] = field(repr=False)
+    cursor: int = field(repr=False)
+    _root: str = field(repr=False)
+    _data: Any = field(repr=False)
+    _codec: Coder[Any] = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, run_id: str, ending: Ending, codec: Coder[Any]) -> Self:
+        record, body = ending.record, ending.record.read()
+        return cls(
+            run_id,
+            body["status"],
+            tuple(raised.interrupt(run_id) for raised in ending.open_interrupts),
+            failure_in(body),
+            total(ending.usage),
+            {agent: Usage(*counts) for agent, counts in ending.usage.items()},
+            tuple(body.get("unstopped", ())),
+            record.seq,
+            record.address,
+            body.get("value"),
+            codec,
+        )
+
+    @classmethod
+    def refused(cls, run_id: str, reason: Failure) -> Self:
+        """For a job's row that could not become a run."""
+        return cls(run_id, "failed", (), reason, Usage(), {}, (), 0, "", None, PLAIN)
+
+    @property
+    def output(self) -> Out:
+        """Raises the reason if the run did not complete."""
+        if self.error:
+            raise self.error.exception()
+        if self.status == "paused":
+            waiting = ", ".join(f"{each.kind} {each.id} at {each.address}" for each in self.interrupts)
+            raise RunPaused(f"Run {self.run_id} waits for {waiting}. Answer with runner.resume(run_id, answers).")
+        try:
+            output: Out = self._codec.load(self._data)
+        except ValidationError as error:
+            raise Misfit(f"The output of run {self.run_id} no longer fits its type: {explain(error)}") from None
+        return output
+
+    @property
+    def interrupt_tree(self) -> CompositeInterrupt:
+        return CompositeInterrupt(self._root, self.interrupts)
+
+
+@dataclass(frozen=True, slots=True)
+class RunSummary:
+    """`usage` is as of the run's latest pause or end. Times are Unix times."""
+
+    run_id: str
+    root: str
+    status: RunStatus
+    session: str | None
+    created_at: float
+    updated_at: float
+    usage: Usage
+
+    @classmethod
+    def of(cls, row: RunRow) -> Self:
+        return cls(row.run_id, row.root, row.status, row.session, row.created_at, row.updated_at, total(row.usage))
+
+
+@dataclass(frozen=True, slots=True)
+class JobSummary:
+    """`counts` has how many of the rows begun so far have each status."""
+
+    job_id: str
+    counts: dict[RunStatus, int]
+
+
+def total(usage: UsageByAgent) -> Usage:
+    return Usage(*map(sum, zip(*usage.values(), strict=True)))
+
+
+logger = logging.getLogger("greenroom")
+# How often the store is read for a run that another Runner owns.
+POLL_SECONDS = 0.1
+READER_BUFFER = 2048
+RECORDS_PER_READ = 500
+
+
+@dataclass(slots=True)
+class RunStart:
+    """A run that is on record: the cursor to read on from, and the statuses in which to claim it."""
+
+    row: RunRow
+    after: int
+    claim: Sequence[RunStatus]
+    callbacks: Registered = ()
+
+
+class Keeper(Protocol):
+    @property
+    def store(self) -> Store: ...
+
+    def link(self, tenant: str, run_id: str) -> Link: ...
+
+    async def cancel(
+        self, run_id: str, *, tenant: str, mode: CancelMode, timeout: float | None, reason: str
+    ) -> Any: ...
+
+    async def pause(self, run_id: str, *, tenant: str, timeout: float | None) -> Any: ...
+
+
+class Run(Generic[Out]):
+    """It is already started, and carries on whether or not anyone awaits it or reads it."""
+
+    def __init__(
+        self,
+        keeper: Keeper,
+        tenant: str,
+        run_id: str,
+        codec: Coder[Any],
+        begin: Callable[[], Awaitable[RunStart]],
+    ) -> None:
+        self.id, self.tenant = run_id, tenant
+        self._keeper, self._codec = keeper, codec
+        self._begun: asyncio.Future[RunStart] = asyncio.ensure_future(begin())
+        self._owned_elsewhere = self._heeded = False
+        self.task = asyncio.create_task(self._follow())
+
+    def __await__(self) -> Generator[Any, None, Result[Out]]:
+        self._heeded = True
+        return asyncio.shield(self.task).__await__()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            mend = " Its Result has: `result = await run`." if name in ("output", *Result.__annotations__) else ""
+            raise AttributeError(f"A Run has no {name!r}.{mend}")
+
+    def warn_if_forgotten(self, _: object) -> None:
+        """For when `task` ends. A program that neither awaits nor reads a run may close its Runner under it."""
+        if not self._heeded and (self.task.cancelled() or isinstance(self.task.exception(), HostError)):
+            logger.warning("Run %s stopped with its Runner. Write `await runner.run(...)`, or resume it.", self.id)
+        elif not self._heeded and (error := self.task.exception()):
+            logger.error("Run %s was never awaited, and raised: %s", self.id, error)
+
+    async def recorded(self) -> None:
+        """Wait until the input or the answers are in the store, where they survive any crash."""
+        await self._start()
+
+    async def _start(self) -> RunStart:
+        self._heeded = True
+        try:
+            return await asyncio.shield(self._begun)
+        except Exception:
+            # `task` ends with the same error, which asyncio would report as never retrieved.
+            self.task.add_done_callback(error_of)
+            raise
+
+    async def cancel(self, mode: CancelMode = "now", *, timeout: float | None = 30, reason: str = "") -> Result[Out]:
+        """End the run for good, at once or at a safe point. After `timeout` seconds, it is at once."""
+        await self.recorded()
+        result: Result[Out] = await self._keeper.cancel(
+            self.id, tenant=self.tenant, mode=mode, timeout=timeout, reason=reason
+        )
+        return result
+
+    async def pause(self, *, timeout: float | None = None) -> Result[Out]:
+        """Stop at a breakpoint once the running steps have finished, or cut them short after `timeout` seconds."""
+        await self.recorded()
+        result: Result[Out] = await self._keeper.pause(self.id, tenant=self.tenant, timeout=timeout)
+        return result
+
+    async def _follow(self) -> Result[Out]:
+        begun = await self._begun
+        link = self._keeper.link(self.tenant, self.id)
+        # Every request carries them, since a new coordinator knows only what is stored.
+        claim, callbacks = begun.claim, link.pickled(begun.callbacks)
+        while True:
+            self._owned_elsewhere = False
+            ending = await link.ask(ToCoordinator.drive, self.tenant, self.id, claim, callbacks)
+            if ending := ending or await self._stored_ending(claim):
+                return Result.of(self.id, ending, self._codec)
+            # One request tries a failed or paused run once. From here on, it only waits or takes over.
+            claim, self._owned_elsewhere = WORKING if claim else (), True
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _stored_ending(self, claim: Sequence[RunStatus]) -> Ending | None:
+        store = self._keeper.store
+        if (row := await store.find(self.tenant, self.id)) is None:
+            raise RunNotFound(f"Run {self.id} has been pruned.")
+        if row.status in WORKING:
+            return None
+        if row.status == "failed" and "failed" in claim and row.epoch == self._begun.result().row.epoch:
+            raise Conflict(f"Session {row.session} has moved on since run {self.id} failed. Start a new run.")
+        (record,) = await store.records(row.key, after=row.cursor - 1, limit=1)
+        inbox = await store.inbox(row.key) if row.status in ("paused", "failed") else None
+        if inbox and inbox.mail != row.mail:
+            return None
+        return Ending(record, row.usage, [each for each in inbox.interrupts if each.answer is None] if inbox else [])
+
+    async def earlier_events(self) -> AsyncGenerator[Event, None]:
+        """What happened before this handle's own events begin: after a resume, the run so far."""
+        begun, reader = await self._start(), EventReader(self.id, 0)
+        while (limit := min(begun.after - reader.cursor, RECORDS_PER_READ)) > 0 and (
+            records := await self._keeper.store.records(begun.row.key, reader.cursor, limit)
+        ):
+            for record in records:
+                for event in reader.read(record):
+                    yield event
+
+    async def __aiter__(self) -> AsyncGenerator[Event, None]:
+        """Each iteration reads from the start of this handle, at its own pace, and ends with the run."""
+        feed, link = _Feed(), self._keeper.link(self.tenant, self.id)
+        link.add_reader(self.tenant, self.id, feed)
+        self.task.add_done_callback(feed.wake)
+        try:
+            begun = await self._start()
+            reader = EventReader(self.id, begun.after)
+            # What was committed before this reader came is only in the store.
+            behind = not (begun.row.epoch == 1 and feed.starts_at_creation)
+            while not (self.task.done() and reader.cursor >= self.task.result().cursor):
+                items = feed.take()
+                if behind or (not items and (self.task.done() or self._owned_elsewhere)):
+                    stored = await self._keeper.store.records(begun.row.key, reader.cursor, RECORDS_PER_READ)
+                    behind = len(stored) == RECORDS_PER_READ
+                    items = [*stored, *([] if behind else items)]
+                for item in items:
+                    position = item.cursor if isinstance(item, Delta) else item.seq - 1
+                    if position > reader.cursor:
+                        behind = True
+                        break
+                    if isinstance(item, Delta) or position == reader.cursor:
+                        for event in reader.hear(item) if isinstance(item, Delta) else reader.read(item):
+                            yield event
+                behind = feed.overflowed() or behind
+                if not (items or behind or self.task.done()):
+                    behind = not await feed.wait(POLL_SECONDS if self._owned_elsewhere else 1.0)
+        finally:
+            self.task.remove_done_callback(feed.wake)
+            link.remove_reader(self.tenant, self.id, feed)
+
+
+class _Feed:
+    """What has come for one reader. A reader that falls behind loses it, and catches up from the store."""
+
+    def __init__(self) -> None:
+        self._items: list[Record | Delta] = []
+        self._arrived = asyncio.Event()
+        self._overflowed = False
+
+    @property
+    def starts_at_creation(self) -> bool:
+        return bool(self._items) and isinstance(self._items[0], Record) and self._items[0].seq == 1
+
+    def offer(self, items: Sequence[Record | Delta]) -> None:
+        if len(self._items) > READER_BUFFER:
+            self._items, self._overflowed = [], True
+        self._items += items
+        self.wake()
+
+    def wake(self, *_: object) -> None:
+        self._arrived.set()
+
+    def take(self) -> list[Record | Delta]:
+        items, self._items = self._items, []
+        self._arrived.clear()
+        return items
+
+    def overflowed(self) -> bool:
+        overflowed, self._overflowed = self._overflowed, False
+        return overflowed
+
+    async def wait(self, seconds: float) -> bool:
+        """False if nothing came in time."""
+        timer = asyncio.get_running_loop().call_later(seconds, self.wake)
+        await self._arrived.wait()
+        timer.cancel()
+        return bool(self._items)

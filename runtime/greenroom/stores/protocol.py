@@ -1,0 +1,195 @@
+"""What the Runner needs from a store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from greenroom.core.addresses import ROOT_SCOPE
+from greenroom.core.journal.records import InterruptRecord, Past, Record, Snapshot
+from greenroom.schema.events import RunStatus
+from greenroom.schema.usage import Usage
+
+LEASE_SECONDS = 12.0
+WORKING: tuple[RunStatus, ...] = ("queued", "running")
+UNFINISHED: tuple[RunStatus, ...] = (*WORKING, "paused")
+UsageByAgent = dict[str, list[int]]
+
+
+@dataclass(slots=True)
+class NewRun:
+    """`created` is the run's first record, which holds its input and settings.
+
+    A fork starts with `inherited` records after it, and with the `answers` to the interrupts among them.
+    """
+
+    tenant: str
+    run_id: str
+    root: str
+    created: Record
+    session: str | None = None
+    job: str | None = None
+    queue: bool = False
+    inherited: list[Record] = field(default_factory=list)
+    answers: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class RunRow:
+    """`mail` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending.
+
+    A `stuck` run has failed because the code changed. It keeps its session, so that it stays resumable.
+    """
+
+    key: int
+    tenant: str
+    run_id: str
+    root: str
+    session: str | None
+    job: str | None
+    status: RunStatus
+    owner: str | None
+    epoch: int
+    mail: int
+    cursor: int
+    created_at: float
+    updated_at: float
+    wake_at: float | None
+    stuck: bool
+    usage: UsageByAgent
+
+
+@dataclass(slots=True)
+class Settlement:
+    """Ends an owner's turn at a run. It is refused if more than `mail` has come."""
+
+    status: RunStatus
+    ending: Record
+    usage: UsageByAgent
+    mail: int = 0
+    wake_at: float | None = None
+    stuck: bool = False
+
+
+@dataclass(slots=True)
+class Write:
+    """One run's share of a group commit. `withdrawn` names interrupts that need no answer any more."""
+
+    run: int
+    epoch: int
+    records: list[Record] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
+    withdrawn: list[str] = field(default_factory=list)
+    settlement: Settlement | None = None
+
+
+# "mail": everything but the settlement was written. "stale": nothing was.
+Verdict = Literal["written", "mail", "stale"]
+
+
+@dataclass(slots=True)
+class Inbox:
+    mail: int
+    interrupts: list[InterruptRecord]
+    notes: list[dict[str, Any]]
+
+
+@dataclass(slots=True)
+class StoredRun:
+    """`ending` is None while the run has work to do."""
+
+    row: RunRow
+    created: Record
+    ending: Record | None
+    open_interrupts: list[InterruptRecord]
+
+
+@dataclass(frozen=True, slots=True)
+class SessionSummary:
+    """`runs` counts the session's runs, and `usage` is their sum, each as of its latest pause or end."""
+
+    session: str
+    runs: int
+    updated_at: float
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class RunFilter:
+    """A tenant of None is for the Runner's own upkeep, which covers all of them."""
+
+    tenant: str | None
+    status: Sequence[RunStatus] = ()
+    session: str | None = None
+    root: str | None = None
+    job: str | None = None
+    due_by: float | None = None
+    updated_since: float | None = None
+    unowned: bool = False
+    unfinished: bool = False
+    before: int | None = None
+    limit: int = 100
+
+
+class Store(Protocol):
+    """Every method is one transaction, is safe to repeat, and raises StoreError if the store fails."""
+
+    async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | None]:
+        """Record new runs. None stands for one whose id is taken or whose session is busy."""
+
+    async def claim(self, run: int, owner: str, statuses: Sequence[RunStatus]) -> RunRow | None:
+        """Take a run in a new epoch, unless another owner's lease is alive or its session is busy."""
+
+    async def commit(self, writes: Sequence[Write]) -> list[Verdict]: ...
+
+    async def renew(self, owner: str) -> None: ...
+
+    async def release(self, owner: str, run: int | None = None) -> None:
+        """Let others claim one of this owner's runs, or all of them, without waiting out the lease."""
+
+    async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
+        """The epoch and mail count of each run that this owner holds."""
+
+    async def answer(self, run: int, answers: dict[str, bytes]) -> None:
+        """Record all the answers or none. Raises Conflict if one differs from an earlier answer."""
+
+    async def send(self, run: int, note: dict[str, Any]) -> bool:
+        """Leave a note, such as a cancel, for the run's present or next owner. False if it had already ended."""
+
+    async def inbox(self, run: int) -> Inbox: ...
+
+    async def find(self, tenant: str, run_id: str) -> RunRow | None: ...
+
+    async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
+        """Those of these runs that exist, by id."""
+
+    async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
+        """For each job, newest first, how many of its runs have each status."""
+
+    async def sessions(self, tenant: str, limit: int) -> list[SessionSummary]:
+        """The most recently updated first."""
+
+    async def usage(self, tenant: str, session: str | None) -> Usage:
+        """The sum over a tenant's runs, or over those of one session."""
+
+    async def runs(self, where: RunFilter) -> list[RunRow]:
+        """Newest first; with `due_by`, soonest due first."""
+
+    async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
+        """Unanswered interrupts with their run ids, oldest first."""
+
+    async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]: ...
+
+    async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+        """An invocation's snapshot, its records from that round on, and those outside any round."""
+
+    async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
+        """One scope of a session's runs, from their latest recap up to but not including the run `before`."""
+
+    async def prune(self, tenant: str | None, older_than: float) -> int:
+        """Delete finished runs, a whole session at a time, and return how many."""
+
+    async def close(self) -> None: ...
+
+
+async def past_of(store: Store, row: RunRow, scope: int) -> Past:
+    return Past(scope) if row.session is None else await store.past(row.tenant, row.session, row.key, scope)
