@@ -13,7 +13,7 @@ from fastapi import FastAPI
 from playwright.async_api import async_playwright, expect
 from pydantic import BaseModel
 
-from greenroom import END, START, Agent, Context, Graph, OpenAIChat, tool
+from greenroom import END, START, Agent, Context, Graph, OpenAIChat, Reject, tool
 from greenroom.server import create_app, serving
 from greenroom.testing import Attempts, Drop, ScriptedModel, ScriptedServer, Wait, call
 from support import call_then_report
@@ -265,3 +265,82 @@ async def test_invisible_characters_are_spelled_out_before_approval(runner_for):
         await expect(page.get_by_label("tags")).to_have_value('[\n  "a\\udb40\\udc41"\n]')
         await press(page, "Approve")
         await expect(page.locator(".ends")).to_contain_text(r"'12\u202e43'")
+
+
+def refunding(effects, *orders):
+    @tool(approval=True)
+    def refund(order: str) -> str:
+        """Pay money back."""
+        effects.add(order)
+        return f"paid {order}"
+
+    model = ScriptedModel(call_then_report(*(call("refund", order=order) for order in orders)))
+    return Agent("clerk", model, tools=[refund])
+
+
+def middle(box):
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+@pytest.mark.parametrize("view", ["inbox", "runs/r", "chat/s"])
+async def test_an_answered_card_stays_so_a_double_click_pays_once(runner_for, effects, view):
+    runner = runner_for(refunding(effects, "vase", "lamp", "rug"))
+    async with console(runner) as page:
+        paused = await runner.run("Refund", run_id="r", session="s", tenant="acme")
+        ids = {each.info["arguments"]["order"]: each.id for each in paused.interrupts}
+        await page.set_viewport_size({"width": 1280, "height": 1200})
+        await page.goto(f"{page.url.partition('#')[0]}#/{view}")
+        cards = page.get_by_role("article")
+        vase, lamp, rug = (cards.filter(has_text=order) for order in ("vase", "lamp", "rug"))
+        approve = vase.get_by_role("button", name="Approve")
+        await approve.click(trial=True)
+        aim, before = middle(await approve.bounding_box()), await vase.bounding_box()
+        await approve.click()
+        await expect(page.locator("#waiting")).to_have_text("2")
+        await expect(approve).to_have_count(0)
+        await page.mouse.click(*aim)
+        await expect(vase).to_contain_text("You approved")
+        await expect(vase.get_by_label("order")).to_be_disabled()
+        after = await vase.bounding_box()
+        assert all(after[side] == pytest.approx(before[side]) for side in ("x", "width", "height"))
+
+        await runner.resume("r", {ids["lamp"]: Reject()}, tenant="acme")
+        await expect(lamp).to_contain_text("Answered elsewhere")
+        await rug.get_by_role("button", name="Reject").click()
+        await expect(cards).to_contain_text(["You approved", "Answered elsewhere", "You rejected"])
+        await expect(cards.get_by_role("button")).to_have_count(0)
+        await expect(page.locator("#waiting")).to_be_hidden()
+
+        await visit(page, "Graph")
+        await expect(cards).to_have_count(0)
+        await visit(page, "Inbox")
+        await expect(page.get_by_text("Nothing is waiting")).to_be_visible()
+        await expect(cards).to_have_count(0)
+        await effects.wait_for("vase")
+    assert effects.all() == ["vase"]
+
+
+async def test_a_button_that_is_new_or_has_moved_ignores_clicks_for_a_moment(runner_for, effects):
+    runner = runner_for(refunding(effects, "vase"))
+    async with console(runner) as page:
+        await runner.run("Refund", run_id="r", tenant="acme")
+        # The page's clock stands still, so a slow machine cannot outlast the moment.
+        await page.clock.install(time=0)
+        await page.clock.pause_at(3600)
+        await page.evaluate("addEventListener('submit', () => (window.submitted = true))")
+        await visit(page, "Inbox")
+        approve = page.get_by_role("button", name="Approve")
+
+        async def click_lands():
+            await page.mouse.click(*middle(await approve.bounding_box()))
+            return await page.evaluate("window.submitted")
+
+        assert not await click_lands()
+        await page.clock.run_for(1000)
+        await page.get_by_role("heading", name="Inbox").evaluate("above => (above.style.height = '200px')")
+        assert not await click_lands()
+        await page.clock.run_for(200)
+        assert not await click_lands()
+        await page.clock.run_for(1000)
+        assert await click_lands()
+        await effects.wait_for("vase")
