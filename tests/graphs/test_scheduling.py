@@ -18,26 +18,12 @@ async def test_a_loop_runs_until_its_branch_ends_it_or_the_limit_does():
         await graph.compile(max_steps=4).invoke("")
 
 
-@pytest.mark.parametrize(("mode", "output"), [("pregel", {"a": 1}), ("dag", {"a": 1, "c": 1})])
-async def test_only_a_dag_waits_for_the_longer_path(mode, output):
+@pytest.mark.parametrize(
+    ("mode", "output"), [("pregel", {"a": 1}), ("dag", {"a": 1, "c": 1}), (None, {"a": 1, "c": 1})]
+)
+async def test_only_pregel_ends_without_the_longer_path(mode, output):
     graph = wired({"b": echo, **keyed("a", "c")}, "START a END", "START b c END")
     assert await graph.compile(mode).invoke(1) == output
-
-
-@pytest.mark.parametrize(
-    ("paths", "picks"),
-    [
-        (["START a d END", "START b c d"], {}),
-        (["START a d END", "START b", "c d"], {"b": ["c", "d"]}),
-        (["START a b c d", "a d"], {"d": ["a", END]}),
-    ],
-)
-def test_paths_that_meet_in_different_rounds_need_a_mode(paths, picks):
-    graph = wired(dict.fromkeys("abcd", echo), *paths)
-    for source, targets in picks.items():
-        graph.add_branch(source, echo, targets)
-    with pytest.raises(DefinitionError, match=r"reach 'd' in different rounds.*mode=\"dag\""):
-        graph.compile()
 
 
 async def test_a_choice_between_a_long_and_a_short_path_needs_no_mode():
@@ -68,7 +54,9 @@ async def test_skips_cascade(mode):
 
 
 @both_modes
-@pytest.mark.parametrize(("pick", "complaint"), [([], "branch picked"), ("z", "picked 'z'"), (None, "picked None")])
+@pytest.mark.parametrize(
+    ("pick", "complaint"), [([], "after 'START' picked no"), ("z", "picked 'z'"), (None, "picked None")]
+)
 async def test_a_bad_pick_is_an_error(mode, pick, complaint):
     with pytest.raises(DefinitionError, match=complaint):
         await wired(keyed("a"), "a END").add_branch(START, lambda _: pick, ["a"]).compile(mode).invoke(0)

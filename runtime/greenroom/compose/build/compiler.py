@@ -11,6 +11,7 @@ from greenroom.compose.run.compiled import CompiledGraph
 from greenroom.compose.run.components import Function, as_runnable
 from greenroom.compose.run.edge_types import Fit, fit, type_at, type_name
 from greenroom.compose.run.edges import Edge, FieldMap, Inlet, Path
+from greenroom.compose.run.joins import Joins
 from greenroom.compose.run.nodes import Branch, GraphNode
 from greenroom.compose.run.plan import END, START, Mode, Plan
 from greenroom.compose.run.retries import ONE_TRY, RetryOptions
@@ -89,9 +90,9 @@ class Blueprint:
         self._require_fit(source, self._gives(source), function.name, function.request_codec.annotation)
         self.branches.append((source, function, edges))
 
-    def compile(self, mode: Mode, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
-        if mode not in get_args(Mode):
-            raise DefinitionError('A graph\'s mode is "pregel" or "dag".')
+    def compile(self, mode: Mode | None, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
+        if mode not in (None, *get_args(Mode)):
+            raise DefinitionError('A graph\'s mode is "pregel" or "dag", or is left out.')
         require_known("compile()", options, CompileOptions.__annotations__)
         require_whole("max_steps", max_steps := options.get("max_steps", len(self.nodes) + SPARE_STEPS), 1)
         if unknown := self.constants.keys() - {END, *self.nodes}:
@@ -108,11 +109,12 @@ class Blueprint:
             raise DefinitionError(f"There is no node {min(unknown)!r} to interrupt at.")
         plan = Plan(
             nodes,
-            mode,
+            mode or "pregel",
             max_steps,
             _sources(edge for edge in edges if edge.triggers),
             _sources(edge for edge in edges if not edge.triggers),
             Breakpoints(frozenset(before), frozenset(after)) if before or after else None,
+            None if mode else Joins(_sources(edges), START, END),
         )
         state = StateSchema(self.state) if self.state else None
         return CompiledGraph(self.name, self.description, plan, nodes, edges, self._inlet(END, edges), state)
@@ -232,8 +234,10 @@ def _reachable(origin: str, links: Iterable[tuple[str, str]]) -> set[str]:
 
 def _require_acyclic(edges: Sequence[Edge], has_step_limit: bool) -> None:
     if has_step_limit:
-        raise DefinitionError('max_steps is for mode="pregel": in a DAG, each node runs at most once.')
+        raise DefinitionError("max_steps is for graphs that can loop: in a DAG, each node runs at most once.")
     try:
         TopologicalSorter(_sources(edges)).prepare()
     except CycleError as error:
-        raise DefinitionError(f'A DAG cannot have the cycle {" → ".join(error.args[1])}. Use mode="pregel".') from None
+        raise DefinitionError(
+            f"A DAG cannot have the cycle {' → '.join(error.args[1])}. Use a Graph with no mode."
+        ) from None

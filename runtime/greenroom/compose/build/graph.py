@@ -6,7 +6,6 @@ from typing import Any, Generic, Self, Unpack
 from typing_extensions import TypeForm, TypeVar
 
 from greenroom.compose.build.compiler import Blueprint, CompileOptions, NodeOptions
-from greenroom.compose.build.uneven_paths import require_even_paths
 from greenroom.compose.run.edges import Edge
 from greenroom.compose.run.plan import Mode
 from greenroom.compose.runnable import Runnable
@@ -47,8 +46,5 @@ class Graph(Builder[In, Out]):
         return self
 
     def compile(self, mode: Mode | None = None, **options: Unpack[CompileOptions]) -> Runnable[In, Out]:
-        """With no `mode` it is "pregel", but parallel paths of different lengths are refused."""
-        blueprint = self._blueprint
-        if mode is None:
-            require_even_paths(blueprint.edges, [picks for _, _, picks in blueprint.branches])
-        return blueprint.compile("pregel" if mode is None else mode, **options)
+        """With no `mode`, a node waits for every path that can still reach it."""
+        return self._blueprint.compile(mode, **options)

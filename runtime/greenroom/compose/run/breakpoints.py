@@ -20,13 +20,13 @@ class Breakpoints:
     before: Collection[str]
     after: Collection[str]
 
-    async def __call__(self, starting: Mapping[str, Arrivals], frame: Frame) -> None:
-        """Pause once for all the breakpoints between the nodes that have finished and those now starting."""
+    async def __call__(self, starting: Mapping[str, Arrivals], sent: Mapping[str, Arrivals], frame: Frame) -> None:
+        """Pause once for all the breakpoints between the nodes that have just `sent` values and those `starting`."""
         before = sorted(name for name in starting if name in self.before)
-        after = sorted({source for arrivals in starting.values() for source in arrivals if source in self.after})
+        after = sorted({source for arrivals in sent.values() for source in arrivals if source in self.after})
         if not (before or after or asked(frame, _KEY)):
             return
-        for arrivals in starting.values():
+        for arrivals in (*starting.values(), *sent.values()):
             for arrived in arrivals.values():
                 await value_of(arrived)
         state: GraphState = frame.state

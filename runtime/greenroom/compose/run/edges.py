@@ -62,6 +62,7 @@ class Inlet:
         built: dict[str, Any] = {}
         for path, constant in self.constants.items():
             _put(built, path, deepcopy(constant)) if path else wholes.append(deepcopy(constant))
+        writers: dict[Path, str] = {}
         for source in self._carrying(arrivals):
             value = await value_of(arrivals[source])
             if not self.fields[source]:
@@ -69,6 +70,11 @@ class Inlet:
             for each in self.fields[source]:
                 if (part := _take(value, each.source)) is _MISSING:
                     raise DefinitionError(f"{self.node!r} takes {each.source} from {source!r}, whose output lacks it.")
+                if each.target and (writer := writers.setdefault(each.target, source)) != source:
+                    raise DefinitionError(
+                        f"{writer!r} and {source!r} both gave {self.node!r} the key {each.target[0]!r}. "
+                        "Give each an output_key of its own."
+                    )
                 _put(built, each.target, part) if each.target else wholes.append(part)
         return self._typed(merge([*wholes, built] if built or (self.builds and not wholes) else wholes), arrivals)
 

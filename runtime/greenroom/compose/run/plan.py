@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from greenroom.compose.run.joins import Joins
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.frame import Frame
 from greenroom.core.journal.protocol import SafePoint
@@ -54,7 +55,8 @@ class Plan:
     max_rounds: int | None = None
     triggers: Mapping[str, Collection[str]] = field(default_factory=dict)
     sources: Mapping[str, Collection[str]] = field(default_factory=dict)
-    gate: Callable[[Mapping[str, Arrivals], Frame], Awaitable[None]] | None = None
+    gate: Callable[[Mapping[str, Arrivals], Mapping[str, Arrivals], Frame], Awaitable[None]] | None = None
+    joins: Joins | None = None
 
 
 class DagProgress:
@@ -69,6 +71,7 @@ class DagProgress:
                 self._followers.setdefault(before, []).append(name)
         self._arrivals: dict[str, Arrivals] = {name: {} for name in self._awaited}
         self._triggered: set[str] = set()
+        self._picks: dict[str, set[str]] = {}
         self.at_end: Arrivals | None = None
 
     def finish(self, name: str, output: Any, routed: Mapping[str, Any]) -> dict[str, Arrivals]:
@@ -77,6 +80,7 @@ class DagProgress:
             if follower in routed or name in self._plan.sources.get(follower, ()):
                 self._arrivals[follower][name] = routed.get(follower, output)
         self._triggered.update(routed)
+        self._picks[name] = set(routed)
         ready, settled = {}, [name]
         for before in settled:
             for follower in self._followers.get(before, ()):
@@ -90,3 +94,11 @@ class DagProgress:
                 else:
                     ready[follower] = self._arrivals[follower]
         return ready
+
+    def dead_ends(self) -> list[str]:
+        """The nodes that had a way to END, and did not pick it."""
+        leading, queue = {END}, [END]
+        for name in queue:
+            queue += (found := set(self._plan.triggers.get(name, ())) - leading)
+            leading |= found
+        return sorted(name for name, picks in self._picks.items() if name in leading and not picks & leading)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from greenroom.compose.run.joins import Held
 from greenroom.compose.run.plan import END, START, Arrivals, DagProgress, Plan, State
 from greenroom.core.addresses import name_of, segment
 from greenroom.core.codec import pack, unpack
@@ -29,6 +30,7 @@ class Schedule:
         self._plan, self._frame = plan, frame
         self._state: State = frame.state
         self._visits: Counter[str] = Counter()
+        self._held: Held = {}
         self._pipes = frame.scope.pipes
         self._snapshot_paid_off = 0
 
@@ -52,35 +54,50 @@ class Schedule:
                 await pipe.close()
 
     async def _rounds(self, value: Any) -> Arrivals:
-        """Pregel: each round fires every node that something arrived at in the last."""
-        scope = self._frame.scope
+        """Pregel: each round fires every node that something arrived at in the last, unless `joins` holds it back."""
+        scope, joins, names = self._frame.scope, self._plan.joins, [START]
         if scope.snapshot:
             frontier = self._restore(scope.snapshot)
         else:
             frontier, scope.round = await self._spread({START: value}), 1
-        while END not in frontier:
-            if not frontier:
-                raise DefinitionError(f"{self._frame.address} ran out of work before END: a branch picked no node.")
+        while True:
+            ready = frontier
+            if joins and (self._held or len(frontier) > 1):
+                ready = await joins.ready(frontier, self._held, self._ran_in_this_round)
+            if END in ready:
+                return ready[END]
+            if not ready:
+                raise self._dead_end("ran out of work before END", names)
             if self._plan.max_rounds is not None and scope.round > self._plan.max_rounds:
                 raise LimitReached(
                     f"{self._frame.address} took {self._plan.max_rounds} steps (max_steps) without ending."
                 )
             if scope.round >= self._snapshot_paid_off + SNAPSHOT_ROUNDS:
                 self._snapshot(frontier)
-            names = sorted(frontier)
+            names = sorted(ready)
             try:
-                await self._admit(frontier)
-                outputs = await together(self._frame, [partial(self._fire, name, frontier[name]) for name in names])
+                await self._admit(ready, frontier)
+                outputs = await together(self._frame, [partial(self._fire, name, ready[name]) for name in names])
             except Paused:
                 if scope.round >= self._snapshot_paid_off:
                     self._snapshot(frontier)
                 raise
             for name in names:
                 self._state.commit(name)
+            if joins and ready is not frontier:
+                joins.hold(frontier, self._held, ready)
             frontier = await self._spread(dict(zip(names, outputs, strict=True)))
             self._visits.update(names)
             scope.round += 1
-        return frontier[END]
+
+    def _ran_in_this_round(self, name: str) -> bool:
+        scope = self._frame.scope
+        record = scope.latest.get(self._at(name).address) if scope.latest else None
+        return record is not None and record.round == scope.round
+
+    def _dead_end(self, what: str, names: Sequence[str]) -> DefinitionError:
+        after = " and after ".join(map(repr, names))
+        return DefinitionError(f"{self._frame.address} {what}: the branch after {after} picked no way there.")
 
     async def _spread(self, outputs: Mapping[str, Any]) -> dict[str, Arrivals]:
         frontier: dict[str, Arrivals] = {}
@@ -98,7 +115,7 @@ class Schedule:
 
         async def visit(name: str, arrivals: Arrivals) -> tuple[Any, Mapping[str, Any]]:
             if name not in outputs:
-                await self._admit({name: arrivals})
+                await self._admit({name: arrivals}, {name: arrivals})
                 outputs[name] = await self._fire(name, arrivals)
                 self._state.commit(name)
             return outputs[name], await self._plan.nodes[name].route(outputs[name], self._at(name))
@@ -122,10 +139,10 @@ class Schedule:
         if raised:
             raise most_urgent(self._frame.address, raised)
         if progress.at_end is None:
-            raise DefinitionError(f"{self._frame.address} skipped END: no branch picked a way there.")
+            raise self._dead_end("skipped END", progress.dead_ends())
         return progress.at_end
 
-    async def _admit(self, nodes: Mapping[str, Arrivals]) -> None:
+    async def _admit(self, nodes: Mapping[str, Arrivals], sent: Mapping[str, Arrivals]) -> None:
         """The safe point before nodes start. Only new work is held back: a replay runs on to where the run stands."""
         journal = self._frame.env.journal
         if journal and (journal.cancel_mode or journal.pausing) and not any(map(self._has_begun, nodes)):
@@ -135,7 +152,7 @@ class Schedule:
             if journal.pausing:
                 raise Paused(self._frame.address, ())
         if self._plan.gate:
-            await self._plan.gate(nodes, self._at(min(nodes)))
+            await self._plan.gate(nodes, sent, self._at(min(nodes)))
 
     def _has_begun(self, name: str) -> bool:
         address = self._at(name).address
@@ -166,19 +183,28 @@ class Schedule:
         flowing = self._pipes or any(
             isinstance(each, Pipe) for arrivals in frontier.values() for each in arrivals.values()
         )
+        held = [(name, source, sent) for name, by in self._held.items() for source, sent in by.items()]
+        flowing = flowing or any(isinstance(each, Pipe) for _, _, sent in held for each in sent)
         if journal is None or scope.round == 1 or flowing or (state := self._state.dump()) is None:
             return
+        held = [(name, by, [*map(self._plan.nodes[by].output_codec.dump, sent)]) for name, by, sent in held]
         waiting = {
             name: {source: self._plan.nodes[source].output_codec.dump(value) for source, value in arrivals.items()}
             for name, arrivals in frontier.items()
         }
-        body = pack({"frontier": waiting, "visits": self._visits, "state": state}, limit=None)
+        body = pack({"frontier": waiting, "held": held, "visits": self._visits, "state": state}, limit=None)
         journal.save(Snapshot(scope.key, scope.round, body))
         self._snapshot_paid_off = scope.round + len(body) // SNAPSHOT_BYTES_PER_ROUND
 
     def _restore(self, snapshot: Snapshot) -> dict[str, Arrivals]:
         saved, frame = unpack(snapshot.body), self._frame
-        self._require_nodes([*saved["visits"], *saved["frontier"]])
+        held = saved.get("held", ())
+        self._require_nodes([*saved["visits"], *saved["frontier"], *(name for name, _, _ in held)])
+        if held and not self._plan.joins:
+            raise frame.misfit("the run has nodes that wait at a join, and the graph now has a mode")
+        for name, source, sent in held:
+            codec = self._plan.nodes[source].output_codec
+            self._held.setdefault(name, {})[source] = [frame.rebuild(codec, data) for data in sent]
         self._visits = Counter(saved["visits"])
         self._state.restore(saved["state"], frame)
         frame.scope.round = snapshot.round
@@ -195,5 +221,5 @@ class Schedule:
         self._require_nodes([name_of(each.address[prefix:].partition("/")[0]) for each in records if each.round])
 
     def _require_nodes(self, names: Sequence[str]) -> None:
-        if unknown := set(names) - self._plan.nodes.keys():
+        if unknown := set(names) - self._plan.nodes.keys() - {END}:
             raise self._frame.misfit(f"the run has reached the node {min(unknown)!r}, which no longer exists")
