@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 from greenroom.core.reaper import Reaper
 from greenroom.schema.errors import HostError
+from greenroom_ray.internals import init_patches, resolve_address
 from greenroom_ray.tls import require_certificate_for, tls_context
 
 _OBJECT_STORE_BYTES = 256 << 20
@@ -101,12 +101,10 @@ def _joined(address: str) -> Iterator[None]:
 
 def _require_listener(address: str) -> None:
     """Ray would keep trying a wrong address for minutes."""
-    from ray._private.services import canonicalize_bootstrap_address_or_die
-
     if tls := tls_context(server=False):
         tls.set_alpn_protocols(["h2"])
     try:
-        host, _, port = canonicalize_bootstrap_address_or_die(address).rpartition(":")
+        host, _, port = resolve_address(address).rpartition(":")
         plain = socket.create_connection((host := host.strip("[]"), int(port)), _CONNECT_SECONDS)
         with tls.wrap_socket(plain, server_hostname=host) if tls else plain as connection:
             # Ray's usual port is also Redis's. A gRPC server's first frame is its settings.
@@ -123,14 +121,9 @@ def _require_listener(address: str) -> None:
 @contextmanager
 def _initialised(address: str, options: dict[str, Any], complaint: str) -> Iterator[None]:
     import ray
-    from ray._private import ray_constants
-    from ray._private.node import Node
 
-    # Ray reads these two when it is imported, which the program may already have done.
-    constants: dict[str, Any] = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False, "ENABLE_RAY_CLUSTER": address != "local"}
     try:
-        # The API server probes cloud metadata addresses even when the dashboard and statistics are off.
-        with mock.patch.object(Node, "start_api_server"), mock.patch.multiple(ray_constants, **constants):
+        with init_patches(joining=address != "local"):
             on_terminate = signal.getsignal(signal.SIGTERM)
             on_main_thread = threading.current_thread() is threading.main_thread()
             init = partial(ray.init, address, logging_level=logging.ERROR, **options)

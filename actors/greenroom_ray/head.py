@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-import ray
-
 from greenroom.schema.errors import HostError
+from greenroom_ray.internals import probe_head
 
 PROBE_SECONDS = 5.0
 # Silence is counted in probes, not by the clock, in case this process was the frozen one.
@@ -13,7 +12,10 @@ SILENT_PROBES = 4
 
 
 class Head:
-    """`on_lost` is called before any waiter gets its error. A head that answers again is no longer lost."""
+    """A monitor of Ray's head node.
+
+    `on_lost` is called before any waiter gets its error. A head that answers again is no longer lost.
+    """
 
     def __init__(self) -> None:
         self.on_lost: list[Callable[[], None]] = []
@@ -38,7 +40,7 @@ class Head:
             await asyncio.wait([self._probe])
 
     def _send_probe(self) -> "asyncio.Future[object]":
-        probe: asyncio.Future[object] = ray.get_runtime_context().worker.gcs_client.async_check_alive([], PROBE_SECONDS)
+        probe = probe_head(PROBE_SECONDS)
         probe.add_done_callback(self._heard)
         self._probe = probe
         return probe

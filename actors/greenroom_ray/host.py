@@ -31,6 +31,8 @@ def ray_hosts(catalog: Catalog, address: str | None, shards: int | None) -> Iter
 
 
 class RayHost:
+    """The host that runs one shard's coordinator and workers as Ray actors."""
+
     def __init__(self, supervisor: "Supervisor") -> None:
         self._supervisor = supervisor
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 
 class LoadMeter:
+    """A meter of the processor time that this process uses or waits for."""
+
     def __init__(self) -> None:
         self._at, self._used, self._waited = time.monotonic(), time.process_time(), _waited()
 

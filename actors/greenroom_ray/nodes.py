@@ -4,10 +4,10 @@ import time
 from dataclasses import dataclass, field
 
 import ray
-from ray._private.state import available_resources_per_node
 
 from greenroom.core.placement import Placement
 from greenroom_ray.head import Head
+from greenroom_ray.internals import free_cores
 
 # Ray takes about this long to notice a dead node, and would leave a new actor waiting on it.
 SHUN_SECONDS = 30.0
@@ -26,6 +26,8 @@ class Seat:
 
 @dataclass
 class Nodes:
+    """A Runner's view of the cluster's nodes, and of the actors that it has put on each."""
+
     here: str = field(default_factory=lambda: ray.get_runtime_context().get_node_id())
     head: Head = field(default_factory=Head)
     seats: set[Seat] = field(default_factory=set)
@@ -50,7 +52,7 @@ class Nodes:
 
     def _spare(self) -> dict[str, int]:
         """What other Ray work has not reserved, less a core for the caller and what our actors use."""
-        free = {node: each.get("CPU", 0) - (node == self.here) for node, each in available_resources_per_node().items()}
+        free = {node: cores - (node == self.here) for node, cores in free_cores().items()}
         for seat in self.seats:
             free[seat.node] = free.get(seat.node, 0) - seat.load
         return {node: max(0, int(cores + IDLE_SHARE)) for node, cores in free.items()}

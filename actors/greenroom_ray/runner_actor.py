@@ -16,6 +16,8 @@ from greenroom_ray.sockets import ListenAddress, Listener
 
 
 class RunnerActor:
+    """The Ray actor that holds one shard's coordinator."""
+
     def __init__(self) -> None:
         self._thread = LoopThread("greenroom")
         self._listener = Listener()

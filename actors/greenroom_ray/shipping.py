@@ -22,6 +22,7 @@ from ray import cloudpickle
 
 from greenroom.runner.catalog import Catalog
 from greenroom.schema.errors import DefinitionError, HostError
+from greenroom_ray.internals import session_folder
 
 MAX_CODE_BYTES = 64 << 20
 
@@ -31,7 +32,10 @@ copyreg.pickle(type(dataclasses.MISSING), lambda _: (pkgutil.resolve_name, ("dat
 
 @dataclass(frozen=True)
 class ProgramBundle:
-    """On the caller's node an actor imports from where the caller does. Elsewhere it imports from `code`."""
+    """The user's definitions and modules, packed for actors.
+
+    On the caller's node an actor imports from where the caller does. Elsewhere it imports from `code`.
+    """
 
     definitions: bytes
     node: str
@@ -97,7 +101,7 @@ def _zip_sources() -> bytes:
 
 def _unzip(code: bytes) -> Path:
     """Actors come and go, so those on one node share one copy."""
-    session = Path(ray.get_runtime_context().worker.node.get_session_dir_path())
+    session = session_folder()
     folder = session / f"greenroom-{blake2b(code, digest_size=16).hexdigest()}"
     if not folder.is_dir():
         with tempfile.TemporaryDirectory(dir=session) as scratch:

@@ -51,7 +51,10 @@ class Listener:
 
 
 class _Greeting(asyncio.Protocol):
-    """Nothing from a visitor is parsed until it has shown a secret."""
+    """The protocol of a new connection, until it becomes a mailbox.
+
+    Nothing from a visitor is parsed until it has shown a secret.
+    """
 
     def __init__(self, admit: dict[bytes, Callable[[Mailbox], None]]) -> None:
         self._admit, self._received = admit, b""

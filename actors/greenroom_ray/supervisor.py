@@ -32,7 +32,7 @@ _WORKERS = {"agent": AgentActor, "tools": ToolsNodeActor, "isolated": ToolWorker
 
 
 class _Actor:
-    """Every call to Ray about one actor."""
+    """A handle on one Ray actor, through which every call to Ray about it goes."""
 
     def __init__(self, kind: type, label: str, nodes: Nodes, seat: Seat | None, **options: Any) -> None:
         name = f"greenroom:{label}:{uuid4().hex[:8]}"

@@ -18,7 +18,10 @@ from greenroom_ray.sockets import ListenAddress
 
 
 class WorkerActor:
-    """User code runs on the loop's thread, so `ping` is answered even while that code blocks."""
+    """A Ray actor that runs user code.
+
+    User code runs on the loop's thread, so `ping` is answered even while that code blocks.
+    """
 
     def __init__(self) -> None:
         self._thread = LoopThread("greenroom")
@@ -62,12 +65,12 @@ class WorkerActor:
 
 
 class AgentActor(WorkerActor):
-    """Runs one agent's loop, or a root graph, for many runs at once."""
+    """The actor that runs one agent's loop, or a root graph, for many runs at once."""
 
 
 class ToolsNodeActor(WorkerActor):
-    """Runs one ToolsNode's calls. A crash here takes no agent down."""
+    """The actor that runs one ToolsNode's calls. A crash here takes no agent down."""
 
 
 class ToolWorkerActor(WorkerActor):
-    """Runs one call at a time, and is killed when that call times out or is cancelled."""
+    """The actor for an isolated tool. It runs one call at a time, and is killed if that times out or is cancelled."""
