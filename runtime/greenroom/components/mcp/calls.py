@@ -1,14 +1,14 @@
 """Requests to a server: the listing, a call's rounds of questions, and whether a failure left its outcome unknown."""
 
 import asyncio
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, Protocol
 
 import httpx2
 from mcp import MCPError, types
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
-from greenroom.components.mcp.connection import SessionExpired
+from greenroom.components.mcp.connection import Connection, SessionExpired
 from greenroom.components.mcp.content import content_of
 from greenroom.components.mcp.questions import Round, answers, latest_round, next_round
 from greenroom.components.mcp.target import MCPUnavailable
@@ -18,9 +18,6 @@ from greenroom.context import Context
 from greenroom.core.signals import OutcomeLost
 from greenroom.schema.messages import Content, Text, ToolSpec
 
-if TYPE_CHECKING:
-    from greenroom.components.mcp.server import MCPServer
-
 MAX_ROUNDS = 50
 POLL_SECONDS = 0.25
 _NEVER_SENT = httpx2.ConnectError, httpx2.ConnectTimeout, TurnedAway
@@ -28,11 +25,20 @@ _NEVER_SENT = httpx2.ConnectError, httpx2.ConnectTimeout, TurnedAway
 _UNREADABLE = "Unexpected content type", "server answered a request with 202", "SSE stream failed"
 
 
+class Server(Protocol):
+    """What a request needs of an MCP server."""
+
+    name: str
+    timeout: float
+
+    def connection(self, ctx: Context) -> AbstractAsyncContextManager[Connection]: ...
+
+
 class _InvalidParams(ToolError):
-    pass
+    """A server's refusal of a call's parameters."""
 
 
-async def list_tools(server: "MCPServer", ctx: Context) -> list[ToolSpec]:
+async def list_tools(server: Server, ctx: Context) -> list[ToolSpec]:
     with suppress(SessionExpired):
         async with server.connection(ctx) as connection:
             return await connection.list_tools(server.timeout)
@@ -40,7 +46,7 @@ async def list_tools(server: "MCPServer", ctx: Context) -> list[ToolSpec]:
         return await connection.list_tools(server.timeout)
 
 
-async def call_tool(server: "MCPServer", name: str, arguments: dict[str, Any], ctx: Context) -> list[Content]:
+async def call_tool(server: Server, name: str, arguments: dict[str, Any], ctx: Context) -> list[Content]:
     asked = stored = latest_round(ctx.frame)
     for _ in range(MAX_ROUNDS):
         try:
@@ -60,7 +66,7 @@ async def call_tool(server: "MCPServer", name: str, arguments: dict[str, Any], c
 
 
 async def _send(
-    server: "MCPServer", name: str, arguments: dict[str, Any], asked: Round | None, ctx: Context, again: bool = False
+    server: Server, name: str, arguments: dict[str, Any], asked: Round | None, ctx: Context, again: bool = False
 ) -> types.CallToolResult | types.InputRequiredResult:
     responses = answers(ctx.frame, asked) if asked else None
     async with server.connection(ctx) as connection:

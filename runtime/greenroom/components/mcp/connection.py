@@ -16,10 +16,12 @@ CLOSE_SECONDS = 5.0
 
 
 class SessionExpired(MCPUnavailable):
-    """The server has forgotten this connection, and may well take a new one."""
+    """The error for a connection that the server has forgotten. It may well take a new one."""
 
 
 class Connection:
+    """One connection to an MCP server, opened and closed by a task of its own."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self._session: ClientSession | None = None

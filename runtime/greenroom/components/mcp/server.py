@@ -29,7 +29,10 @@ Predicate = Callable[[str, dict[str, Any], Context], bool | Awaitable[bool]]
 
 
 class MCPServer(Toolset):
-    """Give a `command` (stdio) or a `url` (streamable HTTP). Options name tools as the server does, with no prefix."""
+    """The tools of an MCP server, as an item of `tools=`.
+
+    Give a `command` (stdio) or a `url` (streamable HTTP). Options name tools as the server does, with no prefix.
+    """
 
     def __init__(
         self,
@@ -114,6 +117,8 @@ class MCPServer(Toolset):
 
 
 class _MCPTool(Tool):
+    """One tool of an MCP server."""
+
     def __init__(self, server: MCPServer, spec: ToolSpec) -> None:
         self._server, self._remote_name = server, spec.name
         self.name, self.description, self.parameters = server.prefix + spec.name, spec.description, spec.parameters

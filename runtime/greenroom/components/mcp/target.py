@@ -11,11 +11,13 @@ _SHORTEST_SECRET = 8
 
 
 class MCPUnavailable(GreenroomError, code="mcp_unavailable"):
-    """An MCP server cannot be reached, or does not give its whole list of tools."""
+    """The error for an MCP server that cannot be reached, or does not give its whole list of tools."""
 
 
 @dataclass(frozen=True, repr=False)
 class Target:
+    """An MCP server's address or command, with the secrets that reach it."""
+
     name: str
     url: str | None
     command: tuple[str, ...]

@@ -18,7 +18,7 @@ MAX_EVENT_BYTES = 32 * 2**20
 
 
 class TurnedAway(httpx2.RequestError):
-    """The server refused a request without acting on it."""
+    """The error for a request that the server refused without acting on it."""
 
 
 @asynccontextmanager
