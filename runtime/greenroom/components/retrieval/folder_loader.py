@@ -23,7 +23,9 @@ _CLUTTER = (".", "~$", "__MACOSX")
 
 
 class FolderLoader:
-    """Loads a file or subfolder of `root`, or all of it for ".". A document's id is its path from `root`.
+    """A loader of a file or subfolder of `root`, or of all of it for ".".
+
+    A document's id is its path from `root`.
 
     Args:
         suffixes: The text files to read, in any letter case.

@@ -37,6 +37,8 @@ _OURS = "tenant = ? AND collection = ?"
 
 @dataclass(frozen=True)
 class IndexFile:
+    """One tenant's collection in an index's SQLite file."""
+
     path: Path
     tenant: str
     collection: str

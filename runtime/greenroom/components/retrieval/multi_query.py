@@ -19,7 +19,7 @@ _LIST_MARKER = re.compile(r"^\s*(?:[-*•]|\d{1,2}[.)])\s+")
 
 
 class MultiQueryRetriever:
-    """Searches for the query and for up to `max_rewrites` other wordings, and merges the results.
+    """A retriever that searches for the query and up to `max_rewrites` other wordings, and merges the results.
 
     `rewrite` is a model, or a function from the query to its other wordings.
     """

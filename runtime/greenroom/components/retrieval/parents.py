@@ -10,7 +10,7 @@ from greenroom.schema.errors import DefinitionError
 
 @dataclass(frozen=True)
 class ParentIndexer:
-    """Keeps each document in `parents`, indexes its chunks, and returns the chunks' ids."""
+    """An indexer that keeps each document in `parents`, indexes its chunks, and returns the chunks' ids."""
 
     splitter: Splitter
     indexer: Indexer
@@ -26,7 +26,7 @@ class ParentIndexer:
 
 @dataclass(frozen=True)
 class ParentRetriever:
-    """Returns each matching chunk's parent once, with the rank and score of its best chunk."""
+    """A retriever that returns each matching chunk's parent once, with the rank and score of its best chunk."""
 
     retriever: Retriever
     parents: DocumentStore

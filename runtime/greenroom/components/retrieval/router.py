@@ -10,7 +10,7 @@ from greenroom.schema.errors import DefinitionError
 
 
 class RouterRetriever:
-    """Searches the retrievers that `route` names for a query, or else all of them, and merges the results."""
+    """A retriever that searches those that `route` names for a query, or else all of them, and merges the results."""
 
     idempotent = True
 

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 
 class SQLiteIndex:
-    """Exact cosine search by sqlite-vec, and a DocumentStore. It holds nothing open, so it can go to any actor.
+    """A vector index and DocumentStore in one SQLite file.
+
+    Search is by exact cosine, through sqlite-vec. It holds nothing open, so it can go to any actor.
 
     Each call sees one collection of one tenant: that of its run, or else, in the main thread, the default one.
     """
@@ -86,6 +88,8 @@ class SQLiteIndex:
 
 @dataclass(frozen=True)
 class IndexWriter:
+    """The Indexer of a SQLiteIndex."""
+
     index: SQLiteIndex
     prune: bool
     idempotent = True
@@ -100,6 +104,8 @@ class IndexWriter:
 
 @dataclass(frozen=True)
 class IndexSearch:
+    """The Retriever of a SQLiteIndex."""
+
     index: SQLiteIndex
     top_k: int
     threshold: float | None

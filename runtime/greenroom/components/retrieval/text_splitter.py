@@ -13,7 +13,9 @@ _HEADINGS = re.compile(r"#{1,6} .*(?:\n+#{1,6} .*)*")
 
 
 class TextSplitter:
-    """Cuts at the largest boundary that keeps a chunk within `size` characters: paragraph, line, sentence, word.
+    """A splitter that keeps each chunk within `size` characters.
+
+    It cuts at the largest boundary that allows this: paragraph, line, sentence, word.
 
     Neighbours share up to `overlap` characters. With `markdown`, headings and blocks are boundaries too.
     """

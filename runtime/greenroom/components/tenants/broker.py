@@ -18,7 +18,10 @@ from greenroom.schema.messages import ToolSpec
 
 
 class ToolBroker(Protocol):
-    """It is sent to actors, so it keeps its clients in `ctx.deps` or opens them on first use."""
+    """A service that lists and runs each tenant's tools.
+
+    It is sent to actors, so it keeps its clients in `ctx.deps` or opens them on first use.
+    """
 
     async def list_tools(self, ctx: Context) -> Sequence[ToolSpec]:
         """The tools of `ctx.tenant`. The answer is stored, and is shared by all that tenant's runs."""
@@ -45,7 +48,10 @@ class ToolGrant:
 
 
 class BrokerTools(Toolset):
-    """Offers each tenant what its grant allows. Options name tools as the broker does, with no prefix."""
+    """A toolset that offers each tenant what its grant allows.
+
+    Options name tools as the broker does, with no prefix.
+    """
 
     def __init__(
         self,
@@ -91,6 +97,8 @@ class BrokerTools(Toolset):
 
 
 class _BrokeredTool(Tool):
+    """One tool that a broker runs for a tenant."""
+
     def __init__(self, toolset: BrokerTools, spec: ToolSpec) -> None:
         self._toolset, self._remote_name = toolset, spec.name
         self.name, self.description, self.parameters = toolset.prefix + spec.name, spec.description, spec.parameters

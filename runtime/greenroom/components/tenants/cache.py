@@ -14,7 +14,10 @@ CACHE_SECONDS = 24 * 3600.0
 
 
 class TenantCache(Generic[T]):
-    """Bounded in size and age. Failures are not kept, and a copy sent to an actor starts empty."""
+    """A cache of what was resolved for tenants, bounded in size and age.
+
+    Failures are not kept, and a copy sent to an actor starts empty.
+    """
 
     def __init__(self, size: int, seconds: float) -> None:
         if not (size >= 1 and seconds >= 0):

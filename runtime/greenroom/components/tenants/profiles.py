@@ -22,7 +22,10 @@ class _LeftOut(str):
 
 @dataclass(frozen=True)
 class ModelProfile:
-    """The fields are OpenAIChat's. Those that can hold a secret are left out of the repr."""
+    """One tenant's model settings.
+
+    The fields are OpenAIChat's. Those that can hold a secret are left out of the repr.
+    """
 
     model: str
     _: KW_ONLY
@@ -47,7 +50,10 @@ def _chat_model(profile: ModelProfile) -> ChatModel:
 
 
 class TenantModels:
-    """An Agent's `model`. The profile is read at each invocation, and `build` runs only for one not seen lately."""
+    """An Agent's `model` that differs by tenant.
+
+    The profile is read at each invocation, and `build` runs only for one not seen lately.
+    """
 
     def __init__(
         self,

@@ -13,6 +13,8 @@ from greenroom.schema.errors import DefinitionError
 
 
 class Chain(Builder[In, Out]):
+    """A builder for a graph whose steps follow one another."""
+
     _ends: tuple[str, ...] = (START,)
 
     def then(self, component: Any, *, name: str | None = None, **options: Unpack[NodeOptions]) -> Self:

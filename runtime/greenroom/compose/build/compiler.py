@@ -27,6 +27,8 @@ SPARE_STEPS = 100
 
 
 class NodeOptions(TypedDict, total=False):
+    """The options of one node, as `add_node` takes them."""
+
     idempotent: bool
     retries: int
     timeout: float
@@ -40,6 +42,8 @@ class NodeOptions(TypedDict, total=False):
 
 
 class CompileOptions(TypedDict, total=False):
+    """The options of `compile`: breakpoints and the step limit."""
+
     interrupt_before: Collection[str]
     interrupt_after: Collection[str]
     max_steps: int
@@ -47,6 +51,8 @@ class CompileOptions(TypedDict, total=False):
 
 @dataclass
 class Blueprint:
+    """The nodes, edges and branches that a builder has collected, which it checks and compiles."""
+
     name: str
     description: str
     input_type: Any

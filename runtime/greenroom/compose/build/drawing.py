@@ -19,7 +19,7 @@ _ARROWS = {"flow": "-->", "branch": "-.->", "data": "--o", "uses": "---"}
 
 @dataclass(frozen=True, slots=True)
 class Box:
-    """A box of kind "graph" holds those that name it as their `parent`."""
+    """One node, agent or tool in a drawing. A box of kind "graph" holds those that name it as their `parent`."""
 
     id: str
     label: str
@@ -29,6 +29,8 @@ class Box:
 
 @dataclass(frozen=True, slots=True)
 class Arrow:
+    """A link between two boxes in a drawing."""
+
     source: str
     target: str
     kind: Literal["flow", "branch", "data", "uses"]
@@ -37,6 +39,8 @@ class Arrow:
 
 @dataclass
 class Outline:
+    """A drawing of a graph or an agent tree, as boxes and arrows."""
+
     boxes: list[Box] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
 

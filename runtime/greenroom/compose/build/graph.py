@@ -15,7 +15,10 @@ Out = TypeVar("Out", default=Any)
 
 
 class Builder(Generic[In, Out]):
-    """`name` is the root of addresses, and with `description` what a model sees of `as_tool()`."""
+    """The base of Graph, Chain and Workflow.
+
+    `name` is the root of addresses, and with `description` what a model sees of `as_tool()`.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,10 @@ class Builder(Generic[In, Out]):
 
 
 class Graph(Builder[In, Out]):
-    """Edge types are checked from the nodes' annotations as each edge is added."""
+    """A builder for nodes joined by edges and branches, in any shape, loops included.
+
+    Edge types are checked from the nodes' annotations as each edge is added.
+    """
 
     def add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> Self:
         self._blueprint.add_node(name, component, **options)

@@ -12,7 +12,10 @@ Fields = Mapping[str, str | Callable[[Any], Any]]
 
 
 class Workflow(Builder[In, Out]):
-    """A path is field names joined by dots, and "" is the whole value."""
+    """A builder for a DAG whose nodes take fields from one another.
+
+    A path is field names joined by dots, and "" is the whole value.
+    """
 
     def add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> Self:
         self._blueprint.add_node(name, component, **options)

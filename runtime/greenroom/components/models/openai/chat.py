@@ -41,6 +41,8 @@ EchoReasoning = Literal["auto", "always", "never"]
 
 
 class _Encoded(NamedTuple):
+    """One message as the JSON that a request carries."""
+
     json: bytes
     has_reasoning_content: bool = False
 

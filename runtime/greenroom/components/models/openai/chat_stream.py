@@ -16,7 +16,10 @@ _OPEN, _CLOSE = "<think>", "</think>"
 
 
 class ThinkTags:
-    """Only a tag that opens the reply counts, so an answer can mention one."""
+    """A parser that separates reasoning in <think> tags from the answer.
+
+    Only a tag that opens the reply counts, so an answer can mention one.
+    """
 
     def __init__(self) -> None:
         self._state = "opening"
@@ -55,6 +58,8 @@ _STANDARD_FIELDS = ("index", "id", "type", "function")
 
 @dataclass(slots=True)
 class CallDraft:
+    """A tool call whose fragments are still arriving."""
+
     position: int
     id: str = ""
     name: str = ""
@@ -64,6 +69,8 @@ class CallDraft:
 
 
 class CallTracker:
+    """A reply's tool calls so far, and the rule for which of them a fragment extends."""
+
     def __init__(self) -> None:
         self.calls: list[CallDraft] = []
         self._by_index: dict[int | None, CallDraft] = {}

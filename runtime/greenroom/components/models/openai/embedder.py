@@ -19,22 +19,30 @@ from greenroom.schema.messages import Message
 
 
 class _Row(BaseModel, defer_build=True):
+    """One vector in an embeddings reply."""
+
     embedding: list[FiniteFloat]
     index: int = 0  # Some servers leave a zero out.
 
 
 class _Usage(BaseModel, defer_build=True):
+    """The token count of an embeddings reply."""
+
     prompt_tokens: int | None = None
 
 
 class _Reply(BaseModel, defer_build=True):
+    """The body of an embeddings reply."""
+
     data: list[_Row] = []
     usage: _Usage | None = None
     error: Any = None
 
 
 class OpenAIEmbedder:
-    """Turns texts into vectors, in order. The arguments that it shares with OpenAIChat mean the same.
+    """An embedder behind any OpenAI-compatible endpoint.
+
+    The arguments that it shares with OpenAIChat mean the same.
 
     Args:
         options: Other fields of the request body, such as `dimensions`.

@@ -12,7 +12,7 @@ from greenroom.schema.messages import Message, ToolCall
 
 
 class HostedCall(InlineTool):
-    """Stands at the gate for one hosted call. Running it only notes the approval."""
+    """The tool that stands for one hosted call while it awaits approval. Running it only notes the approval."""
 
     options = ToolOptions(approval=True)
 

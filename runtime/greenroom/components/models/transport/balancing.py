@@ -14,6 +14,8 @@ _avoided: dict[str, float] = {}
 
 
 class Endpoints:
+    """The endpoints that serve one model, and the order in which a run tries them."""
+
     def __init__(
         self,
         base_url: str | Sequence[str] | None,

@@ -36,7 +36,7 @@ _clients: dict[_Key, tuple[httpx2.AsyncClient, AsyncGenerator[httpx2.AsyncClient
 
 
 class _ModelURL(httpx2.URL):
-    """Its query may hold a key."""
+    """A model's URL, whose query may hold a key."""
 
 
 def _hide_query(record: logging.LogRecord) -> bool:

@@ -19,7 +19,10 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 @dataclass(frozen=True, repr=False)
 class Endpoint:
-    """An empty `url` or `api_key` is not known yet. The names in `headers` are in lower case."""
+    """The URL at which a model is served, with its credentials.
+
+    An empty `url` or `api_key` is not known yet. The names in `headers` are in lower case.
+    """
 
     url: str = ""
     api_key: str = ""

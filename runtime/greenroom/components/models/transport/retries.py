@@ -12,6 +12,8 @@ _LONGEST_RETRY_AFTER = 120.0
 
 @dataclass(frozen=True)
 class RetryPolicy:
+    """The limits on how long to wait for a server and how often to try again."""
+
     max_retries: int
     idle_timeout: float
 

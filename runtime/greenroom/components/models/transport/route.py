@@ -31,7 +31,7 @@ class Spending:
 
 
 class Route:
-    """`endpoint` is where the next attempt goes."""
+    """One model call's progress through its attempts. `endpoint` is where the next attempt goes."""
 
     def __init__(
         self, model: str, endpoints: Endpoints, policy: RetryPolicy, messages: Sequence[Message], max_tokens: int | None

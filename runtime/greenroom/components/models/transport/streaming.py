@@ -19,7 +19,9 @@ from greenroom.schema.usage import Usage
 
 
 class EventSplitter:
-    """Turns bytes, however they were cut, into the `data` of each event.
+    """A parser of server-sent events.
+
+    It turns bytes, however they were cut, into the `data` of each event.
 
     It never decodes: as text, a line would also end at a U+2028 inside a JSON string.
     """
@@ -59,7 +61,7 @@ _DRAIN_SECONDS = 0.1
 
 
 class ReplyReader(Protocol):
-    """Reads one attempt's events, in one API's format."""
+    """A reader of one attempt's events, in one API's format."""
 
     ended: bool
     """The end marker has arrived, and the last chunk has been returned."""
