@@ -24,7 +24,7 @@ def dice(words):
 
 
 def goes_round(words):
-    return dice(words).random() < 0.5
+    return dice(words).random() < 0.6
 
 
 class Program:
@@ -33,10 +33,10 @@ class Program:
     A block is its first node, a function that links it to a target, and one from its input to all that it sends there.
     """
 
-    def __init__(self, seed):
+    def __init__(self, seed, asking=0):
         self.random, self.graph, self.names = Random(seed), Graph(), []
-        self.ran, self.expected = [], []
-        first, leave, run = self.block(3)
+        self.ran, self.expected, self.asking = [], [], asking
+        first, leave, run = self.fork(3)
         self.graph.add_edge(START, first)
         leave(END)
         self.output = sorted(run(["go"]))
@@ -51,11 +51,15 @@ class Program:
         async def streamed(words: list[str]) -> AsyncIterator[list[str]]:
             yield await whole(words)
 
+        async def asks(words: list[str], ctx: Context) -> list[str]:
+            await ctx.ask("Go on?")
+            return await whole(words)
+
         def run(words):
             self.expected.append((name, sorted(words)))
             return signed(name, words)
 
-        self.graph.add_node(name, streamed if self.random.random() < 0.15 else whole)
+        self.graph.add_node(name, self.random.choices([whole, streamed, asks], [9, 1, self.asking])[0])
         return name, lambda target: self.graph.add_edge(name, target), run
 
     def block(self, depth):
@@ -70,7 +74,7 @@ class Program:
     def fork(self, depth):
         """Some of its arms are picked. They meet at whatever comes next, which may be the header of a loop."""
         name, _, head = self.node()
-        arms = {first: rest for first, *rest in (self.block(self.random.randint(0, depth)) for _ in range(3))}
+        arms = {first: rest for first, *rest in (self.block(each) for each in (0, depth // 2, depth))}
 
         def pick(words):
             return dice(words).sample(sorted(arms), dice(words).choice([1, 2, 3, 3]))
@@ -132,6 +136,16 @@ async def test_they_do_so_across_pauses_and_meet_each_breakpoint_once(runner_for
     assert all(0 <= visits[name] - met["after", name] <= (name in last) for name in after)
 
 
+@pytest.mark.parametrize("seed", range(20))
+async def test_they_do_so_when_nodes_ask_and_are_answered_one_at_a_time(runner_for, seed):
+    program = Program(seed, asking=3)
+    async with runner_for(program.graph.compile(max_steps=5000)) as runner:
+        result = await runner.run(["go"])
+        while result.status == "paused":
+            result = await runner.resume(result.run_id, {result.interrupts[0].id: "yes"})
+    assert (sorted(result.output), sorted(program.ran)) == (program.output, sorted(program.expected))
+
+
 @pytest.mark.parametrize("seed", range(150))
 async def test_in_any_tangle_each_value_arrives_once_and_only_a_loop_repeats_a_node(host, seed):
     random, graph, sent, received, visits = Random(seed), Graph(), [], [], Counter()
@@ -170,6 +184,16 @@ async def test_in_any_tangle_each_value_arrives_once_and_only_a_loop_repeats_a_n
 
 def says(name):
     return lambda _: [name]
+
+
+async def test_a_breakpoint_after_a_node_does_not_wait_for_its_join(runner_for):
+    graph = wired({"a": says("a"), "b": echo, "c": says("c"), "join": echo}, "START a join END", "START b c join")
+    async with runner_for(graph.compile(interrupt_after=["a"], interrupt_before=["join"])) as runner:
+        first = await runner.run([])
+        second = await approve(runner, first)
+        assert (await approve(runner, second)).output == ["a", "c"]
+    pauses = [(pause.info["after"], pause.info["before"]) for pause in (*first.interrupts, *second.interrupts)]
+    assert pauses == [(["a"], []), ([], ["join"])]
 
 
 @pytest.mark.parametrize(("fetch", "check"), ["ab", "ba"])
