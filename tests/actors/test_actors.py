@@ -148,10 +148,10 @@ async def test_a_runner_actor_that_dies_as_it_opens_is_reported(runner_for, monk
 
 
 def test_a_program_below_pythons_prefix_is_shipped(host, tmp_path, monkeypatch):
-    from greenroom_ray.shipping import pack_parcel
+    from greenroom_ray.shipping import bundle_program
 
     (app := tmp_path / "usr/src/app").mkdir(parents=True)
     (app / "prices.py").touch()
     monkeypatch.setattr(sys, "base_prefix", str(tmp_path / "usr"))
     monkeypatch.setattr(sys, "path", [str(app), os.path.dirname(psutil.__path__[0])])
-    assert ZipFile(BytesIO(pack_parcel(None, with_sources=True).code)).namelist() == ["prices.py"]
+    assert ZipFile(BytesIO(bundle_program(None, with_sources=True).code)).namelist() == ["prices.py"]
