@@ -4,24 +4,25 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from copy import deepcopy
+from enum import Enum
 from functools import lru_cache, partial
 from itertools import count
 from types import MappingProxyType
 from typing import Any, Generic, cast, get_args, get_origin, get_type_hints, overload
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from typing_extensions import TypeForm, TypeVar
 
 from greenroom.core.addresses import digest, is_within
-from greenroom.core.codec import PLAIN, Codec, explain, pack
+from greenroom.core.codec import PLAIN, Codec, explain, json_form, pack
 from greenroom.core.frame import Frame, current_frame, met_pause
 from greenroom.core.options import require_seconds
-from greenroom.core.round_trip import require_distinct
 from greenroom.core.signals import Paused
 from greenroom.core.steps.interrupts import answer_to, passed_over, raise_interrupt, require_same_question
 from greenroom.core.steps.pending import Pending
 from greenroom.core.steps.step import Step, idempotency_key
 from greenroom.core.threads import call_anywhere
+from greenroom.core.unions import require_distinct
 from greenroom.schema.errors import DefinitionError, Expired
 from greenroom.workspace.client import Workspace
 
@@ -143,9 +144,12 @@ class Context(Generic[Deps, State]):
         return Pending("ask", partial(scope.track, work), scope.unawaited)
 
     async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
-        shown, saved = PLAIN.dump(info), PLAIN.dump(state)
+        shown, saved = (
+            PLAIN.dump(info),
+            codec_for(type(state) if isinstance(state, BaseModel | Enum) else Any).dump(state),
+        )
         frame = self._here
-        question = frame.scope.visit(f"ask:{key or digest(shown, size=8).hex()}")
+        question = frame.scope.visit(f"ask:{key or digest(json_form(shown), size=8).hex()}")
         asking = shown
         for round_number in count():
             raised = raise_interrupt(

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from greenroom.agents.attribution import said_by
 from greenroom.agents.history import history_of
 from greenroom.context import Context
-from greenroom.core.codec import MESSAGES, Codec, explain
+from greenroom.core.codec import MESSAGES, Codec, explain, json_form
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
@@ -88,4 +88,4 @@ async def take_turn(agent: "BaseAgent[Any]", messages: Sequence[Message], frame:
 
 
 def as_text(output: Any) -> str:
-    return output if isinstance(output, str) else to_json(output, bytes_mode="base64").decode()
+    return data if isinstance(data := json_form(output), str) else to_json(data, bytes_mode="base64").decode()

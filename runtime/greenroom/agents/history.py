@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from greenroom.core.addresses import name_of, segment
-from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT, unpack
+from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT, json_form, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Past, Record
 from greenroom.schema.errors import DefinitionError
@@ -127,7 +127,7 @@ class _Turn:
             self._messages.append(Message.assistant(self._partial))
         ending = records[-1]
         if ending.kind == "run" and ending.phase == "done" and (not spoke_last or FALLBACK in ending.read()):
-            output = ending.read()["value"]
+            output = json_form(ending.read()["value"])
             self._messages.append(Message.assistant(output if isinstance(output, str) else to_json(output).decode()))
         elif ending.kind == "run":
             self._messages += MESSAGES.load(ending.read().get("steering", [])[self._steered :])

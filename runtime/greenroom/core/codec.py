@@ -1,23 +1,36 @@
-"""Values to plain data and msgpack, and back through the types that the running code declares."""
+"""Values to plain data and msgpack, and back. A value comes back as it went in, or is refused.
+
+Plain data is what msgpack holds by itself, and the types in _SCALARS and _CONTAINERS.
+"""
 
 import json
-from collections.abc import Iterable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from types import GenericAlias
+from copy import copy
+from dataclasses import fields, is_dataclass, replace
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from enum import Enum
+from functools import cache, cached_property, partial
+from itertools import repeat
+from operator import is_
+from pathlib import Path
+from types import GenericAlias, NoneType
 from typing import Any, Generic, Protocol, TypeVar, get_args, get_origin
+from uuid import UUID
+from zoneinfo import ZoneInfo, available_timezones
 
-import msgpack
-from pydantic import PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
+from msgpack import ExtType, Packer, unpackb
+from pydantic import BaseModel, PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic_core import TzInfo, to_jsonable_python
 
-from greenroom.core.round_trip import RoundTrip, equal, require_distinct
+from greenroom.core.unions import require_distinct
 from greenroom.schema.errors import DefinitionError, UnstorableValue
 from greenroom.schema.messages import Message, ToolResult
 
 MAX_VALUE_BYTES = 32 << 20
 MAX_VALUE_DEPTH = 100
-_BIG_INT = 1
 
 T = TypeVar("T")
 
@@ -26,9 +39,67 @@ class IllTyped(UnstorableValue):
     """A value is not of the type that it is to be stored as."""
 
 
+class _Fields(dict[str, Any]):
+    """A model's data. To every other reader it is a dict of all the fields."""
+
+    def __init__(self, data: Any, unset: Iterable[str]) -> None:
+        super().__init__(data)
+        self.unset = sorted(map(str, unset))
+
+
+def _write_clock(value: datetime | time) -> list[Any]:
+    zone: Any = value.tzinfo
+    if isinstance(zone, ZoneInfo) and zone.key in _zone_keys():
+        zone = zone.key
+    elif isinstance(zone, timezone):
+        zone = list(zone.__getinitargs__())  # type: ignore[attr-defined]
+    elif zone is not None:
+        zone = (value.utcoffset() or timedelta()).total_seconds()
+    return [value.replace(tzinfo=None).isoformat(), value.fold, zone]
+
+
+def _read_clock(kind: type[datetime | time], text: str, fold: int, zone: Any) -> datetime | time:
+    if isinstance(zone, str):
+        # ZoneInfo would look for any other key among files and packages.
+        if zone not in _zone_keys():
+            raise ValueError(f"this machine has no time zone {zone[:60]!r}")
+        zone = ZoneInfo(zone)
+    elif zone is not None:
+        zone = timezone(*zone) if isinstance(zone, list) else TzInfo(zone)
+    return kind.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+
+
+_unpackb = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
+_zone_keys = cache(available_timezones)
+_ATOMS = frozenset({str, int, float, bool, bytes, NoneType})
+# Extension codes are never reused. 2 is the store's reference to a long string.
+_BIG_INT = 1
+# For each type its code, and how to take it apart and make it again. The payload is those parts, packed.
+_SCALARS: dict[type, tuple[int, Callable[[Any], list[Any]], Callable[..., Any]]] = {
+    Decimal: (3, lambda value: [str(value)], lambda text: Decimal(str(text))),
+    UUID: (4, lambda value: [value.bytes], lambda data: UUID(data.hex())),
+    date: (5, lambda value: [value.isoformat()], date.fromisoformat),
+    time: (6, _write_clock, lambda *parts: _read_clock(time, *parts)),
+    datetime: (7, _write_clock, lambda *parts: _read_clock(datetime, *parts)),
+    timedelta: (8, lambda value: [value.days, value.seconds, value.microseconds], timedelta),
+    type(Path()): (9, lambda value: [str(value)], Path),
+}
+# A container is an array of an empty extension and then its parts, so msgpack's own limits hold inside it.
+_CONTAINERS: dict[type, tuple[int, Callable[[Any], Iterable[Any]], Callable[..., Any]]] = {
+    tuple: (16, iter, lambda *items: items),
+    set: (17, lambda value: _in_order(value), lambda *items: set(items)),
+    frozenset: (18, lambda value: _in_order(value), lambda *items: frozenset(items)),
+    Counter: (19, lambda value: [dict(value)], lambda counts: Counter(dict(counts))),
+    _Fields: (20, lambda value: [dict(value), value.unset], _Fields),
+}
+_MAKE_SCALAR = {code: make for code, _, make in _SCALARS.values()}
+_MAKE_CONTAINER = {code: make for code, _, make in _CONTAINERS.values()}
+
+
 def pack(data: Any, limit: int | None = MAX_VALUE_BYTES) -> bytes:
+    """Equal sets give the same bytes in every process."""
     try:
-        packed: bytes = msgpack.packb(data, default=_plain, unicode_errors="surrogatepass")
+        packed: bytes = Packer(default=_extend, strict_types=True, unicode_errors="surrogatepass").pack(data)
     except ValueError as error:
         raise UnstorableValue(f"Cannot store this value ({error}). Use data or a pydantic model.") from None
     if limit and len(packed) > limit:
@@ -39,28 +110,85 @@ def pack(data: Any, limit: int | None = MAX_VALUE_BYTES) -> bytes:
     return packed
 
 
-def unpack(packed: bytes) -> Any:
-    return msgpack.unpackb(packed, ext_hook=extension, strict_map_key=False, unicode_errors="surrogatepass")
+def _extend(value: Any) -> Any:
+    if (kind := type(value)) is int:
+        return ExtType(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
+    if kind in _SCALARS:
+        return ExtType(_SCALARS[kind][0], pack(_SCALARS[kind][1](value)))
+    if kind in _CONTAINERS:
+        return [ExtType(_CONTAINERS[kind][0], b""), *_CONTAINERS[kind][1](value)]
+    return data if type(data := as_data(value)) in (*_ATOMS, dict, list) else _extend(data)
 
 
-def extension(code: int, payload: bytes) -> int:
-    if code != _BIG_INT:
-        raise ValueError(f"unknown msgpack extension {code}")
-    return int.from_bytes(payload, signed=True)
+class _NotNative(Exception):
+    """The bytes hold an extension."""
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, int):
-        return msgpack.ExtType(_BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
-    if isinstance(value, Secret | SecretStr | SecretBytes):
-        raise UnstorableValue("A secret cannot be stored in a run. Reach it through ctx.deps instead.")
-    # A set's own order differs between processes.
-    return sorted(value, key=repr) if isinstance(value, set | frozenset) else to_jsonable_python(value)
+def _stop(code: int, payload: bytes) -> None:
+    raise _NotNative
+
+
+def unpack(packed: bytes, others: Mapping[int, Callable[[bytes], Any]] | None = None) -> Any:
+    """Raises ValueError or TypeError if the bytes are damaged. `others` reads the caller's own extensions."""
+    try:
+        # Most data is spared a hook on every list.
+        return unpackb(packed, ext_hook=_stop, strict_map_key=False, unicode_errors="surrogatepass")
+    except _NotNative:
+        return _unpack_extended(packed, others or {})
+
+
+def _unpack_extended(packed: bytes, others: Mapping[int, Callable[[bytes], Any]], nested: int = 0) -> Any:
+    opened: list[Callable[..., Any]] = []
+
+    def extension(code: int, payload: bytes) -> Any:
+        if code == _BIG_INT:
+            return int.from_bytes(payload, signed=True)
+        if code in others:
+            return others[code](payload)
+        if code in _MAKE_CONTAINER and not payload:
+            opened.append(_MAKE_CONTAINER[code])
+            return opened[-1]
+        # A time holds its offset, and nothing goes deeper.
+        if code not in _MAKE_SCALAR or nested > 1:
+            raise ValueError(f"unknown msgpack extension {code}")
+        return _MAKE_SCALAR[code](*_unpack_extended(payload, {}, nested + 1))
+
+    def array(items: list[Any]) -> Any:
+        return opened.pop()(*items[1:]) if opened and items and items[0] is opened[-1] else items
+
+    try:
+        data = unpackb(
+            packed, ext_hook=extension, list_hook=array, strict_map_key=False, unicode_errors="surrogatepass"
+        )
+    except (ArithmeticError, AttributeError, RecursionError) as error:
+        raise ValueError(f"malformed msgpack extension: {type(error).__name__}") from None
+    if opened:
+        raise ValueError("misplaced msgpack extension")
+    return data
+
+
+def _in_order(items: Iterable[Any]) -> list[Any]:
+    """A set's own order differs between processes, and so does the repr of a set inside it."""
+    return sorted(items, key=lambda item: repr(json_form(item)) if "frozenset(" in (text := repr(item)) else text)
+
+
+def json_form(data: Any, sequence: type = list) -> Any:
+    """With lists for tuples and sets, and text for Decimals, times and the like. Format 1 stored data this way."""
+    if type(data) in _ATOMS:
+        return data
+    if isinstance(data, dict):
+        return {json_form(key, tuple): json_form(item) for key, item in data.items()}
+    if isinstance(data, list | tuple | set | frozenset):
+        items = _in_order(data) if isinstance(data, set | frozenset) else data
+        return sequence(json_form(item, sequence) for item in items)
+    if is_dataclass(data) and not hasattr(data, "__pydantic_serializer__"):
+        return {field.name: json_form(getattr(data, field.name)) for field in fields(data)}
+    return to_jsonable_python(data, bytes_mode="base64")
 
 
 def json_text(value: Any) -> str:
     """One line of ASCII, whatever the value holds. JSON has no NaN or Infinity, so they become text."""
-    data = to_jsonable_python(value, bytes_mode="base64")
+    data = to_jsonable_python(json_form(value), bytes_mode="base64")
     try:
         return json.dumps(data, separators=(",", ":"), allow_nan=False)
     except ValueError:
@@ -87,16 +215,21 @@ class Codec(Generic[T]):
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
+        self._is_iterable = (get_origin(annotation) or annotation) is Iterable
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.annotation,)
 
     @cached_property
     def adapter(self) -> TypeAdapter[T]:
-        require_distinct(kind := self.annotation)
-        if (get_origin(kind) or kind) is Iterable:
-            # Pydantic would give an iterator, which only its first reader finds full.
-            kind = GenericAlias(list, get_args(kind) or Any)
+        """For data from a model or a person."""
+        require_distinct(self.annotation)
+        return self._adapter
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[T]:
+        # For an Iterable, pydantic would give an iterator, which only its first reader finds full.
+        kind = GenericAlias(Sequence, get_args(self.annotation) or Any) if self._is_iterable else self.annotation
         try:
             return TypeAdapter(kind)
         except PydanticUserError as error:
@@ -106,8 +239,8 @@ class Codec(Generic[T]):
             ) from None
 
     @cached_property
-    def _round_trip(self) -> RoundTrip:
-        return RoundTrip(self.annotation)
+    def _classes(self) -> tuple[type, ...]:
+        return tuple(set(_classes_in(self._adapter.core_schema)))
 
     @property
     def name(self) -> str:
@@ -117,107 +250,303 @@ class Codec(Generic[T]):
     def schema(self) -> dict[str, Any]:
         return self.adapter.json_schema()
 
-    def dump(self, value: T) -> Any:
-        """Plain data that is known to load again."""
-        try:
-            return self._faithful_data(self.adapter.validate_python(value))
-        except ValidationError as error:
-            raise IllTyped(
-                f"This {type(value).__name__} does not fit its declared type {self.name}: {explain(error)}"
-            ) from None
-        except (TypeError, ValueError) as error:
-            raise UnstorableValue(f"Cannot store this {type(value).__name__}: {error}") from None
-
-    def _faithful_data(self, value: T) -> Any:
-        """By alias, or by name if only that reads back the same, as when a serialization_alias is never read."""
-        readable: list[tuple[Any, T, bool]] = []
+    def dump(self, value: Any) -> Any:
+        """Plain data that is known to load as this value."""
+        if type(value) in _ATOMS and (self.annotation is type(value) or self.annotation is Any):
+            pack(value)
+            return value
+        if self._is_iterable and isinstance(value, Iterable) and not isinstance(value, Sequence):
+            value = list(value)
+        refusal = None
+        # By name if only that reads back the same, as when a serialization_alias is never read.
         for by_alias in True, False:
             try:
-                loaded = self.load(data := self._data(value, by_alias))
-            except ValidationError:
-                if by_alias or readable:
-                    continue
-                raise
-            if self.annotation is Any:
+                data = self._data(value, by_alias)
+                loaded = self.load(unpack(pack(data)))
+            except ValidationError as error:
+                problem = f"This {type(value).__name__} does not fit its declared type {self.name}: {explain(error)}"
+                refusal = refusal or IllTyped(problem)
+                continue
+            except (TypeError, ValueError) as error:
+                raise UnstorableValue(f"Cannot store this {type(value).__name__}: {error}") from None
+            if not difference(value, loaded, self._is_undeclared):
                 return data
-            if equal(loaded, value):
-                return data if self._round_trip.trusts_equality else self._unless_lost(data, value, loaded)
-            readable.append((data, loaded, by_alias))
-        data, loaded, by_alias = readable[0]
-        if self._keeps_changing(loaded, by_alias):
-            raise UnstorableValue(
-                f"A value of {self.name} changes each time it is stored and read back. "
-                "Make its validators and serializers leave a value that they have already made as it is."
-            )
-        return self._unless_lost(data, value, loaded)
+            if not (found := difference(value, loaded, self._is_converted)):
+                return self.dump(loaded)
+            refusal = refusal or UnstorableValue(f"Cannot store this {type(value).__name__}: value{found}")
+        raise refusal or AssertionError
 
-    def _unless_lost(self, data: Any, value: T, loaded: T) -> Any:
-        if loss := self._round_trip.loss(value, loaded):
-            raise UnstorableValue(f"Cannot store this {type(value).__name__}: {loss}")
-        return data
+    def _is_undeclared(self, value: Any, loaded: Any) -> bool:
+        """Whether it is an instance of a class that no annotation names, which comes back as its data."""
+        return _has_fields(value) and not _has_fields(loaded) and not isinstance(value, self._classes)
+
+    def _is_converted(self, value: Any, loaded: Any) -> bool:
+        """A dict may stand for the class that is declared, and a whole number for a Decimal, as an empty sum does."""
+        built = (isinstance(value, dict) and _has_fields(loaded)) or (type(value), type(loaded)) == (int, Decimal)
+        return built or self._is_undeclared(value, loaded)
+
+    def _data(self, value: Any, by_alias: bool = True) -> Any:
+        dumped = self._adapter.serializer.to_python(
+            value, by_alias=by_alias, round_trip=True, polymorphic_serialization=True, warnings=False
+        )
+        return _plain(dumped, value, self._classes, MAX_VALUE_DEPTH)
 
     def load(self, data: Any) -> T:
+        if self.annotation is Any or (type(data) is self.annotation and type(data) in _ATOMS):
+            return data  # type: ignore[no-any-return]
         try:
-            return self.adapter.validate_python(data, strict=False, extra="forbid", by_alias=True, by_name=True)
+            return self._validated(data, "forbid")
         except ValidationError as error:
-            if all(problem["type"] != "extra_forbidden" for problem in error.errors()):
-                raise
-            # A model with extra="allow" keeps its unknown fields, so nothing is dropped.
             with suppress(ValidationError):
-                loaded = self.adapter.validate_python(data, strict=False, by_alias=True, by_name=True)
-                read = (self._data(loaded, by_alias, exclude_unset=True) for by_alias in (True, False))
-                if any(_has_keys_of(each, data) for each in read):
+                if all(problem["type"] != "extra_forbidden" for problem in error.errors()):
+                    # An answer is checked as JSON, where a UUID or a date is text.
+                    return self._validated(json_form(data), "forbid")
+                # A TypedDict, or a model with extra="allow", keeps its unknown keys, so nothing is dropped.
+                loaded = self._validated(data, None)
+                if any(_has_keys_of(self._data(loaded, by_alias), data) for by_alias in (True, False)):
                     return loaded
             raise
 
-    def _keeps_changing(self, loaded: T, by_alias: bool) -> bool:
-        """A first reading may coerce what was never validated, such as a default. A second must change nothing."""
-        data = self._data(loaded, by_alias)
-        return pack(data) != pack(self._data(self.load(data), by_alias))
+    def _validated(self, data: Any, extra: Any) -> T:
+        loaded = self._adapter.validator.validate_python(data, strict=False, extra=extra, by_alias=True, by_name=True)
+        restored: T = _restore(loaded, data, keep_unknown=not extra)
+        return restored
 
-    def _data(self, value: T, by_alias: bool, exclude_unset: bool = False) -> Any:
-        dumped = self.adapter.dump_python(
-            value,
-            by_alias=by_alias,
-            exclude_unset=exclude_unset,
-            round_trip=True,
-            polymorphic_serialization=True,
-            warnings=False,
-        )
-        if isinstance(dumped, dict | list | tuple):
-            _check_depth(dumped)
-        packed = pack(dumped)
+
+class InputCodec(Codec[T]):
+    """For a caller's input, which may be mere data for its type, as the text of a CSV file is for numbers."""
+
+    def dump(self, value: Any) -> Any:
+        adapter = self._adapter if type(value) in _ATOMS else self.adapter
         try:
-            return unpack(packed)
-        except TypeError:
-            raise UnstorableValue("A dict whose keys are tuples or models cannot be stored. Key it by text.") from None
+            return super().dump(value)
+        except UnstorableValue:
+            with suppress(ValidationError):
+                return super().dump(adapter.validate_python(value))
+            raise
 
 
 class OwnCodec(Codec[T]):
     """For Greenroom's own types, which always load again and whose empty fields are not worth storing."""
 
     def dump(self, value: T) -> Any:
-        return self.adapter.serializer.to_python(value, exclude_none=True)
+        data = self._adapter.serializer.to_python(value, exclude_none=True)
+        # Content is a tuple by its declared type, and a list costs less to pack.
+        holders = data.copy() if type(data) is list else [data]
+        for holder in holders:
+            if type(holder) is dict and type(holder.get("content")) is tuple:
+                holder["content"] = blocks = list(holder["content"])
+                holders += blocks
+        return data
 
     def load(self, data: Any) -> T:
-        loaded: T = self.adapter.validator.validate_python(data)
+        loaded: T = self._adapter.validator.validate_python(data)
         return loaded
+
+
+def as_data(value: Any) -> Any:
+    """The nearest plain data, unchecked: for what is only shown, or is rebuilt by a type that is not known here."""
+    return PLAIN._data(value)
+
+
+def _plain(dumped: Any, value: Any, declared: tuple[type, ...], room: int) -> Any:
+    """What pydantic made of a value as plain data, with what it left out."""
+    if (kind := type(dumped)) in _ATOMS or kind in _SCALARS:
+        return dumped
+    if not isinstance(dumped, dict | list | tuple | set | frozenset | deque):
+        return _plain(_simpler(dumped), None, declared, room)
+    if (room := room - 1) < 0:
+        raise UnstorableValue(f"A value is nested more than {MAX_VALUE_DEPTH} levels deep. Flatten it.")
+    if not isinstance(dumped, dict):
+        sources = value if isinstance(value, list | tuple | deque) and len(value) == len(dumped) else repeat(None)
+        items = [_plain(item, source, declared, room) for item, source in zip(dumped, sources, strict=False)]
+        return kind(items) if kind in _CONTAINERS else tuple(items) if isinstance(dumped, tuple) else items
+    if not isinstance(value, dict):
+        value_of = {key: getattr(value, name, None) for key, name in _field_names(value, dumped).items()}
+    elif len(value) > len(dumped):
+        value_of, dumped = value, {key: dumped[key] if key in dumped else as_data(value[key]) for key in value} | dumped
+    else:
+        value_of = value
+    data = {
+        key if type(key) is str else _plain(key, None, (), room): (
+            item if type(item) in _ATOMS else _plain(item, value_of.get(key), declared, room)
+        )
+        for key, item in dumped.items()
+    }
+    if isinstance(value, declared) and hasattr(value, "model_fields_set"):
+        unset = value.__pydantic_fields__.keys() - value.model_fields_set
+        return _Fields(data, unset) if unset else data
+    return Counter(data) if type(value) is Counter else data
+
+
+def _simpler(value: Any) -> Any:
+    if isinstance(value, Secret | SecretStr | SecretBytes):
+        raise UnstorableValue("A secret cannot be stored in a run. Reach it through ctx.deps instead.")
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, Enum):
+        return as_data(value.value)
+    return value.item() if _is_numpy_scalar(value) else json.loads(json.dumps(to_jsonable_python(value)))
+
+
+def _restore(loaded: Any, data: Any, keep_unknown: bool) -> Any:
+    """Undo what validation does to data that was of its declared type already."""
+    if loaded is data:
+        return loaded
+    if (kind := type(loaded)) in (int, float):
+        return data if isinstance(data, int) and data == loaded else loaded
+    if isinstance(loaded, list | tuple | deque) and isinstance(data, list | tuple) and len(loaded) == len(data):
+        if all(map(is_, loaded, data)):
+            return loaded
+        items = map(_restore, loaded, data, repeat(keep_unknown))
+        return kind(items) if kind in (list, tuple, deque) else kind._make(items) if hasattr(kind, "_make") else loaded
+    if kind in (set, frozenset) and type(data) is kind and loaded == data:
+        return data if {*map(type, loaded)} <= {int, float} and {*map(type, data)} <= _ATOMS else loaded
+    if not isinstance(data, dict):
+        return loaded
+    if kind is dict:
+        if loaded.keys() == data.keys() or (keep_unknown and loaded.keys() < data.keys()):
+            keys = {key: key for key in loaded}
+            pairs = [((keys.get(key, key), loaded.get(key, item)), (key, item)) for key, item in data.items()]
+        elif len(loaded) == len(data):
+            pairs = list(zip(loaded.items(), data.items(), strict=True))
+        else:
+            return loaded
+        restored = dict(_restore(*pair, keep_unknown) for pair in pairs)
+        return Counter(restored) if type(data) is Counter else restored
+    unset, changed = getattr(data, "unset", ()), {}
+    for key, name in _field_names(loaded, data).items():
+        held = getattr(loaded, name, None)
+        part = _restore(held, data[key], keep_unknown)
+        # A default is not validated, so it may be of another type than its field.
+        default = loaded.__pydantic_fields__[name].default if name in unset and isinstance(loaded, BaseModel) else part
+        if type(default) is not type(part) and (default.value if isinstance(default, Enum) else default) == data[key]:
+            part = copy(default)
+        if part is not held:
+            changed[name] = part
+    if changed and is_dataclass(loaded) and not all(field.init for field in fields(loaded)):
+        # What it works out for itself follows from what it is given.
+        return replace(loaded, **changed)  # type: ignore[type-var]
+    for name, part in changed.items():
+        object.__setattr__(loaded, name, part)
+    if isinstance(loaded, BaseModel):
+        loaded.model_fields_set.difference_update(unset)
+    return loaded
+
+
+def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None = None, room: int = 250) -> str | None:
+    """The path to where two values first differ in type, order or content, and how to store the first unchanged.
+
+    NaN equals NaN. `allowed` says whether a pair of different types may pass.
+    """
+    if one is other:
+        return None
+    if (kind := type(one)) is not type(other):
+        if _is_numpy_scalar(one) or kind is _Fields:
+            return difference(dict(one) if kind is _Fields else one.item(), other, allowed, room)
+        if allowed and allowed(one, other):
+            return None
+        return f" would come back as {type(other).__name__}, not {kind.__name__}. {_fix_for_type(one, other)}."
+    if kind in (str, int, bytes):
+        return None if one == other else _CHANGED
+    if kind is float or kind in _SCALARS:
+        zoned = getattr(one, "tzinfo", None)
+        return None if repr(one) == repr(other) else _CHANGED if zoned is None else _REZONED
+    if not room:
+        return " is nested too deeply. Flatten it."
+    if isinstance(one, list | tuple | deque | set | frozenset | dict):
+        for setting in ("maxlen", "default_factory") if kind not in (list, dict) else ():
+            if getattr(one, setting, None) != getattr(other, setting, None):
+                return f" would come back without its {setting}. Use a plain list or dict."
+        if len(one) != len(other):
+            return _CHANGED
+        if isinstance(one, dict):
+            for (key, item), (other_key, other_item) in zip(one.items(), other.items(), strict=True):
+                if found := difference(key, other_key, None, room - 1):
+                    return f" has a key that{found}"
+                if found := difference(item, other_item, allowed, room - 1):
+                    return f"[{key!r}]{found}"
+        elif not all(map(is_, one, other)):
+            pairs = (_in_order(one), _in_order(other)) if isinstance(one, set | frozenset) else (one, other)
+            for position, (item, other_item) in enumerate(zip(*pairs, strict=True)):
+                if found := difference(item, other_item, allowed, room - 1):
+                    return f"[{position}]{found}"
+        return None
+    if _has_fields(one):
+        ours, theirs = _attributes(one), _attributes(other)
+        for name in ours | theirs:
+            if found := difference(ours.get(name), theirs.get(name), allowed, room - 1):
+                return f".{name}{found}"
+        return None
+    if kind.__eq__ is object.__eq__ and not (isinstance(one, Enum) or callable(one)):
+        return difference(one.__getstate__(), other.__getstate__(), None, room - 1) and _CHANGED
+    if hasattr(one, "tolist"):
+        return difference(one.tolist(), other.tolist(), None, room - 1)
+    try:
+        return None if one == other else _CHANGED
+    except (TypeError, ValueError):
+        return _CHANGED
+
+
+_CHANGED = (
+    " would come back changed. Keep it in an ordinary field (not private, exclude=True or init=False), "
+    "give a serializer when_used='json', and make a validator leave its own result as it is."
+)
+_REZONED = " would come back in another time zone. Use zoneinfo.ZoneInfo or datetime.timezone."
+
+
+def _fix_for_type(value: Any, loaded: Any) -> str:
+    if _has_fields(value):
+        return "Declare each class there, and give it a field such as kind: Literal[...]"
+    if loaded is None:
+        return "Keep it in an ordinary field (not private, exclude=True or init=False)"
+    return f"Declare it as {type(value).__name__} alone, or convert it to {type(loaded).__name__} first"
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """All that an instance holds, but for what it has cached."""
+    kind = type(value)
+    held = {name: getattr(value, name, None) for name in getattr(kind, "__dataclass_fields__", ())}
+    for name, part in getattr(value, "__dict__", {}).items():
+        if not (name.startswith("__") or isinstance(vars(kind).get(name), cached_property)):
+            held[name] = part
+    if isinstance(value, BaseModel):
+        held |= (value.model_extra or {}) | (value.__pydantic_private__ or {})
+        held["model_fields_set"] = sorted(value.model_fields_set)
+    return held
+
+
+def _field_names(value: Any, data: dict[Any, Any]) -> dict[str, str]:
+    """By its key in the data, the name of each field of a model or a dataclass."""
+    if not (declared := getattr(type(value), "__pydantic_fields__", None)):
+        return {name: name for name in getattr(value, "__dataclass_fields__", ()) if name in data}
+    aliases = ((field.serialization_alias, name) for name, field in declared.items())
+    return {key: name for alias, name in aliases if (key := alias if alias in data else name) in data}
+
+
+def _has_fields(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__") or isinstance(value, BaseModel)
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    return (
+        type(value).__module__ == "numpy"
+        and getattr(value, "shape", None) == ()
+        and value.dtype.char in "?bBhHiIlLqQefdSU"
+    )
+
+
+def _classes_in(schema: Any) -> Iterator[type]:
+    if isinstance(schema, dict) and schema.get("type") in ("model", "dataclass"):
+        yield schema["cls"]
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
+        yield from _classes_in(part)
 
 
 def _has_keys_of(kept: Any, data: Any) -> bool:
     if isinstance(data, dict):
         return isinstance(kept, dict) and all(key in kept and _has_keys_of(kept[key], data[key]) for key in data)
-    return not isinstance(data, list) or (isinstance(kept, list) and all(map(_has_keys_of, kept, data)))
-
-
-def _check_depth(data: object) -> None:
-    level = [data]
-    for _ in range(MAX_VALUE_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list | tuple)]
-        if not containers:
-            return
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-    raise UnstorableValue(f"A value is nested more than {MAX_VALUE_DEPTH} levels deep. Flatten it.")
+    return not isinstance(data, list | tuple) or (isinstance(kept, list | tuple) and all(map(_has_keys_of, kept, data)))
 
 
 PLAIN: Codec[Any] = Codec(Any)

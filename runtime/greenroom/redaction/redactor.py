@@ -5,10 +5,16 @@ import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from datetime import date, time, timedelta
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any, Protocol, TypeVar, cast
+from uuid import UUID
 
-from greenroom.core.codec import Coder
+from pydantic_core import to_jsonable_python
+
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Block, File, Media, Message, Reasoning, Text, ToolCall, ToolResult, ToolSpec
@@ -21,6 +27,12 @@ _TEXT_MEDIA = re.compile(r"text/|application/([^;]*[-+])?(json|jsonl|ndjson|xml|
 # Text that could be the inside of a JSON string, and how many times over it may have been quoted.
 _QUOTED = re.compile(r'(?:[^"\\\n]+|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+')
 _MAX_QUOTING = 3
+
+
+class _Coder(Protocol[T]):
+    def dump(self, value: T) -> Any: ...
+
+    def load(self, data: Any) -> T: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +68,7 @@ class Redactor:
         return _QUOTED.sub(behind_escapes, text) if quotings and "\\" in text else text
 
     def data(self, data: Any) -> Any:
-        """Plain data. A whole number whose digits are changed becomes text."""
+        """Plain data. A number, a time or a UUID whose text is changed becomes text."""
         if not self.rules:
             return data
         match data:
@@ -65,13 +77,25 @@ class Redactor:
             case int() | float() if not isinstance(data, bool) and data % 1 == 0:
                 digits = str(int(data))
                 return data if (redacted := self.text(digits)) == digits else redacted
+            case Decimal() | UUID() | date() | time() | timedelta():
+                text = to_jsonable_python(data)
+                return data if (redacted := self.text(text)) == text else redacted
+            case PurePath():
+                return type(data)(self.text(str(data)))
             case dict():
-                return dict(zip(self._keys(data), map(self.data, data.values()), strict=True))
-            case list() | tuple():
+                # A copy keeps the kind of dict.
+                (twin := copy(data)).clear()
+                dict.update(twin, zip(self._keys(data), map(self.data, data.values()), strict=True))
+                return twin
+            case list():
                 return [self.data(each) for each in data]
+            case tuple():
+                return tuple(map(self.data, data))
+            case set() | frozenset():
+                return type(data)(map(self.data, data))
         return data
 
-    def value(self, codec: Coder[T], value: T) -> T:
+    def value(self, codec: _Coder[T], value: T) -> T:
         if not self.rules:
             return value
         if isinstance(value, Message):
@@ -160,6 +184,6 @@ class Redactor:
     def _provider(self, data: Any) -> Any:
         if isinstance(data, dict):
             return {key: value if key in _OPAQUE else self._provider(value) for key, value in data.items()}
-        if isinstance(data, list):
-            return [self._provider(each) for each in data]
-        return self.text(data) if isinstance(data, str) else data
+        if type(data) in (list, tuple):
+            return type(data)(map(self._provider, data))
+        return data if isinstance(data, int | float) else self.data(data)

@@ -7,7 +7,7 @@ from zlib import crc32
 
 import msgpack
 
-from greenroom.core.codec import extension, pack, unpack
+from greenroom.core.codec import pack, unpack
 from greenroom.core.journal.records import Record
 from greenroom.schema.errors import StoreError
 from greenroom.stores.database import Row, Transaction
@@ -51,7 +51,7 @@ class RowWriter:
     def add(self, run: int, record: Record) -> None:
         body, refers = self.shrink(run, record.body)
         counters = record.attempt, record.losses, record.failures, record.generation
-        fields = record.address, record.kind, record.phase, *counters, record.usage, record.at, refers, body
+        fields = [record.address, record.kind, record.phase, *counters, record.usage, record.at, refers, body]
         self._journal.append((run, record.seq, record.scope, record.round, add_checksum(pack(fields, limit=None))))
 
     def shrink(self, run: int, body: bytes) -> tuple[bytes, bool]:
@@ -62,9 +62,9 @@ class RowWriter:
 
     def _refer(self, run: int, data: Any) -> Any:
         if isinstance(data, dict):
-            return {key: self._refer(run, value) for key, value in data.items()}
-        if isinstance(data, list):
-            return [self._refer(run, item) for item in data]
+            dict.update(data, {key: self._refer(run, value) for key, value in data.items()})
+        if isinstance(data, list | tuple | set | frozenset):
+            return type(data)(self._refer(run, item) for item in data)
         if isinstance(data, str | bytes) and len(data) >= LARGE_BYTES:
             packed = pack(data, limit=None)
             key = blake2b(packed, digest_size=16).digest()
@@ -119,11 +119,8 @@ def read_checked(column: object) -> Any:
 
 
 def _unpack(packed: bytes, resolve: Callable[[bytes], Any] | None = None) -> Any:
-    def hook(code: int, payload: bytes) -> Any:
-        return resolve(payload) if resolve and code == _REFERENCE else extension(code, payload)
-
     try:
-        return msgpack.unpackb(packed, ext_hook=hook, strict_map_key=False, unicode_errors="surrogatepass")
+        return unpack(packed, {_REFERENCE: resolve} if resolve else None)
     except KeyError:
         raise damaged("a long string is missing") from None
     except (ValueError, TypeError) as error:

@@ -32,7 +32,7 @@ class ChatModel(ABC):
         """The whole reply. Inside a run this is a recorded step, known by its messages and counted in usage."""
         if (frame := current_frame.get()) is None:
             return join_chunks([chunk async for chunk in self.stream(messages)])
-        name = f"generate:{digest(MESSAGES.dump(list(messages)), size=6).hex()}"
+        name = f"generate:{digest(MESSAGES.adapter.dump_python(list(messages), exclude_none=True), size=6).hex()}"
         step = model_step(frame.at(frame.scope.visit(name)), self, messages, speaker=f"{frame.agent}:generate")
         return await frame.scope.track(step.perform)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.components.retrieval.protocols import LOADED_FROM
-from greenroom.core.codec import Codec, pack, unpack
+from greenroom.core.codec import Codec, json_form, pack, unpack
 from greenroom.core.extras import needing_extra
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import InvalidInput, StoreError
@@ -63,7 +63,8 @@ class IndexFile:
                 if vectors is None or each.text in vectors:
                     data = _DOCUMENT.dump(replace(each, score=None))
                     vector = sqlite_vec.serialize_float32(vectors[each.text]) if vectors else None
-                    row = (searchable, each.id, *_version(each), self.model, pack(data["metadata"]), vector, pack(data))
+                    filtered_on = pack(json_form(data["metadata"]))
+                    row = (searchable, each.id, *_version(each), self.model, filtered_on, vector, pack(data))
                     db.execute("INSERT INTO documents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*ours, *row))
             if prune:
                 kept = f"SELECT source FROM documents WHERE {_OURS} AND searchable = 1"

@@ -16,8 +16,8 @@ from greenroom.components.tools.base import Approval, Tool, ToolError, ToolOptio
 from greenroom.context import Context, context_parameter, hints_of
 from greenroom.core.codec import explain
 from greenroom.core.options import require_known
-from greenroom.core.round_trip import require_distinct
 from greenroom.core.threads import call_anywhere
+from greenroom.core.unions import require_distinct
 from greenroom.schema.errors import DefinitionError
 
 P = ParamSpec("P")

@@ -14,7 +14,7 @@ from greenroom.compose.run.scheduler import Schedule
 from greenroom.compose.run.state import GraphState
 from greenroom.compose.run.state_view import StateSchema
 from greenroom.compose.runnable import Runnable
-from greenroom.core.codec import Codec, explain
+from greenroom.core.codec import InputCodec, explain
 from greenroom.core.frame import Frame, Scope
 from greenroom.core.placement import Definition
 from greenroom.core.streams.pipes import StreamRestarted
@@ -40,7 +40,7 @@ class CompiledGraph(Runnable[In, Out]):
     ) -> None:
         super().__init__(name, description)
         self.plan, self.nodes, self.edges, self.state, self._end = plan, nodes, edges, state, end
-        self.request_codec, self.reply_codec = Codec(nodes[START].inlet.codec.annotation), end.codec
+        self.request_codec, self.reply_codec = InputCodec(nodes[START].inlet.codec.annotation), end.codec
 
     def parts(self) -> Iterable[Definition]:
         return [node.runnable for node in self.nodes.values() if node.runnable]

@@ -17,6 +17,7 @@ from greenroom.schema.errors import DefinitionError
 
 _OPERATIONS: dict[str, Reducer] = {
     "add": operator.add,
+    "move": lambda now, ends: ends[1] if now == ends[0] else now + (ends[1] - ends[0]),
     "update": operator.or_,
     "set": lambda _, new: new,
     "replace": lambda _, new: new,
@@ -162,7 +163,7 @@ def _notes_on(view: StateView, version: int, frame: Frame) -> dict[str, Any]:
 def _converted(changes: Changes, convert: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> Changes:
     converted: Changes = {}
     for name, (operation, value) in changes.items():
-        many = operation == "reduce"
+        many = operation in ("reduce", "move")
         values = [convert({name: each})[name] for each in (value if many else [value])]
         converted[name] = operation, values if many else values[0]
     return converted

@@ -1,27 +1,24 @@
 """A graph's typed state as one step sees it: a private view that knows what has changed."""
 
 import operator
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
 from dataclasses import dataclass, fields, is_dataclass
-from datetime import datetime
 from decimal import Decimal
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, create_model
 
 from greenroom.compose.run.copies import IMMUTABLE, own_copy
-from greenroom.core.codec import Codec
+from greenroom.core.codec import Codec, difference
 from greenroom.core.frame import Frame
-from greenroom.core.round_trip import equal
 from greenroom.schema.errors import DefinitionError
 
 Reducer = Callable[[Any, Any], Any]
-# By field: "set" with the new value, "add" or "update" with only what is new, or "reduce" with each value assigned.
+# By field: "set" with the new value, "add" or "update" with only what is new, "reduce" with each value assigned,
+# or "move" with a number before and after.
 Changes = dict[str, tuple[str, Any]]
-# Equal Decimals may differ in their places, so each needs a look.
-_FLAT = [kind for kind in IMMUTABLE if kind is not Decimal]
 
 
 @dataclass(frozen=True)
@@ -38,43 +35,22 @@ class _Field:
         """A reducer of the user's, for which what is new cannot be worked out from before and after."""
         return None if self.reducer in (operator.add, operator.or_) else self.reducer
 
-    def same(self, old: Any, new: Any) -> bool:
-        """Equal values may still differ: 0 and False, two orders of one dict, a field that == leaves out."""
-        return bool(old == new) and (_in_order(old, new) if self.flat else _alike(old, new))
-
     def change(self, old: Any, new: Any) -> tuple[str, Any]:
         if type(old) is type(new) and (self.divisible or self.reducer) and not isinstance(new, Counter):
-            if isinstance(new, list | tuple | str) and (old or self.reducer) and self.same(old, new[: len(old)]):
+            if isinstance(new, list | tuple | str) and (old or self.reducer) and _same(old, new[: len(old)]):
                 return "add", new[len(old) :]
-            if isinstance(new, dict) and old.keys() <= new.keys() and (self.reducer or _in_order(old, new)):
-                return "update", {key: new[key] for key in new if key not in old or not self.same(old[key], new[key])}
+            if isinstance(new, dict) and old.keys() <= new.keys() and (self.reducer or all(map(_same, old, new))):
+                return "update", {key: new[key] for key in new if key not in old or not _same(old[key], new[key])}
             if isinstance(new, set) and old <= new:
                 return "update", new - old
         if self.reducer is operator.add and isinstance(new, int | float | Decimal):
-            return "add", new - old
+            # Rounding can keep a sum from coming to what was assigned.
+            return ("add", new - old) if _same(old + (new - old), new) else ("move", [old, new])
         return "set", new
 
 
-def _in_order(old: Any, new: Any) -> bool:
-    return not (isinstance(old, dict) and isinstance(new, dict) and any(map(operator.ne, old, new)))
-
-
-def _alike(old: Any, new: Any) -> bool:
-    """Whether two values are the same in type, in order and in every field, at every depth."""
-    if old is new or type(old) is not type(new):
-        return old is new
-    if type(old) in _FLAT:
-        return bool(old == new)
-    if isinstance(old, dict):
-        return len(old) == len(new) and _in_order(old, new) and all(map(_alike, old.values(), new.values()))
-    if isinstance(old, list | tuple | deque):
-        return len(old) == len(new) and all(map(_alike, old, new))
-    if isinstance(old, Decimal | datetime):
-        return str(old) == str(new)
-    if names := type(old).model_fields if isinstance(old, BaseModel) else getattr(old, "__dataclass_fields__", ()):
-        return all(_alike(getattr(old, name, None), getattr(new, name, None)) for name in names)
-    # What differs even from its own copy shows no sign of an edit.
-    return equal(old, new) or not equal(old, deepcopy(old))
+def _same(old: Any, new: Any) -> bool:
+    return difference(old, new) is None
 
 
 class StateSchema:
@@ -112,7 +88,7 @@ class StateSchema:
 def _read_field(hint: Any) -> _Field:
     kind, *notes = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     reducer = next((note for note in notes if callable(note)), None)
-    flat = get_origin(kind) in (list, set, dict) and all(each in _FLAT for each in get_args(kind) or [Any])
+    flat = get_origin(kind) in (list, set, dict) and all(each in IMMUTABLE for each in get_args(kind) or [Any])
     return _Field(Codec(kind), reducer, flat, (get_origin(kind) or kind) in (list, tuple, str, dict, set))
 
 
@@ -153,7 +129,7 @@ class StateView:
         """To its own reducer, a field that was edited in place counts as assigned."""
         for name, value in list(self._copies.items()):
             field = self._schema.fields[name]
-            if field.own_reducer and not field.same(self._base[name], value):
+            if field.own_reducer and not _same(self._base[name], value):
                 setattr(self, name, value)
 
     def _take_over(self, name: str, operation: str, value: Any, result: Any) -> None:
@@ -170,14 +146,14 @@ class StateView:
     def _watch(self) -> Callable[[], bool]:
         """Gives a test of whether the view has been changed since now."""
         before = {**self._base, **own_copy(self._copies)}
-        return lambda: {**self._base, **self._copies} != before
+        return lambda: not _same(before, {**self._base, **self._copies})
 
     def _changes(self) -> Changes:
         self._assign_edits()
         changes = {
             name: self._schema.fields[name].change(self._base[name], value)
             for name, value in self._copies.items()
-            if not self._schema.fields[name].same(self._base[name], value)
+            if not _same(self._base[name], value)
         }
         for name, assigned in self._assigned.items():
             changes[name] = ("replace", self._base[name]) if assigned is None else ("reduce", assigned)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from greenroom.core.codec import PLAIN, Codec, pack, unpack
+from greenroom.core.codec import PLAIN, Codec, as_data, json_form, pack, unpack
 from greenroom.core.journal.records import InterruptRecord
 from greenroom.core.json_schema import violation
 from greenroom.redaction.redactor import Redactor
@@ -67,15 +67,17 @@ def _encode(interrupt: Interrupt, answer: Any) -> dict[str, Any]:
 
 
 def _fit(interrupt: Interrupt, value: Any) -> Any:
-    # A model's own type knows which of its aliases can be read back.
-    codec = Codec(type(value)) if isinstance(value, BaseModel) else PLAIN
+    # A model's own type knows which of its aliases can be read back. With a schema, a declared type rebuilds the rest.
+    dump = Codec(type(value)).dump if isinstance(value, BaseModel) else as_data if interrupt.schema else PLAIN.dump
     try:
-        data = to_jsonable_python(codec.dump(value))
-    except (UnstorableValue, ValueError) as error:
+        pack(data := dump(value))
+        as_json = to_jsonable_python(json_form(data))
+    except (UnstorableValue, TypeError, ValueError) as error:
         raise InvalidAnswer(f"The answer to interrupt {interrupt.id} is not data: {error}") from None
-    if problem := violation(interrupt.schema, data):
+    if problem := violation(interrupt.schema, as_json):
         raise InvalidAnswer(f"The answer to interrupt {interrupt.id} does not fit: {problem}")
-    return data
+    # A tool's arguments are JSON, whoever writes them.
+    return as_json if interrupt.kind == "approval" else data
 
 
 @dataclass(frozen=True, slots=True)

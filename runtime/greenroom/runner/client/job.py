@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Generic, NamedTuple, TypedDict
 
 from greenroom.core.addresses import digest
-from greenroom.core.codec import Coder
+from greenroom.core.codec import Coder, json_form
 from greenroom.core.options import require_whole
 from greenroom.runner.client.run import Out, Result, Run
 from greenroom.runner.wire.protocol import Ending
@@ -151,7 +151,7 @@ class Job(Generic[Out]):
             return None
         if (stored.row.job, stored.row.root) != (self.id, row.run.root):
             raise Conflict(f"The run {row.run.run_id} belongs to another job or program. Choose a new job id.")
-        if stored.created.read()["input"] != row.run.created.read()["input"]:
+        if json_form(stored.created.read()["input"]) != json_form(row.run.created.read()["input"]):
             raise Conflict(
                 f"Row {row.number} (key {row.key!r}) has changed since job {self.id} ran it. "
                 "Restore it, give it a new key, or choose a new job id."

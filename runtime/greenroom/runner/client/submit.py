@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import ROOT_SCOPE, digest, segment
-from greenroom.core.codec import PLAIN, IllTyped, explain, pack
+from greenroom.core.codec import PLAIN, IllTyped, explain, json_form, pack
 from greenroom.core.journal.records import Record
 from greenroom.runner.client.operations import DEFAULT_TENANT, check_names
 from greenroom.schema.errors import Conflict, InvalidInput
@@ -80,7 +80,7 @@ def _unix_time(deadline: object, now: float) -> float | None:
 
 async def require_same(store: Store, new: NewRun, row: RunRow) -> None:
     (created,) = await store.records(row.key, limit=1)
-    stored, given = created.read(), new.created.read()
+    stored, given = json_form(created.read()), json_form(new.created.read())
     if (stored["input"], stored["values"], row.session) != (given["input"], given["values"], new.session):
         raise Conflict(f"Run {new.run_id} exists, with another input. Choose a new run_id.")
     if stored.get("files") != given.get("files"):
