@@ -144,10 +144,8 @@ class Context(Generic[Deps, State]):
         return Pending("ask", partial(scope.track, work), scope.unawaited)
 
     async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
-        shown, saved = (
-            PLAIN.dump(info),
-            codec_for(type(state) if isinstance(state, BaseModel | Enum) else Any).dump(state),
-        )
+        state_codec = codec_for(type(state)) if isinstance(state, BaseModel | Enum) else PLAIN
+        shown, saved = PLAIN.dump(info), state_codec.dump(state)
         frame = self._here
         question = frame.scope.visit(f"ask:{key or digest(json_form(shown), size=8).hex()}")
         asking = shown

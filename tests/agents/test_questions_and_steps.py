@@ -122,7 +122,7 @@ async def test_a_step_gives_the_same_value_or_error_first_and_on_replay(runner_f
         await answer_each(runner, runner.run("go"), "yes")
     _, before, after = effects.all()
     assert before == after
-    assert before.startswith("[1, {'__class__': 'os.system'}] StepFailed('ZeroDivisionError")
+    assert before.startswith("(1, {'__class__': 'os.system'}) StepFailed('ZeroDivisionError")
 
 
 async def in_gather(*works):

@@ -1,21 +1,29 @@
 """Pydantic types that write themselves otherwise than they read."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum, IntEnum, StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
-from uuid import UUID, uuid4
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field, PlainSerializer, PrivateAttr, field_serializer, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PlainSerializer,
+    PrivateAttr,
+    RootModel,
+    SecretStr,
+    field_serializer,
+    field_validator,
+)
 from scenes import local_only
 from typing_extensions import TypedDict
 
-from greenroom import END, START, Agent, Chain, Context, DefinitionError, Workflow, tool
+from greenroom import END, START, Agent, Chain, Context, DefinitionError, Message, Workflow, tool
 from greenroom.testing import ScriptedModel, call
 
 pytestmark = local_only
@@ -73,7 +81,7 @@ async def test_a_validator_is_never_silently_applied_twice(runner_for):
     agent = answering(Price, {"cents": 1})
     assert (await agent.invoke("go")).cents == 100
     async with runner_for(agent) as runner:
-        assert "changes each time it is stored" in (await runner.run("go")).error.message
+        assert "value.cents would come back changed" in (await runner.run("go")).error.message
 
 
 async def test_a_workflow_fills_an_aliased_field_by_its_name(runner_for):
@@ -82,13 +90,13 @@ async def test_a_workflow_fills_an_aliased_field_by_its_name(runner_for):
         assert (await runner.run("Ana")).output.name == "Ana"
 
 
-async def test_a_default_that_is_coerced_once_is_stored(runner_for):
+async def test_a_default_of_another_type_than_its_field_is_kept(runner_for):
     class Sale(BaseModel):
         day: date = "2030-01-02"
         discount: float = 0
 
     async with runner_for(answering(Sale, {})) as runner:
-        assert (await runner.run("go")).output == Sale(day=date(2030, 1, 2))
+        assert (await runner.run("go")).output == Sale()
 
 
 @pytest.mark.parametrize("kind", [WrittenByAlias, WrittenByAliasOrDefault])
@@ -99,14 +107,6 @@ async def test_a_model_given_as_an_answer_keeps_its_aliased_field(runner_for, ki
     async with runner_for(Chain(str, str).then(ask).compile()) as runner:
         paused = await runner.run("go")
         assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: kind(name="Ana")})).output == "Ana"
-
-
-async def test_a_dict_keyed_by_tuples_is_refused_with_the_mend(runner_for):
-    async def grid(_: str) -> dict[tuple[int, int], str]:
-        return {(0, 0): "x"}
-
-    async with runner_for(Chain(str, dict).then(grid).compile()) as runner:
-        assert "Key it by text" in (await runner.run("go")).error.message
 
 
 @dataclass
@@ -134,11 +134,14 @@ class Case(BaseModel):
     rulings: list[Tagged | Granted] = []
     fee: Decimal | str = "waived"
     margin: int = Field(default=0, exclude=True)
-    trace: UUID = Field(default_factory=uuid4, exclude=True)
     extras: dict[str, Any] = {}
     score: float = 0
     heard: datetime | None = None
     _cache: object = PrivateAttr(default_factory=object)
+
+    def having_cached(self, value):
+        self._cache = value
+        return self
 
 
 class Card(BaseModel):
@@ -170,8 +173,17 @@ class Ticket(BaseModel, use_enum_values=True):
     stage: Stage = Stage.NEW
 
 
-class Reading(float):
-    pass
+Item = TypeVar("Item")
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    number: int = 1
+
+
+class Strict(BaseModel, strict=True):
+    day: date
+    pair: tuple[int, Stage]
 
 
 @dataclass
@@ -202,21 +214,21 @@ async def passed_on(runner_for, kind, value):
         (Tagged | Granted, Granted("fine"), "value would come back as Tagged, not Granted"),
         (Granted, Overruled("appeal"), "as Granted, not Overruled"),
         (dict[str, Any] | Granted, Granted("fine"), "as dict, not Granted"),
-        (Case, Case(rulings=[Tagged("a"), Granted("b")]), "value.rulings[...] would come back as Tagged"),
-        (Case, Case(fee=Decimal("1.5")), "value.fee would come back as str, not Decimal"),
-        (list[Line], [Line(price=Decimal(2), extras={})], "as str, not Decimal"),
-        (Decimal | str, Decimal(2), "as str, not Decimal"),
+        (Case, Case(rulings=[Tagged("a"), Granted("b")]), "value.rulings[1] would come back as Tagged"),
+        (list[Line], [Line(price="free", extras={"at": Stage.NEW})], "value[0]['extras']['at'] would come back as str"),
+        (Region | str, Region.EU, "as str, not Region"),
+        (dict[str, list], defaultdict(list), "convert it to dict first"),
+        (Case, Case().having_cached(3), "value._cache would come back"),
+        (Case, Case(extras={"key": SecretStr("k")}), "A secret cannot be stored"),
         (Stage | str, Stage.NEW, "as str, not Stage"),
-        (dict[date | str, int], {date(2030, 1, 2): 1}, "as str, not date"),
-        (set[date | str], {date(2030, 1, 2), "soon"}, "as str, not date"),
         (deque[Tagged | Granted], deque([Granted("fine")]), "as Tagged, not Granted"),
         (list[Credit | Debit], [Debit(5)], "as Credit, not Debit"),
         (Size | Rank, Rank.FIRST, "as Size, not Rank"),
         (deque[str], deque(["hi"], maxlen=5), "without its maxlen"),
-        (Basket, Basket(5).discounted(), "value.total has init=False"),
-        (Case, Case(margin=3), "value.margin has exclude=True"),
-        (Card, Card(number="4242"), "value.number would come back changed by its serializer"),
-        (list[Annotated[float, PlainSerializer(lambda x: round(x, 1))]], [1.25], "changed by its serializer"),
+        (Basket, Basket(5).discounted(), "value.total would come back changed"),
+        (Case, Case(margin=3), "value.margin would come back changed"),
+        (Card, Card(number="4242"), "value.number would come back changed"),
+        (Annotated[Decimal, PlainSerializer(lambda x: round(x, 1))], Decimal("1.25"), "when_used='json'"),
     ],
 )
 async def test_a_value_that_would_come_back_as_another_is_refused(runner_for, kind, value, cause):
@@ -225,9 +237,9 @@ async def test_a_value_that_would_come_back_as_another_is_refused(runner_for, ki
     assert cause in error.message
 
 
-async def test_classes_of_one_shape_are_refused_before_the_rare_one_comes(runner_for):
-    result = await passed_on(runner_for, Granted | Denied, Granted("fine"))
-    assert "either would be read as Granted" in result.error.message
+async def test_classes_of_one_shape_are_never_taken_for_each_other(runner_for):
+    result = await passed_on(runner_for, Granted | Denied, Denied("fraud"))
+    assert "as Granted, not Denied" in result.error.message
 
     async with runner_for(Chain(Granted | Denied, str).then(lambda ruling: repr(ruling)).compile()) as runner:
         with pytest.raises(DefinitionError, match="either would be read as Granted"):
@@ -238,35 +250,52 @@ async def test_a_tag_tells_classes_of_one_shape_apart(runner_for):
     assert (await passed_on(runner_for, Granted | Tagged, Tagged("fraud"))).output == Tagged("fraud")
 
 
-async def test_what_no_type_promises_to_keep_is_no_reason_to_refuse(runner_for):
+async def test_a_class_under_no_annotation_comes_back_as_a_dict(runner_for):
     # An hour that comes twice, which Python holds to be unequal to any time in another zone.
     heard = datetime(2030, 10, 27, 2, 30, tzinfo=ZoneInfo("Europe/Paris"))
     case = Case(extras={"fee": Decimal(2), "ruling": Denied("b")}, score=float("nan"), heard=heard)
     kept = (await passed_on(runner_for, Case, case)).output
-    assert (kept.extras, kept.heard.timestamp()) == ({"fee": "2", "ruling": {"reason": "b"}}, heard.timestamp())
-
-    line = Line(price="free", extras={"was": Decimal(2)})
-    assert (await passed_on(runner_for, Line, line)).output == {"price": "free", "extras": {"was": "2"}}
+    assert (kept.extras, kept.heard.timestamp()) == ({"fee": Decimal(2), "ruling": {"reason": "b"}}, heard.timestamp())
 
 
 @pytest.mark.parametrize(
-    ("kind", "value", "kept"),
+    ("kind", "value"),
     [
-        (Ticket, Ticket(), Ticket(stage="new")),
-        (Region | str, Region.EU, "eu"),
-        (str | Path, Path("a"), "a"),
-        (Credit | Debit, Credit(5), Credit(5)),
-        (tuple[Size | Rank, Region | str, deque[int]], (Size.SMALL, Region.EU, deque()), (1, "eu", deque())),
-        (dict[date, object], {date(2030, 1, 2): date(2030, 1, 3)}, {date(2030, 1, 2): "2030-01-03"}),
+        (Ticket, Ticket()),
+        (Case, Case(fee=Decimal("1.5"))),
+        (str | Path, Path("a")),
+        (Credit | Debit, Credit(5)),
+        (dict[date | str, object], {date(2030, 1, 2): date(2030, 1, 3)}),
+        (Strict, Strict(day=date(2030, 1, 2), pair=(1, Stage.NEW))),
+        (list[Message], [Message.user("hi")]),
+        (float, 0),
+        (RootModel[list[Case]], RootModel[list[Case]]([Case()])),
     ],
 )
-async def test_a_value_that_comes_back_as_good_is_stored(runner_for, kind, value, kept):
-    assert (await passed_on(runner_for, kind, value)).output == kept
+async def test_a_value_comes_back_as_it_went_in(runner_for, kind, value):
+    assert repr((await passed_on(runner_for, kind, value)).output) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "made"),
+    [
+        (list[Open], [{"name": "Ana"}], [Open(name="Ana")]),
+        (Decimal, sum([]), Decimal(0)),
+        (Page[int], Page(items=[1]), Page[int](items=[1])),
+    ],
+)
+async def test_what_stands_for_the_declared_type_becomes_it(runner_for, kind, value, made):
+    assert repr((await passed_on(runner_for, kind, value)).output) == repr(made)
+
+
+async def test_an_input_may_be_mere_data_for_its_type(runner_for):
+    async with runner_for(Chain(list[date]).then(lambda days: days).compile()) as runner:
+        assert (await runner.run(["2030-01-02"])).output == [date(2030, 1, 2)]
 
 
 async def test_what_equals_nothing_is_no_reason_to_refuse(runner_for):
     assert (await passed_on(runner_for, Basket, Basket(5))).output.total == 5
-    assert (await passed_on(runner_for, Basket, Basket(Reading("nan")))).status == "completed"
+    assert (await passed_on(runner_for, Basket, Basket(float("nan")))).status == "completed"
 
 
 def test_a_model_is_not_offered_classes_that_it_cannot_tell_apart(host):

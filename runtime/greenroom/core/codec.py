@@ -17,7 +17,7 @@ from itertools import repeat
 from operator import is_
 from pathlib import Path
 from types import GenericAlias, NoneType
-from typing import Any, Generic, Protocol, TypeVar, get_args, get_origin
+from typing import Any, Generic, Protocol, TypeVar, cast, get_args, get_origin
 from uuid import UUID
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -72,6 +72,8 @@ def _read_clock(kind: type[datetime | time], text: str, fold: int, zone: Any) ->
 _unpackb = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
 _zone_keys = cache(available_timezones)
 _ATOMS = frozenset({str, int, float, bool, bytes, NoneType})
+_SEQUENCES = list, tuple, deque
+_COLLECTIONS = dict, list, tuple, deque, set, frozenset
 # Extension codes are never reused. 2 is the store's reference to a long string.
 _BIG_INT = 1
 # For each type its code, and how to take it apart and make it again. The payload is those parts, packed.
@@ -157,9 +159,7 @@ def _unpack_extended(packed: bytes, others: Mapping[int, Callable[[bytes], Any]]
         return opened.pop()(*items[1:]) if opened and items and items[0] is opened[-1] else items
 
     try:
-        data = unpackb(
-            packed, ext_hook=extension, list_hook=array, strict_map_key=False, unicode_errors="surrogatepass"
-        )
+        data = _unpackb(packed, ext_hook=extension, list_hook=array)
     except (ArithmeticError, AttributeError, RecursionError) as error:
         raise ValueError(f"malformed msgpack extension: {type(error).__name__}") from None
     if opened:
@@ -229,7 +229,7 @@ class Codec(Generic[T]):
     @cached_property
     def _adapter(self) -> TypeAdapter[T]:
         # For an Iterable, pydantic would give an iterator, which only its first reader finds full.
-        kind = GenericAlias(Sequence, get_args(self.annotation) or Any) if self._is_iterable else self.annotation
+        kind: Any = GenericAlias(Sequence, get_args(self.annotation) or Any) if self._is_iterable else self.annotation
         try:
             return TypeAdapter(kind)
         except PydanticUserError as error:
@@ -250,14 +250,17 @@ class Codec(Generic[T]):
     def schema(self) -> dict[str, Any]:
         return self.adapter.json_schema()
 
-    def dump(self, value: Any) -> Any:
+    def dump(self, value: T) -> Any:
         """Plain data that is known to load as this value."""
-        if type(value) in _ATOMS and (self.annotation is type(value) or self.annotation is Any):
-            pack(value)
-            return value
+        if _is_native(value):
+            # Msgpack gives these back exactly, so only the declared type could change them.
+            data = unpack(pack(value))
+            with suppress(ValidationError, TypeError):
+                if (loaded := self.load(data)) is data or (data == value and not difference(data, loaded)):
+                    return data
         if self._is_iterable and isinstance(value, Iterable) and not isinstance(value, Sequence):
-            value = list(value)
-        refusal = None
+            value = cast(T, list(value))
+        refusal: UnstorableValue | None = None
         # By name if only that reads back the same, as when a serialization_alias is never read.
         for by_alias in True, False:
             try:
@@ -316,7 +319,7 @@ class Codec(Generic[T]):
 class InputCodec(Codec[T]):
     """For a caller's input, which may be mere data for its type, as the text of a CSV file is for numbers."""
 
-    def dump(self, value: Any) -> Any:
+    def dump(self, value: T) -> Any:
         adapter = self._adapter if type(value) in _ATOMS else self.adapter
         try:
             return super().dump(value)
@@ -327,21 +330,30 @@ class InputCodec(Codec[T]):
 
 
 class OwnCodec(Codec[T]):
-    """For Greenroom's own types, which always load again and whose empty fields are not worth storing."""
+    """For Greenroom's own classes, which always load again and whose empty fields are not worth storing."""
 
     def dump(self, value: T) -> Any:
         data = self._adapter.serializer.to_python(value, exclude_none=True)
         # Content is a tuple by its declared type, and a list costs less to pack.
         holders = data.copy() if type(data) is list else [data]
         for holder in holders:
-            if type(holder) is dict and type(holder.get("content")) is tuple:
-                holder["content"] = blocks = list(holder["content"])
+            if "content" in holder and type(blocks := holder["content"]) is tuple:
+                holder["content"] = [*blocks]
                 holders += blocks
         return data
 
     def load(self, data: Any) -> T:
         loaded: T = self._adapter.validator.validate_python(data)
         return loaded
+
+
+def _is_native(value: Any, room: int = MAX_VALUE_DEPTH) -> bool:
+    """Whether it is made only of dicts, lists and _ATOMS, within the limit on nesting."""
+    if (kind := type(value)) is dict and _ATOMS.issuperset(map(type, value)):
+        value = value.values()
+    elif kind is not list:
+        return kind in _ATOMS
+    return room > 0 and (_ATOMS.issuperset(map(type, value)) or all(map(_is_native, value, repeat(room - 1))))
 
 
 def as_data(value: Any) -> Any:
@@ -353,12 +365,14 @@ def _plain(dumped: Any, value: Any, declared: tuple[type, ...], room: int) -> An
     """What pydantic made of a value as plain data, with what it left out."""
     if (kind := type(dumped)) in _ATOMS or kind in _SCALARS:
         return dumped
-    if not isinstance(dumped, dict | list | tuple | set | frozenset | deque):
+    if not isinstance(dumped, _COLLECTIONS):
         return _plain(_simpler(dumped), None, declared, room)
+    if getattr(type(value), "__pydantic_root_model__", False):
+        value = value.root
     if (room := room - 1) < 0:
         raise UnstorableValue(f"A value is nested more than {MAX_VALUE_DEPTH} levels deep. Flatten it.")
     if not isinstance(dumped, dict):
-        sources = value if isinstance(value, list | tuple | deque) and len(value) == len(dumped) else repeat(None)
+        sources = value if isinstance(value, _SEQUENCES) and len(value) == len(dumped) else repeat(None)
         items = [_plain(item, source, declared, room) for item, source in zip(dumped, sources, strict=False)]
         return kind(items) if kind in _CONTAINERS else tuple(items) if isinstance(dumped, tuple) else items
     if not isinstance(value, dict):
@@ -373,7 +387,7 @@ def _plain(dumped: Any, value: Any, declared: tuple[type, ...], room: int) -> An
         )
         for key, item in dumped.items()
     }
-    if isinstance(value, declared) and hasattr(value, "model_fields_set"):
+    if isinstance(value, declared) and isinstance(value, BaseModel):
         unset = value.__pydantic_fields__.keys() - value.model_fields_set
         return _Fields(data, unset) if unset else data
     return Counter(data) if type(value) is Counter else data
@@ -391,13 +405,14 @@ def _simpler(value: Any) -> Any:
 
 def _restore(loaded: Any, data: Any, keep_unknown: bool) -> Any:
     """Undo what validation does to data that was of its declared type already."""
-    if loaded is data:
+    if loaded is data or _holds_same(loaded, data):
+        return loaded
+    if getattr(type(loaded), "__pydantic_root_model__", False):
+        object.__setattr__(loaded, "root", _restore(loaded.root, data, keep_unknown))
         return loaded
     if (kind := type(loaded)) in (int, float):
         return data if isinstance(data, int) and data == loaded else loaded
-    if isinstance(loaded, list | tuple | deque) and isinstance(data, list | tuple) and len(loaded) == len(data):
-        if all(map(is_, loaded, data)):
-            return loaded
+    if isinstance(loaded, _SEQUENCES) and isinstance(data, list | tuple) and len(loaded) == len(data):
         items = map(_restore, loaded, data, repeat(keep_unknown))
         return kind(items) if kind in (list, tuple, deque) else kind._make(items) if hasattr(kind, "_make") else loaded
     if kind in (set, frozenset) and type(data) is kind and loaded == data:
@@ -416,7 +431,8 @@ def _restore(loaded: Any, data: Any, keep_unknown: bool) -> Any:
         return Counter(restored) if type(data) is Counter else restored
     unset, changed = getattr(data, "unset", ()), {}
     for key, name in _field_names(loaded, data).items():
-        held = getattr(loaded, name, None)
+        if (held := getattr(loaded, name, None)) is data[key]:
+            continue
         part = _restore(held, data[key], keep_unknown)
         # A default is not validated, so it may be of another type than its field.
         default = loaded.__pydantic_fields__[name].default if name in unset and isinstance(loaded, BaseModel) else part
@@ -439,9 +455,10 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
 
     NaN equals NaN. `allowed` says whether a pair of different types may pass.
     """
-    if one is other:
+    if one is other or _holds_same(one, other):
         return None
-    if (kind := type(one)) is not type(other):
+    # Page(...) is how a Page[Item] is usually made.
+    if (kind := type(one)) is not type(other) and kind is not _generic_origin(other):
         if _is_numpy_scalar(one) or kind is _Fields:
             return difference(dict(one) if kind is _Fields else one.item(), other, allowed, room)
         if allowed and allowed(one, other):
@@ -454,7 +471,7 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
         return None if repr(one) == repr(other) else _CHANGED if zoned is None else _REZONED
     if not room:
         return " is nested too deeply. Flatten it."
-    if isinstance(one, list | tuple | deque | set | frozenset | dict):
+    if isinstance(one, _COLLECTIONS):
         for setting in ("maxlen", "default_factory") if kind not in (list, dict) else ():
             if getattr(one, setting, None) != getattr(other, setting, None):
                 return f" would come back without its {setting}. Use a plain list or dict."
@@ -466,7 +483,7 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
                     return f" has a key that{found}"
                 if found := difference(item, other_item, allowed, room - 1):
                     return f"[{key!r}]{found}"
-        elif not all(map(is_, one, other)):
+        else:
             pairs = (_in_order(one), _in_order(other)) if isinstance(one, set | frozenset) else (one, other)
             for position, (item, other_item) in enumerate(zip(*pairs, strict=True)):
                 if found := difference(item, other_item, allowed, room - 1):
@@ -478,7 +495,7 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
             if found := difference(ours.get(name), theirs.get(name), allowed, room - 1):
                 return f".{name}{found}"
         return None
-    if kind.__eq__ is object.__eq__ and not (isinstance(one, Enum) or callable(one)):
+    if not (isinstance(one, Enum) or callable(one) or any("__eq__" in vars(base) for base in kind.__mro__[:-1])):
         return difference(one.__getstate__(), other.__getstate__(), None, room - 1) and _CHANGED
     if hasattr(one, "tolist"):
         return difference(one.tolist(), other.tolist(), None, room - 1)
@@ -486,6 +503,13 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
         return None if one == other else _CHANGED
     except (TypeError, ValueError):
         return _CHANGED
+
+
+def _holds_same(one: Any, other: Any) -> bool:
+    """Whether two lists or dicts hold the very same objects, which is quick to see."""
+    if (kind := type(one)) not in (list, dict) or kind is not type(other) or len(one) != len(other):
+        return False
+    return all(map(is_, one, other)) and (type(one) is list or all(map(is_, one.values(), other.values())))
 
 
 _CHANGED = (
@@ -524,21 +548,23 @@ def _field_names(value: Any, data: dict[Any, Any]) -> dict[str, str]:
     return {key: name for alias, name in aliases if (key := alias if alias in data else name) in data}
 
 
+def _generic_origin(value: Any) -> type | None:
+    return value.__pydantic_generic_metadata__["origin"] if isinstance(value, BaseModel) else None
+
+
 def _has_fields(value: Any) -> bool:
     return hasattr(type(value), "__dataclass_fields__") or isinstance(value, BaseModel)
 
 
 def _is_numpy_scalar(value: Any) -> bool:
-    return (
-        type(value).__module__ == "numpy"
-        and getattr(value, "shape", None) == ()
-        and value.dtype.char in "?bBhHiIlLqQefdSU"
-    )
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    # Python has nothing that holds a longdouble, or a time in nanoseconds.
+    return is_scalar and value.dtype.char not in "gGMm"
 
 
 def _classes_in(schema: Any) -> Iterator[type]:
     if isinstance(schema, dict) and schema.get("type") in ("model", "dataclass"):
-        yield schema["cls"]
+        yield schema.get("generic_origin") or schema["cls"]
     for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
         yield from _classes_in(part)
 
