@@ -21,7 +21,7 @@ from pydantic import BaseModel, Field, TypeAdapter, create_model
 from scenes import local_only
 from typing_extensions import TypedDict
 
-from greenroom import END, START, Chain, Conflict, Context, Graph
+from greenroom import END, START, Chain, Completed, Conflict, Context, Graph
 from greenroom.core.codec import Codec, json_form, json_text, pack, unpack
 from greenroom.redaction.redactor import Redactor
 
@@ -296,3 +296,20 @@ async def test_the_limit_on_nesting_holds_through_tuples_and_sets(runner_for):
     async with runner_for(Chain(int).then(nest).compile()) as runner:
         assert (await runner.run(100)).output == nest(100)
         assert "100 levels deep" in (await runner.run(101)).error.message
+
+
+@pytest.mark.parametrize("result", [Decimal("1.50"), TWICE])
+async def test_a_result_that_a_person_supplies_arrives_exact(runner_for, result):
+    def booking(name):
+        async def book(_: str, ctx: Context) -> str:
+            held = await ctx.step(name, lambda: None)
+            await ctx.ask("Go on?")
+            return repr(held)
+
+        return Chain().then(book).compile()
+
+    async with runner_for(booking("hold")) as runner:
+        paused = await runner.run("go")
+    async with runner_for(booking("reserve")) as runner:
+        (doubt,) = (await runner.resume(paused.run_id, {paused.interrupts[0].id: "yes"})).interrupts
+        assert (await runner.resume(paused.run_id, {doubt.id: Completed(result)})).output == repr(result)

@@ -119,7 +119,7 @@ def _extend(value: Any) -> Any:
         return ExtType(_SCALARS[kind][0], pack(_SCALARS[kind][1](value)))
     if kind in _CONTAINERS:
         return [ExtType(_CONTAINERS[kind][0], b""), *_CONTAINERS[kind][1](value)]
-    return data if type(data := as_data(value)) in (*_ATOMS, dict, list) else _extend(data)
+    return data if type(data := plain_data(value)) in (*_ATOMS, dict, list) else _extend(data)
 
 
 class _NotNative(Exception):
@@ -356,7 +356,7 @@ def _is_native(value: Any, room: int = MAX_VALUE_DEPTH) -> bool:
     return room > 0 and (_ATOMS.issuperset(map(type, value)) or all(map(_is_native, value, repeat(room - 1))))
 
 
-def as_data(value: Any) -> Any:
+def plain_data(value: Any) -> Any:
     """The nearest plain data, unchecked: for what is only shown, or is rebuilt by a type that is not known here."""
     return PLAIN._data(value)
 
@@ -378,7 +378,10 @@ def _plain(dumped: Any, value: Any, declared: tuple[type, ...], room: int) -> An
     if not isinstance(value, dict):
         value_of = {key: getattr(value, name, None) for key, name in _field_names(value, dumped).items()}
     elif len(value) > len(dumped):
-        value_of, dumped = value, {key: dumped[key] if key in dumped else as_data(value[key]) for key in value} | dumped
+        value_of, dumped = (
+            value,
+            {key: dumped[key] if key in dumped else plain_data(value[key]) for key in value} | dumped,
+        )
     else:
         value_of = value
     data = {
@@ -399,7 +402,7 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, Enum):
-        return as_data(value.value)
+        return plain_data(value.value)
     return value.item() if _is_numpy_scalar(value) else json.loads(json.dumps(to_jsonable_python(value)))
 
 

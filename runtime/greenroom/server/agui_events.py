@@ -9,7 +9,7 @@ from typing import Any
 from ag_ui import core as ag
 
 from greenroom.core.addresses import is_within, name_of
-from greenroom.core.codec import as_data, json_text
+from greenroom.core.codec import json_text, plain_data
 from greenroom.runner.client.run import Result
 from greenroom.schema import events
 from greenroom.server.agui_interrupts import shown
@@ -99,7 +99,7 @@ class Retelling:
                 yield from self._end_subagents(address, result.error.message if result.error else "It was stopped.")
         finished = ag.RunFinishedEvent(thread_id=thread_id, run_id=request_id)
         if result.status == "completed":
-            finished.outcome, finished.result = ag.RunFinishedSuccessOutcome(), _plain(as_data(result.output))
+            finished.outcome, finished.result = ag.RunFinishedSuccessOutcome(), _plain(plain_data(result.output))
         elif result.status == "cancelled":
             finished.outcome = ag.RunFinishedCancelledOutcome()
         elif result.error:

@@ -6,6 +6,7 @@ from mcp import types
 
 from greenroom.components.tools.base import ToolError
 from greenroom.core.addresses import digest
+from greenroom.core.codec import json_form
 from greenroom.core.frame import Frame
 from greenroom.core.steps.interrupts import answer_to, raise_interrupt
 
@@ -39,7 +40,7 @@ def answers(frame: Frame, asked: Round) -> types.InputResponses:
         words = digest(name, frame.env.redactor.data(question), size=8)
         key = f"{_KEY}{asked['number']}:{words.hex()}"
         interrupts[name] = raise_interrupt(frame, key, "question", question["info"], question["schema"], state=asked)
-    given = {name: answer_to(frame, raised)["value"] for name, raised in interrupts.items()}
+    given = {name: json_form(answer_to(frame, raised)["value"]) for name, raised in interrupts.items()}
     return {
         name: types.ElicitResult.model_validate(
             {"action": value} if isinstance(value, str) else {"action": "accept", "content": value}

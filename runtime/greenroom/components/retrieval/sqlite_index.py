@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from greenroom.components.models.step import current_run
 from greenroom.components.retrieval.protocols import Embedder, Indexer, Retriever
-from greenroom.core.codec import as_data, json_form
+from greenroom.core.codec import json_form, plain_data
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.documents import Document
@@ -54,7 +54,7 @@ class SQLiteIndex:
         """The `top_k` nearest documents whose metadata matches `where` and whose score is at least `threshold`."""
         if not isinstance(top_k, int) or top_k < 1 or (threshold is not None and not -1 <= threshold <= 1):
             raise InvalidInput("top_k must be a whole number from 1, and threshold a similarity from -1 to 1.")
-        return IndexSearch(self, top_k, threshold, json_form(as_data(dict(where or {}))))
+        return IndexSearch(self, top_k, threshold, json_form(plain_data(dict(where or {}))))
 
     async def delete(self, ids: Sequence[str]) -> None:
         """Remove these documents, and all chunks of those that are sources."""

@@ -172,7 +172,7 @@ class Schedule:
             name: {source: self._plan.nodes[source].output_codec.dump(value) for source, value in arrivals.items()}
             for name, arrivals in frontier.items()
         }
-        body = pack({"frontier": waiting, "visits": self._visits, "state": state}, limit=None)
+        body = pack({"frontier": waiting, "visits": dict(self._visits), "state": state}, limit=None)
         journal.save(Snapshot(scope.key, scope.round, body))
         self._snapshot_paid_off = scope.round + len(body) // SNAPSHOT_BYTES_PER_ROUND
 

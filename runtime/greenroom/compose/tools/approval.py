@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse, overriding, require_returned
 from greenroom.context import Context
-from greenroom.core.codec import Codec, OwnCodec, as_data, json_form, unpack
+from greenroom.core.codec import Codec, OwnCodec, json_form, plain_data, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import InterruptRecord
 from greenroom.core.steps.interrupts import answer_to, asked, raise_interrupt
@@ -98,7 +98,7 @@ async def _judge(call: ToolUse, tool: Tool, rewriters: Sequence[ToolHooks], fram
             require_returned(
                 each, "before_tool", rewritten, dict | None, "arguments or None. To block, raise ToolError"
             )
-            arguments = frame.env.redactor.data(json_form(as_data(arguments if rewritten is None else rewritten)))
+            arguments = frame.env.redactor.data(json_form(plain_data(arguments if rewritten is None else rewritten)))
         if tool.options.approval is not False:
             arguments = tool.check(arguments)
             verdict.gated = await tool.needs_approval(arguments, Context(frame))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from greenroom.core.codec import PLAIN, Codec, as_data, json_form, pack, unpack
+from greenroom.core.codec import PLAIN, Codec, json_form, pack, plain_data, unpack
 from greenroom.core.journal.records import InterruptRecord
 from greenroom.core.json_schema import violation
 from greenroom.redaction.redactor import Redactor
@@ -68,7 +68,7 @@ def _encode(interrupt: Interrupt, answer: Any) -> dict[str, Any]:
 
 def _fit(interrupt: Interrupt, value: Any) -> Any:
     # A model's own type knows which of its aliases can be read back. With a schema, a declared type rebuilds the rest.
-    dump = Codec(type(value)).dump if isinstance(value, BaseModel) else as_data if interrupt.schema else PLAIN.dump
+    dump = Codec(type(value)).dump if isinstance(value, BaseModel) else plain_data if interrupt.schema else PLAIN.dump
     try:
         pack(data := dump(value))
         as_json = to_jsonable_python(json_form(data))
