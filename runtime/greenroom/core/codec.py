@@ -72,6 +72,7 @@ def _read_clock(kind: type[datetime | time], text: str, fold: int, zone: Any) ->
 _unpackb = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
 _zone_keys = cache(available_timezones)
 _ATOMS = frozenset({str, int, float, bool, bytes, NoneType})
+_NATIVE_CONTAINERS: tuple[type, ...] = list, dict
 _SEQUENCES = list, tuple, deque
 _COLLECTIONS = dict, list, tuple, deque, set, frozenset
 # Extension codes are never reused. 2 is the store's reference to a long string.
@@ -510,9 +511,9 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
 
 def _holds_same(one: Any, other: Any) -> bool:
     """Whether two lists or dicts hold the very same objects, which is quick to see."""
-    if (kind := type(one)) not in (list, dict) or kind is not type(other) or len(one) != len(other):
+    if (kind := type(one)) not in _NATIVE_CONTAINERS or kind is not type(other) or len(one) != len(other):
         return False
-    return all(map(is_, one, other)) and (type(one) is list or all(map(is_, one.values(), other.values())))
+    return all(map(is_, one, other)) and (kind is list or all(map(is_, one.values(), other.values())))
 
 
 _CHANGED = (

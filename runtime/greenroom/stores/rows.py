@@ -51,7 +51,8 @@ class RowWriter:
     def add(self, run: int, record: Record) -> None:
         body, refers = self.shrink(run, record.body)
         counters = record.attempt, record.losses, record.failures, record.generation
-        fields = [record.address, record.kind, record.phase, *counters, record.usage, record.at, refers, body]
+        usage = record.usage and list(record.usage)
+        fields = [record.address, record.kind, record.phase, *counters, usage, record.at, refers, body]
         self._journal.append((run, record.seq, record.scope, record.round, add_checksum(pack(fields, limit=None))))
 
     def shrink(self, run: int, body: bytes) -> tuple[bytes, bool]:
