@@ -76,3 +76,9 @@ def postgres_url(postgres_server_url):
     administer(f"CREATE DATABASE {name}")
     yield f"{server.scheme}://{server.netloc}/{name}?{server.query}".removesuffix("?")
     administer(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, tmp_path):
+    """An empty store, on each database."""
+    return str(tmp_path / "runs.db") if request.param == "sqlite" else request.getfixturevalue("postgres_url")

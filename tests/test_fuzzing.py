@@ -179,9 +179,9 @@ async def test_a_damaged_row_is_read_or_refused(store, column):
         database.executescript((Path(__file__).parent / "stores/format_1.sql").read_text())
         database.execute("INSERT INTO notes VALUES (1, 'n', 1, ?)", [add_checksum(pack({"id": "n", "kind": "cancel"}))])
         database.execute("UPDATE interrupts SET answer = ?", [add_checksum(pack({"kind": "approve", "by": "someone"}))])
+        opened, refusals = await open_store(store), 0
         values = database.execute(f"SELECT {'id' if table == 'runs' else 'run'}, {name} FROM {table}").fetchall()
         update = f"UPDATE {table} SET {name} = ? WHERE {name} = ?"
-        opened, refusals = await open_store(store), 0
         try:
             for seed in range(25 * SCALE):
                 random = Random(seed)

@@ -31,11 +31,11 @@ async def text_of(run):
 
 async def cancelling(runner, run, mode, **options):
     """Begin a cancel, and return once the run's workers have heard of it."""
-    sent = (await runner.store.find(run.tenant, run.id)).mail
+    sent = (await runner.store.find(run.tenant, run.id)).inbox_count
     cancel = asyncio.create_task(run.cancel(mode, **options))
 
     async def delivered():
-        return (await runner.store.find(run.tenant, run.id)).mail > sent
+        return (await runner.store.find(run.tenant, run.id)).inbox_count > sent
 
     await until(delivered)
     # Nothing shows that a gentle cancel has arrived, until it takes effect.

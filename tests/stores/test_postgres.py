@@ -108,18 +108,18 @@ async def test_commits_whose_replies_are_lost_repeat_nothing(postgres_url, effec
 
 FREEZE = """
 import asyncio, os, signal, sys
-from greenroom.stores import postgres
+from greenroom.stores import open_store, postgres
 
-async def work(transaction):
-    await transaction.rows("SELECT id FROM runs {lock}")
+async def work(connection):
+    await connection.rows("SELECT id FROM runs {lock}")
     if sys.argv[2] == "within a statement":
-        await transaction.connection.prepare("SELECT 1")
+        await connection.connection.prepare("SELECT 1")
     print(flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)
 
 async def main():
     postgres.FROZEN_SECONDS = 0.3
-    await (await postgres.Postgres.open(sys.argv[1])).write(work)
+    await (await open_store(sys.argv[1]))._database.read(lambda connection: connection.transact(work))
 
 asyncio.run(main())
 """
@@ -165,7 +165,8 @@ async def test_a_password_is_never_shown(own_postgres):
             (f"postgresql://greenroom:hunter2@{place}/postgres", "refused the login"),
             (f"postgresql://greenroom@{place}/postgres?password=hunter2", "refused the login"),
             (f"postgresql://greenroom:hunter2@127.0.0.1:{deaf.getsockname()[1]}/postgres", "cannot be reached"),
-            (f"postgresql://greenroom:hunter2@{place}/postgres?sslmode=sometimes", "bad host, port or option"),
+            (f"postgresql://greenroom:hunter2@{place}/postgres?sslmode=sometimes", "option sslmode"),
+            ("postgresql://greenroom:hunter2@127.0.0.1:port/postgres", "bad host, port or option"),
             *((f"postgresql://greenroom:hunter2{mark}hunter2@{place}/x", "percent-encoded") for mark in "@/?#"),
             (f"mysql://greenroom:hunter2@{place}/x", "file path"),
         ]:

@@ -7,10 +7,6 @@ from greenroom.testing import StoreContract
 
 
 class TestStores(StoreContract):
-    @pytest.fixture(params=["store", "postgres_url"], ids=["sqlite", "postgres"])
-    def location(self, request):
-        return request.getfixturevalue(request.param)
-
     @pytest.fixture
     async def stores(self, location):
         # Opening both at once also races to create the tables.

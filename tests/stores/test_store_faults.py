@@ -14,7 +14,8 @@ from pathlib import Path
 
 import msgpack
 import pytest
-from stored_shop import FIXTURE, shop
+from stored_formats import FORMAT_1
+from stored_shop import shop
 
 from greenroom import Agent, Approve, Context, Limits, Misfit, Operations, StoreError, UnstorableValue, tool
 from greenroom.core.codec import MAX_VALUE_BYTES, MAX_VALUE_DEPTH, pack, unpack
@@ -146,7 +147,7 @@ async def test_one_changed_bit_in_any_packed_value_stops_the_run(runner_for, sto
 
 async def test_a_store_restored_from_a_dump_lets_a_reader_and_a_writer_overlap(runner_for, store):
     with closing(sqlite3.connect(store)) as reader:
-        reader.executescript(FIXTURE.read_text())
+        reader.executescript(FORMAT_1.read_text())
         await (await open_store(store)).close()
         reader.execute("BEGIN").execute("SELECT * FROM runs")
         async with runner_for(shop()) as runner:

@@ -1,16 +1,16 @@
-import sqlite3
-from contextlib import closing
+"""Stores that earlier versions wrote open whole."""
 
 import pytest
-from stored_shop import FIXTURE, books, diary, shop
+from stored_formats import FIXTURES, load
+from stored_shop import books, diary, shop
 
 from greenroom import Approve, Runner
 
 
-@pytest.fixture(autouse=True)
-def written_earlier(store):
-    with closing(sqlite3.connect(store)) as database:
-        database.executescript(FIXTURE.read_text())
+@pytest.fixture(params=FIXTURES, ids=lambda path: path.stem)
+async def store(request, location):
+    await load(request.param, location)
+    return location
 
 
 async def test_nested_agents_resume(store, effects):

@@ -10,7 +10,8 @@ import pytest
 from greenroom import Agent, Approve, Operations, Runner, StoreError, tool
 from greenroom.testing import ScriptedModel, call
 
-NO_RUN_DATA = {"greenroom", "owners", "tenant_roles"}
+OF_NO_TENANT = {"greenroom", "owners", "workers", "roots", "pruned", "tenant_roles"}
+FILLERS = {"text": "'x'", "bytea": "''", "bigint": "1", "double precision": "1"}
 
 
 @tool(approval=True)
@@ -49,8 +50,17 @@ async def database(postgres_url):
             GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA greenroom TO {everyone};
             INSERT INTO tenant_roles VALUES ('{roles["bound"]}', 'a')"""
         )
-        listed = await owner.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'greenroom'")
-        tables = {name: "id" if name == "runs" else "run" for (name,) in listed if name not in NO_RUN_DATA}
+        columns = {}
+        for table, column, kind in await owner.fetch(
+            """SELECT table_name, column_name, data_type FROM information_schema.columns
+            WHERE table_schema = 'greenroom' ORDER BY ordinal_position"""
+        ):
+            columns.setdefault(table, {})[column] = FILLERS.get(kind)
+        tables = {name: "run" if "run" in columns[name] else "tenant" for name in columns.keys() - OF_NO_TENANT}
+        for table in tables:
+            if not await owner.fetch(f"SELECT FROM {table}"):
+                row = columns[table] | {tables[table]: "id" if tables[table] == "run" else "tenant"}
+                await owner.execute(f"INSERT INTO {table} SELECT {', '.join(row.values())} FROM runs")
         keys = dict(await owner.fetch("SELECT tenant, id FROM runs"))
         yield SimpleNamespace(
             admin=admin, owner=owner, connect=connect, roles=roles, urls=urls, runs=runs, tables=tables, keys=keys
@@ -60,7 +70,7 @@ async def database(postgres_url):
 async def test_a_role_reaches_only_its_tenant_in_every_table(database):
     owner, keys = database.owner, database.keys
     bound, unbound = [await database.connect(database.urls[name]) for name in ("bound", "unbound")]
-    await owner.execute("INSERT INTO notes SELECT id, 'note', 1, '' FROM runs")
+    marks = {"run": keys, "tenant": {"a": "a", "b": "b"}}
     await database.admin.execute(f"SET ROLE {database.roles['bound']}")
     try:
         assert [row[0] for row in await database.admin.fetch("SELECT tenant FROM runs")] == ["a"]
@@ -70,16 +80,16 @@ async def test_a_role_reaches_only_its_tenant_in_every_table(database):
     async def runs_in(connection, table):
         return {row[0] for row in await connection.fetch(f"SELECT {database.tables[table]} FROM {table}")}
 
-    for table in database.tables:
+    assert await owner.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'greenroom' AND NOT rowsecurity") == []
+    for table, column in database.tables.items():
         seen = [await runs_in(each, table) for each in (owner, bound, unbound)]
-        assert seen == [set(keys.values()), {keys["a"]}, set()], table
+        assert seen == [set(marks[column].values()), {marks[column]["a"]}, set()], table
     refused = [
-        "UPDATE runs SET tenant = 'b'",
         "INSERT INTO runs OVERRIDING SYSTEM VALUE SELECT * FROM runs",
         f"INSERT INTO notes VALUES ({keys['b']}, 'another', 2, '')",
         f"INSERT INTO tenant_roles VALUES ('{database.roles['unbound']}', 'b')",
         "INSERT INTO owners VALUES ('someone', 0)",
-        *(f"UPDATE {table} SET run = {keys['b']}" for table in database.tables if table != "runs"),
+        *(f"UPDATE {table} SET {column} = {marks[column]['b']!r}" for table, column in database.tables.items()),
     ]
     for statement in refused:
         with pytest.raises(asyncpg.InsufficientPrivilegeError, match="row-level security"):
@@ -88,7 +98,7 @@ async def test_a_role_reaches_only_its_tenant_in_every_table(database):
     for table in sorted(database.tables, key=lambda name: name == "runs"):
         assert await unbound.execute(f"DELETE FROM {table}") == "DELETE 0"
         await bound.execute(f"DELETE FROM {table}")
-        assert await runs_in(owner, table) == {keys["b"]}, table
+        assert await runs_in(owner, table) == {marks[database.tables[table]]["b"]}, table
 
 
 async def test_the_owner_carries_on_every_tenant_and_other_roles_are_told_why_not(database):

@@ -1,56 +1,59 @@
-"""The little that differs between SQL databases, and waiting out one that is busy."""
+"""What the SQL store needs from a database.
 
-import asyncio
+A statement takes parameters as ? or as ?1, ?2, and may use these words, which each database spells in its own way:
+
+    {now}          the database's Unix time
+    {lock}         at the end of a SELECT, keeps other writers from its rows
+    {result}(...)  selected in a batch, hands those values to the caller
+    {refuse}       selected in a batch, undoes the whole batch
+    {bytes}        the type of a binary column
+    {key}          the type of an integer key that the database assigns and never reuses
+"""
+
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from greenroom.schema.errors import StoreError
 
 T = TypeVar("T")
-PATIENCE_SECONDS = 30.0
+Row = Sequence[Any]
+# Statements in order, each run once for each of its rows of parameters. Their text is fixed, so it is compiled once.
+Batch = Sequence[tuple[str, Sequence[Row]]]
 
 
 class Unavailable(StoreError):
-    """The same request may well succeed in a moment."""
+    """A failure after which the same request may well succeed in a moment."""
 
 
-async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
-    clock = asyncio.get_running_loop().time
-    give_up_at, delay = clock() + seconds, 0.01
-    while True:
-        try:
-            return await attempt()
-        except Unavailable as error:
-            if clock() >= give_up_at:
-                raise StoreError(str(error)) from None
-        await asyncio.sleep(delay)
-        delay = min(delay * 2, 0.5)
-
-
-Row = Sequence[Any]
-
-
-class Transaction(Protocol):
-    """Statements use ? for parameters, {now} for the database's Unix time, and {lock} to lock the rows read."""
+class Reader(Protocol):
+    """A connection that runs one statement at a time."""
 
     async def rows(self, statement: str, *parameters: Any) -> Sequence[Row]: ...
+
+
+class Transaction(Reader, Protocol):
+    """A connection inside a transaction. Only creating and upgrading a store need one."""
 
     async def each(self, statement: str, parameters: Sequence[Row]) -> None:
         """Run a statement once for each row of parameters."""
 
-    async def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "DO NOTHING") -> None: ...
-
-    async def lock_sessions(self, sessions: Iterable[tuple[str, str | None]]) -> None:
-        """Keep others from starting or pruning turns of these (tenant, session) pairs. Call it before locking rows."""
-
 
 class Database(Protocol):
-    """Both methods retry while the database is busy or restarting, then raise StoreError."""
+    """SQLite or PostgreSQL. A method tries once, and raises Unavailable or another StoreError."""
 
-    async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T: ...
+    async def set_up(self) -> bool:
+        """Connect, and create the tables if there are none. False if they are of an older format."""
 
-    async def write(self, work: Callable[[Transaction], Awaitable[T]], *, alone: bool = False) -> T:
-        """`alone` says that the caller's loop has little else to do meanwhile."""
+    async def upgrade(self) -> None:
+        """Bring the store to the current format, unless another process does so first."""
+
+    async def read(self, work: Callable[[Reader], Awaitable[T]]) -> T: ...
+
+    async def write(self, batch: Batch, sessions: Iterable[tuple[str, str | None]] = ()) -> list[Row] | None:
+        """Apply a batch atomically, and return its results, or None if it refused.
+
+        No other batch that names one of these (tenant, session) pairs runs at the same time.
+        """
 
     async def close(self) -> None: ...
 

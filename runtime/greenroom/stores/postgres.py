@@ -6,23 +6,25 @@ A transaction whose connection is lost is made again, even if it may have commit
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import count
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 from zlib import crc32
 
 import asyncpg
 
 from greenroom.schema.errors import GreenroomError, StoreError
-from greenroom.stores.database import PATIENCE_SECONDS, Row, Transaction, Unavailable, marks, with_retries
-from greenroom.stores.row_security import ROW_SECURITY, require_access
-from greenroom.stores.tables import TABLES, require_known_format
-from greenroom.stores.urls import without_password
+from greenroom.stores.database import Batch, Reader, Row, Transaction, Unavailable
+from greenroom.stores.tables import CREATE_STORE, TABLES, TENANT_ROLES, is_current, row_security
+from greenroom.stores.upgrade import upgrade
+from greenroom.stores.urls import connection_arguments, without_password
 
 T = TypeVar("T")
 _DIALECT = {
     "now": "date_part('epoch', clock_timestamp())",
     "lock": "FOR UPDATE",
+    "result": "ROW",
+    "refuse": "1",
     "key": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "bytes": "BYTEA",
 }
@@ -30,18 +32,23 @@ MAX_CONNECTIONS = 4
 # A frozen client may wait for a lock and then hold it. Both together must be shorter than a lease.
 LOCK_WAIT_SECONDS = 2.0
 FROZEN_SECONDS = 5.0
-# A mistyped host should not take as long to report as a restart may take to ride out.
-_OPENING_SECONDS = 10.0
 _STATEMENT_SECONDS = 60.0
 _LOCK_FAMILY = crc32(b"greenroom") >> 1
 # Sessions share a few advisory locks, because the server has room for only some thousands.
 _SESSION_LOCKS = 64
 _SETUP_LOCK = -1
-_REQUIRE_DURABLE = """SELECT set_config('synchronous_commit', 'on', false)
-    WHERE current_setting('synchronous_commit') = 'off'"""
+# These are set after connecting, because a pooler refuses or drops settings that come with the login.
+_SETTINGS = """SET search_path = greenroom; SET jit = off;
+    SET lock_timeout = {lock:.0f}; SET idle_in_transaction_session_timeout = {frozen:.0f};
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+# An upgrade takes as long as it takes, under a name that _EVICT_FROZEN spares. Its tables go to the store's owner.
+_UPGRADE_SETTINGS = """SET LOCAL application_name = 'greenroom upgrade';
+    SELECT set_config(name, '0', true) FROM pg_settings
+    WHERE name IN ('lock_timeout', 'statement_timeout', 'idle_in_transaction_session_timeout', 'transaction_timeout');
+    SELECT set_config('role', tableowner, true) FROM pg_tables WHERE schemaname = 'greenroom' AND tablename = 'runs'"""
 # The server's own timeout does not run for a client that froze between the messages of one statement.
 _EVICT_FROZEN = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = current_user AND application_name = 'greenroom'
+    WHERE datname = current_database() AND usename = current_user AND application_name ~ '^greenroom(:|$)'
     AND wait_event_type = 'Client' AND xact_start IS NOT NULL AND state_change < now() - make_interval(secs => $1)"""
 _FAILURES = OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError
 
@@ -49,10 +56,16 @@ _FAILURES = OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.Inte
 @lru_cache(maxsize=256)
 def _translate(statement: str) -> str:
     numbers = count(1)
-    return re.sub(r"\?", lambda _: f"${next(numbers)}", statement.format_map(_DIALECT))
+    return re.sub(r"\?(\d*)", lambda mark: f"${mark[1] or next(numbers)}", statement.format_map(_DIALECT))
+
+
+class _Refused(GreenroomError):
+    """What undoes a batch that has selected {refuse}."""
 
 
 class _Connection:
+    """An asyncpg connection that takes the store's dialect."""
+
     def __init__(self, connection: Any) -> None:
         self.connection = connection
 
@@ -64,15 +77,19 @@ class _Connection:
         if parameters:
             await self.connection.executemany(_translate(statement), parameters)
 
-    async def insert(self, table: str, rows: Sequence[Row], on_conflict: str = "DO NOTHING") -> None:
-        if rows:
-            await self.each(f"INSERT INTO {table} VALUES {marks(len(rows[0]))} ON CONFLICT {on_conflict}", rows)
-
-    async def lock_sessions(self, sessions: Iterable[tuple[str, str | None]]) -> None:
+    async def apply(self, batch: Batch, sessions: Iterable[tuple[str, str | None]]) -> list[Row]:
         locks = {crc32(ascii(each).encode()) % _SESSION_LOCKS for each in sessions if each[1] is not None}
-        await self.each(f"SELECT pg_advisory_xact_lock({_LOCK_FAMILY}, ?)", [(each,) for each in sorted(locks)])
+        await self.each(f"SELECT pg_advisory_xact_lock({_LOCK_FAMILY}, ?)", [(lock,) for lock in sorted(locks)])
+        results: list[Row] = []
+        for statement, parameters in batch:
+            selected = await self.connection.fetchmany(_translate(statement), parameters) if parameters else ()
+            if selected and "{refuse}" in statement:
+                raise _Refused
+            if "{result}" in statement:
+                results += [row[0] for row in selected]
+        return results
 
-    async def transact(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
+    async def transact(self, work: Callable[["_Connection"], Awaitable[T]]) -> T:
         await self.connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         try:
             result = await work(self)
@@ -86,70 +103,82 @@ class _Connection:
 
 
 class Postgres:
-    """A small pool of connections, which see only the schema `greenroom`."""
+    """A Database on a server: a small pool of connections, which see only the schema `greenroom`."""
 
-    def __init__(self, pool: Any, name: str, patience: float) -> None:
-        self._pool, self._name, self._patience = pool, name, patience
+    def __init__(self, url: str, patience: float, connecting_seconds: float) -> None:
+        self._name, self._arguments = without_password(url), connection_arguments(url, connecting_seconds)
+        lock_wait = min(LOCK_WAIT_SECONDS, max(patience, 0.01))
+        self._settings = _SETTINGS.format(lock=lock_wait * 1000, frozen=FROZEN_SECONDS * 1000)
+        self._pool = self._new_pool(_STATEMENT_SECONDS)
 
-    @classmethod
-    async def open(cls, url: str, patience: float = PATIENCE_SECONDS) -> Self:
-        name = without_password(url)
-        pool = await asyncpg.create_pool(
-            url,
+    def _new_pool(self, statement_seconds: float | None) -> Any:
+        """It is usable once it has been awaited, which connects to nothing yet."""
+        return asyncpg.create_pool(
+            **self._arguments,
             min_size=0,
             max_size=MAX_CONNECTIONS,
-            init=lambda connection: connection.execute(_REQUIRE_DURABLE),
+            init=lambda connection: connection.execute(self._settings),
             reset=_leave_as_it_is,
-            timeout=_OPENING_SECONDS,
-            command_timeout=_STATEMENT_SECONDS,
-            server_settings={
-                "application_name": "greenroom",
-                "search_path": "greenroom",
-                "jit": "off",
-                "lock_timeout": f"{min(LOCK_WAIT_SECONDS, max(patience, 0.01)) * 1000:.0f}",
-                "idle_in_transaction_session_timeout": f"{FROZEN_SECONDS * 1000:.0f}",
-            },
+            command_timeout=statement_seconds,
         )
-        database = cls(pool, name, patience)
-        try:
-            set_up = partial(database._attempt, lambda connection: connection.transact(database._set_up))
-            await with_retries(set_up, min(patience, _OPENING_SECONDS))
-        except BaseException:
-            await database.close()
-            raise
-        return database
 
-    async def _set_up(self, transaction: Transaction) -> None:
+    async def set_up(self) -> bool:
+        return await self._attempt(await self._pool, lambda connection: connection.transact(self._set_up))
+
+    async def _set_up(self, transaction: Transaction) -> bool:
         await transaction.rows(f"SELECT pg_advisory_xact_lock({_LOCK_FAMILY}, {_SETUP_LOCK})")
         found = await transaction.rows(
             """SELECT c.relname FROM pg_namespace n LEFT JOIN pg_class c ON c.relnamespace = n.oid
             WHERE n.nspname = 'greenroom'"""
         )
         tables = {name for (name,) in found if name}
-        if "greenroom" in tables:
-            require_known_format(await transaction.rows("SELECT format FROM greenroom.greenroom"), self._name)
-        elif tables:
+        if tables and "greenroom" not in tables:
             raise StoreError(f"The schema greenroom in {self._name} is another program's. Choose another database.")
-        else:
-            # An administrator may have made the schema, for a role that is not allowed to.
-            if not found:
-                await transaction.rows("CREATE SCHEMA greenroom")
-            for statement in (*TABLES, *ROW_SECURITY):
+        # An administrator may have made the schema, for a role that is not allowed to.
+        if not found:
+            await transaction.rows("CREATE SCHEMA greenroom")
+        if not tables:
+            protection = (statement for table in (*TABLES, "tenant_roles") for statement in row_security(table))
+            for statement in (*CREATE_STORE, *TENANT_ROLES, *protection):
                 await transaction.rows(statement)
-        await require_access(transaction, self._name)
+        current = is_current(await transaction.rows("SELECT format FROM greenroom.greenroom"), self._name)
+        # Under the policies a Runner could hold no lease, and a full store would pass for an empty one.
+        if await transaction.rows("SELECT 1 WHERE row_security_active('runs')"):
+            raise StoreError(
+                f"Row-level security hides runs in the store {self._name} from this role. "
+                "Use the role that owns its tables, or a member of that role."
+            )
+        return current
 
-    async def read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
-        return await with_retries(partial(self._attempt, work), self._patience)
+    async def upgrade(self) -> None:
+        async def work(connection: _Connection) -> None:
+            await connection.connection.execute(_UPGRADE_SETTINGS)
+            await upgrade(connection, self._name, row_security)
 
-    async def write(self, work: Callable[[Transaction], Awaitable[T]], *, alone: bool = False) -> T:
-        return await with_retries(partial(self._attempt, lambda connection: connection.transact(work)), self._patience)
+        pool = await self._new_pool(statement_seconds=None)
+        try:
+            await self._attempt(pool, lambda connection: connection.transact(work))
+        finally:
+            pool.terminate()
 
-    async def _attempt(self, work: Callable[[_Connection], Awaitable[T]]) -> T:
-        if self._pool.is_closing():
+    async def read(self, work: Callable[[Reader], Awaitable[T]]) -> T:
+        return await self._attempt(self._pool, work)
+
+    async def write(self, batch: Batch, sessions: Iterable[tuple[str, str | None]] = ()) -> list[Row] | None:
+        async def work(connection: _Connection) -> list[Row]:
+            return await connection.apply(batch, sessions)
+
+        try:
+            return await self._attempt(self._pool, lambda connection: connection.transact(work))
+        except _Refused:
+            return None
+
+    async def _attempt(self, pool: Any, work: Callable[[_Connection], Awaitable[T]]) -> T:
+        if pool.is_closing():
             raise StoreError(f"The store {self._name} has been closed.")
         try:
             try:
-                connection = await self._pool.acquire()
+                connection = await pool.acquire()
             except (ValueError, LookupError, OverflowError):
                 # The driver's own words may quote any part of the URL.
                 raise StoreError(f"The URL of the store {self._name} has a bad host, port or option.") from None
@@ -160,7 +189,7 @@ class Postgres:
                     _discard(connection)
                 raise
             finally:
-                await self._pool.release(connection)
+                await pool.release(connection)
         except _FAILURES as error:
             raise self._explain(error) from None
 

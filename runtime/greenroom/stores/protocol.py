@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.journal.records import InterruptRecord, Past, Record, Snapshot
+from greenroom.schema.errors import Conflict
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 
@@ -17,7 +18,7 @@ UsageByAgent = dict[str, list[int]]
 
 @dataclass(slots=True)
 class NewRun:
-    """`created` is the run's first record, which holds its input and settings.
+    """A run to be recorded. `created` is its first record, which holds its input and settings.
 
     A fork starts with `inherited` records after it, and with the `answers` to the interrupts among them.
     """
@@ -35,8 +36,9 @@ class NewRun:
 
 @dataclass(slots=True)
 class RunRow:
-    """`mail` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending.
+    """A run's row in the store.
 
+    `inbox_count` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending.
     A `stuck` run has failed because the code changed. It keeps its session, so that it stays resumable.
     """
 
@@ -49,7 +51,7 @@ class RunRow:
     status: RunStatus
     owner: str | None
     epoch: int
-    mail: int
+    inbox_count: int
     cursor: int
     created_at: float
     updated_at: float
@@ -60,12 +62,12 @@ class RunRow:
 
 @dataclass(slots=True)
 class Settlement:
-    """Ends an owner's turn at a run. It is refused if more than `mail` has come."""
+    """The end of an owner's turn at a run. It is refused if the run's `inbox_count` is no longer this one."""
 
     status: RunStatus
     ending: Record
     usage: UsageByAgent
-    mail: int = 0
+    inbox_count: int = 0
     wake_at: float | None = None
     stuck: bool = False
 
@@ -82,20 +84,22 @@ class Write:
     settlement: Settlement | None = None
 
 
-# "mail": everything but the settlement was written. "stale": nothing was.
-Verdict = Literal["written", "mail", "stale"]
+# "inbox_count": everything but the settlement was written. "stale": nothing was.
+Verdict = Literal["written", "inbox_count", "stale"]
 
 
 @dataclass(slots=True)
 class Inbox:
-    mail: int
+    """A run's interrupts, with any answers, and the notes sent to it."""
+
+    inbox_count: int
     interrupts: list[InterruptRecord]
     notes: list[dict[str, Any]]
 
 
 @dataclass(slots=True)
 class StoredRun:
-    """`ending` is None while the run has work to do."""
+    """A run's row, first record and latest ending. `ending` is None while the run has work to do."""
 
     row: RunRow
     created: Record
@@ -105,7 +109,7 @@ class StoredRun:
 
 @dataclass(frozen=True, slots=True)
 class SessionSummary:
-    """`runs` counts the session's runs, and `usage` is their sum, each as of its latest pause or end."""
+    """A session in a listing: how many runs it has, and their usage, each as of its latest pause or end."""
 
     session: str
     runs: int
@@ -115,7 +119,7 @@ class SessionSummary:
 
 @dataclass(frozen=True, slots=True)
 class RunFilter:
-    """A tenant of None is for the Runner's own upkeep, which covers all of them."""
+    """A choice of runs to list. A tenant of None is for the Runner's own upkeep, which covers all of them."""
 
     tenant: str | None
     status: Sequence[RunStatus] = ()
@@ -131,10 +135,13 @@ class RunFilter:
 
 
 class Store(Protocol):
-    """Every method is one transaction, is safe to repeat, and raises StoreError if the store fails."""
+    """Where runs are kept. Every write is atomic, is safe to repeat, and raises StoreError if the store fails."""
 
-    async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | None]:
-        """Record new runs. None stands for one whose id is taken or whose session is busy."""
+    async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
+        """Record new runs.
+
+        None stands for a run whose id is taken or whose session is busy, a Conflict for one in another root's session.
+        """
 
     async def claim(self, run: int, owner: str, statuses: Sequence[RunStatus]) -> RunRow | None:
         """Take a run in a new epoch, unless another owner's lease is alive or its session is busy."""
@@ -147,7 +154,7 @@ class Store(Protocol):
         """Let others claim one of this owner's runs, or all of them, without waiting out the lease."""
 
     async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
-        """The epoch and mail count of each run that this owner holds."""
+        """The epoch and inbox count of each run that this owner holds."""
 
     async def answer(self, run: int, answers: dict[str, bytes]) -> None:
         """Record all the answers or none. Raises Conflict if one differs from an earlier answer."""
@@ -185,11 +192,13 @@ class Store(Protocol):
     async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
         """One scope of a session's runs, from their latest recap up to but not including the run `before`."""
 
-    async def prune(self, tenant: str | None, older_than: float) -> int:
-        """Delete finished runs, a whole session at a time, and return how many."""
+    async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
+        """Record that a job is going through its rows or, with their `total`, that it has reached their end."""
+
+    async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
+        """Delete finished runs, a whole session or job at a time, and return how many.
+
+        A job that has not reached the end of its rows stays, unless it is `job`: then only that one goes.
+        """
 
     async def close(self) -> None: ...
-
-
-async def past_of(store: Store, row: RunRow, scope: int) -> Past:
-    return Past(scope) if row.session is None else await store.past(row.tenant, row.session, row.key, scope)

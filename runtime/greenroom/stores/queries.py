@@ -1,21 +1,23 @@
 """The reading half of the SQL store."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
 from greenroom.core.journal.records import InterruptRecord, Past, Record, Snapshot
+from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
-from greenroom.stores.database import Database, Row, Transaction, marks
-from greenroom.stores.protocol import WORKING, Inbox, RunFilter, RunRow, SessionSummary, StoredRun
+from greenroom.stores.database import Database, Reader, Row, Unavailable, marks
+from greenroom.stores.protocol import WORKING, Inbox, RunFilter, RunRow, SessionSummary, Store, StoredRun
 from greenroom.stores.rows import RECORD_COLUMNS, Damaged, check_checksum, damaged, expand, read_checked, read_records
 
 T = TypeVar("T")
-RUN_COLUMNS = """id, tenant, run_id, root, session, job, status, owner, epoch, mail, cursor,
+RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
     created_at, updated_at, wake_at, stuck, usage"""
-OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.id = {runs}.owner AND o.expires_at > {{now}})"
+OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
@@ -27,47 +29,67 @@ def run_row(row: Row) -> RunRow:
     return RunRow(*columns, bool(stuck), read_checked(usage))  # type: ignore[call-arg]
 
 
+async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
+    """Wait out a database that is busy or restarting."""
+    clock = asyncio.get_running_loop().time
+    give_up_at, delay = clock() + seconds, 0.01
+    while True:
+        try:
+            return await attempt()
+        except Unavailable as error:
+            if clock() >= give_up_at:
+                raise StoreError(str(error)) from None
+        await asyncio.sleep(delay)
+        delay = min(delay * 2, 0.5)
+
+
+async def past_of(store: Store, row: RunRow, scope: int) -> Past:
+    return Past(scope) if row.session is None else await store.past(row.tenant, row.session, row.key, scope)
+
+
 class SqlQueries:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    """The methods of a Store that only read. `patience` is how many seconds to wait for the database."""
+
+    def __init__(self, database: Database, patience: float) -> None:
+        self._database, self._patience = database, patience
 
     async def find(self, tenant: str, run_id: str) -> RunRow | None:
         rows = await self._rows(f"SELECT {RUN_COLUMNS} FROM runs WHERE tenant = ? AND run_id = ?", tenant, run_id)
         return run_row(rows[0]) if rows else None
 
     async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
-        async def work(transaction: Transaction) -> dict[str, StoredRun]:
+        async def work(reader: Reader) -> dict[str, StoredRun]:
             statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE tenant = ? AND run_id IN {marks(len(run_ids))}"
-            rows = [run_row(row) for row in await transaction.rows(statement, tenant, *run_ids)]
+            rows = [run_row(row) for row in await reader.rows(statement, tenant, *run_ids)]
             wanted = [(row.key, 1) for row in rows] + [
                 (row.key, row.cursor) for row in rows if row.status not in WORKING
             ]
             if not wanted:
                 return {}
             pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS BIGINT))"] * len(wanted))
-            found = await transaction.rows(
+            found = await reader.rows(
                 f"""WITH wanted (run, seq) AS (VALUES {pairs})
                 SELECT {RECORD_COLUMNS} FROM wanted w CROSS JOIN journal j WHERE j.run = w.run AND j.seq = w.seq""",
                 *(part for pair in wanted for part in pair),
             )
             if len(found) < len(wanted):
                 raise damaged("a record is missing")
-            read = zip(found, await read_records(transaction, found), strict=True)
+            read = zip(found, await read_records(reader, found), strict=True)
             records = {(row[0], record.seq): record for row, record in read}
             stored = {
                 row.run_id: StoredRun(row, records[row.key, 1], records.get((row.key, row.cursor)), []) for row in rows
             }
             if waiting := [row.key for row in rows if row.status in ("paused", "failed")]:
                 rest = f"i.run IN {marks(len(waiting))} AND i.answer IS NULL ORDER BY i.seq"
-                for run_id, raised in await _interrupts(transaction, rest, *waiting):
+                for run_id, raised in await _interrupts(reader, rest, *waiting):
                     stored[run_id].open_interrupts.append(raised)
             return stored
 
         return await self._read(work) if run_ids else {}
 
     async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
-        statement = """SELECT job, status, COUNT(*) FROM runs WHERE tenant = ? AND job IS NOT NULL
-            GROUP BY job, status ORDER BY MAX(id) DESC"""
+        statement = """SELECT job_id, status, COUNT(*) FROM runs WHERE tenant = ? AND job_id IS NOT NULL
+            GROUP BY job_id, status ORDER BY MAX(id) DESC"""
         jobs: dict[str, dict[RunStatus, int]] = {}
         for job, status, count in await self._rows(statement, tenant):
             jobs.setdefault(job, {})[status] = count
@@ -100,17 +122,19 @@ class SqlQueries:
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 
     async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
-        rows = await self._rows("SELECT id, epoch, mail FROM runs WHERE owner = ?", owner)
-        return {run: (epoch, mail) for run, epoch, mail in rows}
+        rows = await self._rows("SELECT id, epoch, inbox_count FROM runs WHERE owner = ?", owner)
+        return {run: (epoch, inbox_count) for run, epoch, inbox_count in rows}
 
     async def inbox(self, run: int) -> Inbox:
-        async def work(transaction: Transaction) -> Inbox:
-            # The count comes first: mail that arrives meanwhile is then seen again, rather than missed.
-            mail = await transaction.rows("SELECT mail FROM runs WHERE id = ?", run)
-            interrupts = await _interrupts(transaction, "i.run = ? ORDER BY i.seq", run)
-            notes = await transaction.rows("SELECT body FROM notes WHERE run = ? ORDER BY mail", run)
+        async def work(reader: Reader) -> Inbox:
+            # The count comes first: whatever arrives meanwhile is then seen again, rather than missed.
+            inbox_count = await reader.rows("SELECT inbox_count FROM runs WHERE id = ?", run)
+            interrupts = await _interrupts(reader, "i.run = ? ORDER BY i.seq", run)
+            notes = await reader.rows("SELECT body FROM notes WHERE run = ? ORDER BY inbox_count", run)
             return Inbox(
-                mail[0][0] if mail else 0, [each for _, each in interrupts], [read_checked(row[0]) for row in notes]
+                inbox_count[0][0] if inbox_count else 0,
+                [each for _, each in interrupts],
+                [read_checked(row[0]) for row in notes],
             )
 
         return await self._read(work)
@@ -118,29 +142,29 @@ class SqlQueries:
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
         condition, parameters = _condition(where)
         rest = f"i.answer IS NULL AND {condition} ORDER BY i.run, i.seq LIMIT ?"
-        return await self._read(lambda transaction: _interrupts(transaction, rest, *parameters, where.limit))
+        return await self._read(lambda reader: _interrupts(reader, rest, *parameters, where.limit))
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]:
         statement = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
 
-        async def work(transaction: Transaction) -> list[Record]:
-            return await read_records(transaction, await transaction.rows(statement, run, after, limit or 1 << 62))
+        async def work(reader: Reader) -> list[Record]:
+            return await read_records(reader, await reader.rows(statement, run, after, limit or 1 << 62))
 
         return await self._read(work)
 
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
-        async def work(transaction: Transaction) -> tuple[Snapshot | None, list[Record]]:
+        async def work(reader: Reader) -> tuple[Snapshot | None, list[Record]]:
             snapshot = None
-            for round_number, body in await transaction.rows(
+            for round_number, body in await reader.rows(
                 "SELECT round, body FROM snapshots WHERE run = ? AND scope = ?", run, scope
             ):
-                snapshot = Snapshot(scope, round_number, *await expand(transaction, [(run, check_checksum(body))]))
+                snapshot = Snapshot(scope, round_number, *await expand(reader, [(run, check_checksum(body))]))
             select = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND scope = ?"
-            rows = await transaction.rows(
+            rows = await reader.rows(
                 f"{select} AND round = 0 UNION ALL {select} AND round >= ?",
                 *(run, scope, run, scope, snapshot.round if snapshot else 1),
             )
-            return snapshot, await read_records(transaction, sorted(rows, key=lambda row: row[1]))
+            return snapshot, await read_records(reader, sorted(rows, key=lambda row: row[1]))
 
         return await self._read(work)
 
@@ -152,32 +176,32 @@ class SqlQueries:
         records = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {scope:d}
             WHERE r.tenant = ? AND r.session = ? AND r.turn < {until} AND r.turn >= ? ORDER BY r.turn, j.seq"""
 
-        async def work(transaction: Transaction) -> Past:
+        async def work(reader: Reader) -> Past:
             session_snapshot, since = None, 0
-            if found := await transaction.rows(latest_snapshot, tenant, session, before):
+            if found := await reader.rows(latest_snapshot, tenant, session, before):
                 ((run, since, body),) = found
-                (session_snapshot,) = await expand(transaction, [(run, check_checksum(body))])
-            rows = await transaction.rows(records, tenant, session, before, since)
-            paired = zip(rows, await read_records(transaction, rows), strict=True)
+                (session_snapshot,) = await expand(reader, [(run, check_checksum(body))])
+            rows = await reader.rows(records, tenant, session, before, since)
+            paired = zip(rows, await read_records(reader, rows), strict=True)
             turns = [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
             return Past(scope, session_snapshot, turns)
 
         return await self._read(work)
 
-    async def _read(self, work: Callable[[Transaction], Awaitable[T]]) -> T:
+    async def _read(self, work: Callable[[Reader], Awaitable[T]]) -> T:
         """A read takes no locks, so a run that is pruned between two of its statements looks damaged, once."""
         try:
-            return await self._database.read(work)
+            return await with_retries(lambda: self._database.read(work), self._patience)
         except Damaged:
-            return await self._database.read(work)
+            return await with_retries(lambda: self._database.read(work), self._patience)
 
     async def _rows(self, statement: str, *parameters: Any) -> list[Row]:
-        return list(await self._read(lambda transaction: transaction.rows(statement, *parameters)))
+        return list(await self._read(lambda reader: reader.rows(statement, *parameters)))
 
 
-async def _interrupts(transaction: Transaction, rest: str, *parameters: Any) -> list[tuple[str, InterruptRecord]]:
-    rows = await transaction.rows(f"{_INTERRUPTS} AND {rest}", *parameters)
-    records = await read_records(transaction, rows)
+async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple[str, InterruptRecord]]:
+    rows = await reader.rows(f"{_INTERRUPTS} AND {rest}", *parameters)
+    records = await read_records(reader, rows)
     return [
         (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer)))
         for (*_, interrupt, answer, run_id), record in zip(rows, records, strict=True)
@@ -195,7 +219,7 @@ def _condition(where: RunFilter) -> tuple[str, list[Any]]:
         "tenant = ?": where.tenant,
         "session = ?": where.session,
         "root = ?": where.root,
-        "job = ?": where.job,
+        "job_id = ?": where.job,
         "wake_at <= ?": where.due_by,
         "updated_at >= ?": where.updated_since,
         "runs.id < ?": where.before,

@@ -10,13 +10,13 @@ import msgpack
 from greenroom.core.codec import extension, pack, unpack
 from greenroom.core.journal.records import Record
 from greenroom.schema.errors import StoreError
-from greenroom.stores.database import Row, Transaction
+from greenroom.stores.database import Reader, Row
 
 _CHECKSUM_BYTES = 4
 
 
 class Damaged(StoreError):
-    """What was read is not what was written."""
+    """The error for a value that is not read as it was written."""
 
 
 def damaged(reason: str) -> Damaged:
@@ -42,17 +42,17 @@ RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
 
 
 class RowWriter:
-    """Collects the rows of one transaction."""
+    """A collector of the rows that one write adds to `journal` and `large_values`."""
 
     def __init__(self) -> None:
-        self._journal: list[Row] = []
+        self.journal: list[Row] = []
         self._large: dict[tuple[int, bytes], bytes] = {}
 
     def add(self, run: int, record: Record) -> None:
         body, refers = self.shrink(run, record.body)
         counters = record.attempt, record.losses, record.failures, record.generation
         fields = record.address, record.kind, record.phase, *counters, record.usage, record.at, refers, body
-        self._journal.append((run, record.seq, record.scope, record.round, add_checksum(pack(fields, limit=None))))
+        self.journal.append((run, record.seq, record.scope, record.round, add_checksum(pack(fields, limit=None))))
 
     def shrink(self, run: int, body: bytes) -> tuple[bytes, bool]:
         """The body to store, and whether it may refer to long strings."""
@@ -72,12 +72,11 @@ class RowWriter:
             return msgpack.ExtType(_REFERENCE, key)
         return data
 
-    async def write(self, transaction: Transaction) -> None:
-        await transaction.insert("journal", self._journal)
-        await transaction.insert("large_values", [(*key, add_checksum(body)) for key, body in self._large.items()])
+    def large_values(self) -> list[Row]:
+        return [(*key, add_checksum(body)) for key, body in self._large.items()]
 
 
-async def read_records(transaction: Transaction, rows: Sequence[Row]) -> list[Record]:
+async def read_records(reader: Reader, rows: Sequence[Row]) -> list[Record]:
     """Rebuild records from rows that start with RECORD_COLUMNS."""
     records, referring = [], []
     for run, seq, scope, round_number, checked, *_ in rows:
@@ -89,13 +88,13 @@ async def read_records(transaction: Transaction, rows: Sequence[Row]) -> list[Re
         records.append(Record(scope, round_number, address, kind, phase, body, *counters, usage, seq, at))
         if refers:
             referring.append((run, records[-1]))
-    bodies = await expand(transaction, [(run, record.body) for run, record in referring])
+    bodies = await expand(reader, [(run, record.body) for run, record in referring])
     for (_, record), body in zip(referring, bodies, strict=True):
         record.body = body
     return records
 
 
-async def expand(transaction: Transaction, bodies: Sequence[tuple[int, bytes]]) -> list[bytes]:
+async def expand(reader: Reader, bodies: Sequence[tuple[int, bytes]]) -> list[bytes]:
     """Put the long strings back into bodies, each given with its run."""
     holders: dict[bytes, int] = {}
     for run, body in bodies:
@@ -109,7 +108,7 @@ async def expand(transaction: Transaction, bodies: Sequence[tuple[int, bytes]]) 
         pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS {bytes}))"] * len(batch))
         statement = f"""WITH wanted (run, hash) AS (VALUES {pairs})
             SELECT v.hash, v.body FROM wanted w JOIN large_values v ON v.run = w.run AND v.hash = w.hash"""
-        for key, body in await transaction.rows(statement, *(part for pair in batch for part in pair)):
+        for key, body in await reader.rows(statement, *(part for pair in batch for part in pair)):
             found[key] = read_checked(body)
     return [pack(_unpack(body, found.__getitem__), limit=None) for _, body in bodies]
 

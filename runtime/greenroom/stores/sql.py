@@ -1,7 +1,6 @@
-"""The Store, on any SQL database."""
+"""The Store, on any SQL database. Every write is one batch, which checks for itself whatever it relies on."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 from uuid import uuid4
 
@@ -9,195 +8,263 @@ from greenroom.core.codec import pack, unpack
 from greenroom.core.journal.records import NOTHING
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
-from greenroom.stores.database import Row, Transaction, marks
-from greenroom.stores.protocol import LEASE_SECONDS, NewRun, RunRow, Verdict, Write
-from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
+from greenroom.stores.database import Batch, Row, marks
+from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, Verdict, Write
+from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row, with_retries
 from greenroom.stores.rows import RowWriter, add_checksum, read_checked
 from greenroom.stores.tables import RUN_TABLES
 
+_LOCK_RUN = "SELECT id FROM runs WHERE id = ? {lock}"
 _NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
-_NEW_RUN = f"(?, ?, ?, ?, ?, ?, ?, 1, 0, 0, ?, ?, NULL, 0, ?, {_NEXT_TURN.format(tenant='?', session='?')} + ?)"
+_SESSION_ROOT = "(SELECT root FROM runs s WHERE s.tenant = ?1 AND s.session = ?4 ORDER BY turn DESC LIMIT 1)"
+# Epoch 0 marks a row as this batch's own, and not an earlier run with the same id, until the batch's last statement.
+_INSERT_RUN = f"""INSERT INTO runs (tenant, run_id, root, session, job_id, status, owner, created_at, updated_at,
+        usage, epoch, inbox_count, cursor, stuck, turn)
+    SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, ?9, 0, 0, 0, 0,
+        CASE WHEN ?6 = 'running' THEN {_NEXT_TURN.format(tenant="?1", session="?4")} END
+    WHERE COALESCE({_SESSION_ROOT}, ?3) = ?3 ON CONFLICT DO NOTHING"""
+_IS_NEW = "tenant = ? AND run_id = ? AND epoch = 0"
+_REPORT_NEW = f"SELECT {{result}}(tenant, run_id, id, root) FROM runs WHERE {_IS_NEW}"
+_REPORT_OTHER_ROOT = f"""SELECT {{result}}(CAST(?1 AS TEXT), CAST(?2 AS TEXT), CAST(NULL AS BIGINT), {_SESSION_ROOT})
+    WHERE {_SESSION_ROOT} <> ?3 AND NOT EXISTS (SELECT 1 FROM runs WHERE tenant = ?1 AND run_id = ?2)"""
 # Another run holds the session, has taken a later turn, or is ahead in the queue and still wanted.
 _SESSION_IS_TAKEN = f"""EXISTS (SELECT 1 FROM runs s
     WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.id <> runs.id
     AND (s.status IN ('running', 'paused') OR s.stuck = 1 OR s.turn > runs.turn
         OR (runs.status = 'queued' AND s.status = 'queued' AND s.id < runs.id
             AND {OWNER_IS_ALIVE.format(runs="s")})))"""
-# A paused run with mail has work to do, so recovery finds it even if its sender dies now.
-_DELIVER = """UPDATE runs SET mail = mail + 1, status = CASE WHEN status = 'paused' THEN 'running' ELSE status END
-    WHERE id = ? RETURNING mail, status"""
-_ROWS_PER_STATEMENT = 500
+_REQUIRE_CLAIMABLE = f"""SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM runs
+    WHERE id = ? AND ? LIKE '% ' || status || ' %' AND (owner = ? OR NOT {OWNER_IS_ALIVE.format(runs="runs")})
+    AND (status <> 'failed' OR NOT {_SESSION_IS_TAKEN}))"""
+_BEGIN_TURN = f"""UPDATE runs SET status = 'running', stuck = 0,
+    turn = COALESCE(turn, {_NEXT_TURN.format(tenant="runs.tenant", session="runs.session")})
+    WHERE id = ? AND (status <> 'queued' OR NOT {_SESSION_IS_TAKEN})"""
+_REQUIRE_OWNED = """SELECT {refuse} WHERE NOT EXISTS (SELECT 1 FROM runs
+    WHERE id = ?1 AND epoch = ?2 AND (?3 = 0 OR (cursor <> ?3 AND inbox_count = ?4)) {lock})"""
+_SAVE_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?, ?)
+    ON CONFLICT (run, scope) DO UPDATE SET round = excluded.round, body = excluded.body"""
+_SETTLE = """UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = ?, usage = ?, wake_at = ?, stuck = ?
+    WHERE id = ?"""
+# A paused run with something in its inbox has work to do, so recovery finds it even if the sender dies now.
+_DELIVER = """UPDATE runs SET inbox_count = inbox_count + 1,
+    status = CASE WHEN status = 'paused' THEN 'running' ELSE status END WHERE id = ?"""
+_REQUIRE_OPEN = """SELECT {refuse}
+    WHERE NOT EXISTS (SELECT 1 FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL)"""
+_SAVE_JOB = """INSERT INTO jobs (tenant, job_id, state, total, updated_at) VALUES (?, ?, ?, ?, ?)
+    ON CONFLICT (tenant, job_id)
+    DO UPDATE SET state = excluded.state, total = excluded.total, updated_at = excluded.updated_at"""
+_IS_KEPT = f"({IS_UNFINISHED.format(runs='runs')} OR runs.updated_at >= ?3)"
+_PRUNED_PER_BATCH = 200
 
 
 class SqlStore(SqlQueries):
-    """See greenroom.stores.protocol.Store for what each method promises."""
+    """A Store in SQL. See greenroom.stores.protocol.Store for what each method promises."""
 
-    async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | None]:
-        async def work(transaction: Transaction) -> list[RunRow | None]:
-            await transaction.lock_sessions((run.tenant, run.session) for run in runs)
-            created: dict[tuple[str, str], RunRow] = {}
-            for start in range(0, len(runs), _ROWS_PER_STATEMENT):
-                batch = runs[start : start + _ROWS_PER_STATEMENT]
-                statement = f"""INSERT INTO runs ({RUN_COLUMNS.removeprefix("id, ")}, turn)
-                    VALUES {", ".join([_NEW_RUN] * len(batch))} ON CONFLICT DO NOTHING RETURNING {RUN_COLUMNS}"""
-                rows = await transaction.rows(statement, *(value for run in batch for value in _values(run, owner)))
-                created |= {(row.tenant, row.run_id): row for row in map(run_row, rows)}
-            results = [created.pop((run.tenant, run.run_id), None) for run in runs]
-            writer, interrupts = RowWriter(), []
-            for run, row in zip(runs, results, strict=True):
-                if row is None:
-                    continue
-                for record in (run.created, *run.inherited):
-                    writer.add(row.key, record)
-                    if record.phase == "interrupt":
-                        interrupt = record.read()["id"]
-                        answer = run.answers.get(interrupt)
-                        interrupts.append((row.key, interrupt, record.seq, answer and add_checksum(answer)))
-            await writer.write(transaction)
-            await transaction.insert("interrupts", interrupts)
-            return results
-
-        return await self._database.write(work)
+    async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
+        firsts: dict[tuple[str, str], NewRun] = {}
+        for run in runs:
+            firsts.setdefault((run.tenant, run.run_id), run)
+        batch = _creation(owner, list(firsts.values()))
+        reports = await self._write(batch, [(run.tenant, run.session) for run in runs]) or ()
+        outcomes: dict[tuple[str, str], RunRow | Conflict] = {}
+        for tenant, run_id, key, root in reports:
+            run = firsts[tenant, run_id]
+            outcomes[tenant, run_id] = _other_root(run, root) if key is None else _new_row(key, run, owner)
+        return [outcomes.pop((run.tenant, run.run_id), None) for run in runs]
 
     async def claim(self, run: int, owner: str, statuses: Sequence[RunStatus]) -> RunRow | None:
-        take = f"""UPDATE runs SET owner = ?, epoch = epoch + 1, wake_at = NULL
-            WHERE id = ? AND status IN {marks(len(statuses))}
-            AND (owner = ? OR NOT {OWNER_IS_ALIVE.format(runs="runs")})
-            AND (status <> 'failed' OR NOT {_SESSION_IS_TAKEN}) RETURNING {RUN_COLUMNS}"""
-        begin = f"""UPDATE runs SET status = 'running', stuck = 0,
-            turn = COALESCE(turn, {_NEXT_TURN.format(tenant="runs.tenant", session="runs.session")})
-            WHERE id = ? AND (status <> 'queued' OR NOT {_SESSION_IS_TAKEN}) RETURNING {RUN_COLUMNS}"""
-
-        async def work(transaction: Transaction) -> RunRow | None:
-            # With the locks held first, the updates below see whatever a rival has just committed.
-            sessions = await transaction.rows("SELECT tenant, session FROM runs WHERE id = ?", run)
-            await transaction.lock_sessions((tenant, session) for tenant, session in sessions)
-            await transaction.rows("SELECT id FROM runs WHERE id = ? {lock}", run)
-            taken = await transaction.rows(take, owner, run, *statuses, owner)
-            return run_row((await transaction.rows(begin, run) or taken)[0]) if taken else None
-
-        return await self._database.write(work)
+        sessions = await self._rows("SELECT tenant, session FROM runs WHERE id = ?", run)
+        batch: Batch = [
+            # With the locks held first, the statements below see whatever a rival has just committed.
+            (_LOCK_RUN, [(run,)]),
+            (_REQUIRE_CLAIMABLE, [(run, f" {' '.join(statuses)} ", owner)]),
+            ("UPDATE runs SET owner = ?, epoch = epoch + 1, wake_at = NULL WHERE id = ?", [(owner, run)]),
+            (_BEGIN_TURN, [(run,)]),
+            (f"SELECT {{result}}({RUN_COLUMNS}) FROM runs WHERE id = ?", [(run,)]),
+        ]
+        claimed = await self._write(batch, [(tenant, session) for tenant, session in sessions])
+        return run_row(claimed[0]) if claimed else None
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
-        if not writes:
-            return []
-
-        async def work(transaction: Transaction) -> list[Verdict]:
-            statement = (
-                f"SELECT id, epoch, mail, cursor FROM runs WHERE id IN {marks(len(writes))} ORDER BY id {{lock}}"
-            )
-            found = {run: rest for run, *rest in await transaction.rows(statement, *(each.run for each in writes))}
+        # Nearly every write is accepted, so the rows are read only after a batch that assumed so has refused.
+        verdicts: list[Verdict | None] = ["written"] * len(writes)
+        while await self._write(_changes(writes, verdicts)) is None:
+            statement = f"SELECT id, epoch, inbox_count, cursor FROM runs WHERE id IN {marks(len(writes))}"
+            found = {run: rest for run, *rest in await self._rows(statement, *(write.run for write in writes))}
             verdicts = [_verdict(write, *found.get(write.run, (None, None, None))) for write in writes]
-            judged = list(zip(writes, verdicts, strict=True))
-            accepted = [write for write, verdict in judged if verdict in ("written", "mail")]
-            await _apply(transaction, accepted, [write for write, verdict in judged if verdict == "written"])
-            return [verdict or "written" for verdict in verdicts]
-
-        return await self._database.write(work, alone=len(writes) == 1)
+        return [verdict or "written" for verdict in verdicts]
 
     async def renew(self, owner: str) -> None:
-        statement = f"""INSERT INTO owners VALUES (?, {{now}} + {LEASE_SECONDS})
-            ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
-        await self._database.write(lambda transaction: transaction.rows(statement, owner))
+        statement = """INSERT INTO owners VALUES (?, {now} + ?)
+            ON CONFLICT (owner) DO UPDATE SET expires_at = excluded.expires_at"""
+        await self._write([(statement, [(owner, LEASE_SECONDS)])])
 
     async def release(self, owner: str, run: int | None = None) -> None:
-        async def work(transaction: Transaction) -> None:
-            let_go = "UPDATE runs SET owner = NULL, epoch = epoch + 1 WHERE owner = ?"
-            if run is not None:
-                await transaction.rows(f"{let_go} AND id = ?", owner, run)
-                return
-            await transaction.rows("SELECT id FROM runs WHERE owner = ? ORDER BY id {lock}", owner)
-            await transaction.rows(let_go, owner)
-            await transaction.rows("DELETE FROM owners WHERE id = ? OR expires_at < {now} - 3600", owner)
-
-        await self._database.write(work)
+        let_go = "UPDATE runs SET owner = NULL, epoch = epoch + 1 WHERE owner = ?"
+        if run is not None:
+            await self._write([(f"{let_go} AND id = ?", [(owner, run)])])
+            return
+        lock = "SELECT id FROM runs WHERE owner = ? ORDER BY id {lock}"
+        forget = "DELETE FROM owners WHERE owner = ? OR expires_at < {now} - 3600"
+        await self._write([(statement, [(owner,)]) for statement in (lock, let_go, forget)])
 
     async def answer(self, run: int, answers: dict[str, bytes]) -> None:
-        async def work(transaction: Transaction) -> None:
-            await transaction.rows("SELECT id FROM runs WHERE id = ? {lock}", run)
-            earlier = dict(map(tuple, await transaction.rows("SELECT id, answer FROM interrupts WHERE run = ?", run)))
-            new = []
-            for interrupt, answer in answers.items():
-                if interrupt not in earlier:
-                    raise InvalidAnswer(f"Interrupt {interrupt} no longer needs an answer.")
-                if earlier[interrupt] is None:
-                    new.append((add_checksum(answer), run, interrupt))
-                elif _decision(first := read_checked(earlier[interrupt])) != _decision(unpack(answer)):
-                    raise Conflict(f"Interrupt {interrupt} already has another answer ({first['kind']}), which stands.")
-            if new:
-                await transaction.each("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", new)
-                await transaction.rows(_DELIVER, run)
+        while new := await self._unanswered(run, answers):
+            given = [(add_checksum(answers[interrupt]), run, interrupt) for interrupt in new]
+            batch: Batch = [
+                (_LOCK_RUN, [(run,)]),
+                (_REQUIRE_OPEN, [(run, interrupt) for interrupt in new]),
+                ("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", given),
+                (_DELIVER, [(run,)]),
+            ]
+            if await self._write(batch) is not None:
+                return
 
-        await self._database.write(work)
+    async def _unanswered(self, run: int, answers: dict[str, bytes]) -> list[str]:
+        """Those of the answered interrupts that are still open. The others must have the same answer already."""
+        statement = "SELECT i.id, i.answer FROM interrupts i JOIN runs ON runs.id = i.run WHERE i.run = ?"
+        earlier = dict(map(tuple, await self._rows(statement, run)))
+        for interrupt, answer in answers.items():
+            if interrupt not in earlier:
+                raise InvalidAnswer(f"Interrupt {interrupt} no longer needs an answer.")
+            if earlier[interrupt] is None:
+                continue
+            if _decision(first := read_checked(earlier[interrupt])) != _decision(unpack(answer)):
+                raise Conflict(f"Interrupt {interrupt} already has another answer ({first['kind']}), which stands.")
+        return [interrupt for interrupt in answers if earlier[interrupt] is None]
 
     async def send(self, run: int, note: dict[str, Any]) -> bool:
         note = {"id": uuid4().hex, **note}
+        insert = "INSERT INTO notes SELECT id, ?, inbox_count, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING"
+        batch: Batch = [
+            (_DELIVER, [(run,)]),
+            (insert, [(note["id"], add_checksum(pack(note)), run)]),
+            ("SELECT {result}(status) FROM runs WHERE id = ?", [(run,)]),
+        ]
+        return any(status in WORKING for (status,) in await self._write(batch) or ())
 
-        async def work(transaction: Transaction) -> bool:
-            delivered = await transaction.rows(_DELIVER, run)
-            await transaction.insert(
-                "notes", [(run, note["id"], mail, add_checksum(pack(note))) for mail, _ in delivered]
-            )
-            return any(status in ("queued", "running") for _, status in delivered)
+    async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
+        await self._write([(_SAVE_JOB, [(tenant, job, "open" if total is None else "ended", total, at)])])
 
-        return await self._database.write(work)
-
-    async def prune(self, tenant: str | None, older_than: float) -> int:
-        kept = f"({IS_UNFINISHED} OR {{runs}}.updated_at >= ?)"
-        prunable = f"""NOT {kept.format(runs="runs")} AND NOT EXISTS (SELECT 1 FROM runs s
-            WHERE s.tenant = runs.tenant AND s.session = runs.session AND {kept.format(runs="s")})"""
-        choose = f"""SELECT id, tenant, session, job FROM runs WHERE tenant = COALESCE(?, tenant) AND id < ?
-            AND {prunable} ORDER BY id DESC LIMIT {_ROWS_PER_STATEMENT}"""
-        # A job that goes on would run its pruned rows again. Jobs are large, so this is asked only once.
-        jobs = f"""SELECT DISTINCT tenant, job FROM runs
-            WHERE tenant = COALESCE(?, tenant) AND job IS NOT NULL AND {kept.format(runs="runs")}"""
-        kept_jobs = {tuple(row) for row in await self._rows(jobs, tenant, older_than)}
-
-        async def work(chosen: Sequence[Row], transaction: Transaction) -> int:
-            await transaction.lock_sessions((tenant, session) for _, tenant, session, _ in chosen)
-            keys = [row[0] for row in chosen]
-            await transaction.rows(f"SELECT id FROM runs WHERE id IN {marks(len(keys))} ORDER BY id {{lock}}", *keys)
-            # A run may have been resumed, or its session continued, since it was chosen.
-            delete = f"DELETE FROM runs WHERE id IN {marks(len(keys))} AND {prunable} RETURNING id"
-            deleted = await transaction.rows(delete, *keys, older_than, older_than)
-            for table in RUN_TABLES:
-                await transaction.each(f"DELETE FROM {table} WHERE run = ?", deleted)
-            return len(deleted)
-
-        total, before = 0, 1 << 62
-        while chosen := await self._rows(choose, tenant, before, older_than, older_than):
-            if free := [row for row in chosen if (row[1], row[3]) not in kept_jobs]:
-                total += await self._database.write(partial(work, free))
-            before = chosen[-1][0]
+    async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
+        if job is not None:
+            total = await self._count(_job_removal([(tenant, job, older_than)], ended_only=False))
+        else:
+            total = sum([await self._prune_by(column, tenant, older_than) for column in ("run_id", "session")])
+            ended = "SELECT job_id FROM jobs WHERE tenant = ? AND state = 'ended' AND updated_at < ?"
+            for (name,) in await self._rows(ended, tenant, older_than):
+                total += await self._count(_job_removal([(tenant, name, older_than)], ended_only=True))
+        # The bulk goes in small batches, so as not to hold up other writers. This also finishes for a killed pruner.
+        while runs := await self._rows("SELECT run FROM pruned ORDER BY run LIMIT ?", _PRUNED_PER_BATCH):
+            await self._write([(f"DELETE FROM {table} WHERE run = ?", runs) for table in (*RUN_TABLES, "pruned")])
         return total
+
+    async def _prune_by(self, column: str, tenant: str, older_than: float) -> int:
+        """Remove the sessions, or the runs that stand alone, that have nothing to keep."""
+        alone = "AND session IS NULL AND job_id IS NULL" if column == "run_id" else ""
+        choose = f"""SELECT {column} FROM runs WHERE tenant = ?1 AND {column} > ?2 {alone} GROUP BY {column}
+            HAVING COUNT(CASE WHEN {_IS_KEPT} THEN 1 END) = 0 ORDER BY {column} LIMIT {_PRUNED_PER_BATCH}"""
+        total, after = 0, ""
+        while names := [name for (name,) in await self._rows(choose, tenant, after, older_than)]:
+            groups = [(tenant, name, older_than) for name in names]
+            sessions = [] if alone else [(tenant, name) for name in names]
+            total += await self._count(_removal(f"tenant = ?1 AND {column} = ?2 {alone}", groups), sessions)
+            after = names[-1]
+        return total
+
+    async def _count(self, batch: Batch, sessions: Sequence[tuple[str, str]] = ()) -> int:
+        return sum(count for (count,) in await self._write(batch, sessions) or ())
+
+    async def _write(self, batch: Batch, sessions: Iterable[tuple[str, str | None]] = ()) -> list[Row] | None:
+        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
 
     async def close(self) -> None:
         await self._database.close()
 
 
-def _values(run: NewRun, owner: str | None) -> tuple[Any, ...]:
-    status, turn_offset = ("queued", None) if run.queue else ("running", 0)
-    identity = run.tenant, run.run_id, run.root, run.session, run.job
-    return (
-        *identity,
-        status,
-        owner,
-        run.created.at,
-        run.created.at,
-        add_checksum(NOTHING),
-        run.tenant,
-        run.session,
-        turn_offset,
-    )
+def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
+    rows: list[Row] = []
+    journal: list[Row] = []
+    large: list[Row] = []
+    interrupts: list[Row] = []
+    for run in runs:
+        name, writer = (run.tenant, run.run_id), RowWriter()
+        rows.append((*name, run.root, run.session, run.job, _status(run), owner, run.created.at, add_checksum(NOTHING)))
+        for record in (run.created, *run.inherited):
+            # The run has no key yet: the statements find it by name.
+            writer.add(0, record)
+            if record.phase == "interrupt":
+                answer = run.answers.get(interrupt := record.read()["id"])
+                interrupts.append((interrupt, record.seq, answer and add_checksum(answer), *name))
+        journal += [(*row[1:], *name) for row in writer.journal]
+        large += [(*row[1:], *name) for row in writer.large_values()]
+    names = [row[:2] for row in rows]
+    return [
+        (_INSERT_RUN, rows),
+        (_REPORT_OTHER_ROOT, [row[:4] for row in rows if row[3] is not None]),
+        (_REPORT_NEW, names),
+        (f"INSERT INTO journal SELECT id, ?, ?, ?, ? FROM runs WHERE {_IS_NEW}", journal),
+        (f"INSERT INTO large_values SELECT id, ?, ? FROM runs WHERE {_IS_NEW}", large),
+        (f"INSERT INTO interrupts (run, id, seq, answer) SELECT id, ?, ?, ? FROM runs WHERE {_IS_NEW}", interrupts),
+        (f"UPDATE runs SET epoch = 1 WHERE {_IS_NEW}", names),
+    ]
 
 
-def _verdict(write: Write, epoch: int | None, mail: int | None, cursor: int | None) -> Verdict | None:
+def _status(run: NewRun) -> RunStatus:
+    return "queued" if run.queue else "running"
+
+
+def _new_row(key: int, run: NewRun, owner: str | None) -> RunRow:
+    identity, at = (run.tenant, run.run_id, run.root, run.session, run.job), run.created.at
+    return RunRow(key, *identity, _status(run), owner, 1, 0, 0, at, at, None, False, {})
+
+
+def _other_root(run: NewRun, root: str) -> Conflict:
+    return Conflict(f"Session {run.session!r} belongs to {root!r}, so {run.root!r} cannot use it. Choose another id.")
+
+
+def _verdict(write: Write, epoch: int | None, inbox_count: int | None, cursor: int | None) -> Verdict | None:
     """None for a settlement that is already there: its commit went through, but the reply was lost."""
     if write.settlement and (epoch, cursor) == (write.epoch, write.settlement.ending.seq):
         return None
     if epoch != write.epoch:
         return "stale"
-    return "mail" if write.settlement and write.settlement.mail != mail else "written"
+    return "inbox_count" if write.settlement and write.settlement.inbox_count != inbox_count else "written"
+
+
+def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Batch:
+    """A batch that carries out these verdicts, and refuses if one of them does not hold."""
+    writer = RowWriter()
+    owned, interrupts, snapshots, endings = [], [], {}, []
+    withdrawn: list[Row] = []
+    for write, verdict in zip(writes, verdicts, strict=True):
+        if verdict in ("stale", None):
+            continue
+        for record in write.records:
+            writer.add(write.run, record)
+            if record.phase == "interrupt":
+                interrupts.append((write.run, record.read()["id"], record.seq))
+        for snapshot in write.snapshots:
+            body = add_checksum(writer.shrink(write.run, snapshot.body)[0])
+            snapshots[write.run, snapshot.scope] = write.run, snapshot.scope, snapshot.round, body
+        withdrawn += [(write.run, interrupt) for interrupt in write.withdrawn]
+        if verdict == "written" and (end := write.settlement):
+            writer.add(write.run, end.ending)
+            usage = add_checksum(pack(end.usage))
+            endings.append((end.status, end.ending.seq, end.ending.at, usage, end.wake_at, int(end.stuck), write.run))
+            owned.append((write.run, write.epoch, end.ending.seq, end.inbox_count))
+        else:
+            owned.append((write.run, write.epoch, 0, 0))
+    return [
+        # In the order of their keys, so that two groups cannot deadlock.
+        (_REQUIRE_OWNED, sorted(owned)),
+        ("INSERT INTO journal VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", writer.journal),
+        ("INSERT INTO large_values VALUES (?, ?, ?) ON CONFLICT DO NOTHING", writer.large_values()),
+        ("INSERT INTO interrupts (run, id, seq) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", interrupts),
+        (_SAVE_SNAPSHOT, list(snapshots.values())),
+        ("DELETE FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL", withdrawn),
+        (_SETTLE, endings),
+    ]
 
 
 def _decision(answer: dict[str, Any]) -> dict[str, Any]:
@@ -205,37 +272,30 @@ def _decision(answer: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in answer.items() if key != "by"}
 
 
-async def _apply(transaction: Transaction, accepted: Sequence[Write], settled: Sequence[Write]) -> None:
-    writer = RowWriter()
-    interrupts, snapshots, endings = [], {}, []
-    for write in accepted:
-        for record in write.records:
-            writer.add(write.run, record)
-            if record.phase == "interrupt":
-                interrupts.append((write.run, record.read()["id"], record.seq, None))
-        for snapshot in write.snapshots:
-            snapshots[write.run, snapshot.scope] = (
-                snapshot.round,
-                add_checksum(writer.shrink(write.run, snapshot.body)[0]),
-            )
-    for write in settled:
-        if end := write.settlement:
-            writer.add(write.run, end.ending)
-            usage = add_checksum(pack(end.usage))
-            endings.append((end.status, end.ending.seq, end.ending.at, usage, end.wake_at, int(end.stuck), write.run))
-    await writer.write(transaction)
-    await transaction.insert("interrupts", interrupts)
-    await transaction.insert(
-        "snapshots",
-        [(*key, *rest) for key, rest in snapshots.items()],
-        "(run, scope) DO UPDATE SET round = excluded.round, body = excluded.body",
-    )
-    await transaction.each(
-        "DELETE FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL",
-        [(write.run, interrupt) for write in accepted for interrupt in write.withdrawn],
-    )
-    await transaction.each(
-        "UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = ?, usage = ?, wake_at = ?, "
-        "stuck = ? WHERE id = ?",
-        endings,
-    )
+def _removal(members: str, groups: Sequence[Row]) -> Batch:
+    """Move each group of runs to `pruned`, whole, unless one of them is to be kept.
+
+    A group is a tenant, a name and a time, which `members` knows as ?1, ?2 and ?3.
+    """
+    names = [group[:2] for group in groups]
+    chosen = f"{members} AND EXISTS (SELECT 1 FROM pruned WHERE run = runs.id)"
+    choose = f"""INSERT INTO pruned SELECT id FROM runs
+        WHERE {members} AND (SELECT COUNT(*) FROM runs WHERE {members} AND {_IS_KEPT}) = 0"""
+    return [
+        (f"SELECT id FROM runs WHERE {members} ORDER BY id {{lock}}", names),
+        (choose, groups),
+        (f"SELECT {{result}}(COUNT(*)) FROM runs WHERE {chosen}", names),
+        (f"DELETE FROM runs WHERE {chosen}", names),
+    ]
+
+
+def _job_removal(jobs: Sequence[Row], *, ended_only: bool) -> Batch:
+    is_job, names = "tenant = ?1 AND job_id = ?2", [job[:2] for job in jobs]
+    is_old = "updated_at < ?3" + (" AND state = 'ended'" if ended_only else "")
+    return [
+        (f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE {is_job} AND {is_old} {{lock}})", jobs),
+        *_removal(is_job, jobs),
+        (f"SELECT {{refuse}} WHERE EXISTS (SELECT 1 FROM runs WHERE {is_job})", names),
+        (f"DELETE FROM refused_rows WHERE {is_job}", names),
+        (f"DELETE FROM jobs WHERE {is_job}", names),
+    ]

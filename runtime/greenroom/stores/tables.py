@@ -1,54 +1,130 @@
-"""The stored format: tables, and the version that names them and the records in them."""
+"""The stored format: its tables, who may see their rows, and the version that names them and the records in them."""
 
 from collections.abc import Sequence
 
 from greenroom.schema.errors import StoreError
 from greenroom.stores.database import Row
 
-FORMAT = 1
+FORMAT = 2
 
-# {key} is an integer that the database assigns and never reuses. Each {bytes} but the hash is sealed msgpack.
+# Each {bytes} but a hash is msgpack with a checksum. A column named `run` or `parent` holds a `runs.id`.
 # No table is WITHOUT ROWID: SQLite would read a large row whole for every search that passes it.
-TABLES = (
-    "CREATE TABLE greenroom (format BIGINT NOT NULL)",
-    f"INSERT INTO greenroom VALUES ({FORMAT})",
-    "CREATE TABLE owners (id TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL)",
-    """CREATE TABLE runs (
-        id {key}, tenant TEXT NOT NULL, run_id TEXT NOT NULL, root TEXT NOT NULL, session TEXT, job TEXT,
-        status TEXT NOT NULL, owner TEXT, epoch BIGINT NOT NULL, mail BIGINT NOT NULL, cursor BIGINT NOT NULL,
+TABLES = {
+    "greenroom": "format BIGINT NOT NULL",
+    # An owner's lease on all its runs and permits.
+    "owners": "owner TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL",
+    # The roots whose runs an owner claims as a worker, and the version of its code.
+    "workers": "owner TEXT NOT NULL, root TEXT NOT NULL, version TEXT, PRIMARY KEY (owner, root)",
+    # What a process without the code needs to submit a run.
+    "roots": """root TEXT PRIMARY KEY, version TEXT, input_schema {bytes} NOT NULL, redacts BIGINT NOT NULL,
+        updated_at DOUBLE PRECISION NOT NULL""",
+    # `wake_at` is the earliest of a run's deadline, expiries and waits. `job_row` is the key of its row in a job.
+    "runs": """id {key}, tenant TEXT NOT NULL, run_id TEXT NOT NULL, root TEXT NOT NULL, session TEXT, job_id TEXT,
+        status TEXT NOT NULL, owner TEXT, epoch BIGINT NOT NULL, inbox_count BIGINT NOT NULL, cursor BIGINT NOT NULL,
         created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL, usage {bytes} NOT NULL,
-        turn BIGINT, wake_at DOUBLE PRECISION, stuck BIGINT NOT NULL, UNIQUE (tenant, run_id))""",
-    """CREATE UNIQUE INDEX session_holder ON runs (tenant, session)
+        turn BIGINT, wake_at DOUBLE PRECISION, stuck BIGINT NOT NULL,
+        version TEXT, parent BIGINT, priority BIGINT NOT NULL DEFAULT 0,
+        job_row TEXT, job_position BIGINT, sample BIGINT NOT NULL DEFAULT 0, UNIQUE (tenant, run_id)""",
+    "journal": """run BIGINT NOT NULL, seq BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL,
+        record {bytes} NOT NULL, PRIMARY KEY (run, seq)""",
+    "snapshots": """run BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL, body {bytes} NOT NULL,
+        PRIMARY KEY (run, scope)""",
+    "large_values": "run BIGINT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (run, hash)",
+    "interrupts": """run BIGINT NOT NULL, id TEXT NOT NULL, seq BIGINT NOT NULL, answer {bytes},
+        notified BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (run, id)""",
+    "notes": """run BIGINT NOT NULL, id TEXT NOT NULL, inbox_count BIGINT NOT NULL, body {bytes} NOT NULL,
+        PRIMARY KEY (run, id)""",
+    # In the order of `inbox_count`. `consumed_by` is the seq of the record that received the signal.
+    "signals": """run BIGINT NOT NULL, id TEXT NOT NULL, name TEXT NOT NULL, inbox_count BIGINT NOT NULL,
+        body {bytes} NOT NULL, consumed_by BIGINT, PRIMARY KEY (run, id)""",
+    # The step at `address` waits for a signal of that name or for that time, whichever is first.
+    "waits": """run BIGINT NOT NULL, address TEXT NOT NULL, signal TEXT, wake_at DOUBLE PRECISION,
+        PRIMARY KEY (run, address)""",
+    # `state` is 'open' until the job reaches the end of its rows, and then 'ended'. `definition` is a digest.
+    "jobs": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, state TEXT NOT NULL, total BIGINT, definition TEXT,
+        settings {bytes}, spent {bytes}, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, job_id)""",
+    "refused_rows": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, job_position BIGINT NOT NULL, job_row TEXT NOT NULL,
+        error {bytes} NOT NULL, PRIMARY KEY (tenant, job_id, job_position)""",
+    "scores": "run BIGINT NOT NULL, name TEXT NOT NULL, value DOUBLE PRECISION NOT NULL, PRIMARY KEY (run, name)",
+    # Whoever moves `next_at` on starts that tick's run.
+    "schedules": """tenant TEXT NOT NULL, root TEXT NOT NULL, id TEXT NOT NULL, cron TEXT NOT NULL, zone TEXT NOT NULL,
+        input {bytes} NOT NULL, next_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, root, id)""",
+    # What is left of a limit as of `updated_at`. The tenant is '' for a limit that all tenants share.
+    "rate_limits": """tenant TEXT NOT NULL, name TEXT NOT NULL, requests DOUBLE PRECISION, tokens DOUBLE PRECISION,
+        blocked_until DOUBLE PRECISION, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, name)""",
+    # An owner's share of a limit on concurrent requests.
+    "permits": """tenant TEXT NOT NULL, name TEXT NOT NULL, owner TEXT NOT NULL, held BIGINT NOT NULL,
+        PRIMARY KEY (tenant, name, owner)""",
+    "memory_files": """tenant TEXT NOT NULL, scope TEXT NOT NULL, path TEXT NOT NULL, body {bytes} NOT NULL,
+        revision BIGINT NOT NULL, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, scope, path)""",
+    # Binary files and the parts that model requests share, once for each tenant, and the runs that refer to them.
+    "blobs": "tenant TEXT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (tenant, hash)",
+    "blob_uses": "run BIGINT NOT NULL, hash {bytes} NOT NULL, PRIMARY KEY (run, hash)",
+    # Runs that are gone from `runs`, and whose other rows are still to be deleted.
+    "pruned": "run BIGINT PRIMARY KEY",
+}
+RUN_TABLES = ("journal", "snapshots", "large_values", "interrupts", "notes", "signals", "waits", "scores", "blob_uses")
+_TENANT_TABLES = ("jobs", "refused_rows", "schedules", "rate_limits", "permits", "memory_files", "blobs")
+
+INDEXES = (
+    """CREATE UNIQUE INDEX IF NOT EXISTS session_holder ON runs (tenant, session)
         WHERE session IS NOT NULL AND (status IN ('running', 'paused') OR stuck = 1)""",
-    "CREATE INDEX session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL",
-    "CREATE INDEX owned_runs ON runs (owner) WHERE owner IS NOT NULL",
-    "CREATE INDEX due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
-    "CREATE INDEX job_runs ON runs (tenant, job, status, id) WHERE job IS NOT NULL",
-    """CREATE TABLE journal (
-        run BIGINT NOT NULL, seq BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL,
-        record {bytes} NOT NULL, PRIMARY KEY (run, seq))""",
-    "CREATE INDEX scope_records ON journal (run, scope, round)",
-    """CREATE TABLE snapshots (
-        run BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL, body {bytes} NOT NULL,
-        PRIMARY KEY (run, scope))""",
-    """CREATE TABLE large_values (
-        run BIGINT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (run, hash))""",
-    """CREATE TABLE interrupts (
-        run BIGINT NOT NULL, id TEXT NOT NULL, seq BIGINT NOT NULL, answer {bytes},
-        PRIMARY KEY (run, id))""",
-    "CREATE INDEX open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
-    """CREATE TABLE notes (
-        run BIGINT NOT NULL, id TEXT NOT NULL, mail BIGINT NOT NULL, body {bytes} NOT NULL,
-        PRIMARY KEY (run, id))""",
+    *(
+        f"CREATE INDEX IF NOT EXISTS {index}"
+        for index in (
+            "session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL",
+            "owned_runs ON runs (owner) WHERE owner IS NOT NULL",
+            "ready_runs ON runs (root, tenant, priority, id) WHERE owner IS NULL AND status IN ('queued', 'running')",
+            "due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
+            "job_runs ON runs (tenant, job_id, status, id) WHERE job_id IS NOT NULL",
+            "child_runs ON runs (parent) WHERE parent IS NOT NULL",
+            "scope_records ON journal (run, scope, round)",
+            "open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
+            "unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL",
+            "blob_users ON blob_uses (hash)",
+        )
+    ),
 )
-RUN_TABLES = ("journal", "snapshots", "large_values", "interrupts", "notes")
+CREATE_STORE = (
+    *(f"CREATE TABLE {table} ({columns})" for table, columns in TABLES.items()),
+    *INDEXES,
+    f"INSERT INTO greenroom VALUES ({FORMAT})",
+)
+
+# On PostgreSQL, a role other than the tables' owner reaches only the tenant that `tenant_roles` binds it to.
+# Only the owner can write a binding. A session setting would not do, since any connection can set one.
+# The policies are not forced on the owner, because a Runner's commits span tenants.
+_IS_CALLER = "role = quote_ident(current_user)::regrole"
+_OWN_TENANT = f"tenant = (SELECT b.tenant FROM tenant_roles b WHERE {_IS_CALLER})"
+_POLICIES = {
+    "greenroom": ["read_only ON greenroom FOR SELECT USING (true)"],
+    "tenant_roles": [f"own_binding ON tenant_roles FOR SELECT USING ({_IS_CALLER})"],
+    # No INSERT: a role that could choose a run's id could leave records for a later run of another tenant to inherit.
+    "runs": [f"tenant_{verb} ON runs FOR {verb} USING ({_OWN_TENANT})" for verb in ("select", "update", "delete")],
+    **{
+        table: [f"own_runs ON {table} USING (EXISTS (SELECT 1 FROM runs WHERE runs.id = {table}.run))"]
+        for table in RUN_TABLES
+    },
+    **{table: [f"own_tenant ON {table} USING ({_OWN_TENANT})"] for table in _TENANT_TABLES},
+}
+TENANT_ROLES = (
+    "CREATE TABLE tenant_roles (role REGROLE PRIMARY KEY, tenant TEXT NOT NULL)",
+    "GRANT SELECT ON tenant_roles TO PUBLIC",
+)
 
 
-def require_known_format(rows: Sequence[Row], name: str) -> None:
-    """`rows` is what the table `greenroom` holds."""
+def row_security(table: str) -> list[str]:
+    """The statements that protect a table. One with no policy is for its owner alone."""
+    policies = (f"CREATE POLICY {policy}" for policy in _POLICIES.get(table, ()))
+    return [f"ALTER TABLE {table} ENABLE ROW LEVEL SECURITY", *policies]
+
+
+def is_current(rows: Sequence[Row], name: str) -> bool:
+    """Whether a store needs no upgrade, given what its table `greenroom` holds."""
     if len(rows) != 1:
         raise StoreError(f"The store {name} is corrupt: it does not name its format. Restore a backup.")
-    if (found := rows[0][0]) != FORMAT:
+    if (found := rows[0][0]) not in range(1, FORMAT + 1):
         raise StoreError(
             f"The store {name} has format {found}, and this Greenroom reads format {FORMAT}. Upgrade Greenroom."
         )
+    return bool(found == FORMAT)

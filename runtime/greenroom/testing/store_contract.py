@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from greenroom.core.codec import pack, unpack
@@ -15,7 +16,10 @@ _RACES = 10
 
 
 class StoreContract:
-    """Subclass it as `TestX`, with a fixture `stores`: two separately opened handles on one empty store."""
+    """The tests that a Store must pass.
+
+    Subclass it as `TestX`, with a fixture `stores`: two separately opened handles on one empty store.
+    """
 
     async def test_a_run_id_is_taken_once_in_each_tenant(self, stores: Pair) -> None:
         a, b = stores
@@ -73,7 +77,7 @@ class StoreContract:
         a, b = stores
         for turn in range(_RACES):
             rivals = [store.create("a", [_new(f"{turn}-{side}", "s", turn)]) for side, store in enumerate(stores)]
-            (winner,) = [row for (row,) in await asyncio.gather(*rivals) if row]
+            (winner,) = [row for (row,) in await asyncio.gather(*rivals) if isinstance(row, RunRow)]
             await a.commit([_ending(winner, "completed")])
         assert [turn[0].read()["value"] for turn in (await b.past("t", "s")).turns] == list(range(_RACES))
         assert len((await b.past("t", "s", before=winner.key)).turns) == _RACES - 1
@@ -117,7 +121,7 @@ class StoreContract:
             errors = await asyncio.gather(_error(a.answer(row.key, yes)), _error(b.answer(row.key, no)))
             assert set(errors) == {None, Conflict}
             await a.answer(row.key, no if errors[0] else yes)
-        assert (await b.inbox(row.key)).mail == _RACES
+        assert (await b.inbox(row.key)).inbox_count == _RACES
 
     async def test_answers_are_taken_all_or_none(self, stores: Pair) -> None:
         a, b = stores
@@ -127,7 +131,7 @@ class StoreContract:
         assert [(run, each.id) for run, each in await b.open_interrupts(RunFilter("t"))] == [("r", "i")]
         assert await b.open_interrupts(RunFilter("other")) == []
 
-    async def test_a_run_never_parks_on_unread_mail(self, stores: Pair) -> None:
+    async def test_a_run_never_parks_on_an_unread_note(self, stores: Pair) -> None:
         a, b = stores
         for number in range(_RACES):
             row = await _start(a, f"r{number}")
@@ -135,7 +139,7 @@ class StoreContract:
             assert [note["kind"] for note in (await a.inbox(row.key)).notes] == ["cancel"]
         assert len(await a.runs(RunFilter("t", ["running"]))) == _RACES
 
-    async def test_an_ending_can_be_repeated_after_mail_has_come(self, stores: Pair) -> None:
+    async def test_an_ending_can_be_repeated_after_a_note_has_come(self, stores: Pair) -> None:
         a, b = stores
         row = await _start(a, "r")
         assert await a.commit([_ending(row, "paused")]) == ["written"]
@@ -148,7 +152,7 @@ class StoreContract:
         new = _new("r")
         new.inherited, new.answers = [_record(2, "interrupt", id="i")], {"i": pack({"kind": "value"})}
         (row,) = await a.create(None, [new])
-        assert row and await b.records(row.key, after=1) == new.inherited
+        assert isinstance(row, RunRow) and await b.records(row.key, after=1) == new.inherited
         assert [unpack(each.answer or b"") for each in (await b.inbox(row.key)).interrupts] == [{"kind": "value"}]
 
     async def test_pruning_takes_only_what_is_old_and_finished(self, stores: Pair) -> None:
@@ -164,15 +168,59 @@ class StoreContract:
         assert await b.prune("t", 50) == 1
         assert (await a.find("t", "old"), await a.records(old.key)) == (None, [])
 
-    async def test_a_job_is_pruned_only_as_a_whole(self, stores: Pair) -> None:
+    async def test_a_job_is_pruned_only_as_a_whole_and_at_its_end(self, stores: Pair) -> None:
         a, b = stores
-        for job, ended_at in ("old", 1), ("old", 2), ("recent", 3), ("recent", 100):
-            new = _new(f"{job}:{ended_at}")
-            new.job = job
-            (row,) = await a.create("a", [new])
-            assert row and await a.commit([_ending(row, "completed", at=ended_at)]) == ["written"]
-        assert await b.prune("t", 50) == 2
-        assert await a.find("t", "recent:3")
+        for job, total, times in ("old", 2, (1, 2)), ("recent", 2, (3, 100)), ("stopped", None, (4, 5, 6)):
+            await a.save_job("t", job, 1, total)
+            for ended_at in times:
+                (row,) = await a.create("a", [replace(_new(f"{job}:{ended_at}"), job=job)])
+                assert isinstance(row, RunRow)
+                await a.commit([_ending(row, "completed", at=ended_at)])
+        assert [await b.prune("t", 50, job) for job in (None, "recent", "stopped")] == [2, 0, 3]
+        assert await a.jobs("t") == {"recent": {"completed": 2}}
+
+    async def test_a_session_that_goes_on_while_it_is_pruned_is_whole_or_new(self, stores: Pair) -> None:
+        a, b = stores
+        for session in map(str, range(_RACES)):
+            for turn in range(3):
+                await a.commit([_ending(await _start(a, f"{session}-{turn}", session), "completed")])
+            _, pruned = await asyncio.gather(_start(a, f"{session}-new", session), b.prune("t", 50))
+            assert (pruned, len((await a.past("t", session)).turns)) in ((0, 4), (3, 1))
+
+    async def test_a_session_belongs_to_the_first_root_that_uses_it(self, stores: Pair) -> None:
+        a, b = stores
+        for session in map(str, range(_RACES)):
+            new = [replace(_new(f"{session}-{root}", session), root=root, queue=True) for root in "ab"]
+            (first,), (second, other) = await asyncio.gather(
+                a.create("a", new[:1]), b.create("b", [new[1], _new(session)])
+            )
+            assert {type(first), type(second)} == {RunRow, Conflict} and isinstance(other, RunRow)
+        together = [replace(_new(root, "s"), root=root, queue=True) for root in "ab"]
+        elsewhere = replace(together[1], tenant="other")
+        assert [type(row) for row in await a.create("a", [*together, elsewhere])] == [RunRow, Conflict, RunRow]
+
+    async def test_writes_of_any_size_are_whole(self, stores: Pair) -> None:
+        a, b = stores
+        for size in 7, 8, 33, 1022, 1024, 5000:
+            records = [_record(seq) for seq in range(2, 2 * size + 2)]
+            (row,) = await a.create("a", [replace(_new(str(size)), inherited=records[:size])])
+            assert isinstance(row, RunRow)
+            assert await a.commit([Write(row.key, row.epoch + 1, [_record(size + 2, stale=True)] * size)]) == ["stale"]
+            assert await a.commit([Write(row.key, row.epoch, records[size:])]) == ["written"]
+            assert await b.records(row.key, after=1) == records
+
+    async def test_a_cancelled_write_is_whole_or_absent_and_disturbs_no_other(self, stores: Pair) -> None:
+        a, b = stores
+        for turns in range(3 * _RACES):
+            records = [_record(seq) for seq in range(2, 2000 if turns % 3 else 5)]
+            cut = asyncio.create_task(a.create("a", [replace(_new(f"cut{turns}"), inherited=records)]))
+            for _ in range(turns**2):
+                await asyncio.sleep(0)
+            cut.cancel()
+            assert (await _start(a, f"next{turns}")).run_id == f"next{turns}"
+            await asyncio.wait([cut])
+            if row := await b.find("t", f"cut{turns}"):
+                assert await b.records(row.key, after=1) == records
 
     async def test_a_run_that_is_resumed_is_not_pruned(self, stores: Pair) -> None:
         a, b = stores
@@ -192,7 +240,7 @@ class StoreContract:
         for number in range(_RACES):
             new = _new(f"r{number}", value="long" * 500)
             (row,) = await a.create("a", [new])
-            assert row and await a.commit([_ending(row, "completed")]) == ["written"]
+            assert isinstance(row, RunRow) and await a.commit([_ending(row, "completed")]) == ["written"]
             await asyncio.gather(a.prune("t", 50), *(read_until_gone(new) for _ in range(4)))
 
     async def test_a_closed_store_says_so(self, stores: Pair) -> None:
@@ -214,7 +262,7 @@ async def _start(
     new = _new(run_id, session)
     new.queue = queue
     (row,) = await store.create(owner, [new])
-    assert row is not None
+    assert isinstance(row, RunRow)
     return row
 
 
@@ -225,9 +273,9 @@ async def _ask(store: Store, interrupts: Sequence[str]) -> RunRow:
     return row
 
 
-def _ending(row: RunRow, status: RunStatus, *, mail: int = 0, at: float = 1, stuck: bool = False) -> Write:
+def _ending(row: RunRow, status: RunStatus, *, inbox_count: int = 0, at: float = 1, stuck: bool = False) -> Write:
     ending = Record(0, 0, "root", "run", "done", seq=2, at=at)
-    return Write(row.key, row.epoch, settlement=Settlement(status, ending, {}, mail, stuck=stuck))
+    return Write(row.key, row.epoch, settlement=Settlement(status, ending, {}, inbox_count, stuck=stuck))
 
 
 async def _error(work: Awaitable[None]) -> type[Exception] | None:

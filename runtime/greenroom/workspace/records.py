@@ -7,7 +7,8 @@ from greenroom.core.addresses import FILES_SCOPE
 from greenroom.core.codec import pack, unpack
 from greenroom.core.journal.records import Past, Record
 from greenroom.schema.errors import FileError, InvalidInput
-from greenroom.stores.protocol import RunRow, Store, past_of
+from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.queries import past_of
 from greenroom.workspace.table import Change, FileTable, checked_text, file_path
 
 

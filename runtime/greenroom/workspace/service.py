@@ -7,7 +7,8 @@ from typing import Any
 from greenroom.core.addresses import FILES_SCOPE
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.schema.errors import FileError
-from greenroom.stores.protocol import Store, past_of
+from greenroom.stores.protocol import Store
+from greenroom.stores.queries import past_of
 from greenroom.workspace.records import file_record, files_after, fold, writes_of
 from greenroom.workspace.table import Change, FileTable
 

@@ -13,6 +13,7 @@ from greenroom.schema.errors import InvalidInput
 
 async def prune(
     older_than: Annotated[str, Option(metavar="AGE", help="Such as 30d, 12h, 15m or 0s.")],
+    job: Annotated[str | None, Option(metavar="ID", help="Only this job, even if it was stopped halfway.")] = None,
     as_json: options.Json = False,
     store: options.Store = None,
     tenant: options.Tenant = DEFAULT_TENANT,
@@ -22,7 +23,7 @@ async def prune(
         raise InvalidInput("--older-than takes a number and a unit, such as 30d, 12h, 15m or 0s.")
     screen = Screen(as_json)
     async with existing_store(store) as operations:
-        deleted = await operations.prune(timedelta(seconds=seconds), tenant=tenant)
+        deleted = await operations.prune(timedelta(seconds=seconds), job=job, tenant=tenant)
     if as_json:
         screen.write_json({"deleted": deleted})
     else:

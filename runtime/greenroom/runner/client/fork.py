@@ -13,7 +13,8 @@ from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record
 from greenroom.core.steps.interrupts import ID_BYTES
 from greenroom.schema.errors import Conflict, InvalidInput
-from greenroom.stores.protocol import NewRun, RunRow, Store, past_of
+from greenroom.stores.protocol import NewRun, RunRow, Store
+from greenroom.stores.queries import past_of
 from greenroom.workspace.records import files_after, opening_records
 
 _OUTCOMES = ("done", "failed")
@@ -51,8 +52,8 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
         usage = record.usage and [record.usage[0], *(0 for _ in record.usage[1:])]
         new.inherited.append(replace(record, seq=len(new.inherited) + 2, usage=usage, losses=0))
 
-    (row,) = await store.create(None, [new])
-    row = row or await store.find(original.tenant, run_id)
+    (made,) = await store.create(None, [new])
+    row = made if isinstance(made, RunRow) else await store.find(original.tenant, run_id)
     if row is None or (await store.records(row.key, limit=1))[0].read().get("forked_from") != origin:
         raise Conflict(f"Run {run_id} exists, and is not this fork. Choose a new fork_id.")
     return row

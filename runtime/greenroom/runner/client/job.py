@@ -1,6 +1,7 @@
 """A job: one run for each row, which can be killed and mapped again without repeating finished work."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -96,8 +97,11 @@ class Job(Generic[Out]):
     async def __aiter__(self) -> AsyncGenerator[JobItem[Out], None]:
         if self._keys:
             raise InvalidInput("A job is iterated once. Call runner.map again to continue it.")
+        await self._store.save_job(self.tenant, self.id, time.time())
+        total = 0
         async with aclosing(self._batches()) as batches:
             async for batch in batches:
+                total += len(batch)
                 run_ids = [row.run.run_id for row in batch if isinstance(row.run, NewRun)]
                 stored = await self._store.stored(self.tenant, run_ids)
                 for row in batch:
@@ -119,6 +123,7 @@ class Job(Generic[Out]):
                 )
                 self.progress.paused -= result.status != "paused"
                 yield self._count(key, self._paused.pop(key), result)
+        await self._store.save_job(self.tenant, self.id, time.time(), total)
 
     async def _batches(self) -> AsyncGenerator[list[_Row], None]:
         """Rows are read ahead by at most `concurrency`."""

@@ -12,8 +12,9 @@ from uuid import uuid4
 
 from greenroom.agents.history import history_of
 from greenroom.core.addresses import ROOT_SCOPE
-from greenroom.core.codec import PLAIN, Coder
+from greenroom.core.codec import PLAIN, Coder, pack
 from greenroom.core.journal.protocol import CancelMode
+from greenroom.core.journal.records import failure_data
 from greenroom.core.options import require_seconds, require_whole
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import encode_answers
@@ -21,13 +22,14 @@ from greenroom.runner.client.link import Link, shard_of
 from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
 from greenroom.runner.local_host import LocalHost
 from greenroom.runner.wire.protocol import Settings, ToCoordinator
-from greenroom.schema.errors import GreenroomError, InvalidInput, RunNotFound
+from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
-from greenroom.stores.protocol import UNFINISHED, WORKING, RunFilter, RunRow, SessionSummary, Store, past_of
+from greenroom.stores.protocol import WORKING, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
+from greenroom.stores.queries import past_of
 from greenroom.workspace.records import stored_files
 
 DEFAULT_TENANT = "default"
@@ -117,7 +119,7 @@ class Operations:
         timeout: float | None = 30,
         reason: str = "",
     ) -> Result[Any]:
-        """End a run for good, wherever it is running. One that has finished is left as it is."""
+        """End a run for good, wherever it is running. One that has completed is left as it is."""
         if mode not in _CANCEL_MODES:
             raise InvalidInput(f"A cancel's mode is one of {', '.join(_CANCEL_MODES)}.")
         escalate_at = _after(timeout)
@@ -125,12 +127,14 @@ class Operations:
             raise InvalidInput("A cancel's reason is text.")
 
         async def begin() -> RunStart:
-            row = await self._find(tenant, run_id)
-            if row.status not in UNFINISHED and not row.stuck:
-                return RunStart(row, 0, ())
-            told = (await self._redactor_for(row)).text(reason) if reason else "The run was cancelled."
-            await self._send(row, {"kind": "cancel", "mode": mode, "escalate_at": escalate_at, "reason": told})
-            return RunStart(row, 0, (*WORKING, "failed") if row.stuck else WORKING)
+            while (row := await self._find(tenant, run_id)).status not in ("completed", "cancelled"):
+                told = (await self._redactor_for(row)).text(reason) if reason else "The run was cancelled."
+                note = {"kind": "cancel", "mode": mode, "escalate_at": escalate_at, "reason": told}
+                if row.status == "failed" and not row.stuck:
+                    await self._cancel_failed(row, told)
+                elif await self._send(row, note) or row.stuck:
+                    return RunStart(row, 0, (*WORKING, "failed") if row.stuck else WORKING)
+            return RunStart(row, 0, ())
 
         return await self._handle(tenant, run_id, begin)
 
@@ -214,12 +218,15 @@ class Operations:
         own = [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]
         return history_of(replace(past, turns=[*past.turns, own]))
 
-    async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
-        """Delete finished runs, and return how many. A session or a job goes only once all its runs can."""
-        check_names(tenant=tenant)
+    async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:
+        """Delete finished runs, and return how many. A session or a job goes only once all its runs can.
+
+        A job that was stopped before the end of its rows stays. `job` prunes that one job, even so.
+        """
+        check_names(tenant=tenant, job=job)
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise InvalidInput("older_than is an age, such as timedelta(days=30).")
-        return await self.store.prune(tenant, time.time() - older_than.total_seconds())
+        return await self.store.prune(tenant, time.time() - older_than.total_seconds(), job)
 
     @property
     def _output_codec(self) -> Coder[Any]:
@@ -249,6 +256,17 @@ class Operations:
             row.key, encode_answers(row.run_id, answers, inbox.interrupts, await self._redactor_for(row))
         )
         self._nudge(row)
+
+    async def _cancel_failed(self, row: RunRow, reason: str) -> None:
+        """Add an ending without claiming the run, whose session may have moved on. A run that has changed is left."""
+        (failed,) = await self.store.records(row.key, after=row.cursor - 1, limit=1)
+        # The rest of the body stays, since the session's history reads unheard steering from the last ending.
+        changes = {"error": failure_data(Failure.cancelled(reason)), "unstopped": [], "status": "cancelled"}
+        body = pack(failed.read() | changes, limit=None)
+        ending = replace(failed, phase="stopped", body=body, usage=None, seq=row.cursor + 1, at=time.time())
+        withdrawn = [raised.id for raised in (await self.store.inbox(row.key)).interrupts]
+        settlement = Settlement("cancelled", ending, row.usage, row.inbox_count)
+        await self.store.commit([Write(row.key, row.epoch, withdrawn=withdrawn, settlement=settlement)])
 
     async def _send(self, row: RunRow, note: dict[str, Any]) -> bool:
         """False if the run had already ended."""

@@ -44,7 +44,7 @@ class ActiveRun:
         self._store, self._root, self._created, self._last = store, root, created, last
         self._address = segment(self.ledger.row.root)
         self.ledger.budget.limits = Limits(**created["limits"]) if created["limits"] else None
-        self.mail = 0
+        self.inbox_count = 0
         self.callbacks: PickledCallbacks | None = None
         self._cancel: Failure | None = None
         self._escalate_at: float | None = None
@@ -54,11 +54,11 @@ class ActiveRun:
 
     async def drive(self) -> Ending | None:
         """Work until the run ends or pauses. None if the Runner closed first."""
-        if self.ledger.row.mail or self._last:
+        if self.ledger.row.inbox_count or self._last:
             await self.read_inbox(first=True)
         await self.keep_time()
         await self._wait_for_turn()
-        mail, outcome = self.mail, await self._run_root()
+        inbox_count, outcome = self.inbox_count, await self._run_root()
         while True:
             await self.tasks.drained()
             status, body = self._judge(outcome)
@@ -71,18 +71,21 @@ class ActiveRun:
                 self.ledger.withdraw(self._address)
             if status in ("failed", "cancelled"):
                 # The session keeps what it was sent, whether or not the agent got to read it.
-                mail, body["steering"] = self.mail, [unpack(each) for each in self.tasks.steering]
+                inbox_count, body["steering"] = self.inbox_count, [unpack(each) for each in self.tasks.steering]
             ending = replace(
                 outcome or self._intent(),
                 phase=_ENDING_PHASE[status],
                 body=pack(body | {"status": status}, limit=None),
             )
             self.settling = True
-            if await self.ledger.settle(status, ending, mail, self._wake_at(status)):
+            if await self.ledger.settle(status, ending, inbox_count, self._wake_at(status)):
                 return Ending(ending, self.ledger.usage, self.ledger.open_interrupts())
             self.settling = False
             await self.read_inbox()
-            mail, has_unheard_steering = self.mail, body.get("steered", math.inf) < len(self.tasks.steering)
+            inbox_count, has_unheard_steering = (
+                self.inbox_count,
+                body.get("steered", math.inf) < len(self.tasks.steering),
+            )
             if status == "paused" or has_unheard_steering:
                 outcome = await self._run_root()
 
@@ -154,7 +157,7 @@ class ActiveRun:
         inbox = await self._store.inbox(self.ledger.row.key)
         # After the first reading, the open interrupts are better known here than in the store.
         self.ledger.interrupts |= {each.id: each for each in inbox.interrupts if first or each.answer is not None}
-        self.mail = max(self.mail, inbox.mail)
+        self.inbox_count = max(self.inbox_count, inbox.inbox_count)
         steering = [pack(note["message"]) for note in inbox.notes if note["kind"] == "steer"]
         self.tasks.steering = max(self.tasks.steering, steering, key=len)
         for note in inbox.notes:

@@ -92,7 +92,10 @@ class Writer:
                 created.set_exception(error)
         else:
             for (_, created), row in zip(new, rows, strict=True):
-                created.set_result(row)
+                if isinstance(row, Conflict):
+                    created.set_exception(row)
+                else:
+                    created.set_result(row)
 
 
 class Superseded(Conflict):
@@ -175,13 +178,13 @@ class Ledger:
             waiter.set_result(None)
         return waiter
 
-    async def settle(self, status: RunStatus, ending: Record, mail: int, wake_at: float | None) -> bool:
-        """Let go of the run. False if more than `mail` has come, in which case it is still ours."""
+    async def settle(self, status: RunStatus, ending: Record, inbox_count: int, wake_at: float | None) -> bool:
+        """Let go of the run. False if its `inbox_count` has moved, in which case it is still ours."""
         if self.broken.done():
             raise self.broken.result()
         ending.seq, ending.at = self.seq + 1, time.time()
         stuck = status == "failed" and ending.read()["error"][0] == Misfit.code
-        self._batch().write.settlement = Settlement(status, ending, self.usage, mail, wake_at, stuck)
+        self._batch().write.settlement = Settlement(status, ending, self.usage, inbox_count, wake_at, stuck)
         await self.durable()
         return self.seq == ending.seq
 

@@ -199,11 +199,11 @@ class Coordinator(ToCoordinator):
         for run, row in runs:
             if run.settling:
                 continue
-            epoch, mail = owned.get(row.key, (None, 0))
+            epoch, inbox_count = owned.get(row.key, (None, 0))
             if epoch != row.epoch and row.status != "queued":
                 run.ledger.fail(Superseded())
                 continue
-            if mail > run.mail:
+            if inbox_count > run.inbox_count:
                 await run.read_inbox()
             await run.keep_time()
 

@@ -12,7 +12,8 @@ from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire.mailbox import Mailbox, resolved
 from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, Reply
 from greenroom.schema.errors import RunCancelled
-from greenroom.stores.protocol import Store, past_of
+from greenroom.stores.protocol import Store
+from greenroom.stores.queries import past_of
 
 
 class WorkerConnection(PermitDesk, FromWorker):
