@@ -51,7 +51,7 @@ async def test_a_pruner_that_dies_at_any_write_leaves_no_halves(location, monkey
             for name in "abc" * 3:
                 await runner.run("turn", session=name)
             for name in "jk":
-                _ = [item async for item in runner.map("x y z".split(), job_id=name)]
+                _ = [item async for item in runner.map(list("xyz"), job_id=name)]
             writes = count()
 
             async def dying(*arguments, writes=writes, allowed=allowed):

@@ -194,10 +194,8 @@ async def test_memory_does_not_follow_the_size_of_the_store(old):
     copies = "WITH RECURSIVE copies (n) AS (SELECT 101 UNION ALL SELECT n + 1 FROM copies WHERE n < 700)"
     columns = "tenant, root, status, epoch, mail, cursor, created_at, updated_at, usage, stuck"
     override = "OVERRIDING SYSTEM VALUE" if is_url(old) else ""
-    await query(
-        old,
-        f"INSERT INTO runs (id, run_id, {columns}) {override} {copies} SELECT n, n, {columns} FROM runs, copies WHERE id = 1",
-    )
+    runs = f"SELECT n, n, {columns} FROM runs, copies WHERE id = 1"
+    await query(old, f"INSERT INTO runs (id, run_id, {columns}) {override} {copies} {runs}")
     await query(
         old, f"INSERT INTO journal {copies} SELECT n, seq, scope, round, record FROM journal, copies WHERE run = 1"
     )

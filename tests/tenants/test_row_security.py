@@ -102,6 +102,7 @@ async def test_a_role_reaches_only_its_tenant_in_every_table(database):
 
 
 async def test_the_owner_carries_on_every_tenant_and_other_roles_are_told_why_not(database):
+    await database.owner.execute("DELETE FROM notes")
     for role in "bound", "unbound":
         with pytest.raises(StoreError, match="Row-level security"):
             await Operations(database.urls[role]).__aenter__()

@@ -10,7 +10,7 @@ A statement takes parameters as ? or as ?1, ?2, and may use these words, which e
     {key}          the type of an integer key that the database assigns and never reuses
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from greenroom.schema.errors import StoreError
@@ -49,7 +49,7 @@ class Database(Protocol):
 
     async def read(self, work: Callable[[Reader], Awaitable[T]]) -> T: ...
 
-    async def write(self, batch: Batch, sessions: Iterable[tuple[str, str | None]] = ()) -> list[Row] | None:
+    async def write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
         """Apply a batch atomically, and return its results, or None if it refused.
 
         No other batch that names one of these (tenant, session) pairs runs at the same time.

@@ -4,7 +4,7 @@ A transaction whose connection is lost is made again, even if it may have commit
 """
 
 import re
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count
@@ -77,7 +77,7 @@ class _Connection:
         if parameters:
             await self.connection.executemany(_translate(statement), parameters)
 
-    async def apply(self, batch: Batch, sessions: Iterable[tuple[str, str | None]]) -> list[Row]:
+    async def apply(self, batch: Batch, sessions: Sequence[tuple[str, str | None]]) -> list[Row]:
         locks = {crc32(ascii(each).encode()) % _SESSION_LOCKS for each in sessions if each[1] is not None}
         await self.each(f"SELECT pg_advisory_xact_lock({_LOCK_FAMILY}, ?)", [(lock,) for lock in sorted(locks)])
         results: list[Row] = []
@@ -164,7 +164,7 @@ class Postgres:
     async def read(self, work: Callable[[Reader], Awaitable[T]]) -> T:
         return await self._attempt(self._pool, work)
 
-    async def write(self, batch: Batch, sessions: Iterable[tuple[str, str | None]] = ()) -> list[Row] | None:
+    async def write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
         async def work(connection: _Connection) -> list[Row]:
             return await connection.apply(batch, sessions)
 

@@ -1,6 +1,6 @@
 """The Store, on any SQL database. Every write is one batch, which checks for itself whatever it relies on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from uuid import uuid4
 
@@ -175,7 +175,7 @@ class SqlStore(SqlQueries):
     async def _count(self, batch: Batch, sessions: Sequence[tuple[str, str]] = ()) -> int:
         return sum(count for (count,) in await self._write(batch, sessions) or ())
 
-    async def _write(self, batch: Batch, sessions: Iterable[tuple[str, str | None]] = ()) -> list[Row] | None:
+    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
         return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
 
     async def close(self) -> None:

@@ -8,7 +8,7 @@ import asyncio
 import os
 import re
 import sqlite3
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count
@@ -178,7 +178,7 @@ class Sqlite:
     async def read(self, work: Callable[[Reader], Awaitable[T]]) -> T:
         return await self._explained(work(self._connections[1]))
 
-    async def write(self, batch: Batch, sessions: Iterable[tuple[str, str | None]] = ()) -> list[Row] | None:
+    async def write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
         """A SQLite writer has the whole database to itself, so the sessions need no locks."""
         return await self._explained(self._write(batch))
 
