@@ -5,7 +5,6 @@ import os
 import sys
 from collections import defaultdict
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 
@@ -90,7 +89,7 @@ async def answer_each(runner, run, *answers):
 async def approve_elsewhere(store, effects, run_id, interrupt_id):
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, __file__, store, effects.path, run_id, interrupt_id),
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdout=asyncio.subprocess.PIPE,
     )
     return (await process.communicate())[0].decode().strip()

@@ -173,7 +173,7 @@ async def test_a_second_copy_is_refused_and_a_killed_job_continues(cli, monkeypa
     command += ["--host", "local", "--concurrency", "1"]
     with ScriptedServer(lambda messages: [Wait(release), "late"] if messages[-1].text == "c" else "ok") as server:
         monkeypatch.setenv("TEST_URL", server.url)
-        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
         with subprocess.Popen(command) as first:
             try:
                 await until(lambda: len(server.requests) == 3)

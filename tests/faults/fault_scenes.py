@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 
 from greenroom import Agent, Approve, Conflict, Context, Operations, Reject, Runner, tool
 from greenroom.testing import ScriptedModel, call
@@ -47,7 +46,7 @@ def results_in(history):
 async def program(role, store, effects):
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, __file__, role, store, effects.path),
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
     )

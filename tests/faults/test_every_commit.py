@@ -29,10 +29,10 @@ class Power:
         monkeypatch.setattr(SqlStore, "commit", self._by_record(SqlStore.commit))
         write = Sqlite.write
 
-        async def while_on(database, work, **options):
+        async def while_on(*arguments):
             if self.off:
                 self._fail()
-            return await write(database, work, **options)
+            return await write(*arguments)
 
         monkeypatch.setattr(Sqlite, "write", while_on)
 
