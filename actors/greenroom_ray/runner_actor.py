@@ -11,6 +11,7 @@ from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Settings
 from greenroom.schema.errors import Failure, GreenroomError
+from greenroom.stores import open_store
 from greenroom_ray.garbage import collect_less_often
 from greenroom_ray.sockets import ListenAddress, Listener
 
@@ -35,7 +36,7 @@ class RunnerActor:
         """Once the caller has connected, open the store and return the address for workers."""
 
         async def open_coordinator() -> ListenAddress:
-            self._coordinator = await Coordinator.open(settings, await self._caller)
+            self._coordinator = await Coordinator.open(settings, await self._caller, await open_store(settings.store))
             return self._listener.address(self._coordinator.admit_worker)
 
         return self._thread_result(open_coordinator())

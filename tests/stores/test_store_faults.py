@@ -18,7 +18,7 @@ from stored_shop import FIXTURE, shop
 
 from greenroom import Agent, Approve, Context, Limits, Misfit, Operations, StoreError, UnstorableValue, tool
 from greenroom.core.codec import MAX_VALUE_BYTES, MAX_VALUE_DEPTH, pack, unpack
-from greenroom.runner.coordinator import service
+from greenroom.runner.client import operations
 from greenroom.stores import open_store
 from greenroom.stores.rows import add_checksum, check_checksum
 from greenroom.stores.sql import SqlStore
@@ -70,7 +70,7 @@ def locked(store):
 
 @pytest.mark.parametrize(("fault", "message"), [(full, "Free some disk space"), (locked, "locked by another process")])
 async def test_a_store_that_fails_during_a_run_loses_nothing(runner_for, store, monkeypatch, fault, message):
-    monkeypatch.setattr(service, "open_store", partial(open_store, patience=0.1))
+    monkeypatch.setattr(operations, "open_store", partial(open_store, patience=0.1))
     done, waiting, proceed = [], asyncio.Event(), asyncio.Event()
 
     @tool(idempotent=True)

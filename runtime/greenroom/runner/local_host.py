@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from greenroom.core.placement import Placement
@@ -13,6 +13,7 @@ from greenroom.runner.wire.loop_thread import LoopThread
 from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Settings
 from greenroom.runner.worker import Worker, make_deps
+from greenroom.stores.protocol import Store
 
 
 class LocalHost:
@@ -20,8 +21,8 @@ class LocalHost:
 
     serialise = None
 
-    def __init__(self, catalog: Catalog | None) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog | None, open_store: Callable[[], Awaitable[Store]]) -> None:
+        self._catalog, self._open_store = catalog, open_store
         self._deps: Any = None
         self._thread = LoopThread("greenroom-coordinator")
         self._coordinator: asyncio.Future[Coordinator] = asyncio.get_running_loop().create_future()
@@ -33,9 +34,11 @@ class LocalHost:
 
     async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:
         far_end = await self._link(mailbox)
-        self._coordinator.set_result(
-            await asyncio.wrap_future(self._thread.submit(Coordinator.open(settings, far_end)))
-        )
+
+        async def start() -> Coordinator:
+            return await Coordinator.open(settings, far_end, await self._open_store())
+
+        self._coordinator.set_result(await asyncio.wrap_future(self._thread.submit(start())))
 
     async def start_worker(self, name: str, placement: Placement) -> None:
         assert self._catalog is not None

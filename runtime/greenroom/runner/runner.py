@@ -111,7 +111,7 @@ class Runner(Operations, Generic[In, Out]):
                 import_module("greenroom_ray.host").ray_hosts(self._catalog, self._address, count)
             )
         else:
-            hosts = [LocalHost(self._catalog)]
+            hosts = [self._local_host()]
         links = [
             Link(host, Settings(self._location, uuid4().hex, self.root.placement, self._host == "ray"), self._wake)
             for host in hosts
@@ -126,6 +126,9 @@ class Runner(Operations, Generic[In, Out]):
         cleanup.callback(asyncio.create_task(self._wake_when_due()).cancel)
         self._report_endings(links)
         return links
+
+    def _local_host(self) -> Host:
+        return LocalHost(self._catalog, self._open_store)
 
     def observe(self, observer: Observer) -> None:
         """Show `observer` the new records of each run that this Runner brings to a pause or an end."""

@@ -1,5 +1,6 @@
-"""Stand-ins for a real model: one in process and one over HTTP, which play the same scripts."""
+"""Stand-ins for a real model, in process and over HTTP, and a check that a program survives crashes."""
 
+from greenroom.testing.crash_check import CrashReport, check_crashes
 from greenroom.testing.replies import (
     Attempts,
     Drop,
@@ -19,6 +20,7 @@ from greenroom.testing.store_contract import StoreContract
 
 __all__ = [
     "Attempts",
+    "CrashReport",
     "Drop",
     "Finish",
     "HttpError",
@@ -32,4 +34,5 @@ __all__ = [
     "Truncate",
     "Wait",
     "call",
+    "check_crashes",
 ]

@@ -48,7 +48,7 @@ class Operations:
         if self._opened:
             raise GreenroomError("This Runner is already open.")
         async with AsyncExitStack() as cleanup:
-            store = await open_store(self._location)
+            store = await self._open_store()
             cleanup.push_async_callback(store.close)
             cleanup.push_async_callback(self._stop_following)
             self._opened = store, await self._open_links(store, cleanup)
@@ -66,8 +66,12 @@ class Operations:
         finally:
             self._opened = None
 
+    async def _open_store(self) -> Store:
+        """A connection for the loop that calls: the caller has one, and so has the local host's coordinator."""
+        return await open_store(self._location)
+
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
-        link = Link(LocalHost(None), Settings(self._location, uuid4().hex, None), lambda *_: None)
+        link = Link(LocalHost(None, self._open_store), Settings(self._location, uuid4().hex, None), lambda *_: None)
         cleanup.push_async_callback(link.close)
         await link.open((), ())
         return [link]

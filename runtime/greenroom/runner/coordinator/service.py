@@ -25,7 +25,6 @@ from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Ending, Settings, ToCaller, ToCoordinator
 from greenroom.schema.errors import GreenroomError, StoreError
 from greenroom.schema.events import RunStatus
-from greenroom.stores import open_store
 from greenroom.stores.protocol import LEASE_SECONDS, NewRun, RunRow, Store
 
 logger = logging.getLogger("greenroom")
@@ -45,8 +44,8 @@ class Coordinator(ToCoordinator):
         self._closed = self._reports_endings = False
 
     @classmethod
-    async def open(cls, settings: Settings, caller: Mailbox) -> Self:
-        store = await open_store(settings.store)
+    async def open(cls, settings: Settings, caller: Mailbox, store: Store) -> Self:
+        """The coordinator takes over `store`, and closes it."""
         try:
             await store.renew(settings.owner)
         except BaseException:
