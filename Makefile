@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench big-job chaos
+.PHONY: demo test test-slow lint bench big-job chaos simulate
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -26,6 +26,9 @@ lint: .venv/installed
 
 chaos: .venv/installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+simulate: .venv/installed
+	$(BIN)/python -m benchmarks.simulation $(ARGS)
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv --clear .venv-bench

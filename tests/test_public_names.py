@@ -32,6 +32,10 @@ Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOp
 ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
 register_merger shell_tool tool transfer_to_parent
 """
+TESTING_NAMES = """
+Attempts CrashReport Drop Finish HttpError KeepAlive Raw ReceivedRequest Reply ScriptedModel ScriptedServer
+StoreContract Truncate Wait call check_crashes
+"""
 
 
 def listed(module):
@@ -42,6 +46,7 @@ def listed(module):
 
 def test_the_names_are_pinned():
     assert sorted(greenroom.__all__) == sorted(NAMES.split())
+    assert sorted(import_module("greenroom.testing").__all__) == sorted(TESTING_NAMES.split())
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -122,5 +122,11 @@ assert result.output == "Done." and result.run_id != run_id
 assert migrate(StoredValue("lead", {"total": 4}, "1", "No currency")) == {"total": 4, "currency": "EUR"}
 """,
     "docs/tenants.md": "async with Runner(agent) as r: assert (await r.runs(tenant='books'))[0].status == 'completed'",
-    "docs/testing.md": "from pathlib import Path\ntest_a_refund_waits_for_approval(Path.cwd())",
+    "docs/testing.md": """
+import asyncio
+from pathlib import Path
+
+assert "repeated effect: 'refund of 40' happened 2 times" in str(report)
+await asyncio.to_thread(test_a_refund_waits_for_approval, Path.cwd())
+""",
 }

@@ -48,7 +48,7 @@ class Process:
 
     def __init__(self, store: Path, crash_at: Callable[[Point], Side | None] = lambda _: None) -> None:
         self.stored: list[Point] = []
-        self.crashed = False
+        self.crashed = self._stopped = False
         self._store, self._crash_at = store, crash_at
         self._seen: Counter[tuple[str, str]] = Counter()
         self._lock = threading.Lock()
@@ -73,6 +73,7 @@ class Process:
 
     def stop(self) -> None:
         """Leave the Runner's `async with` block in good order, as Ctrl-C does. Any thread may call this."""
+        self._stopped = True
         self.call_soon(self._ended.set)
 
     def call_soon(self, callback: Callable[[], object]) -> None:
@@ -89,6 +90,11 @@ class Process:
                 await runner.host.kill()
             await asyncio.gather(using, return_exceptions=True)
         return None if self.crashed or using.cancelled() else using.result()
+
+    def report_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """The errors that a crash or a stop leaves unread would have died with a real process."""
+        if not (self.crashed or self._stopped):
+            loop.default_exception_handler(context)
 
     def require_alive(self) -> None:
         if self.crashed:
@@ -107,8 +113,6 @@ class Process:
         return side
 
     def crash(self) -> StoreError:
-        # The errors that this leaves unread would have died with a real process.
-        self._loop.set_exception_handler(lambda *_: None)
         self.stop()
         return StoreError(_CRASHED)
 
@@ -121,7 +125,7 @@ class _Loop(uvloop.Loop):
         self._threads: set[asyncio.Future[Any]] = set()
 
     def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":  # type: ignore[override]
-        thread: asyncio.Future[T] = super().run_in_executor(executor, func, *args)
+        thread = asyncio.ensure_future(super().run_in_executor(executor, func, *args))
         self._threads.add(thread)
         thread.add_done_callback(self._threads.discard)
         return asyncio.shield(thread)
@@ -204,6 +208,8 @@ class _MortalRunner(Runner):
         self._process = process
 
     async def _open_store(self) -> Store:
+        # Each of the Runner's loops opens the store.
+        asyncio.get_running_loop().set_exception_handler(self._process.report_error)
         return cast(Store, _MortalStore(await super()._open_store(), self._process))
 
     def _local_host(self) -> Host:
