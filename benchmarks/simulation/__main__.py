@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
 from collections import Counter
@@ -42,9 +43,15 @@ def main() -> int:
         numbers = range(max(int(number), 1), int(number) + 1)
         batches, most_failures = iter([Batch(int(seed), numbers, without)] * REPEATS), 1
     wanted = takewhile(lambda _: tally.struck.total() < options.faults and tally.failures < most_failures, batches)
-    for verdict in verdicts(wanted, options.jobs):
-        tally.add(verdict)
-    tally.show()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for verdict in verdicts(wanted, options.jobs):
+            tally.add(verdict)
+    except KeyboardInterrupt:
+        print("Stopped early.")
+        return 130
+    finally:
+        tally.show()
     return 1 if tally.failures else 0
 
 

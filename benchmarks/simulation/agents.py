@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.simulation.functions import act_in_step, effect
 from benchmarks.simulation.parts import Maker, Part, Recipe, in_turn, noted
-from benchmarks.simulation.world import World, digest, mix, reply_to, ruling, tokens
+from benchmarks.simulation.world import EDITABLE, World, digest, mix, reply_to, ruling, tokens
 from greenroom import (
     Agent,
     AgentSetup,
@@ -44,7 +44,7 @@ class Use:
     gated: bool = False
 
     def expect(self, text: str, effects: list[str]) -> str:
-        allowed = ruling(text) if self.gated else text
+        allowed = ruling(self.part.name, text) if self.gated else text
         return "" if allowed is None else self.part.expect(allowed, effects)
 
 
@@ -140,7 +140,8 @@ class Fallback(Middleware):
 
 def _use(maker: Maker, depth: int) -> tuple[Use, Any]:
     gated = maker.maybe("approvals", 0.25)
-    part = effect(maker, maker.name("gated"), 0, gated=True) if gated else maker.part(depth)
+    kind = EDITABLE if gated and maker.maybe("edits", 0.6) else "gated"
+    part = effect(maker, maker.name(kind), 0, gated=True) if gated else maker.part(depth)
     if part.is_function:
         made = tool(name=part.name, description="Works.", idempotent=part.idempotent, approval=gated)(part.component)
     else:

@@ -5,6 +5,7 @@ import multiprocessing
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.connection import Connection, wait
@@ -67,12 +68,15 @@ def try_batch(batch: Batch, folder: Path) -> Iterator[Verdict]:
         undisturbed = undisturbed or trial
 
 
-def _serve(connection: Connection, folder: Path) -> None:
+def _serve(connection: Connection, other_end: Connection, folder: Path) -> None:
+    # With its copy of the other end closed, this process ends if its parent is killed.
+    other_end.close()
     logging.getLogger("greenroom").setLevel(logging.ERROR)
-    while True:
-        for verdict in try_batch(connection.recv(), folder):
-            connection.send(verdict)
-        connection.send(None)
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        while True:
+            for verdict in try_batch(connection.recv(), folder):
+                connection.send(verdict)
+            connection.send(None)
 
 
 class _Job:
@@ -80,7 +84,9 @@ class _Job:
 
     def __init__(self, folder: Path) -> None:
         self.connection, theirs = multiprocessing.Pipe()
-        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, folder), daemon=True)
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(theirs, self.connection, folder), daemon=True
+        )
         self._process.start()
         theirs.close()
 

@@ -210,6 +210,6 @@ RECIPES = {
     "files": Recipe("function", files, leaf=True),
     "values": Recipe("function", values, 0.7, leaf=True),
     "unordered": Recipe("function", unordered, 0.7, leaf=True),
-    "delegates": Recipe("function", delegate),
-    "callers": Recipe("function", caller),
+    "delegates": Recipe("function", delegate, 2.5),
+    "callers": Recipe("function", caller, 2.5),
 }

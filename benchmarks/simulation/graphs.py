@@ -38,11 +38,11 @@ def sequence(maker: Maker, name: str, depth: int) -> Part:
 def fan(maker: Maker, name: str, depth: int) -> Part:
     """Arms that write the state and meet at a join, perhaps for several rounds."""
     random, arms = maker.random, maker.parts(2, 3, depth)
-    mode = random.choice(_MODES)
+    mode = random.choice([None, *_MODES])
     uneven = mode == "dag" or (mode is None and maker.maybe("joins", 0.7))
     detours = [random.randint(0, 2) if uneven else 0 for _ in arms]
     by_branch = random.random() < 0.7
-    rounds = 2 if mode != "dag" and maker.maybe("loops", 0.3) else 1
+    rounds = 2 if mode != "dag" and maker.maybe("loops", 0.5) else 1
 
     def picked(text: str) -> list[Part]:
         left_out = int(digest(text), 16) % (2 * len(arms)) if by_branch else None
@@ -199,7 +199,7 @@ def typed(maker: Maker, name: str, depth: int) -> Part:
 
 RECIPES = {
     "sequence": Recipe("graph", sequence, 2),
-    "fans": Recipe("graph", fan, 2),
+    "fans": Recipe("graph", fan, 3.5),
     "each": Recipe("graph", each, 1.5),
     "wrappers": Recipe("graph", wrapped),
     # Each retry waits a tenth of a second.

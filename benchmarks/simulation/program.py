@@ -12,8 +12,8 @@ from greenroom import Agent, Runnable
 
 _RECIPES = functions.RECIPES | graphs.RECIPES | agents.RECIPES
 _OPTIONS = """
-approvals asking audit breakpoints budgets fallbacks forks hooks joins loops questions redaction sessions summaries
-threads
+approvals asking audit breakpoints budgets edits fallbacks forks hooks joins loops questions redaction sessions
+summaries threads
 """
 FEATURES = sorted({*_RECIPES, *_OPTIONS.split()} - {"effect", "sequence", "agent"})
 
@@ -47,7 +47,7 @@ class Program:
 
 def generate(seed: int, without: Collection[str]) -> Program:
     maker = Maker(random := Random(seed), _RECIPES, without)
-    part = maker.part(random.choice([1, 2, 2, 2, 3]), "graph", "agent", "team")
+    part = maker.part(random.choice([1, 2, 2, 3, 3]), "graph", "agent", "team")
     turns = random.randint(2, 3) if len(list(part.walk())) < 8 and maker.maybe("sessions", 0.4) else 1
     inputs = [mix(f"turn{number}", mix(f"seed{seed}_{number}")) for number in range(turns)]
     budget = random.randint(1, 4) if maker.maybe("budgets", 0.15) else None

@@ -18,7 +18,7 @@ from greenroom.testing.crashing import Point, Process, Side
 from greenroom.testing.outcomes import Outcome, effect_differences
 
 FAULTS = {"crashes": 12.0, "closes": 3.0, "pauses": 2.0, "steering": 2.0, "cancels": 0.4}
-STUCK_SECONDS = 10
+STUCK_SECONDS = 20
 MOST_TRIES_OF_FUNCTION, MOST_TRIES_OF_RUNNABLE = 4, 10
 MAX_RESUMES = 1000
 SESSION, FORK, LAST = "session", "fork", "goodbye"
@@ -79,6 +79,7 @@ class Trial:
         self.program, self.world = program, program.world
         self.struck: Counter[str] = Counter()
         self.log: list[str] = []
+        self.unknown_outcomes: list[str] = []
         self.outcomes: dict[str, Outcome] = {}
         self._faults, self._random, self._store = list(faults), random, store
         self._inputs = {f"turn{number}": text for number, text in enumerate(program.inputs)}
@@ -244,9 +245,9 @@ class Trial:
             if entry["event"] == "tool"
         }
         yield from (f"audited twice: {call}" for call, count in Counter(entries.values()).items() if count > 1)
-        # In these programs, the undisturbed run's own pauses can leave outcomes unknown.
-        has_doubts = self.program.features & {"budgets", "callers", "unordered", "forks"}
-        if self._kinds <= {"pauses", "steering"} and not has_doubts:
+        # With these features, a mere restart can raise a doubt, at a place that depends on timing.
+        has_doubts = self.program.features & {"budgets", "unordered", "forks"}
+        if undisturbed and not (has_doubts or undisturbed.unknown_outcomes) and self._kinds <= {"pauses", "steering"}:
             yield from (f"needless unknown outcome: {address}" for address in self.unknown_outcomes)
 
     def _run_problems(self, run_id: str, outcome: Outcome) -> Iterator[str]:

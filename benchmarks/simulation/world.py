@@ -14,6 +14,8 @@ from greenroom import Approve, Completed, Context, Interrupt, Message, Reject, R
 
 # "caller" is an effect in a function that goes on to call an agent, so the ledger cannot know that one's result.
 EffectKind = Literal["once", "idempotent", "caller"]
+# The operator sometimes edits the calls of tools whose names start with this.
+EDITABLE = "editable"
 _TOKEN = re.compile(r"@\w+\.[0-9a-f]{12}")
 
 
@@ -33,9 +35,9 @@ def reply_to(question: str) -> str:
     return mix("answer", question)
 
 
-def ruling(text: str) -> str | None:
+def ruling(tool: str, text: str) -> str | None:
     """The argument with which the operator lets a gated call run: its own, an edited one, or None to reject it."""
-    return [None, mix("edited", text), text, text][int(digest(text), 16) % 4]
+    return [None, mix("edited", text) if tool.startswith(EDITABLE) else text, text, text][int(digest(text), 16) % 4]
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class World:
                 return Approve()
             case "approval":
                 asked = interrupt.info["arguments"]["text"]
-                if (allowed := ruling(asked)) is None:
+                if (allowed := ruling(interrupt.info["tool"], asked)) is None:
                     return Reject("Not this one.")
                 self._approved.add((interrupt.run_id, mix(interrupt.info["tool"], allowed)))
                 return Approve() if allowed == asked else Approve({"text": allowed})

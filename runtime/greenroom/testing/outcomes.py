@@ -49,11 +49,24 @@ class Outcome:
             yield f"wrong output: {self.output!r}, not {expected.output!r}"
         for number, (message, wanted) in enumerate(zip_longest(self.history, expected.history), 1):
             if message != wanted:
-                yield f"wrong history: message {number} is {message!r}, not {wanted!r}"
+                yield f"wrong history: message {number} is {_gist(message, wanted)}, not {_gist(wanted, message)}"
                 break
         for path in sorted(self.files.keys() | expected.files.keys()):
             if self.files.get(path) != expected.files.get(path):
                 yield f"wrong file: {path} holds {self.files.get(path)!r}, not {expected.files.get(path)!r}"
+
+
+def _gist(message: Message | None, other: Message | None) -> str:
+    """What a message says, or the whole of it if the other says the same."""
+
+    def words(message: Message) -> str:
+        calls = [f"{call.name}({call.arguments})" for call in message.tool_calls]
+        said = filter(None, [message.text, *calls, *(result.text for result in message.tool_results)])
+        return f"{message.role} {' | '.join(said)!r}"
+
+    if message is None:
+        return "absent"
+    return repr(message) if other and words(other) == words(message) else words(message)
 
 
 def effect_differences(happened: Iterable[str], expected: Iterable[str], *, finished: bool) -> Iterator[str]:
