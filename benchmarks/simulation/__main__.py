@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections import Counter
+from contextlib import closing
 from itertools import takewhile
 from textwrap import indent, shorten
 
@@ -45,8 +46,9 @@ def main() -> int:
     wanted = takewhile(lambda _: tally.struck.total() < options.faults and tally.failures < most_failures, batches)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        for verdict in verdicts(wanted, options.jobs):
-            tally.add(verdict)
+        with closing(verdicts(wanted, options.jobs)) as stream:
+            for verdict in stream:
+                tally.add(verdict)
     except KeyboardInterrupt:
         print("Stopped early.")
         return 130

@@ -152,7 +152,7 @@ def _use(maker: Maker, depth: int) -> tuple[Use, Any]:
 
 def agent(maker: Maker, name: str, depth: int) -> Part:
     random, world = maker.random, maker.world
-    chances = {"hooks": 0.15, "asking": 0.2, "fallbacks": 0.15, "summaries": 0.08, "redaction": 0.1, "audit": 0.15}
+    chances = {"hooks": 0.15, "asking": 0.2, "fallbacks": 0.25, "summaries": 0.08, "redaction": 0.1, "audit": 0.15}
     has = [feature for feature, chance in chances.items() if maker.maybe(feature, chance)]
     widths = [1, 1, 1] if "summaries" in has else random.choice([[1], [2], [3], [1, 1], [2, 1]])
     made = [[_use(maker, depth if number == 0 else 0) for _ in range(width)] for number, width in enumerate(widths)]

@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -117,7 +117,7 @@ def programs_from(seed: int, without: frozenset[str]) -> Iterator[Batch]:
     return (Batch(seed * 1_000_000 + each, range(1, TRIALS_PER_PROGRAM + 1), without) for each in count())
 
 
-def verdicts(batches: Iterator[Batch], jobs: int) -> Iterator[Verdict]:
+def verdicts(batches: Iterator[Batch], jobs: int) -> Generator[Verdict, None, None]:
     """The verdict on each trial, as it ends."""
     memory = Path("/dev/shm")
     with TemporaryDirectory(prefix="simulation-", dir=memory if memory.is_dir() else None) as folder:

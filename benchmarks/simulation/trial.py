@@ -17,7 +17,7 @@ from greenroom import Conflict, LimitReached, Limits, Result, Run, Runner, RunNo
 from greenroom.testing.crashing import Point, Process, Side
 from greenroom.testing.outcomes import Outcome, effect_differences
 
-FAULTS = {"crashes": 12.0, "closes": 3.0, "pauses": 2.0, "steering": 2.0, "cancels": 0.4}
+FAULTS = {"crashes": 12.0, "closes": 3.0, "pauses": 2.0, "steering": 4.0, "cancels": 0.4}
 STUCK_SECONDS = 20
 MOST_TRIES_OF_FUNCTION, MOST_TRIES_OF_RUNNABLE = 4, 10
 MAX_RESUMES = 1000
@@ -47,7 +47,7 @@ def draw_faults(random: Random, program: Program, writes: int, kinds: Sequence[s
 
 
 class Tries:
-    """Counts each step's tries in a row that have no outcome. Greenroom rightly gives up on a step that has too many."""
+    """Counts each step's tries in a row that have no outcome. Greenroom gives up on a step that has too many."""
 
     def __init__(self, program: Program) -> None:
         self._runnables = {part.name for part in program.part.walk() if not part.is_function} | {"inner", "task"}
@@ -123,7 +123,7 @@ class Trial:
         self._since_fault += 1
         if not self._faults or self._since_fault < self._faults[0].gap or self._run_id == LAST:
             return None
-        if self._faults[0].kind in ("crashes", "closes") and self._tries.are_used_up(point):
+        if not self._suits(self._faults[0], point):
             return None
         fault, self._since_fault = self._faults.pop(0), 0
         self._kinds.add(fault.kind)
@@ -138,6 +138,12 @@ class Trial:
         else:
             self._process.call_soon(partial(self._start_errand, fault, self._run_id))
         return None
+
+    def _suits(self, fault: Fault, point: Point) -> bool:
+        if fault.kind == "steering" and fault.choice == 0:
+            # Steering is easiest to lose when it comes while the root's model is at work.
+            return point.action == "started" and point.address.startswith(f"{self.program.root.name}/model#")
+        return fault.kind not in ("crashes", "closes") or not self._tries.are_used_up(point)
 
     def _start_errand(self, fault: Fault, run_id: str) -> None:
         if self._runner:
