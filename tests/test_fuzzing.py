@@ -177,11 +177,12 @@ async def test_a_damaged_row_is_read_or_refused(store, column):
     with closing(sqlite3.connect(store, isolation_level=None)) as database:
         database.execute("PRAGMA synchronous = OFF")
         database.executescript((Path(__file__).parent / "stores/format_1.sql").read_text())
-        database.execute("INSERT INTO notes VALUES (1, 'n', 1, ?)", [add_checksum(pack({"id": "n", "kind": "cancel"}))])
+        note = add_checksum(pack({"kind": "pause", "cursor": 1}))
+        database.execute("INSERT INTO notes VALUES (1, 'n', 1, ?)", [note])
         database.execute("UPDATE interrupts SET answer = ?", [add_checksum(pack({"kind": "approve", "by": "someone"}))])
+        opened, refusals = await open_store(store), 0
         values = database.execute(f"SELECT {'id' if table == 'runs' else 'run'}, {name} FROM {table}").fetchall()
         update = f"UPDATE {table} SET {name} = ? WHERE {name} = ?"
-        opened, refusals = await open_store(store), 0
         try:
             for seed in range(25 * SCALE):
                 random = Random(seed)
@@ -206,5 +207,5 @@ async def read_everything(store, run, database):
     for (scope,) in database.execute("SELECT scope FROM snapshots WHERE run = ?", [run]).fetchall():
         await store.scope(run, scope)
     inbox = await store.inbox(run)
-    assert all(note["kind"] is not None for note in inbox.notes)
-    assert all(unpack(each.answer)["kind"] is not None for each in inbox.interrupts)
+    assert all(note.kind in ("pause", "cancel") for note in inbox.notes)
+    assert all(each.answer.kind == "approve" for each in inbox.interrupts)

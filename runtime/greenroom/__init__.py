@@ -1,7 +1,8 @@
 """Durable trees of LLM agents on Ray."""
 
 from greenroom.agents.agent import Agent
-from greenroom.agents.base import AgentTool, BaseAgent
+from greenroom.agents.agent_tool import AgentTool
+from greenroom.agents.base import BaseAgent
 from greenroom.agents.middleware import (
     AgentSetup,
     AgentsMd,
@@ -45,7 +46,7 @@ from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools.node import ToolsNode
 from greenroom.context import Context
 from greenroom.core.callbacks.handlers import Callback, RunInfo, StreamCopy
-from greenroom.core.journal.protocol import StoredValue
+from greenroom.core.journal.recorder import StoredValue
 from greenroom.core.signals import OutcomeLost
 from greenroom.core.streams.joining import register_joiner, register_merger
 from greenroom.core.streams.stream import Stream

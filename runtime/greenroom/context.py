@@ -2,25 +2,32 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from copy import deepcopy
+from enum import Enum
 from functools import lru_cache, partial
-from itertools import count
 from types import MappingProxyType
-from typing import Any, Generic, cast, get_args, get_origin, get_type_hints, overload
+from typing import Any, Generic, cast, get_origin, overload
 
-from pydantic import ValidationError
+from pydantic import BaseModel
 from typing_extensions import TypeForm, TypeVar
 
 from greenroom.core.addresses import digest, is_within
-from greenroom.core.codec import PLAIN, Codec, explain, pack
-from greenroom.core.frame import Frame, current_frame, met_pause
+from greenroom.core.codec import PLAIN, SHOWN, Codec, json_form, plain_data
+from greenroom.core.codec.unions import require_distinct
+from greenroom.core.frame import Frame, current_frame
+from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord
+from greenroom.core.journal.records import Asked, Emitted
 from greenroom.core.options import require_seconds
-from greenroom.core.round_trip import require_distinct
+from greenroom.core.placement import Definition
+from greenroom.core.scope import met_pause
 from greenroom.core.signals import Paused
-from greenroom.core.steps.interrupts import answer_to, passed_over, raise_interrupt, require_same_question
+from greenroom.core.signatures import hints_of, result_type
+from greenroom.core.steps.attempts import Effect, call_function
+from greenroom.core.steps.calls import DurableCall
+from greenroom.core.steps.interrupts import ask, expiry, load_answer
 from greenroom.core.steps.pending import Pending
-from greenroom.core.steps.step import Step, idempotency_key
+from greenroom.core.steps.step import Step
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, Expired
 from greenroom.workspace.client import Workspace
@@ -32,14 +39,16 @@ codec_for: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1024)(Codec)
 
 
 class Context(Generic[Deps, State]):
-    """Annotate a parameter with this class to receive it. `Context[Deps, State]` also types `deps` and `state`."""
+    """A function's view of its run. Annotate a parameter with this class to receive it.
 
-    __slots__ = ("_loop", "_task", "frame")
+    `Context[Deps, State]` also types `deps` and `state`.
+    """
+
+    __slots__ = ("_loop", "frame")
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
         self._loop = asyncio.get_running_loop()
-        self._task = asyncio.current_task(self._loop)
 
     @property
     def run_id(self) -> str:
@@ -70,7 +79,7 @@ class Context(Generic[Deps, State]):
     @property
     def idempotency_key(self) -> str:
         """Unique to this step of this run, and the same on every attempt at it."""
-        return idempotency_key(self._here)
+        return self.frame.env.run.idempotency_key(self.address)
 
     @property
     def state(self) -> State:
@@ -82,9 +91,9 @@ class Context(Generic[Deps, State]):
     @property
     def deps(self) -> Deps:
         """What the Runner's `deps` factory made in this actor."""
-        if self.frame.env.deps is None:
+        if self.frame.env.program.deps is None:
             raise DefinitionError("This run has no deps. Give them as Runner(root, deps=factory) or invoke(deps=...).")
-        return cast(Deps, self.frame.env.deps)
+        return cast(Deps, self.frame.env.program.deps)
 
     @property
     def files(self) -> Workspace:
@@ -95,20 +104,22 @@ class Context(Generic[Deps, State]):
     def _here(self) -> Frame:
         """A step's function may use the Context around it. What it does still belongs to that step."""
         inner = current_frame.get()
-        is_inside = inner and inner.env is self.frame.env and is_within(inner.address, self.frame.address)
+        is_inside = (
+            inner and inner.env.journal is self.frame.env.journal and is_within(inner.address, self.frame.address)
+        )
         return inner if inner and is_inside else self.frame
 
     def emit(self, data: Any) -> None:
         """Send readers a `custom` event. A function that restarts does not send it twice."""
-        if journal := self.frame.env.journal:
-            place = self._here.at(self._here.scope.visit("event"))
-            if place.address in place.scope.latest:
-                return
-            record = place.record("decision", "event", pack({"value": self.frame.env.redactor.data(PLAIN.dump(data))}))
-            if self._on_loop():
-                journal.append(record)
-            else:
-                self._loop.call_soon_threadsafe(journal.append, record)
+        here, env = self._here, self.frame.env
+        place = here.at(here.scope.calls.count(here.address, "event"))
+        if place.latest:
+            return
+        record = place.record("decision", Emitted(env.recorder.dump(SHOWN, data)))
+        if self._on_loop():
+            env.journal.append(record)
+        else:
+            self._loop.call_soon_threadsafe(env.journal.append, record)
 
     @overload
     def ask(
@@ -139,72 +150,61 @@ class Context(Generic[Deps, State]):
         `info` changes between restarts. `state` comes back from `saved`.
         """
         require_seconds("expires_in", expires_in)
-        scope, work = self._here.scope, partial(self._ask, info, codec_for(answer), key, state, expires_in)
-        return Pending("ask", partial(scope.track, work), scope.unawaited)
+        tracker, work = self._here.scope.tracker, partial(self._ask, info, codec_for(answer), key, state, expires_in)
+        return Pending("ask", partial(tracker.track, work), tracker.unawaited)
 
     async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
-        shown, saved = PLAIN.dump(info), PLAIN.dump(state)
-        frame = self._here
-        question = frame.scope.visit(f"ask:{key or digest(shown, size=8).hex()}")
-        asking = shown
-        for round_number in count():
-            raised = raise_interrupt(
-                frame,
-                f"{question}/{round_number}",
-                "question",
-                asking,
-                codec.schema,
-                state=saved,
-                expires_in=expires_in,
-            )
-            answer = answer_to(frame, raised)
-            frame.scope.question = question
-            frame.scope.answered[question] = raised.record
-            if answer["kind"] == "expired":
+        frame, calls = self._here, self._here.scope.calls
+        name = calls.count(frame.address, f"ask:{key or digest(json_form(plain_data(info)), size=8).hex()}")
+
+        def accept(answer: Answer, raised: InterruptRecord) -> T:
+            calls.past_question = raised.record.seq
+            if not isinstance(answer, Answered):
                 raise Expired("Nobody answered the question in time.")
-            try:
-                return codec.load(answer["value"])
-            except ValidationError as error:
-                if raised.record.read()["schema"] != codec.schema:
-                    return frame.rebuild(codec, answer["value"])
-                # Only the type's own validators could refuse it, and they run only here.
-                asking = {"question": shown, "refused": explain(error)}
-        raise AssertionError("unreachable")
+            return load_answer(frame, codec, answer.value, same_schema=raised.asked.schema == codec.schema)
+
+        saved = (codec_for(type(state)) if isinstance(state, BaseModel | Enum) else PLAIN).dump(state)
+        question = Asked(f"{name}/0", "question", info, codec.schema, state=saved, expires_at=expiry(expires_in))
+        return ask(frame, question, accept)
 
     def saved(self, kind: TypeForm[T]) -> T | None:
         """The `state` of this function's latest question, or None before it has asked one."""
         require_distinct(kind)
-        self._here.scope.may_skip = True
-        interrupts = self.frame.env.journal.interrupts.values() if self.frame.env.journal else ()
-        states = [each.record.read()["state"] for each in interrupts if each.record.address == self._here.address]
-        states = [state for state in states if state is not None]
-        return self.frame.rebuild(codec_for(kind), states[-1]) if states else None
+        here = self._here
+        raised = (each for each in here.env.journal.interrupts.values() if each.record.address == here.address)
+        states = [state for each in raised if (state := each.asked.state) is not None]
+        here.scope.calls.may_skip |= bool(states)
+        return here.rebuild(codec_for(kind), states[-1]) if states else None
 
     @overload
     def step(
-        self, name: str, function: Callable[..., Awaitable[T]], *, idempotent: bool = False
+        self, name: str, function: Callable[..., Awaitable[T]], *args: Any, key: Any = None, idempotent: bool = False
     ) -> Coroutine[Any, Any, T]: ...
     @overload
-    def step(self, name: str, function: Callable[..., T], *, idempotent: bool = False) -> Coroutine[Any, Any, T]: ...
-    def step(self, name: str, function: Callable[..., Any], *, idempotent: bool = False) -> Coroutine[Any, Any, Any]:
-        """Run `function` once, whatever restarts around it. Inside it, the Context is that step's.
+    def step(
+        self, name: str, function: Callable[..., T], *args: Any, key: Any = None, idempotent: bool = False
+    ) -> Coroutine[Any, Any, T]: ...
+    def step(
+        self, name: str, function: Callable[..., Any], *args: Any, key: Any = None, idempotent: bool = False
+    ) -> Coroutine[Any, Any, Any]:
+        """Run `function(*args)` once, whatever restarts around it. Inside it, the Context is that step's.
 
-        The result is rebuilt by the function's return annotation. Without one, as for a lambda, it is plain data.
-        Steps of one name are told apart by the order of these calls, so parallel branches need their own
-        names, and so do the rounds of a loop that skips ahead with `saved`.
+        A step is known by its name and its input: the plain data in `args`, in a partial, or in the variables that
+        the function captures. A `key` stands in for the input. The result is rebuilt by the return annotation.
         """
-        hints = hints_of(function)
+        here, hints = self._here, hints_of(function)
+        tracker = here.scope.tracker
+        effect: Effect = "idempotent" if idempotent or _only_holds_steps(function) else "once"
         parameter, in_thread = context_parameter(hints), not self._on_loop()
-
-        def is_in_line() -> bool:
-            return in_thread or asyncio.current_task() is self._task
+        # A function that takes steps was written to restart.
+        here.scope.outcome.cannot_restart = False
 
         async def work(frame: Frame) -> Any:
             # Beside a parallel step, the function itself may be editing the state.
-            watched = frame.state is not None and frame.env.journal and is_in_line()
-            state_changed = frame.state._watch() if watched else None
-            result = await call_anywhere(function, **({parameter: Context(frame)} if parameter else {}))
-            frame.scope.returned = True
+            watched = frame.state is not None and (in_thread or asyncio.current_task() is tracker.own_task)
+            state_changed = frame.state._watch() if watched and frame.env.journal.durable else None
+            given = with_context(function, parameter, args, Context(frame))
+            result = await call_function(frame, effect, partial(call_anywhere, given))
             if state_changed and state_changed():
                 raise DefinitionError(
                     f"The step {name!r} changed ctx.state, which a restart would skip. "
@@ -212,23 +212,20 @@ class Context(Generic[Deps, State]):
                 )
             return result
 
-        place = self._here.at(self._here.scope.visit_alone(name))
-        step = Step(place, "step", codec_for(result_type(hints)), work, "idempotent" if idempotent else "once")
-        step.about = {"after": place.scope.question} if place.scope.question else None
-        # Parallel branches reach their steps in no fixed order, so only the function's own line is checked.
-        if is_in_line():
-            require_same_question(place)
-            if passed := passed_over(place):
-                step.doubt({"may_be_renamed": passed})
-        return Pending("step", partial(place.scope.track, step.perform), place.scope.unawaited)
+        input = here.env.program.input_of(function, args) if key is None else {}
+        call = DurableCall.of(here, name, input, key=key, function=function)
+        step = Step(call.frame, "step", codec_for(result_type(hints)), work, effect, call.intent)
+        return Pending("step", partial(call.perform, step), tracker.unawaited)
 
     def ask_sync(self, info: Any, answer: TypeForm[T] = str, **options: Any) -> T:  # type: ignore[assignment]
         """`ask`, for a function that is not async."""
         return self._wait(lambda: self.ask(info, answer, **options))
 
-    def step_sync(self, name: str, function: Callable[..., T], *, idempotent: bool = False) -> T:
+    def step_sync(
+        self, name: str, function: Callable[..., T], *args: Any, key: Any = None, idempotent: bool = False
+    ) -> T:
         """`step`, for a function that is not async."""
-        return self._wait(lambda: self.step(name, function, idempotent=idempotent))
+        return self._wait(lambda: self.step(name, function, *args, key=key, idempotent=idempotent))
 
     def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if self._on_loop():
@@ -243,21 +240,23 @@ class Context(Generic[Deps, State]):
         return asyncio._get_running_loop() is self._loop
 
 
-def hints_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """The resolved annotations of a function, a partial or a callable object."""
-    if isinstance(function, partial):
-        unbound = inspect.signature(function).parameters.keys() - function.keywords.keys() | {"return"}
-        return {name: hint for name, hint in hints_of(function.func).items() if name in unbound}
-    target = function if inspect.isroutine(function) else type(function).__call__
-    return get_type_hints(target, include_extras=True)
-
-
-def result_type(hints: Mapping[str, Any]) -> Any:
-    """What a function gives once it has been awaited."""
-    hint = hints.get("return", Any)
-    return get_args(hint)[-1] if get_origin(hint) in (Awaitable, Coroutine) else hint
+def _only_holds_steps(function: Callable[..., Any]) -> bool:
+    """Whether it is an agent's or a graph's own `invoke`, with no code of the user's around it."""
+    method = getattr(function, "func", function)
+    return isinstance(getattr(method, "__self__", None), Definition) and method.__name__ == "invoke"
 
 
 def context_parameter(hints: Mapping[str, Any]) -> str | None:
     contexts = (name for name, hint in hints.items() if (get_origin(hint) or hint) is Context)
     return next((name for name in contexts if name != "return"), None)
+
+
+def with_context(
+    function: Callable[..., T], parameter: str | None, args: Sequence[Any], ctx: Context
+) -> Callable[[], T]:
+    """A call of the function with these arguments, and with the Context wherever among them it is taken."""
+    if parameter is None:
+        return partial(function, *args)
+    if args and (position := list(inspect.signature(function).parameters).index(parameter)) < len(args):
+        return partial(function, *args[:position], ctx, *args[position:])
+    return partial(function, *args, **{parameter: ctx})

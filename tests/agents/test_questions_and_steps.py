@@ -12,7 +12,6 @@ from scenes import answer_each, caller, events_of, local_only, refund_tool
 
 from greenroom import Agent, Approve, Completed, Context, InvalidAnswer, Retry
 from greenroom.testing import ScriptedModel, call
-from support import call_then_report
 
 
 class Slot(BaseModel):
@@ -122,7 +121,7 @@ async def test_a_step_gives_the_same_value_or_error_first_and_on_replay(runner_f
         await answer_each(runner, runner.run("go"), "yes")
     _, before, after = effects.all()
     assert before == after
-    assert before.startswith("[1, {'__class__': 'os.system'}] StepFailed('ZeroDivisionError")
+    assert before.startswith("(1, {'__class__': 'os.system'}) StepFailed('ZeroDivisionError")
 
 
 async def in_gather(*works):
@@ -196,8 +195,8 @@ async def test_a_step_may_use_the_context_around_it(runner_for):
 
 
 @local_only
-@pytest.mark.parametrize(("name", "expected"), [("pay {}", '["A","B"]'), ("pay", "a name of its own")])
-async def test_racing_branches_never_swap_results(runner_for, name, expected):
+@pytest.mark.parametrize("name", ["pay {}", "pay"])
+async def test_racing_branches_never_swap_results(runner_for, name):
     async def pay_both(ctx: Context) -> list:
         b_has_paid = asyncio.Event()
         if ctx.saved(bool):
@@ -216,7 +215,7 @@ async def test_racing_branches_never_swap_results(runner_for, name, expected):
 
     async with runner_for(using(pay_both)) as runner:
         paused = await runner.run("go")
-        assert expected in (await runner.resume(paused.run_id, {i.id: "yes" for i in paused.interrupts})).output
+        assert (await runner.resume(paused.run_id, {i.id: "yes" for i in paused.interrupts})).output == '["A","B"]'
 
 
 @local_only
@@ -231,22 +230,25 @@ async def test_steps_that_one_function_gathers_may_share_a_name(runner_for):
 
 
 @local_only
-@pytest.mark.parametrize("numbered", [True, False])
-async def test_a_loop_that_skips_ahead_never_mistakes_one_step_for_another(runner_for, effects, numbered):
+@pytest.mark.parametrize(("known_by", "doubts"), [("name", 0), ("key", 0), ("input", 2), ("nothing", 2)])
+async def test_a_loop_that_skips_ahead_never_mistakes_one_step_for_another(runner_for, effects, known_by, doubts):
     async def pay_all(ctx: Context) -> str:
         for item in range(ctx.saved(int) or 0, 3):
             await ctx.ask(f"Pay {item}?", state=item)
-            await ctx.step(f"pay {item}" if numbered else "pay", lambda item=item: effects.add(item))
+            name, key = f"pay {item}" if known_by == "name" else "pay", item if known_by == "key" else None
+            await ctx.step(name, effects.add, "paid" if known_by == "nothing" else item, key=key)
         return "All paid."
 
-    model = ScriptedModel(call_then_report(call("pay_all")))
-    async with runner_for(Agent("lead", model, tools=[pay_all])) as runner:
+    kinds = []
+    async with runner_for(using(pay_all)) as runner:
         result = await runner.run("Go")
         while result.interrupts:
-            result = await runner.resume(result.run_id, {result.interrupts[0].id: "yes"})
+            (asked,) = result.interrupts
+            kinds.append(asked.kind)
+            result = await runner.resume(result.run_id, {asked.id: "yes" if asked.kind == "question" else Retry()})
 
-    assert effects.all() == (["0", "1", "2"] if numbered else ["0"])
-    assert ("All paid." if numbered else "counter in the step's name") in result.output
+    assert effects.all() == (["paid"] * 3 if known_by == "nothing" else ["0", "1", "2"])
+    assert (result.output, kinds.count("unknown_outcome")) == ("All paid.", doubts)
 
 
 @local_only
@@ -331,11 +333,11 @@ async def test_a_loop_whose_items_change_never_takes_one_items_step_for_anothers
         result = await runner.run("go")
         for _ in "AB":
             result = await runner.resume(result.run_id, {result.interrupts[0].id: True})
-    if named:
-        assert (result.output, effects.all()) == ("All refunded.", ["A", "B"])
-    else:
-        assert result.error.code == "misfit"
-        assert "name each step after its item" in result.error.message
+        if not named:
+            (doubt,) = result.interrupts
+            assert (doubt.info["input"], doubt.info["recorded"][0]["input"]) == ({"entry": "B"}, {"entry": "A"})
+            result = await runner.resume(result.run_id, {doubt.id: Retry()})
+    assert (result.output, effects.all()) == ("All refunded.", ["A", "B"])
 
 
 async def test_a_restart_may_skip_a_question_that_its_own_step_has_settled(runner_for, effects):

@@ -31,11 +31,11 @@ async def text_of(run):
 
 async def cancelling(runner, run, mode, **options):
     """Begin a cancel, and return once the run's workers have heard of it."""
-    sent = (await runner.store.find(run.tenant, run.id)).mail
+    sent = (await runner.store.find(run.tenant, run.id)).inbox_count
     cancel = asyncio.create_task(run.cancel(mode, **options))
 
     async def delivered():
-        return (await runner.store.find(run.tenant, run.id)).mail > sent
+        return (await runner.store.find(run.tenant, run.id)).inbox_count > sent
 
     await until(delivered)
     # Nothing shows that a gentle cancel has arrived, until it takes effect.
@@ -98,7 +98,8 @@ async def test_text_already_shown_is_kept(runner_for):
         run = runner.run("go", session="s")
         assert await text_of(run) == "Well"
         await run.cancel()
-        assert [each.text for each in await runner.history("s")] == ["go", "Well"]
+        _, said = await runner.history("s")
+        assert (said.text, said.finish_reason) == ("Well\n\n[This reply was cut off.]", "cut")
         assert await text_of(runner.attach(run.id)) == "Well"
 
 

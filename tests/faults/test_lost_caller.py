@@ -4,7 +4,7 @@ import asyncio
 from unittest.mock import Mock
 
 from greenroom.core.journal.protocol import RunIdentity
-from greenroom.core.journal.records import Record
+from greenroom.core.journal.records import Record, Started
 from greenroom.core.placement import Call, Placement
 from greenroom.runner.coordinator.pools import Pools, Task
 from greenroom.runner.wire.mailbox import Mailbox
@@ -14,7 +14,7 @@ async def test_a_step_that_waits_for_a_worker_is_left_for_the_next_owner():
     caller, run = Mailbox(), Mock()
     pools = Pools(caller, can_kill=True)
     call = Call("lead", Placement("agent", "lead", "lead"), b"")
-    pools.submit(Task(1, RunIdentity("r", "salt"), Record(0, 0, "lead", "run", "started"), call, owner=run))
+    pools.submit(Task(1, RunIdentity("r", "salt"), Record.of(0, "lead", "run", Started()), call, owner=run))
     (starting,) = asyncio.all_tasks() - {asyncio.current_task()}
 
     caller.close()

@@ -78,7 +78,9 @@ async def test_a_question_comes_up_from_a_subgraph_or_a_called_graph(runner_for,
     async def function(text: str) -> str:
         return await inner.invoke(text)
 
-    async with runner_for(line(name="outer", node=function if called else inner).compile(mode)) as runner:
+    async with runner_for(
+        line(name="outer", node=(function, {"idempotent": True}) if called else inner).compile(mode)
+    ) as runner:
         paused = await runner.run("ab")
         (question,) = paused.interrupts
         assert question.address == ("outer/node#1/inner#1/ask#1" if called else "outer/node#1/ask#1")

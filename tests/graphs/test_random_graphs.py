@@ -6,17 +6,17 @@ GREENROOM_TEST_SEEDS=100:400 tries other graphs.
 import asyncio
 import os
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Literal
 
 import pytest
 from typing_extensions import TypedDict
 
-from faults.test_every_commit import Power, let_leases_run_out
 from graphs.random_graphs import Builder, random_case
-from greenroom import END, START, Approve, Completed, Context, Graph, Retry, Runner, StoreError, Stream
+from greenroom import END, START, Approve, Completed, Context, Graph, Retry, Runner, Stream
+from greenroom.testing.crashing import Process
 
 CHOSEN = os.environ.get("GREENROOM_TEST_SEEDS")
 CRASHES_PER_GRAPH = 4
@@ -44,9 +44,9 @@ def answer(interrupt, ledger):
     return Completed(happened[0]) if happened else Retry()
 
 
-async def see_through(graph, words, store, ledger):
+async def see_through(words, ledger, runner):
     """At most two answers at a time, so that some nodes stay paused while others run."""
-    async with asyncio.timeout(30), Runner(graph, store=store, host="local") as runner:
+    async with asyncio.timeout(30):
         result = await runner.run(words, run_id="r")
         while result.status == "paused":
             some = sorted(result.interrupts, key=lambda each: each.address)[:2]
@@ -76,24 +76,22 @@ async def test_the_four_ways_to_call_agree(seed):
 
 @seeds(6)
 @pytest.mark.parametrize("pauses", [False, True], ids=["straight", "pausing"])
-async def test_a_run_agrees_through_pauses_and_crashes(seed, pauses, tmp_path, store, monkeypatch):
+def test_a_run_agrees_through_pauses_and_crashes(seed, pauses, tmp_path):
     shape, words, reference = random_case(seed)
-    builder, power, random = Builder(seed, pauses), Power(monkeypatch), Random(seed)
-    graph = builder.build(shape)
-    check(await see_through(graph, words, store, builder.ledger), builder, reference)
+    builder, random = Builder(seed, pauses), Random(seed)
+    graph, use = builder.build(shape), partial(see_through, words, builder.ledger)
+    undisturbed = Process(tmp_path / "undisturbed.db")
+    check(undisturbed.run(graph, use), builder, reference)
 
     crashes = 0
-    for number, write in enumerate(random.sample(power.writes, CRASHES_PER_GRAPH)):
+    for number, point in enumerate(random.sample(undisturbed.stored, CRASHES_PER_GRAPH)):
         store, side = tmp_path / f"{number}.db", random.choice(["before", "after"])
         builder.ledger.clear()
-        power.restore(fail_at=(side, write))
-        with suppress(StoreError):
-            await see_through(graph, words, store, builder.ledger)
+        doomed = Process(store, {point: side}.get)
+        doomed.run(graph, use)
         # How often a node is entered and paused depends on timing, so a rare write does not come again.
-        crashes += power.off
-        power.restore()
-        let_leases_run_out(store)
-        check(await see_through(graph, words, store, builder.ledger), builder, reference, f"crash {side} {write}")
+        crashes += doomed.crashed
+        check(Process(store).run(graph, use), builder, reference, f"crash {side} {point}")
     assert crashes
 
 
@@ -122,7 +120,8 @@ async def test_a_change_that_only_looks_like_growth_is_stored_whole(store):
 
     graph = Graph(str, str, state=Order).add_node("ship", ship).add_node("show", show)
     compiled = graph.add_edge(START, "ship").add_edge("ship", "show").add_edge("show", END).compile()
-    assert await compiled.invoke("") == await see_through(compiled, "", store, []) == "shipped 2 2"
+    async with Runner(compiled, store=store, host="local") as runner:
+        assert await compiled.invoke("") == await see_through("", [], runner) == "shipped 2 2"
 
 
 async def test_an_edit_at_a_breakpoint_counts_once_when_its_round_pauses_again(store):

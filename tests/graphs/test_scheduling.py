@@ -204,20 +204,13 @@ def pay_then_fail_once(effects, idempotent):
 
 
 @local_only
-async def test_retrying_a_subgraph_never_repeats_an_effect_inside_it(runner_for, effects):
-    with pytest.raises(StepFailed, match="not tried again"):
-        await pay_then_fail_once(effects, idempotent=False).invoke("x")
-    assert effects.all() == ["paid", "mailed"]
-
-    effects.path.unlink()
-    async with runner_for(pay_then_fail_once(effects, idempotent=False)) as runner:
-        assert (await runner.run("x")).output == "x"
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_retrying_a_subgraph_keeps_what_has_finished_inside_it(runner_for, effects, idempotent, durable):
+    graph = pay_then_fail_once(effects, idempotent=idempotent)
+    async with runner_for(graph) as runner:
+        assert ((await runner.run("x")).output if durable else await graph.invoke("x")) == "x"
     assert effects.all() == ["paid", "mailed", "mailed"]
-
-
-async def test_without_a_runner_a_subgraph_of_idempotent_nodes_is_retried_whole(effects):
-    assert await pay_then_fail_once(effects, idempotent=True).invoke("x") == "x"
-    assert effects.all() == ["paid", "mailed"] * 2
 
 
 def outlived_by_its_thread(effects, pay):

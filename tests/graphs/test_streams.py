@@ -251,7 +251,7 @@ async def test_a_reader_that_restarts_gets_the_same_chunks(runner_for, mode, ide
         "stateful": line(a=first, b=second, state=Notes),
         "branch": wired({"a": each_of, "b": reader}, "START a", "b END").add_branch("a", peek, ["b"]),
         "called": line(a=calls),
-        "collected": line(a=collects),
+        "collected": line(a=(collects, {"idempotent": True})),
     }[shape]
     async with runner_for(graph.compile(mode)) as runner:
         result = await runner.run(PAYMENTS)

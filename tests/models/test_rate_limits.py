@@ -20,7 +20,6 @@ from greenroom import (
 )
 from greenroom.limits import endpoint_queue
 from greenroom.limits.limiter import loop_limiter
-from greenroom.runner.client.link import Link
 from greenroom.testing import Attempts, HttpError, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, until
 
@@ -104,15 +103,13 @@ async def test_cancelled_calls_give_up_their_permit_and_their_place():
 
 @local
 @pytest.mark.parametrize("victim", ["worker", "coordinator"])
-async def test_a_permit_returns_when_its_connection_is_lost(runner_for, monkeypatch, victim):
-    links, lend = [], Link.lend_permits
-    monkeypatch.setattr(Link, "lend_permits", lambda link, *args: (links.append(link), lend(link, *args)))
+async def test_a_permit_returns_when_its_connection_is_lost(runner_for, victim):
     with ScriptedServer(Attempts(KeepAlive(), "ok")) as server:
         model = OpenAIChat("m", base_url=server.url, rate_limit=RateLimit(concurrent=1))
         async with runner_for(Agent("a", model)) as runner:
             running = runner.run("hi").task
             await until(lambda: server.open_streams)
-            (link,) = links
+            link = runner.link("default", "any")
             mailboxes = [worker._mailbox for worker in link._host._workers.values()]
             if victim == "worker":
                 for mailbox in mailboxes:

@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import FrozenInstanceError
+from functools import partial
 from types import NoneType
 from typing import Any
 
 from typing_extensions import TypeForm
 
 from greenroom.agents.base import BaseAgent, Out
-from greenroom.agents.history import FALLBACK
 from greenroom.agents.loop import AgentLoop
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.output import OutputTool
@@ -19,7 +19,7 @@ from greenroom.components.tools.toolset import index_tools
 from greenroom.compose.tools.node import ToolsNode, ToolSource
 from greenroom.context import Context
 from greenroom.core.addresses import segment
-from greenroom.core.frame import current_frame
+from greenroom.core.frame import Frame
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Definition
 from greenroom.core.threads import call_anywhere
@@ -30,7 +30,10 @@ Instruction = str | Callable[[Context], str | Awaitable[str]]
 
 
 class Agent(BaseAgent[Out]):
-    """Immutable. `model`, `tools` and `instruction` may be functions of the Context."""
+    """An agent that asks a model, runs the tools that it calls, and repeats until it answers.
+
+    It is immutable. `model`, `tools` and `instruction` may be functions of the Context.
+    """
 
     steerable = True
     # Whether the turn comes back after a transfer even if the subagent does not send it back.
@@ -71,11 +74,13 @@ class Agent(BaseAgent[Out]):
         added = [tool for each in middleware for tool in each.tools]
         self.tools_node = node.extended(added, middleware) if middleware else node
         self.output_tool = None if output_type is str else OutputTool(self.reply_codec)
-        self._own_tools: list[Tool] = [TransferTool(each) for each in self.subagents]
+        self._own_tools: list[Tool] = [TransferTool(each.flow) for each in self.subagents]
         self._own_tools += [self.output_tool] if self.output_tool else []
         self._with_own_tools(self.tools_node.fixed)
         for each in self.middleware:
             each.check(self.middleware, self.tools_node.fixed)
+        node = self.tools_node
+        self.may_have_effects = bool(node.fixed or node.toolsets or node.source or subagents or middleware)
         self._built = True
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -99,16 +104,13 @@ class Agent(BaseAgent[Out]):
         return index_tools([*giving(self.reply_codec, tools.values()), *self._own_tools], self.name)
 
     async def run(self, messages: Sequence[Message], ctx: Context) -> Out:
-        # An agent that is built during the run is not in the Runner's tree.
-        ctx.frame.env.redactor = ctx.frame.env.redactor.plus(self.redactor.rules)
         try:
             return await self._run(messages, ctx)
         except Exception as error:
-            ctx.frame.state = None
             for middleware in self.middleware:
                 output: Out | None = await middleware.on_error(error, ctx)
                 if output is not None:
-                    ctx.frame.scope.notes[FALLBACK] = True
+                    ctx.frame.scope.outcome.done.fallback = True
                     return output
             raise
 
@@ -128,12 +130,14 @@ class Agent(BaseAgent[Out]):
             raise DefinitionError("before_agent changed setup.messages. Edit history in before_model instead.")
         loop = AgentLoop(self, setup, ctx.frame)
         output: Out = await loop.run()
+        frame = loop.with_outputs(ctx.frame)
         if steered := loop.conversation.steered:
             # The closing hooks may have taken steps on an earlier output, which must not stand for this one.
-            ctx = Context(ctx.frame.at(segment("steered", steered)))
-            ctx.frame.scope.may_diverge = True
-            current_frame.set(ctx.frame)
+            frame = frame.at(segment("steered", steered))
+        return await frame.run(partial(self._after_agent, output)) if self.middleware else output
+
+    async def _after_agent(self, output: Out, frame: Frame) -> Out:
         for middleware in self.middleware:
-            changed = await middleware.after_agent(output, ctx)
+            changed = await middleware.after_agent(output, Context(frame))
             output = output if changed is None else changed
         return output

@@ -1,8 +1,9 @@
-"""What surrounds every agent's own work, and how a turn passes from one agent to the next."""
+"""The pipeline that every agent runs through, and how a turn passes from one agent to the next."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import to_json
@@ -10,36 +11,80 @@ from pydantic_core import to_json
 from greenroom.agents.attribution import said_by
 from greenroom.agents.history import history_of
 from greenroom.context import Context
-from greenroom.core.codec import MESSAGES, Codec, explain
+from greenroom.core.callbacks.handlers import StepInfo
+from greenroom.core.codec import MESSAGES, Codec, explain, json_form
 from greenroom.core.frame import Frame
-from greenroom.schema.errors import DefinitionError
+from greenroom.core.journal.records import Action, Handoff, Role, Started
+from greenroom.core.signals import Halt
+from greenroom.core.steps.attempts import run_watched
+from greenroom.core.steps.step import Step
+from greenroom.redaction.redactor import Redactor
+from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Message
-
-if TYPE_CHECKING:
-    from greenroom.agents.base import BaseAgent
 
 Out = TypeVar("Out")
 T = TypeVar("T")
-# An action ends the agents above, up to one that takes it: a loop takes "break", and an agent that transferred "back".
-Action = Literal["exit", "back", "break"]
-_NOTE = "flow"
+
+
+class Flowing(Protocol[Out]):
+    """An agent, as its pipeline sees it."""
+
+    name: str
+    description: str
+    output_key: str | None
+    reply_codec: Codec[Out]
+
+    @property
+    def redactor(self) -> Redactor: ...
+
+    async def run(self, messages: Sequence[Message], ctx: Context) -> Out: ...
+
+    def step(self, frame: Frame, request: Any, intent: Started) -> Step[Out]: ...
+
+    def describe(self, request: Any) -> StepInfo: ...
 
 
 class FlowAgent(Generic[Out]):
-    """Runs an agent under its name and path. At the root of a run, it puts the session's history first."""
+    """The pipeline around an agent's own `run`, whoever calls it: a Runner, a graph, a tool or another agent.
 
-    def __init__(self, agent: "BaseAgent[Out]") -> None:
-        self._agent = agent
+    A caller comes in by `take_turn` or `answer_call`, which give the invocation its place in the run path and show it
+    to callbacks. `serve` then names it, stops it if the run is being cancelled, and adds the session's history.
+    """
 
-    async def run(self, messages: Sequence[Message], frame: Frame) -> Out:
+    def __init__(self, agent: Flowing[Out]) -> None:
+        self.agent = agent
+
+    async def take_turn(self, messages: Sequence[Message], frame: Frame, role: Role | None = None) -> "Report":
+        """Hand the agent a turn, as a step on its own actor. What it is given is rebuilt on a replay, not stored."""
+        agent = self.agent
+        value, done = await agent.step(frame, messages, Started(role=role)).run()
+        output, told = agent.reply_codec.dump(value), done.handoff or Handoff()
+        outputs = told.outputs | ({agent.output_key: output} if agent.output_key else {})
+        return Report(told.said or [[agent.name, as_text(output)]], outputs, told.action, output)
+
+    async def answer_call(self, request: str, frame: Frame) -> Out:
+        """Run inside a tool call that is already on the agent's actor. The two share a record; callbacks see both."""
+        work = partial(self.serve, [Message.user(request)])
+        return await run_watched(frame, work, partial(self.agent.describe, request))
+
+    async def serve(self, messages: Sequence[Message], frame: Frame) -> Out:
         journal = frame.env.journal
-        if journal and frame.env.run.session is not None and frame.is_root:
+        if journal.cancel_mode == "safe_point" and not frame.scope.is_restart:
+            raise Halt(Failure.cancelled("The run was cancelled."))
+        if frame.env.run.session is not None and frame.is_root:
             history = history_of(past := await journal.earlier_turns())
-            if session_snapshot := past.new_session_snapshot(lambda: MESSAGES.dump(history)):
-                journal.save(session_snapshot)
+            if snapshot := past.new_session_snapshot(lambda: MESSAGES.dump(history)):
+                journal.save(snapshot)
             messages = [*history, *messages]
-        frame.agent, frame.state = self._agent.name, None
-        return await self._agent.run(messages, Context(frame))
+        return await self._own(frame).run(lambda inside: self.agent.run(messages, Context(inside)))
+
+    def _own(self, frame: Frame) -> Frame:
+        """The frame under the agent's name, without the state of any graph around it."""
+        env = frame.env
+        # An agent that is built during the run is not in the Runner's tree, so its rules are not in force yet.
+        if rules := self.agent.redactor.rules:
+            env = replace(env, recorder=replace(env.recorder, redactor=env.recorder.redactor.plus(rules)))
+        return replace(frame, env=env, agent=self.agent.name, state=None)
 
 
 @dataclass
@@ -64,8 +109,8 @@ class Report:
 
     def file(self, frame: Frame) -> None:
         """Commit this with the agent's outcome. Only `take_turn` reads it, so it never leaves an AgentTool."""
-        if told := {name: value for name, value in vars(self).items() if value and name != "output"}:
-            frame.scope.notes[_NOTE] = told
+        if self.said or self.outputs or self.action:
+            frame.scope.outcome.done.handoff = Handoff(self.said, self.outputs, self.action)
 
     def output_as(self, codec: Codec[T], owner: str) -> T:
         try:
@@ -77,15 +122,5 @@ class Report:
             ) from None
 
 
-async def take_turn(agent: "BaseAgent[Any]", messages: Sequence[Message], frame: Frame) -> Report:
-    """Run an agent on its own actor. What it is given is rebuilt on a replay, and so is never stored."""
-    frame.state = None
-    step = agent.step(frame, messages)
-    output = agent.reply_codec.dump(await step.perform())
-    told = step.notes.get(_NOTE, {})
-    outputs = told.get("outputs", {}) | ({agent.output_key: output} if agent.output_key else {})
-    return Report(told.get("said") or [[agent.name, as_text(output)]], outputs, told.get("action"), output)
-
-
 def as_text(output: Any) -> str:
-    return output if isinstance(output, str) else to_json(output, bytes_mode="base64").decode()
+    return data if isinstance(data := json_form(output), str) else to_json(data, bytes_mode="base64").decode()

@@ -1,6 +1,6 @@
-"""A session's messages, read from the journals of its runs.
+"""An agent's messages: as it works on them, and as a session's journals hold them.
 
-Nothing is written to close a run's history, so it is valid however the run ended.
+An edit stores each message once. Nothing is written to close a run's history, so it is valid however the run ended.
 """
 
 from collections.abc import Sequence
@@ -8,15 +8,31 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from greenroom.core.addresses import name_of, segment
-from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT, unpack
+from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT, json_form, unpack
 from greenroom.core.frame import Frame
-from greenroom.core.journal.records import Past, Record
+from greenroom.core.journal.records import Created, Done, Ended, Past, Record, Started, Stopped, Suspended
 from greenroom.schema.errors import DefinitionError
-from greenroom.schema.messages import Message, ToolCall, ToolResult
+from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
 
-# Each item is a [start, stop] range of the old messages to keep, or a new message as data.
-Edit = list[Any]
+# Each item is a [start, stop] range of the old messages to keep, or a new message.
+Edit = list[list[int] | Message]
+
+_CUT = "\n\n[This reply was cut off.]"
+_NOT_RUN = "Error: the run ended before this call was made."
+_UNFINISHED = "Error: the run ended while this call was waiting for an answer. It did not finish."
+_WITHHELD = "Error: the call succeeded, so do not repeat it. The run ended before its result was released."
+_UNKNOWN = "Error: the run ended while this call was in progress. It may or may not have taken effect."
+
+
+class _EditCodec:
+    def dump(self, value: Edit) -> Any:
+        return [item if isinstance(item, list) else MESSAGE.dump(item) for item in value]
+
+    def load(self, data: Any) -> Edit:
+        return [item if isinstance(item, list) else MESSAGE.load(item) for item in data]
+
+
+EDIT = _EditCodec()
 
 
 def edit_between(old: Sequence[Message], new: Sequence[Message]) -> Edit:
@@ -25,7 +41,7 @@ def edit_between(old: Sequence[Message], new: Sequence[Message]) -> Edit:
     for message in new:
         position = positions.get(id(message))
         if position is None:
-            edit.append(MESSAGE.dump(message))
+            edit.append(message)
         elif edit and isinstance(edit[-1], list) and edit[-1][1] == position:
             edit[-1][1] += 1
         else:
@@ -34,11 +50,7 @@ def edit_between(old: Sequence[Message], new: Sequence[Message]) -> Edit:
 
 
 def apply_edit(old: Sequence[Message], edit: Edit) -> list[Message]:
-    return [
-        message
-        for item in edit
-        for message in (old[item[0] : item[1]] if isinstance(item, list) else [MESSAGE.load(item)])
-    ]
+    return [message for item in edit for message in (old[item[0] : item[1]] if isinstance(item, list) else [item])]
 
 
 class Conversation:
@@ -56,10 +68,14 @@ class Conversation:
 
     def dump(self) -> Any:
         counts = [self.iterations, self.steered]
-        return {"messages": edit_between(self._given, self.messages), "counts": counts, "outputs": self.outputs}
+        return {
+            "messages": EDIT.dump(edit_between(self._given, self.messages)),
+            "counts": counts,
+            "outputs": self.outputs,
+        }
 
     def restore(self, data: Any, frame: Frame) -> None:
-        self.messages = apply_edit(self._given, data["messages"])
+        self.messages = apply_edit(self._given, EDIT.load(data["messages"]))
         self.iterations, self.steered = data["counts"]
         self.outputs = data["outputs"]
 
@@ -77,17 +93,6 @@ def require_paired(messages: Sequence[Message], editor: str) -> None:
     raise DefinitionError(f"{editor} must leave some history, and keep each tool call with its result.")
 
 
-HISTORY_EDIT = "history"
-# Under a model node, the edit that adds the messages that were sent to the session.
-STEERING = segment(HISTORY_EDIT, 1)
-# The note on an output that `on_error` gave, and so no model said.
-FALLBACK = "fallback"
-_NOT_RUN = "Error: the run ended before this call was made."
-_UNFINISHED = "Error: the run ended while this call was waiting for an answer. It did not finish."
-_WITHHELD = "Error: the call succeeded, so do not repeat it. The run ended before its result was released."
-_UNKNOWN = "Error: the run ended while this call was in progress. It may or may not have taken effect."
-
-
 def history_of(past: Past) -> list[Message]:
     messages = MESSAGES.load(unpack(past.session_snapshot)) if past.session_snapshot else []
     for records in past.turns:
@@ -96,56 +101,59 @@ def history_of(past: Past) -> list[Message]:
 
 
 class _Turn:
+    """The reader of one run's records, which adds what was said to the messages before it."""
+
     def __init__(self, messages: list[Message]) -> None:
         self._messages = messages
         self._calls: list[ToolCall] = []
+        # By position in the reply, each call's latest record.
         self._progress: dict[int, Record] = {}
         self._partial = ""
-        self._steered = 0
+        self._steered, self._spoke_last = 0, False
 
     def read(self, records: Sequence[Record]) -> list[Message]:
-        created = records[0].read()
-        if created["kind"] != "agent":
+        created = records[0].read(Created)
+        if created.kind != "agent":
             return self._messages
-        self._messages += MESSAGES.load(created["input"])
-        spoke_last = False
+        self._messages += MESSAGES.load(created.input)
+        intents: dict[str, Started] = {}
         for record in records[1:]:
-            if record.kind == "tool":
-                self._progress[int(record.address.rpartition("#")[2])] = record
-            elif record.kind == "model" and record.phase != "started" and _node_of(record) == "model":
-                self._close_calls()
-                self._read_reply(record)
-                spoke_last = True
-            elif record.kind == "decision" and record.phase == "done" and name_of(record.address) == HISTORY_EDIT:
-                self._read_edit(record)
-                # After a transfer, an edit holds the answer.
-                spoke_last = spoke_last or self._messages[-1].role == "assistant"
-            elif record.kind == "agent" and _node_of(record) == "transfer":
-                spoke_last = False
+            if record.phase == "started":
+                intents[record.address] = record.read(Started)
+            if (intent := intents.get(record.address)) and record.phase not in ("interrupt", "retracted"):
+                self._read(intent, record)
         self._close_calls()
         if self._partial:
-            self._messages.append(Message.assistant(self._partial))
-        ending = records[-1]
-        if ending.kind == "run" and ending.phase == "done" and (not spoke_last or FALLBACK in ending.read()):
-            output = ending.read()["value"]
-            self._messages.append(Message.assistant(output if isinstance(output, str) else to_json(output).decode()))
-        elif ending.kind == "run":
-            self._messages += MESSAGES.load(ending.read().get("steering", [])[self._steered :])
+            self._messages.append(Message("assistant", (Text(self._partial), Text(_CUT)), finish_reason="cut"))
+        if records[-1].phase == "ended":
+            self._read_ending(records[-1].read(Ended))
         return self._messages
 
-    def _read_edit(self, record: Record) -> None:
-        self._close_calls()
-        before, self._messages = len(self._messages), apply_edit(self._messages, record.read()["value"])
-        if _node_of(record) == "model" and record.address.endswith(STEERING):
-            self._steered += len(self._messages) - before
+    def _read(self, intent: Started, record: Record) -> None:
+        if intent.tool:
+            self._progress[intent.tool.position] = record
+        elif intent.role == "transfer":
+            self._spoke_last = False
+        elif intent.role == "reply" and record.phase != "started":
+            self._close_calls()
+            body, self._spoke_last = record.body, True
+            self._partial = body.partial if isinstance(body, Stopped) else ""
+            if isinstance(body, Done):
+                self._messages.append(reply := MESSAGE.load(body.value))
+                self._calls = reply.tool_calls
+        elif intent.role and record.phase == "done":
+            self._close_calls()
+            before, self._messages = len(self._messages), apply_edit(self._messages, EDIT.load(record.read(Done).value))
+            self._steered += len(self._messages) - before if intent.role == "steering" else 0
+            # After a transfer, an edit holds the answer.
+            self._spoke_last |= self._messages[-1].role == "assistant"
 
-    def _read_reply(self, record: Record) -> None:
-        body = record.read()
-        self._partial = body.get("partial") or ""
-        if record.phase == "done":
-            reply = MESSAGE.load(body["value"])
-            self._messages.append(reply)
-            self._calls = reply.tool_calls
+    def _read_ending(self, ending: Ended) -> None:
+        if ending.status == "completed" and (ending.fallback or not self._spoke_last):
+            output = json_form(ending.value)
+            self._messages.append(Message.assistant(output if isinstance(output, str) else to_json(output).decode()))
+        # However the run ended, what it was sent and did not read is left for the next turn.
+        self._messages += MESSAGES.load((ending.steering or [])[self._steered :])
 
     def _close_calls(self) -> None:
         if self._calls:
@@ -154,19 +162,14 @@ class _Turn:
         self._calls, self._progress = [], {}
 
 
-def _node_of(record: Record) -> str | None:
-    """The node of the agent's loop that made a record. What its hooks ask of models and agents is no part of it."""
-    return name_of(record.address.split("/")[1]) if record.round else None
-
-
 def _result(call: ToolCall, latest: Record | None) -> ToolResult:
-    if latest is None:
-        return ToolResult.error(call, _NOT_RUN)
-    body = latest.read()
-    if latest.phase == "done":
-        return TOOL_RESULT.load(body["value"])
-    if latest.phase == "stopped" and not body["entered"] and latest.attempt == 1:
-        return ToolResult.error(call, _NOT_RUN)
-    if "returned" in body:
-        return ToolResult.error(call, _WITHHELD)
-    return ToolResult.error(call, _UNFINISHED if latest.phase == "paused" else _UNKNOWN)
+    match latest and latest.body:
+        case None:
+            return ToolResult.error(call, _NOT_RUN)
+        case Done(value):
+            return TOOL_RESULT.load(value)
+        case Stopped(entered=False) if latest and latest.attempt == 1:
+            return ToolResult.error(call, _NOT_RUN)
+        case Suspended(returned=returned):
+            return ToolResult.error(call, _WITHHELD if returned else _UNFINISHED)
+    return ToolResult.error(call, _UNKNOWN)

@@ -2,52 +2,65 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic import ValidationError
 
 from greenroom.agents.attribution import attributed
-from greenroom.agents.flow_agent import Action, Report, as_text, take_turn
-from greenroom.agents.history import HISTORY_EDIT, STEERING, Conversation, apply_edit, edit_between, require_paired
+from greenroom.agents.flow_agent import Report, as_text
+from greenroom.agents.history import EDIT, Conversation, Edit, apply_edit, edit_between, require_paired
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.agents.output import OutputTool
-from greenroom.agents.transfer import ActionTool, transfer_in, within
-from greenroom.components.models.openai.responses_items import calls_set_off
-from greenroom.components.models.step import Ask, model_step
+from greenroom.agents.transfer import ActionTool, ConversationTool, transfer_in
+from greenroom.components.models.step import Ask, calls_set_off, model_step
 from greenroom.components.tools.base import overriding, require_returned
 from greenroom.compose.run.plan import END, START, Arrivals, Node, Plan
 from greenroom.compose.run.scheduler import Schedule
-from greenroom.compose.tools.node import own_text, went_as_asked
+from greenroom.compose.tools.node import ToolsNode, own_text
 from greenroom.context import Context
 from greenroom.core.addresses import is_within, segment
-from greenroom.core.codec import MESSAGES, PLAIN, unpack
+from greenroom.core.codec import MESSAGES, Codec, unpack
 from greenroom.core.frame import Frame
-from greenroom.core.journal.protocol import SafePoint
+from greenroom.core.journal.inbox import SafePoint
+from greenroom.core.journal.records import Action, Role, Started
 from greenroom.core.steps.step import Step
 from greenroom.core.streams.pipes import Pipe
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.messages import Message
 
-if TYPE_CHECKING:
-    from greenroom.agents.agent import Agent
-
 # The edits to history that one model node can make, in their order.
-_MIDDLEWARE, _REMINDER = segment(HISTORY_EDIT, 2), segment(HISTORY_EDIT, 3)
-_REPORT = segment(HISTORY_EDIT, 1)
+_STEERING, _MIDDLEWARE, _REMINDER = (segment("history", number) for number in (1, 2, 3))
+_REPORT = segment("history", 1)
 # Calls are numbered from 1, so that of a tool with the same name is never at this address.
-_ASK_AGAIN = segment(HISTORY_EDIT, 0)
+_ASK_AGAIN = segment("history", 0)
+
+
+class LoopSettings(Protocol):
+    """An Agent, as its loop sees it."""
+
+    name: str
+    middleware: tuple[Middleware, ...]
+    tools_node: ToolsNode
+    output_tool: OutputTool[Any] | None
+    reply_codec: Codec[Any]
+    max_iterations: int
+    takes_turn_back: bool
+
+    @property
+    def subagents(self) -> Sequence[object]: ...
 
 
 @dataclass
 class _Phase(Node):
+    """A node of the loop."""
+
     work: Callable[[Frame], Awaitable[None]]
     following: Callable[[], str]
     safe_point: SafePoint | None = None
 
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> None:
-        _show_only_outputs(frame)
         await self.work(frame)
 
     async def route(self, output: Any, frame: Frame) -> Mapping[str, Any]:
@@ -55,9 +68,9 @@ class _Phase(Node):
 
 
 class AgentLoop:
-    """Each node changes the conversation only once nothing in it can pause."""
+    """One invocation of an Agent. Each node changes the conversation only once nothing in it can pause."""
 
-    def __init__(self, agent: "Agent[Any]", setup: AgentSetup, frame: Frame) -> None:
+    def __init__(self, agent: LoopSettings, setup: AgentSetup, frame: Frame) -> None:
         self._agent, self._setup, self._frame = agent, setup, frame
         self.conversation = Conversation(setup.messages)
         self._model = setup.model.bind_tools([tool.spec for tool in setup.tools.values()])
@@ -77,9 +90,12 @@ class AgentLoop:
             "tools": _Phase(self._run_tools, self._following, "after_model"),
             "transfer": _Phase(self._transfer, self._following, "after_tools"),
         }
-        self._frame.state = self.conversation
-        # The agent's closing hooks may record steps beside the nodes.
-        return await Schedule(Plan(nodes), self._frame).run(None, self._result, alone=False)
+        return await Schedule(Plan(nodes), self._frame, self.conversation).run(None, self._result)
+
+    def with_outputs(self, frame: Frame) -> Frame:
+        """Hooks, tools and other agents see the outputs of the agents that this one has transferred to."""
+        outputs = self.conversation.outputs
+        return replace(frame, outputs={**frame.outputs, **outputs}) if outputs else frame
 
     def _following(self) -> str:
         if self._output and self._is_steered(self._frame.at(segment("model", self.conversation.iterations + 1))):
@@ -92,24 +108,25 @@ class AgentLoop:
 
     async def _result(self, _: Arrivals) -> Any:
         assert self._output is not None
-        _show_only_outputs(self._frame)
         if self._frame.env.run.session and self._frame.is_root:
-            self._frame.scope.notes["steered"] = self.conversation.steered
+            self._frame.scope.outcome.done.steered = self.conversation.steered
         Report(outputs=self.conversation.outputs, action=self._action).file(self._frame)
         return self._output[0]
 
     async def _ask_model(self, frame: Frame) -> None:
-        conversation = self.conversation
+        conversation, frame = self.conversation, self.with_outputs(frame)
         if conversation.iterations >= self._agent.max_iterations:
             raise LimitReached(self._out_of_iterations())
         messages, steered = conversation.messages, conversation.steered
         if self._is_steered(frame):
-            before, messages = len(messages), await _edit(frame.at(STEERING), messages, self._add_steering)
+            before, messages = len(messages), await _edit(frame.at(_STEERING), messages, self._add_steering, "steering")
             steered += len(messages) - before
         if self._editors:
             messages = await _edit(frame.at(_MIDDLEWARE), messages, self._before_model)
         around = partial(self._around, messages) if self._wrappers or self._reviewers else None
-        reply = await model_step(frame, self._model, [*self._system, *messages], around).perform()
+        reply = await model_step(
+            frame, self._model, [*self._system, *messages], Started(role="reply"), around
+        ).perform()
         messages = [*messages, reply]
         if not reply.tool_calls and not self._finish(reply.text):
             messages = await _edit(frame.at(_REMINDER), messages, _add_reminder)
@@ -117,7 +134,10 @@ class AgentLoop:
         conversation.iterations += 1
 
     async def _run_tools(self, frame: Frame) -> None:
-        tools = within(self.conversation.messages, self._setup.tools)
+        frame, said, tools = self.with_outputs(frame), self.conversation.messages, self._setup.tools
+        for call in said[-1].tool_calls:
+            if isinstance(tool := tools.get(call.name), ConversationTool):
+                tools = tools | {call.name: tool.within(said)}
         results = await self._agent.tools_node.answer(frame, self.conversation.messages[-1], tools)
         direct = [
             (tool, own_text(each))
@@ -129,7 +149,7 @@ class AgentLoop:
         if any(isinstance(tool, OutputTool) for tool, _ in direct):
             # The model wrote its answer before it knew how the other calls would go.
             others = (each for each in results.tool_results if not isinstance(tools.get(each.name), OutputTool))
-            if is_ambiguous or not all(map(went_as_asked, others)):
+            if is_ambiguous or any(each.is_error or each.approval == "edited" for each in others):
                 messages = [*self.conversation.messages, results]
                 self.conversation.messages = await _edit(frame.at(_ASK_AGAIN), messages, _ask_again)
                 return
@@ -140,11 +160,13 @@ class AgentLoop:
 
     async def _transfer(self, frame: Frame) -> None:
         """The other agent either sends the turn back with a report, or gives the output in this one's place."""
-        agent, conversation = self._agent, self.conversation
+        agent, conversation, frame = self._agent, self.conversation, self.with_outputs(frame)
         target = transfer_in(conversation.messages[-1], self._setup.tools)
         if target is None:
             raise frame.misfit("the agent that was transferred to no longer exists")
-        report = await take_turn(target, attributed(agent.name, conversation.messages), frame.at(segment(target.name)))
+        report = await target.take_turn(
+            attributed(agent.name, conversation.messages), frame.at(segment(target.agent.name)), "transfer"
+        )
         comes_back = report.action == "back" or (agent.takes_turn_back and not report.action)
         output = None if comes_back else (report.output_as(agent.reply_codec, agent.name),)
 
@@ -164,19 +186,18 @@ class AgentLoop:
     def _is_steered(self, node: Frame) -> bool:
         """Messages sent to the session are taken in by the root, at a model node that has not yet begun."""
         journal = node.env.journal
-        if journal is None or not self._frame.is_root:
+        if not self._frame.is_root:
             return False
         # A fork has this record, though nothing was sent to it.
-        if f"{node.address}/{STEERING}" in node.scope.latest:
+        if node.at(_STEERING).latest:
             return True
         if len(journal.steering) <= self.conversation.steered:
             return False
-        begun = any(is_within(address, node.address) for address in node.scope.latest)
+        begun = any(is_within(address, node.address) for address in node.scope.records.latest)
         # A provider acts on an approval only while that ends the history.
         return not (begun or calls_set_off(self.conversation.messages))
 
     async def _add_steering(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
-        assert frame.env.journal is not None
         sent = frame.env.journal.steering[self.conversation.steered :]
         return [*messages, *MESSAGES.load([unpack(each) for each in sent])]
 
@@ -221,13 +242,6 @@ class AgentLoop:
         )
 
 
-def _show_only_outputs(frame: Frame) -> None:
-    """Hooks, tools and other agents see the outputs in the frame's conversation, and not the conversation itself."""
-    if outputs := frame.state.outputs:
-        frame.outputs = {**frame.outputs, **outputs}
-    frame.state = None
-
-
 async def _add_reminder(messages: Sequence[Message], _: Frame) -> Sequence[Message]:
     return [*messages, Message.user(f"Give your answer by calling the tool {OutputTool.name}.")]
 
@@ -241,10 +255,11 @@ async def _edit(
     frame: Frame,
     messages: Sequence[Message],
     change: Callable[[Sequence[Message], Frame], Awaitable[Sequence[Message]]],
+    role: Role = "edit",
 ) -> list[Message]:
     """Change history on the record, so that replays and the session have what the model saw."""
 
-    async def work(inside: Frame) -> Any:
-        return edit_between(messages, inside.env.redactor.messages(await change(messages, inside)))
+    async def work(inside: Frame) -> Edit:
+        return edit_between(messages, inside.env.recorder.redactor.messages(await change(messages, inside)))
 
-    return apply_edit(messages, await Step(frame, "decision", PLAIN, work).perform())
+    return apply_edit(messages, await Step(frame, "decision", EDIT, work, intent=Started(role=role)).perform())

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from greenroom.agents.flow_agent import Action
+from greenroom.agents.flow_agent import FlowAgent
 from greenroom.agents.output import OutputTool
 from greenroom.components.tools.base import InlineTool, Tool, ToolError
 from greenroom.context import Context
 from greenroom.core.codec import Codec
+from greenroom.core.journal.records import Action
 from greenroom.schema.messages import Message
-
-if TYPE_CHECKING:
-    from greenroom.agents.base import BaseAgent
 
 
 class ConversationTool(InlineTool):
-    """Runs beside the agent that calls it, and reads that agent's messages, up to the reply with the call."""
+    """A tool that runs beside the agent that calls it, and reads its messages up to the reply with the call."""
 
     messages: Sequence[Message] | None = None
 
@@ -31,17 +29,12 @@ class ConversationTool(InlineTool):
         return self.messages
 
 
-def within(messages: Sequence[Message], tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
-    called = (call.name for call in messages[-1].tool_calls)
-    bound = {name: tool.within(messages) for name in called if isinstance(tool := tools.get(name), ConversationTool)}
-    return {**tools, **bound} if bound else tools
-
-
 class TransferTool(ConversationTool):
-    """It only accepts the transfer. The agent's loop makes it, once the call has its result."""
+    """The tool by which a model asks for a transfer. The agent's loop makes it, once the call has its result."""
 
-    def __init__(self, target: "BaseAgent[Any]") -> None:
-        self.target, self.name = target, f"transfer_to_{target.name}"
+    def __init__(self, flow: FlowAgent[Any]) -> None:
+        target = flow.agent
+        self.target, self.name = flow, f"transfer_to_{target.name}"
         self.description = f"Hand the conversation to {target.name}, who can read it all. {target.description}".strip()
         note = {"type": "string", "description": "What you want done, if the conversation does not make it plain."}
         self.parameters = {"type": "object", "properties": {"note": note}}
@@ -49,17 +42,17 @@ class TransferTool(ConversationTool):
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         if len(self.conversation()[-1].tool_calls) > 1:
             raise ToolError("Nothing was transferred. A transfer must be the only call in its reply.")
-        return f"Transferred to {self.target.name}."
+        return f"Transferred to {self.target.agent.name}."
 
 
-def transfer_in(message: Message, tools: Mapping[str, Tool]) -> "BaseAgent[Any] | None":
+def transfer_in(message: Message, tools: Mapping[str, Tool]) -> FlowAgent[Any] | None:
     """The agent that a message of results has accepted a transfer to."""
     accepted = (tools.get(result.name) for result in message.tool_results if not result.is_error)
     return next((tool.target for tool in accepted if isinstance(tool, TransferTool)), None)
 
 
 class ActionTool(OutputTool[Any]):
-    """Ends an agent's turn with an action. It takes the agent's answer, so the output keeps its declared type."""
+    """A tool that ends an agent's turn with an action. It takes the answer, so the output keeps its type."""
 
     def __init__(self, name: str, action: Action, description: str, output: Codec[Any] | None = None) -> None:
         super().__init__(output or Codec(str))

@@ -3,18 +3,19 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args
 
 from typing_extensions import TypeForm
 
 from greenroom.agents.base import BaseAgent, Out
-from greenroom.agents.flow_agent import Action, Report, take_turn
+from greenroom.agents.flow_agent import Report
 from greenroom.compose.run.plan import END, START, Arrivals, Node, Plan
 from greenroom.compose.run.scheduler import Schedule
 from greenroom.context import Context
 from greenroom.core.frame import Frame
+from greenroom.core.journal.records import Action
 from greenroom.core.streams.pipes import Pipe
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
@@ -28,8 +29,8 @@ class Progress:
         self._given, self._heard = given, list(given)
 
     async def ask(self, agent: BaseAgent[Any], frame: Frame, *more: Message) -> Report:
-        frame.outputs = {**frame.outputs, **self.report.outputs}
-        return await take_turn(agent, [*self._heard, *more], frame)
+        frame = replace(frame, outputs={**frame.outputs, **self.report.outputs})
+        return await agent.flow.take_turn([*self._heard, *more], frame)
 
     async def give_turn(self, agent: BaseAgent[Any], frame: Frame, *more: Message) -> None:
         report = await self.ask(agent, frame, *more)
@@ -50,6 +51,8 @@ class Progress:
 
 @dataclass
 class Turn(Node):
+    """A node of a workflow agent's plan."""
+
     following: Callable[[], Iterable[str]]
     work: Callable[[Frame], Awaitable[None]] | None = None
 
@@ -62,6 +65,8 @@ class Turn(Node):
 
 
 class WorkflowAgent(BaseAgent[Out]):
+    """An agent whose work is a plan of turns for other agents."""
+
     def __init__(
         self,
         name: str,
@@ -87,19 +92,18 @@ class WorkflowAgent(BaseAgent[Out]):
         return report.output_as(self.reply_codec, self.name)
 
     async def run(self, messages: Sequence[Message], ctx: Context) -> Out:
-        frame = ctx.frame
-        frame.state = progress = Progress(messages)
+        frame, progress = ctx.frame, Progress(messages)
 
         async def finish(_: Arrivals) -> Out:
             output = self.conclude(progress.report)
             progress.report.file(frame)
             return output
 
-        return await Schedule(Plan(self.nodes(progress)), frame).run(None, finish)
+        return await Schedule(Plan(self.nodes(progress)), frame, progress).run(None, finish)
 
 
 class SequentialAgent(WorkflowAgent[Out]):
-    """Runs its agents in order. Each reads the input and the outputs before it, and the last gives the output."""
+    """An agent that runs others in order. Each reads the input and the outputs before it. The last gives the output."""
 
     max_rounds = 1
 
@@ -115,7 +119,7 @@ class SequentialAgent(WorkflowAgent[Out]):
 
 
 class LoopAgent(SequentialAgent[Out]):
-    """Repeats its agents until one calls `break_loop`, or for `max_rounds` rounds."""
+    """An agent that repeats its agents until one calls `break_loop`, or for `max_rounds` rounds."""
 
     def __init__(
         self,
@@ -137,7 +141,7 @@ class LoopAgent(SequentialAgent[Out]):
 
 
 class ParallelAgent(WorkflowAgent[Out]):
-    """Runs its agents at once, each on the same input. The output holds each one's, under its name."""
+    """An agent that runs others at once, on the same input. The output holds each one's, under its name."""
 
     def __init__(
         self,

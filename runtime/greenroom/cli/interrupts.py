@@ -3,6 +3,7 @@
 import textwrap
 import time
 from dataclasses import replace
+from typing import Any
 
 from rich.text import Text
 
@@ -31,12 +32,26 @@ _DECIDED = {
 def subject(interrupt: Interrupt) -> str:
     """What is being asked, in full: a clipped call could hide what is being approved."""
     info = interrupt.info
+    refused = (
+        f"\nThe last answer was refused: {one_line(str(info['refused']))}"
+        if isinstance(info, dict) and "refused" in info
+        else ""
+    )
     if interrupt.kind == "approval":
-        return one_line(info["tool"]) + arguments_in_full(info["arguments"])
+        return one_line(info["tool"]) + arguments_in_full(info["arguments"]) + refused
     if interrupt.kind == "unknown_outcome":
-        call = one_line(info["name"]) + arguments_in_full(info["arguments"]) if info["step"] == "tool" else "This step"
-        return f"{call} may or may not have taken effect. Its idempotency key is {info['idempotency_key']}."
+        call = _call(info) if "name" in info else "This step"
+        lines = [f"{call} may or may not have taken effect. Its idempotency key is {info['idempotency_key']}."]
+        lines += [
+            f"Recorded: {_call(each)}" + (f", which gave {literal(each['result'])}" if "result" in each else "")
+            for each in info.get("recorded", ())
+        ]
+        return "\n".join([*lines, *([harmless(info["reason"])] if "reason" in info else [])]) + refused
     return "" if info is None else harmless(info) if isinstance(info, str) else spread(info)
+
+
+def _call(info: dict[str, Any]) -> str:
+    return one_line(info["name"]) + arguments_in_full(info.get("arguments") or info.get("input") or {})
 
 
 def card(interrupt: Interrupt) -> Text:

@@ -10,7 +10,8 @@ from typing import Literal
 
 from greenroom.cli.screen import Screen
 from greenroom.cli.targets import load_runner
-from greenroom.runner.client.operations import DEFAULT_TENANT, check_names
+from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.runner.client.operations import check_names
 from greenroom.stores.urls import without_password
 
 

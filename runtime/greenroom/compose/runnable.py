@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from uuid import uuid4
@@ -11,23 +12,31 @@ from greenroom.components.tools.base import Approval, Tool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.context import Context
 from greenroom.core.addresses import segment
-from greenroom.core.callbacks.handlers import Callback, StepInfo, register
-from greenroom.core.callbacks.step_callbacks import StepCallbacks
+from greenroom.core.callbacks.dispatcher import CallbackDispatcher
+from greenroom.core.callbacks.handlers import Callback, Registered, StepInfo, register
 from greenroom.core.codec import Codec, pack
-from greenroom.core.frame import Environment, Frame, Scope, current_frame
+from greenroom.core.frame import Environment, Frame, current_frame
+from greenroom.core.journal.memory import MemoryJournal, MemoryRecorder
 from greenroom.core.journal.protocol import RunIdentity
+from greenroom.core.journal.records import Started
 from greenroom.core.options import require_known
 from greenroom.core.placement import Call, Definition, Placement
+from greenroom.core.resources import Resources
+from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
-from greenroom.core.steps.attempts import run_watched
-from greenroom.core.steps.step import Effect, Step
+from greenroom.core.steps.attempts import Effect, run_watched
+from greenroom.core.steps.calls import DurableCall
+from greenroom.core.steps.identity import Program
+from greenroom.core.steps.recovery import Recovery
+from greenroom.core.steps.step import Outcome, Remote, Step
 from greenroom.core.streams.joining import join
 from greenroom.core.streams.pipes import Pipe
-from greenroom.core.streams.recording import keep_chunks
+from greenroom.core.streams.recording import keeping_chunks, kept_chunks
 from greenroom.core.streams.stream import Stream
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import StepKind
+from greenroom.workspace.service import WorkspaceService
 
 
 class AsToolOptions(TypedDict, total=False):
@@ -38,7 +47,7 @@ class AsToolOptions(TypedDict, total=False):
 
 
 class RunnableTool(Tool):
-    """The call is no effect itself: the steps inside it are, each with its own record."""
+    """A Runnable as a tool. The call is no effect itself: the steps inside it are, each with its own record."""
 
     def __init__(
         self,
@@ -73,13 +82,10 @@ class RunnableTool(Tool):
         return await super().needs_approval(self.arguments.by_name(arguments), ctx)
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
-        ctx.frame.state = None
-        frame, request = ctx.frame, self.request(arguments)
-        if not frame.callbacks:
-            return await self.runnable.serve(request, frame)
+        request = self.request(arguments)
+        work, describe = partial(self.runnable.serve, request), partial(self.runnable.describe, request)
         # The call and the invocation are one step, and callbacks see both.
-        watch = StepCallbacks(frame, partial(self.runnable.describe, request))
-        return await run_watched(frame, partial(self.runnable.serve, request), watch)
+        return await run_watched(ctx.frame, work, describe)
 
 
 In = TypeVar("In")
@@ -93,24 +99,31 @@ class CallOptions(TypedDict, total=False):
     deps: Any
     # These apply inside a run too, beside the run's own.
     callbacks: Sequence[Callback] | None
+    # What the call is known by when the function around it restarts, in place of its input.
+    key: Any
 
 
 class Runnable(Definition, ABC, Generic[In, Out]):
-    """With no Runner, the four ways to call it need no store and no Ray. Inside a run, each is a step of that run."""
+    """An agent, a graph or a node: something that makes an output from an input.
+
+    With no Runner, the four ways to call it need no store and no Ray. Inside a run, each is a step of that run.
+    """
 
     kind: StepKind
     request_codec: Codec[In]
     reply_codec: Codec[Out]
     effect: Effect = "none"
     has_own_actor = steerable = False
-    # Whether `serve` takes a Pipe as its request, and whether it sends chunks to `frame.scope.outlet`.
+    # Whether `serve` takes a Pipe as its request, and whether it sends chunks to `frame.scope.streams.outlet`.
     takes_stream = gives_stream = False
     # Whether user code gets its graph's state and may change it, and whether steps inside it may.
     edits_state = lends_state = False
+    # Whether calling it twice could do anything twice.
+    may_have_effects = True
 
     def __init__(self, name: str, description: str = "", replicas: int | None = None) -> None:
         self.name, self.description, self.uid = name, description, uuid4().hex
-        self.placement = Placement("agent", name, self.uid, replicas)
+        self.placement = Placement.of("agent", name, self.uid, replicas)
 
     @abstractmethod
     async def serve(self, request: In, frame: Frame) -> Out:
@@ -132,14 +145,17 @@ class Runnable(Definition, ABC, Generic[In, Out]):
     def describe(self, request: In) -> StepInfo:
         return StepInfo(self.name, type(self).__name__, self.kind, request)
 
-    def step(self, frame: Frame, request: In, outlet: Pipe | None = None) -> Step[Out]:
+    def step(self, frame: Frame, request: In, intent: Started, outlet: Pipe | None = None) -> Step[Out]:
         """An invocation at `frame.address`, on this definition's own actor if it has one."""
-        step = Step(frame, self.kind, self.reply_codec, partial(self.serve, request), self.effect, outlet=outlet)
-        if frame.callbacks:
-            step.describe = partial(self.describe, request)
-        if self.has_own_actor and frame.env.journal and frame.env.journal.knows(self.uid):
-            step.call = lambda: Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
-        return step
+
+        def call() -> Call:
+            return Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
+
+        workers = frame.env.journal.workers_for(self.uid) if self.has_own_actor else None
+        remote = Remote(workers, call) if workers else None
+        work, describe = partial(self.serve, request), partial(self.describe, request)
+        how = intent, remote, None, outlet, describe, Recovery(self.name)
+        return Step(frame, self.kind, self.reply_codec, work, self.effect, *how)
 
     def invoke(self, input: In, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Out]:
         """A value in, a value out."""
@@ -164,59 +180,93 @@ class Runnable(Definition, ABC, Generic[In, Out]):
     def _begin(self, input: Any, options: CallOptions) -> Callable[[Pipe | None], Coroutine[Any, Any, Out]]:
         require_known("A call with no Runner", options, CallOptions.__annotations__, InvalidInput)
         callbacks = register(options.get("callbacks"))
-        # The address is taken by the caller, and not by whichever task comes to await the result.
-        if outer := current_frame.get():
-            frame = outer.at(outer.scope.visit_alone(self.name))
-            frame.state = None
-            frame.callbacks += callbacks
-            return lambda outlet: frame.scope.track(partial(self._perform, frame, input, outlet), outlet)
-        run_id = uuid4().hex
-        env = Environment(RunIdentity(run_id, run_id), dict(options.get("values") or {}), deps=options.get("deps"))
-        env.redactor = self.redactor
-        return partial(self._perform_unrecorded, Frame(env, Scope(""), segment(self.name), callbacks=callbacks), input)
-
-    async def _perform_unrecorded(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
-        try:
-            return await self._perform(frame, input, outlet)
-        except Halt as halt:
-            raise halt.failure.exception() from None
-        finally:
-            await frame.env.resources.close()
-            await frame.env.dispatcher.settle()
-
-    async def _perform(self, frame: Frame, input: Any, outlet: Pipe | None) -> Out:
+        if (caller := current_frame.get()) is None:
+            return partial(self._run_alone, input, options, callbacks)
+        work: Callable[[Pipe | None], Awaitable[Out]]
         if not isinstance(input, _Incoming):
-            return await self._perform_on(frame, input, outlet)
-        pipe = Pipe(input.pump)
-        pipe.kept = input.chunks
-        try:
-            # In a run, chunks from outside the journal could differ on a replay, so work starts once all have come.
-            if frame.env.journal or not self.takes_stream:
-                await pipe.value()
-            return await self._perform_on(frame, pipe if self.takes_stream else await pipe.value(), outlet)
-        finally:
-            await pipe.close()
+            # The address is taken by the caller, and not by whichever task comes to await the result.
+            work = partial(self._call(caller, input, options, callbacks), input)
+        else:
+            work = partial(self._call_on_chunks, caller, input, options, callbacks)
+        return lambda outlet: caller.scope.tracker.track(partial(work, outlet), outlet)
 
-    async def _perform_on(self, frame: Frame, request: Any, outlet: Pipe | None) -> Out:
-        step = self.step(frame, request, outlet)
-        if outlet and frame.env.journal:
-            outlet.kept = keep_chunks(step)
-        return await step.perform()
+    def _call(self, caller: Frame, input: Any, options: CallOptions, callbacks: Registered) -> "_Perform[Out]":
+        call = DurableCall.of(caller, self.name, {"input": input}, key=options.get("key"))
+        draft = caller.scope.outcome
+        must_finish = caller.must_finish or draft.cannot_restart
+        frame = replace(call.frame, state=None, callbacks=caller.callbacks + callbacks, must_finish=must_finish)
+
+        async def perform(request: Any, outlet: Pipe | None) -> Out:
+            try:
+                run = partial(call.run, has_effects=self.may_have_effects)
+                return await _with_chunks(run, self.step(frame, request, call.intent, outlet))
+            except Exception:
+                draft.callee_failed = True
+                raise
+
+        return perform
+
+    async def _call_on_chunks(
+        self, caller: Frame, input: "_Incoming", options: CallOptions, callbacks: Registered, outlet: Pipe | None
+    ) -> Out:
+        """A call is known by its input, so it starts once all the chunks have come."""
+        async with aclosing(input):
+            perform = self._call(caller, await input.pipe.value(), options, callbacks)
+            return await perform(await input.request(self), outlet)
+
+    async def _run_alone(self, input: Any, options: CallOptions, callbacks: Registered, outlet: Pipe | None) -> Out:
+        run_id, journal = uuid4().hex, MemoryJournal({"workspace": WorkspaceService()})
+        values, program = dict(options.get("values") or {}), Program(self, options.get("deps"))
+        shared = MemoryRecorder(self.redactor), program, CallbackDispatcher(), Resources()
+        env = Environment(RunIdentity(run_id, run_id), values, journal, *shared)
+        frame = Frame(env, Scope(""), segment(self.name), callbacks=callbacks)
+        try:
+            request = await input.request(self) if isinstance(input, _Incoming) else input
+            return await self.step(frame, request, Started(), outlet).perform()
+        except Halt as halt:
+            error = halt.failure.exception()
+            raise error from error.__cause__
+        finally:
+            if isinstance(input, _Incoming):
+                await input.aclose()
+            await env.resources.close()
+            await env.dispatcher.settle()
+
+
+_Perform = Callable[[Any, Pipe | None], Awaitable[Out]]
+
+
+async def _with_chunks(run: Callable[[Step[Out]], Awaitable[Outcome[Out]]], step: Step[Out]) -> Out:
+    """A reader of the step's outlet gets the same chunks on a replay."""
+    outcome = await run(keeping_chunks(step) if step.outlet else step)
+    if step.outlet:
+        step.outlet.keep(kept_chunks(step, outcome.done))
+    return outcome.value
 
 
 class _Incoming:
-    def __init__(self, chunks: AsyncIterable[Any]) -> None:
-        self._source, self._seen = chunks, list[Any]()
+    """The chunks that a caller gives as input."""
 
-    async def pump(self, pipe: Pipe) -> Any:
+    def __init__(self, chunks: AsyncIterable[Any]) -> None:
+        self._source = chunks
+
+    @cached_property
+    def pipe(self) -> Pipe:
+        return Pipe(self._pump)
+
+    async def request(self, runnable: Runnable[Any, Any]) -> Any:
+        return self.pipe if runnable.takes_stream else await self.pipe.value()
+
+    async def _pump(self, pipe: Pipe) -> Any:
+        pipe.keep(seen := list[Any]())
         async with Stream(self._source) as stream:
             async for chunk in stream:
-                self._seen.append(chunk)
+                seen.append(chunk)
                 await pipe.send(chunk)
-        return join(self._seen)
+        return join(seen)
 
-    async def chunks(self) -> Sequence[Any]:
-        return self._seen
+    async def aclose(self) -> None:
+        await self.pipe.close()
 
 
 async def _chunks(produce: Callable[[Pipe], Awaitable[Any]]) -> AsyncGenerator[Any, None]:

@@ -1,18 +1,12 @@
 """Definitions that can run on an actor of their own, and where they run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple
 
-from greenroom.core.callbacks.handlers import PickledCallbacks, StepInfo
-from greenroom.core.codec import Coder
+from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.options import require_whole
-
-if TYPE_CHECKING:
-    from greenroom.core.frame import Frame
-
-In = TypeVar("In")
-Out = TypeVar("Out")
+from greenroom.schema.interrupts import InterruptKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +21,11 @@ class Placement:
     resources: tuple[tuple[str, float], ...] = ()
     on_caller_node: bool = False
 
-    def __post_init__(self) -> None:
-        if self.replicas is not None:
-            require_whole(f"replicas of {self.name!r}", self.replicas, 1)
+    @classmethod
+    def of(cls, role: Literal["agent", "tools"], name: str, uid: str, replicas: int | None) -> "Placement":
+        if replicas is not None:
+            require_whole(f"replicas of {name!r}", replicas, 1)
+        return cls(role, name, uid, replicas)
 
 
 class Definition:
@@ -57,24 +53,21 @@ class Definition:
         """Rewrites of text that this definition asks of its whole tree."""
         return ()
 
+    def answer_checks(self) -> Iterable["AnswerCheck"]:
+        """The types that answers to this definition's interrupts must fit."""
+        return ()
+
     def prepare(self) -> None:
         """Do slow set-up while the actor that hosts this definition starts."""
 
 
-class Unit(Protocol[In, Out]):
-    """A definition that any worker can serve, given its `uid`."""
+class AnswerCheck(NamedTuple):
+    """How to check the answers to interrupts of one kind and subject. `check` raises if it refuses one."""
 
-    uid: str
-
-    @property
-    def request_codec(self) -> Coder[In]: ...
-
-    @property
-    def reply_codec(self) -> Coder[Out]: ...
-
-    def describe(self, request: In) -> StepInfo: ...
-
-    async def serve(self, request: In, frame: "Frame") -> Out: ...
+    kind: InterruptKind
+    subject: str
+    schema: Callable[[], Mapping[str, Any]]
+    check: Callable[[Any], object]
 
 
 @dataclass(slots=True)
@@ -89,6 +82,4 @@ class Call:
     agent: str = ""
     callbacks: PickledCallbacks | None = None
     outputs: bytes | None = None
-
-
-AnyUnit = Unit[Any, Any]
+    must_finish: bool = False

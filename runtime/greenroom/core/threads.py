@@ -24,7 +24,7 @@ async def call_anywhere(function: Callable[..., Any], /, *args: Any, **kwargs: A
         result = await asyncio.shield(thread)
     except asyncio.CancelledError:
         frame = current_frame.get()
-        if not (frame and frame.env.journal and frame.env.journal.cancel_mode == "now"):
+        if not (frame and frame.env.journal.cancel_mode == "now"):
             raise
         # A thread cannot be stopped, so the true outcome is still worth recording.
         result = await thread

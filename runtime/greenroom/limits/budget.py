@@ -1,25 +1,28 @@
 """One budget for a run's whole tree."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from greenroom.core.journal.records import Record
+from greenroom.core.journal.protocol import Reservation
+from greenroom.core.journal.records import OUTCOMES, Record
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.usage import Limits, Usage
-from greenroom.stores.protocol import UsageByAgent
 
 
 class Budget:
-    """A call reserves what it expects to use, so that parallel calls cannot overspend together."""
+    """A run's limits, and what its calls have reserved, so that parallel calls cannot overspend together.
 
-    def __init__(self) -> None:
-        self.limits: Limits | None = None
+    `spent` is the run's live usage, by agent.
+    """
+
+    def __init__(self, limits: Limits, spent: Mapping[str, Sequence[int]]) -> None:
+        self.limits, self._spent = limits, spent
         self._reserved: dict[str, Usage] = {}
 
-    def reserve(self, address: str, counts: Sequence[int], spent: UsageByAgent) -> None:
+    async def serve(self, request: Reservation) -> None:
         """This replaces the step's earlier reservation, which an attempt that died may have left."""
-        self._reserved.pop(address, None)
-        wanted = Usage(*counts)
-        total = sum([*(Usage(*each) for each in spent.values()), *self._reserved.values()], wanted)
+        self._reserved.pop(request.address, None)
+        wanted = Usage(*request.counts)
+        total = sum([*(Usage(*each) for each in self._spent.values()), *self._reserved.values()], wanted)
         for name in "model_calls", "tool_calls", "tokens":
             limit = getattr(self.limits, name)
             if limit is not None and getattr(wanted, name) and getattr(total, name) > limit:
@@ -27,9 +30,9 @@ class Budget:
                     f"The run reached its limit of {limit} {name.replace('_', ' ')}. "
                     f"To go on, resume it with limits=Limits({name}=...)."
                 )
-        self._reserved[address] = wanted
+        self._reserved[request.address] = wanted
 
     def settle(self, record: Record) -> None:
         """The record says what was really used."""
-        if self._reserved and (record.usage or record.phase in ("done", "failed", "stopped", "paused")):
+        if record.usage or record.phase in OUTCOMES:
             self._reserved.pop(record.address, None)

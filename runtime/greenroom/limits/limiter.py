@@ -2,40 +2,30 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from greenroom.limits.endpoint_queue import EndpointQueue
-from greenroom.limits.permits import Demand, Permits
+from greenroom.limits.permits import Acquire, Permits, Release, Throttled, ThrottlingNews
 
 
-class Limiter(Permits):
+class Limiter(ThrottlingNews, Permits):
+    """A queue for each endpoint."""
+
     def __init__(self) -> None:
-        self.throttling = set()
-        self._listeners: set[Callable[[str], None]] = set()
+        super().__init__()
         self._queues: defaultdict[str, EndpointQueue] = defaultdict(EndpointQueue)
         self._queue_of: dict[str, EndpointQueue] = {}
 
-    def keep_informed(self, listener: Callable[[str], None], until: "asyncio.Future[None]") -> None:
-        """Name each endpoint that is throttling, now and whenever its width narrows."""
-        self._listeners.add(listener)
-        until.add_done_callback(lambda _: self._listeners.discard(listener))
-        for endpoint in self.throttling:
-            listener(endpoint)
+    def acquire(self, request: Acquire) -> "asyncio.Future[bool]":
+        queue = self._queue_of[request.permit] = self._queues[request.demand.endpoint]
+        return queue.join(request.permit, request.demand)
 
-    def acquire_permit(self, permit: str, demand: Demand) -> "asyncio.Future[bool]":
-        queue = self._queue_of[permit] = self._queues[demand.endpoint]
-        return queue.join(permit, demand)
-
-    def release_permit(self, permit: str, tokens: int | None, served: bool) -> None:
-        if queue := self._queue_of.pop(permit, None):
-            queue.leave(permit, tokens, served)
-
-    def report_throttling(self, endpoint: str, permit: str | None, seconds: float) -> None:
-        if self._queues[endpoint].back_off(permit, seconds):
-            self.throttling.add(endpoint)
-            for listener in self._listeners:
-                listener(endpoint)
+    def report(self, request: Release | Throttled) -> None:
+        if isinstance(request, Release):
+            if queue := self._queue_of.pop(request.permit, None):
+                queue.leave(request.permit, request.tokens, request.served)
+        elif self._queues[request.endpoint].back_off(request.permit, request.seconds):
+            self.note_throttling(request.endpoint)
 
 
 _limiters: WeakKeyDictionary[asyncio.AbstractEventLoop, Limiter] = WeakKeyDictionary()

@@ -1,108 +1,96 @@
 """Permits on their way from the caller's limiter, through a coordinator, to a worker."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
+from typing import Any, Protocol
 
+from greenroom.core.journal.protocol import Request
 from greenroom.core.signals import Halt
-from greenroom.limits.permits import Demand, Permits, PermitSource
-from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.protocol import ToWorker
+from greenroom.limits.permits import Acquire, Permits, Release, Throttled, ThrottlingNews
 from greenroom.schema.errors import Failure, GreenroomError
 
 
-class PermitDesk(PermitSource):
-    """Serves one connection at a time, and takes back its permits when it closes."""
+class Upstream(Protocol):
+    """A connection to whoever is one step nearer to the limiter."""
 
-    def lend_permits(self, source: PermitSource, borrower: Mailbox) -> None:
-        lent: dict[str, None] = {}
-        self._permit_source, self._lent = source, lent
+    closed: "asyncio.Future[None]"
 
-        def take_back(_: object) -> None:
-            # Newest first, or a freed place would pass to a waiter that is also gone.
-            while lent:
-                source.release_permit(lent.popitem()[0], None, False)
+    async def request(self, request: Request[Any]) -> Any: ...
 
-        borrower.closed.add_done_callback(take_back)
-
-    def acquire_permit(self, permit: str, demand: Demand) -> Awaitable[bool]:
-        self._lent[permit] = None
-        return self._permit_source.acquire_permit(permit, demand)
-
-    def release_permit(self, permit: str, tokens: int | None, served: bool) -> None:
-        self._lent.pop(permit, None)
-        self._permit_source.release_permit(permit, tokens, served)
-
-    def report_throttling(self, endpoint: str, permit: str | None, seconds: float) -> None:
-        self._permit_source.report_throttling(endpoint, permit, seconds)
+    def notify(self, request: Request[None]) -> None: ...
 
 
-class _Upstream(Permits):
-    _mailbox: Mailbox
+class PermitService:
+    """The permits of one connection. They are taken back when it closes."""
 
-    def release_permit(self, permit: str, tokens: int | None, served: bool) -> None:
-        self._tell(PermitSource.release_permit, permit, tokens, served)
+    def __init__(self, source: Permits, closed: "asyncio.Future[None]") -> None:
+        self._source = source
+        self._lent: dict[str, None] = {}
+        closed.add_done_callback(self._take_back)
 
-    def report_throttling(self, endpoint: str, permit: str | None, seconds: float) -> None:
-        self._tell(PermitSource.report_throttling, endpoint, permit, seconds)
+    def serve(self, request: Acquire | Release | Throttled) -> Any:
+        """It acts at once, so that a release cannot overtake its acquisition."""
+        if isinstance(request, Acquire):
+            self._lent[request.permit] = None
+            return self._source.acquire(request)
+        if isinstance(request, Release):
+            self._lent.pop(request.permit, None)
+        return self._source.report(request)
 
-    def _tell(self, method: Callable[..., None], *args: object) -> None:
-        self._mailbox.tell(method, *args)
+    def _take_back(self, _: object) -> None:
+        # Newest first, or a freed place would pass to a waiter that is also gone.
+        while self._lent:
+            self._source.report(Release(self._lent.popitem()[0], None, False))
 
 
-class CoordinatorPermits(_Upstream):
-    def __init__(self, caller: Mailbox) -> None:
-        self._mailbox, self.throttling = caller, set()
-        self._workers: set[Mailbox] = set()
+class CoordinatorPermits(ThrottlingNews, Permits):
+    """A coordinator's way to the caller's limiter. It tells its workers which endpoints are throttling."""
 
-    def welcome(self, worker: Mailbox) -> None:
-        self._workers.add(worker)
-        worker.closed.add_done_callback(lambda _: self._workers.discard(worker))
-        for endpoint in self.throttling:
-            worker.tell(ToWorker.note_throttling, endpoint)
+    def __init__(self, caller: Upstream) -> None:
+        super().__init__()
+        self._caller = caller
 
-    def note_throttling(self, endpoint: str) -> None:
-        self.throttling.add(endpoint)
-        for worker in self._workers:
-            worker.tell(ToWorker.note_throttling, endpoint)
-
-    async def acquire_permit(self, permit: str, demand: Demand) -> bool:
-        if not (throttling := await self._mailbox.ask(PermitSource.acquire_permit, permit, demand)):
-            self.throttling.discard(demand.endpoint)
+    async def acquire(self, request: Acquire) -> bool:
+        if not (throttling := bool(await self._caller.request(request))):
+            self.throttling.discard(request.demand.endpoint)
         return throttling
 
+    def report(self, request: Release | Throttled) -> None:
+        self._caller.notify(request)
 
-class WorkerPermits(_Upstream):
-    """An effect outlives its coordinator, so it queues again with the next one."""
+
+class WorkerPermits(Permits):
+    """A worker's way to its coordinator's permits. An effect outlives its coordinator, and queues with the next."""
 
     def __init__(self) -> None:
         self.throttling = set()
         self._connected = asyncio.Event()
 
-    def connect(self, coordinator: Mailbox) -> None:
-        self._mailbox, self._loop = coordinator, asyncio.get_running_loop()
+    def connect(self, coordinator: Upstream) -> None:
+        self._coordinator, self._loop = coordinator, asyncio.get_running_loop()
         self._connected.set()
 
-    # A tool's thread may stream from a model on a loop of its own, and a mailbox belongs to the worker's.
-    def acquire_permit(self, permit: str, demand: Demand) -> Awaitable[bool]:
+    # A tool's thread may stream from a model on a loop of its own, and a connection belongs to the worker's.
+    def acquire(self, request: Acquire) -> Awaitable[bool]:
         if asyncio.get_running_loop() is self._loop:
-            return self._acquire(permit, demand)
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._acquire(permit, demand), self._loop))
+            return self._acquire(request)
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._acquire(request), self._loop))
 
-    def _tell(self, method: Callable[..., None], *args: object) -> None:
+    def report(self, request: Release | Throttled) -> None:
         if asyncio.get_running_loop() is self._loop:
-            super()._tell(method, *args)
+            self._coordinator.notify(request)
         else:
             # Two hops, as an acquisition takes, so that this cannot overtake one.
-            self._loop.call_soon_threadsafe(self._loop.call_soon, self._tell, method, *args)
+            self._loop.call_soon_threadsafe(self._loop.call_soon, self.report, request)
 
-    async def _acquire(self, permit: str, demand: Demand) -> bool:
+    async def _acquire(self, request: Acquire) -> bool:
         while True:
             await self._connected.wait()
-            mailbox = self._mailbox
+            coordinator = self._coordinator
             try:
-                return await mailbox.ask(PermitSource.acquire_permit, permit, demand)
+                return bool(await coordinator.request(request))
             except GreenroomError as error:
-                if not mailbox.closed.done():
+                if not coordinator.closed.done():
                     raise Halt(Failure.of(error)) from None
-            if mailbox is self._mailbox:
+            if coordinator is self._coordinator:
                 self._connected.clear()

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from greenroom.core.codec import MESSAGE, TOOL_RESULT
+from greenroom.core.journal.records import Done
 from greenroom.observability.timeline import TimedStep
 from greenroom.schema.messages import Message, Reasoning, Text, ToolCall
 
@@ -14,10 +15,10 @@ _FINISH_REASONS = {"tool_calls": "tool_call"}
 def describe(step: TimedStep, content: bool) -> tuple[str, dict[str, Any]]:
     """An attribute that is None does not apply."""
     if step.kind == "model":
-        operation, name, attributes = "chat", step.about.get("model") or "", _chat(step, content)
+        operation, name, attributes = "chat", step.intent.model or "", _chat(step, content)
     elif step.kind == "tool":
         operation, (name, attributes) = "execute_tool", _tool(step, content)
-    elif step.kind == "agent" or (step.kind == "run" and step.about["kind"] == "agent"):
+    elif step.kind == "agent" or step.is_agent:
         providers = (_provider(each) for each in step.walk() if each.kind == "model")
         operation, name = "invoke_agent", step.name
         attributes = {"gen_ai.agent.name": name, "gen_ai.provider.name": next(providers, None)}
@@ -29,17 +30,17 @@ def describe(step: TimedStep, content: bool) -> tuple[str, dict[str, Any]]:
 
 
 def _provider(step: TimedStep) -> str | None:
-    model_type: str | None = step.about.get("type")
+    model_type = step.intent.model_type
     return model_type and _PROVIDERS.get(model_type, model_type)
 
 
 def _chat(step: TimedStep, content: bool) -> dict[str, Any]:
-    reply = MESSAGE.load(step.result["value"]) if step.outcome == "done" else None
+    reply = MESSAGE.load(step.result.value) if isinstance(step.result, Done) else None
     return {
         "gen_ai.provider.name": _provider(step),
-        "gen_ai.request.model": step.about.get("model"),
+        "gen_ai.request.model": step.intent.model,
         "gen_ai.response.model": step.answered_by,
-        "gen_ai.agent.name": step.about.get("agent"),
+        "gen_ai.agent.name": step.intent.speaker,
         "gen_ai.usage.input_tokens": step.usage.input_tokens,
         "gen_ai.usage.output_tokens": step.usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": step.usage.cached_tokens or None,
@@ -50,11 +51,12 @@ def _chat(step: TimedStep, content: bool) -> dict[str, Any]:
 
 
 def _tool(step: TimedStep, content: bool) -> tuple[str, dict[str, Any]]:
-    attributes = {"gen_ai.tool.name": step.name, "gen_ai.tool.call.id": step.about.get("call_id")}
-    if content and "arguments" in step.about:
-        attributes["gen_ai.tool.call.arguments"] = _json(step.about["arguments"])
-    if content and "value" in step.result:
-        attributes["gen_ai.tool.call.result"] = TOOL_RESULT.load(step.result["value"]).text
+    call = step.intent.tool
+    attributes = {"gen_ai.tool.name": step.name, "gen_ai.tool.call.id": call.call_id if call else None}
+    if content and call:
+        attributes["gen_ai.tool.call.arguments"] = _json(call.arguments)
+    if content and isinstance(step.result, Done):
+        attributes["gen_ai.tool.call.result"] = TOOL_RESULT.load(step.result.value).text
     return step.name, attributes
 
 

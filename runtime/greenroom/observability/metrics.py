@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
+from greenroom.core.journal.records import Ended
 from greenroom.observability.timeline import TimedStep, timeline
 from greenroom.runner.client.observers import RunSegment
 
@@ -39,7 +40,7 @@ class Metrics:
 
     def __call__(self, run_segment: RunSegment) -> None:
         root = timeline(run_segment)
-        self._runs.labels(root.result["status"]).inc()
+        self._runs.labels(run_segment.records[-1].read(Ended).status).inc()
         for step in root.walk():
             if step.kind in self._durations:
                 self._count(step)
@@ -71,6 +72,6 @@ class Metrics:
 
 def _name_of(step: TimedStep) -> str:
     if step.kind == "model":
-        return str(step.answered_by or step.about.get("model") or "(unknown)")
+        return str(step.answered_by or step.intent.model or "(unknown)")
     # A model can make up any number of tool names.
-    return "(refused)" if "refusal" in step.about else step.name
+    return "(refused)" if step.intent.tool and step.intent.tool.refusal else step.name

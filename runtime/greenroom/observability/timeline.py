@@ -1,39 +1,41 @@
-"""A stretch of records as a tree of timed steps."""
+"""A segment of a run as a tree of timed steps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from greenroom.core.addresses import name_of
-from greenroom.core.journal.records import Record, failure_in
+from greenroom.core.codec import TOOL_RESULT
+from greenroom.core.journal.records import OUTCOMES, Body, Created, Done, Ended, Record, Started, error_in
 from greenroom.runner.client.observers import RunSegment
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.usage import Usage
 
-_OUTCOMES = ("done", "failed", "paused", "stopped")
+_ENDINGS = {"completed": "done", "paused": "paused", "failed": "failed", "cancelled": "stopped"}
 
 
 @dataclass
 class TimedStep:
-    """One attempt. `about` and `result` are the bodies of its first and last records."""
+    """One attempt. `intent` and `result` are the bodies of its first and last records."""
 
     kind: StepKind
     name: str
     address: str
     start: float
-    about: dict[str, Any] = field(default_factory=dict)
+    intent: Started = field(default_factory=Started)
     end: float = 0.0
     outcome: str = "lost"
-    result: dict[str, Any] = field(default_factory=dict)
+    result: Body | None = None
     error: Failure | None = None
     usage: Usage = field(default_factory=Usage)
+    # For a run: whether its root is an agent.
+    is_agent: bool = False
     children: list["TimedStep"] = field(default_factory=list)
 
     @property
     def answered_by(self) -> str | None:
         """The model whose reply a model step gave, if a Failover chose it."""
-        return self.result.get("model") if self.outcome == "done" else None
+        return self.result.model if isinstance(self.result, Done) else None
 
     def walk(self) -> Iterator["TimedStep"]:
         yield self
@@ -41,24 +43,27 @@ class TimedStep:
             yield from child.walk()
 
     def finish(self, record: Record) -> None:
-        self.end, self.outcome, self.result = record.at, record.phase, record.read()
-        self.error = failure_in(self.result)
+        self.end, self.outcome, self.result = record.at, record.phase, (body := record.body)
+        self.error = error_in(body)
+        if isinstance(body, Ended):
+            self.outcome = _ENDINGS[body.status]
         if self.kind == "model" and record.usage:
-            self.usage = Usage(*record.usage[1:])
-        if self.kind == "tool" and self.outcome == "done" and self.result["value"].get("is_error"):
+            self.usage = Usage(*record.usage.counts)
+        if self.kind == "tool" and isinstance(body, Done) and TOOL_RESULT.load(body.value).is_error:
             self.outcome, self.error = "failed", self.error or Failure("tool", "The tool returned an error.")
 
 
 def timeline(run_segment: RunSegment) -> TimedStep:
     """The root. Every step lies within its parent's time."""
-    about, (*records, ending) = run_segment.created.read(), run_segment.records
-    if "forked_from" in about:
+    about, (*records, ending) = run_segment.created.read(Created), run_segment.records
+    if about.forked_from:
         # What a fork inherits was done, and counted, in the original.
         records = [each for each in records if each.at >= run_segment.created.at]
-    root = TimedStep("run", run_segment.row.root, ending.address, (records[0] if records else ending).at, about)
+    root = TimedStep("run", run_segment.row.root, ending.address, (records[0] if records else ending).at)
+    root.is_agent = about.kind == "agent"
     latest, running = {root.address: root}, set[str]()
     for record in records:
-        if record.kind in ("run", "decision") or record.phase not in ("started", *_OUTCOMES):
+        if record.kind in ("run", "decision") or record.phase not in ("started", *OUTCOMES):
             continue
         address = record.address
         # A step that holds others goes on after a crash, with the children that survived it.
@@ -66,7 +71,7 @@ def timeline(run_segment: RunSegment) -> TimedStep:
             if address in running:
                 latest[address].end = record.at
             step = TimedStep(record.kind, name_of(address), address, record.at)
-            step.about = record.read() if record.phase == "started" else {}
+            step.intent = record.read(Started) if record.phase == "started" else Started()
             _parent_of(address, latest).children.append(step)
             latest[address] = step
             running.add(address)
@@ -96,5 +101,5 @@ def _enclose(step: TimedStep, latest_end: float) -> None:
 
 def _agent_inside(tool: TimedStep) -> str | None:
     """An AgentTool's agent has no record of its own, but its model calls name it."""
-    calls = (each for each in tool.children if each.kind == "model" and each.name == "model")
-    return next((each.about.get("agent") for each in calls), None)
+    calls = (each for each in tool.children if each.intent.role == "reply")
+    return next((each.intent.speaker for each in calls), None)

@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 
 from greenroom.core.addresses import digest
+from greenroom.core.journal.records import Created
 from greenroom.observability.conventions import describe
 from greenroom.observability.timeline import TimedStep, timeline
 from greenroom.runner.client.observers import RunSegment
@@ -34,7 +35,10 @@ class Traces:
 
     def __call__(self, run_segment: RunSegment) -> None:
         row, root = run_segment.row, timeline(run_segment)
-        tracer, ids = trace.get_tracer("greenroom", tracer_provider=self._provider), _RootIds(root.about["salt"])
+        tracer, ids = (
+            trace.get_tracer("greenroom", tracer_provider=self._provider),
+            _RootIds(run_segment.created.read(Created).salt),
+        )
         shared = {"gen_ai.conversation.id": row.session, "greenroom.run.id": row.run_id, "greenroom.tenant": row.tenant}
 
         def emit(step: TimedStep, opener: trace.Tracer, parent: Context) -> None:

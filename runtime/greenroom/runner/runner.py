@@ -18,17 +18,19 @@ from typing_extensions import TypeVar
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Callback, Registered, register
 from greenroom.core.codec import MESSAGE, Coder
-from greenroom.core.journal.protocol import Migration
+from greenroom.core.journal.inbox import LimitsNote, SteeringNote
+from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known
-from greenroom.redaction.redactor import Redactor
 from greenroom.runner.catalog import Catalog
+from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.fork import record_fork
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.observers import Backlog, Observer
-from greenroom.runner.client.operations import DEFAULT_TENANT, Operations, check_names
+from greenroom.runner.client.operations import Operations, check_names
 from greenroom.runner.client.run import Result, Run, RunStart
-from greenroom.runner.client.submit import OnBusy, limits_data, new_run, require_same
+from greenroom.runner.client.submit import OnBusy, checked_limits, new_run, require_same
 from greenroom.runner.host import Host
 from greenroom.runner.local_host import LocalHost
 from greenroom.runner.wire.protocol import Settings, ToCoordinator
@@ -58,7 +60,10 @@ class RunOptions(TypedDict, total=False):
 
 
 class Runner(Operations, Generic[In, Out]):
-    """`deps` is a factory, called once in each actor. `version` is recorded with each run, for `migrate`."""
+    """The driver of durable runs of one agent or graph, on Ray or in this process.
+
+    `deps` is a factory, called once in each actor. `version` is recorded with each run, for `migrate`.
+    """
 
     def __init__(
         self,
@@ -74,8 +79,8 @@ class Runner(Operations, Generic[In, Out]):
         shards: int | None = None,
     ) -> None:
         if not isinstance(root, Runnable):
-            mend = " Add .compile() to it." if hasattr(root, "compile") else ""
-            raise DefinitionError(f"A Runner runs an agent or a compiled graph, not this {type(root).__name__}.{mend}")
+            fix = " Add .compile() to it." if hasattr(root, "compile") else ""
+            raise DefinitionError(f"A Runner runs an agent or a compiled graph, not this {type(root).__name__}.{fix}")
         _check_host(host, address)
         if deps is not None and not callable(deps):
             raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
@@ -111,7 +116,7 @@ class Runner(Operations, Generic[In, Out]):
                 import_module("greenroom_ray.host").ray_hosts(self._catalog, self._address, count)
             )
         else:
-            hosts = [LocalHost(self._catalog)]
+            hosts = [self._local_host()]
         links = [
             Link(host, Settings(self._location, uuid4().hex, self.root.placement, self._host == "ray"), self._wake)
             for host in hosts
@@ -127,6 +132,9 @@ class Runner(Operations, Generic[In, Out]):
         self._report_endings(links)
         return links
 
+    def _local_host(self) -> Host:
+        return LocalHost(self._catalog, self._open_store)
+
     def observe(self, observer: Observer) -> None:
         """Show `observer` the new records of each run that this Runner brings to a pause or an end."""
         self.observers += (observer,)
@@ -139,7 +147,7 @@ class Runner(Operations, Generic[In, Out]):
     def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
         require_known("run", options, RunOptions.__annotations__, InvalidInput)
-        callbacks = self._sendable(options.pop("callbacks", None))
+        callbacks = self._sendable(options.pop("callbacks")) if "callbacks" in options else ()
         stored: dict[str, Any] = dict(options)
         new, on_busy = new_run(self.root, self._version, input, **stored), options.get("on_busy", "reject")
         run = self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy, callbacks))
@@ -157,13 +165,14 @@ class Runner(Operations, Generic[In, Out]):
     ) -> Run[Out]:
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
         registered = self._sendable(callbacks)
+        checked_limits(limits)
 
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
             if answers:
                 await self._answer(row, answers)
-            if limits is not None:
-                await self._send(row, {"kind": "limits", "limits": limits_data(limits)})
+            if limits:
+                await self._send(row, LimitsNote(limits))
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
             return RunStart(
@@ -177,8 +186,7 @@ class Runner(Operations, Generic[In, Out]):
         require_known("map", options, MapOptions.__annotations__, InvalidInput)
         tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
         check_names(tenant=tenant, job_id=job_id)
-        if limits is not None:
-            limits_data(limits)
+        checked_limits(limits)
         runs = JobRuns(
             lambda run_id, input: new_run(self.root, self._version, input, run_id, tenant=tenant, limits=limits),
             lambda new: self._handle(tenant, new.run_id, lambda: self._start(new, "reject")),
@@ -194,7 +202,7 @@ class Runner(Operations, Generic[In, Out]):
         message = Message.user(message) if isinstance(message, str) else message
         if not isinstance(message, Message) or message.role != "user":
             raise InvalidInput("Steer with text or a user Message.")
-        note = {"kind": "steer", "message": MESSAGE.dump(self.root.redactor.message(message))}
+        note = SteeringNote(MESSAGE.dump(self.root.redactor.message(message)))
         for row in await self.store.runs(RunFilter(tenant, ("running", "paused"), session)):
             if await self._send(self._own(row), note):
                 return self.resume(row.run_id, tenant=tenant)
@@ -238,8 +246,10 @@ class Runner(Operations, Generic[In, Out]):
     def _output_codec(self) -> Coder[Any]:
         return self.root.reply_codec
 
-    async def _redactor_for(self, row: RunRow) -> Redactor:
-        return self.root.redactor if row.root == self.root.name else await super()._redactor_for(row)
+    async def _checker_for(self, row: RunRow) -> AnswerChecker:
+        if row.root != self.root.name:
+            return await super()._checker_for(row)
+        return AnswerChecker(self.root.redactor, self._catalog.answer_checks())
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""

@@ -1,7 +1,7 @@
 """What runs in an agent, ToolsNode or tool worker actor: it serves steps for the coordinator."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,16 +9,19 @@ from typing import Any, TypeVar
 
 from greenroom.core.callbacks.dispatcher import CallbackDispatcher
 from greenroom.core.callbacks.handlers import Serialise
-from greenroom.core.callbacks.step_callbacks import StepCallbacks
 from greenroom.core.codec import unpack
-from greenroom.core.frame import Environment, Frame, Scope
-from greenroom.core.journal.protocol import Channel, Journal
-from greenroom.core.journal.records import Past, Record, Snapshot
+from greenroom.core.frame import Environment, Frame
+from greenroom.core.journal.protocol import Channel, Journal, Request
+from greenroom.core.journal.recorder import Recorder
+from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.resources import Resources
+from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
 from greenroom.core.steps.attempts import attempt
+from greenroom.core.steps.identity import Program
 from greenroom.core.threads import call_here
+from greenroom.limits.permits import worker_permits
 from greenroom.limits.relay import WorkerPermits
 from greenroom.runner.catalog import Catalog
 from greenroom.runner.wire.mailbox import Mailbox
@@ -30,11 +33,14 @@ MAX_UNCOMMITTED = 256
 
 
 class Worker(ToWorker):
+    """The server of steps in one actor. It holds nothing that the store cannot rebuild."""
+
     def __init__(
         self, name: str, placement: Placement, catalog: Catalog, deps: Any, serialise: Serialise | None = None
     ) -> None:
         self._dispatcher = CallbackDispatcher(catalog.callbacks, serialise)
-        self._name, self._placement, self._catalog, self._deps = name, placement, catalog, deps
+        self._name, self._placement, self._catalog = name, placement, catalog
+        self._recorder, self._program = Recorder(catalog.root.redactor, catalog.migrate), Program(catalog.root, deps)
         self._tasks: dict[int, tuple[Assignment, _TaskJournal, asyncio.Task[None]]] = {}
         self._mailbox: Mailbox | None = None
         self._connected = asyncio.Event()
@@ -108,35 +114,26 @@ class Worker(ToWorker):
     def _forget(self, assignment: Assignment, task: "asyncio.Task[None]") -> None:
         """Report for a task that could not do so itself, such as one that was cancelled before it first ran."""
         if self._tasks.pop(assignment.task, None) and self._mailbox and (task.cancelled() or task.exception()):
-            unstarted = assignment.intent.then("stopped", {"entered": False}) if task.cancelled() else None
+            unstarted = assignment.intent.then(Stopped()) if task.cancelled() else None
             self._mailbox.tell(FromWorker.finish, assignment.task, unstarted)
 
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
         unit = self._catalog.units[call.unit]
-        env = Environment(
-            run,
-            unpack(run.values),
-            journal,
-            self._deps,
-            self._dispatcher,
-            self._resources,
-            permits=self._permits,
-            redactor=self._catalog.root.redactor,
-        )
+        shared = self._recorder, self._program, self._dispatcher, self._resources
+        env = Environment(run, unpack(run.values), journal, *shared)
+        callbacks = self._dispatcher.unpack(call.callbacks) if call.callbacks else self._catalog.callbacks
+        seen = call.agent, None, callbacks, unpack(call.outputs) if call.outputs else {}, call.must_finish
+        frame = Frame(env, Scope(intent.address, intent.failures), intent.address, 0, *seen)
+        worker_permits.set(self._permits)
 
         def request() -> Any:
             return frame.rebuild(unit.request_codec, unpack(call.request))
 
-        def work(frame: Frame) -> Awaitable[Any]:
-            return unit.serve(request(), frame)
+        def work(inside: Frame) -> Awaitable[Any]:
+            return unit.serve(request(), inside)
 
-        frame = Frame(env, Scope(intent.address, intent.failures), intent.address, call.agent)
-        frame.callbacks = self._dispatcher.unpack(call.callbacks)
-        if call.outputs:
-            frame.outputs = unpack(call.outputs)
-        watch = StepCallbacks(frame, lambda: unit.describe(request())) if frame.callbacks else None
-        outcome = await attempt(frame, intent, unit.reply_codec, work, watch)
+        outcome = await attempt(frame, intent, unit.reply_codec, work, lambda: unit.describe(request()))
         journal.ended = True
         if not call.is_effect:
             journal.mailbox.tell(FromWorker.finish, assignment.task, outcome)
@@ -156,8 +153,10 @@ class Worker(ToWorker):
 
 
 class _TaskJournal(Journal):
+    """The journal of one task, which its coordinator writes."""
+
     def __init__(self, mailbox: Mailbox, task: int, catalog: Catalog) -> None:
-        super().__init__(migrate=catalog.migrate)
+        super().__init__()
         self.mailbox, self.ended = mailbox, False
         self._task, self._catalog, self._uncommitted = task, catalog, 0
 
@@ -169,8 +168,8 @@ class _TaskJournal(Journal):
     def take(self, update: TaskUpdate) -> None:
         self.cancel_mode, self.subscription, self.pausing = update.cancel_mode, update.subscription, update.pausing
         self.limited, self.steering = update.limited, update.steering
-        for show in self.speakers.values():
-            show()
+        for text in self.speaking:
+            text.show()
         if update.interrupts:
             self.learn(update.interrupts)
 
@@ -186,9 +185,6 @@ class _TaskJournal(Journal):
         if self._uncommitted > MAX_UNCOMMITTED:
             await self.commit()
 
-    async def reserve(self, address: str, counts: Sequence[int]) -> None:
-        await _or_halt(self.mailbox.ask(FromWorker.reserve, self._task, address, counts))
-
     def save(self, snapshot: Snapshot) -> None:
         self.mailbox.tell(FromWorker.save, self._task, snapshot)
 
@@ -198,8 +194,8 @@ class _TaskJournal(Journal):
     async def earlier_turns(self) -> Past:
         return await _or_halt(self.mailbox.ask(FromWorker.earlier_turns, self._task))
 
-    async def files(self, request: bytes) -> bytes:
-        return await _or_halt(self.mailbox.ask(FromWorker.files, self._task, request))
+    async def request(self, request: Request[T]) -> T:
+        return await _or_halt(self.mailbox.request(request, self._task))
 
     def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
         if not self.mailbox.congested:
@@ -210,8 +206,8 @@ class _TaskJournal(Journal):
         with suppress(GreenroomError):
             await self.mailbox.ask(FromWorker.run_left, self._task)
 
-    def knows(self, uid: str) -> bool:
-        return uid in self._catalog.units
+    def workers_for(self, uid: str) -> "_TaskJournal | None":
+        return self if uid in self._catalog.units else None
 
     async def dispatch(self, intent: Record, call: Call) -> Record | None:
         self._uncommitted = 0

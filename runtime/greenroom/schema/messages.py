@@ -71,11 +71,14 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
+    """The answer to a call. If a person edited the call, `approval` says so, and the last block tells the model."""
+
     call_id: str
     name: str
     content: tuple[Annotated[Content, Discriminator("type")], ...]
     is_error: bool = False
     type: Literal["tool_result"] = field(default="tool_result", repr=False)
+    approval: Literal["approved", "edited"] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
     @classmethod
     def error(cls, call: ToolCall, text: str) -> Self:

@@ -90,17 +90,17 @@ async def _resume(request: ag.RunAgentInput, runner: Runner, tenant: str) -> Run
     row = await runner.store.find(tenant, run_id) if run_id and run_id.isprintable() else None
     if row is None or row.session != request.thread_id:
         raise _no_interrupt(request, entries[0])
-    inquiries = {f"{run_id}:{each.id}": each for each in (await runner.store.inbox(row.key)).interrupts}
+    known = {f"{run_id}:{each.id}": each for each in (await runner.store.inbox(row.key)).interrupts}
     answers: dict[str, Any] = {}
     for entry in entries:
-        if (inquiry := inquiries.get(entry.interrupt_id)) is None:
+        if (raised := known.get(entry.interrupt_id)) is None:
             raise _no_interrupt(request, entry)
-        interrupt = inquiry.interrupt(run_id)
+        interrupt = raised.interrupt(run_id)
         # A client must cancel an expired interrupt to go on. The run has its own way with those.
         if entry.status == "cancelled" and interrupt.expires_at and interrupt.expires_at <= time.time():
             continue
-        answers[inquiry.id] = answer_from(entry, interrupt)
-        if answers[inquiry.id] is CANCEL_RUN and inquiry.answer is not None:
+        answers[raised.id] = answer_from(entry, interrupt)
+        if answers[raised.id] is CANCEL_RUN and not raised.is_open:
             raise Conflict(f"Interrupt {entry.interrupt_id} already has an answer.")
     if any(answer is CANCEL_RUN for answer in answers.values()):
         await runner.cancel(run_id, tenant=tenant, reason="A person declined to answer.")

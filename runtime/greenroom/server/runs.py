@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import explain, json_text
-from greenroom.core.journal.records import failure_in
+from greenroom.core.journal.records import Created, Ended
 from greenroom.runner.client.answers import decisions_in
 from greenroom.runner.client.operations import check_names
 from greenroom.runner.client.run import RunSummary
@@ -76,13 +76,13 @@ async def list_runs(
 @router.get("/{run_id}", response_model=RunDetail)
 async def read_run(run_id: PathName, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks) -> Response:
     stored = await _stored(runner, tenant, run_id)
-    summary, ending = RunSummary.of(stored.row), stored.ending.read() if stored.ending else {}
+    summary, ending = RunSummary.of(stored.row), stored.ending and stored.ending.read(Ended)
     return Json(
         RunDetail(
             **{field.name: getattr(summary, field.name) for field in fields(summary)},
             input=_input_of(stored),
-            output=ending.get("value"),
-            error=shown(failure_in(ending), tracebacks),
+            output=ending.value if ending else None,
+            error=shown(ending.error if ending else None, tracebacks),
             interrupts=await runner.interrupts(run_id, tenant=tenant),
             decisions=await decisions_in(runner.store, stored.row),
         )
@@ -136,10 +136,10 @@ def _request(root: Runnable[Any, Any], given: Any) -> Any:
 
 def _input_of(stored: StoredRun) -> Any:
     """As it was given: an agent's text is stored as a message."""
-    match created := stored.created.read():
-        case {"kind": "agent", "input": [{"role": "user", "content": [{"type": "text", "text": text}]}]}:
+    match created := stored.created.read(Created):
+        case Created("agent", [{"role": "user", "content": [{"type": "text", "text": text}]}]):
             return text
-    return created["input"]
+    return created.input
 
 
 async def _stored(runner: Runner[Any, Any], tenant: str, run_id: str) -> StoredRun:

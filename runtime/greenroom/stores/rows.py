@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 from zlib import crc32
 
 import msgpack
 
-from greenroom.core.codec import extension, pack, unpack
-from greenroom.core.journal.records import Record
+from greenroom.core.codec import pack, unpack
+from greenroom.core.journal.records import Record, Spending
 from greenroom.schema.errors import StoreError
-from greenroom.stores.database import Row, Transaction
+from greenroom.stores.database import Reader, Row
 
+S = TypeVar("S")
+T = TypeVar("T")
 _CHECKSUM_BYTES = 4
 
 
 class Damaged(StoreError):
-    """What was read is not what was written."""
+    """The error for a value that is not read as it was written."""
 
 
 def damaged(reason: str) -> Damaged:
@@ -42,17 +45,18 @@ RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
 
 
 class RowWriter:
-    """Collects the rows of one transaction."""
+    """A collector of the rows that one write adds to `journal` and `large_values`."""
 
     def __init__(self) -> None:
-        self._journal: list[Row] = []
+        self.journal: list[Row] = []
         self._large: dict[tuple[int, bytes], bytes] = {}
 
     def add(self, run: int, record: Record) -> None:
-        body, refers = self.shrink(run, record.body)
+        body, refers = self.shrink(run, record.packed)
         counters = record.attempt, record.losses, record.failures, record.generation
-        fields = record.address, record.kind, record.phase, *counters, record.usage, record.at, refers, body
-        self._journal.append((run, record.seq, record.scope, record.round, add_checksum(pack(fields, limit=None))))
+        usage = record.usage and [record.usage.agent, *record.usage.counts]
+        fields = [record.address, record.kind, record.phase, *counters, usage, record.at, refers, body]
+        self.journal.append((run, record.seq, record.scope, record.round, add_checksum(pack(fields, limit=None))))
 
     def shrink(self, run: int, body: bytes) -> tuple[bytes, bool]:
         """The body to store, and whether it may refer to long strings."""
@@ -62,9 +66,9 @@ class RowWriter:
 
     def _refer(self, run: int, data: Any) -> Any:
         if isinstance(data, dict):
-            return {key: self._refer(run, value) for key, value in data.items()}
-        if isinstance(data, list):
-            return [self._refer(run, item) for item in data]
+            dict.update(data, {key: self._refer(run, value) for key, value in data.items()})
+        if isinstance(data, list | tuple | set | frozenset):
+            return type(data)(self._refer(run, item) for item in data)
         if isinstance(data, str | bytes) and len(data) >= LARGE_BYTES:
             packed = pack(data, limit=None)
             key = blake2b(packed, digest_size=16).digest()
@@ -72,30 +76,30 @@ class RowWriter:
             return msgpack.ExtType(_REFERENCE, key)
         return data
 
-    async def write(self, transaction: Transaction) -> None:
-        await transaction.insert("journal", self._journal)
-        await transaction.insert("large_values", [(*key, add_checksum(body)) for key, body in self._large.items()])
+    def large_values(self) -> list[Row]:
+        return [(*key, add_checksum(body)) for key, body in self._large.items()]
 
 
-async def read_records(transaction: Transaction, rows: Sequence[Row]) -> list[Record]:
+async def read_records(reader: Reader, rows: Sequence[Row]) -> list[Record]:
     """Rebuild records from rows that start with RECORD_COLUMNS."""
     records, referring = [], []
     for run, seq, scope, round_number, checked, *_ in rows:
         address, kind, phase, attempt, losses, failures, generation, usage, at, refers, body = read_checked(checked)
-        if not refers:
-            # Found later, a body that is not data would pass for a failure of the step that reads it.
-            _unpack(body)
+        usage = usage and Spending(usage[0], usage[1:])
         counters = attempt, losses, failures, generation
         records.append(Record(scope, round_number, address, kind, phase, body, *counters, usage, seq, at))
         if refers:
             referring.append((run, records[-1]))
-    bodies = await expand(transaction, [(run, record.body) for run, record in referring])
+    bodies = await expand(reader, [(run, record.packed) for run, record in referring])
     for (_, record), body in zip(referring, bodies, strict=True):
-        record.body = body
+        record.payload = body
+    for record in records:
+        # Found later, a body of the wrong shape would pass for a failure of the step that reads it.
+        well_formed(attrgetter("body"), record)
     return records
 
 
-async def expand(transaction: Transaction, bodies: Sequence[tuple[int, bytes]]) -> list[bytes]:
+async def expand(reader: Reader, bodies: Sequence[tuple[int, bytes]]) -> list[bytes]:
     """Put the long strings back into bodies, each given with its run."""
     holders: dict[bytes, int] = {}
     for run, body in bodies:
@@ -109,9 +113,16 @@ async def expand(transaction: Transaction, bodies: Sequence[tuple[int, bytes]]) 
         pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS {bytes}))"] * len(batch))
         statement = f"""WITH wanted (run, hash) AS (VALUES {pairs})
             SELECT v.hash, v.body FROM wanted w JOIN large_values v ON v.run = w.run AND v.hash = w.hash"""
-        for key, body in await transaction.rows(statement, *(part for pair in batch for part in pair)):
+        for key, body in await reader.rows(statement, *(part for pair in batch for part in pair)):
             found[key] = read_checked(body)
     return [pack(_unpack(body, found.__getitem__), limit=None) for _, body in bodies]
+
+
+def well_formed(decode: Callable[[S], T], stored: S) -> T:
+    try:
+        return decode(stored)
+    except (ValueError, TypeError, KeyError) as error:
+        raise damaged(f"it is not what its place holds: {type(error).__name__}") from None
 
 
 def read_checked(column: object) -> Any:
@@ -119,11 +130,8 @@ def read_checked(column: object) -> Any:
 
 
 def _unpack(packed: bytes, resolve: Callable[[bytes], Any] | None = None) -> Any:
-    def hook(code: int, payload: bytes) -> Any:
-        return resolve(payload) if resolve and code == _REFERENCE else extension(code, payload)
-
     try:
-        return msgpack.unpackb(packed, ext_hook=hook, strict_map_key=False, unicode_errors="surrogatepass")
+        return unpack(packed, {_REFERENCE: resolve} if resolve else None)
     except KeyError:
         raise damaged("a long string is missing") from None
     except (ValueError, TypeError) as error:

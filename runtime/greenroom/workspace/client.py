@@ -2,71 +2,69 @@
 
 import builtins
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from greenroom.core.addresses import digest
-from greenroom.core.codec import pack, unpack
+from greenroom.core.codec import PLAIN
 from greenroom.core.frame import Frame
+from greenroom.core.journal.records import FileChange
+from greenroom.core.steps.calls import DurableCall
+from greenroom.core.steps.step import Step
 from greenroom.schema.errors import Failure
-from greenroom.workspace.table import Change, checked_text, clean_path, file_path
-
-_TEXTS = ("text", "old", "new")
+from greenroom.workspace.service import ChangeFile, ReadFiles
+from greenroom.workspace.table import checked_text, clean_path, file_path
 
 
 class Workspace:
-    """Each change is atomic, and durable when it returns. A function that restarts does not make it twice."""
+    """A run's files. Each change is atomic, and durable when it returns. A restart does not make it twice."""
 
     def __init__(self, here: Callable[[], Frame]) -> None:
         self._here = here
 
     async def read(self, path: str) -> str:
         """Raises FileMissing, which is also a FileNotFoundError."""
-        frame, path = self._here(), file_path(path)
-        if journal := frame.env.journal:
-            return str(_result(await journal.files(_query(frame, "read", path))))
-        return frame.env.files.read(path)
+        return str(await self._query(file_path(path), listing=False))
 
     async def list(self, prefix: str = "") -> builtins.list[str]:
         """The sorted paths that start with `prefix`."""
-        frame, clean = self._here(), clean_path(prefix)
-        prefix = f"{clean}/" if clean and prefix.endswith("/") else clean
-        if journal := frame.env.journal:
-            return builtins.list(_result(await journal.files(_query(frame, "list", prefix))))
-        return frame.env.files.paths(prefix)
+        clean = clean_path(prefix)
+        return builtins.list(await self._query(f"{clean}/" if clean and prefix.endswith("/") else clean, listing=True))
 
     async def write(self, path: str, text: str) -> None:
-        await self._change({"op": "write", "path": file_path(path), "text": checked_text(text)})
+        change = FileChange("write", file_path(path), self._redacted(text))
+        await self._change(change, text=change.text)
 
     async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
         """Replace `old`, which must occur exactly once unless `replace_all`, in the file as it is by then."""
-        texts = {"old": checked_text(old), "new": checked_text(new)}
-        await self._change({"op": "edit", "path": file_path(path), **texts, "all": bool(replace_all)})
+        change = FileChange("edit", file_path(path), self._redacted(new), self._redacted(old), bool(replace_all))
+        await self._change(change, old=change.old, new=change.text, replace_all=change.replace_all)
 
     async def delete(self, path: str) -> None:
-        await self._change({"op": "delete", "path": file_path(path)})
+        await self._change(FileChange("delete", file_path(path)))
 
-    async def _change(self, change: Change) -> None:
-        frame = self._here()
-        change = {key: frame.env.redactor.data(part) if key in _TEXTS else part for key, part in change.items()}
-        if (journal := frame.env.journal) is None:
-            frame.env.files.apply(change)
-            return
-        # Named by content, so that a restart knows its changes in whatever order it makes them.
-        name, made = f"file:{digest(*change.values(), size=8).hex()}", frame.scope.file_changes[frame.address]
-        made[name] += 1
-        request = pack({"address": f"{frame.address}/{name}#{made[name]}", "change": change}, limit=None)
-        _result(await frame.scope.track(partial(journal.files, request)))
+    def _redacted(self, text: str) -> str:
+        return self._here().env.recorder.redactor.text(checked_text(text))
+
+    async def _query(self, path: str, listing: bool) -> Any:
+        frame, calls = self._here(), self._here().scope.calls
+        # A function that skips ahead will not come to its earlier changes again.
+        made = None if calls.may_skip or frame.address in calls.caught_up else calls.made
+        found, is_live = await frame.env.journal.request(ReadFiles(path, listing, frame.address, made))
+        if is_live:
+            calls.caught_up.add(frame.address)
+        return _result(found)
+
+    async def _change(self, change: FileChange, **input: Any) -> None:
+        async def work(frame: Frame) -> None:
+            _result(await frame.env.journal.request(ChangeFile(frame.address, change)))
+
+        # The service knows a change by its address, so that has the content's digest in it.
+        label = f"file:{digest(change.op, change.path, *input.values(), size=8).hex()}"
+        call = DurableCall.of(self._here(), f"{change.op} {change.path}", input, label=label)
+        await call.perform(Step(call.frame, "decision", PLAIN, work, intent=call.intent))
 
 
-def _query(frame: Frame, verb: str, path: str) -> bytes:
-    # A function that skips ahead will not come to its earlier changes again.
-    made = None if frame.scope.may_skip else frame.scope.file_changes[frame.address].total()
-    return pack({"address": frame.address, "made": made, verb: path})
-
-
-def _result(reply: bytes) -> Any:
-    body = unpack(reply)
-    if "refused" in body:
-        raise Failure(*body["refused"]).exception()
-    return body.get("value")
+def _result(reply: Any) -> Any:
+    if isinstance(reply, Failure):
+        raise reply.exception()
+    return reply

@@ -4,15 +4,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from greenroom.core.addresses import FILES_SCOPE
-from greenroom.core.codec import pack, unpack
-from greenroom.core.journal.records import Past, Record
+from greenroom.core.codec import unpack
+from greenroom.core.journal.records import FileChange, Past, Record
 from greenroom.schema.errors import FileError, InvalidInput
-from greenroom.stores.protocol import RunRow, Store, past_of
-from greenroom.workspace.table import Change, FileTable, checked_text, file_path
+from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.queries import past_of
+from greenroom.workspace.table import FileTable, checked_text, file_path
 
 
-def file_record(address: str, change: Change) -> Record:
-    return Record(FILES_SCOPE, 0, address, "decision", "file", pack(change, limit=None))
+def file_record(address: str, change: FileChange) -> Record:
+    return Record.of(FILES_SCOPE, address, "decision", change)
 
 
 def checked_files(files: Mapping[str, str]) -> dict[str, str]:
@@ -23,7 +24,7 @@ def checked_files(files: Mapping[str, str]) -> dict[str, str]:
         try:
             if (clean := file_path(path)) in table.texts:
                 raise FileError("Another of the paths names the same file. Keep one.")
-            table.apply({"op": "write", "path": clean, "text": checked_text(text)})
+            table.apply(FileChange("write", clean, checked_text(text)))
         except FileError as error:
             raise InvalidInput(f"files[{path!r:.80}]: {error}") from None
     return table.texts
@@ -37,13 +38,13 @@ def opening_records(created: Record, files: Mapping[str, str]) -> list[Record]:
     return records
 
 
-def writes_of(files: Mapping[str, str]) -> list[Change]:
-    return [{"op": "write", "path": path, "text": text} for path, text in files.items()]
+def writes_of(files: Mapping[str, str]) -> list[FileChange]:
+    return [FileChange("write", path, text) for path, text in files.items()]
 
 
 def files_after(past: Past) -> dict[str, str]:
     earlier = writes_of(unpack(past.session_snapshot)) if past.session_snapshot else []
-    return fold([*earlier, *(record.read() for turn in past.turns for record in turn)]).texts
+    return fold([*earlier, *(record.read(FileChange) for turn in past.turns for record in turn)]).texts
 
 
 async def stored_files(store: Store, row: RunRow) -> dict[str, str]:
@@ -51,7 +52,7 @@ async def stored_files(store: Store, row: RunRow) -> dict[str, str]:
     return dict(sorted(files_after(replace(past, turns=[*past.turns, own])).items()))
 
 
-def fold(changes: Iterable[Change]) -> FileTable:
+def fold(changes: Iterable[FileChange]) -> FileTable:
     table = FileTable()
     for change in changes:
         table.replay(change)

@@ -3,17 +3,15 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+from greenroom.core.journal.records import FileChange
 from greenroom.schema.errors import FileError, FileMissing
 
 MAX_PATH_CHARS = 1024
 MAX_FILE_CHARS = 8_000_000
 MAX_WORKSPACE_CHARS = 64_000_000
 MAX_FILES = 10_000
-# `op` is "write" (with `text`), "edit" (with `old`, `new` and `all`) or "delete". Each has a `path`.
-Change = Mapping[str, Any]
 
 
 def clean_path(path: str) -> str:
@@ -65,6 +63,8 @@ def edited(text: str, old: str, new: str, replace_all: bool) -> str:
 
 
 class FileTable:
+    """A workspace's files, by path."""
+
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}
         self._chars = 0
@@ -78,23 +78,23 @@ class FileTable:
     def paths(self, prefix: str) -> list[str]:
         return sorted(path for path in self.texts if path.startswith(prefix))
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: FileChange) -> None:
         """Make the whole change, or raise FileError and make none of it."""
-        path, text = change["path"], self._outcome(change)
+        path, text = change.path, self._outcome(change)
         if text is not None:
             self._admit(path, text)
         self._put(path, text)
 
-    def replay(self, change: Change) -> None:
+    def replay(self, change: FileChange) -> None:
         """Make a change that is on record. Limits do not apply to the past."""
-        if "refused" not in change:
-            self._put(change["path"], self._outcome(change))
+        if not change.refused:
+            self._put(change.path, self._outcome(change))
 
-    def _outcome(self, change: Change) -> str | None:
-        if change["op"] == "write":
-            return str(change["text"])
-        text = self.read(change["path"])
-        return edited(text, change["old"], change["new"], change["all"]) if change["op"] == "edit" else None
+    def _outcome(self, change: FileChange) -> str | None:
+        if change.op == "write":
+            return change.text
+        text = self.read(change.path)
+        return edited(text, change.old, change.text, change.replace_all) if change.op == "edit" else None
 
     def _admit(self, path: str, text: str) -> None:
         growth = len(text) - len(self.texts.get(path, ""))

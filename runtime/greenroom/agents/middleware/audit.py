@@ -14,6 +14,7 @@ from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.components.tools.base import ToolUse
 from greenroom.compose.tools.approval import decision_on
 from greenroom.context import Context
+from greenroom.core.journal.inbox import Approved, Rejected
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Message, ToolResult
@@ -32,8 +33,7 @@ class AuditLog(Middleware):
         self._sink, self._content = sink, content
 
     async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
-        if not _is_past_its_start(ctx):
-            await self._write(ctx, "start", {}, {"input": setup.messages[-1].text if setup.messages else ""})
+        await self._write(ctx, "start", {}, {"input": setup.messages[-1].text if setup.messages else ""})
 
     async def after_model(self, reply: Message, ctx: Context) -> None:
         facts = {"calls": [call.name for call in reply.tool_calls], "usage": to_jsonable_python(reply.usage)}
@@ -60,26 +60,24 @@ class AuditLog(Middleware):
 
     async def _write_decision(self, call: ToolUse, ctx: Context, *kinds: str) -> None:
         answer = decision_on(ctx.frame)
-        if answer and answer["kind"] in kinds and not _is_past_its_start(ctx):
-            facts = {"tool": call.name, "call_id": call.id, "decision": answer["kind"], "by": answer.get("by")}
-            facts["edited"] = answer.get("arguments") is not None
-            await self._write(ctx, "approval", facts, {"arguments": call.arguments, "reason": answer.get("reason")})
+        if answer and answer.kind in kinds:
+            by = answer.by if isinstance(answer, Approved | Rejected) else None
+            facts: Entry = {"tool": call.name, "call_id": call.id, "decision": answer.kind, "by": by}
+            facts["edited"] = isinstance(answer, Approved) and answer.arguments is not None
+            reason = answer.reason if isinstance(answer, Rejected) else None
+            await self._write(ctx, "approval", facts, {"arguments": call.arguments, "reason": reason})
 
     async def _write(self, ctx: Context, event: str, facts: Entry, content: Entry) -> None:
         if self._content:
-            facts = facts | ctx.frame.env.redactor.data(to_jsonable_python(content, bytes_mode="base64"))
+            facts = facts | ctx.frame.env.recorder.redactor.data(to_jsonable_python(content, bytes_mode="base64"))
         where = {"tenant": ctx.tenant, "session": ctx.session, "run_id": ctx.run_id, "address": ctx.address}
 
         async def write(step: Context) -> None:
             entry = {"id": step.idempotency_key, "at": datetime.now(UTC).isoformat(), "event": event}
             await call_anywhere(self._sink, entry | where | {"agent": ctx.frame.agent} | facts)
 
-        await ctx.step(f"audit:{event}:{facts.get('failures', 0)}".removesuffix(":0"), write, idempotent=True)
-
-
-def _is_past_its_start(ctx: Context) -> bool:
-    """After a snapshot, the records of an invocation's first steps are no longer loaded."""
-    return ctx.frame.scope.snapshot is not None
+        name = f"audit:{event}:{facts.get('failures', 0)}".removesuffix(":0")
+        await ctx.step(name, write, key=name, idempotent=True)
 
 
 def _append(path: Path, entry: Entry) -> None:

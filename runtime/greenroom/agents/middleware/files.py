@@ -83,7 +83,7 @@ class FileTools(Middleware):
     async def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create a file and its folders, or replace a whole file. To change part of one, use edit_file."""
         files, path = await self._locate(ctx, path)
-        if ctx.frame.env.redactor and isinstance(files, Directory):
+        if ctx.frame.env.recorder.redactor and isinstance(files, Directory):
             await _require_nothing_hidden(files, path, ctx)
         await files.write(path, content)
         return f"Wrote {path}."
@@ -168,7 +168,7 @@ async def _explaining_absence(path: str, ctx: Context) -> AsyncIterator[None]:
 
 async def _read(files: Workspace | Directory, path: str, ctx: Context) -> str:
     """Screened whole, since a page or an excerpt could hold just part of a match."""
-    text, redactor = await files.read(path), ctx.frame.env.redactor
+    text, redactor = await files.read(path), ctx.frame.env.recorder.redactor
     return await call_anywhere(redactor.text, text) if redactor else text
 
 
@@ -178,7 +178,7 @@ async def _require_nothing_hidden(files: Directory, path: str, ctx: Context) -> 
         text = await files.read(path)
     except FileError:
         return
-    if await call_anywhere(ctx.frame.env.redactor.text, text) != text:
+    if await call_anywhere(ctx.frame.env.recorder.redactor.text, text) != text:
         raise FileError(f"{path!r} holds text that is hidden from you, which replacing it would lose. Use edit_file.")
 
 

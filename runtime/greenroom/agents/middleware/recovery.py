@@ -88,7 +88,7 @@ class Failover(Middleware):
         for position in dict.fromkeys([self._last_good, *range(len(sources))]):
             model = await model_from("Failover", sources[position], ctx)
             # The step's first record names the agent's own model. Its last says which one answered.
-            names[position] = ctx.frame.scope.notes["model"] = model.name
+            names[position] = ctx.frame.scope.outcome.done.model = model.name
             try:
                 reply = await call_next(replace(request, model=model))
             except ModelError as error:

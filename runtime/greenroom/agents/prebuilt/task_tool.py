@@ -1,13 +1,14 @@
 """One tool that hands work to any of several agents."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
+from greenroom.agents.agent_tool import AgentTool
 from greenroom.agents.base import BaseAgent
-from greenroom.components.tools.base import Tool
+from greenroom.components.tools.base import InlineTool
 from greenroom.context import Context
+from greenroom.core.addresses import segment
 from greenroom.core.placement import Definition
-from greenroom.core.steps.step import Effect
 from greenroom.schema.errors import DefinitionError
 
 _DESCRIPTION = """\
@@ -16,38 +17,36 @@ conversation, only your request. Calls that you make in one reply run in paralle
 _REQUEST = "The goal, the facts and file paths that it needs, and what to send back."
 
 
-class TaskTool(Tool):
-    """The first agent takes the calls that name none. A call is no effect itself: the agent's steps are."""
+class TaskTool(InlineTool):
+    """Several AgentTools under one name. The first takes the calls that name no agent."""
 
     name = "task"
+    always_counted = True
 
     def __init__(self, agents: Sequence[BaseAgent[Any]]) -> None:
-        self._agents: dict[str, BaseAgent[Any]] = {}
+        self._tools: dict[str, AgentTool] = {}
         for agent in agents:
             if not isinstance(agent, BaseAgent):
                 raise DefinitionError(f"subagents is a list of agents, and this is a {type(agent).__name__}.")
-            if agent.name in self._agents:
+            if agent.name in self._tools:
                 raise DefinitionError(f"Two sub-agents are called {agent.name!r}. Rename one.")
-            self._agents[agent.name] = agent
+            self._tools[agent.name] = cast(AgentTool, agent.as_tool())
         self._default = agents[0].name
         roster = (f"- {agent.name}: {agent.description}".removesuffix(": ") for agent in agents)
         self.description = "\n".join([_DESCRIPTION, *roster])
         self.parameters = {
             "type": "object",
             "properties": {
-                "agent": {"type": "string", "enum": list(self._agents), "default": self._default},
+                "agent": {"type": "string", "enum": list(self._tools), "default": self._default},
                 "request": {"type": "string", "minLength": 1, "description": _REQUEST},
             },
             "required": ["request"],
             "additionalProperties": False,
         }
 
-    @property
-    def effect(self) -> Effect:
-        return "none"
-
     def parts(self) -> Iterable[Definition]:
-        return self._agents.values()
+        return [tool.runnable for tool in self._tools.values()]
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
-        return await self._agents[arguments.get("agent", self._default)].invoke(arguments["request"])
+        name = arguments.get("agent", self._default)
+        return await self._tools[name].delegate(arguments, ctx.frame.at(segment(name, 1)))

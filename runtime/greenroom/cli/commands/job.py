@@ -18,11 +18,12 @@ from greenroom.cli.program import Program, command_line, where_flags
 from greenroom.cli.screen import Screen
 from greenroom.cli.wording import harmless, one_line
 from greenroom.core.addresses import digest
+from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.jobs.destination import Destination
 from greenroom.jobs.formats import WRITABLE, format_of
 from greenroom.jobs.readers import Row, read_rows
 from greenroom.runner.client.job import Job, JobProgress
-from greenroom.runner.client.operations import DEFAULT_TENANT, check_names
+from greenroom.runner.client.operations import check_names
 from greenroom.schema.errors import Conflict, InvalidInput, JobHalted
 from greenroom.schema.usage import Limits
 from greenroom.stores import is_temporary_copy, locate

@@ -11,8 +11,8 @@ from greenroom.cli.parsing import edited_arguments, pairs, value_for
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
-from greenroom.runner.client.answers import encode_answers
-from greenroom.runner.client.operations import DEFAULT_TENANT
+from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.runner.client.answers import AnswerChecker
 from greenroom.schema.errors import InvalidAnswer
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 
@@ -65,7 +65,7 @@ async def resume(
         "completed": [(id, Completed(value)) for id, value in typed("--completed", completed, "ID=RESULT")],
     }
     answers = _merged(by_flag, known)
-    encode_answers(run_id, answers, interrupts)
+    AnswerChecker().accept(run_id, answers, interrupts)
     async with program.opened(screen):
         return await drive(screen, program, program.runner.resume(run_id, answers, tenant=tenant), prompt=not no_prompt)
 

@@ -10,9 +10,10 @@ from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import as_data, harmless, moment, one_line, prose, spending
 from greenroom.core.codec import MESSAGES
+from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.core.journal.records import Created
 from greenroom.runner.client.answers import decisions_in
 from greenroom.runner.client.events import EventReader
-from greenroom.runner.client.operations import DEFAULT_TENANT
 from greenroom.runner.client.run import RECORDS_PER_READ, RunSummary
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import Event
@@ -58,9 +59,9 @@ async def _story_so_far(store: Store, row: RunRow) -> tuple[Any, list[Event]]:
     while records := await store.records(row.key, reader.cursor, RECORDS_PER_READ):
         for record in records:
             if record.phase == "created":
-                created = record.read()
-                given = created["input"]
-                if created["kind"] == "agent":
+                created = record.read(Created)
+                given = created.input
+                if created.kind == "agent":
                     given = "\n".join(message.text for message in MESSAGES.load(given))
             events += reader.read(record)
     return given, events

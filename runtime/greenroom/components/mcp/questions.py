@@ -1,12 +1,15 @@
 """A server's requests for input, as question interrupts."""
 
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from mcp import types
 
 from greenroom.components.tools.base import ToolError
 from greenroom.core.addresses import digest
+from greenroom.core.codec import json_form
 from greenroom.core.frame import Frame
+from greenroom.core.journal.inbox import Answered
+from greenroom.core.journal.records import Asked
 from greenroom.core.steps.interrupts import answer_to, raise_interrupt
 
 _KEY = "mcp:"
@@ -36,10 +39,12 @@ def answers(frame: Frame, asked: Round) -> types.InputResponses:
     interrupts = {}
     for name, question in asked["questions"].items():
         # A round comes back from the store screened, and must give the same key then.
-        words = digest(name, frame.env.redactor.data(question), size=8)
+        words = digest(name, frame.env.recorder.redactor.data(question), size=8)
         key = f"{_KEY}{asked['number']}:{words.hex()}"
-        interrupts[name] = raise_interrupt(frame, key, "question", question["info"], question["schema"], state=asked)
-    given = {name: answer_to(frame, raised)["value"] for name, raised in interrupts.items()}
+        interrupts[name] = raise_interrupt(
+            frame, Asked(key, "question", question["info"], question["schema"], state=asked)
+        )
+    given = {name: json_form(cast(Answered, answer_to(frame, raised)).value) for name, raised in interrupts.items()}
     return {
         name: types.ElicitResult.model_validate(
             {"action": value} if isinstance(value, str) else {"action": "accept", "content": value}
@@ -49,9 +54,8 @@ def answers(frame: Frame, asked: Round) -> types.InputResponses:
 
 
 def _rounds(frame: Frame) -> list[Round]:
-    interrupts = frame.env.journal.interrupts.values() if frame.env.journal else ()
-    bodies = [each.record.read() for each in interrupts if each.record.address == frame.address]
-    return [body["state"] for body in bodies if body["key"].startswith(_KEY)]
+    here = [each.asked for each in frame.env.journal.interrupts.values() if each.record.address == frame.address]
+    return [each.state for each in here if each.key.startswith(_KEY)]
 
 
 def _question(request: types.InputRequest, about: dict[str, str]) -> dict[str, Any]:

@@ -108,7 +108,7 @@ class MCPServer(Toolset):
         target = replace(self._target, headers=await _pairs(self._headers, ctx), env=await _pairs(self._env, ctx))
         env, per_run = ctx.frame.env, self.scope == "run"
         key = target, ctx.tenant, env.run.salt if per_run else None
-        until = env.journal.run_left if per_run and env.journal else None
+        until = env.journal.run_left if per_run else None
         with env.resources.borrow(key, lambda: Connection(target), until) as connection:
             yield connection
 

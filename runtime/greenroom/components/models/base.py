@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 from greenroom.components.models.step import model_step
@@ -10,6 +11,8 @@ from greenroom.context import Context
 from greenroom.core.addresses import digest
 from greenroom.core.codec import MESSAGES
 from greenroom.core.frame import current_frame
+from greenroom.core.journal.records import CallId
+from greenroom.core.steps.calls import DurableCall
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError
@@ -17,7 +20,7 @@ from greenroom.schema.messages import Message, ToolSpec
 
 
 class ChatModel(ABC):
-    """A subclass implements `stream`. It is sent to actors, so it opens its clients on first use."""
+    """A chat model. A subclass implements `stream`. It is sent to actors, so it opens its clients on first use."""
 
     name: str
     tools: Sequence[ToolSpec] = ()
@@ -32,9 +35,10 @@ class ChatModel(ABC):
         """The whole reply. Inside a run this is a recorded step, known by its messages and counted in usage."""
         if (frame := current_frame.get()) is None:
             return join_chunks([chunk async for chunk in self.stream(messages)])
-        name = f"generate:{digest(MESSAGES.dump(list(messages)), size=6).hex()}"
-        step = model_step(frame.at(frame.scope.visit(name)), self, messages, speaker=f"{frame.agent}:generate")
-        return await frame.scope.track(step.perform)
+        asked = digest(MESSAGES.adapter.dump_python(list(messages), exclude_none=True), size=6)
+        call = DurableCall(frame, CallId(f"generate:{asked.hex()}"))
+        step = model_step(call.frame, self, messages, replace(call.intent, speaker=f"{frame.agent}:generate"))
+        return await call.perform(step, has_effects=False)
 
     def bind_tools(self, tools: Sequence[ToolSpec]) -> Self:
         """Return a copy that offers these tools."""

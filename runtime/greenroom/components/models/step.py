@@ -1,159 +1,162 @@
-"""A model call as a step, with its text shown while it is produced."""
+"""A model call as a step, with its text shown while it is produced. What a model is sent or says is redacted here."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, Protocol
 
-from greenroom.components.models.openai.hosted_calls import ApprovedRequest
-from greenroom.components.models.openai.responses_items import calls_set_off
+from greenroom.components.models.openai.responses_items import is_approval_request
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks.handlers import StepInfo
-from greenroom.core.codec import MESSAGE, pack
+from greenroom.core.codec import MESSAGE, Coder
 from greenroom.core.frame import Environment, Frame, current_frame
-from greenroom.core.journal.live_text import LiveText
+from greenroom.core.journal.protocol import LiveText
+from greenroom.core.journal.records import Done, Retracted, Spending, Started
 from greenroom.core.signals import OutcomeLost, Paused
+from greenroom.core.steps.recovery import Recovery
 from greenroom.core.steps.step import Step
+from greenroom.core.streams.pipes import Pipe
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import LimitReached, ModelError, ReplyLost
-from greenroom.schema.messages import Message, Reasoning, Text, estimate_tokens
+from greenroom.schema.messages import Message, Reasoning, Text, ToolCall, estimate_tokens
 from greenroom.schema.usage import Usage
 
-# Set while a model streams, since its step hides the frame.
-calling_run: ContextVar[Environment | None] = ContextVar("greenroom_calling_run", default=None)
+
+class Streamer(Protocol):
+    """A model, as its step uses it."""
+
+    max_tokens: int | None
+
+    def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]: ...
 
 
-def current_run() -> Environment | None:
-    return frame.env if (frame := current_frame.get()) else calling_run.get()
-
-
-class HeldReplies:
-    """A person's answer is about the reply they saw, so the restarted hooks must get that one, not a new one.
-
-    Replies are known by their order, since a hook may word its request differently on a restart.
-    """
-
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
-        self._taken = 0
-        self._fresh: list[Message] = []
-
-    def take(self) -> Message | None:
-        record = self._frame.scope.latest.get(self._place(self._taken + 1).address)
-        if record is None or record.phase != "done":
-            return None
-        self._taken += 1
-        return MESSAGE.load(record.read()["value"])
-
-    def add(self, reply: Message) -> None:
-        self._fresh.append(reply)
-
-    async def record(self) -> None:
-        for number, reply in enumerate(self._fresh, self._taken + 1):
-
-            async def work(_: Frame, reply: Message = reply) -> Message:
-                return reply
-
-            await Step(self._place(number), "decision", MESSAGE, work).perform()
-
-    def _place(self, number: int) -> Frame:
-        # After a failure the model is asked afresh.
-        return self._frame.at(segment(f"reply:{self._frame.scope.generation}", number))
-
-
-if TYPE_CHECKING:
-    from greenroom.components.models.base import ChatModel
-
-Ask = Callable[["ChatModel", Sequence[Message]], Awaitable[Message]]
+Ask = Callable[[Streamer, Sequence[Message]], Awaitable[Message]]
 # Produces a step's reply, by asking any model any number of times.
 Around = Callable[[Ask, Frame], Awaitable[Message]]
 
+# Set while a model streams, since its step hides the frame.
+_calling_run: ContextVar[Environment | None] = ContextVar("greenroom_calling_run", default=None)
+
+
+def current_run() -> Environment | None:
+    """The run that a model or an index is working for."""
+    return frame.env if (frame := current_frame.get()) else _calling_run.get()
+
 
 def model_step(
-    frame: Frame, model: "ChatModel", messages: Sequence[Message], around: Around | None = None, speaker: str = ""
+    frame: Frame,
+    model: Streamer,
+    messages: Sequence[Message],
+    intent: Started,
+    around: Around | None = None,
+    outlet: Pipe | None = None,
 ) -> Step[Message]:
-    """Its usage goes to the frame's agent, under whose name its text is shown unless there is a `speaker`."""
-    name, kind = getattr(model, "name", None), type(model).__name__
-    about: dict[str, Any] = {"agent": speaker or frame.agent, "model": name, "type": kind}
+    """Its usage goes to the frame's agent, under whose name its text is shown unless the intent has a `speaker`."""
+    name, kind, speaker = getattr(model, "name", None), type(model).__name__, intent.speaker or frame.agent
+    hosted = [{"tool": each.name, "arguments": each.arguments} for each in calls_set_off(messages)]
 
     async def work(inside: Frame) -> Message:
-        if speaker:
-            inside.scope.notes["agent"] = speaker
-        with LiveText(inside, about["agent"]) as live:
-            call = _ModelCall(frame, inside, live, about["agent"])
+        inside.scope.outcome.done.speaker = intent.speaker
+        with LiveText(inside.env.journal, inside.address, speaker) as live:
+            call = _ModelCall(frame, inside, live)
             return await call.ask_through(around) if around else await call.ask(model, messages)
 
-    step = Step(frame, "model", MESSAGE, work, about=about)
-    if approved := calls_set_off(messages):
-        calls = [{"tool": each.name, "arguments": each.arguments} for each in approved]
-        step = ApprovedRequest(frame, "model", MESSAGE, work, "once", {**about, "calls": calls})
-    step.describe = lambda: StepInfo(name or frame.agent, kind, "model", messages)
-    return step
+    return Step(
+        frame,
+        "model",
+        MESSAGE,
+        work,
+        "once" if hosted else "none",
+        replace(intent, speaker=speaker, model=name, model_type=kind, hosted_calls=hosted or None),
+        outlet=outlet,
+        describe=lambda: StepInfo(name or frame.agent, kind, "model", messages),
+        recovery=_LOST_REPLY,
+    )
+
+
+def calls_set_off(messages: Sequence[Message]) -> list[ToolCall]:
+    """The hosted calls that sending these messages makes: only an approval that ends the history is live."""
+    turns = (message for message in reversed(messages) if message.role != "system")
+    results, request = next(turns, None), next(turns, None)
+    if results is None or request is None:
+        return []
+    approved = {result.call_id for result in results.tool_results if result.approval and not result.is_error}
+    return [call for call in request.tool_calls if call.id in approved and is_approval_request(call)]
+
+
+class _LostReply(Recovery):
+    """The recovery of a request in which the provider makes approved calls."""
+
+    def schema(self, codec: Coder[Any]) -> dict[str, Any]:
+        return {"type": "string", "description": "Text that stands for the model's lost reply."}
+
+    def value(self, frame: Frame, codec: Coder[Any], result: Any, same_schema: bool) -> Message:
+        return Message.assistant(result)
+
+
+_LOST_REPLY = _LostReply()
 
 
 class _ModelCall:
     """The requests of one step. Readers are left with the text of the reply that the step returns."""
 
-    def __init__(self, outside: Frame, frame: Frame, live: LiveText, speaker: str) -> None:
-        self._outside, self._frame, self._live, self._speaker = outside, frame, live, speaker
+    def __init__(self, outside: Frame, frame: Frame, live: LiveText) -> None:
+        self._outside, self._frame, self._live, self._draft = outside, frame, live, frame.scope.outcome
         self._chunks: list[Chunk] = []
         self._spent = Usage()
         self._shown: Message | None = None
 
     async def ask_through(self, around: Around) -> Message:
-        held = HeldReplies(self._frame)
+        held = _HeldReplies(self._frame)
 
-        async def ask(model: "ChatModel", messages: Sequence[Message]) -> Message:
+        async def ask(model: Streamer, messages: Sequence[Message]) -> Message:
             if (reply := held.take()) is None:
-                held.add(reply := await self.ask(model, messages))
+                held.fresh.append(reply := await self.ask(model, messages))
             return reply
 
         try:
-            return self.settle_on(await around(ask, self._frame))
+            reply = await around(ask, self._frame)
         except Paused:
             await held.record()
             raise
+        self._draft.partial, self._draft.usage = "", Spending(self._frame.agent, self._spent.counts())
+        if self._chunks and (self._shown is None or _spoken(reply) != _spoken(self._shown)):
+            self._retract()
+        return reply
 
-    async def ask(self, model: "ChatModel", messages: Sequence[Message]) -> Message:
+    async def ask(self, model: Streamer, messages: Sequence[Message]) -> Message:
         frame, journal = self._frame, self._frame.env.journal
-        if journal and journal.limited:
+        if journal.limited:
             expected = estimate_tokens(messages) + (model.max_tokens or 0)
             await journal.reserve(frame.address, (self._spent + Usage(input_tokens=expected, model_calls=1)).counts())
         if self._chunks:
             self._retract()
         self._chunks, self._shown = [], None
         # A model that is built on another must not have that one's calls recorded and counted again.
-        outer, caller = current_frame.set(None), calling_run.set(frame.env)
+        outer, caller = current_frame.set(None), _calling_run.set(frame.env)
         try:
             await self._listen(model, messages)
             self._shown = join_chunks(self._chunks)
             _require_whole(self._shown)
         except BaseException as error:
-            cut = self._charge(self._shown or _salvage(self._chunks))
-            frame.scope.notes["partial"] = cut.text
+            self._draft.partial = self._charge(self._shown or _salvage(self._chunks)).text
             lost = isinstance(error, ReplyLost) or (self._chunks and isinstance(error, Exception))
-            if lost and journal and calls_set_off(messages):
+            if lost and calls_set_off(messages):
                 # A failed step would be tried again on resume, and the provider would repeat the approved calls.
                 raise OutcomeLost(str(error)) from None
             raise
         finally:
             current_frame.reset(outer)
-            calling_run.reset(caller)
+            _calling_run.reset(caller)
         return self._charge(self._shown)
 
-    def settle_on(self, reply: Message) -> Message:
-        self._frame.scope.notes.pop("partial", None)
-        self._frame.scope.usage = [self._frame.agent, *self._spent.counts()]
-        if self._chunks and (self._shown is None or _spoken(reply) != _spoken(self._shown)):
-            self._retract()
-        return reply
-
-    async def _listen(self, model: "ChatModel", messages: Sequence[Message]) -> None:
-        redactor = self._frame.env.redactor
-        chunks = model.stream(redactor.messages(messages))
-        async with aclosing(redactor.reply(chunks) if redactor else chunks) as stream:
-            async for chunk in stream:
+    async def _listen(self, model: Streamer, messages: Sequence[Message]) -> None:
+        redactor, streams = self._frame.env.recorder.redactor, self._frame.scope.streams
+        chunks = redactor.reply(model.stream(redactor.messages(messages))) if redactor.rules else model.stream(messages)
+        async with aclosing(chunks):
+            async for chunk in chunks:
                 self._chunks.append(chunk)
                 if chunk.restart:
                     self._retract()
@@ -161,20 +164,49 @@ class _ModelCall:
                     if isinstance(block, Text | Reasoning):
                         self._live.add(block.type, block.text)
                 self._live.show()
-                if outlet := self._frame.scope.outlet:
-                    await outlet.send(chunk)
+                if streams.outlet:
+                    await streams.outlet.send(chunk)
 
     def _retract(self) -> None:
         self._live.restart()
-        if journal := self._frame.env.journal:
-            journal.append(self._outside.record("model", "retracted", pack({"agent": self._speaker})))
-        if outlet := self._frame.scope.outlet:
+        self._frame.env.journal.append(self._outside.record("model", Retracted(self._live.speaker)))
+        if outlet := self._frame.scope.streams.outlet:
             outlet.void()
 
     def _charge(self, reply: Message) -> Message:
         self._spent += reply.usage or Usage(model_calls=1)
-        self._frame.scope.usage = [self._frame.agent, *self._spent.counts()]
+        self._draft.usage = Spending(self._frame.agent, self._spent.counts())
         return reply
+
+
+class _HeldReplies:
+    """Replies that a model step received before one of its hooks paused.
+
+    A person's answer is about the reply they saw, so the restarted hooks must get that one, not a new one.
+    Replies are known by their order, since a hook may word its request differently on a restart.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self._taken = frame, 0
+        self.fresh: list[Message] = []
+
+    def take(self) -> Message | None:
+        record = self._place(self._taken + 1).latest if self._frame.scope.is_restart else None
+        if record is None or record.phase != "done":
+            return None
+        self._taken += 1
+        return self._frame.rebuild(MESSAGE, record.read(Done).value)
+
+    async def record(self) -> None:
+        async def given(reply: Message, _: Frame) -> Message:
+            return reply
+
+        for number, reply in enumerate(self.fresh, self._taken + 1):
+            await Step(self._place(number), "decision", MESSAGE, partial(given, reply)).perform()
+
+    def _place(self, number: int) -> Frame:
+        # After a failure the model is asked afresh.
+        return self._frame.at(segment(f"reply:{self._frame.scope.generation}", number))
 
 
 def _salvage(chunks: Sequence[Chunk]) -> Message:

@@ -10,8 +10,9 @@ from greenroom.components.retrieval.protocols import Retriever
 from greenroom.core.addresses import digest
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame, current_frame
-from greenroom.core.steps.parallel import cancel_and_wait, together
+from greenroom.core.steps.parallel import together
 from greenroom.core.steps.step import Step
+from greenroom.core.tasks import cancel_and_wait
 from greenroom.schema.documents import Document
 
 Fuse = Callable[[Mapping[str, Sequence[Document]]], list[Document]]
@@ -20,22 +21,17 @@ _DOCUMENTS: Codec[list[Document]] = Codec(list[Document])
 _RANK_OFFSET = 60
 
 
-def place_for(frame: Frame, action: str, query: str) -> Frame:
-    """An address that goes by the query, so that a caller may run different queries in parallel."""
-    return frame.at(frame.scope.visit_alone(f"{action}:{digest(query, size=8).hex()}"))
-
-
 async def search_all(query: str, searches: Mapping[str, tuple[Retriever, str]]) -> dict[str, list[Document]]:
     """One failure fails them all. In a run each search is a step, which keeps the steps inside them apart."""
     if not searches:
         return {}
     if frame := current_frame.get():
-        place = place_for(frame, "search", query)
+        place = frame.at(frame.scope.calls.count(frame.address, f"search:{digest(query, size=8).hex()}"))
         steps = [
             Step(place.at(digest(label, size=8).hex()), "step", _DOCUMENTS, partial(_search, *search))
             for label, search in searches.items()
         ]
-        found = await frame.scope.track(partial(together, frame, [step.perform for step in steps]))
+        found = await frame.scope.tracker.track(partial(together, frame, [step.perform for step in steps]))
     else:
         tasks = [asyncio.create_task(retriever.invoke(text)) for retriever, text in searches.values()]
         try:

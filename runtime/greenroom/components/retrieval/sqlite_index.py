@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from greenroom.components.models.step import current_run
 from greenroom.components.retrieval.protocols import Embedder, Indexer, Retriever
-from greenroom.core.codec import PLAIN
-from greenroom.core.journal.protocol import RunIdentity
+from greenroom.core.codec import json_form, plain_data
+from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import DefinitionError, InvalidInput, ModelError
@@ -56,7 +56,7 @@ class SQLiteIndex:
         """The `top_k` nearest documents whose metadata matches `where` and whose score is at least `threshold`."""
         if not isinstance(top_k, int) or top_k < 1 or (threshold is not None and not -1 <= threshold <= 1):
             raise InvalidInput("top_k must be a whole number from 1, and threshold a similarity from -1 to 1.")
-        return IndexSearch(self, top_k, threshold, PLAIN.dump(dict(where or {})))
+        return IndexSearch(self, top_k, threshold, json_form(plain_data(dict(where or {}))))
 
     async def delete(self, ids: Sequence[str]) -> None:
         """Remove these documents, and all chunks of those that are sources."""
@@ -128,7 +128,7 @@ class IndexSearch:
 
 def _present_tenant() -> str:
     env = current_run()
-    if env and env.journal:
+    if env and env.journal.durable:
         return env.run.tenant
     # A thread that a tool starts does not inherit its run. As the default tenant, all such would share documents.
     if threading.current_thread() is not threading.main_thread():
@@ -136,7 +136,7 @@ def _present_tenant() -> str:
             "The index cannot tell which tenant this thread works for. "
             'Use index.for_tenant(ctx.tenant), or index.for_tenant("default") if there is only one.'
         )
-    return RunIdentity("", "").tenant
+    return DEFAULT_TENANT
 
 
 def _listed(value: Any) -> list[Any]:

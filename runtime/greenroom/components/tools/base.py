@@ -3,7 +3,7 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -14,8 +14,8 @@ from greenroom.context import Context
 from greenroom.core.addresses import digest
 from greenroom.core.json_schema import violation
 from greenroom.core.options import require_seconds
-from greenroom.core.placement import Definition, Placement
-from greenroom.core.steps.step import Effect
+from greenroom.core.placement import AnswerCheck, Definition, Placement
+from greenroom.core.steps.attempts import Effect
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, GreenroomError
 from greenroom.schema.messages import Audio, Content, File, Image, Text, ToolResult, ToolSpec
@@ -49,14 +49,14 @@ class ToolOptions:
 
 
 class Tool(Definition, ABC):
-    """Subclass this for a tool that is not a Python function. The runtime enforces its `options`."""
+    """Something that a model can call. Subclass this if it is not a function. The runtime enforces its `options`."""
 
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = {"type": "object", "properties": {}}
     options = ToolOptions()
     # For a tool of a Toolset: what another actor needs to make it again.
-    origin: list[Any] | None = None
+    origin: tuple[str, ToolSpec] | None = None
     # A tool that stays with its caller counts towards no usage or limit, unless it says so.
     always_counted = False
 
@@ -99,6 +99,9 @@ class Tool(Definition, ABC):
             return shared
         resources = tuple(sorted(options.resources.items()))
         return Placement("isolated", self.name, shared.uid, None, options.num_gpus, resources)
+
+    def answer_checks(self) -> Iterable[AnswerCheck]:
+        return [AnswerCheck("approval", self.name, lambda: self.parameters, self.check)]
 
     @cached_property
     def spec(self) -> ToolSpec:

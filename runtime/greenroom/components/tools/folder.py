@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from greenroom.context import Context
-from greenroom.core.journal.protocol import RunIdentity
+from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 
@@ -23,7 +23,7 @@ class Folder:
         self._source = source if callable(source) else self._existing(source)
 
     def require_serves(self, tenant: str) -> None:
-        if isinstance(self._source, Path) and tenant != RunIdentity("", "").tenant:
+        if isinstance(self._source, Path) and tenant != DEFAULT_TENANT:
             raise DefinitionError(
                 f"{self._owner} has a fixed folder, which serves only the default tenant, not {tenant!r}. In its "
                 f"place, pass a function of the Context: {_EXAMPLE}. It may return one folder for all to share."

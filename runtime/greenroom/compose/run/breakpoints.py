@@ -7,16 +7,17 @@ from greenroom.compose.run.plan import Arrivals
 from greenroom.compose.run.state import GraphState
 from greenroom.core.codec import PLAIN
 from greenroom.core.frame import Frame
-from greenroom.core.steps.interrupts import answer_to, asked, raise_interrupt
+from greenroom.core.steps.interrupts import asked
 from greenroom.core.steps.step import Step
 from greenroom.core.streams.pipes import value_of
 
 _KEY = "breakpoint"
-_NO_EDITS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass(frozen=True, slots=True)
 class Breakpoints:
+    """The nodes before and after which a graph pauses."""
+
     before: Collection[str]
     after: Collection[str]
 
@@ -30,21 +31,13 @@ class Breakpoints:
             for arrived in arrivals.values():
                 await value_of(arrived)
         state: GraphState = frame.state
-        raised = asked(frame, _KEY)
-        if raised is None:
-            schema = state.schema if frame.env.journal else None
-            info = {"before": before, "after": after, "state": schema.dump(state.values) if schema else {}}
-            raised = raise_interrupt(frame, _KEY, "breakpoint", info, schema.edit_schema() if schema else _NO_EDITS)
-        if edit := answer_to(frame, raised)["arguments"]:
+        edit, _ = state.ask_for_edit(frame, _KEY, before, after)
 
-            async def record(inside: Frame) -> None:
-                state.replace(edit, inside)
+        async def record(inside: Frame) -> None:
+            inside.scope.outcome.done.state = state.override(edit)
 
-            place = frame.at(_KEY)
-            if place.address not in state.applied:
-                step = Step(place, "decision", PLAIN, record)
-                await step.perform()
-                state.stage(_KEY, step.notes, place)
-                state.commit(_KEY)
-                state.applied.add(place.address)
-                state.mid_round = True
+        if edit and (place := frame.at(_KEY)).address not in state.applied:
+            state.stage(_KEY, (await Step(place, "decision", PLAIN, record).run()).done.state, place)
+            state.commit(_KEY)
+            state.applied.add(place.address)
+            state.mid_round = True

@@ -1,6 +1,7 @@
 """A graph that is ready to run."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,9 +15,10 @@ from greenroom.compose.run.scheduler import Schedule
 from greenroom.compose.run.state import GraphState
 from greenroom.compose.run.state_view import StateSchema
 from greenroom.compose.runnable import Runnable
-from greenroom.core.codec import Codec, explain
-from greenroom.core.frame import Frame, Scope
-from greenroom.core.placement import Definition
+from greenroom.core.codec import InputCodec, explain
+from greenroom.core.frame import Frame
+from greenroom.core.placement import AnswerCheck, Definition
+from greenroom.core.scope import StreamEnds
 from greenroom.core.streams.pipes import StreamRestarted
 from greenroom.schema.errors import DefinitionError, InvalidInput
 
@@ -25,6 +27,8 @@ Out = TypeVar("Out")
 
 
 class CompiledGraph(Runnable[In, Out]):
+    """A graph that has been checked, and can run."""
+
     kind = "graph"
     takes_stream = gives_stream = lends_state = True
 
@@ -40,10 +44,14 @@ class CompiledGraph(Runnable[In, Out]):
     ) -> None:
         super().__init__(name, description)
         self.plan, self.nodes, self.edges, self.state, self._end = plan, nodes, edges, state, end
-        self.request_codec, self.reply_codec = Codec(nodes[START].inlet.codec.annotation), end.codec
+        self.request_codec, self.reply_codec = InputCodec(nodes[START].inlet.codec.annotation), end.codec
 
     def parts(self) -> Iterable[Definition]:
         return [node.runnable for node in self.nodes.values() if node.runnable]
+
+    def answer_checks(self) -> Iterable[AnswerCheck]:
+        if self.state:
+            yield AnswerCheck("breakpoint", self.state.kind.__name__, self.state.edit_schema, self.state.parse)
 
     def prepare(self) -> None:
         for part in self.parts():
@@ -65,14 +73,15 @@ class CompiledGraph(Runnable[In, Out]):
         return self.state is None or self.state.kind is outer.kind
 
     async def serve(self, request: In, frame: Frame) -> Out:
-        frame.state = state = GraphState.within(self.state, frame)
+        state = GraphState.within(self.state, frame)
         if self.plan.mode == "dag":
             state.replay_in_journal_order(frame)
-        output: Out = await Schedule(self.plan, frame).run(request, partial(self._finish, frame.scope))
+        schedule = Schedule(self.plan, replace(frame, state=state), state)
+        output: Out = await schedule.run(request, partial(self._finish, frame.scope.streams))
         return output
 
-    async def _finish(self, scope: Scope, arrivals: Arrivals) -> Any:
-        if (outlet := scope.outlet) and (outflow := self._end.stream(arrivals)):
+    async def _finish(self, streams: StreamEnds, arrivals: Arrivals) -> Any:
+        if (outlet := streams.outlet) and (outflow := self._end.stream(arrivals)):
             try:
                 async for chunk in outflow.read():
                     await outlet.send(chunk)
@@ -80,6 +89,6 @@ class CompiledGraph(Runnable[In, Out]):
                 outlet.void()
             finally:
                 await outflow.close()
-        if scope.keeps_chunks:
-            scope.chunks = await recorded_input(self._end, arrivals)
+        if streams.keeps_chunks:
+            streams.chunks = await recorded_input(self._end, arrivals)
         return await self._end.value(arrivals)

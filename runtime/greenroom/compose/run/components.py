@@ -2,22 +2,25 @@
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, get_args, get_origin
 
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.step import model_step
 from greenroom.components.tools.base import Tool
-from greenroom.compose.run.copies import own_copy
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools.node import ToolsNode
-from greenroom.context import Context, context_parameter, hints_of, result_type
+from greenroom.context import Context, context_parameter
 from greenroom.core.addresses import name_of
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import MESSAGE, Codec
 from greenroom.core.frame import Frame
-from greenroom.core.journal.live_text import LiveText
-from greenroom.core.placement import Definition
+from greenroom.core.journal.protocol import LiveText
+from greenroom.core.journal.records import Started
+from greenroom.core.placement import AnswerCheck, Definition
+from greenroom.core.signatures import hints_of, result_type
+from greenroom.core.steps.attempts import call_function
 from greenroom.core.steps.step import Step
 from greenroom.core.streams.joining import as_chunk, join, joined_type
 from greenroom.core.streams.pipes import Pipe
@@ -48,7 +51,7 @@ def as_runnable(component: Any, name: str, idempotent: bool | None) -> Runnable[
 
 
 class Function(Runnable[Any, Any]):
-    """Its signature shows whether it takes a value or chunks, and which of them it gives."""
+    """A function as a node. Its signature shows whether it takes a value or chunks, and which of them it gives."""
 
     kind = "node"
 
@@ -79,10 +82,11 @@ class Function(Runnable[Any, Any]):
         )
         self.speaks = self.gives_stream and self.reply_codec.annotation is str
 
-    def step(self, frame: Frame, request: Any, outlet: Pipe | None = None) -> Step[Any]:
-        step = super().step(frame, request, outlet)
-        step.about = {"agent": self.name} if self.speaks else None
-        return step
+    def step(self, frame: Frame, request: Any, intent: Started, outlet: Pipe | None = None) -> Step[Any]:
+        return super().step(frame, request, replace(intent, speaker=self.name) if self.speaks else intent, outlet)
+
+    def answer_checks(self) -> Iterable[AnswerCheck]:
+        return [AnswerCheck("unknown_outcome", self.name, lambda: self.reply_codec.schema, self.reply_codec.load)]
 
     def describe(self, request: Any) -> StepInfo:
         owner = getattr(self.function, "__self__", self.function)
@@ -90,8 +94,7 @@ class Function(Runnable[Any, Any]):
 
     async def serve(self, request: Any, frame: Frame) -> Any:
         if not self.takes_stream:
-            # An edit in place would reach siblings, later tries and snapshots, but no replay.
-            return await self._produce(own_copy(request) if frame.env.journal else request, frame)
+            return await self._produce(frame.env.recorder.private(request), frame)
         whole = not isinstance(request, Pipe)
         async with (
             Stream.of(as_chunk(request, self.chunk_type)) if whole else Stream(request.read(self.chunk_type)) as chunks
@@ -105,25 +108,30 @@ class Function(Runnable[Any, Any]):
         elif self._context:
             named[self._context] = Context(frame)
         call = partial(self.function, *arguments, **named)
+        if self._quick:
+            return await call_here(call)
+        work = partial(self._stream, call, frame) if self.gives_stream else partial(call_anywhere, call)
+        output = await call_function(frame, self.effect, work)
         if not self.gives_stream:
-            output = await (call_here if self._quick else call_anywhere)(call)
-            frame.scope.returned = True
             return output
-        chunks, outlet = [], frame.scope.outlet
-        if self.speaks:
-            frame.scope.notes["agent"] = self.name
-        with LiveText(frame, self.name) as live:
+        frame.scope.streams.chunks = output
+        return "" if self.speaks and not output else join(output)
+
+    async def _stream(self, call: Callable[[], Any], frame: Frame) -> list[Any]:
+        chunks, outlet = [], frame.scope.streams.outlet
+        frame.scope.outcome.done.speaker = self.name if self.speaks else None
+        # A match may span chunks, so text that is to be redacted is shown only from its record.
+        is_shown = self.speaks and not frame.env.recorder.redactor
+        with LiveText(frame.env.journal, frame.address, self.name) as live:
             async with Stream[Any](await call_here(call)) as stream:
                 async for chunk in stream:
                     chunks.append(chunk)
-                    # A match may span chunks, so screened text is shown only from its record.
-                    if self.speaks and not frame.env.redactor:
+                    if is_shown:
                         live.add("text", chunk)
                         live.show()
                     if outlet:
                         await outlet.send(chunk)
-        frame.scope.returned, frame.scope.chunks = True, chunks
-        return "" if self.speaks and not chunks else join(chunks)
+        return chunks
 
 
 def _is_stream(hint: Any) -> bool:
@@ -135,10 +143,10 @@ def _chunk_type(hint: Any) -> Any:
 
 
 class ModelCall(Runnable[Any, Message]):
-    """Takes text or messages, and streams Chunks that join into the reply."""
+    """A model as a node. It takes text or messages, and streams Chunks that join into the reply."""
 
     kind = "model"
-    gives_stream = True
+    gives_stream, may_have_effects = True, False
     request_codec = Codec[Any](str | Message | Sequence[Message])
     reply_codec = MESSAGE
 
@@ -149,18 +157,15 @@ class ModelCall(Runnable[Any, Message]):
     def prepare(self) -> None:
         self.model.prepare()
 
-    def step(self, frame: Frame, request: Any, outlet: Pipe | None = None) -> Step[Message]:
-        frame.agent = self.name
-        step = model_step(frame, self.model, as_messages(request))
-        step.outlet = outlet
-        return step
+    def step(self, frame: Frame, request: Any, intent: Started, outlet: Pipe | None = None) -> Step[Message]:
+        return model_step(replace(frame, agent=self.name), self.model, as_messages(request), intent, outlet=outlet)
 
     async def serve(self, request: Any, frame: Frame) -> Message:
-        return await self.step(frame.at("model"), request, frame.scope.outlet).perform()
+        return await self.step(frame.at("model"), request, Started(), frame.scope.streams.outlet).perform()
 
 
 class ToolCalls(Runnable[Message, Message]):
-    """Takes an assistant message, and gives the message that answers its calls."""
+    """A ToolsNode as a node. It takes an assistant message, and gives the message that answers its calls."""
 
     kind = "node"
     request_codec = reply_codec = MESSAGE
@@ -173,5 +178,5 @@ class ToolCalls(Runnable[Message, Message]):
         return [self.tools_node]
 
     async def serve(self, request: Message, frame: Frame) -> Message:
-        frame.agent, frame.state = frame.agent or name_of(frame.address), None
+        frame = replace(frame, agent=frame.agent or name_of(frame.address), state=None)
         return await self.tools_node.answer(frame, request, await self.tools_node.resolve(frame))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,11 @@ from greenroom.compose.run.state_view import StateSchema
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import Codec, Coder
-from greenroom.core.frame import Frame
-from greenroom.core.steps.attempts import Work
+from greenroom.core.frame import Frame, Work
+from greenroom.core.journal.records import Started
 from greenroom.core.steps.step import Step
 from greenroom.core.streams.pipes import Pipe, StreamRestarted, value_of
-from greenroom.core.streams.recording import keep_chunks
+from greenroom.core.streams.recording import keeping_chunks, kept_chunks
 from greenroom.schema.errors import DefinitionError
 
 _PICKS: Codec[list[str]] = Codec(list[str])
@@ -28,6 +28,8 @@ _PICKS: Codec[list[str]] = Codec(list[str])
 
 @dataclass(frozen=True, slots=True)
 class Branch:
+    """A function that picks among targets, and the way that its input is made."""
+
     choose: Function
     inlet: Inlet
     targets: tuple[str, ...]
@@ -35,7 +37,7 @@ class Branch:
 
 @dataclass(eq=False)
 class GraphNode(Node):
-    """START is one of these too, with no `runnable`: it only routes."""
+    """A node of a compiled graph. START is one too, with no `runnable`: it only routes."""
 
     name: str
     runnable: Runnable[Any, Any] | None
@@ -52,15 +54,15 @@ class GraphNode(Node):
 
     def streams_in(self, frame: Frame) -> bool:
         """A subgraph may be changing the state that it shares, and the nodes after it must see that."""
-        return self.streams and not (self.shares and frame.state.schema and self.shares(frame.state.schema))
+        return not (self.shares and frame.state.schema and self.shares(frame.state.schema))
 
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any:
         runnable, state = self.runnable, frame.state
         assert runnable is not None
-        if self.callbacks:
-            frame.callbacks += self.callbacks
+        if self.callbacks or not state.schema:
+            frame = replace(frame, state=state.schema and state, callbacks=frame.callbacks + self.callbacks)
         # A crash could make chunks again differently, so nothing that must happen once starts on them.
-        live = runnable.takes_stream and (frame.env.journal is None or runnable.effect != "once")
+        live = runnable.takes_stream and not (frame.env.journal.durable and runnable.effect == "once")
         inflow = self.inlet.stream(arrivals) if live else None
         try:
             request = inflow or await self._input(arrivals)
@@ -68,26 +70,26 @@ class GraphNode(Node):
                 inflow.kept = partial(recorded_input, self.inlet, arrivals)
             elif runnable.takes_stream and len(chunks := await recorded_input(self.inlet, arrivals)) > 1:
                 request = inflow = Pipe.of(chunks, request)
-            step = runnable.step(frame, request, outlet)
-            kept = keep_chunks(step) if self.streams and (self.has_chunk_reader or frame.scope.keeps_chunks) else None
+            step = runnable.step(frame, request, Started(sources=[*arrivals]), outlet)
+            if self.streams and (self.has_chunk_reader or frame.scope.streams.keeps_chunks):
+                step = keeping_chunks(step)
             if inflow:
-                step.work = partial(_after, inflow, step.work)
-            if not state.schema:
-                frame.state = None
-            elif runnable.gives_stream and (outlet or runnable.kind == "node"):
-                step.work = partial(_reading, state, step.work, "which a node that streams does in its post=.")
+                step = replace(step, work=partial(_after, inflow, step.work))
+            if state.schema and runnable.gives_stream and (outlet or runnable.kind == "node"):
+                complaint = "which a node that streams does in its post=."
+                step = replace(step, work=partial(_reading, state, step.work, complaint))
             else:
-                state.lend(step, runnable)
-            output = await (self.tries.perform(step) if inflow or self.tries is not ONE_TRY else step.perform())
+                step = state.lend(step, runnable)
+            output, done = await (self.tries.run(step) if inflow or self.tries is not ONE_TRY else step.run())
         finally:
             if inflow:
                 await inflow.close()
-        state.stage(self.name, step.notes, frame)
-        if kept and not outlet and (chunks := await kept()):
+        state.stage(self.name, done.state, frame)
+        if done.chunks and not outlet:
             # A subgraph that shares the state gives its chunks only now that it has ended.
-            output = outlet = Pipe.of(chunks, output)
+            output = outlet = Pipe.of(kept_chunks(step, done), output)
         if outlet:
-            outlet.kept = kept
+            outlet.keep(kept_chunks(step, done))
         return output
 
     async def _input(self, arrivals: Arrivals) -> Any:
@@ -115,13 +117,12 @@ class GraphNode(Node):
 
         async def decide(passing: Pipe, inside: Frame) -> list[str]:
             """The picks count at once. They go on record after the stream, and before whatever they start."""
-            inside.scope.upstream = output.value
+            inside.scope.streams.upstream = output.value
             with suppress(StreamRestarted):
                 early.set_result(await _pick(branch, output, inside))
                 await passing.value()
                 if not output.is_void:
                     return early.result()
-            inside.state = frame.state
             picks = await _pick(branch, output, inside)
             if early.done() and picks != early.result():
                 raise StreamRestarted("A stream began again and its branch now picks other nodes. Resume the run.")
@@ -137,7 +138,7 @@ class GraphNode(Node):
             finally:
                 await passing.close()
 
-        frame.scope.pipes.append(onward := Pipe(decide_and_pass_on))
+        frame.scope.streams.pipes.append(onward := Pipe(decide_and_pass_on))
         onward.kept = output.on_record
         await asyncio.wait([early, onward.task], return_when=asyncio.FIRST_COMPLETED)
         if not early.done():
@@ -170,7 +171,7 @@ async def _pass_on(source: Pipe, onward: Pipe) -> Any:
 
 async def _after(inflow: Pipe, work: Work[Any], frame: Frame) -> Any:
     """A consumer's record, and any step that it takes, follows its producer's."""
-    frame.scope.upstream = inflow.value
+    frame.scope.streams.upstream = inflow.value
     output = await work(frame)
     await value_of(inflow)
     return output
@@ -178,7 +179,7 @@ async def _after(inflow: Pipe, work: Work[Any], frame: Frame) -> Any:
 
 async def _reading(state: GraphState, work: Work[Any], complaint: str, frame: Frame) -> Any:
     output = await state.edited_by(work, frame)
-    if "state" in frame.scope.notes:
+    if frame.scope.outcome.done.state:
         raise DefinitionError(f"{frame.address} changed the state, {complaint}")
     return output
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 from greenroom.compose.run.joins import Joins
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.frame import Frame
-from greenroom.core.journal.protocol import SafePoint
+from greenroom.core.journal.inbox import SafePoint
 from greenroom.core.streams.pipes import Pipe
 
 START, END = "START", "END"
@@ -18,6 +18,8 @@ Arrivals = dict[str, Any]
 
 
 class State(Protocol):
+    """What an invocation carries from round to round."""
+
     def dump(self) -> Any:
         """None if this state cannot be put in a snapshot."""
 
@@ -28,7 +30,7 @@ class State(Protocol):
 
 
 class Node(ABC):
-    """Its methods are replayed, so they keep effects and decisions in steps."""
+    """One place in a plan. Its methods are replayed, so they keep effects and decisions in steps."""
 
     output_codec: Coder[Any] = PLAIN
     safe_point: SafePoint | None = None
@@ -36,7 +38,8 @@ class Node(ABC):
     streams = False
 
     def streams_in(self, frame: Frame) -> bool:
-        return self.streams
+        """Whether it does so here, given that it can."""
+        return True
 
     @abstractmethod
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any: ...
@@ -48,7 +51,10 @@ class Node(ABC):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """`nodes[START]` only routes. In a DAG, a node waits for its `triggers` and its data-only `sources`."""
+    """Nodes, and the order between them.
+
+    `nodes[START]` only routes. In a DAG, a node waits for its `triggers` and its data-only `sources`.
+    """
 
     nodes: Mapping[str, Node]
     mode: Mode = "pregel"

@@ -13,8 +13,9 @@ from greenroom.core.codec import pack, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Snapshot
 from greenroom.core.signals import Halt, Paused, most_urgent
-from greenroom.core.steps.parallel import Siblings, cancel_and_wait, error_of, together
+from greenroom.core.steps.parallel import Siblings, together
 from greenroom.core.streams.pipes import Pipe
+from greenroom.core.tasks import cancel_and_wait, error_of
 from greenroom.schema.errors import DefinitionError, Failure, LimitReached
 
 T = TypeVar("T")
@@ -24,23 +25,18 @@ SNAPSHOT_BYTES_PER_ROUND = 2048
 
 
 class Schedule:
-    """One invocation of a plan. `frame.state` is its State."""
+    """One invocation of a plan."""
 
-    def __init__(self, plan: Plan, frame: Frame) -> None:
-        self._plan, self._frame = plan, frame
-        self._state: State = frame.state
+    def __init__(self, plan: Plan, frame: Frame, state: State) -> None:
+        self._plan, self._frame, self._state, self._round = plan, frame, state, 0
         self._visits: Counter[str] = Counter()
         self._held: Held = {}
-        self._pipes = frame.scope.pipes
+        self._pipes = frame.scope.streams.pipes
         self._snapshot_paid_off = 0
 
-    async def run(self, value: Any, finish: Callable[[Arrivals], Awaitable[T]], *, alone: bool = True) -> T:
-        """Run until something arrives at END, and give that to `finish` while its streams still flow.
-
-        Unless it is `alone` in its scope, records that belong to no node are expected.
-        """
-        if alone:
-            self._require_known_nodes()
+    async def run(self, value: Any, finish: Callable[[Arrivals], Awaitable[T]]) -> T:
+        """Run until something arrives at END, and give that to `finish` while its streams still flow."""
+        self._require_known_nodes()
         try:
             result = await finish(await (self._rounds(value) if self._plan.mode == "pregel" else self._flow(value)))
         except (Exception, Paused, Halt) as error:
@@ -55,11 +51,11 @@ class Schedule:
 
     async def _rounds(self, value: Any) -> Arrivals:
         """Pregel: each round fires every node that something arrived at in the last, unless `joins` holds it back."""
-        scope, joins, names = self._frame.scope, self._plan.joins, [START]
-        if scope.snapshot:
-            frontier = self._restore(scope.snapshot)
+        joins, names = self._plan.joins, [START]
+        if snapshot := self._frame.scope.records.snapshot:
+            frontier = self._restore(snapshot)
         else:
-            frontier, scope.round = await self._spread({START: value}), 1
+            frontier, self._round = await self._spread({START: value}), 1
         while True:
             ready = frontier
             if joins and (self._held or len(frontier) > 1):
@@ -68,18 +64,18 @@ class Schedule:
                 return ready[END]
             if not ready:
                 raise self._dead_end("ran out of work before END", names)
-            if self._plan.max_rounds is not None and scope.round > self._plan.max_rounds:
+            if self._plan.max_rounds is not None and self._round > self._plan.max_rounds:
                 raise LimitReached(
                     f"{self._frame.address} took {self._plan.max_rounds} steps (max_steps) without ending."
                 )
-            if scope.round >= self._snapshot_paid_off + SNAPSHOT_ROUNDS:
+            if self._round >= self._snapshot_paid_off + SNAPSHOT_ROUNDS:
                 self._snapshot(frontier)
             names = sorted(ready)
             try:
                 await self._admit(ready, frontier)
                 outputs = await together(self._frame, [partial(self._fire, name, ready[name]) for name in names])
             except Paused:
-                if scope.round >= self._snapshot_paid_off:
+                if self._round >= self._snapshot_paid_off:
                     self._snapshot(frontier)
                 raise
             for name in names:
@@ -88,12 +84,11 @@ class Schedule:
                 joins.hold(frontier, self._held, ready)
             frontier = await self._spread(dict(zip(names, outputs, strict=True)))
             self._visits.update(names)
-            scope.round += 1
+            self._round += 1
 
     def _ran_in_this_round(self, name: str) -> bool:
-        scope = self._frame.scope
-        record = scope.latest.get(self._at(name).address) if scope.latest else None
-        return record is not None and record.round == scope.round
+        record = self._at(name).latest
+        return record is not None and record.round == self._round
 
     def _dead_end(self, what: str, names: Sequence[str]) -> DefinitionError:
         after = " and after ".join(map(repr, names))
@@ -109,7 +104,7 @@ class Schedule:
     async def _flow(self, value: Any) -> Arrivals:
         """DAG: each node fires once, as soon as all before it have finished or been skipped."""
         progress, siblings = DagProgress(self._plan), Siblings(self._frame)
-        self._frame.scope.round = 1
+        self._round = 1
         running: dict[asyncio.Task[tuple[Any, Mapping[str, Any]]], str] = {}
         raised: list[BaseException] = []
 
@@ -145,22 +140,23 @@ class Schedule:
     async def _admit(self, nodes: Mapping[str, Arrivals], sent: Mapping[str, Arrivals]) -> None:
         """The safe point before nodes start. Only new work is held back: a replay runs on to where the run stands."""
         journal = self._frame.env.journal
-        if journal and (journal.cancel_mode or journal.pausing) and not any(map(self._has_begun, nodes)):
+        pausing = journal.pausing and not self._frame.must_finish
+        if (journal.cancel_mode or pausing) and not any(map(self._has_begun, nodes)):
             points = [self._plan.nodes[name].safe_point for name in nodes]
             if journal.cancel_mode and journal.cancel_mode in ("safe_point", *points):
                 raise Halt(Failure.cancelled("The run was cancelled."))
-            if journal.pausing:
+            if pausing:
                 raise Paused(self._frame.address, ())
         if self._plan.gate:
             await self._plan.gate(nodes, sent, self._at(min(nodes)))
 
     def _has_begun(self, name: str) -> bool:
         address = self._at(name).address
-        return any(each == address or each.startswith(f"{address}/") for each in self._frame.scope.latest)
+        return any(each == address or each.startswith(f"{address}/") for each in self._frame.scope.records.latest)
 
     async def _fire(self, name: str, arrivals: Arrivals) -> Any:
         node, frame = self._plan.nodes[name], self._at(name)
-        if not node.streams_in(frame):
+        if not (node.streams and node.streams_in(frame)):
             return await node.run(arrivals, frame, None)
         self._pipes.append(pipe := Pipe(partial(node.run, arrivals, frame)))
         if not await pipe.flowing() and error_of(pipe.task):
@@ -169,7 +165,7 @@ class Schedule:
         return pipe
 
     def _at(self, name: str) -> Frame:
-        return self._frame.at(segment(name, self._visits[name] + 1))
+        return self._frame.at(segment(name, self._visits[name] + 1), self._round)
 
     async def _drain(self) -> list[BaseException]:
         """Let the producers finish, so that each is on record."""
@@ -185,16 +181,16 @@ class Schedule:
         )
         held = [(name, source, sent) for name, by in self._held.items() for source, sent in by.items()]
         flowing = flowing or any(isinstance(each, Pipe) for _, _, sent in held for each in sent)
-        if journal is None or scope.round == 1 or flowing or (state := self._state.dump()) is None:
+        if not journal.durable or self._round == 1 or flowing or (state := self._state.dump()) is None:
             return
-        held = [(name, by, [*map(self._plan.nodes[by].output_codec.dump, sent)]) for name, by, sent in held]
+        joining = [[name, by, [*map(self._plan.nodes[by].output_codec.dump, sent)]] for name, by, sent in held]
         waiting = {
             name: {source: self._plan.nodes[source].output_codec.dump(value) for source, value in arrivals.items()}
             for name, arrivals in frontier.items()
         }
-        body = pack({"frontier": waiting, "held": held, "visits": self._visits, "state": state}, limit=None)
-        journal.save(Snapshot(scope.key, scope.round, body))
-        self._snapshot_paid_off = scope.round + len(body) // SNAPSHOT_BYTES_PER_ROUND
+        body = pack({"frontier": waiting, "held": joining, "visits": dict(self._visits), "state": state}, limit=None)
+        journal.save(Snapshot(scope.key, self._round, body))
+        self._snapshot_paid_off = self._round + len(body) // SNAPSHOT_BYTES_PER_ROUND
 
     def _restore(self, snapshot: Snapshot) -> dict[str, Arrivals]:
         saved, frame = unpack(snapshot.body), self._frame
@@ -207,7 +203,7 @@ class Schedule:
             self._held.setdefault(name, {})[source] = [frame.rebuild(codec, data) for data in sent]
         self._visits = Counter(saved["visits"])
         self._state.restore(saved["state"], frame)
-        frame.scope.round = snapshot.round
+        self._round = snapshot.round
         self._snapshot_paid_off = snapshot.round + len(snapshot.body) // SNAPSHOT_BYTES_PER_ROUND
         return {
             name: {source: frame.rebuild(self._plan.nodes[source].output_codec, data) for source, data in sent.items()}
@@ -217,7 +213,7 @@ class Schedule:
     def _require_known_nodes(self) -> None:
         """Under another name, a recorded node would run again."""
         prefix = len(self._frame.address) + 1
-        records = self._frame.scope.latest.values()
+        records = self._frame.scope.records.latest.values()
         self._require_nodes([name_of(each.address[prefix:].partition("/")[0]) for each in records if each.round])
 
     def _require_nodes(self, names: Sequence[str]) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from greenroom.compose.run.copies import own_copy
 from greenroom.compose.run.retries import RetryOptions
 from greenroom.compose.run.state import GraphState
 from greenroom.compose.runnable import Runnable
-from greenroom.context import hints_of, result_type
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame
+from greenroom.core.journal.records import Started
 from greenroom.core.placement import Definition
+from greenroom.core.signatures import hints_of, result_type
 from greenroom.core.steps.parallel import together
 from greenroom.core.steps.step import Step
 from greenroom.core.threads import call_here
@@ -22,6 +22,8 @@ Handler = Callable[[Any, Any], Any]
 
 
 class _Wrapper(Runnable[Any, Any]):
+    """A node that runs another as a step inside it."""
+
     kind = "node"
     lends_state = True
 
@@ -34,10 +36,9 @@ class _Wrapper(Runnable[Any, Any]):
 
     async def _run_inner(self, request: Any, frame: Frame, state: GraphState, name: str) -> Any:
         """Its edits to the state wait under `name`, to be committed."""
-        step = self.inner.step(frame.at(name), request)
-        state.lend(step, self.inner)
-        output = await self._tries.perform(step)
-        state.stage(name, step.notes, step.frame)
+        step = state.lend(self.inner.step(frame.at(name), request, Started()), self.inner)
+        output, done = await self._tries.run(step)
+        state.stage(name, done.state, step.frame)
         return output
 
 
@@ -56,7 +57,7 @@ class Handled(_Wrapper):
 
     async def serve(self, request: Any, frame: Frame) -> Any:
         if self._pre:
-            rewritten = await call_here(self._pre, own_copy(request) if frame.env.journal else request, frame.state)
+            rewritten = await call_here(self._pre, frame.env.recorder.private(request), frame.state)
 
             async def pin(_: Frame) -> Any:
                 return rewritten
@@ -75,7 +76,7 @@ def _parameter_hints(function: Handler) -> list[Any]:
 
 
 class Each(_Wrapper):
-    """Runs a component on every item of a list, each as a step of its own."""
+    """A node that runs its component on every item of a list, each as a step of its own."""
 
     def __init__(self, inner: Runnable[Any, Any], max_parallel: int, tries: RetryOptions) -> None:
         super().__init__(inner, tries)

@@ -10,37 +10,24 @@ from pydantic_core import from_json
 
 from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse, overriding, require_returned
 from greenroom.context import Context
-from greenroom.core.codec import PLAIN, Codec, OwnCodec, unpack
+from greenroom.core.codec import Codec, OwnCodec, json_form, plain_data
 from greenroom.core.frame import Frame
-from greenroom.core.journal.records import InterruptRecord
-from greenroom.core.steps.interrupts import answer_to, asked, raise_interrupt
+from greenroom.core.journal.inbox import Answer, Approved, InterruptRecord, Rejected
+from greenroom.core.journal.records import Asked, Started, ToolRequest
+from greenroom.core.steps.interrupts import ask, asked, expiry, last_asked
 from greenroom.core.steps.step import Step
-from greenroom.schema.errors import Failure
+from greenroom.schema.errors import InvalidAnswer
 from greenroom.schema.messages import ToolCall
 
 _APPROVAL = "approval"
 
 
 @dataclass(slots=True)
-class ToolRequest:
-    """A call that has been through the gate. It is the body of the call's intent, so replays reuse it."""
-
-    call_id: str
-    name: str
-    arguments: dict[str, Any]
-    refusal: str | None = None
-    edited: bool = False
-    # Travels to the actor that runs a toolset's tool, and is not part of the intent.
-    origin: list[Any] | None = None
-
-    def as_data(self) -> dict[str, Any]:
-        data = {"call_id": self.call_id, "name": self.name, "arguments": self.arguments}
-        return data | ({"refusal": self.refusal} if self.refusal else {}) | ({"edited": True} if self.edited else {})
-
-
-@dataclass(slots=True)
 class _Verdict:
-    """`arguments` is None if they are still the model's, and `gated` if the tool had no approval to consult."""
+    """What hooks and predicates made of a call.
+
+    `arguments` is None if they are still the model's, and `gated` if the tool had no approval to consult.
+    """
 
     arguments: dict[str, Any] | None = None
     refusal: str | None = None
@@ -51,17 +38,16 @@ _VERDICT: Codec[_Verdict] = OwnCodec(_Verdict)
 
 
 async def admit(
-    frame: Frame, call: ToolCall, tools: Mapping[str, Tool], hooks: Sequence[ToolHooks], cut_short: bool
+    frame: Frame, call: ToolCall, position: int, tools: Mapping[str, Tool], hooks: Sequence[ToolHooks], cut_short: bool
 ) -> ToolRequest:
     """Return the call as it is to be made or refused, or pause until a person has decided."""
     tool = tools.get(call.name)
-    if intent := frame.scope.intents.get(frame.address):
-        request = ToolRequest(**intent.read())
-        if not request.refusal and frame.scope.latest[frame.address].phase != "done":
+    if (intent := frame.scope.records.intents.get(frame.address)) and (request := intent.read(Started).tool):
+        if not request.refusal:
             _require_fit(frame, request, tool)
         return request
-    if raised := asked(frame, _APPROVAL):
-        return _as_decided(frame, call, tool, raised)
+    if frame.env.journal.interrupts and (raised := asked(frame, _APPROVAL)):
+        return _as_decided(frame, ToolRequest(call.id, call.name, raised.asked.info["arguments"], position), tool)
     arguments: dict[str, Any] = {}
     try:
         if cut_short:
@@ -71,7 +57,7 @@ async def admit(
             raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
         rewriters = overriding(hooks, ToolHooks.before_tool)
         if not rewriters and tool.options.approval is False:
-            return ToolRequest(call.id, call.name, arguments)
+            return ToolRequest(call.id, call.name, arguments, position)
         judge = partial(_judge, ToolUse(call.id, call.name, arguments), tool, rewriters)
         if rewriters or callable(tool.options.approval) or tool.origin:
             # The user's code may ask, take steps and call models, so for each call it gets a step of its own.
@@ -80,14 +66,11 @@ async def admit(
         else:
             verdict = await judge(frame)
     except Exception as error:
-        return ToolRequest(call.id, call.name, arguments, _refusal(error, frame))
+        return ToolRequest(call.id, call.name, arguments, position, _refusal(error, frame))
     arguments = arguments if verdict.arguments is None else verdict.arguments
-    if verdict.refusal or not (verdict.gated or (verdict.gated is None and tool.options.approval)):
-        return ToolRequest(call.id, call.name, arguments, verdict.refusal)
-    info = {"tool": tool.name, "arguments": arguments}
-    expires_in = tool.options.approval_expires_in
-    raised = raise_interrupt(frame, _APPROVAL, "approval", info, dict(tool.parameters), expires_in=expires_in)
-    return _as_decided(frame, call, tool, raised)
+    request = ToolRequest(call.id, call.name, arguments, position, verdict.refusal)
+    gated = verdict.gated or (verdict.gated is None and tool.options.approval)
+    return _as_decided(frame, request, tool) if gated and not verdict.refusal else request
 
 
 async def _judge(call: ToolUse, tool: Tool, rewriters: Sequence[ToolHooks], frame: Frame) -> _Verdict:
@@ -98,7 +81,8 @@ async def _judge(call: ToolUse, tool: Tool, rewriters: Sequence[ToolHooks], fram
             require_returned(
                 each, "before_tool", rewritten, dict | None, "arguments or None. To block, raise ToolError"
             )
-            arguments = frame.env.redactor.data(PLAIN.dump(arguments if rewritten is None else rewritten))
+            arguments = json_form(plain_data(arguments if rewritten is None else rewritten))
+            arguments = frame.env.recorder.redactor.data(arguments)
         if tool.options.approval is not False:
             arguments = tool.check(arguments)
             verdict.gated = await tool.needs_approval(arguments, Context(frame))
@@ -110,21 +94,22 @@ async def _judge(call: ToolUse, tool: Tool, rewriters: Sequence[ToolHooks], fram
 
 
 def _refusal(error: Exception, frame: Frame) -> str:
-    return frame.env.redactor.failure(Failure.of(error)).message
+    return frame.env.recorder.failure(error).message
 
 
-def decision_on(frame: Frame) -> dict[str, Any] | None:
+def decision_on(frame: Frame) -> Answer | None:
     """The answer to the approval of the call at this address, if it needed one."""
-    raised = asked(frame, _APPROVAL)
-    return unpack(raised.answer) if raised and raised.answer else None
+    raised = last_asked(frame, _APPROVAL)
+    return raised.answer if raised else None
 
 
 def _require_fit(frame: Frame, request: ToolRequest, tool: Tool | None) -> None:
     """A call that is under way must be finished by a tool that can take it."""
-    if tool is None:
+    phase = frame.scope.records.latest[frame.address].phase
+    if tool is None and phase != "done":
         raise frame.misfit(f"the tool {request.name!r} no longer exists")
     # Only a call that paused is known to have fitted before.
-    if frame.scope.latest[frame.address].phase == "paused":
+    if tool and phase == "paused":
         try:
             tool.check(request.arguments)
         except ToolError as error:
@@ -141,22 +126,30 @@ def _parse(text: str) -> dict[str, Any]:
     return arguments
 
 
-def _as_decided(frame: Frame, call: ToolCall, tool: Tool | None, raised: InterruptRecord) -> ToolRequest:
-    answer = answer_to(frame, raised)
-    shown = raised.record.read()
-    proposed = shown["info"]["arguments"]
-    if answer["kind"] == "expired":
-        return ToolRequest(call.id, call.name, proposed, "Nobody approved this call in time, so it was not run.")
-    if answer["kind"] == "reject":
-        refusal = f"A person rejected this call, so it was not run. {answer['reason']}".strip()
-        return ToolRequest(call.id, call.name, proposed, refusal)
-    if tool is None:
-        raise frame.misfit(f"the approved tool {call.name!r} no longer exists")
-    approved = proposed if answer["arguments"] is None else answer["arguments"]
-    try:
-        tool.check(approved)
-    except ToolError as error:
-        if shown["schema"] != tool.parameters:
-            raise frame.misfit(f"the approved call no longer fits the tool {tool.name!r} ({error})") from None
-        return ToolRequest(call.id, call.name, approved, f"A person edited this call, but it was not run. {error}")
-    return ToolRequest(call.id, call.name, approved, edited=approved != proposed)
+def _as_decided(frame: Frame, request: ToolRequest, tool: Tool | None) -> ToolRequest:
+    def accept(answer: Answer, raised: InterruptRecord) -> ToolRequest:
+        shown = raised.asked
+        proposed = replace(request, arguments=shown.info["arguments"])
+        if isinstance(answer, Rejected):
+            return replace(proposed, refusal=f"A person rejected this call, so it was not run. {answer.reason}".strip())
+        if not isinstance(answer, Approved):
+            return replace(proposed, refusal="Nobody approved this call in time, so it was not run.")
+        if tool is None:
+            raise frame.misfit(f"the approved tool {request.name!r} no longer exists")
+        approved = proposed.arguments if answer.arguments is None else answer.arguments
+        try:
+            tool.check(approved)
+        except ToolError as error:
+            if shown.schema != tool.parameters:
+                raise frame.misfit(f"the approved call no longer fits the tool {tool.name!r} ({error})") from None
+            if answer.arguments is None:
+                return replace(proposed, refusal=str(error))
+            raise InvalidAnswer(str(error)) from None
+        return replace(request, arguments=approved, approval="approved" if approved == proposed.arguments else "edited")
+
+    name, schema = (tool.name, dict(tool.parameters)) if tool else (request.name, {})
+    info, expires_at = (
+        {"tool": name, "arguments": request.arguments},
+        expiry(tool.options.approval_expires_in if tool else None),
+    )
+    return ask(frame, Asked(_APPROVAL, "approval", info, schema, name, expires_at=expires_at), accept)

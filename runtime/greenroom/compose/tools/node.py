@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -14,71 +14,71 @@ from greenroom.components.models.openai.hosted_calls import HostedCall
 from greenroom.components.models.openai.responses_items import is_approval_request
 from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse, as_content, overriding
 from greenroom.components.tools.toolset import ToolLike, Toolset, index_tools, split_tools
-from greenroom.compose.tools.approval import ToolRequest, admit
+from greenroom.compose.tools.approval import admit
 from greenroom.compose.tools.discovery import ToolDiscovery
 from greenroom.compose.tools.hooked_calls import HookedCalls
 from greenroom.context import Context
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks.handlers import StepInfo
-from greenroom.core.codec import TOOL_RESULT, pack
+from greenroom.core.codec import TOOL_RESULT, Codec, Coder, OwnCodec, pack
 from greenroom.core.frame import Frame
-from greenroom.core.journal.records import Record
+from greenroom.core.journal.records import Done, Record, Spending, Started, ToolRequest
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Call, Definition, Placement
-from greenroom.core.steps.attempts import error_result
+from greenroom.core.steps.attempts import call_function, error_result, run_inside
 from greenroom.core.steps.parallel import together
-from greenroom.core.steps.step import Step
+from greenroom.core.steps.recovery import Recovery
+from greenroom.core.steps.step import Remote, Step
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
 from greenroom.schema.usage import Usage
 
-_EDIT_NOTE = "\n\nA person changed the arguments to "
 _ONE_CALL = Usage(tool_calls=1).counts()
 ToolSource = Sequence[ToolLike] | Callable[[Context], Sequence[ToolLike] | Awaitable[Sequence[ToolLike]]]
 
 
-class _RequestCodec:
-    def dump(self, value: ToolRequest) -> Any:
-        return value.as_data()
-
-    def load(self, data: Any) -> ToolRequest:
-        return ToolRequest(**data)
+_REQUEST: Codec[ToolRequest] = OwnCodec(ToolRequest)
 
 
-class _ToolStep(Step[ToolResult]):
-    review: Callable[[ToolResult, Frame], Awaitable[ToolResult]] | None = None
+@dataclass(frozen=True, kw_only=True)
+class _LostCall(Recovery):
+    """The recovery of a tool call. Any value will do as its result, which the hooks then see like any other."""
 
-    async def reviewed(self, ruling: Record) -> Record:
-        """The hooks get a step of their own, so that no pause or crash in them can lead to another call."""
-        review, about, body = self.review, self.about, ruling.read()
-        if review is None or about is None:
-            return ruling
+    request: ToolRequest
+    review: Callable[[ToolResult, Frame], Awaitable[ToolResult]] | None
 
-        async def work(frame: Frame) -> ToolResult:
-            result = TOOL_RESULT.load(body["value"])
+    def schema(self, codec: Coder[Any]) -> dict[str, Any]:
+        return {}
+
+    def value(self, frame: Frame, codec: Coder[Any], result: Any, same_schema: bool) -> ToolResult:
+        return ToolResult(self.request.call_id, self.request.name, as_content(result))
+
+    async def reviewed(self, frame: Frame, ruling: Record) -> Record:
+        """The hooks run among the call's own records, and so skip the steps that they took in the lost attempt."""
+        done, recorder = ruling.read(Done), frame.env.recorder
+        result = recorder.load(TOOL_RESULT, done.value)
+
+        async def work(review: Callable[[ToolResult, Frame], Awaitable[ToolResult]], inside: Frame) -> ToolResult:
             try:
-                result = await review(result, frame)
+                return await review(result, inside)
             except Exception as error:
                 # The model must still learn that an outcome is unknown.
-                result = result if result.is_error else error_result(about, Failure.of(error), returned=True)
-            return frame.env.redactor.value(TOOL_RESULT, result)
+                return result if result.is_error else error_result(self.request, recorder.failure(error), True)
 
-        result = await Step(self.frame.at("review"), "decision", TOOL_RESULT, work).perform()
-        return replace(ruling, body=pack(body | {"value": TOOL_RESULT.dump(result)}))
-
-    def from_answer(self, result: Any) -> ToolResult:
-        assert self.about is not None
-        return ToolResult(self.about["call_id"], self.about["name"], as_content(result))
-
-    def answer_schema(self) -> dict[str, Any]:
-        return {}
+        if self.review:
+            await (inside := frame.enter(ruling.failures)).scope.load(frame.env.journal)
+            result = await run_inside(inside, partial(work, self.review))
+        return replace(ruling, payload=replace(done, value=recorder.dump(TOOL_RESULT, _marked(self.request, result))))
 
 
 class ToolsNode(Definition):
-    """Runs up to `max_parallel` calls at once; with 1, in order. `tools` may be a function of the Context."""
+    """A set of tools, and the actor that runs a model's calls to them.
 
-    request_codec = _RequestCodec()
+    It runs up to `max_parallel` calls at once; with 1, in order. `tools` may be a function of the Context.
+    """
+
+    request_codec = _REQUEST
     reply_codec = TOOL_RESULT
 
     def __init__(
@@ -90,7 +90,7 @@ class ToolsNode(Definition):
             raise DefinitionError(f"{name!r} needs a list of tools, or a function of the Context that gives one.")
         require_whole(f"max_parallel of {name!r}", max_parallel, 1)
         self.name, self.max_parallel, self.uid = name, max_parallel, uuid4().hex
-        self.placement = Placement("tools", name, self.uid, replicas)
+        self.placement = Placement.of("tools", name, self.uid, replicas)
         self.source = tools if callable(tools) else None
         self.fixed, self.toolsets = split_tools(() if callable(tools) else tools, name)
         self._discovery = ToolDiscovery(self.placement, self._toolsets_for)
@@ -132,30 +132,27 @@ class ToolsNode(Definition):
 
         async def run(position: int, call: ToolCall) -> ToolResult:
             place = frame.at(segment(call.name[:64], position))
-            known = {call.name: HostedCall(call)} if is_approval_request(call) else tools
+            known = {call.name: HostedCall(call)} if call.provider and is_approval_request(call) else tools
             async with slots:
-                request = await admit(place, call, known, self._hooks, cut_short=message.finish_reason == "length")
+                request = await admit(place, call, position, known, self._hooks, message.finish_reason == "length")
                 return await self._step(place, request, known.get(call.name)).perform()
 
         calls = [partial(run, position, call) for position, call in enumerate(message.tool_calls, 1)]
         return Message.tool(*await together(frame, calls))
 
     def _step(self, frame: Frame, request: ToolRequest, tool: Tool | None) -> Step[ToolResult]:
-        step = _ToolStep(frame, "tool", TOOL_RESULT, partial(self._run, request, tool), about=request.as_data())
-        step.describe = partial(self.describe, request)
+        work, describe = partial(self._run, request, tool), partial(self.describe, request)
+        step = partial(Step, frame, "tool", TOOL_RESULT, work, intent=Started(tool=request), describe=describe)
         if tool is None or request.refusal:
-            return step
-        step.effect = tool.effect
-        if self._hooks:
-            step.review = partial(self._review, request)
-        journal, wanted = frame.env.journal, tool.placement(self.placement)
-        if wanted or tool.always_counted:
-            step.usage = [frame.agent, *_ONE_CALL]
-        if wanted and journal and journal.knows(self.uid):
-            placement = wanted if journal.knows(wanted.uid) else self.placement
-            sent = request.as_data() | ({"origin": tool.origin} if tool.origin else {})
-            step.call = lambda: Call(self.uid, placement, pack(sent), tool.options.timeout)
-        return step
+            return step()
+        journal, wanted, remote = frame.env.journal, tool.placement(self.placement), None
+        if wanted and (workers := journal.workers_for(self.uid)):
+            placement = wanted if journal.workers_for(wanted.uid) else self.placement
+            sent = replace(request, origin=tool.origin) if tool.origin else request
+            remote = Remote(workers, lambda: Call(self.uid, placement, pack(_REQUEST.dump(sent)), tool.options.timeout))
+        usage = Spending(frame.agent, _ONE_CALL) if wanted or tool.always_counted else None
+        recovery = _LostCall(request=request, review=partial(self._review, request) if self._hooks else None)
+        return step(effect=tool.effect, remote=remote, usage=usage, recovery=recovery)
 
     def describe(self, request: ToolRequest) -> StepInfo:
         tool = self.fixed.get(request.name)
@@ -187,12 +184,12 @@ class ToolsNode(Definition):
         try:
             result = _own(request, await call_next(), "wrap_tool")
         except Exception as error:
-            failed = error_result(request.as_data(), Failure.of(error), frame.scope.returned)
+            failed = error_result(request, Failure.of(error), frame.scope.outcome.returned)
             # Unless a hook replaces it, the error keeps its traceback.
             if (result := await self._review(request, failed, frame)) is failed:
                 raise
             return result
-        return await self._review(request, result, frame)
+        return _marked(request, await self._review(request, result, frame))
 
     async def _review(self, request: ToolRequest, result: ToolResult, frame: Frame) -> ToolResult:
         for hooks in overriding(self._hooks, ToolHooks.after_tool):
@@ -217,26 +214,18 @@ def _own(request: ToolRequest, result: object, hook: str) -> ToolResult:
 async def _run(request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:
     if request.refusal or tool is None:
         raise ToolError(request.refusal or f"The tool {request.name!r} is no longer available.")
-    try:
-        output = await tool.call(request.arguments, Context(frame))
-    finally:
-        # If the tool was a graph, the steps that hooks take next belong to none of its rounds, nor to its state.
-        frame.scope.round, frame.state = 0, None
-    frame.scope.returned = True
-    content = as_content(output)
-    if request.edited:
-        content += (Text(f"{_EDIT_NOTE}{json.dumps(request.arguments)}."),)
-    return ToolResult(request.call_id, request.name, content)
+    output = await call_function(frame, tool.effect, partial(tool.call, request.arguments, Context(frame)))
+    return ToolResult(request.call_id, request.name, as_content(output))
 
 
-def went_as_asked(result: ToolResult) -> bool:
-    """False if the call failed or was refused, or a person changed its arguments."""
-    return not result.is_error and not any(
-        isinstance(block, Text) and block.text.startswith(_EDIT_NOTE) for block in result.content
-    )
+def _marked(request: ToolRequest, result: ToolResult) -> ToolResult:
+    """The result, saying how a person let the call through. This comes after the hooks, so that none can drop it."""
+    if request.approval != "edited":
+        return replace(result, approval=request.approval) if request.approval != result.approval else result
+    note = Text(f"\n\nA person changed the arguments to {json.dumps(request.arguments, default=str)}.")
+    return replace(result, content=(*result.content, note), approval="edited")
 
 
 def own_text(result: ToolResult) -> str:
     """What the tool returned, without the note that tells the model about edited arguments."""
-    texts = [block.text for block in result.content if isinstance(block, Text)]
-    return "".join(texts[:-1] if len(texts) > 1 and texts[-1].startswith(_EDIT_NOTE) else texts)
+    return replace(result, content=result.content[:-1]).text if result.approval == "edited" else result.text

@@ -16,7 +16,7 @@ from greenroom.schema.errors import Failure
 
 
 class StepCallbacks:
-    """Enter it around the work, and set `output` before leaving. It never waits."""
+    """The calls to handlers about one attempt. Enter it around the work, and set `output` before leaving."""
 
     output: Any = None
 
@@ -26,18 +26,18 @@ class StepCallbacks:
         self._ended = asyncio.Event()
 
     def __enter__(self) -> None:
-        frame, run, describe = self._frame, self._frame.env.run, self._describe()
-        self._info = RunInfo(describe.name, describe.type, describe.kind, frame.address, run.run_id, run.tenant)
+        frame, run, step = self._frame, self._frame.env.run, self._describe()
+        self._info = RunInfo(step.name, step.type, step.kind, frame.address, run.run_id, run.tenant)
         distinct = {id(handler): handler for each in frame.callbacks for handler in each.handlers}
         self._handlers = [each for each in distinct.values() if self._dispatcher.has_room(each)]
-        streamed = isinstance(describe.input, Pipe)
+        streamed = isinstance(step.input, Pipe)
         for handler in self._wanting("on_start"):
-            self._post(handler, self._start, None if streamed else _copy(describe.input))
+            self._post(handler, self._start, None if streamed else _copy(step.input))
         if streamed:
-            self.share("on_stream_in", describe.input)
+            self.share("on_stream_in", step.input)
         # A graph that is given an outlet does extra work to fill it, and watching must change nothing.
-        if self._wanting("on_stream_out") and (frame.scope.outlet or describe.kind in ("model", "node")):
-            frame.scope.outlet = _Tee(self, frame.scope.outlet, self._ended)
+        if self._wanting("on_stream_out") and (frame.scope.streams.outlet or step.kind in ("model", "node")):
+            frame.scope.streams.outlet = _Tee(self, frame.scope.streams.outlet, self._ended)
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         self._ended.set()
@@ -50,7 +50,7 @@ class StepCallbacks:
         else:
             moment = "on_error"
             payload = error.failure if isinstance(error, Halt) else Failure.of(error, self._frame.address)
-            payload = self._frame.env.redactor.failure(payload)
+            payload = self._frame.env.recorder.redactor.failure(payload)
         for handler in self._wanting(moment):
             self._post(handler, self._close, moment, _copy(payload))
 

@@ -1,55 +1,71 @@
-"""What a running step can ask of the Runner."""
+"""What a running step can ask of its run's journal."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 from greenroom.core.addresses import digest
-from greenroom.core.journal.records import InterruptRecord, Past, Record, Snapshot, within
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord, within
+from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.core.placement import Call
 
-SafePoint = Literal["after_model", "after_tools"]
-CancelMode = Literal["now", "safe_point"] | SafePoint
+R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
+ServiceName = Literal["workspace", "budget", "permits"]
+
+DEFAULT_TENANT = "default"
 
 
 @dataclass(slots=True)
 class RunIdentity:
-    """`salt` keeps the keys of two runs apart when they have one id in different stores."""
+    """Which run this is. `salt` keeps the keys of two runs apart when they have one id in different stores."""
 
     run_id: str
     salt: str
-    tenant: str = "default"
+    tenant: str = DEFAULT_TENANT
     session: str | None = None
     version: str | None = None
     values: bytes = b"\x80"
 
-    def key(self, address: str, purpose: str, size: int) -> str:
-        return digest(self.salt, address, purpose, size=size).hex()
+    def interrupt_id(self, address: str, key: str) -> str:
+        return digest(self.salt, address, key, size=6).hex()
+
+    def idempotency_key(self, address: str) -> str:
+        return digest(self.salt, address, "idempotency", size=16).hex()
 
 
-@dataclass(frozen=True, slots=True)
-class StoredValue:
-    """A value that no longer fits its type, as a migration hook sees it."""
+class Request(Generic[R]):
+    """A message to one of the coordinator's services, whose reply is an `R`."""
 
+    service: ClassVar[ServiceName]
+
+
+class Service(Protocol):
+    """Something that a run's whole tree shares, and that therefore lives with the coordinator."""
+
+    def serve(self, request: Any) -> Awaitable[Any]: ...
+
+
+@dataclass(slots=True)
+class Reservation(Request[None]):
+    """A claim on the run's budget, for all the Usage that a step's attempt expects."""
+
+    service = "budget"
     address: str
-    data: Any
-    version: str | None
-    problem: str
-
-
-Migration = Callable[[StoredValue], Any]
+    counts: Sequence[int]
 
 
 @dataclass
 class Journal(ABC):
     """One worker's view of a run, limited to the step that it is serving."""
 
+    # Whether records outlast the process. If not, there is no crash to guard against, and nobody to ask.
+    durable: ClassVar[bool] = True
+
     interrupts: dict[str, InterruptRecord] = field(default_factory=dict)
-    migrate: Migration | None = None
     cancel_mode: CancelMode | None = None
     pausing: bool = False
     limited: bool = False
@@ -57,8 +73,7 @@ class Journal(ABC):
     steering: Sequence[bytes] = ()
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
     subscription: int = 0
-    # By address, what sends a reply's text so far.
-    speakers: dict[str, Callable[[], None]] = field(default_factory=dict)
+    speaking: set["LiveText"] = field(default_factory=set)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     _effects: int = 0
     _after_effects: Callable[[], None] | None = None
@@ -83,16 +98,21 @@ class Journal(ABC):
         if not self._effects:
             stop()
 
+    async def reserve(self, address: str, counts: Sequence[int]) -> None:
+        """Raises Halt if the run's budget has no room."""
+        if self.limited:
+            await self.request(Reservation(address, counts))
+
     def answered_within(self, address: str) -> int:
-        return sum(raised.answer is not None for raised in within(self.interrupts, address))
+        return sum(not each.is_open for each in within(self.interrupts, address)) if self.interrupts else 0
 
     def open_within(self, address: str) -> list[InterruptRecord]:
-        return [raised for raised in within(self.interrupts, address) if raised.answer is None]
+        return [each for each in within(self.interrupts, address) if each.is_open]
 
     def learn(self, interrupts: Sequence[InterruptRecord]) -> None:
-        for raised in interrupts:
-            if raised.answer is not None or raised.id not in self.interrupts:
-                self.interrupts[raised.id] = raised
+        for each in interrupts:
+            if not each.is_open or each.id not in self.interrupts:
+                self.interrupts[each.id] = each
         self.changed.set()
         self.changed = asyncio.Event()
 
@@ -109,39 +129,78 @@ class Journal(ABC):
         """Wait for the store if too much is queued."""
 
     @abstractmethod
-    async def reserve(self, address: str, counts: Sequence[int]) -> None:
-        """Take all the Usage that a step's attempt expects from the run's budget, or raise Halt."""
-
-    @abstractmethod
     def save(self, snapshot: Snapshot) -> None: ...
 
     @abstractmethod
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
 
     @abstractmethod
-    def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
-        """Send readers a piece of text, unless the way is full."""
-
-    @abstractmethod
     async def earlier_turns(self) -> Past:
         """The root's records in the session's earlier runs."""
 
     @abstractmethod
-    async def files(self, request: bytes) -> bytes:
-        """Read or change the workspace."""
+    async def request(self, request: Request[R]) -> R:
+        """Ask a service. An error from it halts the run."""
+
+    @abstractmethod
+    def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
+        """Send readers a piece of text, unless the way is full."""
 
     @abstractmethod
     async def run_left(self) -> None:
         """Wait until the run has paused, ended, or lost its coordinator."""
 
     @abstractmethod
-    def knows(self, uid: str) -> bool:
-        """Whether other workers have this definition. One built during the run exists only here."""
+    def workers_for(self, uid: str) -> "Workers | None":
+        """The way to other workers, if they have this definition. One built during the run exists only here."""
 
-    @abstractmethod
+
+class Workers(Protocol):
+    """The other workers of a run, as a step reaches them."""
+
     async def dispatch(self, intent: Record, call: Call) -> Record | None:
         """Commit the intent, run the call elsewhere and return its outcome, or None if that was lost."""
 
-    @abstractmethod
     async def join(self, intent: Record) -> Record | None:
         """Like `dispatch`, for an attempt that may have outlived the worker that started it."""
+
+
+class LiveText:
+    """Text on its way to readers, before the record that holds all of it.
+
+    It sends nothing while nobody reads or the way is full, and catches up when that changes.
+    """
+
+    def __init__(self, journal: Journal, address: str, speaker: str) -> None:
+        self._journal, self._address, self.speaker = journal, address, speaker
+        self._pieces: dict[Channel, list[str]] = {}
+        # For each channel: how many pieces, and how many characters, have been sent.
+        self._sent: dict[Channel, tuple[int, int]] = {}
+        self._subscription = 0
+
+    def __enter__(self) -> Self:
+        self._journal.speaking.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._journal.speaking.remove(self)
+
+    def restart(self) -> None:
+        self._pieces, self._sent = {}, {}
+
+    def add(self, channel: Channel, text: str) -> None:
+        if text:
+            self._pieces.setdefault(channel, []).append(text)
+
+    def show(self) -> None:
+        journal = self._journal
+        if not journal.subscription:
+            return
+        if journal.subscription != self._subscription:
+            self._subscription, self._sent = journal.subscription, {}
+        for channel, pieces in self._pieces.items():
+            count, offset = self._sent.get(channel, (0, 0))
+            if count < len(pieces):
+                text = "".join(pieces[count:])
+                if journal.show(self._address, self.speaker, channel, offset, text):
+                    self._sent[channel] = len(pieces), offset + len(text)

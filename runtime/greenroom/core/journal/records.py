@@ -1,18 +1,288 @@
-"""The entries of a run's journal. docs/architecture.md describes each body."""
+"""The entries of a run's journal, and the body of each. This is what format 2 stores.
+
+A field typed `Any` holds a value as its codec dumped it. A field at its default is not stored.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from functools import cache
+from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
 
-from greenroom.core.addresses import SESSION_SNAPSHOT_SCOPES, is_within
-from greenroom.core.codec import MAX_VALUE_BYTES, pack, unpack
+from pydantic import TypeAdapter
+
+from greenroom.core.addresses import SESSION_SNAPSHOT_SCOPES
+from greenroom.core.codec import pack, unpack
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
-from greenroom.schema.interrupts import Interrupt
+from greenroom.schema.interrupts import InterruptKind
+from greenroom.schema.messages import ToolSpec
+from greenroom.schema.usage import Limits
 
-Phase = Literal["created", "started", "done", "failed", "paused", "stopped", "interrupt", "retracted", "event", "file"]
-NOTHING = pack({})
+T = TypeVar("T")
+Phase = Literal[
+    "created", "started", "done", "failed", "paused", "stopped", "ended", "interrupt", "retracted", "event", "file"
+]
+OUTCOMES: tuple[Phase, ...] = ("done", "failed", "paused", "stopped")
+# What a step adds to its agent's conversation.
+Role = Literal["reply", "edit", "steering", "transfer"]
+# It ends the agents above, up to one that takes it: a loop takes "break", and an agent that transferred takes "back".
+Action = Literal["exit", "back", "break"]
+StateOperation = Literal["set", "add", "update", "reduce", "move", "replace"]
+
 SESSION_SNAPSHOT_BYTES = 64 << 10
+
+
+@dataclass(slots=True)
+class CallId:
+    """The identity of a call that user code made. With no `digest`, it matches any input.
+
+    `shown` is the input for a person to read. `work` is a digest of the function and the input, whatever the name.
+    """
+
+    name: str
+    digest: bytes | None = None
+    keyed: bool = False
+    shown: dict[str, Any] | None = None
+    work: bytes | None = None
+
+
+@dataclass(slots=True)
+class ToolRequest:
+    """A tool call that has been through approval, with its final arguments and its place in the reply, from 1."""
+
+    call_id: str
+    name: str
+    arguments: dict[str, Any]
+    position: int
+    refusal: str | None = None
+    approval: Literal["approved", "edited"] | None = None
+    # A toolset's name and listing. It travels to the actor that runs the tool, and is not stored.
+    origin: tuple[str, ToolSpec] | None = None
+
+
+@dataclass(slots=True)
+class ModelRequestRef:
+    """A model step's request. Its parts are stored once, by content, and named here by their hashes.
+
+    `history` is an edit of the agent's conversation as it then stood, so no message is stored again.
+    """
+
+    digest: bytes
+    instruction: bytes | None = None
+    tools: bytes | None = None
+    settings: bytes | None = None
+    history: Any = None
+
+
+@dataclass(slots=True)
+class ReplyDetails:
+    """What is known of a model's reply besides its message."""
+
+    request: ModelRequestRef | None = None
+    served_model: str | None = None
+    cost: Decimal | None = None
+    cache_write_tokens: int = 0
+    logprobs: list[float] | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+@dataclass(slots=True)
+class StateEdit:
+    """What a step changed in its graph's state, which it saw at `version`."""
+
+    version: int
+    changes: dict[str, tuple[StateOperation, Any]]
+
+
+@dataclass(slots=True)
+class Handoff:
+    """What an agent's turn leaves for the agents after it. `said` has each speaker's name and text, in order."""
+
+    said: list[list[str]] = field(default_factory=list)
+    outputs: dict[str, Any] = field(default_factory=dict)
+    action: Action | None = None
+
+
+@dataclass(slots=True)
+class Wait:
+    """What ends a pause that no person has to answer: a time, or a signal of some name, whichever comes first."""
+
+    until: float | None = None
+    signal: str | None = None
+
+
+@dataclass(slots=True)
+class Created:
+    """A run's first record. The next `files` records put in the files that it was given."""
+
+    phase: ClassVar[Phase] = "created"
+    kind: StepKind
+    input: Any
+    salt: str
+    values: dict[str, Any] | None = None
+    version: str | None = None
+    limits: Limits | None = None
+    deadline: float | None = None
+    redacted: bool = False
+    files: int = 0
+    files_digest: bytes | None = None
+    forked_from: tuple[str, int] | None = None
+
+
+@dataclass(slots=True)
+class Started:
+    """The intent to make an attempt at a step."""
+
+    phase: ClassVar[Phase] = "started"
+    call: CallId | None = None
+    tool: ToolRequest | None = None
+    role: Role | None = None
+    # The name under which readers get the step's text.
+    speaker: str | None = None
+    model: str | None = None
+    model_type: str | None = None
+    # The approved calls that the model's provider makes during this request.
+    hosted_calls: list[dict[str, str]] | None = None
+    # A node's input: the nodes whose outputs it was made from.
+    sources: list[str] | None = None
+    # In a DAG, the version of the state that a subgraph began on.
+    state_version: int | None = None
+
+
+@dataclass(slots=True)
+class Done:
+    """A step's result. A tool's failure is its result too, with the cause in `error`."""
+
+    phase: ClassVar[Phase] = "done"
+    value: Any = None
+    error: Failure | None = None
+    speaker: str | None = None
+    # The model that answered, if it was not the one in the intent.
+    model: str | None = None
+    reply: ReplyDetails | None = None
+    state: StateEdit | None = None
+    chunks: list[Any] | None = None
+    handoff: Handoff | None = None
+    # How many steering messages a root agent had read, and whether `on_error` gave its output.
+    steered: int | None = None
+    fallback: bool = False
+    # For a tool's result that is held while a hook pauses: the calls made so far, which a restart will skip.
+    calls: list[str] | None = None
+
+
+@dataclass(slots=True)
+class Failed:
+    """An attempt that raised. If its function had `returned`, or was `in_call`, a new try could repeat an effect.
+
+    `in_call` says that an agent or graph stopped a function that cannot safely restart.
+    """
+
+    phase: ClassVar[Phase] = "failed"
+    error: Failure
+    returned: bool = False
+    in_call: bool = False
+
+
+@dataclass(slots=True)
+class Suspended:
+    """An attempt that paused. It is not entered again until it has more than `answers_seen` answers."""
+
+    phase: ClassVar[Phase] = "paused"
+    answers_seen: int = 0
+    returned: bool = False
+    in_call: bool = False
+
+
+@dataclass(slots=True)
+class Stopped:
+    """An attempt that was cut short. `lost` says that its work reported an unknown outcome itself."""
+
+    phase: ClassVar[Phase] = "stopped"
+    entered: bool = False
+    error: Failure | None = None
+    lost: bool = False
+    speaker: str | None = None
+    partial: str = ""
+
+
+@dataclass(slots=True)
+class Ended:
+    """The end of one stretch of work on a run. `steering` holds every message that was sent to it."""
+
+    phase: ClassVar[Phase] = "ended"
+    status: Literal["completed", "paused", "failed", "cancelled"]
+    value: Any = None
+    error: Failure | None = None
+    fallback: bool = False
+    steering: list[Any] | None = None
+    unstopped: list[str] | None = None
+
+
+@dataclass(slots=True)
+class Asked:
+    """An interrupt. Its id follows from its address and `key`, and its answer is stored apart.
+
+    `subject` names the definition whose types an answer must fit.
+    """
+
+    phase: ClassVar[Phase] = "interrupt"
+    key: str
+    kind: InterruptKind
+    info: Any = None
+    schema: dict[str, Any] = field(default_factory=dict)
+    subject: str = ""
+    state: Any = None
+    expires_at: float | None = None
+    from_outside: bool = False
+    # For a new call that may repeat a recorded one.
+    call: CallId | None = None
+    wait: Wait | None = None
+    id: str = ""
+
+
+@dataclass(slots=True)
+class Retracted:
+    """A model's text so far is void."""
+
+    phase: ClassVar[Phase] = "retracted"
+    speaker: str
+
+
+@dataclass(slots=True)
+class Emitted:
+    """What `ctx.emit` sent."""
+
+    phase: ClassVar[Phase] = "event"
+    value: Any = None
+
+
+@dataclass(slots=True)
+class FileChange:
+    """One change to the workspace, or its refusal. A binary file is named by the hash of its content, in `blob`."""
+
+    phase: ClassVar[Phase] = "file"
+    op: Literal["write", "edit", "delete"]
+    path: str
+    text: str = ""
+    old: str = ""
+    replace_all: bool = False
+    blob: bytes | None = None
+    refused: Failure | None = None
+
+
+Body = Created | Started | Done | Failed | Suspended | Stopped | Ended | Asked | Retracted | Emitted | FileChange
+BODIES: dict[Phase, type[Body]] = {kind.phase: kind for kind in get_args(Body)}
+B = TypeVar("B", bound=Body)
+
+
+@dataclass(slots=True)
+class Spending:
+    """What an attempt used, as the counts of a Usage, and the agent that it is charged to."""
+
+    agent: str
+    counts: Sequence[int]
 
 
 @dataclass(slots=True)
@@ -21,8 +291,8 @@ class Record:
 
     `scope` and `round` place it: inside which invocation, and in which of that invocation's rounds.
     `losses` counts attempts in a row that a crash or timeout ended, and `failures` those that raised.
-    `generation` is how often the invocation around it had failed by then.
-    `usage` is an agent's name followed by the fields of a Usage. The coordinator sets `seq` and `at`.
+    `generation` is how often the invocation around it had failed by then. The coordinator sets `seq` and `at`.
+    A body that came from another process stays packed until it is read.
     """
 
     scope: int
@@ -30,47 +300,38 @@ class Record:
     address: str
     kind: StepKind
     phase: Phase
-    body: bytes = NOTHING
+    payload: Body | bytes
     attempt: int = 1
     losses: int = 0
     failures: int = 0
     generation: int = 0
-    usage: list[Any] | None = None
+    usage: Spending | None = None
     seq: int = 0
     at: float = 0.0
 
-    def then(
-        self, phase: Phase, body: dict[str, Any], usage: list[Any] | None = None, limit: int = MAX_VALUE_BYTES
-    ) -> "Record":
+    @classmethod
+    def of(cls, scope: int, address: str, kind: StepKind, body: Body) -> "Record":
+        """A record outside any round."""
+        return cls(scope, 0, address, kind, body.phase, body)
+
+    def then(self, body: Body, usage: Spending | None = None) -> "Record":
         """The next record of the same attempt."""
-        place = self.scope, self.round, self.address, self.kind
-        failures = self.failures + (phase == "failed")
-        return Record(*place, phase, pack(body, limit), self.attempt, 0, failures, self.generation, usage)
+        place, failures = (self.scope, self.round, self.address, self.kind), self.failures + isinstance(body, Failed)
+        return Record(*place, body.phase, body, self.attempt, 0, failures, self.generation, usage)
 
-    def read(self) -> dict[str, Any]:
-        body: dict[str, Any] = unpack(self.body)
+    @property
+    def body(self) -> Body:
+        return from_data(BODIES[self.phase], unpack(self.payload)) if isinstance(self.payload, bytes) else self.payload
+
+    @property
+    def packed(self) -> bytes:
+        return self.payload if isinstance(self.payload, bytes) else pack(to_data(self.payload), limit=None)
+
+    def read(self, kind: type[B]) -> B:
+        """The body, for a caller that knows the phase."""
+        body = self.body
+        assert isinstance(body, kind)
         return body
-
-
-@dataclass(slots=True)
-class InterruptRecord:
-    """An interrupt as the engine holds it: the record that raised it, and its answer once there is one."""
-
-    id: str
-    record: Record
-    answer: bytes | None = None
-
-    def interrupt(self, run_id: str) -> Interrupt:
-        body = self.record.read()
-        return Interrupt(
-            self.id,
-            run_id,
-            self.record.address,
-            body["kind"],
-            body["info"],
-            body["schema"],
-            body["expires_at"],
-        )
 
 
 @dataclass(slots=True)
@@ -84,7 +345,7 @@ class Snapshot:
 
 @dataclass(slots=True)
 class Past:
-    """One scope of a session: a `recap` of its first runs, if one was made, and the records of each run since."""
+    """One scope of a session: a snapshot of its first runs, if one was made, and the records of each run since."""
 
     scope: int
     session_snapshot: bytes | None = None
@@ -92,19 +353,35 @@ class Past:
 
     def new_session_snapshot(self, outcome: Callable[[], Any]) -> Snapshot | None:
         """What all this comes to, if that is so much shorter than its records that storing it keeps storage linear."""
-        size = sum(len(record.body) for turn in self.turns for record in turn)
+        size = sum(len(record.packed) for turn in self.turns for record in turn)
         if size < SESSION_SNAPSHOT_BYTES or 2 * len(body := pack(outcome(), limit=None)) > size:
             return None
         return Snapshot(SESSION_SNAPSHOT_SCOPES[self.scope], 0, body)
 
 
-def within(interrupts: dict[str, InterruptRecord], address: str) -> list[InterruptRecord]:
-    return [raised for raised in interrupts.values() if is_within(raised.record.address, address)]
+def error_in(body: Body) -> Failure | None:
+    return body.error if isinstance(body, Done | Failed | Stopped | Ended) else None
 
 
-def failure_data(failure: Failure) -> list[str]:
-    return list(astuple(failure))
+def to_data(entry: Any) -> dict[str, Any]:
+    return {
+        name: to_data(value) if hasattr(value, "__dataclass_fields__") else value
+        for name, default in _defaults(entry.__class__)
+        if (value := getattr(entry, name)) is not default
+    }
 
 
-def failure_in(body: dict[str, Any]) -> Failure | None:
-    return Failure(*body["error"]) if body.get("error") else None
+def from_data(kind: type[T], data: Any) -> T:
+    """Raises ValidationError if the data is of another shape."""
+    entry: T = _validator(cast(Any, kind))(data)
+    return entry
+
+
+@cache
+def _defaults(kind: Any) -> list[tuple[str, object]]:
+    return [(each.name, each.default) for each in fields(kind)]
+
+
+@cache
+def _validator(kind: Any) -> Callable[[Any], Any]:
+    return TypeAdapter(kind).validator.validate_python

@@ -6,16 +6,17 @@ from typing import TypeVar
 
 from greenroom.core.frame import Frame
 from greenroom.core.signals import Paused, most_urgent
+from greenroom.core.tasks import cancel_and_wait, error_of
 
 T = TypeVar("T")
 
 
 class Siblings:
-    """A paused member carries on as soon as it is answered, for as long as any other is still working."""
+    """A group of parallel tasks. A paused one carries on as soon as it is answered, while any other still works."""
 
     def __init__(self, frame: Frame) -> None:
         self._journal = frame.env.journal
-        self._working = 0
+        self._working = self._waiting = 0
 
     def start(self, work: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
         self._working += 1
@@ -23,8 +24,6 @@ class Siblings:
 
     async def _persist(self, work: Callable[[], Awaitable[T]]) -> T:
         journal = self._journal
-        if journal is None:
-            return await work()
         while True:
             try:
                 return await work()
@@ -32,14 +31,16 @@ class Siblings:
                 pause = paused
             finally:
                 self._working -= 1
-                if not self._working and journal.interrupts:
+                if not self._working and self._waiting:
                     # This wakes the paused members, which now have nobody to wait with.
                     journal.learn([])
             waiting_on = [journal.interrupts[each.id] for each in pause.composite.interrupts]
-            while all(journal.interrupts[each.id].answer is None for each in waiting_on):
+            while all(journal.interrupts[each.id].is_open for each in waiting_on):
                 if not self._working:
                     raise pause
+                self._waiting += 1
                 await journal.changed.wait()
+                self._waiting -= 1
             self._working += 1
 
 
@@ -56,13 +57,3 @@ async def together(frame: Frame, works: Sequence[Callable[[], Awaitable[T]]]) ->
     if raised := [error for task in tasks if (error := error_of(task))]:
         raise most_urgent(frame.address, raised)
     return [task.result() for task in tasks]
-
-
-def error_of(task: "asyncio.Future[T]") -> BaseException | None:
-    return asyncio.CancelledError() if task.cancelled() else task.exception()
-
-
-async def cancel_and_wait(tasks: "Sequence[asyncio.Future[T]]") -> None:
-    """Leave no task behind: each gets to record how far it came."""
-    if unfinished := [task for task in tasks if task.cancel()]:
-        await asyncio.gather(*unfinished, return_exceptions=True)

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any
 
-from greenroom.core.steps.parallel import cancel_and_wait, error_of
 from greenroom.core.streams.joining import as_chunk
+from greenroom.core.tasks import cancel_and_wait, error_of
 from greenroom.schema.errors import ModelError
 
 # How far a producer may run ahead of its fastest reader.
@@ -17,7 +17,7 @@ class StreamRestarted(ModelError, code="stream_restarted"):
 
 
 class Pipe:
-    """Runs `produce`, which sends chunks and returns their joined value once that is on record.
+    """A stream from one step to others. It runs `produce`, which sends chunks and returns their recorded value.
 
     A step that is replayed sends nothing, and its readers get the chunks on record.
     """
@@ -42,6 +42,12 @@ class Pipe:
             return value
 
         return cls(produce)
+
+    def keep(self, chunks: Sequence[Any]) -> None:
+        async def kept() -> Sequence[Any]:
+            return chunks
+
+        self.kept = kept
 
     async def send(self, chunk: Any) -> None:
         if self.is_void:

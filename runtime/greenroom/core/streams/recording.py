@@ -1,47 +1,44 @@
 """Recording a stream's chunks beside their joined value, which may have dropped some or run them together."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from greenroom.core.codec import IllTyped, pack
+from greenroom.core.codec import IllTyped
 from greenroom.core.frame import Frame
+from greenroom.core.journal.records import Done
 from greenroom.core.steps.step import Step
 from greenroom.core.streams.joining import join
 from greenroom.schema.chunks import Chunk
 
-_NOTE = "chunks"
+T = TypeVar("T")
 
 
-def keep_chunks(step: Step[Any]) -> Callable[[], Awaitable[Sequence[Any]]]:
-    """Return what gives the step's chunks after it is performed, for a reader who does not get them as they come."""
-    work, codec, journal = step.work, step.codec, step.frame.env.journal
+def keeping_chunks(step: Step[T]) -> Step[T]:
+    """The same step, for a reader who does not get its chunks as they come."""
 
-    async def work_and_keep(frame: Frame) -> Any:
-        frame.scope.keeps_chunks = True
-        value = await work(frame)
-        chunks, redactor = frame.scope.chunks, frame.env.redactor
-        if len(chunks) < 2 or any(map(_is_from_model, chunks)):
-            return value
-        if journal is None:
-            frame.scope.notes[_NOTE] = chunks
+    async def work(frame: Frame) -> T:
+        streams, recorder = frame.scope.streams, frame.env.recorder
+        streams.keeps_chunks = True
+        value = await step.work(frame)
+        if len(streams.chunks) < 2 or any(map(_is_from_model, streams.chunks)):
             return value
         # Chunks that do not fit the type by themselves are only fragments of the value.
         with suppress(IllTyped):
-            chunks = [redactor.value(codec, each) for each in chunks]
+            kept = Done(chunks=recorder.checked([recorder.dump(step.codec, each) for each in streams.chunks]))
             # Apart, the chunks would give away a match that spans them.
-            if not redactor or codec.dump(join(chunks)) == codec.dump(redactor.value(codec, value)):
-                frame.scope.notes[_NOTE] = dumped = [codec.dump(each) for each in chunks]
-                # The chunks have a limit of their own, and take nothing from the value's.
-                frame.scope.outcome_limit += len(pack(dumped))
+            if not recorder.redactor or recorder.dump(step.codec, value) == recorder.dump(
+                step.codec, join(kept_chunks(step, kept)), redact=False
+            ):
+                frame.scope.outcome.done.chunks = kept.chunks
         return value
 
-    async def kept() -> Sequence[Any]:
-        chunks: Sequence[Any] = step.notes.get(_NOTE, ())
-        return [step.frame.rebuild(codec, each) for each in chunks] if journal else chunks
+    return replace(step, work=work)
 
-    step.work = work_and_keep
-    return kept
+
+def kept_chunks(step: Step[T], done: Done) -> Sequence[T]:
+    return [step.frame.rebuild(step.codec, each) for each in done.chunks or ()]
 
 
 def _is_from_model(chunk: Any) -> bool:

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, Generic, Self, TypeVar
 
-from greenroom.core.steps.parallel import cancel_and_wait
 from greenroom.core.streams.joining import join
+from greenroom.core.tasks import cancel_and_wait
 from greenroom.schema.errors import LimitReached
 
 T = TypeVar("T")

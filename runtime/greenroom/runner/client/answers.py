@@ -1,18 +1,30 @@
-"""Answers to interrupts: checking and encoding them, and reading back who decided what."""
+"""Answers to interrupts: checking them, and reading back who decided what. Any process can do this."""
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from greenroom.core.codec import PLAIN, Codec, pack, unpack
-from greenroom.core.journal.records import InterruptRecord
+from greenroom.core.codec import PLAIN, Codec, explain, json_form, pack, plain_data
+from greenroom.core.journal.inbox import (
+    Answer,
+    Answered,
+    AnswerKind,
+    Approved,
+    Confirmed,
+    InterruptRecord,
+    LateOutcome,
+    Rejected,
+    Retried,
+)
+from greenroom.core.journal.records import Asked, to_data
 from greenroom.core.json_schema import violation
+from greenroom.core.placement import AnswerCheck
 from greenroom.redaction.redactor import Redactor
-from greenroom.schema.errors import InvalidAnswer, UnstorableValue
+from greenroom.schema.errors import GreenroomError, InvalidAnswer, UnstorableValue
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 from greenroom.stores.protocol import RunRow, Store
 
@@ -24,66 +36,92 @@ _EXPECTED = {
 }
 
 
-def encode_answers(
-    run_id: str, answers: Mapping[str, Any], interrupts: Sequence[InterruptRecord], redactor: Redactor | None = None
-) -> dict[str, bytes]:
-    if not isinstance(answers, Mapping):
-        raise InvalidAnswer("Give answers by interrupt id: {interrupt.id: Approve()}.")
-    known = {raised.id: raised for raised in interrupts}
-    encoded = {}
-    for interrupt_id, answer in answers.items():
-        if interrupt_id not in known:
-            still_open = ", ".join(each.id for each in interrupts if each.answer is None) or "none"
-            raise InvalidAnswer(f"Run {run_id} has no interrupt {interrupt_id!r}. Its open ones: {still_open}.")
-        interrupt = known[interrupt_id].interrupt(run_id)
-        if known[interrupt_id].answer is None and (interrupt.expires_at or float("inf")) <= time.time():
-            raise InvalidAnswer(f"Interrupt {interrupt_id} has expired. Resume the run without an answer to it.")
-        data = _encode(interrupt, answer)
-        for part in ("arguments", "value", "reason"):
-            if redactor and data.get(part) and (redacted := redactor.data(data[part])) != data[part]:
-                data[part] = redacted if part == "reason" else _fit(interrupt, redacted)
-        encoded[interrupt_id] = pack(data)
-    return encoded
+@dataclass(frozen=True, slots=True)
+class AnswerChecker:
+    """What a process can check of a run's answers. With the run's code at hand, that includes the real types."""
+
+    redactor: Redactor = field(default_factory=Redactor)
+    checks: Sequence[AnswerCheck] = ()
+
+    def accept(self, run_id: str, answers: Mapping[str, Any], raised: Sequence[InterruptRecord]) -> dict[str, Answer]:
+        """The answers as they are to be stored, or InvalidAnswer."""
+        if not isinstance(answers, Mapping):
+            raise InvalidAnswer("Give answers by interrupt id: {interrupt.id: Approve()}.")
+        known, accepted = {each.id: each for each in raised}, {}
+        for interrupt_id, answer in answers.items():
+            if interrupt_id not in known:
+                still_open = ", ".join(each.id for each in raised if each.is_open) or "none"
+                raise InvalidAnswer(f"Run {run_id} has no interrupt {interrupt_id!r}. Its open ones: {still_open}.")
+            asked = known[interrupt_id].asked
+            if known[interrupt_id].is_open and (asked.expires_at or float("inf")) <= time.time():
+                raise InvalidAnswer(f"Interrupt {interrupt_id} has expired. Resume the run without an answer to it.")
+            accepted[interrupt_id] = self._typed(asked, answer)
+        return accepted
+
+    def _typed(self, asked: Asked, answer: Any) -> Answer:
+        match asked.kind, answer:
+            case "approval" | "breakpoint", Approve(arguments, by):
+                return Approved(None if arguments is None else self._fitted(asked, arguments), _name(by))
+            case "approval" | "unknown_outcome", Reject(reason, by):
+                return Rejected(str(reason) and self.redactor.text(str(reason)), _name(by))
+            case "unknown_outcome", Retry():
+                return Retried()
+            case "unknown_outcome", Completed(result):
+                return Confirmed(self._fitted(asked, result))
+            case "question", _ if not isinstance(answer, Approve | Reject | Retry | Completed):
+                return Answered(self._fitted(asked, answer))
+        given = f"the class {answer.__name__}: add ()" if isinstance(answer, type) else type(answer).__name__
+        raise InvalidAnswer(f"Interrupt {asked.id} ({asked.kind}) takes {_EXPECTED[asked.kind]}, not {given}.")
+
+    def _fitted(self, asked: Asked, value: Any) -> Any:
+        data = _fit(asked, value)
+        if data and (redacted := self.redactor.data(data)) != data:
+            data = _fit(asked, redacted)
+        checks = [each for each in self.checks if (each.kind, each.subject) == (asked.kind, asked.subject)]
+        # Definitions may share a name and a schema. Then the run itself finds out whose interrupt this is.
+        problems = [_problem(each, data) for each in checks if each.schema() == asked.schema]
+        if problems and all(problems):
+            raise InvalidAnswer(f"The answer to interrupt {asked.id} does not fit: {problems[0]}")
+        return data
 
 
-def _encode(interrupt: Interrupt, answer: Any) -> dict[str, Any]:
-    match interrupt.kind, answer:
-        case "approval" | "breakpoint", Approve(arguments, by):
-            return {
-                "kind": "approve",
-                "arguments": None if arguments is None else _fit(interrupt, arguments),
-                "by": by,
-            }
-        case "approval" | "unknown_outcome", Reject(reason, by):
-            return {"kind": "reject", "reason": str(reason), "by": by}
-        case "unknown_outcome", Retry():
-            return {"kind": "retry"}
-        case "unknown_outcome", Completed(result):
-            return {"kind": "completed", "value": _fit(interrupt, result)}
-        case "question", _ if not isinstance(answer, Approve | Reject | Retry | Completed):
-            return {"kind": "value", "value": _fit(interrupt, answer)}
-    given = f"the class {answer.__name__}: add ()" if isinstance(answer, type) else type(answer).__name__
-    raise InvalidAnswer(f"Interrupt {interrupt.id} ({interrupt.kind}) takes {_EXPECTED[interrupt.kind]}, not {given}.")
+def _name(by: object) -> str | None:
+    if not isinstance(by, str | None):
+        raise InvalidAnswer("by is the name of whoever decided, as text.")
+    return by
 
 
-def _fit(interrupt: Interrupt, value: Any) -> Any:
-    # A model's own type knows which of its aliases can be read back.
-    codec = Codec(type(value)) if isinstance(value, BaseModel) else PLAIN
+def _problem(check: AnswerCheck, data: Any) -> str | None:
     try:
-        data = to_jsonable_python(codec.dump(value))
-    except (UnstorableValue, ValueError) as error:
+        check.check(data)
+    except (ValidationError, GreenroomError) as error:
+        return explain(error) if isinstance(error, ValidationError) else str(error)
+    return None
+
+
+def _fit(interrupt: Asked, value: Any) -> Any:
+    # A model's own type knows which of its aliases can be read back. With a schema, a declared type rebuilds the rest.
+    dump = Codec(type(value)).dump if isinstance(value, BaseModel) else plain_data if interrupt.schema else PLAIN.dump
+    try:
+        pack(data := dump(value))
+        as_json = to_jsonable_python(json_form(data))
+    except (UnstorableValue, TypeError, ValueError) as error:
         raise InvalidAnswer(f"The answer to interrupt {interrupt.id} is not data: {error}") from None
-    if problem := violation(interrupt.schema, data):
+    if problem := violation(interrupt.schema, as_json):
         raise InvalidAnswer(f"The answer to interrupt {interrupt.id} does not fit: {problem}")
-    return data
+    # A tool's arguments are JSON, whoever writes them.
+    return as_json if interrupt.kind == "approval" else data
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """`arguments` are an approver's edit. `value` is a question's answer, or the result given for a completed step."""
+    """How an interrupt was answered.
+
+    `arguments` are an approver's edit. `value` is a question's answer, or the result given for a completed step.
+    """
 
     interrupt: Interrupt
-    kind: Literal["approve", "reject", "value", "retry", "completed", "expired", "late"]
+    kind: AnswerKind
     by: str | None = None
     arguments: dict[str, Any] | None = None
     reason: str | None = None
@@ -92,10 +130,11 @@ class Decision:
 
 async def decisions_in(store: Store, row: RunRow) -> list[Decision]:
     """In the order in which the interrupts were raised."""
-    interrupts = (await store.inbox(row.key)).interrupts
-    return [_decision(each.interrupt(row.run_id), unpack(each.answer)) for each in interrupts if each.answer]
-
-
-def _decision(interrupt: Interrupt, answer: dict[str, Any]) -> Decision:
-    # A late outcome's body is the step's own record, which the run's events show.
-    return Decision(interrupt, **{part: given for part, given in answer.items() if part != "body"})
+    answered = [(each, answer) for each in (await store.inbox(row.key)).interrupts if (answer := each.answer)]
+    # A late outcome is the step's own record, which the run's events show.
+    return [
+        Decision(
+            each.interrupt(row.run_id), answer.kind, **({} if isinstance(answer, LateOutcome) else to_data(answer))
+        )
+        for each, answer in answered
+    ]

@@ -2,11 +2,25 @@
 
 import time
 from collections.abc import Generator, Iterator
-from typing import Any, get_args
+from typing import get_args
 
 from greenroom.core.codec import MESSAGE, TOOL_RESULT
+from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.core.journal.protocol import Channel
-from greenroom.core.journal.records import InterruptRecord, Record, failure_in
+from greenroom.core.journal.records import (
+    Asked,
+    Body,
+    Done,
+    Emitted,
+    Ended,
+    Failed,
+    Record,
+    Retracted,
+    Started,
+    Stopped,
+    Suspended,
+    error_in,
+)
 from greenroom.runner.wire.protocol import Delta
 from greenroom.schema import events
 from greenroom.schema.events import Event
@@ -27,7 +41,10 @@ class _LiveReply:
 
 
 class EventReader:
-    """Whichever deltas get through, a reader's text events add up to exactly each reply's text."""
+    """One reader's place in a run, which turns records into events.
+
+    Whichever deltas get through, its text events add up to exactly each reply's text.
+    """
 
     def __init__(self, run_id: str, cursor: int) -> None:
         self._run_id, self.cursor = run_id, cursor
@@ -44,47 +61,48 @@ class EventReader:
         if record.phase == "file":
             self.cursor = record.seq
             return
-        body = record.read()
+        body = record.body
         # Text comes under the cursor before its record, so that rejoining there loses neither.
-        yield from self._rest_of_reply(record, body)
+        if isinstance(body, Done | Failed | Suspended | Stopped):
+            yield from self._rest_of_reply(record, body)
         self.cursor = record.seq
-        place = record.address, record.seq, record.at
-        match record.kind, record.phase:
-            case _, "interrupt":
-                yield events.Interrupted(*place, InterruptRecord(body["id"], record).interrupt(self._run_id))
-            case _, "event":
-                yield events.Custom(*place, body["value"])
-            case ("decision", _) | (_, "created"):
+        place, kind = (record.address, record.seq, record.at), record.kind
+        match body:
+            case Asked():
+                yield events.Interrupted(*place, InterruptRecord(body.id, record).interrupt(self._run_id))
+            case Emitted(value):
+                yield events.Custom(*place, value)
+            case Ended(status=status, error=error):
+                yield events.Ended(*place, status, error)
+            case _ if kind == "decision":
                 pass
-            case "tool", "started":
-                yield events.ToolCalled(*place, body["call_id"], body["name"], body["arguments"], record.attempt)
-            case "tool", "done":
-                yield events.ToolReturned(*place, TOOL_RESULT.load(body["value"]), failure_in(body))
-            case "model", "done":
-                yield events.Replied(*place, _speaker(record, body), MESSAGE.load(body["value"]))
-            case _, "retracted":
-                self._replies[record.address] = _LiveReply(body["agent"], record.seq)
+            case Started(tool=tool) if tool:
+                yield events.ToolCalled(*place, tool.call_id, tool.name, tool.arguments, record.attempt)
+            case Done(value, error) if kind == "tool":
+                yield events.ToolReturned(*place, TOOL_RESULT.load(value), error)
+            case Done(value) if kind == "model":
+                yield events.Replied(*place, _speaker(record, body), MESSAGE.load(value))
+            case Retracted(speaker):
+                self._replies[record.address] = _LiveReply(speaker, record.seq)
                 yield events.Retracted(*place)
-            case kind, "started":
-                if "agent" in body:
-                    self._replies[record.address] = _LiveReply(body["agent"], record.seq)
+            case Started(speaker=speaker):
+                if speaker is not None:
+                    self._replies[record.address] = _LiveReply(speaker, record.seq)
                     if record.attempt > 1:
                         yield events.Retracted(record.address, record.seq - 1, record.at)
                 yield events.Started(*place, kind, record.attempt)
-            case "run", _:
-                yield events.Ended(*place, body["status"], failure_in(body))
-            case kind, ("done" | "paused" | "failed" | "stopped") as outcome:
-                yield events.Finished(*place, kind, outcome, failure_in(body))
+            case _ if record.phase in ("done", "paused", "failed", "stopped"):
+                yield events.Finished(*place, kind, record.phase, error_in(body))
 
-    def _rest_of_reply(self, record: Record, body: dict[str, Any]) -> Iterator[Event]:
-        speaks = record.kind == "model" or "agent" in body or record.address in self._replies
-        if not speaks or record.phase in ("started", "retracted", "interrupt"):
+    def _rest_of_reply(self, record: Record, body: Done | Failed | Suspended | Stopped) -> Iterator[Event]:
+        has_speaker = isinstance(body, Done | Stopped) and body.speaker is not None
+        if not (record.kind == "model" or has_speaker or record.address in self._replies):
             return
-        said: dict[Channel, str] = {"reasoning": "", "text": body.get("partial") or ""}
-        if record.phase == "done" and record.kind != "model":
-            said["text"] = body["value"]
-        elif record.phase == "done":
-            for block in MESSAGE.load(body["value"]).content:
+        said: dict[Channel, str] = {"reasoning": "", "text": body.partial if isinstance(body, Stopped) else ""}
+        if isinstance(body, Done) and record.kind != "model":
+            said["text"] = body.value
+        elif isinstance(body, Done):
+            for block in MESSAGE.load(body.value).content:
                 if isinstance(block, Text | Reasoning):
                     said[block.type] += block.text
         reply = self._replies.get(record.address)
@@ -108,5 +126,5 @@ class EventReader:
             yield _DELTAS[channel](address, self.cursor, at, reply.agent, new)
 
 
-def _speaker(record: Record, body: dict[str, Any]) -> str:
-    return str(body.get("agent") or (record.usage[0] if record.usage else ""))
+def _speaker(record: Record, body: Body) -> str:
+    return (body.speaker if isinstance(body, Done | Stopped) else None) or (record.usage.agent if record.usage else "")

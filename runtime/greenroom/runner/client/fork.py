@@ -4,16 +4,16 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from greenroom.agents.history import history_of
 from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE, scope_key
-from greenroom.core.codec import MESSAGES, pack
+from greenroom.core.codec import MESSAGES
 from greenroom.core.journal.protocol import RunIdentity
-from greenroom.core.journal.records import Record
-from greenroom.core.steps.interrupts import ID_BYTES
+from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Stopped
 from greenroom.schema.errors import Conflict, InvalidInput
-from greenroom.stores.protocol import NewRun, RunRow, Store, past_of
+from greenroom.schema.usage import Usage
+from greenroom.stores.protocol import NewRun, RunRow, Store
+from greenroom.stores.queries import past_of
 from greenroom.workspace.records import files_after, opening_records
 
 _OUTCOMES = ("done", "failed")
@@ -25,35 +25,31 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
     if len(stored) < at:
         raise InvalidInput(f"Run {original.run_id} has no cursor {at}. Take one from its events.")
     # The files that the run was given are part of its start.
-    if missing := max(1 + stored[0].read().get("files", [0])[0] - at, 0):
+    if missing := max(1 + stored[0].read(Created).files - at, 0):
         stored += await store.records(original.key, after=at, limit=missing)
     created, *records = stored
-    salt, origin = secrets.token_urlsafe(12), [original.run_id, at]
-    about: dict[str, Any] = created.read() | {"salt": salt, "deadline": None, "forked_from": origin}
-    if about["kind"] == "agent":
-        earlier = history_of(await past_of(store, original, ROOT_SCOPE))
-        about["input"] = MESSAGES.dump(earlier) + about["input"]
-    found = files_after(await past_of(store, original, FILES_SCOPE))
-    if found:
-        about["files"] = [len(found) + about.get("files", [0])[0], None]
-    new = NewRun(original.tenant, run_id, original.root, replace(created, body=pack(about, limit=None), at=time.time()))
-
+    origin = original.run_id, at
+    about = replace(created.read(Created), salt=secrets.token_urlsafe(12), deadline=None, forked_from=origin)
+    if about.kind == "agent":
+        about.input = MESSAGES.dump(history_of(await past_of(store, original, ROOT_SCOPE))) + about.input
+    if found := files_after(await past_of(store, original, FILES_SCOPE)):
+        about.files, about.files_digest = about.files + len(found), None
+    new = NewRun(original.tenant, run_id, original.root, replace(created, payload=about, at=time.time()))
     new.inherited += opening_records(new.created, found)
-    given = {each.id: each.answer for each in (await store.inbox(original.key)).interrupts}
+    given = {each.id: each.packed_answer for each in (await store.inbox(original.key)).interrupts}
     for record in _Prefix(records).inherited():
         if record.phase == "interrupt":
-            body = record.read()
-            if (answer := given.get(body["id"])) is None:
+            asked = record.read(Asked)
+            if (answer := given.get(asked.id)) is None:
                 continue
-            body["id"] = RunIdentity(run_id, salt).key(record.address, body["key"], ID_BYTES)
-            new.answers[body["id"]], record = answer, replace(record, body=pack(body, limit=None))
+            asked.id = RunIdentity(run_id, about.salt).interrupt_id(record.address, asked.key)
+            new.answers[asked.id], record = answer, replace(record, payload=asked)
         # What the original spent stays on its own bill.
-        usage = record.usage and [record.usage[0], *(0 for _ in record.usage[1:])]
+        usage = record.usage and Spending(record.usage.agent, Usage().counts())
         new.inherited.append(replace(record, seq=len(new.inherited) + 2, usage=usage, losses=0))
-
-    (row,) = await store.create(None, [new])
-    row = row or await store.find(original.tenant, run_id)
-    if row is None or (await store.records(row.key, limit=1))[0].read().get("forked_from") != origin:
+    (made,) = await store.create(None, [new])
+    row = made if isinstance(made, RunRow) else await store.find(original.tenant, run_id)
+    if row is None or (await store.records(row.key, limit=1))[0].read(Created).forked_from != origin:
         raise Conflict(f"Run {run_id} exists, and is not this fork. Choose a new fork_id.")
     return row
 
@@ -69,7 +65,7 @@ class _Prefix:
         self._last_work: dict[str, int] = {}
         gated: set[str] = set()
         for record in records:
-            if record.phase == "interrupt" and record.read()["kind"] == "approval":
+            if record.phase == "interrupt" and record.read(Asked).kind == "approval":
                 gated.add(record.address)
             if record.phase in ("interrupt", "event", "retracted", "file"):
                 continue
@@ -103,18 +99,20 @@ class _Prefix:
         # An attempt that was never entered is made again, rather than reported as an unknown outcome.
         for address, last in reversed(self._unfinished.items()):
             if self._forgotten.isdisjoint([address, *_ancestors(address)]):
-                yield replace(last.then("stopped", {"entered": False}), at=last.at)
+                yield replace(last.then(Stopped()), at=last.at)
 
     def _was_acted_on(self, interrupt: Record) -> bool:
         """Whether inherited work rests on its answer, so that another answer could contradict that work."""
         asker = self._scopes.get(interrupt.scope)
-        if asker is None or interrupt.read()["kind"] not in ("question", "breakpoint"):
+        if asker is None or interrupt.read(Asked).kind not in ("question", "breakpoint"):
             return False
         restarts = (
             each.seq for each in self._records[interrupt.seq - 1 :] if each.address == asker and each.phase == "started"
         )
         last_work = self._last_work.get(asker, 0)
-        return self._latest[asker].phase != "done" and next(restarts, last_work) < last_work
+        last = self._latest[asker].body
+        finished = last.status == "completed" if isinstance(last, Ended) else last.phase == "done"
+        return not finished and next(restarts, last_work) < last_work
 
 
 def _ancestors(address: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A job: one run for each row, which can be killed and mapped again without repeating finished work."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -8,7 +9,8 @@ from itertools import islice
 from typing import Any, Generic, NamedTuple, TypedDict
 
 from greenroom.core.addresses import digest
-from greenroom.core.codec import Coder
+from greenroom.core.codec import Coder, json_form
+from greenroom.core.journal.records import Created
 from greenroom.core.options import require_whole
 from greenroom.runner.client.run import Out, Result, Run
 from greenroom.runner.wire.protocol import Ending
@@ -35,7 +37,7 @@ class MapOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class JobItem(Generic[Out]):
-    """`number` is the row's position, from 1."""
+    """One row's result. `number` is the row's position, from 1."""
 
     key: str
     number: int
@@ -44,7 +46,7 @@ class JobItem(Generic[Out]):
 
 @dataclass(slots=True)
 class JobProgress:
-    """`reused` rows had finished earlier. They count as completed or failed too, and their tokens are included."""
+    """A job's counts so far. `reused` rows had finished earlier, and are in the other counts too."""
 
     completed: int = 0
     failed: int = 0
@@ -71,7 +73,7 @@ class _Row:
 
 @dataclass
 class Job(Generic[Out]):
-    """Iterating it does the work, and gives exactly one item for each row. Rows that are still paused come last."""
+    """One run for each row. Iterating it does the work, and gives one item a row. Rows still paused come last."""
 
     id: str
     tenant: str
@@ -96,8 +98,11 @@ class Job(Generic[Out]):
     async def __aiter__(self) -> AsyncGenerator[JobItem[Out], None]:
         if self._keys:
             raise InvalidInput("A job is iterated once. Call runner.map again to continue it.")
+        await self._store.save_job(self.tenant, self.id, time.time())
+        total = 0
         async with aclosing(self._batches()) as batches:
             async for batch in batches:
+                total += len(batch)
                 run_ids = [row.run.run_id for row in batch if isinstance(row.run, NewRun)]
                 stored = await self._store.stored(self.tenant, run_ids)
                 for row in batch:
@@ -119,6 +124,7 @@ class Job(Generic[Out]):
                 )
                 self.progress.paused -= result.status != "paused"
                 yield self._count(key, self._paused.pop(key), result)
+        await self._store.save_job(self.tenant, self.id, time.time(), total)
 
     async def _batches(self) -> AsyncGenerator[list[_Row], None]:
         """Rows are read ahead by at most `concurrency`."""
@@ -151,7 +157,7 @@ class Job(Generic[Out]):
             return None
         if (stored.row.job, stored.row.root) != (self.id, row.run.root):
             raise Conflict(f"The run {row.run.run_id} belongs to another job or program. Choose a new job id.")
-        if stored.created.read()["input"] != row.run.created.read()["input"]:
+        if json_form(stored.created.read(Created).input) != json_form(row.run.created.read(Created).input):
             raise Conflict(
                 f"Row {row.number} (key {row.key!r}) has changed since job {self.id} ran it. "
                 "Restore it, give it a new key, or choose a new job id."
@@ -217,8 +223,8 @@ class Job(Generic[Out]):
         if error and (error.code in _OUTAGES or not self._options.get("retry_failed")):
             self._streak.append(error)
         if error and len(self._streak) >= HALT_AFTER and (error.code in _OUTAGES or not self.progress.completed):
-            mend = "continue it" if error.code in _OUTAGES else "continue it with its failed rows retried"
-            raise JobHalted(f"Job {self.id} halted, as {HALT_AFTER} rows failed alike: {error} Mend that, and {mend}.")
+            fix = "continue it" if error.code in _OUTAGES else "continue it with its failed rows retried"
+            raise JobHalted(f"Job {self.id} halted, as {HALT_AFTER} rows failed alike: {error} Fix that, and {fix}.")
 
     def _count(self, key: str, number: int, result: Result[Out]) -> JobItem[Out]:
         self.progress.completed += result.status == "completed"

@@ -12,10 +12,11 @@ from uuid import uuid4
 from zlib import crc32
 
 from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
+from greenroom.core.journal.protocol import Request, Service
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
 from greenroom.limits.limiter import loop_limiter
-from greenroom.limits.relay import PermitDesk
+from greenroom.limits.relay import PermitService
 from greenroom.runner.host import Host
 from greenroom.runner.wire.mailbox import Disconnected, Mailbox
 from greenroom.runner.wire.protocol import Delta, Settings, ToCaller, ToCoordinator
@@ -30,10 +31,16 @@ _KEEPS_DYING = "The Runner actor keeps dying. See Ray's logs, then resume the ru
 
 
 class Reader(Protocol):
+    """Someone who follows a run."""
+
     def offer(self, items: Sequence[Record | Delta]) -> None: ...
 
 
-class Link(PermitDesk, ToCaller):
+class Link(ToCaller):
+    """The caller's connection to one coordinator. When that dies, it starts another."""
+
+    _permits: Service
+
     def __init__(self, host: Host, settings: Settings, on_wake: Callable[[str, str], object]) -> None:
         self._host, self._settings, self._on_wake = host, settings, on_wake
         self._mailbox = Mailbox()
@@ -102,7 +109,7 @@ class Link(PermitDesk, ToCaller):
     async def _connect(self) -> None:
         mailbox = Mailbox()
         mailbox.handler = self
-        self.lend_permits(loop_limiter(), mailbox)
+        self._permits = PermitService(loop_limiter(), mailbox.closed)
         await self._host.start_coordinator(self._settings, mailbox)
         self._mailbox, self._connected = mailbox, True
         loop_limiter().keep_informed(
@@ -128,6 +135,9 @@ class Link(PermitDesk, ToCaller):
             except HostError as error:
                 self._trouble = str(error)
                 raise
+
+    def request(self, task: int | None, request: Request[R]) -> Awaitable[R]:
+        return self._permits.serve(request)
 
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
         for reader in self._readers.get((tenant, run_id), ()):

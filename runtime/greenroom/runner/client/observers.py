@@ -1,4 +1,4 @@
-"""Shows observers the records of each stretch of a run, from its start or resume to its next ending."""
+"""Shows observers the records of each segment of a run, from its start or resume to its next ending."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ CLOSE_SECONDS = 10
 
 @dataclass(frozen=True)
 class RunSegment:
-    """`row` is the run as it was before. The last of `records` is the ending."""
+    """A run's records from a start or resume to the next ending. `row` is the run as it was before."""
 
     row: RunRow
     created: Record
@@ -26,7 +26,7 @@ Observer = Callable[[RunSegment], None]
 
 
 class Backlog:
-    """Observers run on a thread, a stretch at a time, so that a slow or broken one holds up no run."""
+    """The segments that observers have yet to see. They run on a thread, so that a slow one holds up no run."""
 
     def __init__(self, store: Store, observers: Callable[[], Sequence[Observer]]) -> None:
         self._store, self._observers = store, observers

@@ -13,30 +13,32 @@ from uuid import uuid4
 from greenroom.agents.history import history_of
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.codec import PLAIN, Coder
-from greenroom.core.journal.protocol import CancelMode
+from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
+from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import require_seconds, require_whole
 from greenroom.redaction.redactor import Redactor
-from greenroom.runner.client.answers import encode_answers
+from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.link import Link, shard_of
 from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
 from greenroom.runner.local_host import LocalHost
 from greenroom.runner.wire.protocol import Settings, ToCoordinator
-from greenroom.schema.errors import GreenroomError, InvalidInput, RunNotFound
+from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
-from greenroom.stores.protocol import UNFINISHED, WORKING, RunFilter, RunRow, SessionSummary, Store, past_of
+from greenroom.stores.protocol import WORKING, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
+from greenroom.stores.queries import past_of
 from greenroom.workspace.records import stored_files
 
-DEFAULT_TENANT = "default"
 MAX_NAME_LENGTH = 256
 _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 
 
 class Operations:
-    """Lists, reads, answers, cancels and prunes runs. It needs no Ray. A Runner has all of these too."""
+    """A client of a store, which lists, reads, answers, cancels and prunes runs with no Ray. A Runner is one too."""
 
     def __init__(self, store: str | PathLike[str] | None = None) -> None:
         self._location = locate(store)
@@ -48,7 +50,7 @@ class Operations:
         if self._opened:
             raise GreenroomError("This Runner is already open.")
         async with AsyncExitStack() as cleanup:
-            store = await open_store(self._location)
+            store = await self._open_store()
             cleanup.push_async_callback(store.close)
             cleanup.push_async_callback(self._stop_following)
             self._opened = store, await self._open_links(store, cleanup)
@@ -66,8 +68,12 @@ class Operations:
         finally:
             self._opened = None
 
+    async def _open_store(self) -> Store:
+        """A connection for the loop that calls: the caller has one, and so has the local host's coordinator."""
+        return await open_store(self._location)
+
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
-        link = Link(LocalHost(None), Settings(self._location, uuid4().hex, None), lambda *_: None)
+        link = Link(LocalHost(None, self._open_store), Settings(self._location, uuid4().hex, None), lambda *_: None)
         cleanup.push_async_callback(link.close)
         await link.open((), ())
         return [link]
@@ -117,7 +123,7 @@ class Operations:
         timeout: float | None = 30,
         reason: str = "",
     ) -> Result[Any]:
-        """End a run for good, wherever it is running. One that has finished is left as it is."""
+        """End a run for good, wherever it is running. One that has completed is left as it is."""
         if mode not in _CANCEL_MODES:
             raise InvalidInput(f"A cancel's mode is one of {', '.join(_CANCEL_MODES)}.")
         escalate_at = _after(timeout)
@@ -125,12 +131,13 @@ class Operations:
             raise InvalidInput("A cancel's reason is text.")
 
         async def begin() -> RunStart:
-            row = await self._find(tenant, run_id)
-            if row.status not in UNFINISHED and not row.stuck:
-                return RunStart(row, 0, ())
-            told = (await self._redactor_for(row)).text(reason) if reason else "The run was cancelled."
-            await self._send(row, {"kind": "cancel", "mode": mode, "escalate_at": escalate_at, "reason": told})
-            return RunStart(row, 0, (*WORKING, "failed") if row.stuck else WORKING)
+            while (row := await self._find(tenant, run_id)).status not in ("completed", "cancelled"):
+                told = (await self._checker_for(row)).redactor.text(reason) if reason else "The run was cancelled."
+                if row.status == "failed" and not row.stuck:
+                    await self._cancel_failed(row, told)
+                elif await self._send(row, CancelNote(mode, told, escalate_at)) or row.stuck:
+                    return RunStart(row, 0, (*WORKING, "failed") if row.stuck else WORKING)
+            return RunStart(row, 0, ())
 
         return await self._handle(tenant, run_id, begin)
 
@@ -142,7 +149,7 @@ class Operations:
             row = await self._find(tenant, run_id)
             if row.status != "running":
                 return RunStart(row, 0, ())
-            await self._send(row, {"kind": "pause", "cursor": row.cursor, "escalate_at": escalate_at})
+            await self._send(row, PauseNote(row.cursor, escalate_at))
             return RunStart(row, 0, WORKING)
 
         return await self._handle(tenant, run_id, begin)
@@ -195,7 +202,7 @@ class Operations:
             found = await self.store.open_interrupts(RunFilter(tenant, job=job, unfinished=True, limit=limit))
         else:
             inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
-            found = [(run_id, raised) for raised in inbox.interrupts if raised.answer is None]
+            found = [(run_id, raised) for raised in inbox.interrupts if raised.is_open]
         return [raised.interrupt(run) for run, raised in found]
 
     async def history(self, session: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
@@ -214,12 +221,15 @@ class Operations:
         own = [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]
         return history_of(replace(past, turns=[*past.turns, own]))
 
-    async def prune(self, older_than: timedelta, *, tenant: str = DEFAULT_TENANT) -> int:
-        """Delete finished runs, and return how many. A session or a job goes only once all its runs can."""
-        check_names(tenant=tenant)
+    async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:
+        """Delete finished runs, and return how many. A session or a job goes only once all its runs can.
+
+        A job that was stopped before the end of its rows stays. `job` prunes that one job, even so.
+        """
+        check_names(tenant=tenant, job=job)
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise InvalidInput("older_than is an age, such as timedelta(days=30).")
-        return await self.store.prune(tenant, time.time() - older_than.total_seconds())
+        return await self.store.prune(tenant, time.time() - older_than.total_seconds(), job)
 
     @property
     def _output_codec(self) -> Coder[Any]:
@@ -238,19 +248,27 @@ class Operations:
             return row
         raise RunNotFound(f"There is no run {run_id!r}. Check the id, the store and the tenant.")
 
-    async def _redactor_for(self, row: RunRow) -> Redactor:
-        """Without a run's code its text cannot be screened, and so is refused."""
+    async def _checker_for(self, row: RunRow) -> AnswerChecker:
+        """Without a run's code its text cannot be redacted, and so is refused."""
         (created,) = await self.store.records(row.key, limit=1)
-        return Redactor((_refuse_text,) if created.read().get("screened") else ())
+        return AnswerChecker(Redactor((_refuse_text,) if created.read(Created).redacted else ()))
 
     async def _answer(self, row: RunRow, answers: Mapping[str, Any]) -> None:
-        inbox = await self.store.inbox(row.key)
-        await self.store.answer(
-            row.key, encode_answers(row.run_id, answers, inbox.interrupts, await self._redactor_for(row))
-        )
+        inbox, checker = await self.store.inbox(row.key), await self._checker_for(row)
+        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts))
         self._nudge(row)
 
-    async def _send(self, row: RunRow, note: dict[str, Any]) -> bool:
+    async def _cancel_failed(self, row: RunRow, reason: str) -> None:
+        """Add an ending without claiming the run, whose session may have moved on. A run that has changed is left."""
+        (failed,) = await self.store.records(row.key, after=row.cursor - 1, limit=1)
+        # The rest of the body stays, since the session's history reads unheard steering from the last ending.
+        body = replace(failed.read(Ended), status="cancelled", error=Failure.cancelled(reason))
+        ending = replace(failed, payload=body, usage=None, seq=row.cursor + 1, at=time.time())
+        withdrawn = [raised.id for raised in (await self.store.inbox(row.key)).interrupts]
+        settlement = Settlement("cancelled", ending, row.usage, row.inbox_count)
+        await self.store.commit([Write(row.key, row.epoch, withdrawn=withdrawn, settlement=settlement)])
+
+    async def _send(self, row: RunRow, note: Note) -> bool:
         """False if the run had already ended."""
         sent = await self.store.send(row.key, note)
         self._nudge(row)
@@ -268,7 +286,7 @@ def _after(timeout: float | None) -> float | None:
 
 def _refuse_text(_: str) -> str:
     raise InvalidInput(
-        "This run's text is screened, which needs its code. Leave out the reason, value or arguments, "
+        "This run's text is redacted, which needs its code. Leave out the reason, value or arguments, "
         "or send them through its Runner, as `greenroom resume` does."
     )
 

@@ -11,9 +11,9 @@ from typing_extensions import TypeVar
 
 from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import PLAIN, Coder, explain
-from greenroom.core.journal.protocol import CancelMode
-from greenroom.core.journal.records import Record, failure_in
-from greenroom.core.steps.parallel import error_of
+from greenroom.core.journal.inbox import CancelMode
+from greenroom.core.journal.records import Ended, Record
+from greenroom.core.tasks import error_of
 from greenroom.runner.client.events import EventReader
 from greenroom.runner.client.link import Link
 from greenroom.runner.wire.protocol import Delta, Ending, ToCoordinator
@@ -28,7 +28,10 @@ Out = TypeVar("Out", covariant=True, default=Any)
 
 @dataclass(frozen=True)
 class Result(Generic[Out]):
-    """`unstopped` has the addresses of work that a cancel could not stop, and which may still take effect."""
+    """How a run stands when work on it stops.
+
+    `unstopped` has the addresses of work that a cancel could not stop, and which may still take effect.
+    """
 
     run_id: str
     status: Literal["completed", "paused", "failed", "cancelled"]
@@ -44,18 +47,18 @@ class Result(Generic[Out]):
 
     @classmethod
     def of(cls, run_id: str, ending: Ending, codec: Coder[Any]) -> Self:
-        record, body = ending.record, ending.record.read()
+        record, body = ending.record, ending.record.read(Ended)
         return cls(
             run_id,
-            body["status"],
+            body.status,
             tuple(raised.interrupt(run_id) for raised in ending.open_interrupts),
-            failure_in(body),
+            body.error,
             total(ending.usage),
             {agent: Usage(*counts) for agent, counts in ending.usage.items()},
-            tuple(body.get("unstopped", ())),
+            tuple(body.unstopped or ()),
             record.seq,
             record.address,
-            body.get("value"),
+            body.value,
             codec,
         )
 
@@ -85,7 +88,7 @@ class Result(Generic[Out]):
 
 @dataclass(frozen=True, slots=True)
 class RunSummary:
-    """`usage` is as of the run's latest pause or end. Times are Unix times."""
+    """One run in a listing. `usage` is as of its latest pause or end. Times are Unix times."""
 
     run_id: str
     root: str
@@ -102,7 +105,7 @@ class RunSummary:
 
 @dataclass(frozen=True, slots=True)
 class JobSummary:
-    """`counts` has how many of the rows begun so far have each status."""
+    """One job in a listing. `counts` has how many of the rows begun so far have each status."""
 
     job_id: str
     counts: dict[RunStatus, int]
@@ -129,7 +132,9 @@ class RunStart:
     callbacks: Registered = ()
 
 
-class Keeper(Protocol):
+class Client(Protocol):
+    """A Runner or Operations, as a Run sees it."""
+
     @property
     def store(self) -> Store: ...
 
@@ -143,18 +148,18 @@ class Keeper(Protocol):
 
 
 class Run(Generic[Out]):
-    """It is already started, and carries on whether or not anyone awaits it or reads it."""
+    """A handle on a run, which is already started and carries on whether or not anyone awaits it or reads it."""
 
     def __init__(
         self,
-        keeper: Keeper,
+        client: Client,
         tenant: str,
         run_id: str,
         codec: Coder[Any],
         begin: Callable[[], Awaitable[RunStart]],
     ) -> None:
         self.id, self.tenant = run_id, tenant
-        self._keeper, self._codec = keeper, codec
+        self._client, self._codec = client, codec
         self._begun: asyncio.Future[RunStart] = asyncio.ensure_future(begin())
         self._owned_elsewhere = self._heeded = False
         self.task = asyncio.create_task(self._follow())
@@ -166,8 +171,8 @@ class Run(Generic[Out]):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            mend = " Its Result has: `result = await run`." if name in ("output", *Result.__annotations__) else ""
-            raise AttributeError(f"A Run has no {name!r}.{mend}")
+            fix = " Its Result has: `result = await run`." if name in ("output", *Result.__annotations__) else ""
+            raise AttributeError(f"A Run has no {name!r}.{fix}")
 
     def warn_if_forgotten(self, _: object) -> None:
         """For when `task` ends. A program that neither awaits nor reads a run may close its Runner under it."""
@@ -192,7 +197,7 @@ class Run(Generic[Out]):
     async def cancel(self, mode: CancelMode = "now", *, timeout: float | None = 30, reason: str = "") -> Result[Out]:
         """End the run for good, at once or at a safe point. After `timeout` seconds, it is at once."""
         await self.recorded()
-        result: Result[Out] = await self._keeper.cancel(
+        result: Result[Out] = await self._client.cancel(
             self.id, tenant=self.tenant, mode=mode, timeout=timeout, reason=reason
         )
         return result
@@ -200,12 +205,12 @@ class Run(Generic[Out]):
     async def pause(self, *, timeout: float | None = None) -> Result[Out]:
         """Stop at a breakpoint once the running steps have finished, or cut them short after `timeout` seconds."""
         await self.recorded()
-        result: Result[Out] = await self._keeper.pause(self.id, tenant=self.tenant, timeout=timeout)
+        result: Result[Out] = await self._client.pause(self.id, tenant=self.tenant, timeout=timeout)
         return result
 
     async def _follow(self) -> Result[Out]:
         begun = await self._begun
-        link = self._keeper.link(self.tenant, self.id)
+        link = self._client.link(self.tenant, self.id)
         # Every request carries them, since a new coordinator knows only what is stored.
         claim, callbacks = begun.claim, link.pickled(begun.callbacks)
         while True:
@@ -218,7 +223,7 @@ class Run(Generic[Out]):
             await asyncio.sleep(POLL_SECONDS)
 
     async def _stored_ending(self, claim: Sequence[RunStatus]) -> Ending | None:
-        store = self._keeper.store
+        store = self._client.store
         if (row := await store.find(self.tenant, self.id)) is None:
             raise RunNotFound(f"Run {self.id} has been pruned.")
         if row.status in WORKING:
@@ -227,15 +232,15 @@ class Run(Generic[Out]):
             raise Conflict(f"Session {row.session} has moved on since run {self.id} failed. Start a new run.")
         (record,) = await store.records(row.key, after=row.cursor - 1, limit=1)
         inbox = await store.inbox(row.key) if row.status in ("paused", "failed") else None
-        if inbox and inbox.mail != row.mail:
+        if inbox and inbox.inbox_count != row.inbox_count:
             return None
-        return Ending(record, row.usage, [each for each in inbox.interrupts if each.answer is None] if inbox else [])
+        return Ending(record, row.usage, [each for each in inbox.interrupts if each.is_open] if inbox else [])
 
     async def earlier_events(self) -> AsyncGenerator[Event, None]:
         """What happened before this handle's own events begin: after a resume, the run so far."""
         begun, reader = await self._start(), EventReader(self.id, 0)
         while (limit := min(begun.after - reader.cursor, RECORDS_PER_READ)) > 0 and (
-            records := await self._keeper.store.records(begun.row.key, reader.cursor, limit)
+            records := await self._client.store.records(begun.row.key, reader.cursor, limit)
         ):
             for record in records:
                 for event in reader.read(record):
@@ -243,7 +248,7 @@ class Run(Generic[Out]):
 
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
         """Each iteration reads from the start of this handle, at its own pace, and ends with the run."""
-        feed, link = _Feed(), self._keeper.link(self.tenant, self.id)
+        feed, link = _Feed(), self._client.link(self.tenant, self.id)
         link.add_reader(self.tenant, self.id, feed)
         self.task.add_done_callback(feed.wake)
         try:
@@ -254,7 +259,7 @@ class Run(Generic[Out]):
             while not (self.task.done() and reader.cursor >= self.task.result().cursor):
                 items = feed.take()
                 if behind or (not items and (self.task.done() or self._owned_elsewhere)):
-                    stored = await self._keeper.store.records(begun.row.key, reader.cursor, RECORDS_PER_READ)
+                    stored = await self._client.store.records(begun.row.key, reader.cursor, RECORDS_PER_READ)
                     behind = len(stored) == RECORDS_PER_READ
                     items = [*stored, *([] if behind else items)]
                 for item in items:

@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from datetime import datetime, timedelta
 from typing import Any, Literal, get_args
 
@@ -11,9 +10,11 @@ from pydantic import ValidationError
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import ROOT_SCOPE, digest, segment
-from greenroom.core.codec import PLAIN, IllTyped, explain, pack
-from greenroom.core.journal.records import Record
-from greenroom.runner.client.operations import DEFAULT_TENANT, check_names
+from greenroom.core.codec import PLAIN, IllTyped, explain, json_form, pack
+from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.core.journal.recorder import Recorder
+from greenroom.core.journal.records import Created, Record, to_data
+from greenroom.runner.client.operations import check_names
 from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import NewRun, RunRow, Store
@@ -42,27 +43,19 @@ def new_run(
         raise InvalidInput('values maps names to data: values={"plan": "pro"}.')
     redactor = root.redactor
     try:
-        stored_input = root.request_codec.dump(redactor.value(root.request_codec, input))
+        stored_input = Recorder(redactor).dump(root.request_codec, input)
     except IllTyped as error:
         raise InvalidInput(f"{root.name!r} cannot take this input. {error}") from None
     except ValidationError as error:
-        raise InvalidInput(f"Once screened, the input no longer fits its type: {explain(error)}") from None
+        raise InvalidInput(f"Once redacted, the input no longer fits its type: {explain(error)}") from None
     now = time.time()
-    about = {
-        "kind": root.kind,
-        "input": stored_input,
-        "values": redactor.data(PLAIN.dump(dict(values))) if values else {},
-        "salt": secrets.token_urlsafe(12),
-        "version": version,
-        "limits": limits and limits_data(limits),
-        "deadline": _unix_time(deadline, now),
-    }
-    if redactor:
-        about["screened"] = True
+    about = Created(root.kind, stored_input, secrets.token_urlsafe(12), None, version, checked_limits(limits))
+    about.values = redactor.data(PLAIN.dump(dict(values))) if values else None
+    about.deadline, about.redacted = _unix_time(deadline, now), bool(redactor.rules)
     if texts := {} if files is None else {path: redactor.text(text) for path, text in checked_files(files).items()}:
-        about["files"] = [len(texts), digest(sorted(texts.items()), size=16)]
-    created = Record(ROOT_SCOPE, 0, segment(root.name), "run", "created", pack(about), seq=1, at=now)
-    opening = opening_records(created, texts)
+        about.files, about.files_digest = len(texts), digest(sorted(texts.items()), size=16)
+    created = Record(ROOT_SCOPE, 0, segment(root.name), "run", about.phase, pack(to_data(about)), seq=1, at=now)
+    opening = opening_records(created, texts) if texts else []
     queue = on_busy == "queue" and session is not None
     return NewRun(tenant, run_id or secrets.token_hex(8), root.name, created, session, queue=queue, inherited=opening)
 
@@ -80,14 +73,14 @@ def _unix_time(deadline: object, now: float) -> float | None:
 
 async def require_same(store: Store, new: NewRun, row: RunRow) -> None:
     (created,) = await store.records(row.key, limit=1)
-    stored, given = created.read(), new.created.read()
-    if (stored["input"], stored["values"], row.session) != (given["input"], given["values"], new.session):
+    stored, given = created.read(Created), new.created.read(Created)
+    if json_form([stored.input, stored.values, row.session]) != json_form([given.input, given.values, new.session]):
         raise Conflict(f"Run {new.run_id} exists, with another input. Choose a new run_id.")
-    if stored.get("files") != given.get("files"):
+    if stored.files_digest != given.files_digest:
         raise Conflict(f"Run {new.run_id} exists, with other files. Choose a new run_id.")
 
 
-def limits_data(limits: Limits) -> dict[str, Any]:
-    if not isinstance(limits, Limits):
+def checked_limits(limits: Limits | None) -> Limits | None:
+    if not isinstance(limits, Limits | None):
         raise InvalidInput("Give limits as Limits(model_calls=..., tool_calls=..., tokens=...).")
-    return asdict(limits)
+    return limits

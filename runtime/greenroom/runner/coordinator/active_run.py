@@ -5,85 +5,87 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from greenroom.core.addresses import ROOT_SCOPE, segment
 from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack, unpack
-from greenroom.core.journal.protocol import CancelMode
-from greenroom.core.journal.records import Phase, Record, failure_data, failure_in
+from greenroom.core.journal.inbox import CancelMode, CancelNote, LimitsNote, PauseNote, SteeringNote, TimedOut
+from greenroom.core.journal.records import (
+    Asked,
+    Body,
+    Created,
+    Done,
+    Ended,
+    Failed,
+    Record,
+    Started,
+    Stopped,
+    Suspended,
+    error_in,
+)
 from greenroom.core.placement import Call, Placement
-from greenroom.core.steps.interrupts import interrupt_body
 from greenroom.core.steps.step import MAX_LOSSES
 from greenroom.runner.coordinator.ledger import Superseded
 from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire.protocol import Ending
 from greenroom.schema.errors import Conflict, DeadlinePassed, Failure, HostError, InvalidAnswer
-from greenroom.schema.events import RunStatus
-from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import Store
 
 QUEUE_POLL_SECONDS = 0.1
 # How long an effect in progress gets to finish when its Runner closes.
 CLOSE_GRACE_SECONDS = 5.0
-_HOLD = "hold"
-_ENDING_PHASE: dict[RunStatus, Phase] = {
-    "completed": "done",
-    "paused": "paused",
-    "failed": "failed",
-    "cancelled": "stopped",
-}
 
 
 class ActiveRun:
+    """A run that this coordinator owns. It drives the root, reads the inbox, and decides how the run ends."""
+
     def __init__(
-        self, tasks: Tasks, store: Store, root: Placement | None, created: dict[str, Any], last: Record | None
+        self, tasks: Tasks, store: Store, root: Placement | None, created: Created, last: Record | None
     ) -> None:
         """`last` is the run's latest record about itself, if it has been started before."""
         self.tasks, self.ledger, self.settling = tasks, tasks.ledger, False
         self._store, self._root, self._created, self._last = store, root, created, last
         self._address = segment(self.ledger.row.root)
-        self.ledger.budget.limits = Limits(**created["limits"]) if created["limits"] else None
-        self.mail = 0
+        if created.limits:
+            self.ledger.limit(created.limits)
+        self.inbox_count = 0
         self.callbacks: PickledCallbacks | None = None
         self._cancel: Failure | None = None
         self._escalate_at: float | None = None
         self._pause_by: float | None = None
-        self._heeded: set[str] = set()
+        self._notes_read = 0
         self._closing = False
 
     async def drive(self) -> Ending | None:
         """Work until the run ends or pauses. None if the Runner closed first."""
-        if self.ledger.row.mail or self._last:
+        if self.ledger.row.inbox_count or self._last:
             await self.read_inbox(first=True)
         await self.keep_time()
         await self._wait_for_turn()
-        mail, outcome = self.mail, await self._run_root()
+        inbox_count, outcome = self.inbox_count, await self._run_root()
         while True:
             await self.tasks.drained()
-            status, body = self._judge(outcome)
-            if self._closing and status == "running":
+            body = outcome.body if outcome else None
+            if (ended := self._judge(body)) is None:
                 await self.ledger.durable()
                 return None
-            if status == "paused" and self.tasks.pausing:
+            if ended.status == "paused" and self.tasks.pausing:
                 self._hold()
-            if status in ("completed", "cancelled"):
+            if ended.status in ("completed", "cancelled"):
                 self.ledger.withdraw(self._address)
-            if status in ("failed", "cancelled"):
+            # An agent that ended by itself has counted what it read, and makes one more call if more has come.
+            read = body.steered if isinstance(body, Done) and not body.fallback else None
+            if ended.status != "paused" and read is None:
                 # The session keeps what it was sent, whether or not the agent got to read it.
-                mail, body["steering"] = self.mail, [unpack(each) for each in self.tasks.steering]
-            ending = replace(
-                outcome or self._intent(),
-                phase=_ENDING_PHASE[status],
-                body=pack(body | {"status": status}, limit=None),
-            )
+                inbox_count, ended.steering = self.inbox_count, [unpack(each) for each in self.tasks.steering] or None
+            ending = replace(outcome or self._intent(), phase=ended.phase, payload=ended)
             self.settling = True
-            if await self.ledger.settle(status, ending, mail, self._wake_at(status)):
+            if await self.ledger.settle(ending, inbox_count, self._wake_at() if ended.status == "paused" else None):
                 return Ending(ending, self.ledger.usage, self.ledger.open_interrupts())
             self.settling = False
             await self.read_inbox()
-            mail, has_unheard_steering = self.mail, body.get("steered", math.inf) < len(self.tasks.steering)
-            if status == "paused" or has_unheard_steering:
+            inbox_count = self.inbox_count
+            if ended.status == "paused" or (read is not None and read < len(self.tasks.steering)):
                 outcome = await self._run_root()
 
     async def _wait_for_turn(self) -> None:
@@ -104,7 +106,7 @@ class ActiveRun:
             if self.tasks.pausing or self._is_held():
                 break
             self._last = replace(self._intent(), losses=losses)
-            call = Call(self._root.uid, self._root, pack(self._created["input"], limit=None), callbacks=self.callbacks)
+            call = Call(self._root.uid, self._root, pack(self._created.input, limit=None), callbacks=self.callbacks)
             if outcome := (await self.tasks.dispatch(None, self._last, call)).outcome:
                 return outcome
         self.tasks.stop(self._address, CLOSE_GRACE_SECONDS if self._closing else 0)
@@ -112,66 +114,59 @@ class ActiveRun:
 
     def _intent(self) -> Record:
         attempt, failures = (self._last.attempt + 1, self._last.failures) if self._last else (1, 0)
-        return Record(ROOT_SCOPE, 0, self._address, "run", "started", attempt=attempt, failures=failures)
+        return Record(ROOT_SCOPE, 0, self._address, "run", "started", Started(), attempt=attempt, failures=failures)
 
-    def _judge(self, outcome: Record | None) -> tuple[RunStatus, dict[str, Any]]:
-        body = outcome.read() if outcome else {}
-        if outcome and outcome.phase == "done":
-            return "completed", body
+    def _judge(self, outcome: Body | None) -> Ended | None:
+        """None if the run is to be left as it is, for its next owner."""
+        if isinstance(outcome, Done):
+            return Ended("completed", outcome.value, fallback=outcome.fallback)
         if self._cancel:
-            return "cancelled", {"error": failure_data(self._cancel), "unstopped": self.tasks.unstopped}
-        cut_short = outcome is None or (outcome.phase == "stopped" and not failure_in(body))
-        if (outcome and outcome.phase == "paused") or (cut_short and (self.tasks.pausing or self._is_held())):
-            return "paused", {}
-        if self._closing and not (outcome and outcome.phase == "failed"):
-            return "running", {}
+            return Ended("cancelled", error=self._cancel, unstopped=self.tasks.unstopped or None)
+        cut_short = outcome is None or (isinstance(outcome, Stopped) and not outcome.error)
+        if isinstance(outcome, Suspended) or (cut_short and (self.tasks.pausing or self._is_held())):
+            return Ended("paused")
+        if self._closing and not isinstance(outcome, Failed):
+            return None
         died = Failure(HostError.code, "The root's actor kept dying. See Ray's logs, then resume the run.")
-        return "failed", {"error": failure_data(failure_in(body) or died)}
+        return Ended("failed", error=(outcome and error_in(outcome)) or died)
 
     def _hold(self) -> None:
         """A pause from outside is one breakpoint on the whole run."""
-        key = f"{_HOLD}#{self.ledger.seq}"
         if not self._is_held():
-            body = interrupt_body(
-                self.tasks.run, self._address, key, "breakpoint", {"from_outside": True}, {"type": "null"}
-            )
-            self.ledger.append(Record(ROOT_SCOPE, 0, self._address, "decision", "interrupt", body))
+            hold = Asked(f"hold#{self.ledger.seq}", "breakpoint", {"from_outside": True}, {"type": "null"})
+            hold.id, hold.from_outside = self.tasks.run.interrupt_id(self._address, hold.key), True
+            self.ledger.append(Record.of(ROOT_SCOPE, self._address, "decision", hold))
         self.tasks.pausing, self._pause_by = False, None
 
     def _is_held(self) -> bool:
-        return any(each.record.read()["key"].startswith(_HOLD) for each in self.ledger.open_interrupts())
+        return any(each.asked.from_outside for each in self.ledger.open_interrupts())
 
-    def _wake_at(self, status: RunStatus) -> float | None:
-        if status != "paused":
-            return None
-        times = [
-            self._created["deadline"],
-            *(each.record.read()["expires_at"] for each in self.ledger.open_interrupts()),
-        ]
+    def _wake_at(self) -> float | None:
+        times = [self._created.deadline, *(each.asked.expires_at for each in self.ledger.open_interrupts())]
         return min((each for each in times if each is not None), default=None)
 
     async def read_inbox(self, *, first: bool = False) -> None:
         inbox = await self._store.inbox(self.ledger.row.key)
         # After the first reading, the open interrupts are better known here than in the store.
-        self.ledger.interrupts |= {each.id: each for each in inbox.interrupts if first or each.answer is not None}
-        self.mail = max(self.mail, inbox.mail)
-        steering = [pack(note["message"]) for note in inbox.notes if note["kind"] == "steer"]
-        self.tasks.steering = max(self.tasks.steering, steering, key=len)
-        for note in inbox.notes:
-            if note["kind"] == "limits":
-                self.ledger.budget.limits = Limits(**note["limits"])
-            elif note["kind"] == "cancel":
-                self.cancel(Failure.cancelled(note["reason"]), note["mode"], note["escalate_at"])
-            elif (
-                note["kind"] == "pause" and note["cursor"] == self.ledger.row.cursor and note["id"] not in self._heeded
-            ):
-                self._heeded.add(note["id"])
-                self.tasks.pausing, self._pause_by = True, note["escalate_at"]
+        self.ledger.interrupts |= {each.id: each for each in inbox.interrupts if first or not each.is_open}
+        self.inbox_count = max(self.inbox_count, inbox.inbox_count)
+        # Notes are only ever added, so each is acted on once.
+        fresh, self._notes_read = inbox.notes[self._notes_read :], max(self._notes_read, len(inbox.notes))
+        for note in fresh:
+            match note:
+                case SteeringNote(message):
+                    self.tasks.steering = [*self.tasks.steering, pack(message)]
+                case LimitsNote(limits):
+                    self.ledger.limit(limits)
+                case CancelNote(mode, reason, escalate_at):
+                    self.cancel(Failure.cancelled(reason), mode, escalate_at)
+                case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
+                    self.tasks.pausing, self._pause_by = True, escalate_at
         self.tasks.send_updates()
 
     async def keep_time(self) -> None:
         """Act on a deadline, a cancel's timeout or an interrupt's expiry that has come."""
-        now, deadline = time.time(), self._created["deadline"]
+        now, deadline = time.time(), self._created.deadline
         if deadline is not None and now >= deadline:
             self.cancel(Failure(DeadlinePassed.code, "The run passed its deadline."), "now", None)
         if self._cancel and self._escalate_at is not None and now >= self._escalate_at:
@@ -179,9 +174,9 @@ class ActiveRun:
         if self._pause_by is not None and now >= self._pause_by:
             self.tasks.stop(self._address)
         for raised in self.ledger.open_interrupts():
-            if (raised.record.read()["expires_at"] or float("inf")) <= now:
+            if (raised.asked.expires_at or math.inf) <= now:
                 with suppress(Conflict, InvalidAnswer):
-                    await self._store.answer(self.ledger.row.key, {raised.id: pack({"kind": "expired"})})
+                    await self._store.answer(self.ledger.row.key, {raised.id: TimedOut()})
                 await self.read_inbox()
 
     def cancel(self, reason: Failure, mode: CancelMode, escalate_at: float | None) -> None:

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from greenroom.core.journal.records import InterruptRecord, Record, Snapshot, within
+from greenroom.core.journal.inbox import InterruptRecord, within
+from greenroom.core.journal.records import Asked, Ended, Record, Snapshot
 from greenroom.limits.budget import Budget
 from greenroom.runner.wire.protocol import Delta
 from greenroom.schema.errors import Conflict, Misfit
-from greenroom.schema.events import RunStatus
+from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, UsageByAgent, Verdict, Write
 
 # How long a record that nobody waits for may wait for company.
@@ -30,6 +31,8 @@ class Batch:
 
 
 class Writer:
+    """The group commit: whatever all runs have queued goes to the store in one transaction."""
+
     def __init__(self, store: Store, owner: str) -> None:
         self._store, self._owner = store, owner
         self._loop = asyncio.get_running_loop()
@@ -92,7 +95,10 @@ class Writer:
                 created.set_exception(error)
         else:
             for (_, created), row in zip(new, rows, strict=True):
-                created.set_result(row)
+                if isinstance(row, Conflict):
+                    created.set_exception(row)
+                else:
+                    created.set_result(row)
 
 
 class Superseded(Conflict):
@@ -103,7 +109,7 @@ class Superseded(Conflict):
 
 
 class Ledger:
-    """Numbers records, tallies usage, and shows readers only what is durable.
+    """The journal of one claimed run. It numbers records, tallies usage, and shows readers only what is durable.
 
     Once a write is refused, `broken` holds the reason and `refused` the records that did not land.
     """
@@ -112,12 +118,16 @@ class Ledger:
         self.row, self._writer, self._publish = row, writer, publish
         self.seq = row.cursor
         self.usage: UsageByAgent = dict(row.usage)
-        self.budget = Budget()
+        self.budget: Budget | None = None
         self.interrupts: dict[str, InterruptRecord] = {}
         self.broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.refused: list[Record] = []
         self._open: Batch | None = None
         self._committing: Batch | None = None
+
+    def limit(self, limits: Limits) -> None:
+        self.budget = self.budget or Budget(limits, self.usage)
+        self.budget.limits = limits
 
     def recall(self, records: Sequence[Record]) -> None:
         """Take in what was stored since the run's last ending."""
@@ -135,20 +145,23 @@ class Ledger:
         batch.items.append(record)
         self._tally(record)
         if record.phase == "interrupt":
-            raised = InterruptRecord(record.read()["id"], record)
+            raised = InterruptRecord(record.read(Asked).id, record)
             self.interrupts[raised.id] = raised
         elif record.phase == "done" and self.interrupts:
             self.withdraw(record.address)
 
     def withdraw(self, address: str) -> None:
         """Nothing will come back for the open interrupts inside work that has ended."""
-        for raised in within(self.interrupts, address):
-            if raised.answer is None:
+        for raised in self.interrupts_within(address):
+            if raised.is_open:
                 del self.interrupts[raised.id]
                 self._batch().write.withdrawn.append(raised.id)
 
+    def interrupts_within(self, address: str) -> list[InterruptRecord]:
+        return within(self.interrupts, address) if self.interrupts else []
+
     def open_interrupts(self) -> list[InterruptRecord]:
-        return [raised for raised in self.interrupts.values() if raised.answer is None]
+        return [raised for raised in self.interrupts.values() if raised.is_open]
 
     def save(self, snapshot: Snapshot) -> None:
         if not self.broken.done():
@@ -175,13 +188,14 @@ class Ledger:
             waiter.set_result(None)
         return waiter
 
-    async def settle(self, status: RunStatus, ending: Record, mail: int, wake_at: float | None) -> bool:
-        """Let go of the run. False if more than `mail` has come, in which case it is still ours."""
+    async def settle(self, ending: Record, inbox_count: int, wake_at: float | None) -> bool:
+        """Let go of the run. False if its `inbox_count` has moved, in which case it is still ours."""
         if self.broken.done():
             raise self.broken.result()
         ending.seq, ending.at = self.seq + 1, time.time()
-        stuck = status == "failed" and ending.read()["error"][0] == Misfit.code
-        self._batch().write.settlement = Settlement(status, ending, self.usage, mail, wake_at, stuck)
+        body = ending.read(Ended)
+        stuck = body.error is not None and body.error.code == Misfit.code
+        self._batch().write.settlement = Settlement(body.status, ending, self.usage, inbox_count, wake_at, stuck)
         await self.durable()
         return self.seq == ending.seq
 
@@ -198,9 +212,10 @@ class Ledger:
         self._open = self._committing = None
 
     def _tally(self, record: Record) -> None:
-        self.budget.settle(record)
+        if self.budget:
+            self.budget.settle(record)
         if record.usage:
-            agent, *counts = record.usage
+            agent, counts = record.usage.agent, list(record.usage.counts)
             self.usage[agent] = list(map(operator.add, self.usage[agent], counts)) if agent in self.usage else counts
 
     def _batch(self) -> Batch:

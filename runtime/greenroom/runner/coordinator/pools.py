@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 from uuid import uuid4
 
 from greenroom.core.addresses import name_of
@@ -27,6 +27,8 @@ AGENT_LOSSES = 3
 
 
 class CrashIsolation:
+    """The record of recent crashes, by which the work that causes them is run further and further apart."""
+
     def __init__(self) -> None:
         self._crashes: dict[tuple[str, str], list[float]] = {}
 
@@ -51,18 +53,26 @@ class CrashIsolation:
         return [at for at in self._crashes.get(tool, ()) if time.monotonic() - at < MEMORY_SECONDS]
 
 
-if TYPE_CHECKING:
-    from greenroom.runner.coordinator.tasks import Tasks
-
 IDLE_SECONDS = 300.0
 ISOLATED_IDLE_SECONDS = 60.0
 ISOLATED_WORKERS = max(4, os.cpu_count() or 1)
 
 
+class TaskOwner(Protocol):
+    """The run that a task belongs to."""
+
+    def seated(self, task: "Task") -> None: ...
+
+    def finished(self, task: "Task", outcome: Record | None) -> None: ...
+
+    def refused(self, task: "Task", failure: Failure) -> None: ...
+
+
 @dataclass(slots=True, eq=False)
 class Task:
-    """It waits in a queue, has a `seat` on a worker while its intent commits, and is then sent to that `worker`.
+    """One attempt at a step, on its way through a pool.
 
+    It waits in a queue, has a `seat` on a worker while its intent commits, and is then sent to that `worker`.
     A task with no `owner` is a stray from a dead coordinator. It keeps its outcome in `held`.
     """
 
@@ -70,7 +80,7 @@ class Task:
     run: RunIdentity
     intent: Record
     call: Call
-    owner: "Tasks | None" = None
+    owner: TaskOwner | None = None
     seat: "WorkerHandle | None" = None
     worker: "WorkerHandle | None" = None
     held: tuple[Record | None] | None = None
@@ -78,6 +88,8 @@ class Task:
 
 @dataclass(slots=True, eq=False)
 class WorkerHandle:
+    """A worker, as the coordinator knows it."""
+
     name: str
     pool: "_Pool"
     mailbox: Mailbox | None = None
@@ -89,6 +101,8 @@ class WorkerHandle:
 
 @dataclass(slots=True, eq=False)
 class _Pool:
+    """The workers of one placement, and the tasks that wait for them."""
+
     placement: Placement
     workers: list[WorkerHandle] = field(default_factory=list)
     queue: deque[Task] = field(default_factory=deque)
@@ -119,6 +133,8 @@ class _Pool:
 
 
 class Pools:
+    """All of a coordinator's workers."""
+
     def __init__(self, caller: Mailbox, can_kill: bool) -> None:
         self._caller, self.can_kill = caller, can_kill
         self._pools: dict[Placement, _Pool] = {}

@@ -12,6 +12,8 @@ COMFORTABLE = 0.5
 
 
 class Trend:
+    """How long a pool has been too busy, or too idle."""
+
     def __init__(self) -> None:
         self._high = self._low = 0
 

@@ -10,10 +10,11 @@ from weakref import WeakValueDictionary
 
 from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack
+from greenroom.core.journal.inbox import LateOutcome
 from greenroom.core.journal.protocol import RunIdentity
-from greenroom.core.journal.records import Record
+from greenroom.core.journal.records import Created, Done, Record
 from greenroom.core.placement import Placement
-from greenroom.core.steps.interrupts import ID_BYTES, unknown_outcome_key
+from greenroom.core.steps.recovery import unknown_outcome_key
 from greenroom.limits.relay import CoordinatorPermits
 from greenroom.runner.coordinator.active_run import ActiveRun
 from greenroom.runner.coordinator.ledger import Ledger, Superseded, Writer
@@ -25,7 +26,6 @@ from greenroom.runner.wire.mailbox import Mailbox
 from greenroom.runner.wire.protocol import Ending, Settings, ToCaller, ToCoordinator
 from greenroom.schema.errors import GreenroomError, StoreError
 from greenroom.schema.events import RunStatus
-from greenroom.stores import open_store
 from greenroom.stores.protocol import LEASE_SECONDS, NewRun, RunRow, Store
 
 logger = logging.getLogger("greenroom")
@@ -33,6 +33,8 @@ INBOX_POLL_SECONDS = 0.2
 
 
 class Coordinator(ToCoordinator):
+    """The owner of a Runner's runs. It claims them, writes their records and hands out their steps."""
+
     def __init__(self, settings: Settings, store: Store, caller: Mailbox) -> None:
         self._settings, self._store, self._caller = settings, store, caller
         self._writer, self._pools = Writer(store, settings.owner), Pools(caller, settings.can_kill)
@@ -45,8 +47,8 @@ class Coordinator(ToCoordinator):
         self._closed = self._reports_endings = False
 
     @classmethod
-    async def open(cls, settings: Settings, caller: Mailbox) -> Self:
-        store = await open_store(settings.store)
+    async def open(cls, settings: Settings, caller: Mailbox, store: Store) -> Self:
+        """The coordinator takes over `store`, and closes it."""
         try:
             await store.renew(settings.owner)
         except BaseException:
@@ -142,13 +144,11 @@ class Coordinator(ToCoordinator):
             self._activate(row, created, [each for each in records if each.seq > row.cursor], last)
 
     def _activate(self, row: RunRow, created: Record, recent: list[Record], last: Record | None) -> None:
-        name, about = (row.tenant, row.run_id), created.read()
-        identity = RunIdentity(
-            row.run_id, about["salt"], row.tenant, row.session, about["version"], pack(about["values"])
-        )
+        name, about = (row.tenant, row.run_id), created.read(Created)
+        identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, about.version, pack(about.values or {}))
         ledger = Ledger(row, self._writer, partial(self._subscriptions.publish, name))
         ledger.recall(recent)
-        tasks = Tasks(identity, ledger, self._pools, partial(self._settle_late, row))
+        tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
         tasks.subscription = self._subscriptions.number(name)
         ledger.broken.add_done_callback(lambda _: tasks.fence())
         run = ActiveRun(tasks, self._store, self._settings.root, about, last)
@@ -181,8 +181,8 @@ class Coordinator(ToCoordinator):
         """An outcome that came too late for the journal still answers the question of what happened."""
 
         async def settle() -> None:
-            interrupt = run.key(outcome.address, unknown_outcome_key(outcome.attempt), ID_BYTES)
-            await self._store.answer(row.key, {interrupt: pack({"kind": "late", "body": outcome.read()})})
+            interrupt = run.interrupt_id(outcome.address, unknown_outcome_key(outcome.attempt))
+            await self._store.answer(row.key, {interrupt: LateOutcome(outcome.read(Done))})
             self._caller.tell(ToCaller.wake, row.tenant, row.run_id)
 
         self._spawn(settle())
@@ -199,11 +199,11 @@ class Coordinator(ToCoordinator):
         for run, row in runs:
             if run.settling:
                 continue
-            epoch, mail = owned.get(row.key, (None, 0))
+            epoch, inbox_count = owned.get(row.key, (None, 0))
             if epoch != row.epoch and row.status != "queued":
                 run.ledger.fail(Superseded())
                 continue
-            if mail > run.mail:
+            if inbox_count > run.inbox_count:
                 await run.read_inbox()
             await run.keep_time()
 
@@ -217,7 +217,7 @@ class Coordinator(ToCoordinator):
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         async def run() -> None:
-            # Errands only hasten or add to what the store holds, so one that is refused loses nothing.
+            # These tasks only hasten or add to what the store holds, so one that is refused loses nothing.
             with suppress(GreenroomError):
                 await work
 

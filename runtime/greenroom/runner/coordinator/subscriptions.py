@@ -14,6 +14,8 @@ GATHER_SECONDS = 0.003
 
 
 class Subscriptions:
+    """The runs that have readers, and the records and text that wait to be sent to them."""
+
     def __init__(self, caller: Mailbox) -> None:
         self._caller = caller
         self._numbers: dict[RunName, int] = {}

@@ -5,18 +5,19 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from greenroom.core.addresses import is_within
-from greenroom.core.journal.protocol import CancelMode, RunIdentity
-from greenroom.core.journal.records import Record, failure_data, within
+from greenroom.core.journal.inbox import CancelMode
+from greenroom.core.journal.protocol import RunIdentity, Service, ServiceName
+from greenroom.core.journal.records import Record, Stopped
 from greenroom.core.placement import Call
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import Pools, Task
 from greenroom.runner.wire.mailbox import resolved
 from greenroom.runner.wire.protocol import Assignment, Reply, TaskUpdate
 from greenroom.schema.errors import Failure
-from greenroom.workspace.service import RunFiles
+from greenroom.stores.protocol import Store
+from greenroom.workspace.service import StoredWorkspace
 
 # How long a cancelled step gets to stop and say how far it came.
 GRACE_SECONDS = 1.5
@@ -24,7 +25,7 @@ GRACE_SECONDS = 1.5
 
 @dataclass(slots=True, eq=False)
 class _Entry:
-    """`parent` is the task that waits, through `waiter`. An orphan keeps its `reply` for the next one."""
+    """A task and who waits for it: `parent`, through `waiter`. An orphan keeps its `reply` for the next one."""
 
     task: Task
     parent: Task | None = None
@@ -37,20 +38,31 @@ class _Entry:
 
 
 class Tasks:
+    """The steps of one run that are out on workers, and the services that they share."""
+
     def __init__(
-        self, run: RunIdentity, ledger: Ledger, pools: Pools, late: Callable[[RunIdentity, Record], None]
+        self, run: RunIdentity, ledger: Ledger, store: Store, pools: Pools, late: Callable[[RunIdentity, Record], None]
     ) -> None:
         self.run, self.ledger, self._pools, self._late = run, ledger, pools, late
         self.cancel_mode: CancelMode | None = None
         self.subscription, self.pausing = 0, False
         self.steering: list[bytes] = []
-        self.files = RunFiles(ledger)
+        self._store = store
+        self._workspace: StoredWorkspace | None = None
         self.unstopped: list[str] = []
         self._entries: dict[str, _Entry] = {}
         self._working = 0
         self._idle = asyncio.Event()
         self.left = asyncio.Event()
         self._loop = asyncio.get_running_loop()
+
+    async def service(self, name: ServiceName) -> Service:
+        if name == "budget":
+            assert self.ledger.budget is not None
+            return self.ledger.budget
+        self._workspace = self._workspace or StoredWorkspace(self._store, self.ledger)
+        await self._workspace.load()
+        return self._workspace
 
     def dispatch(self, parent: Task | None, intent: Record, call: Call) -> "asyncio.Future[Reply]":
         entry = self._add(Task(secrets.randbits(63), self.run, intent, call))
@@ -81,7 +93,7 @@ class Tasks:
         entry = entry or self._adopt(intent)
         if entry is None and self._pools.can_kill:
             # It went down with its coordinator, which it cannot have crashed, so this is no loss of its own.
-            return resolved(Reply(intent.then("stopped", {"entered": True}), []))
+            return resolved(Reply(intent.then(Stopped(entered=True)), []))
         if entry is None or entry.task.intent.attempt != intent.attempt:
             return resolved(Reply(None, []))
         if entry.reply is None:
@@ -121,7 +133,7 @@ class Tasks:
 
     def refused(self, task: Task, failure: Failure) -> None:
         """No worker could be had, so the step never began."""
-        self._end_unsent(self._entries[task.intent.address], {"error": failure_data(failure)})
+        self._end_unsent(self._entries[task.intent.address], failure)
 
     def send_updates(self) -> None:
         for entry in self._entries.values():
@@ -184,8 +196,8 @@ class Tasks:
         self._start_timeout(task)
         self._pools.send(task, Assignment(task.id, self.run, task.intent, task.call, self._update(entry)))
 
-    def _end_unsent(self, entry: _Entry, body: dict[str, Any]) -> None:
-        stopped = entry.task.intent.then("stopped", {"entered": False} | body)
+    def _end_unsent(self, entry: _Entry, cause: Failure | None = None) -> None:
+        stopped = entry.task.intent.then(Stopped(error=cause))
         self.finished(entry.task, stopped if self._record_intent(entry) else None)
 
     def _start_timeout(self, task: Task) -> None:
@@ -209,7 +221,7 @@ class Tasks:
         entry.stopping, entry.grace = True, grace
         if task.worker is None:
             self._pools.withdraw(task)
-            self._end_unsent(entry, {})
+            self._end_unsent(entry)
         elif task.call.placement.role == "isolated" and self._pools.can_kill:
             self._pools.kill(task)
         else:
@@ -221,10 +233,10 @@ class Tasks:
         self.finished(task, None)
 
     def _update(self, entry: _Entry) -> TaskUpdate:
-        interrupts = within(self.ledger.interrupts, entry.task.intent.address)
+        interrupts = self.ledger.interrupts_within(entry.task.intent.address)
         cancel_mode = "now" if entry.stopping else self.cancel_mode
-        limited, steering = self.ledger.budget.limits is not None, () if entry.parent else self.steering
+        limited, steering = self.ledger.budget is not None, () if entry.parent else self.steering
         return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, entry.grace)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
-        return Reply(outcome, within(self.ledger.interrupts, intent.address))
+        return Reply(outcome, self.ledger.interrupts_within(intent.address))

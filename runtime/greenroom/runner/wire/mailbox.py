@@ -12,7 +12,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import msgpack
 
-from greenroom.runner.wire.protocol import WIRE_TYPES
+from greenroom.core.journal.protocol import Request
+from greenroom.runner.wire.protocol import WIRE_TYPES, Services
 from greenroom.schema.errors import Failure, HostError
 
 P = ParamSpec("P")
@@ -22,7 +23,11 @@ logger = logging.getLogger("greenroom")
 # Past this much unsent data the link is congested, and senders hold back what can be caught up on.
 BUFFER_BYTES = 4 << 20
 _REPLY, _ERROR, _CANCEL = "=", "!", "x"
-_FIELDS = {kind: (code, attrgetter(*(field.name for field in fields(kind)))) for code, kind in enumerate(WIRE_TYPES)}
+# A record's body travels packed, so that the coordinator need not read it.
+_FIELDS = {
+    kind: (code, attrgetter(*("packed" if field.name == "payload" else field.name for field in fields(kind))))
+    for code, kind in enumerate(WIRE_TYPES)
+}
 
 
 class Disconnected(HostError):
@@ -49,7 +54,7 @@ def _decode(data: dict[Any, Any]) -> Any:
 
 
 class Mailbox(asyncio.Protocol):
-    """Calls methods of the other side's `handler`. They start in order, and a slow one delays no other."""
+    """A connection that calls methods of the far side's `handler`. They start in order; none waits for another."""
 
     def __init__(self) -> None:
         self.handler: object = None
@@ -84,6 +89,12 @@ class Mailbox(asyncio.Protocol):
         finally:
             if self._asked.pop(ticket, None):
                 self._post(ticket, _CANCEL, None)
+
+    async def request(self, request: Request[R], task: int | None = None) -> R:
+        return cast(R, await self.ask(Services.request, task, request))
+
+    def notify(self, request: Request[None]) -> None:
+        self.tell(Services.request, None, request)
 
     def close(self) -> None:
         if self._transport:

@@ -2,16 +2,20 @@
 
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from greenroom.core.callbacks.handlers import PickledCallbacks
-from greenroom.core.journal.protocol import CancelMode, Channel, RunIdentity
-from greenroom.core.journal.records import InterruptRecord, Past, Record, Snapshot
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord
+from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity
+from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
 from greenroom.core.placement import Call, Placement
-from greenroom.limits.permits import Demand, PermitSource
+from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
 from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
+from greenroom.workspace.service import ChangeFile, ReadFiles
+
+R = TypeVar("R")
 
 # The share of a core at which a worker has no room for more work.
 SATURATED = 0.8
@@ -19,7 +23,7 @@ SATURATED = 0.8
 
 @dataclass(slots=True)
 class Settings:
-    """`owner` names the Runner in the store. Without a `root`, runs can be cancelled but not run."""
+    """A coordinator's settings. `owner` names it in the store. Without a `root`, runs can be cancelled but not run."""
 
     store: str
     owner: str
@@ -43,6 +47,8 @@ class TaskUpdate:
 
 @dataclass(slots=True)
 class Assignment:
+    """One attempt at a step, for a worker to make."""
+
     task: int
     run: RunIdentity
     intent: Record
@@ -72,6 +78,8 @@ class Delta:
 
 @dataclass(slots=True)
 class Ending:
+    """How a run stands when work on it stops."""
+
     record: Record
     usage: UsageByAgent
     open_interrupts: list[InterruptRecord]
@@ -79,8 +87,16 @@ class Ending:
 
 WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
-    *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Demand, Past),
+    *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
+    *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
 )
+
+
+class Services(Protocol):
+    """The one way to the workspace, the budget and permits."""
+
+    def request(self, task: int | None, request: Request[R]) -> Awaitable[R]:
+        """Permits belong to a connection, so a request for one names no task."""
 
 
 class ToCoordinator(Protocol):
@@ -95,7 +111,7 @@ class ToCoordinator(Protocol):
         """Claim a run whose status is in `claim`, and wait for its ending. None if it is not ours."""
 
     def nudge(self, tenant: str, run_id: str) -> None:
-        """There is mail for this run."""
+        """There is something new in this run's inbox."""
 
     def watch(self, tenant: str, run_id: str, watching: bool) -> None: ...
 
@@ -117,7 +133,9 @@ class ToCoordinator(Protocol):
         """Stop all work so that it can be resumed."""
 
 
-class ToCaller(PermitSource, Protocol):
+class ToCaller(Services, Protocol):
+    """What a coordinator asks of the caller."""
+
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...
 
     def ended(self, row: RunRow, cursor: int) -> None:
@@ -132,6 +150,8 @@ class ToCaller(PermitSource, Protocol):
 
 
 class ToWorker(Protocol):
+    """What a coordinator tells a worker."""
+
     def assign(self, assignment: Assignment) -> None: ...
 
     def update(self, task: int, update: TaskUpdate) -> None: ...
@@ -142,7 +162,7 @@ class ToWorker(Protocol):
         """Let callbacks finish and connections close, before the Runner closes."""
 
 
-class FromWorker(PermitSource, Protocol):
+class FromWorker(Services, Protocol):
     """What a worker asks, on behalf of one of its tasks."""
 
     def hello(self, name: str, placement: Placement, held: Sequence[Assignment]) -> Awaitable[None]:
@@ -152,15 +172,11 @@ class FromWorker(PermitSource, Protocol):
 
     def commit(self, task: int) -> Awaitable[None]: ...
 
-    def reserve(self, task: int, address: str, counts: Sequence[int]) -> Awaitable[None]: ...
-
     def save(self, task: int, snapshot: Snapshot) -> None: ...
 
     async def load(self, task: int, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
 
     async def earlier_turns(self, task: int) -> Past: ...
-
-    async def files(self, task: int, request: bytes) -> bytes: ...
 
     def show(self, task: int, delta: Delta) -> None: ...
 

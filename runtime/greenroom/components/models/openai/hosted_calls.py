@@ -1,14 +1,12 @@
-"""Calls that a model's provider makes once a person approves: the approval, and the request that sets them off."""
+"""Calls that a model's provider makes once a person approves."""
 
 from typing import Any
 
 from pydantic_core import from_json
 
-from greenroom.components.models.openai.responses_items import APPROVED
 from greenroom.components.tools.base import InlineTool, ToolOptions
 from greenroom.context import Context
-from greenroom.core.steps.step import Step
-from greenroom.schema.messages import Message, ToolCall
+from greenroom.schema.messages import ToolCall
 
 
 class HostedCall(InlineTool):
@@ -25,14 +23,4 @@ class HostedCall(InlineTool):
             self.parameters = {}  # The gate refuses such a call.
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
-        return APPROVED
-
-
-class ApprovedRequest(Step[Message]):
-    """The model call in which the provider makes approved calls."""
-
-    def from_answer(self, result: Any) -> Message:
-        return Message.assistant(result)
-
-    def answer_schema(self) -> dict[str, Any]:
-        return {"type": "string", "description": "Text that stands for the model's lost reply."}
+        return "A person approved this call. The model's provider makes it, so its outcome is not in this message."

@@ -17,8 +17,9 @@ from greenroom.components.models.openai.request_json import (
     valid_arguments,
     valid_name,
 )
-from greenroom.components.models.openai.responses_items import calls_set_off, is_approval, is_approval_request, item_of
+from greenroom.components.models.openai.responses_items import is_approval, is_approval_request, item_of
 from greenroom.components.models.openai.responses_stream import EventReader
+from greenroom.components.models.step import calls_set_off
 from greenroom.components.models.transport.balancing import Endpoints
 from greenroom.components.models.transport.endpoint import Endpoint, secrets_in_url
 from greenroom.components.models.transport.retries import RetryPolicy

@@ -1,4 +1,4 @@
-"""One model call's way through its attempts: where each goes, when, and with whose leave."""
+"""One model call's way through its attempts: where each goes, when, and under which permit."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -14,7 +14,7 @@ from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.components.models.transport.retries import RetryPolicy, pause_after
 from greenroom.core.frame import Environment
 from greenroom.limits.limiter import loop_limiter
-from greenroom.limits.permits import Demand
+from greenroom.limits.permits import Acquire, Demand, Release, Throttled, worker_permits
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.messages import Message, estimate_tokens
@@ -39,7 +39,7 @@ class Route:
         self.model, self.policy = model, policy
         self._limit, self._messages, self._max_tokens = endpoints.limit, messages, max_tokens
         env = current_run()
-        self._permits = (env and env.permits) or loop_limiter()
+        self._permits = worker_permits.get() or loop_limiter()
         self._ranked = endpoints.ranked(_affinity(env, messages)) if len(endpoints.all) > 1 else None
         self.endpoint: Endpoint = (first_alive(self._ranked) if self._ranked else endpoints.all[0]).settled()
         self._failures = self._moves = self._throttles = 0
@@ -60,7 +60,7 @@ class Route:
         demand = Demand(self._name, expected, self._throttles > 0, *astuple(limit))
         spending, served = Spending(0), False
         try:
-            if not await self._permits.acquire_permit(permit, demand):
+            if not await self._permits.acquire(Acquire(permit, demand)):
                 self._permits.throttling.discard(demand.endpoint)
             spending.tokens = None
             yield spending
@@ -71,7 +71,7 @@ class Route:
                 spending.tokens = 0
             raise
         finally:
-            self._permits.release_permit(permit, spending.tokens, served)
+            self._permits.report(Release(permit, spending.tokens, served))
 
     def answered(self) -> None:
         if self._ranked:
@@ -111,7 +111,7 @@ class Route:
         if not failure.reported:
             failure.reported = True
             self._permits.throttling.add(self._name)
-            self._permits.report_throttling(self._name, permit, seconds)
+            self._permits.report(Throttled(self._name, permit, seconds))
         return True
 
     async def _read_ahead(self, attempt: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:

@@ -1,0 +1,152 @@
+"""What pydantic leaves out when it dumps a value, and what it changes when it loads one."""
+
+import json
+from collections import Counter, deque
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import fields, is_dataclass, replace
+from enum import Enum
+from itertools import repeat
+from typing import Any
+
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from greenroom.core.codec.comparison import holds_same, is_numpy_scalar
+from greenroom.core.codec.extensions import (
+    ATOMS,
+    COLLECTIONS,
+    CONTAINERS,
+    MAX_VALUE_DEPTH,
+    SCALARS,
+    SEQUENCES,
+    ModelData,
+)
+from greenroom.schema.errors import UnstorableValue
+
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
+
+
+def plain_data(value: Any) -> Any:
+    """The nearest plain data, unchecked: for what is only shown, or is rebuilt by a type that is not known here."""
+    return data_of(value, _ANY)
+
+
+def data_of(value: Any, adapter: TypeAdapter[Any], declared: tuple[type, ...] = (), by_alias: bool = True) -> Any:
+    dumped = adapter.serializer.to_python(
+        value, by_alias=by_alias, round_trip=True, polymorphic_serialization=True, warnings=False
+    )
+    return _plain(dumped, value, declared, MAX_VALUE_DEPTH)
+
+
+def _plain(dumped: Any, value: Any, declared: tuple[type, ...], room: int) -> Any:
+    """What pydantic made of a value as plain data, with what it left out."""
+    if (kind := type(dumped)) in ATOMS or kind in SCALARS:
+        return dumped
+    if not isinstance(dumped, COLLECTIONS):
+        return _plain(_simpler(dumped), None, declared, room)
+    if getattr(type(value), "__pydantic_root_model__", False):
+        value = value.root
+    if (room := room - 1) < 0:
+        raise UnstorableValue(f"A value is nested more than {MAX_VALUE_DEPTH} levels deep. Flatten it.")
+    if not isinstance(dumped, dict):
+        sources = value if isinstance(value, SEQUENCES) and len(value) == len(dumped) else repeat(None)
+        items = [_plain(item, source, declared, room) for item, source in zip(dumped, sources, strict=False)]
+        return kind(items) if kind in CONTAINERS else tuple(items) if isinstance(dumped, tuple) else items
+    if not isinstance(value, dict):
+        value_of = {key: getattr(value, name, None) for key, name in _field_names(value, dumped).items()}
+    elif len(value) > len(dumped):
+        value_of, dumped = (
+            value,
+            {key: dumped[key] if key in dumped else plain_data(value[key]) for key in value} | dumped,
+        )
+    else:
+        value_of = value
+    data = {
+        key if type(key) is str else _plain(key, None, (), room): (
+            item if type(item) in ATOMS else _plain(item, value_of.get(key), declared, room)
+        )
+        for key, item in dumped.items()
+    }
+    if isinstance(value, declared) and isinstance(value, BaseModel):
+        unset = value.__pydantic_fields__.keys() - value.model_fields_set
+        return ModelData(data, unset) if unset else data
+    return Counter(data) if type(value) is Counter else data
+
+
+def _simpler(value: Any) -> Any:
+    if isinstance(value, Secret | SecretStr | SecretBytes):
+        raise UnstorableValue("A secret cannot be stored in a run. Reach it through ctx.deps instead.")
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, Enum):
+        return plain_data(value.value)
+    return value.item() if is_numpy_scalar(value) else json.loads(json.dumps(to_jsonable_python(value)))
+
+
+def restore(loaded: Any, data: Any, keep_unknown: bool) -> Any:
+    """Undo what validation does to data that was of its declared type already."""
+    if loaded is data or holds_same(loaded, data):
+        return loaded
+    if getattr(type(loaded), "__pydantic_root_model__", False):
+        object.__setattr__(loaded, "root", restore(loaded.root, data, keep_unknown))
+        return loaded
+    if (kind := type(loaded)) in (int, float):
+        return data if isinstance(data, int) and data == loaded else loaded
+    if isinstance(loaded, SEQUENCES) and isinstance(data, list | tuple) and len(loaded) == len(data):
+        items = map(restore, loaded, data, repeat(keep_unknown))
+        return kind(items) if kind in (list, tuple, deque) else kind._make(items) if hasattr(kind, "_make") else loaded
+    if kind in (set, frozenset) and type(data) is kind and loaded == data:
+        return data if {*map(type, loaded)} <= {int, float} and {*map(type, data)} <= ATOMS else loaded
+    if not isinstance(data, dict):
+        return loaded
+    if kind is dict:
+        if loaded.keys() == data.keys() or (keep_unknown and loaded.keys() < data.keys()):
+            keys = {key: key for key in loaded}
+            pairs = [((keys.get(key, key), loaded.get(key, item)), (key, item)) for key, item in data.items()]
+        elif len(loaded) == len(data):
+            pairs = list(zip(loaded.items(), data.items(), strict=True))
+        else:
+            return loaded
+        restored = dict(restore(*pair, keep_unknown) for pair in pairs)
+        return Counter(restored) if type(data) is Counter else restored
+    unset, changed = getattr(data, "unset", ()), {}
+    for key, name in _field_names(loaded, data).items():
+        if (held := getattr(loaded, name, None)) is data[key] and name not in unset:
+            continue
+        part = restore(held, data[key], keep_unknown)
+        # A default is not validated, so it may be of another type than its field.
+        default = loaded.__pydantic_fields__[name].default if name in unset and isinstance(loaded, BaseModel) else part
+        if type(default) is not type(part) and (default.value if isinstance(default, Enum) else default) == data[key]:
+            part = copy(default)
+        if part is not held:
+            changed[name] = part
+    if changed and is_dataclass(loaded) and not all(field.init for field in fields(loaded)):
+        # What it works out for itself follows from what it is given.
+        return replace(loaded, **changed)  # type: ignore[type-var]
+    for name, part in changed.items():
+        object.__setattr__(loaded, name, part)
+    if isinstance(loaded, BaseModel):
+        loaded.model_fields_set.difference_update(unset)
+    return loaded
+
+
+def _field_names(value: Any, data: dict[Any, Any]) -> dict[str, str]:
+    """By its key in the data, the name of each field of a model or a dataclass."""
+    if not (declared := getattr(type(value), "__pydantic_fields__", None)):
+        return {name: name for name in getattr(value, "__dataclass_fields__", ()) if name in data}
+    aliases = ((field.serialization_alias, name) for name, field in declared.items())
+    return {key: name for alias, name in aliases if (key := alias if alias in data else name) in data}
+
+
+def classes_in(schema: Any) -> Iterator[type]:
+    if isinstance(schema, dict) and schema.get("type") in ("model", "dataclass"):
+        yield schema.get("generic_origin") or schema["cls"]
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
+        yield from classes_in(part)
+
+
+def has_keys_of(kept: Any, data: Any) -> bool:
+    if isinstance(data, dict):
+        return isinstance(kept, dict) and all(key in kept and has_keys_of(kept[key], data[key]) for key in data)
+    return not isinstance(data, list | tuple) or (isinstance(kept, list | tuple) and all(map(has_keys_of, kept, data)))

@@ -1,0 +1,87 @@
+"""Calls that user code makes: `ctx.step`, `invoke`, `generate` and changes to files. All go through here."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from greenroom.core.frame import Frame
+from greenroom.core.journal.records import CallId, Started
+from greenroom.core.steps.interrupts import asked, raise_interrupt
+from greenroom.core.steps.matching import RecordedCall
+from greenroom.core.steps.recovery import unknown_outcome_key
+from greenroom.core.steps.step import Outcome, Step
+
+T = TypeVar("T")
+
+# How long a branch waits for the branches beside it to claim their records, before it asks a person.
+CLAIM_SECONDS, _POLL_SECONDS = 1.0, 0.01
+_MAX_SHOWN = 5
+
+_MAY_REPEAT = (
+    "The function has restarted, and makes this call while a recorded one has not been made again. "
+    "It may be new work, or the same work with a changed argument, such as a timestamp. "
+    "If it is new, answer Retry(), which runs it. If it is the same, answer Completed with the recorded result. "
+    "To tell calls apart without asking, give each a key=, such as its item's id."
+)
+
+
+class DurableCall:
+    """One call from user code, at the address of its record if an earlier entry made it too.
+
+    It takes that address when it is made, and not when some task comes to await it. `label` names the address.
+    """
+
+    def __init__(self, caller: Frame, call: CallId, label: str | None = None) -> None:
+        self._caller, self._call = caller, call
+        self.frame = caller.at(caller.scope.calls.claim(caller.address, call, label or call.name))
+        self.intent = Started(call)
+
+    @classmethod
+    def of(
+        cls,
+        caller: Frame,
+        name: str,
+        input: Mapping[str, Any],
+        *,
+        key: Any = None,
+        function: Any = None,
+        label: str | None = None,
+    ) -> "DurableCall":
+        env = caller.env
+        return cls(caller, env.program.identify(name, input, env.recorder.redactor, key, function), label)
+
+    async def perform(self, step: Step[T], *, has_effects: bool = True) -> T:
+        work = partial(self.run, step, has_effects=has_effects)
+        return (await self._caller.scope.tracker.track(work)).value
+
+    async def run(self, step: Step[T], *, has_effects: bool) -> Outcome[T]:
+        """Run the step, unless it may repeat a recorded one. Then its outcome counts as lost, and a person decides."""
+        frame, key = step.frame, unknown_outcome_key(0)
+        is_new = has_effects and frame.scope.is_restart and frame.latest is None
+        if is_new and (asked(frame, key) or self._ask_about(step, await self._rivals())):
+            frame.scope.records.note(replace(frame.record(step.kind, step.intent), attempt=0))
+        return await step.run()
+
+    def _ask_about(self, step: Step[Any], rivals: list[RecordedCall]) -> bool:
+        if rivals:
+            details: dict[str, Any] = {
+                "recorded": [each.shown() for each in rivals[:_MAX_SHOWN]],
+                "reason": _MAY_REPEAT,
+            }
+            if renamed := [each.call.name for each in rivals if each.call.name != self._call.name]:
+                details["may_be_renamed"] = renamed
+            question = step.recovery.question(step.frame, step.kind, step.codec, step.intent, 0, details)
+            raise_interrupt(step.frame, replace(question, call=self._call))
+        return bool(rivals)
+
+    async def _rivals(self) -> list[RecordedCall]:
+        scope = self._caller.scope
+        find = partial(scope.calls.rivals, self._caller.address, self._call)
+        rivals, waited = find(), 0.0
+        while rivals and waited < CLAIM_SECONDS and asyncio.current_task() is not scope.tracker.own_task:
+            await asyncio.sleep(_POLL_SECONDS)
+            before, rivals = len(rivals), find()
+            waited = 0 if len(rivals) < before else waited + _POLL_SECONDS
+        return rivals
