@@ -14,6 +14,8 @@ from greenroom import (
     LimitReached,
     Limits,
     Message,
+    Middleware,
+    ModelError,
     OpenAIChat,
     OpenAIResponses,
     tool,
@@ -194,3 +196,31 @@ async def test_the_longest_reply_that_a_model_may_give_is_reserved_too(runner_fo
 
     assert not server.requests
     assert stopped.error.code == "limit"
+
+
+@pytest.mark.parametrize("host", ["local"], indirect=True)
+@pytest.mark.parametrize("ending", ["reply", "failure", "fallback", "fallback after a reply", "cancel"])
+async def test_steering_is_read_once_however_the_run_ends(runner_for, effects, ending):
+    class Apologise(Middleware):
+        async def after_agent(self, output, ctx):
+            if output == "Booked." and ending == "fallback after a reply":
+                raise ModelError("Too late.")
+
+        async def on_error(self, error, ctx):
+            return "Sorry." if "fallback" in ending else None
+
+    async def reply(messages):
+        if len(messages) > 1:
+            return "Fine."
+        effects.add("asked")
+        await effects.wait_for("steered")
+        return "Booked." if "reply" in ending else ModelError("Overloaded.")
+
+    async with runner_for(Agent("a", ScriptedModel(reply), middleware=[Apologise()])) as runner:
+        run = runner.run("Book it", session="s")
+        await effects.wait_for("asked")
+        await runner.steer("s", "Not on my work card!")
+        await run.cancel() if ending == "cancel" else effects.add("steered")
+        await run
+        await runner.run("Again", session="s")
+        assert [each.text for each in await runner.history("s")].count("Not on my work card!") == 1
