@@ -1,13 +1,18 @@
 """Upgrading a store from format 1. No other module knows that format."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
-from greenroom.core.addresses import name_of, scope_key, segment
+from greenroom.core.addresses import is_within, name_of, scope_key, segment
 from greenroom.core.codec import pack, unpack
 from greenroom.core.journal.inbox import Answer, LateOutcome, pack_entry, unpack_answer, unpack_note
+from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import (
+    OUTCOMES,
     Asked,
     Body,
     CallId,
@@ -28,7 +33,7 @@ from greenroom.core.journal.records import (
     from_data,
     to_data,
 )
-from greenroom.schema.errors import Failure, StoreError
+from greenroom.schema.errors import Failure, StoreError, UnstorableValue
 from greenroom.stores.database import Transaction
 from greenroom.stores.rows import Damaged, RowWriter, add_checksum, check_checksum, damaged, expand, read_checked
 from greenroom.stores.tables import FORMAT, INDEXES, TABLES, is_current
@@ -55,6 +60,8 @@ _ADD_JOBS = """INSERT INTO jobs (tenant, job_id, state, updated_at)
     SELECT tenant, job_id, 'open', MAX(updated_at) FROM runs WHERE job_id IS NOT NULL GROUP BY tenant, job_id"""
 _RUNS_PER_READ = 500
 _LOOP_NODES = ("model", "tools", "transfer")
+# No input has this digest, so a person is asked about the call that may repeat such a record.
+_UNKNOWN_INPUT = b"?"
 
 
 @dataclass(slots=True)
@@ -81,6 +88,7 @@ class RunData:
     """All that one run has stored, decoded.
 
     `snapshots` has a round and a body for each scope. `answers` is by interrupt id, and `notes` by note id.
+    `new_ids` is by old id, for the interrupts that have moved.
     """
 
     version: str | None
@@ -89,6 +97,7 @@ class RunData:
     snapshots: dict[int, tuple[int, Any]]
     answers: dict[str, Any]
     notes: dict[str, Any]
+    new_ids: dict[str, str] = field(default_factory=dict)
 
 
 def convert(run: RunData) -> RunData:
@@ -96,30 +105,67 @@ def convert(run: RunData) -> RunData:
     version = run.records[0].body["version"]
     run.version = None if version is None else str(version)
     _mark_results([[each.body for each in run.records], list(run.snapshots.values()), run.answers])
+    for call in _calls_in_review(run.records):
+        _move_review(run, call)
     shape = _Shape(run.records)
     for record, body in [(record, shape.body_of(record)) for record in run.records]:
         record.round = shape.round_of(record)
         record.phase, record.body = body.phase, to_data(body)
+        # Otherwise a body of the wrong shape would be found only by a reader, when there is no way back.
+        from_data(type(body), record.body)
     run.answers = {name: unpack(pack_entry(_answer(each))) for name, each in run.answers.items()}
     run.notes = {name: unpack(pack_entry(unpack_note(pack(each)))) for name, each in run.notes.items()}
     return run
+
+
+def _calls_in_review(records: list[RecordData]) -> list[str]:
+    """The lost tool calls whose hooks have begun on a person's ruling, and may yet go on. The innermost come first."""
+    if records[-1].body.get("status") in ("completed", "cancelled"):
+        return []
+    latest = {each.address: each for each in records if each.phase in ("started", *OUTCOMES)}
+    decisions = {address for address, each in latest.items() if each.kind == "decision"}
+    calls = (address for address, each in latest.items() if each.kind == "tool" and each.phase != "done")
+    return sorted((call for call in calls if f"{call}/review" in decisions), key=len, reverse=True)
+
+
+def _move_review(run: RunData, call: str) -> None:
+    """Those hooks ran in a step of their own. Now they look for their steps and answers among the call's records."""
+    review, identity = f"{call}/review", RunIdentity("", run.records[0].body["salt"])
+    taken = {each.body["id"] for each in run.records if each.phase == "interrupt"}
+    scopes: dict[int, int] = {}
+    for record in run.records:
+        if not is_within(record.address, review) or (record.address == review and record.phase != "interrupt"):
+            continue
+        inside = record.address.removeprefix(review)
+        if record.phase == "interrupt":
+            old, new = record.body["id"], identity.interrupt_id(call + inside, record.body["key"])
+            # The lost attempt asked the same, and its answer holds.
+            if new in taken:
+                continue
+            record.body["id"] = run.new_ids[old] = new
+        paths = accumulate(inside.split("/"), lambda path, name: f"{path}/{name}")
+        scopes |= {scope_key(review + path): scope_key(call + path) for path in paths}
+        record.address, record.scope = call + inside, scopes.get(record.scope, record.scope)
+    run.snapshots = {scopes.get(scope, scope): snapshot for scope, snapshot in run.snapshots.items()}
 
 
 class _Shape:
     """What a format 1 run says only through its addresses, and through which records it has."""
 
     def __init__(self, records: list[RecordData]) -> None:
-        self._kinds = {each.address: each.kind for each in records if each.phase in ("created", "started")}
-        self._scopes = {scope_key(address): address for address in self._kinds}
+        steps = (each.address for each in records if each.phase in ("created", "started"))
+        self._scopes = {scope_key(address): address for address in steps}
+        self._calls = _call_ids(records)
         self._gated: set[str] = set()
         # Scopes: of an Agent's loop, of a function that expects to restart, and by how a call from it last ended.
         self._loops: set[int] = set()
         self._restartable: set[int] = set()
         self._calls_ended: set[tuple[int, str]] = set()
         for record in records:
-            if record.phase == "interrupt" and record.body["kind"] == "approval":
+            asks = record.body["kind"] if record.phase == "interrupt" else None
+            if asks == "approval":
                 self._gated.add(record.address)
-            if record.kind == "step" or (record.phase == "interrupt" and record.body["kind"] == "question"):
+            if record.kind == "step" or asks == "question" or "position" in record.body:
                 self._restartable.add(record.scope)
             if record.kind in ("agent", "graph"):
                 self._calls_ended.add((record.scope, record.phase))
@@ -141,7 +187,7 @@ class _Shape:
             return "steering" if node == "model" and record.address.endswith("#1") else "edit"
         if record.kind == "agent" and node == "transfer" and "#" not in record.address.rpartition("/")[2]:
             return "transfer"
-        return "reply" if (record.kind, node) == ("model", "model") else None
+        return "reply" if record.kind == node == name_of(record.address) == "model" else None
 
     def body_of(self, record: RecordData) -> Body:
         old, scope = record.body, scope_key(record.address)
@@ -166,26 +212,29 @@ class _Shape:
                 return Stopped(old["entered"], error, "lost" in old, old.get("agent"), old.get("partial") or "")
             case "interrupt":
                 subject = old["info"]["tool"] if old["kind"] == "approval" else ""
-                return from_data(Asked, old | {"subject": subject, "from_outside": old["key"].startswith("hold#")})
+                # Attempt 0 is that of a step which was put to a person, and not begun.
+                call = CallId(name_of(record.address)) if old["key"] == "unknown_outcome#0" else None
+                from_outside = old["key"].startswith("hold#")
+                return from_data(Asked, old | {"subject": subject, "from_outside": from_outside, "call": call})
             case "retracted":
                 return Retracted(old["agent"])
             case "event":
                 return Emitted(old["value"])
-        refused = Failure(*old["refused"]) if "refused" in old else None
-        texts = old.get("text", old.get("new", "")), old.get("old", "")
-        return FileChange(old.get("op", "write"), old["path"], *texts, old.get("all", False), refused=refused)
+            case "file":
+                refused = Failure(*old["refused"]) if "refused" in old else None
+                texts = old.get("text", old.get("new", "")), old.get("old", "")
+                return FileChange(old.get("op", "write"), old["path"], *texts, old.get("all", False), refused=refused)
+        raise ValueError(record.phase)
 
     def _intent(self, record: RecordData) -> Started:
-        old, name = record.body, name_of(record.address)
+        old = record.body
         if record.kind == "tool":
             approved = record.address in self._gated and "refusal" not in old
             approval = "edited" if "edited" in old else "approved" if approved else None
             position = int(record.address.rpartition("#")[2])
             return Started(tool=from_data(ToolRequest, old | {"position": position, "approval": approval}))
-        # These calls have no digest, and so are matched in their order.
-        is_call = record.kind in ("step", "agent", "graph") or (record.kind == "model" and name.startswith("generate:"))
         return Started(
-            CallId(name) if is_call else None,
+            self._calls.get(record.address),
             role=self._role_of(record),
             speaker=old.get("agent"),
             model=old.get("model"),
@@ -193,6 +242,26 @@ class _Shape:
             hosted_calls=old.get("calls"),
             state_version=old.get("version"),
         )
+
+
+def _call_ids(records: list[RecordData]) -> dict[str, CallId]:
+    """By address, the identity of each call that user code may have made.
+
+    Format 1 numbered the calls of one name as they were made. Having no digest, they are now matched in the order in
+    which they began. So one that began out of turn must match nothing, or another call would get its result.
+    """
+    calls: dict[str, CallId] = {}
+    in_turn: Counter[tuple[int, str]] = Counter()
+    for record in records:
+        name, number = name_of(record.address), int(record.address.rpartition("/")[2].partition("#")[2] or 1)
+        if record.phase != "started" or record.address in calls:
+            continue
+        if record.kind == "model" and name.startswith("generate:"):
+            calls[record.address] = CallId(name)
+        elif record.kind in ("step", "agent", "graph"):
+            in_turn[record.scope, name] += number == in_turn[record.scope, name] + 1
+            calls[record.address] = CallId(name, None if number <= in_turn[record.scope, name] else _UNKNOWN_INPUT)
+    return calls
 
 
 def _done(old: dict[str, Any], address: str = "") -> Done:
@@ -246,12 +315,21 @@ async def upgrade(
     while runs := await transaction.rows(page, key):
         for key, tenant, run_id, job_id, usage in runs:
             try:
-                run = await _read(transaction, key, usage)
+                with _expecting_format_1():
+                    run = convert(await _read(transaction, key, usage))
+                    await _write(transaction, key, job_id and run_id.removeprefix(f"{job_id}:"), run)
             except Damaged as error:
                 raise StoreError(
                     f"The store {name} was not upgraded, because of run {run_id!r} of tenant {tenant!r}. {error}"
                 ) from None
-            await _write(transaction, key, job_id and run_id.removeprefix(f"{job_id}:"), convert(run))
+
+
+@contextmanager
+def _expecting_format_1() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, UnstorableValue) as error:
+        raise damaged(f"it is not what format 1 stores there: {type(error).__name__}") from None
 
 
 async def _read(transaction: Transaction, key: int, usage: bytes) -> RunData:
@@ -297,6 +375,9 @@ async def _write(transaction: Transaction, key: int, job_row: str | None, run: R
             f"UPDATE {table} SET {column} = ? WHERE run = ? AND id = ?",
             [(add_checksum(pack(value, limit=None)), key, name) for name, value in values.items()],
         )
+    await transaction.each(
+        "UPDATE interrupts SET id = ? WHERE run = ? AND id = ?", [(new, key, old) for old, new in run.new_ids.items()]
+    )
     await transaction.rows(
         "UPDATE runs SET version = ?, job_row = ?, usage = ? WHERE id = ?",
         *(run.version, job_row, add_checksum(pack(run.usage)), key),
