@@ -5,10 +5,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from greenroom.core.placement import Placement
-from greenroom.runner.catalog import Catalog
 from greenroom.runner.host import OnLoad
-from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.protocol import Settings
+from greenroom.runner.wire import Mailbox, Settings
+from greenroom.runner.worker import Catalog
 from greenroom_ray.cluster import ray_cluster
 
 if TYPE_CHECKING:

@@ -7,9 +7,7 @@ from typing import Any
 import ray
 
 from greenroom.runner.coordinator.service import Coordinator
-from greenroom.runner.wire.loop_thread import LoopThread
-from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.protocol import Settings
+from greenroom.runner.wire import LoopThread, Mailbox, Settings
 from greenroom.schema.errors import Failure, GreenroomError
 from greenroom.stores import open_store
 from greenroom_ray.garbage import collect_less_often

@@ -20,7 +20,7 @@ from pathlib import Path
 import ray
 from ray import cloudpickle
 
-from greenroom.runner.catalog import Catalog
+from greenroom.runner.worker import Catalog
 from greenroom.schema.errors import DefinitionError, HostError
 from greenroom_ray.internals import session_folder
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
 
-from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire import Mailbox
 from greenroom.schema.errors import HostError
 from greenroom_ray.tls import require_certificate_for, tls_context
 

@@ -12,10 +12,9 @@ from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from greenroom.core.placement import Placement
-from greenroom.runner.catalog import Catalog
 from greenroom.runner.host import OnLoad
-from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.protocol import SATURATED, Settings
+from greenroom.runner.wire import SATURATED, Mailbox, Settings
+from greenroom.runner.worker import Catalog
 from greenroom.schema.errors import Failure, HostError
 from greenroom_ray.nodes import Nodes, Seat
 from greenroom_ray.runner_actor import RunnerActor

@@ -7,8 +7,7 @@ from ray import cloudpickle
 
 from greenroom.core.placement import Placement
 from greenroom.core.reaper import Reaper
-from greenroom.runner.wire.loop_thread import LoopThread
-from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire import LoopThread, Mailbox
 from greenroom.runner.worker import Worker, make_deps
 from greenroom.schema.errors import Failure, GreenroomError, HostError
 from greenroom_ray.garbage import collect_less_often

@@ -37,11 +37,9 @@ from greenroom.components.tools.base import Tool, ToolError, ToolOptions
 from greenroom.components.tools.function import tool
 from greenroom.components.tools.shell import python_tool, shell_tool
 from greenroom.components.tools.toolset import Toolset
-from greenroom.compose.build.chain import Chain
+from greenroom.compose.build.builders import Chain, Graph, Workflow
 from greenroom.compose.build.drawing import mermaid
-from greenroom.compose.build.graph import Graph
-from greenroom.compose.build.workflow import Workflow
-from greenroom.compose.run.plan import END, START
+from greenroom.compose.run.scheduler import END, START
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools.node import ToolsNode
 from greenroom.context import Context

@@ -7,7 +7,7 @@ from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record, Started
 from greenroom.core.placement import Call, Placement
 from greenroom.runner.coordinator.pools import Pools, Task
-from greenroom.runner.wire.mailbox import Mailbox
+from greenroom.runner.wire import Mailbox
 
 
 async def test_a_step_that_waits_for_a_worker_is_left_for_the_next_owner():

@@ -16,8 +16,7 @@ from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import ActionTool, ConversationTool, transfer_in
 from greenroom.components.models.step import Ask, calls_set_off, model_step
 from greenroom.components.tools.base import overriding, require_returned
-from greenroom.compose.run.plan import END, START, Arrivals, Node, Plan
-from greenroom.compose.run.scheduler import Schedule
+from greenroom.compose.run.scheduler import END, START, Arrivals, Node, Plan, Schedule
 from greenroom.compose.tools.node import ToolsNode, own_text
 from greenroom.context import Context
 from greenroom.core.addresses import is_within, segment

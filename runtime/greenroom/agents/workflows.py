@@ -11,8 +11,7 @@ from typing_extensions import TypeForm
 
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.flow_agent import Report
-from greenroom.compose.run.plan import END, START, Arrivals, Node, Plan
-from greenroom.compose.run.scheduler import Schedule
+from greenroom.compose.run.scheduler import END, START, Arrivals, Node, Plan, Schedule
 from greenroom.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Action

@@ -40,6 +40,8 @@ from greenroom.workspace.service import WorkspaceService
 
 
 class AsToolOptions(TypedDict, total=False):
+    """The options of `as_tool`."""
+
     name: str
     description: str
     approval: Approval

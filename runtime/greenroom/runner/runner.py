@@ -7,33 +7,32 @@ import time
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from copy import copy
-from datetime import datetime, timedelta
+from dataclasses import replace
 from importlib import import_module
 from os import PathLike
-from typing import Any, Generic, Literal, Self, TypedDict, Unpack
+from typing import Any, Generic, Literal, Self, Unpack
 from uuid import uuid4
 
 from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Callback, Registered, register
-from greenroom.core.codec import MESSAGE, Coder
+from greenroom.core.codec import MESSAGE
 from greenroom.core.journal.inbox import LimitsNote, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known
-from greenroom.runner.catalog import Catalog
 from greenroom.runner.client.answers import AnswerChecker
-from greenroom.runner.client.fork import record_fork
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.observers import Backlog, Observer
 from greenroom.runner.client.operations import Operations, check_names
 from greenroom.runner.client.run import Result, Run, RunStart
-from greenroom.runner.client.submit import OnBusy, checked_limits, new_run, require_same
-from greenroom.runner.host import Host
-from greenroom.runner.local_host import LocalHost
-from greenroom.runner.wire.protocol import Settings, ToCoordinator
+from greenroom.runner.client.submit import OnBusy, RunOptions, checked_limits, new_run, record_fork, require_same
+from greenroom.runner.coordinator.service import Coordinator
+from greenroom.runner.host import Host, LocalHost
+from greenroom.runner.wire import Settings
+from greenroom.runner.worker import Catalog
 from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput, Misfit, SessionBusy, StoreError
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Limits
@@ -45,18 +44,7 @@ logger = logging.getLogger("greenroom")
 # Beyond the root's own, this many pools start in the background. The rest start on first use.
 WARM_POOLS = 6
 WAKE_POLL_SECONDS = 0.5
-
-
-class RunOptions(TypedDict, total=False):
-    run_id: str | None
-    session: str | None
-    tenant: str
-    values: Mapping[str, Any] | None
-    files: Mapping[str, str] | None
-    limits: Limits | None
-    on_busy: OnBusy
-    deadline: datetime | timedelta | None
-    callbacks: Sequence[Callback] | None
+HostName = Literal["ray", "local"]
 
 
 class Runner(Operations, Generic[In, Out]):
@@ -70,7 +58,7 @@ class Runner(Operations, Generic[In, Out]):
         root: Runnable[In, Out],
         *,
         store: str | PathLike[str] | None = None,
-        host: Literal["ray", "local"] = "ray",
+        host: HostName = "ray",
         address: str | None = None,
         deps: Callable[[], Any] | None = None,
         callbacks: Sequence[Callback] | None = None,
@@ -85,41 +73,34 @@ class Runner(Operations, Generic[In, Out]):
         if deps is not None and not callable(deps):
             raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
         super().__init__(store)
-        shard_count(shards, host, self._location)
-        self._shards = shards
+        shard_count(shards, host, self.location)
+        self._shards, self._output_codec = shards, root.reply_codec
         self.root, self._host, self._address, self._version = root, host, address, version
         self._catalog = Catalog(root, deps, migrate, register(callbacks))
         self._wakes_since = 0.0
         self.observers: tuple[Observer, ...] = ()
 
     def elsewhere(
-        self,
-        *,
-        store: str | PathLike[str] | None = None,
-        host: Literal["ray", "local"] | None = None,
-        address: str | None = None,
+        self, *, store: str | PathLike[str] | None = None, host: HostName | None = None, address: str | None = None
     ) -> Self:
         """An unopened copy with another store, host or cluster. What is not given stays as it is."""
         if host is not None:
             _check_host(host, address)
         moved = copy(self)
-        Operations.__init__(moved, store or self._location)
+        Operations.__init__(moved, store or self.location)
         moved._host = host or ("ray" if address else self._host)
         moved._address = address or self._address
         return moved
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
         hosts: list[Host]
-        if self._host == "ray":
-            count = shard_count(self._shards, self._host, self._location)
-            hosts = cleanup.enter_context(
-                import_module("greenroom_ray.host").ray_hosts(self._catalog, self._address, count)
-            )
+        if on_ray := self._host == "ray":
+            count, ray = shard_count(self._shards, self._host, self.location), import_module("greenroom_ray.host")
+            hosts = cleanup.enter_context(ray.ray_hosts(self._catalog, self._address, count))
         else:
             hosts = [self._local_host()]
         links = [
-            Link(host, Settings(self._location, uuid4().hex, self.root.placement, self._host == "ray"), self._wake)
-            for host in hosts
+            Link(host, Settings(self.location, uuid4().hex, self.root.placement, on_ray), self._wake) for host in hosts
         ]
         self._backlog = Backlog(store, lambda: self.observers)
         cleanup.push_async_callback(self._backlog.close)
@@ -147,9 +128,8 @@ class Runner(Operations, Generic[In, Out]):
     def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
         require_known("run", options, RunOptions.__annotations__, InvalidInput)
-        callbacks = self._sendable(options.pop("callbacks")) if "callbacks" in options else ()
-        stored: dict[str, Any] = dict(options)
-        new, on_busy = new_run(self.root, self._version, input, **stored), options.get("on_busy", "reject")
+        callbacks = self._sendable(options.get("callbacks"))
+        new, on_busy = new_run(self.root, self._version, input, options), options.get("on_busy", "reject")
         run = self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy, callbacks))
         run.task.add_done_callback(run.warn_if_forgotten)
         return run
@@ -175,9 +155,8 @@ class Runner(Operations, Generic[In, Out]):
                 await self._send(row, LimitsNote(limits))
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
-            return RunStart(
-                row, row.cursor, UNFINISHED if row.wake_at and row.wake_at <= time.time() else WORKING, registered
-            )
+            due = row.wake_at and row.wake_at <= time.time()
+            return RunStart(row, row.cursor, UNFINISHED if due else WORKING, registered)
 
         return self._handle(tenant, run_id, begin)
 
@@ -187,8 +166,9 @@ class Runner(Operations, Generic[In, Out]):
         tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
         check_names(tenant=tenant, job_id=job_id)
         checked_limits(limits)
+        shared = RunOptions(tenant=tenant, limits=limits)
         runs = JobRuns(
-            lambda run_id, input: new_run(self.root, self._version, input, run_id, tenant=tenant, limits=limits),
+            lambda run_id, input: new_run(self.root, self._version, input, shared | {"run_id": run_id}),
             lambda new: self._handle(tenant, new.run_id, lambda: self._start(new, "reject")),
             lambda run_id, retrying: self.resume(run_id, tenant=tenant, limits=limits if retrying else None),
         )
@@ -242,10 +222,6 @@ class Runner(Operations, Generic[In, Out]):
             raise InvalidInput("An event loop is running here. Use `async with runner:` and `await runner.run(...)`.")
         return asyncio.run(once())
 
-    @property
-    def _output_codec(self) -> Coder[Any]:
-        return self.root.reply_codec
-
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
         if row.root != self.root.name:
             return await super()._checker_for(row)
@@ -259,7 +235,7 @@ class Runner(Operations, Generic[In, Out]):
 
     async def _start(self, new: NewRun, on_busy: OnBusy, callbacks: Registered = ()) -> RunStart:
         link = self.link(new.tenant, new.run_id)
-        while not (row := await link.ask(ToCoordinator.start, new, link.pickled(callbacks))):
+        while not (row := await link.ask(Coordinator.start, new, link.pickled(callbacks))):
             if row := await self.store.find(new.tenant, new.run_id):
                 await require_same(self.store, new, self._own(row))
                 break
@@ -285,11 +261,9 @@ class Runner(Operations, Generic[In, Out]):
         """Act on the deadlines and expiries of runs that paused while this Runner was open."""
         while True:
             await asyncio.sleep(WAKE_POLL_SECONDS)
-            where = RunFilter(
-                None, ["paused"], root=self.root.name, due_by=time.time(), updated_since=self._wakes_since
-            )
+            where = RunFilter(None, ["paused"], root=self.root.name, updated_since=self._wakes_since)
             with suppress(StoreError):
-                for row in await self.store.runs(where):
+                for row in await self.store.runs(replace(where, due_by=time.time())):
                     self._wake(row.tenant, row.run_id)
 
 

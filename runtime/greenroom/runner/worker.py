@@ -3,33 +3,69 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
+from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.dispatcher import CallbackDispatcher
-from greenroom.core.callbacks.handlers import Serialise
-from greenroom.core.codec import unpack
+from greenroom.core.callbacks.handlers import Registered, Serialise, StepInfo
+from greenroom.core.codec import Coder, unpack
 from greenroom.core.frame import Environment, Frame
 from greenroom.core.journal.protocol import Channel, Journal, Request
-from greenroom.core.journal.recorder import Recorder
+from greenroom.core.journal.recorder import Migration, Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
-from greenroom.core.placement import Call, Definition, Placement
+from greenroom.core.placement import AnswerCheck, Call, Definition, Placement
 from greenroom.core.resources import Resources
 from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
 from greenroom.core.steps.attempts import attempt
 from greenroom.core.steps.identity import Program
+from greenroom.core.streams.joining import JOINERS, MERGERS
 from greenroom.core.threads import call_here
 from greenroom.limits.permits import worker_permits
 from greenroom.limits.relay import WorkerPermits
-from greenroom.runner.catalog import Catalog
-from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, Reply, TaskUpdate, ToWorker
+from greenroom.runner.coordinator.tasks import WorkerConnection
+from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError, HostError
 
 T = TypeVar("T")
 MAX_UNCOMMITTED = 256
+
+
+class Unit(Protocol):
+    """A definition that any worker can serve, given its `uid`."""
+
+    uid: str
+    request_codec: Coder[Any]
+    reply_codec: Coder[Any]
+
+    def describe(self, request: Any) -> StepInfo: ...
+
+    async def serve(self, request: Any, frame: Frame) -> Any: ...
+
+
+@dataclass
+class Catalog:
+    """The definitions under a root, parents first. Each worker gets them once."""
+
+    root: Runnable[Any, Any]
+    deps: Callable[[], Any] | None = None
+    migrate: Migration | None = None
+    callbacks: Registered = ()
+
+    def __post_init__(self) -> None:
+        # An actor that gets definitions by value has not run the program's register_ calls.
+        self.joiners, self.mergers = JOINERS, MERGERS
+        self.definitions = self.root.tree()
+        self.units = {each.uid: cast(Unit, each) for each in self.definitions if hasattr(each, "uid")}
+
+    def answer_checks(self) -> list[AnswerCheck]:
+        return [check for definition in self.definitions for check in definition.answer_checks()]
+
+    def placements(self) -> list[Placement]:
+        found = (each for definition in self.definitions for each in definition.placements())
+        return list(dict.fromkeys([self.root.placement, *found]))
 
 
 class Worker(ToWorker):
@@ -46,7 +82,8 @@ class Worker(ToWorker):
         self._connected = asyncio.Event()
         self._resources = Resources()
         self._permits = WorkerPermits()
-        catalog.install()
+        JOINERS.update(catalog.joiners)
+        MERGERS.update(catalog.mergers)
         if isinstance(hosted := catalog.units.get(placement.uid), Definition):
             hosted.prepare()
 
@@ -60,7 +97,7 @@ class Worker(ToWorker):
         held = [assignment for assignment, _, _ in self._tasks.values() if assignment.call.is_effect]
         self._connected.set()
         self._permits.connect(mailbox)
-        await mailbox.ask(FromWorker.hello, self._name, self._placement, held)
+        await mailbox.ask(WorkerConnection.hello, self._name, self._placement, held)
 
     def _sever(self, mailbox: Mailbox) -> None:
         """Effects run on, and the next coordinator gets their outcomes. All else will be replayed."""
@@ -115,7 +152,7 @@ class Worker(ToWorker):
         """Report for a task that could not do so itself, such as one that was cancelled before it first ran."""
         if self._tasks.pop(assignment.task, None) and self._mailbox and (task.cancelled() or task.exception()):
             unstarted = assignment.intent.then(Stopped()) if task.cancelled() else None
-            self._mailbox.tell(FromWorker.finish, assignment.task, unstarted)
+            self._mailbox.tell(WorkerConnection.finish, assignment.task, unstarted)
 
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
@@ -136,7 +173,7 @@ class Worker(ToWorker):
         outcome = await attempt(frame, intent, unit.reply_codec, work, lambda: unit.describe(request()))
         journal.ended = True
         if not call.is_effect:
-            journal.mailbox.tell(FromWorker.finish, assignment.task, outcome)
+            journal.mailbox.tell(WorkerConnection.finish, assignment.task, outcome)
             return
         while assignment.task in self._tasks:
             await self._connected.wait()
@@ -144,7 +181,7 @@ class Worker(ToWorker):
             # A pause or a stop is only as good as the records before it, which a dead coordinator may have lost.
             sound = mailbox is journal.mailbox or outcome.phase in ("done", "failed")
             with suppress(GreenroomError):
-                await mailbox.ask(FromWorker.finish, assignment.task, outcome if sound else None)
+                await mailbox.ask(WorkerConnection.finish, assignment.task, outcome if sound else None)
                 return
             if not mailbox.closed.done():
                 return
@@ -175,49 +212,49 @@ class _TaskJournal(Journal):
 
     def append(self, record: Record) -> None:
         self._uncommitted += 1
-        self.mailbox.tell(FromWorker.append, self._task, record)
+        self.mailbox.tell(WorkerConnection.append, self._task, record)
 
     async def commit(self) -> None:
         self._uncommitted = 0
-        await _or_halt(self.mailbox.ask(FromWorker.commit, self._task))
+        await _or_halt(self.mailbox.ask(WorkerConnection.commit, self._task))
 
     async def keep_pace(self) -> None:
         if self._uncommitted > MAX_UNCOMMITTED:
             await self.commit()
 
     def save(self, snapshot: Snapshot) -> None:
-        self.mailbox.tell(FromWorker.save, self._task, snapshot)
+        self.mailbox.tell(WorkerConnection.save, self._task, snapshot)
 
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]:
-        return await _or_halt(self.mailbox.ask(FromWorker.load, self._task, scope))
+        return await _or_halt(self.mailbox.ask(WorkerConnection.load, self._task, scope))
 
     async def earlier_turns(self) -> Past:
-        return await _or_halt(self.mailbox.ask(FromWorker.earlier_turns, self._task))
+        return await _or_halt(self.mailbox.ask(WorkerConnection.earlier_turns, self._task))
 
     async def request(self, request: Request[T]) -> T:
         return await _or_halt(self.mailbox.request(request, self._task))
 
     def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
         if not self.mailbox.congested:
-            self.mailbox.tell(FromWorker.show, self._task, Delta(address, agent, channel, offset, text))
+            self.mailbox.tell(WorkerConnection.show, self._task, Delta(address, agent, channel, offset, text))
         return not self.mailbox.congested
 
     async def run_left(self) -> None:
         with suppress(GreenroomError):
-            await self.mailbox.ask(FromWorker.run_left, self._task)
+            await self.mailbox.ask(WorkerConnection.run_left, self._task)
 
     def workers_for(self, uid: str) -> "_TaskJournal | None":
         return self if uid in self._catalog.units else None
 
     async def dispatch(self, intent: Record, call: Call) -> Record | None:
         self._uncommitted = 0
-        return self._received(await _or_halt(self.mailbox.ask(FromWorker.dispatch, self._task, intent, call)))
+        return await self._outcome(self.mailbox.ask(WorkerConnection.dispatch, self._task, intent, call))
 
     async def join(self, intent: Record) -> Record | None:
-        return self._received(await _or_halt(self.mailbox.ask(FromWorker.join, self._task, intent)))
+        return await self._outcome(self.mailbox.ask(WorkerConnection.join, self._task, intent))
 
-    def _received(self, reply: Reply) -> Record | None:
-        if reply.interrupts:
+    async def _outcome(self, request: Awaitable[Reply]) -> Record | None:
+        if (reply := await _or_halt(request)).interrupts:
             self.learn(reply.interrupts)
         return reply.outcome
 

@@ -12,8 +12,7 @@ import uvloop
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.placement import Placement
-from greenroom.runner.host import Host
-from greenroom.runner.local_host import LocalHost
+from greenroom.runner.host import Host, LocalHost
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import HostError, StoreError
 from greenroom.stores.protocol import Store, Verdict, Write

@@ -10,7 +10,7 @@ from greenroom.agents.base import BaseAgent
 from greenroom.agents.flow_agent import Report
 from greenroom.agents.workflows import Progress, Turn, WorkflowAgent, require_rounds
 from greenroom.components.models.base import ModelSource
-from greenroom.compose.run.plan import END, START, Node
+from greenroom.compose.run.scheduler import END, START, Node
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.messages import Message

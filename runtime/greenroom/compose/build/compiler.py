@@ -3,20 +3,15 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
-from itertools import combinations
 from typing import Any, TypedDict, Unpack, get_args
 
-from greenroom.compose.run.breakpoints import Breakpoints
-from greenroom.compose.run.compiled import CompiledGraph
-from greenroom.compose.run.components import Function, as_runnable
-from greenroom.compose.run.edge_types import Fit, fit, type_at, type_name
-from greenroom.compose.run.edges import Edge, FieldMap, Inlet, Path
+from greenroom.compose.run.compiled import Breakpoints, CompiledGraph
+from greenroom.compose.run.components import ONE_TRY, Each, Function, Handled, Handler, RetryOptions, as_runnable
+from greenroom.compose.run.edges import Edge, FieldMap, Fit, Inlet, Path, fit, type_at, type_name
 from greenroom.compose.run.joins import Joins
 from greenroom.compose.run.nodes import Branch, GraphNode
-from greenroom.compose.run.plan import END, START, Mode, Plan
-from greenroom.compose.run.retries import ONE_TRY, RetryOptions
-from greenroom.compose.run.state_view import StateSchema
-from greenroom.compose.run.wrappers import Each, Handled, Handler
+from greenroom.compose.run.scheduler import END, START, Mode, Plan, reachable
+from greenroom.compose.run.state import StateSchema
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Callback, register
 from greenroom.core.codec import Codec
@@ -58,8 +53,7 @@ class Blueprint:
     input_type: Any
     output_type: Any
     state: type | None
-    nodes: dict[str, tuple[Runnable[Any, Any], NodeOptions]] = field(default_factory=dict)
-    tries: dict[str, RetryOptions] = field(default_factory=dict)
+    nodes: dict[str, tuple[Runnable[Any, Any], NodeOptions, RetryOptions]] = field(default_factory=dict)
     edges: list[Edge] = field(default_factory=list)
     branches: list[tuple[str, Function, list[Edge]]] = field(default_factory=list)
     constants: dict[str, dict[Path, Any]] = field(default_factory=dict)
@@ -69,21 +63,16 @@ class Blueprint:
             raise DefinitionError(f"A node needs a name that no other has, then its component: {name!r} will not do.")
         require_known(f"Node {name!r}", options, NodeOptions.__annotations__)
         # Tries belong to the component itself: only its own step knows whether it may be repeated.
-        tries, max_parallel = (
-            RetryOptions(options.get("retries", 0), options.get("timeout")),
-            options.get("max_parallel", 32),
-        )
+        tries = RetryOptions(options.get("retries", 0), options.get("timeout"))
         require_whole(f"retries of node {name!r}", tries.retries, 0)
         require_seconds(f"timeout of node {name!r}", tries.timeout)
-        require_whole(f"max_parallel of node {name!r}", max_parallel, 1)
+        require_whole(f"max_parallel of node {name!r}", max_parallel := options.get("max_parallel", 32), 1)
         runnable = as_runnable(component, name, options.get("idempotent"))
         if options.get("each"):
             runnable, tries = Each(runnable, max_parallel, tries), ONE_TRY
         if "pre" in options or "post" in options:
             runnable, tries = Handled(runnable, options.get("pre"), options.get("post"), tries), ONE_TRY
-        self.nodes[name] = runnable, options
-        if tries != ONE_TRY:
-            self.tries[name] = tries
+        self.nodes[name] = runnable, options, ONE_TRY if tries == ONE_TRY else tries
 
     def add_edge(self, edge: Edge) -> None:
         self.edges.append(self._checked(edge))
@@ -113,15 +102,11 @@ class Blueprint:
             raise DefinitionError('interrupt_before and interrupt_after are lists of node names: write ["name"].')
         if unknown := {*before, *after} - self.nodes.keys():
             raise DefinitionError(f"There is no node {min(unknown)!r} to interrupt at.")
-        plan = Plan(
-            nodes,
-            mode or "pregel",
-            max_steps,
-            _sources(edge for edge in edges if edge.triggers),
-            _sources(edge for edge in edges if not edge.triggers),
-            Breakpoints(frozenset(before), frozenset(after)) if before or after else None,
-            None if mode else Joins(_sources(edges), START, END),
-        )
+        triggers = _sources(edge for edge in edges if edge.triggers)
+        data_only = _sources(edge for edge in edges if not edge.triggers)
+        gate = Breakpoints(frozenset(before), frozenset(after)) if before or after else None
+        joins = None if mode else Joins(_sources(edges), START, END)
+        plan = Plan(nodes, mode or "pregel", max_steps, triggers, data_only, gate, joins)
         state = StateSchema(self.state) if self.state else None
         return CompiledGraph(self.name, self.description, plan, nodes, edges, self._inlet(END, edges), state)
 
@@ -129,8 +114,7 @@ class Blueprint:
         if name == START:
             node = GraphNode(name, None, Inlet(name, Codec(self.input_type), {}), Codec(self.input_type))
         else:
-            runnable, options = self.nodes[name]
-            tries = self.tries.get(name, ONE_TRY)
+            runnable, options, tries = self.nodes[name]
             node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, tries)
             node.callbacks = register(options.get("callbacks"))
             if isinstance(runnable, CompiledGraph):
@@ -161,19 +145,17 @@ class Blueprint:
         return Inlet(name, Codec(self._takes(name)), fields, constants, chunk_type, checked, builds)
 
     def _checked(self, edge: Edge) -> Edge:
-        for name, ends in (edge.source, (START, *self.nodes)), (edge.target, (END, *self.nodes)):
+        source, target = edge.source, edge.target
+        for name, ends in (source, (START, *self.nodes)), (target, (END, *self.nodes)):
             if name not in ends:
-                raise DefinitionError(f"There is no node {name!r} for {edge.source} → {edge.target}. Add it first.")
-        input_key = self.nodes[edge.target][1].get("input_key") if edge.target != END else None
-        output_key = self.nodes[edge.source][1].get("output_key") if edge.source != START else None
+                raise DefinitionError(f"There is no node {name!r} for {source} → {target}. Add it first.")
+        input_key = self.nodes[target][1].get("input_key") if target != END else None
+        output_key = self.nodes[source][1].get("output_key") if source != START else None
         if edge.carries and not edge.fields and input_key != output_key:
             if input_key and output_key:
-                raise DefinitionError(
-                    f"{edge.source!r} gives only {output_key!r}, but {edge.target!r} takes {input_key!r}."
-                )
-            edge = replace(
-                edge, fields=(FieldMap((input_key,) if input_key else (), (output_key,) if output_key else ()),)
-            )
+                raise DefinitionError(f"{source!r} gives only {output_key!r}, but {target!r} takes {input_key!r}.")
+            keys = FieldMap((input_key,) if input_key else (), (output_key,) if output_key else ())
+            edge = replace(edge, fields=(keys,))
         self._fit(edge)
         return edge
 
@@ -200,19 +182,12 @@ class Blueprint:
         return self.output_type if name == END else self.nodes[name][0].request_codec.annotation
 
     def _require_connected(self, edges: Sequence[Edge]) -> None:
-        reached = _reachable(START, [(edge.source, edge.target) for edge in edges if edge.triggers])
+        reached = reachable(START, _sources(Edge(edge.target, edge.source) for edge in edges if edge.triggers))
         if unreached := [name for name in (*self.nodes, END) if name not in reached]:
             raise DefinitionError(f"Nothing leads from START to {unreached[0]!r}. Add an edge to it.")
-        useful = _reachable(END, [(edge.target, edge.source) for edge in edges])
+        useful = reachable(END, _sources(edges))
         if dead_ends := [name for name in self.nodes if name not in useful]:
             raise DefinitionError(f"Nothing leads from {dead_ends[0]!r} to END. Add an edge from it.")
-
-
-def require_no_overlap(node: str, targets: Sequence[Path]) -> None:
-    for one, other in combinations(sorted(targets, key=len), 2):
-        if other[: len(one)] == one:
-            what = repr(".".join(one)) if one else "the whole input"
-            raise DefinitionError(f"Two mappings or constants of {node!r} both set {what}. Keep one.")
 
 
 def _field(node: str, kind: Any, path: Path) -> Any:
@@ -229,21 +204,11 @@ def _sources(edges: Iterable[Edge]) -> Mapping[str, set[str]]:
     return sources
 
 
-def _reachable(origin: str, links: Iterable[tuple[str, str]]) -> set[str]:
-    following = _sources(Edge(target, source) for source, target in links)
-    found, queue = {origin}, [origin]
-    for name in queue:
-        queue += following.get(name, set()) - found
-        found |= following.get(name, set())
-    return found
-
-
 def _require_acyclic(edges: Sequence[Edge], has_step_limit: bool) -> None:
     if has_step_limit:
         raise DefinitionError("max_steps is for graphs that can loop: in a DAG, each node runs at most once.")
     try:
         TopologicalSorter(_sources(edges)).prepare()
     except CycleError as error:
-        raise DefinitionError(
-            f"A DAG cannot have the cycle {' → '.join(error.args[1])}. Use a Graph with no mode."
-        ) from None
+        cycle = " → ".join(error.args[1])
+        raise DefinitionError(f"A DAG cannot have the cycle {cycle}. Use a Graph with no mode.") from None

@@ -7,10 +7,9 @@ from typing import Any, Literal
 from greenroom.components.tools.base import Tool
 from greenroom.compose.run.compiled import CompiledGraph
 from greenroom.compose.run.edges import Edge
-from greenroom.compose.run.plan import END, START
+from greenroom.compose.run.scheduler import END, START
 from greenroom.compose.runnable import Runnable, RunnableTool
-from greenroom.compose.tools.discovery import ToolDiscovery
-from greenroom.compose.tools.node import ToolsNode
+from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
 from greenroom.core.placement import Definition
 
 _SHAPES = {"agent": '(["{}"])', "tool": '[/"{}"/]', "model": '{{{{"{}"}}}}', "terminal": '(("{}"))'}

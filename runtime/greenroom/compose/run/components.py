@@ -1,14 +1,17 @@
-"""Functions, models and other components as Runnables."""
+"""Functions, models and other components as Runnables, and what a node's options put around them."""
 
+import asyncio
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args, get_origin
 
 from greenroom.components.models.base import ChatModel
 from greenroom.components.models.step import model_step
 from greenroom.components.tools.base import Tool
+from greenroom.compose.run.edges import chunks_of
+from greenroom.compose.run.state import GraphState
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools.node import ToolsNode
 from greenroom.context import Context, context_parameter
@@ -21,16 +24,19 @@ from greenroom.core.journal.records import Started
 from greenroom.core.placement import AnswerCheck, Definition
 from greenroom.core.signatures import hints_of, result_type
 from greenroom.core.steps.attempts import call_function
-from greenroom.core.steps.step import Step
-from greenroom.core.streams.joining import as_chunk, join, joined_type
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.steps.parallel import together
+from greenroom.core.steps.step import Outcome, Step
+from greenroom.core.streams.joining import join, joined_type
+from greenroom.core.streams.pipes import Pipe, StreamRestarted
 from greenroom.core.streams.stream import Stream
 from greenroom.core.threads import call_anywhere, call_here
-from greenroom.schema.errors import DefinitionError
+from greenroom.schema.errors import DefinitionError, GreenroomError, LimitReached
 from greenroom.schema.messages import Message, as_messages
 
 _STREAM_TYPES = (AsyncIterator, AsyncIterable, AsyncGenerator, Stream)
 _MODES = ("transform", "stream", "collect", "invoke")
+RETRY_DELAY_SECONDS, MAX_RETRY_DELAY_SECONDS = 0.1, 10.0
+Handler = Callable[[Any, Any], Any]
 
 
 def as_runnable(component: Any, name: str, idempotent: bool | None) -> Runnable[Any, Any]:
@@ -64,22 +70,19 @@ class Function(Runnable[Any, Any]):
         except NameError as error:
             raise DefinitionError(f"Node {name!r} has an annotation that is not defined above it: {error}.") from None
         self._context = context_parameter(hints)
-        parameters = [each for each in inspect.signature(function).parameters.values() if each.name != self._context]
+        declared = inspect.signature(function).parameters
+        parameters = [each for each in declared.values() if each.name != self._context]
         if any(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters[1:]):
             raise DefinitionError(f"Node {name!r} takes one input and, if it likes, a parameter annotated Context.")
         self._takes_input = bool(parameters)
-        self._context_first = (
-            bool(self._context) and next(iter(inspect.signature(function).parameters)) == self._context
-        )
+        self._context_first = bool(self._context) and next(iter(declared)) == self._context
         takes, gives = hints.get(parameters[0].name, Any) if parameters else Any, result_type(hints)
         self.takes_stream = _is_stream(takes)
         self.gives_stream = _is_stream(gives) or inspect.isasyncgenfunction(function)
         self.edits_state = bool(self._context) and not self.gives_stream
         self.chunk_type = _chunk_type(takes)
-        self.request_codec, self.reply_codec = (
-            Codec(joined_type(self.chunk_type)),
-            Codec(joined_type(_chunk_type(gives))),
-        )
+        self.request_codec = Codec(joined_type(self.chunk_type))
+        self.reply_codec = Codec(joined_type(_chunk_type(gives)))
         self.speaks = self.gives_stream and self.reply_codec.annotation is str
 
     def step(self, frame: Frame, request: Any, intent: Started, outlet: Pipe | None = None) -> Step[Any]:
@@ -95,10 +98,7 @@ class Function(Runnable[Any, Any]):
     async def serve(self, request: Any, frame: Frame) -> Any:
         if not self.takes_stream:
             return await self._produce(frame.env.recorder.private(request), frame)
-        whole = not isinstance(request, Pipe)
-        async with (
-            Stream.of(as_chunk(request, self.chunk_type)) if whole else Stream(request.read(self.chunk_type)) as chunks
-        ):
+        async with Stream(chunks_of(request, self.chunk_type)) as chunks:
             return await self._produce(chunks, frame)
 
     async def _produce(self, request: Any, frame: Frame) -> Any:
@@ -180,3 +180,115 @@ class ToolCalls(Runnable[Message, Message]):
     async def serve(self, request: Message, frame: Frame) -> Message:
         frame = replace(frame, agent=frame.agent or name_of(frame.address), state=None)
         return await self.tools_node.answer(frame, request, await self.tools_node.resolve(frame))
+
+
+@dataclass(frozen=True, slots=True)
+class RetryOptions:
+    """How often a node is tried again, and how long each try may take."""
+
+    retries: int = 0
+    timeout: float | None = None
+
+    async def run(self, step: Step[Any]) -> Outcome[Any]:
+        """Run the step through restarts of its input, failures and timeouts."""
+        tries_left, again, delay = self.retries, False, RETRY_DELAY_SECONDS
+        while True:
+            try:
+                async with asyncio.timeout(self.timeout):
+                    return await step.run(retry=again)
+            except TimeoutError:
+                if step.effect == "once" and step.frame.env.journal.durable:
+                    # The outcome is lost, so the next `run` asks a person.
+                    continue
+                if step.effect == "once" or not tries_left:
+                    late = f"{step.frame.address} took more than its timeout of {self.timeout} s."
+                    raise LimitReached(late) from None
+                tries_left -= 1
+            except GreenroomError as failure:
+                # A restart of its input is no fault of the step's, and costs it no try.
+                if not isinstance(failure, StreamRestarted) or step.effect == "once":
+                    if not tries_left:
+                        raise
+                    await asyncio.sleep(delay)
+                    tries_left, delay = tries_left - 1, min(delay * 2, MAX_RETRY_DELAY_SECONDS)
+            again = True
+            if step.outlet:
+                step.outlet.void()
+
+
+ONE_TRY = RetryOptions()
+
+
+class _Wrapper(Runnable[Any, Any]):
+    """A node that runs another as a step inside it."""
+
+    kind = "node"
+    lends_state = True
+
+    def __init__(self, inner: Runnable[Any, Any], tries: RetryOptions) -> None:
+        super().__init__(inner.name)
+        self.inner, self._tries = inner, tries
+
+    def parts(self) -> Iterable[Definition]:
+        return [self.inner]
+
+    async def _run_inner(self, request: Any, frame: Frame, state: GraphState, name: str) -> Any:
+        """Its edits to the state wait under `name`, to be committed."""
+        step = state.lend(self.inner.step(frame.at(name), request, Started()), self.inner)
+        output, done = await self._tries.run(step)
+        state.stage(name, done.state, step.frame)
+        return output
+
+
+class Handled(_Wrapper):
+    """`pre(input, state)` and `post(output, state)` around a component. Their edits commit with the node."""
+
+    def __init__(
+        self, inner: Runnable[Any, Any], pre: Handler | None, post: Handler | None, tries: RetryOptions
+    ) -> None:
+        super().__init__(inner, tries)
+        self._pre, self._post = pre, post
+        self.request_codec = Codec(_input_type(pre)) if pre else inner.request_codec
+        gives = result_type(hints_of(post)) if post else Any
+        self.reply_codec = inner.reply_codec if gives is Any else Codec(gives)
+
+    async def serve(self, request: Any, frame: Frame) -> Any:
+        if self._pre:
+            rewritten = await call_here(self._pre, frame.env.recorder.private(request), frame.state)
+
+            async def pin(_: Frame) -> Any:
+                return rewritten
+
+            # Once the component has begun, its input must not change, whatever the state is by then.
+            request = await Step(frame.at("pre"), "decision", self.inner.request_codec, pin).perform()
+        state = GraphState.within(None, frame)
+        output = await self._run_inner(request, frame, state, "run")
+        state.commit("run")
+        return await call_here(self._post, output, frame.state) if self._post else output
+
+
+def _input_type(function: Handler) -> Any:
+    return hints_of(function).get(next(iter(inspect.signature(function).parameters), ""), Any)
+
+
+class Each(_Wrapper):
+    """A node that runs its component on every item of a list, each as a step of its own."""
+
+    def __init__(self, inner: Runnable[Any, Any], max_parallel: int, tries: RetryOptions) -> None:
+        super().__init__(inner, tries)
+        self._max_parallel = max_parallel
+        takes, gives = inner.request_codec.annotation, inner.reply_codec.annotation
+        self.request_codec, self.reply_codec = Codec(list[takes]), Codec(list[gives])  # type: ignore[valid-type]
+
+    async def serve(self, request: Sequence[Any], frame: Frame) -> list[Any]:
+        slots, state = asyncio.Semaphore(self._max_parallel), GraphState.within(None, frame)
+        names = [f"item#{number}" for number in range(1, len(request) + 1)]
+
+        async def run(name: str, item: Any) -> Any:
+            async with slots:
+                return await self._run_inner(item, frame, state, name)
+
+        outputs = await together(frame, [partial(run, *each) for each in zip(names, request, strict=True)])
+        for name in names:
+            state.commit(name)
+        return outputs

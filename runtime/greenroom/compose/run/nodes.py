@@ -7,12 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from greenroom.compose.run.components import Function
+from greenroom.compose.run.components import ONE_TRY, Function, RetryOptions
 from greenroom.compose.run.edges import Inlet
-from greenroom.compose.run.plan import Arrivals, Node
-from greenroom.compose.run.retries import ONE_TRY, RetryOptions
-from greenroom.compose.run.state import GraphState
-from greenroom.compose.run.state_view import StateSchema
+from greenroom.compose.run.scheduler import Arrivals, Node
+from greenroom.compose.run.state import GraphState, StateSchema
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import Codec, Coder

@@ -1,16 +1,18 @@
 """The one scheduler. Agents, graphs and everything built from them are Plans that it runs."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
-from greenroom.compose.run.joins import Held
-from greenroom.compose.run.plan import END, START, Arrivals, DagProgress, Plan, State
+from greenroom.compose.run.joins import Held, Joins
 from greenroom.core.addresses import name_of, segment
-from greenroom.core.codec import pack, unpack
+from greenroom.core.codec import PLAIN, Coder, pack, unpack
 from greenroom.core.frame import Frame
+from greenroom.core.journal.inbox import SafePoint
 from greenroom.core.journal.records import Snapshot
 from greenroom.core.signals import Halt, Paused, most_urgent
 from greenroom.core.steps.parallel import Siblings, together
@@ -18,10 +20,112 @@ from greenroom.core.streams.pipes import Pipe
 from greenroom.core.tasks import cancel_and_wait, error_of
 from greenroom.schema.errors import DefinitionError, Failure, LimitReached
 
+START, END = "START", "END"
+Mode = Literal["pregel", "dag"]
+# What has come for a node, by the name of the node that it came from: values, or Pipes.
+Arrivals = dict[str, Any]
 T = TypeVar("T")
 SNAPSHOT_ROUNDS = 50
 # A large snapshot is taken more rarely, which keeps its cost per round flat.
 SNAPSHOT_BYTES_PER_ROUND = 2048
+
+
+class State(Protocol):
+    """What an invocation carries from round to round."""
+
+    def dump(self) -> Any:
+        """None if this state cannot be put in a snapshot."""
+
+    def restore(self, data: Any, frame: Frame) -> None: ...
+
+    def commit(self, node: str) -> None:
+        """Apply the changes that a finished node made."""
+
+
+class Node(ABC):
+    """One place in a plan. Its methods are replayed, so they keep effects and decisions in steps."""
+
+    output_codec: Coder[Any] = PLAIN
+    safe_point: SafePoint | None = None
+    # Whether it can hand its output on as a Pipe, before it has finished.
+    streams = False
+
+    def streams_in(self, frame: Frame) -> bool:
+        """Whether it does so here, given that it can."""
+        return True
+
+    @abstractmethod
+    async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any: ...
+
+    @abstractmethod
+    async def route(self, output: Any, frame: Frame) -> Mapping[str, Any]:
+        """The nodes that this one triggers, and what each of them receives."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Nodes, and the order between them.
+
+    `nodes[START]` only routes. In a DAG, a node waits for its `triggers` and its data-only `sources`.
+    """
+
+    nodes: Mapping[str, Node]
+    mode: Mode = "pregel"
+    max_rounds: int | None = None
+    triggers: Mapping[str, Collection[str]] = field(default_factory=dict)
+    sources: Mapping[str, Collection[str]] = field(default_factory=dict)
+    gate: Callable[[Mapping[str, Arrivals], Mapping[str, Arrivals], Frame], Awaitable[None]] | None = None
+    joins: Joins | None = None
+
+
+class DagProgress:
+    """Which of a DAG's nodes are ready, and which are skipped."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._awaited = {name: {*before, *plan.sources.get(name, ())} for name, before in plan.triggers.items()}
+        self._followers: dict[str, list[str]] = {}
+        for name, awaited in self._awaited.items():
+            for before in awaited:
+                self._followers.setdefault(before, []).append(name)
+        self._arrivals: dict[str, Arrivals] = {name: {} for name in self._awaited}
+        self._triggered: set[str] = set()
+        self._picks: dict[str, set[str]] = {}
+        self.at_end: Arrivals | None = None
+
+    def finish(self, name: str, output: Any, routed: Mapping[str, Any]) -> dict[str, Arrivals]:
+        """Take in a node's end, and return the nodes that it makes ready."""
+        for follower in self._followers.get(name, ()):
+            if follower in routed or name in self._plan.sources.get(follower, ()):
+                self._arrivals[follower][name] = routed.get(follower, output)
+        self._triggered.update(routed)
+        self._picks[name] = set(routed)
+        ready, settled = {}, [name]
+        for before in settled:
+            for follower in self._followers.get(before, ()):
+                self._awaited[follower].discard(before)
+                if self._awaited[follower]:
+                    continue
+                if follower not in self._triggered:
+                    settled.append(follower)
+                elif follower == END:
+                    self.at_end = self._arrivals[END]
+                else:
+                    ready[follower] = self._arrivals[follower]
+        return ready
+
+    def dead_ends(self) -> list[str]:
+        """The nodes that had a way to END, and did not pick it."""
+        leading = reachable(END, self._plan.triggers)
+        return sorted(name for name, picks in self._picks.items() if name in leading and not picks & leading)
+
+
+def reachable(origin: str, links: Mapping[str, Collection[str]]) -> set[str]:
+    found, queue = {origin}, [origin]
+    for name in queue:
+        queue += (new := set(links.get(name, ())) - found)
+        found |= new
+    return found
 
 
 class Schedule:
@@ -176,11 +280,9 @@ class Schedule:
     def _snapshot(self, frontier: Mapping[str, Arrivals]) -> None:
         journal, scope = self._frame.env.journal, self._frame.scope
         self._pipes[:] = [pipe for pipe in self._pipes if not pipe.task.done() or error_of(pipe.task)]
-        flowing = self._pipes or any(
-            isinstance(each, Pipe) for arrivals in frontier.values() for each in arrivals.values()
-        )
         held = [(name, source, sent) for name, by in self._held.items() for source, sent in by.items()]
-        flowing = flowing or any(isinstance(each, Pipe) for _, _, sent in held for each in sent)
+        groups = [*(arrivals.values() for arrivals in frontier.values()), *(sent for _, _, sent in held)]
+        flowing = self._pipes or any(isinstance(value, Pipe) for values in groups for value in values)
         if not journal.durable or self._round == 1 or flowing or (state := self._state.dump()) is None:
             return
         joining = [[name, by, [*map(self._plan.nodes[by].output_codec.dump, sent)]] for name, by, sent in held]

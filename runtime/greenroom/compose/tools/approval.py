@@ -148,8 +148,6 @@ def _as_decided(frame: Frame, request: ToolRequest, tool: Tool | None) -> ToolRe
         return replace(request, arguments=approved, approval="approved" if approved == proposed.arguments else "edited")
 
     name, schema = (tool.name, dict(tool.parameters)) if tool else (request.name, {})
-    info, expires_at = (
-        {"tool": name, "arguments": request.arguments},
-        expiry(tool.options.approval_expires_in if tool else None),
-    )
+    info = {"tool": name, "arguments": request.arguments}
+    expires_at = expiry(tool.options.approval_expires_in if tool else None)
     return ask(frame, Asked(_APPROVAL, "approval", info, schema, name, expires_at=expires_at), accept)

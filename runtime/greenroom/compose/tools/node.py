@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 from uuid import uuid4
 
@@ -15,8 +16,6 @@ from greenroom.components.models.openai.responses_items import is_approval_reque
 from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse, as_content, overriding
 from greenroom.components.tools.toolset import ToolLike, Toolset, index_tools, split_tools
 from greenroom.compose.tools.approval import admit
-from greenroom.compose.tools.discovery import ToolDiscovery
-from greenroom.compose.tools.hooked_calls import HookedCalls
 from greenroom.context import Context
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks.handlers import StepInfo
@@ -31,7 +30,7 @@ from greenroom.core.steps.recovery import Recovery
 from greenroom.core.steps.step import Remote, Step
 from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, Failure
-from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
+from greenroom.schema.messages import Message, Text, ToolCall, ToolResult, ToolSpec
 from greenroom.schema.usage import Usage
 
 _ONE_CALL = Usage(tool_calls=1).counts()
@@ -229,3 +228,97 @@ def _marked(request: ToolRequest, result: ToolResult) -> ToolResult:
 def own_text(result: ToolResult) -> str:
     """What the tool returned, without the note that tells the model about edited arguments."""
     return replace(result, content=result.content[:-1]).text if result.approval == "edited" else result.text
+
+
+class ToolDiscovery(Definition):
+    """The listing of a ToolsNode's toolsets. It is recorded, so a resumed run has the tools that it began with."""
+
+    request_codec: Codec[str] = Codec(str)
+    reply_codec: Codec[list[ToolSpec]] = Codec(list[ToolSpec])
+
+    def __init__(self, shared: Placement, toolsets: Callable[[Frame], Awaitable[Mapping[str, Toolset]]]) -> None:
+        self.name, self.uid, self._shared, self._toolsets = shared.name, uuid4().hex, shared, toolsets
+
+    async def tools(self, frame: Frame, toolsets: Mapping[str, Toolset]) -> list[Tool]:
+        # A scope of their own, because the invocation's snapshots leave its earlier records behind.
+        place = frame.at("toolsets").enter(frame.scope.generation)
+        await place.scope.load(frame.env.journal)
+        listed = await together(place, [partial(self._tools_of, each, place) for each in toolsets.values()])
+        return [tool for tools in listed for tool in tools]
+
+    async def tool(self, frame: Frame, origin: tuple[str, ToolSpec]) -> Tool | None:
+        """The tool that another actor made from a listing."""
+        name, spec = origin
+        toolset = (await self._toolsets(frame)).get(name)
+        return toolset.tool(spec) if toolset else None
+
+    def describe(self, request: str) -> StepInfo:
+        return StepInfo(request, "Toolset", "step", None)
+
+    async def serve(self, request: str, frame: Frame) -> list[ToolSpec]:
+        if (toolset := (await self._toolsets(frame)).get(request)) is None:
+            raise DefinitionError(f"The tools function of {self.name!r} must give {request!r} each time it is called.")
+        return list(await toolset.list_tools(Context(frame)))
+
+    async def _tools_of(self, toolset: Toolset, frame: Frame) -> list[Tool]:
+        place = replace(frame.at(segment(toolset.name)), callbacks=())
+        call = partial(Call, self.uid, toolset.placement(self._shared), pack(toolset.name))
+        remote = Remote(workers, call) if (workers := frame.env.journal.workers_for(self.uid)) else None
+        step = Step(place, "step", self.reply_codec, partial(self.serve, toolset.name), remote=remote)
+        tools = []
+        for spec in await step.perform():
+            if tool := toolset.tool(spec):
+                tool.origin = toolset.name, spec
+                tools.append(tool)
+        return tools
+
+
+class HookedCalls:
+    """The calls that hooks make to a tool. Their outcomes are stored only if a hook pauses.
+
+    When it restarts, it gets them without a second call.
+    """
+
+    def __init__(self, call: Callable[[], Awaitable[ToolResult]], frame: Frame) -> None:
+        self._call, self._frame, self._numbers = call, frame, count(1)
+        self._made: list[tuple[Frame, ToolResult | Exception, list[str]]] = []
+        self._unfinished = 0
+
+    async def make(self) -> ToolResult:
+        scope, place = self._frame.scope, self._frame.at(segment("call:outcome", next(self._numbers)))
+        if record := place.latest:
+            held = record.read(Done)
+            scope.calls.skip(held.calls or ())
+            if held.error:
+                raise held.error.exception()
+            scope.outcome.returned = True
+            return place.rebuild(TOOL_RESULT, held.value)
+        self._unfinished += 1
+        outcome: ToolResult | Exception
+        try:
+            outcome = await self._call()
+        except Exception as error:
+            outcome = error
+        # A tool that has paused restarts from its top, even if it caught the pause.
+        if not scope.tracker.pauses:
+            self._unfinished -= 1
+            self._made.append((place, outcome, list(scope.calls.made)))
+            scope.outcome.cannot_restart = False
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def keep_if_paused(self) -> None:
+        if self._frame.scope.tracker.pauses and not self._unfinished:
+            for place, outcome, calls in self._made:
+                self._frame.env.journal.append(place.record("decision", self._held(outcome, calls)))
+
+    def _held(self, outcome: ToolResult | Exception, calls: list[str]) -> Done:
+        recorder = self._frame.env.recorder
+        if isinstance(outcome, ToolResult):
+            try:
+                return Done(recorder.dump(TOOL_RESULT, outcome), calls=calls)
+            except Exception as error:
+                # A result that may not be stored is still no reason to call again.
+                outcome = error
+        return Done(error=recorder.failure(outcome, self._frame.address), calls=calls)

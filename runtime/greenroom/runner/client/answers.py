@@ -9,17 +9,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from greenroom.core.codec import PLAIN, Codec, explain, json_form, pack, plain_data
-from greenroom.core.journal.inbox import (
-    Answer,
-    Answered,
-    AnswerKind,
-    Approved,
-    Confirmed,
-    InterruptRecord,
-    LateOutcome,
-    Rejected,
-    Retried,
-)
+from greenroom.core.journal import inbox
+from greenroom.core.journal.inbox import Answer, AnswerKind, InterruptRecord
 from greenroom.core.journal.records import Asked, to_data
 from greenroom.core.json_schema import violation
 from greenroom.core.placement import AnswerCheck
@@ -61,15 +52,15 @@ class AnswerChecker:
     def _typed(self, asked: Asked, answer: Any) -> Answer:
         match asked.kind, answer:
             case "approval" | "breakpoint", Approve(arguments, by):
-                return Approved(None if arguments is None else self._fitted(asked, arguments), _name(by))
+                return inbox.Approved(None if arguments is None else self._fitted(asked, arguments), _name(by))
             case "approval" | "unknown_outcome", Reject(reason, by):
-                return Rejected(str(reason) and self.redactor.text(str(reason)), _name(by))
+                return inbox.Rejected(str(reason) and self.redactor.text(str(reason)), _name(by))
             case "unknown_outcome", Retry():
-                return Retried()
+                return inbox.Retried()
             case "unknown_outcome", Completed(result):
-                return Confirmed(self._fitted(asked, result))
+                return inbox.Confirmed(self._fitted(asked, result))
             case "question", _ if not isinstance(answer, Approve | Reject | Retry | Completed):
-                return Answered(self._fitted(asked, answer))
+                return inbox.Answered(self._fitted(asked, answer))
         given = f"the class {answer.__name__}: add ()" if isinstance(answer, type) else type(answer).__name__
         raise InvalidAnswer(f"Interrupt {asked.id} ({asked.kind}) takes {_EXPECTED[asked.kind]}, not {given}.")
 
@@ -130,11 +121,10 @@ class Decision:
 
 async def decisions_in(store: Store, row: RunRow) -> list[Decision]:
     """In the order in which the interrupts were raised."""
-    answered = [(each, answer) for each in (await store.inbox(row.key)).interrupts if (answer := each.answer)]
-    # A late outcome is the step's own record, which the run's events show.
-    return [
-        Decision(
-            each.interrupt(row.run_id), answer.kind, **({} if isinstance(answer, LateOutcome) else to_data(answer))
-        )
-        for each, answer in answered
-    ]
+    decisions = []
+    for raised in (await store.inbox(row.key)).interrupts:
+        if answer := raised.answer:
+            # A late outcome is the step's own record, which the run's events show.
+            details = {} if isinstance(answer, inbox.LateOutcome) else to_data(answer)
+            decisions.append(Decision(raised.interrupt(row.run_id), answer.kind, **details))
+    return decisions

@@ -5,23 +5,11 @@ from collections.abc import Generator, Iterator
 from typing import get_args
 
 from greenroom.core.codec import MESSAGE, TOOL_RESULT
+from greenroom.core.journal import records
 from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.core.journal.protocol import Channel
-from greenroom.core.journal.records import (
-    Asked,
-    Body,
-    Done,
-    Emitted,
-    Ended,
-    Failed,
-    Record,
-    Retracted,
-    Started,
-    Stopped,
-    Suspended,
-    error_in,
-)
-from greenroom.runner.wire.protocol import Delta
+from greenroom.core.journal.records import Done, Failed, Record, Stopped, Suspended
+from greenroom.runner.wire import Delta
 from greenroom.schema import events
 from greenroom.schema.events import Event
 from greenroom.schema.messages import Reasoning, Text
@@ -68,31 +56,31 @@ class EventReader:
         self.cursor = record.seq
         place, kind = (record.address, record.seq, record.at), record.kind
         match body:
-            case Asked():
+            case records.Asked():
                 yield events.Interrupted(*place, InterruptRecord(body.id, record).interrupt(self._run_id))
-            case Emitted(value):
+            case records.Emitted(value):
                 yield events.Custom(*place, value)
-            case Ended(status=status, error=error):
+            case records.Ended(status=status, error=error):
                 yield events.Ended(*place, status, error)
             case _ if kind == "decision":
                 pass
-            case Started(tool=tool) if tool:
+            case records.Started(tool=tool) if tool:
                 yield events.ToolCalled(*place, tool.call_id, tool.name, tool.arguments, record.attempt)
             case Done(value, error) if kind == "tool":
                 yield events.ToolReturned(*place, TOOL_RESULT.load(value), error)
             case Done(value) if kind == "model":
                 yield events.Replied(*place, _speaker(record, body), MESSAGE.load(value))
-            case Retracted(speaker):
+            case records.Retracted(speaker):
                 self._replies[record.address] = _LiveReply(speaker, record.seq)
                 yield events.Retracted(*place)
-            case Started(speaker=speaker):
+            case records.Started(speaker=speaker):
                 if speaker is not None:
                     self._replies[record.address] = _LiveReply(speaker, record.seq)
                     if record.attempt > 1:
                         yield events.Retracted(record.address, record.seq - 1, record.at)
                 yield events.Started(*place, kind, record.attempt)
             case _ if record.phase in ("done", "paused", "failed", "stopped"):
-                yield events.Finished(*place, kind, record.phase, error_in(body))
+                yield events.Finished(*place, kind, record.phase, records.error_in(body))
 
     def _rest_of_reply(self, record: Record, body: Done | Failed | Suspended | Stopped) -> Iterator[Event]:
         has_speaker = isinstance(body, Done | Stopped) and body.speaker is not None
@@ -126,5 +114,5 @@ class EventReader:
             yield _DELTAS[channel](address, self.cursor, at, reply.agent, new)
 
 
-def _speaker(record: Record, body: Body) -> str:
+def _speaker(record: Record, body: records.Body) -> str:
     return (body.speaker if isinstance(body, Done | Stopped) else None) or (record.usage.agent if record.usage else "")

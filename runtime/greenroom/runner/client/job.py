@@ -13,7 +13,7 @@ from greenroom.core.codec import Coder, json_form
 from greenroom.core.journal.records import Created
 from greenroom.core.options import require_whole
 from greenroom.runner.client.run import Out, Result, Run
-from greenroom.runner.wire.protocol import Ending
+from greenroom.runner.wire import Ending
 from greenroom.schema.errors import Conflict, Failure, HostError, InvalidInput, JobHalted, ModelUnavailable
 from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import WORKING, NewRun, RunFilter, Store, StoredRun
@@ -66,6 +66,8 @@ class JobRuns(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Row:
+    """A row that has been read: its run, or why it cannot have one."""
+
     key: str
     number: int
     run: NewRun | Failure
@@ -119,9 +121,7 @@ class Job(Generic[Out]):
             for key in keys:
                 found = stored.get(self._run_id(key))
                 # Another Runner may have carried the row on, or may be doing so now.
-                result = (
-                    self._result(found) if found and found.ending else await self._runs.resume(self._run_id(key), False)
-                )
+                result = self._result(found) if found and found.ending else await self._resume(key)
                 self.progress.paused -= result.status != "paused"
                 yield self._count(key, self._paused.pop(key), result)
         await self._store.save_job(self.tenant, self.id, time.time(), total)
@@ -165,7 +165,7 @@ class Job(Generic[Out]):
         result = self._result(stored) if stored.ending else None
         retrying = result is not None and result.status == "failed" and self._deserves_retry(result)
         if result is None or retrying or stored.row.wake_at is not None:
-            self._follow(row.key, row.number, self._runs.resume(row.run.run_id, retrying))
+            self._follow(row.key, row.number, self._resume(row.key, retrying))
         elif result.status == "paused":
             self._park(row.key, row.number)
         else:
@@ -210,7 +210,7 @@ class Job(Generic[Out]):
         answered = [key for key in keys if key in self._paused][: max(1, self._concurrency - self.progress.running)]
         for key in answered:
             self.progress.paused -= 1
-            self._follow(key, self._paused.pop(key), self._runs.resume(self._run_id(key), False))
+            self._follow(key, self._paused.pop(key), self._resume(key))
         if answered:
             self._next_poll = 0
         return bool(answered)
@@ -234,9 +234,11 @@ class Job(Generic[Out]):
 
     def _result(self, stored: StoredRun) -> Result[Out]:
         assert stored.ending is not None
-        return Result.of(
-            stored.row.run_id, Ending(stored.ending, stored.row.usage, stored.open_interrupts), self._codec
-        )
+        ending = Ending(stored.ending, stored.row.usage, stored.open_interrupts)
+        return Result.of(stored.row.run_id, ending, self._codec)
+
+    def _resume(self, key: str, retrying: bool = False) -> Run[Out]:
+        return self._runs.resume(self._run_id(key), retrying)
 
     def _run_id(self, key: str) -> str:
         return f"{self.id}:{key}"

@@ -6,10 +6,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 from uuid import uuid4
-from zlib import crc32
 
 from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
 from greenroom.core.journal.protocol import Request, Service
@@ -17,9 +16,9 @@ from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
 from greenroom.limits.limiter import loop_limiter
 from greenroom.limits.relay import PermitService
+from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import Host
-from greenroom.runner.wire.mailbox import Disconnected, Mailbox
-from greenroom.runner.wire.protocol import Delta, Settings, ToCaller, ToCoordinator
+from greenroom.runner.wire import Delta, Disconnected, Mailbox, Settings, ToCaller
 from greenroom.schema.errors import DefinitionError, HostError
 from greenroom.stores.protocol import RunRow
 from greenroom.stores.urls import is_url
@@ -28,12 +27,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 MAX_RESTARTS_A_MINUTE = 10
 _KEEPS_DYING = "The Runner actor keeps dying. See Ray's logs, then resume the run."
-
-
-class Reader(Protocol):
-    """Someone who follows a run."""
-
-    def offer(self, items: Sequence[Record | Delta]) -> None: ...
+MAX_SHARDS = 64
+# Someone who follows a run.
+Reader = Callable[[Sequence[Record | Delta]], None]
 
 
 class Link(ToCaller):
@@ -55,8 +51,7 @@ class Link(ToCaller):
     async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
         """Start the coordinator and the `first` workers side by side, so that their faults show now."""
         await self._host.open(
-            lambda name: self.tell(ToCoordinator.dismiss, name),
-            lambda loads, spare_cores: self.tell(ToCoordinator.rescale, loads, spare_cores),
+            lambda name: self.tell(Coordinator.dismiss, name), lambda *load: self.tell(Coordinator.rescale, *load)
         )
         workers = [asyncio.create_task(self.start_worker(uuid4().hex[:12], placement)) for placement in first]
         try:
@@ -66,7 +61,7 @@ class Link(ToCaller):
             for worker in workers:
                 worker.cancel()
             await asyncio.gather(*workers, return_exceptions=True)
-        self.tell(ToCoordinator.warm, later)
+        self.tell(Coordinator.warm, later)
 
     async def ask(self, method: Callable[Concatenate[Any, P], Awaitable[R]], *args: P.args, **kwargs: P.kwargs) -> R:
         """Every request is safe to repeat, so one that a dying coordinator took is asked of the next."""
@@ -84,24 +79,24 @@ class Link(ToCaller):
 
     def add_reader(self, tenant: str, run_id: str, reader: Reader) -> None:
         self._readers.setdefault((tenant, run_id), []).append(reader)
-        self.tell(ToCoordinator.watch, tenant, run_id, True)
+        self.tell(Coordinator.watch, tenant, run_id, True)
 
     def remove_reader(self, tenant: str, run_id: str, reader: Reader) -> None:
         self._readers[tenant, run_id].remove(reader)
         if not self._readers[tenant, run_id]:
             del self._readers[tenant, run_id]
-            self.tell(ToCoordinator.watch, tenant, run_id, False)
+            self.tell(Coordinator.watch, tenant, run_id, False)
 
     def report_endings(self, to: Callable[[RunRow, int], None]) -> None:
         self._on_ended = to
-        self.tell(ToCoordinator.report_endings)
+        self.tell(Coordinator.report_endings)
 
     async def close(self) -> None:
         self._closed = True
         try:
             if self._connected:
                 with suppress(Disconnected):
-                    await self._mailbox.ask(ToCoordinator.close)
+                    await self._mailbox.ask(Coordinator.close)
         finally:
             self._mailbox.close()
             await self._host.close()
@@ -112,13 +107,11 @@ class Link(ToCaller):
         self._permits = PermitService(loop_limiter(), mailbox.closed)
         await self._host.start_coordinator(self._settings, mailbox)
         self._mailbox, self._connected = mailbox, True
-        loop_limiter().keep_informed(
-            lambda name: mailbox.tell(ToCoordinator.note_throttling, name), until=mailbox.closed
-        )
+        loop_limiter().keep_informed(lambda name: mailbox.tell(Coordinator.note_throttling, name), mailbox.closed)
         if self._on_ended:
-            self.tell(ToCoordinator.report_endings)
+            self.tell(Coordinator.report_endings)
         for name in self._readers:
-            self.tell(ToCoordinator.watch, *name, True)
+            self.tell(Coordinator.watch, *name, True)
 
     async def _restart(self, dead: Mailbox) -> None:
         async with self._restarting:
@@ -141,7 +134,7 @@ class Link(ToCaller):
 
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
         for reader in self._readers.get((tenant, run_id), ()):
-            reader.offer(items)
+            reader(items)
 
     def ended(self, row: RunRow, cursor: int) -> None:
         if self._on_ended:
@@ -155,14 +148,6 @@ class Link(ToCaller):
 
     async def stop_worker(self, name: str) -> None:
         await self._host.stop_worker(name)
-
-
-MAX_SHARDS = 64
-
-
-def shard_of(links: Sequence[Link], tenant: str, run_id: str) -> Link:
-    """The turns of a session may land on different shards: the store keeps them in order."""
-    return links[crc32(ascii((tenant, run_id)).encode()) % len(links)] if len(links) > 1 else links[0]
 
 
 def shard_count(shards: int | None, host: str, location: str) -> int | None:

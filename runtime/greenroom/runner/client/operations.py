@@ -9,6 +9,7 @@ from datetime import timedelta
 from os import PathLike
 from typing import Any, NoReturn, Self, get_args
 from uuid import uuid4
+from zlib import crc32
 
 from greenroom.agents.history import history_of
 from greenroom.core.addresses import ROOT_SCOPE
@@ -17,12 +18,14 @@ from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import require_seconds, require_whole
+from greenroom.core.tasks import cancel_and_wait
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
-from greenroom.runner.client.link import Link, shard_of
+from greenroom.runner.client.link import Link
 from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
-from greenroom.runner.local_host import LocalHost
-from greenroom.runner.wire.protocol import Settings, ToCoordinator
+from greenroom.runner.coordinator.service import Coordinator
+from greenroom.runner.host import LocalHost
+from greenroom.runner.wire import Settings
 from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Interrupt
@@ -40,8 +43,11 @@ _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 class Operations:
     """A client of a store, which lists, reads, answers, cancels and prunes runs with no Ray. A Runner is one too."""
 
+    _output_codec: Coder[Any] = PLAIN
+
     def __init__(self, store: str | PathLike[str] | None = None) -> None:
-        self._location = locate(store)
+        # Where the store is, whether or not it exists yet.
+        self.location = locate(store)
         self._opened: tuple[Store, list[Link]] | None = None
         self._cleanup = AsyncExitStack()
         self._following: set[asyncio.Task[Any]] = set()
@@ -52,7 +58,7 @@ class Operations:
         async with AsyncExitStack() as cleanup:
             store = await self._open_store()
             cleanup.push_async_callback(store.close)
-            cleanup.push_async_callback(self._stop_following)
+            cleanup.push_async_callback(lambda: cancel_and_wait(list(self._following)))
             self._opened = store, await self._open_links(store, cleanup)
             self._cleanup = cleanup.pop_all()
         return self
@@ -70,30 +76,22 @@ class Operations:
 
     async def _open_store(self) -> Store:
         """A connection for the loop that calls: the caller has one, and so has the local host's coordinator."""
-        return await open_store(self._location)
+        return await open_store(self.location)
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
-        link = Link(LocalHost(None, self._open_store), Settings(self._location, uuid4().hex, None), lambda *_: None)
+        link = Link(LocalHost(None, self._open_store), Settings(self.location, uuid4().hex, None), lambda *_: None)
         cleanup.push_async_callback(link.close)
         await link.open((), ())
         return [link]
-
-    async def _stop_following(self) -> None:
-        for task in self._following:
-            task.cancel()
-        await asyncio.gather(*self._following, return_exceptions=True)
-
-    @property
-    def location(self) -> str:
-        """Where the store is, whether or not it exists yet."""
-        return self._location
 
     @property
     def store(self) -> Store:
         return self._require_open()[0]
 
     def link(self, tenant: str, run_id: str) -> Link:
-        return shard_of(self._require_open()[1], tenant, run_id)
+        """The turns of a session may land on different shards: the store keeps them in order."""
+        links = self._require_open()[1]
+        return links[crc32(ascii((tenant, run_id)).encode()) % len(links)] if len(links) > 1 else links[0]
 
     def _require_open(self) -> tuple[Store, list[Link]]:
         if self._opened is None:
@@ -231,10 +229,6 @@ class Operations:
             raise InvalidInput("older_than is an age, such as timedelta(days=30).")
         return await self.store.prune(tenant, time.time() - older_than.total_seconds(), job)
 
-    @property
-    def _output_codec(self) -> Coder[Any]:
-        return PLAIN
-
     def _handle(self, tenant: str, run_id: str, begin: Callable[[], Awaitable[RunStart]]) -> Run[Any]:
         self._require_open()
         run: Run[Any] = Run(self, tenant, run_id, self._output_codec, begin)
@@ -276,7 +270,7 @@ class Operations:
 
     def _nudge(self, row: RunRow) -> None:
         """An owner in this process need not wait for its next look at the inbox."""
-        self.link(row.tenant, row.run_id).tell(ToCoordinator.nudge, row.tenant, row.run_id)
+        self.link(row.tenant, row.run_id).tell(Coordinator.nudge, row.tenant, row.run_id)
 
 
 def _after(timeout: float | None) -> float | None:

@@ -16,7 +16,8 @@ from greenroom.core.journal.records import Ended, Record
 from greenroom.core.tasks import error_of
 from greenroom.runner.client.events import EventReader
 from greenroom.runner.client.link import Link
-from greenroom.runner.wire.protocol import Delta, Ending, ToCoordinator
+from greenroom.runner.coordinator.service import Coordinator
+from greenroom.runner.wire import Delta, Ending
 from greenroom.schema.errors import Conflict, Failure, HostError, Misfit, RunNotFound, RunPaused
 from greenroom.schema.events import Event, RunStatus
 from greenroom.schema.interrupts import CompositeInterrupt, Interrupt
@@ -48,19 +49,10 @@ class Result(Generic[Out]):
     @classmethod
     def of(cls, run_id: str, ending: Ending, codec: Coder[Any]) -> Self:
         record, body = ending.record, ending.record.read(Ended)
-        return cls(
-            run_id,
-            body.status,
-            tuple(raised.interrupt(run_id) for raised in ending.open_interrupts),
-            body.error,
-            total(ending.usage),
-            {agent: Usage(*counts) for agent, counts in ending.usage.items()},
-            tuple(body.unstopped or ()),
-            record.seq,
-            record.address,
-            body.value,
-            codec,
-        )
+        interrupts = tuple(raised.interrupt(run_id) for raised in ending.open_interrupts)
+        by_agent = {agent: Usage(*counts) for agent, counts in ending.usage.items()}
+        details = by_agent, tuple(body.unstopped or ()), record.seq, record.address, body.value, codec
+        return cls(run_id, body.status, interrupts, body.error, total(ending.usage), *details)
 
     @classmethod
     def refused(cls, run_id: str, reason: Failure) -> Self:
@@ -142,21 +134,16 @@ class Client(Protocol):
 
     async def cancel(
         self, run_id: str, *, tenant: str, mode: CancelMode, timeout: float | None, reason: str
-    ) -> Any: ...
+    ) -> Result[Any]: ...
 
-    async def pause(self, run_id: str, *, tenant: str, timeout: float | None) -> Any: ...
+    async def pause(self, run_id: str, *, tenant: str, timeout: float | None) -> Result[Any]: ...
 
 
 class Run(Generic[Out]):
     """A handle on a run, which is already started and carries on whether or not anyone awaits it or reads it."""
 
     def __init__(
-        self,
-        client: Client,
-        tenant: str,
-        run_id: str,
-        codec: Coder[Any],
-        begin: Callable[[], Awaitable[RunStart]],
+        self, client: Client, tenant: str, run_id: str, codec: Coder[Any], begin: Callable[[], Awaitable[RunStart]]
     ) -> None:
         self.id, self.tenant = run_id, tenant
         self._client, self._codec = client, codec
@@ -197,16 +184,12 @@ class Run(Generic[Out]):
     async def cancel(self, mode: CancelMode = "now", *, timeout: float | None = 30, reason: str = "") -> Result[Out]:
         """End the run for good, at once or at a safe point. After `timeout` seconds, it is at once."""
         await self.recorded()
-        result: Result[Out] = await self._client.cancel(
-            self.id, tenant=self.tenant, mode=mode, timeout=timeout, reason=reason
-        )
-        return result
+        return await self._client.cancel(self.id, tenant=self.tenant, mode=mode, timeout=timeout, reason=reason)
 
     async def pause(self, *, timeout: float | None = None) -> Result[Out]:
         """Stop at a breakpoint once the running steps have finished, or cut them short after `timeout` seconds."""
         await self.recorded()
-        result: Result[Out] = await self._client.pause(self.id, tenant=self.tenant, timeout=timeout)
-        return result
+        return await self._client.pause(self.id, tenant=self.tenant, timeout=timeout)
 
     async def _follow(self) -> Result[Out]:
         begun = await self._begun
@@ -215,7 +198,7 @@ class Run(Generic[Out]):
         claim, callbacks = begun.claim, link.pickled(begun.callbacks)
         while True:
             self._owned_elsewhere = False
-            ending = await link.ask(ToCoordinator.drive, self.tenant, self.id, claim, callbacks)
+            ending = await link.ask(Coordinator.drive, self.tenant, self.id, claim, callbacks)
             if ending := ending or await self._stored_ending(claim):
                 return Result.of(self.id, ending, self._codec)
             # One request tries a failed or paused run once. From here on, it only waits or takes over.
@@ -249,7 +232,7 @@ class Run(Generic[Out]):
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
         """Each iteration reads from the start of this handle, at its own pace, and ends with the run."""
         feed, link = _Feed(), self._client.link(self.tenant, self.id)
-        link.add_reader(self.tenant, self.id, feed)
+        link.add_reader(self.tenant, self.id, feed.offer)
         self.task.add_done_callback(feed.wake)
         try:
             begun = await self._start()
@@ -270,21 +253,19 @@ class Run(Generic[Out]):
                     if isinstance(item, Delta) or position == reader.cursor:
                         for event in reader.hear(item) if isinstance(item, Delta) else reader.read(item):
                             yield event
-                behind = feed.overflowed() or behind
                 if not (items or behind or self.task.done()):
                     behind = not await feed.wait(POLL_SECONDS if self._owned_elsewhere else 1.0)
         finally:
             self.task.remove_done_callback(feed.wake)
-            link.remove_reader(self.tenant, self.id, feed)
+            link.remove_reader(self.tenant, self.id, feed.offer)
 
 
 class _Feed:
-    """What has come for one reader. A reader that falls behind loses it, and catches up from the store."""
+    """What has come for one reader. A reader that falls behind loses it, and fills the gap from the store."""
 
     def __init__(self) -> None:
         self._items: list[Record | Delta] = []
         self._arrived = asyncio.Event()
-        self._overflowed = False
 
     @property
     def starts_at_creation(self) -> bool:
@@ -292,7 +273,7 @@ class _Feed:
 
     def offer(self, items: Sequence[Record | Delta]) -> None:
         if len(self._items) > READER_BUFFER:
-            self._items, self._overflowed = [], True
+            self._items = []
         self._items += items
         self.wake()
 
@@ -303,10 +284,6 @@ class _Feed:
         items, self._items = self._items, []
         self._arrived.clear()
         return items
-
-    def overflowed(self) -> bool:
-        overflowed, self._overflowed = self._overflowed, False
-        return overflowed
 
     async def wait(self, seconds: float) -> bool:
         """False if nothing came in time."""

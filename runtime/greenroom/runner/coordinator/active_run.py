@@ -9,25 +9,14 @@ from dataclasses import replace
 from greenroom.core.addresses import ROOT_SCOPE, segment
 from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack, unpack
+from greenroom.core.journal import records
 from greenroom.core.journal.inbox import CancelMode, CancelNote, LimitsNote, PauseNote, SteeringNote, TimedOut
-from greenroom.core.journal.records import (
-    Asked,
-    Body,
-    Created,
-    Done,
-    Ended,
-    Failed,
-    Record,
-    Started,
-    Stopped,
-    Suspended,
-    error_in,
-)
+from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
 from greenroom.core.steps.step import MAX_LOSSES
 from greenroom.runner.coordinator.ledger import Superseded
 from greenroom.runner.coordinator.tasks import Tasks
-from greenroom.runner.wire.protocol import Ending
+from greenroom.runner.wire import Ending
 from greenroom.schema.errors import Conflict, DeadlinePassed, Failure, HostError, InvalidAnswer
 from greenroom.stores.protocol import Store
 
@@ -40,7 +29,13 @@ class ActiveRun:
     """A run that this coordinator owns. It drives the root, reads the inbox, and decides how the run ends."""
 
     def __init__(
-        self, tasks: Tasks, store: Store, root: Placement | None, created: Created, last: Record | None
+        self,
+        tasks: Tasks,
+        store: Store,
+        root: Placement | None,
+        created: Created,
+        last: Record | None,
+        callbacks: PickledCallbacks,
     ) -> None:
         """`last` is the run's latest record about itself, if it has been started before."""
         self.tasks, self.ledger, self.settling = tasks, tasks.ledger, False
@@ -48,8 +43,7 @@ class ActiveRun:
         self._address = segment(self.ledger.row.root)
         if created.limits:
             self.ledger.limit(created.limits)
-        self.inbox_count = 0
-        self.callbacks: PickledCallbacks | None = None
+        self.inbox_count, self._callbacks = 0, callbacks
         self._cancel: Failure | None = None
         self._escalate_at: float | None = None
         self._pause_by: float | None = None
@@ -106,7 +100,7 @@ class ActiveRun:
             if self.tasks.pausing or self._is_held():
                 break
             self._last = replace(self._intent(), losses=losses)
-            call = Call(self._root.uid, self._root, pack(self._created.input, limit=None), callbacks=self.callbacks)
+            call = Call(self._root.uid, self._root, pack(self._created.input, limit=None), callbacks=self._callbacks)
             if outcome := (await self.tasks.dispatch(None, self._last, call)).outcome:
                 return outcome
         self.tasks.stop(self._address, CLOSE_GRACE_SECONDS if self._closing else 0)
@@ -114,26 +108,28 @@ class ActiveRun:
 
     def _intent(self) -> Record:
         attempt, failures = (self._last.attempt + 1, self._last.failures) if self._last else (1, 0)
-        return Record(ROOT_SCOPE, 0, self._address, "run", "started", Started(), attempt=attempt, failures=failures)
+        return Record(
+            ROOT_SCOPE, 0, self._address, "run", "started", records.Started(), attempt=attempt, failures=failures
+        )
 
-    def _judge(self, outcome: Body | None) -> Ended | None:
+    def _judge(self, outcome: records.Body | None) -> Ended | None:
         """None if the run is to be left as it is, for its next owner."""
         if isinstance(outcome, Done):
             return Ended("completed", outcome.value, fallback=outcome.fallback)
         if self._cancel:
             return Ended("cancelled", error=self._cancel, unstopped=self.tasks.unstopped or None)
-        cut_short = outcome is None or (isinstance(outcome, Stopped) and not outcome.error)
-        if isinstance(outcome, Suspended) or (cut_short and (self.tasks.pausing or self._is_held())):
+        cut_short = outcome is None or (isinstance(outcome, records.Stopped) and not outcome.error)
+        if isinstance(outcome, records.Suspended) or (cut_short and (self.tasks.pausing or self._is_held())):
             return Ended("paused")
-        if self._closing and not isinstance(outcome, Failed):
+        if self._closing and not isinstance(outcome, records.Failed):
             return None
         died = Failure(HostError.code, "The root's actor kept dying. See Ray's logs, then resume the run.")
-        return Ended("failed", error=(outcome and error_in(outcome)) or died)
+        return Ended("failed", error=(outcome and records.error_in(outcome)) or died)
 
     def _hold(self) -> None:
         """A pause from outside is one breakpoint on the whole run."""
         if not self._is_held():
-            hold = Asked(f"hold#{self.ledger.seq}", "breakpoint", {"from_outside": True}, {"type": "null"})
+            hold = records.Asked(f"hold#{self.ledger.seq}", "breakpoint", {"from_outside": True}, {"type": "null"})
             hold.id, hold.from_outside = self.tasks.run.interrupt_id(self._address, hold.key), True
             self.ledger.append(Record.of(ROOT_SCOPE, self._address, "decision", hold))
         self.tasks.pausing, self._pause_by = False, None

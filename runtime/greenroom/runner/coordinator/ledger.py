@@ -1,15 +1,19 @@
-"""Writing journals: each claimed run has a ledger, and what all of them have queued commits in one transaction."""
+"""Writing journals: each claimed run has a ledger, and what all of them have queued commits in one transaction.
+
+Readers are sent only what has committed.
+"""
 
 import asyncio
 import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 from greenroom.core.journal.inbox import InterruptRecord, within
 from greenroom.core.journal.records import Asked, Ended, Record, Snapshot
 from greenroom.limits.budget import Budget
-from greenroom.runner.wire.protocol import Delta
+from greenroom.runner.wire import Delta, Mailbox, ToCaller, resolve, resolved
 from greenroom.schema.errors import Conflict, Misfit
 from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, UsageByAgent, Verdict, Write
@@ -17,6 +21,9 @@ from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, UsageBy
 # How long a record that nobody waits for may wait for company.
 LINGER_SECONDS = 0.003
 MAX_RUNS_PER_COMMIT = 1000
+RunName = tuple[str, str]
+# How long records may wait for company. Each message wakes the caller, which slows a run of quick steps.
+GATHER_SECONDS = 0.003
 
 
 @dataclass(slots=True, eq=False)
@@ -24,8 +31,7 @@ class Batch:
     """One run's queued work. `items` is what its readers get once that is durable."""
 
     write: Write
-    seal: Callable[[], None]
-    done: Callable[["Batch", Verdict | Exception], None]
+    ledger: "Ledger"
     items: list[Record | Delta] = field(default_factory=list)
     waiters: list["asyncio.Future[None]"] = field(default_factory=list)
 
@@ -72,14 +78,14 @@ class Writer:
         if self._batches:
             self.hurry()
         for batch in batches:
-            batch.seal()
-        verdicts: list[Verdict | Exception]
+            batch.ledger.seal()
+        verdicts: Sequence[Verdict | Exception]
         try:
-            verdicts = list(await self._store.commit([batch.write for batch in batches]))
+            verdicts = await self._store.commit([batch.write for batch in batches])
         except Exception as error:
             verdicts = [error] * len(batches)
         for batch, verdict in zip(batches, verdicts, strict=True):
-            batch.done(batch, verdict)
+            batch.ledger.committed(batch, verdict)
 
     def discard(self, batch: Batch) -> None:
         """A run's records must not land after a gap."""
@@ -88,17 +94,13 @@ class Writer:
 
     async def _create(self) -> None:
         new, self._new = self._new, []
+        rows: Sequence[RunRow | Exception | None]
         try:
             rows = await self._store.create(self._owner, [run for run, _ in new])
         except Exception as error:
-            for _, created in new:
-                created.set_exception(error)
-        else:
-            for (_, created), row in zip(new, rows, strict=True):
-                if isinstance(row, Conflict):
-                    created.set_exception(row)
-                else:
-                    created.set_result(row)
+            rows = [error] * len(new)
+        for (_, created), row in zip(new, rows, strict=True):
+            resolve(created, row)
 
 
 class Superseded(Conflict):
@@ -177,15 +179,13 @@ class Ledger:
 
     def durable(self, *, hurry: bool = True) -> "asyncio.Future[None]":
         """Resolves once everything appended so far is in the store."""
-        waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if self.broken.done():
-            waiter.set_exception(self.broken.result())
-        elif batch := self._open or self._committing:
-            batch.waiters.append(waiter)
-            if hurry and self._open:
-                self._writer.hurry()
-        else:
-            waiter.set_result(None)
+            return resolved(self.broken.result())
+        if not (batch := self._open or self._committing):
+            return resolved(None)
+        batch.waiters.append(waiter := asyncio.get_running_loop().create_future())
+        if hurry and self._open:
+            self._writer.hurry()
         return waiter
 
     async def settle(self, ending: Record, inbox_count: int, wake_at: float | None) -> bool:
@@ -207,8 +207,7 @@ class Ledger:
             self._writer.discard(batch)
             self.refused += batch.write.records
             for waiter in batch.waiters:
-                if not waiter.done():
-                    waiter.set_exception(error)
+                resolve(waiter, error)
         self._open = self._committing = None
 
     def _tally(self, record: Record) -> None:
@@ -220,14 +219,14 @@ class Ledger:
 
     def _batch(self) -> Batch:
         if self._open is None:
-            self._open = Batch(Write(self.row.key, self.row.epoch), self._seal, self._committed)
+            self._open = Batch(Write(self.row.key, self.row.epoch), self)
             self._writer.add(self._open)
         return self._open
 
-    def _seal(self) -> None:
+    def seal(self) -> None:
         self._committing, self._open = self._open, None
 
-    def _committed(self, batch: Batch, verdict: Verdict | Exception) -> None:
+    def committed(self, batch: Batch, verdict: Verdict | Exception) -> None:
         if isinstance(verdict, Exception) or verdict == "stale":
             self.fail(verdict if isinstance(verdict, Exception) else Superseded())
             return
@@ -237,5 +236,45 @@ class Ledger:
             batch.items.append(batch.write.settlement.ending)
         self._publish(batch.items)
         for waiter in batch.waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+            resolve(waiter, None)
+
+
+class Subscriptions:
+    """The runs that have readers, and the records and text that wait to be sent to them."""
+
+    def __init__(self, caller: Mailbox) -> None:
+        self._caller = caller
+        self._numbers: dict[RunName, int] = {}
+        self._next_number = count(1)
+        self._gathered: dict[RunName, list[Record | Delta]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def number(self, name: RunName) -> int:
+        """0 while nobody reads. It changes whenever a reader joins."""
+        return self._numbers.get(name, 0)
+
+    def watch(self, name: RunName, watching: bool) -> None:
+        self._numbers.pop(name, None)
+        if watching:
+            self._numbers[name] = next(self._next_number)
+
+    def publish(self, name: RunName, items: Sequence[Record | Delta]) -> None:
+        """Text, and a run's start and ending, go at once."""
+        if not items or name not in self._numbers:
+            return
+        self._gathered.setdefault(name, []).extend(items)
+        if any(isinstance(each, Delta) or each.kind == "run" for each in items):
+            self._send(name)
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self._send_all)
+
+    def _send_all(self) -> None:
+        self._timer = None
+        for name in list(self._gathered):
+            self._send(name)
+
+    def _send(self, name: RunName) -> None:
+        items = self._gathered.pop(name)
+        # A reader notices a gap, and fills it from the store.
+        if not self._caller.congested:
+            self._caller.tell(ToCaller.publish, *name, items)

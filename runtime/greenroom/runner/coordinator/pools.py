@@ -15,15 +15,40 @@ from greenroom.core.callbacks.dispatcher import SETTLE_SECONDS
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement
-from greenroom.runner.coordinator.scaling import Trend
-from greenroom.runner.wire.mailbox import Disconnected, Mailbox
-from greenroom.runner.wire.protocol import Assignment, TaskUpdate, ToCaller, ToWorker
+from greenroom.runner.wire import SATURATED, Assignment, Disconnected, Mailbox, TaskUpdate, ToCaller, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError
 
+# Loads are reported once a second.
+REPORTS_TO_GROW = 3
+REPORTS_TO_SHRINK = 10
+# A pool shrinks only if the workers that stay would be this far from saturated.
+COMFORTABLE = 0.5
 # How long a crash counts against the tools that were running in it.
 MEMORY_SECONDS = 30.0
 # An agent outlives many innocent crashes, and most have no user code to blame.
 AGENT_LOSSES = 3
+
+
+class Trend:
+    """How long a pool has been too busy, or too idle."""
+
+    def __init__(self) -> None:
+        self._high = self._low = 0
+
+    def change(self, loads: Sequence[float], tasks: int, spare_cores: int) -> int:
+        """How many workers to add or, if negative, to drain. A pool at most doubles or halves."""
+        size, total = len(loads), sum(min(load, 1) for load in loads)
+        enough = int(total / COMFORTABLE) + 1
+        # A task cannot be split, so more workers than tasks would help nobody.
+        self._high = self._high + 1 if total >= SATURATED * size and tasks > size else 0
+        self._low = self._low + 1 if enough < size else 0
+        if self._high >= REPORTS_TO_GROW and spare_cores:
+            self._high = 0
+            return min(size, tasks - size, spare_cores)
+        if self._low >= REPORTS_TO_SHRINK:
+            self._low = 0
+            return -min(size // 2, size - enough)
+        return 0
 
 
 class CrashIsolation:
@@ -65,7 +90,7 @@ class TaskOwner(Protocol):
 
     def finished(self, task: "Task", outcome: Record | None) -> None: ...
 
-    def refused(self, task: "Task", failure: Failure) -> None: ...
+    def end_unsent(self, task: "Task", cause: Failure) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -84,6 +109,15 @@ class Task:
     seat: "WorkerHandle | None" = None
     worker: "WorkerHandle | None" = None
     held: tuple[Record | None] | None = None
+
+    def send(self, update: TaskUpdate) -> None:
+        assert self.seat is not None and self.seat.mailbox is not None
+        self.seat.mailbox.tell(ToWorker.assign, Assignment(self.id, self.run, self.intent, self.call, update))
+        self.worker, self.seat = self.seat, None
+
+    def update(self, update: TaskUpdate) -> None:
+        if self.worker and self.worker.mailbox:
+            self.worker.mailbox.tell(ToWorker.update, self.id, update)
 
 
 @dataclass(slots=True, eq=False)
@@ -111,10 +145,11 @@ class _Pool:
 
     @property
     def elastic(self) -> bool:
-        placement = self.placement
-        return not (
-            placement.replicas or placement.role == "isolated" or placement.on_caller_node or self.holds_resources
-        )
+        return not (self.placement.replicas or self.isolated or self.placement.on_caller_node or self.holds_resources)
+
+    @property
+    def isolated(self) -> bool:
+        return self.placement.role == "isolated"
 
     @property
     def holds_resources(self) -> bool:
@@ -123,10 +158,10 @@ class _Pool:
     def free_worker(self) -> WorkerHandle | None:
         ready = (worker for worker in self.workers if worker.mailbox and not worker.stopping)
         worker = min(ready, key=lambda each: (each.draining, len(each.tasks)), default=None)
-        return None if worker and worker.tasks and self.placement.role == "isolated" else worker
+        return None if worker and worker.tasks and self.isolated else worker
 
     def wanted(self) -> int:
-        if self.placement.role != "isolated":
+        if not self.isolated:
             return self.placement.replicas or self.size + sum(worker.draining for worker in self.workers)
         busy = sum(bool(worker.tasks) for worker in self.workers)
         return min(self.placement.replicas or ISOLATED_WORKERS, busy + len(self.queue))
@@ -148,11 +183,6 @@ class Pools:
         pool.queue.append(task)
         self._assign(pool)
 
-    def send(self, task: Task, assignment: Assignment) -> None:
-        assert task.seat is not None and task.seat.mailbox is not None
-        task.seat.mailbox.tell(ToWorker.assign, assignment)
-        task.worker, task.seat = task.seat, None
-
     def withdraw(self, task: Task) -> None:
         """Take back a task that has not been sent."""
         pool = self._pool(task.call.placement)
@@ -165,16 +195,13 @@ class Pools:
             with suppress(ValueError):
                 pool.queue.remove(task)
 
-    def update(self, task: Task, update: TaskUpdate) -> None:
-        if task.worker and task.worker.mailbox:
-            task.worker.mailbox.tell(ToWorker.update, task.id, update)
-
     def kill(self, task: Task) -> None:
         if task.worker and task.id in task.worker.tasks:
             self._retire(task.worker)
 
-    def warm(self, placement: Placement) -> None:
-        self._grow(self._pool(placement))
+    def warm(self, placements: Iterable[Placement]) -> None:
+        for placement in placements:
+            self._grow(self._pool(placement))
 
     async def settle(self) -> None:
         """Let the workers' callbacks finish. A worker that is stuck or gone is not waited for."""
@@ -190,8 +217,7 @@ class Pools:
         return [task.intent for task in self._strays.values() if task.run.salt == run.salt and not task.held]
 
     def forget_strays(self, run: RunIdentity) -> None:
-        if self._strays:
-            self._strays = {key: task for key, task in self._strays.items() if key[0] != run.salt}
+        self._strays = {key: task for key, task in self._strays.items() if key[0] != run.salt}
 
     def welcome(self, name: str, placement: Placement, mailbox: Mailbox, held: Sequence[Assignment]) -> WorkerHandle:
         pool = self._pool(placement)
@@ -227,12 +253,9 @@ class Pools:
             if not change:
                 continue
             pool.size = len(serving) + change
-            if change < 0:
-                for worker in serving[change:]:
-                    worker.draining = True
-            else:
-                for worker in draining[:change]:
-                    worker.draining = False
+            for worker in serving[change:] if change < 0 else draining[:change]:
+                worker.draining = change < 0
+            if change > 0:
                 spare_cores -= max(0, change - len(draining))
                 self._grow(pool)
 
@@ -241,12 +264,12 @@ class Pools:
         now = time.monotonic()
         starved = any(pool.holds_resources and pool.queue and not pool.free_worker() for pool in self._pools.values())
         for pool in [each for each in self._pools.values() if not each.queue]:
-            patience = ISOLATED_IDLE_SECONDS if pool.placement.role == "isolated" else IDLE_SECONDS
+            patience = ISOLATED_IDLE_SECONDS if pool.isolated else IDLE_SECONDS
             for worker in list(pool.workers):
                 unwanted = pool.holds_resources and (starved or not worker.mailbox)
                 staying = sum(bool(each.mailbox) and not each.stopping for each in pool.workers)
                 # A worker that was slow to find a new coordinator may already have been replaced.
-                surplus = pool.placement.role != "isolated" and staying > pool.wanted()
+                surplus = not pool.isolated and staying > pool.wanted()
                 stale = pool.placement != keep and now - worker.idle_since > patience
                 if not worker.tasks and (unwanted or surplus or stale or worker.draining):
                     self._retire(worker)
@@ -282,7 +305,7 @@ class Pools:
             while pool.queue and not pool.workers:
                 task = pool.queue.popleft()
                 assert task.owner is not None
-                task.owner.refused(task, Failure.of(error))
+                task.owner.end_unsent(task, Failure.of(error))
 
     def _retire(self, worker: WorkerHandle) -> None:
         async def stop() -> None:

@@ -15,15 +15,13 @@ from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Created, Done, Record
 from greenroom.core.placement import Placement
 from greenroom.core.steps.recovery import unknown_outcome_key
+from greenroom.core.tasks import cancel_and_wait
 from greenroom.limits.relay import CoordinatorPermits
 from greenroom.runner.coordinator.active_run import ActiveRun
-from greenroom.runner.coordinator.ledger import Ledger, Superseded, Writer
+from greenroom.runner.coordinator.ledger import Ledger, RunName, Subscriptions, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools
-from greenroom.runner.coordinator.subscriptions import RunName, Subscriptions
-from greenroom.runner.coordinator.tasks import Tasks
-from greenroom.runner.coordinator.worker_connection import WorkerConnection
-from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.protocol import Ending, Settings, ToCaller, ToCoordinator
+from greenroom.runner.coordinator.tasks import Tasks, WorkerConnection
+from greenroom.runner.wire import Ending, Mailbox, Settings, ToCaller
 from greenroom.schema.errors import GreenroomError, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.stores.protocol import LEASE_SECONDS, NewRun, RunRow, Store
@@ -32,7 +30,7 @@ logger = logging.getLogger("greenroom")
 INBOX_POLL_SECONDS = 0.2
 
 
-class Coordinator(ToCoordinator):
+class Coordinator:
     """The owner of a Runner's runs. It claims them, writes their records and hands out their steps."""
 
     def __init__(self, settings: Settings, store: Store, caller: Mailbox) -> None:
@@ -63,32 +61,32 @@ class Coordinator(ToCoordinator):
     def admit_worker(self, mailbox: Mailbox) -> None:
         mailbox.handler = WorkerConnection(mailbox, self._pools, self._store, self._permits)
 
-    async def start(self, run: NewRun, callbacks: PickledCallbacks | None = None) -> RunRow | None:
+    async def start(self, run: NewRun, callbacks: PickledCallbacks) -> RunRow | None:
+        """Record a run and begin it. None if its id is taken or its session is busy."""
         async with self._claiming.setdefault((run.tenant, run.run_id), asyncio.Lock()):
             row = await asyncio.shield(self._writer.create(run))
             if row:
-                self._activate(row, run.created, [run.created, *run.inherited], None)
-                self._active[run.tenant, run.run_id][0].callbacks = callbacks
+                self._activate(row, run.created, [run.created, *run.inherited], None, callbacks)
         return row
 
     async def drive(
-        self, tenant: str, run_id: str, claim: Sequence[RunStatus], callbacks: PickledCallbacks | None = None
+        self, tenant: str, run_id: str, claim: Sequence[RunStatus], callbacks: PickledCallbacks
     ) -> Ending | None:
+        """Claim a run whose status is in `claim`, and wait for its ending. None if it is not ours."""
         name = tenant, run_id
         async with self._claiming.setdefault(name, asyncio.Lock()):
             # An ending that is already on its way to the store has not seen the caller's answers.
             while name in self._active and self._active[name][0].settling:
                 await asyncio.wait([self._active[name][1]], timeout=0.01)
             if claim and name not in self._active:
-                await self._claim(name, claim)
-                if name in self._active:
-                    self._active[name][0].callbacks = callbacks
+                await self._claim(name, claim, callbacks)
             if name not in self._active:
                 return None
             ending = self._active[name][1]
         return await asyncio.shield(ending)
 
     def nudge(self, tenant: str, run_id: str) -> None:
+        """There is something new in this run's inbox."""
         if active := self._active.get((tenant, run_id)):
             self._spawn(active[0].read_inbox())
 
@@ -100,31 +98,33 @@ class Coordinator(ToCoordinator):
             active[0].tasks.send_updates()
 
     def report_endings(self) -> None:
+        """From now on, tell the caller whenever a run has `ended`."""
         self._reports_endings = True
 
     def warm(self, placements: Sequence[Placement]) -> None:
-        for placement in placements:
-            self._pools.warm(placement)
+        self._pools.warm(placements)
 
     def rescale(self, loads: Mapping[str, float], spare_cores: int) -> None:
+        """The share of a core that each worker wanted in the last second, and the room for more workers."""
         if not self._closed:
             self._pools.rescale(loads, spare_cores)
 
     def note_throttling(self, endpoint: str) -> None:
+        """This model endpoint is throttling, so calls to it need a permit."""
         self._permits.note_throttling(endpoint)
 
     def dismiss(self, worker: str) -> None:
+        """This worker has died or fallen silent, though its connection may not show it."""
         self._pools.dismiss(worker)
 
     async def close(self) -> None:
+        """Stop all work so that it can be resumed."""
         self._closed = True
         for run, _ in self._active.values():
             run.close()
         await asyncio.gather(*(ending for _, ending in self._active.values()), return_exceptions=True)
         await self._pools.settle()
-        for task in self._background:
-            task.cancel()
-        await asyncio.gather(*self._background, return_exceptions=True)
+        await cancel_and_wait(list(self._background))
         try:
             # If the store is out of reach, the lease runs out by itself.
             with suppress(StoreError, TimeoutError):
@@ -132,7 +132,7 @@ class Coordinator(ToCoordinator):
         finally:
             await self._store.close()
 
-    async def _claim(self, name: RunName, statuses: Sequence[RunStatus]) -> None:
+    async def _claim(self, name: RunName, statuses: Sequence[RunStatus], callbacks: PickledCallbacks) -> None:
         found = await self._store.find(*name)
         if self._closed or not found or found.status not in statuses:
             return
@@ -141,9 +141,11 @@ class Coordinator(ToCoordinator):
             records = await self._store.records(row.key, after=max(row.cursor - 1, 0))
             created = records[0] if records[0].seq == 1 else (await self._store.records(row.key, limit=1))[0]
             last = next((each for each in reversed(records) if each.kind == "run" and each.seq > 1), None)
-            self._activate(row, created, [each for each in records if each.seq > row.cursor], last)
+            self._activate(row, created, [each for each in records if each.seq > row.cursor], last, callbacks)
 
-    def _activate(self, row: RunRow, created: Record, recent: list[Record], last: Record | None) -> None:
+    def _activate(
+        self, row: RunRow, created: Record, recent: list[Record], last: Record | None, callbacks: PickledCallbacks
+    ) -> None:
         name, about = (row.tenant, row.run_id), created.read(Created)
         identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, about.version, pack(about.values or {}))
         ledger = Ledger(row, self._writer, partial(self._subscriptions.publish, name))
@@ -151,7 +153,7 @@ class Coordinator(ToCoordinator):
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
         tasks.subscription = self._subscriptions.number(name)
         ledger.broken.add_done_callback(lambda _: tasks.fence())
-        run = ActiveRun(tasks, self._store, self._settings.root, about, last)
+        run = ActiveRun(tasks, self._store, self._settings.root, about, last, callbacks)
         self._abandoned.pop(name, None)
         self._active[name] = run, asyncio.create_task(self._drive(name, run))
         self._subscriptions.publish(name, [created] if row.epoch == 1 else [])

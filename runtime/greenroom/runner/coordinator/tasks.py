@@ -1,26 +1,29 @@
-"""The steps of one run that are out on workers."""
+"""The steps of one run that are out on workers, and what those workers ask on their behalf."""
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, TypeVar
 
-from greenroom.core.addresses import is_within
+from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.journal.inbox import CancelMode
-from greenroom.core.journal.protocol import RunIdentity, Service, ServiceName
-from greenroom.core.journal.records import Record, Stopped
-from greenroom.core.placement import Call
+from greenroom.core.journal.protocol import Request, RunIdentity, Service, ServiceName
+from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
+from greenroom.core.placement import Call, Placement
+from greenroom.limits.relay import CoordinatorPermits, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
-from greenroom.runner.coordinator.pools import Pools, Task
-from greenroom.runner.wire.mailbox import resolved
-from greenroom.runner.wire.protocol import Assignment, Reply, TaskUpdate
-from greenroom.schema.errors import Failure
+from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
+from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
+from greenroom.schema.errors import Failure, RunCancelled
 from greenroom.stores.protocol import Store
+from greenroom.stores.queries import past_of
 from greenroom.workspace.service import StoredWorkspace
 
 # How long a cancelled step gets to stop and say how far it came.
 GRACE_SECONDS = 1.5
+R = TypeVar("R")
 
 
 @dataclass(slots=True, eq=False)
@@ -131,14 +134,15 @@ class Tasks:
         if not self._working:
             self._idle.set()
 
-    def refused(self, task: Task, failure: Failure) -> None:
-        """No worker could be had, so the step never began."""
-        self._end_unsent(self._entries[task.intent.address], failure)
+    def end_unsent(self, task: Task, cause: Failure | None = None) -> None:
+        """The step never began: it was stopped first, or no worker could be had."""
+        recorded = self._record_intent(self._entries[task.intent.address])
+        self.finished(task, task.intent.then(Stopped(error=cause)) if recorded else None)
 
     def send_updates(self) -> None:
         for entry in self._entries.values():
             if entry.reply is None:
-                self._pools.update(entry.task, self._update(entry))
+                entry.task.update(self._update(entry))
 
     def stop(self, address: str, effect_grace: float = 0) -> None:
         """Cancel everything at or below an address. Effects get `effect_grace` seconds to finish first."""
@@ -175,7 +179,7 @@ class Tasks:
             return None
         entry = self._add(stray)
         entry.recorded = True
-        self._start_timeout(stray)
+        self._start_timeout(entry)
         if stray.held:
             self.finished(stray, stray.held[0])
         return entry
@@ -192,18 +196,12 @@ class Tasks:
             self._send(entry)
 
     def _send(self, entry: _Entry) -> None:
-        task = entry.task
-        self._start_timeout(task)
-        self._pools.send(task, Assignment(task.id, self.run, task.intent, task.call, self._update(entry)))
+        self._start_timeout(entry)
+        entry.task.send(self._update(entry))
 
-    def _end_unsent(self, entry: _Entry, cause: Failure | None = None) -> None:
-        stopped = entry.task.intent.then(Stopped(error=cause))
-        self.finished(entry.task, stopped if self._record_intent(entry) else None)
-
-    def _start_timeout(self, task: Task) -> None:
-        if task.call.timeout:
-            timer = self._loop.call_later(task.call.timeout, self._pools.kill, task)
-            self._entries[task.intent.address].timers.append(timer)
+    def _start_timeout(self, entry: _Entry) -> None:
+        if timeout := entry.task.call.timeout:
+            entry.timers.append(self._loop.call_later(timeout, self._pools.kill, entry.task))
 
     def _wait(self, entry: _Entry, parent: Task | None) -> "asyncio.Future[Reply]":
         entry.parent, entry.waiter = parent, self._loop.create_future()
@@ -221,11 +219,11 @@ class Tasks:
         entry.stopping, entry.grace = True, grace
         if task.worker is None:
             self._pools.withdraw(task)
-            self._end_unsent(entry)
+            self.end_unsent(task)
         elif task.call.placement.role == "isolated" and self._pools.can_kill:
             self._pools.kill(task)
         else:
-            self._pools.update(task, self._update(entry))
+            task.update(self._update(entry))
             entry.timers.append(self._loop.call_later(grace + GRACE_SECONDS, self._give_up_on, task))
 
     def _give_up_on(self, task: Task) -> None:
@@ -240,3 +238,80 @@ class Tasks:
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, self.ledger.interrupts_within(intent.address))
+
+
+class WorkerConnection(Services):
+    """The handler of one worker's requests. A task that has been fenced can record nothing and start nothing."""
+
+    _worker: WorkerHandle
+
+    def __init__(self, mailbox: Mailbox, pools: Pools, store: Store, permits: CoordinatorPermits) -> None:
+        self._mailbox, self._pools, self._store = mailbox, pools, store
+        self._permits = permits
+        self._lent: Service = PermitService(permits, mailbox.closed)
+
+    def hello(self, name: str, placement: Placement, held: Sequence[Assignment]) -> Awaitable[None]:
+        """`held` are effects that the worker began for a coordinator that has since died."""
+        mailbox = self._mailbox
+        self._permits.keep_informed(lambda endpoint: mailbox.tell(ToWorker.note_throttling, endpoint), mailbox.closed)
+        self._worker = self._pools.welcome(name, placement, mailbox, held)
+        return resolved(None)
+
+    def append(self, task: int, record: Record) -> None:
+        if tasks := self._current(task):
+            tasks.ledger.append(record)
+
+    def save(self, task: int, snapshot: Snapshot) -> None:
+        if tasks := self._current(task):
+            tasks.ledger.save(snapshot)
+
+    def show(self, task: int, delta: Delta) -> None:
+        if tasks := self._current(task):
+            tasks.ledger.show(delta)
+
+    def request(self, task: int | None, request: Request[R]) -> Awaitable[R]:
+        return self._lent.serve(request) if task is None else self._serve(task, request)
+
+    async def _serve(self, task: int, request: Request[Any]) -> Any:
+        service = await self._required(task).service(request.service)
+        # The task may have been fenced meanwhile.
+        self._required(task)
+        return await service.serve(request)
+
+    def commit(self, task: int) -> Awaitable[None]:
+        return self._required(task).ledger.durable()
+
+    async def load(self, task: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+        ledger = self._required(task).ledger
+        await ledger.durable()
+        return await self._store.scope(ledger.row.key, scope)
+
+    async def earlier_turns(self, task: int) -> Past:
+        return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE)
+
+    def dispatch(self, task: int, intent: Record, call: Call) -> Awaitable[Reply]:
+        return self._required(task).dispatch(self._worker.tasks[task], intent, call)
+
+    def join(self, task: int, intent: Record) -> Awaitable[Reply]:
+        return self._required(task).join(self._worker.tasks[task], intent)
+
+    async def run_left(self, task: int) -> None:
+        """Resolves once the task's run is no longer being driven."""
+        await self._required(task).left.wait()
+
+    def finish(self, task: int, outcome: Record | None) -> Awaitable[None]:
+        """Resolves once the outcome is safe, so that the worker can forget it."""
+        if finished := self._worker.tasks.get(task):
+            self._pools.finish(self._worker, finished, outcome)
+            if finished.call.is_effect and isinstance(run := finished.owner, Tasks) and not run.ledger.broken.done():
+                return run.ledger.durable(hurry=False)
+        return resolved(None)
+
+    def _current(self, task: int) -> Tasks | None:
+        known = self._worker.tasks.get(task)
+        return known.owner if known and isinstance(known.owner, Tasks) and known.owner.is_current(known) else None
+
+    def _required(self, task: int) -> Tasks:
+        if tasks := self._current(task):
+            return tasks
+        raise RunCancelled("This attempt has been superseded.")

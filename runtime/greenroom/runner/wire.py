@@ -1,0 +1,307 @@
+"""How a Runner, its coordinator and its workers talk: typed method calls, sent as msgpack batches.
+
+A message is a method of the far side's handler. A coordinator is called through its own classes, and calls back
+through `ToCaller` and `ToWorker`, so it imports neither side.
+"""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, fields
+from functools import partial
+from inspect import isawaitable
+from itertools import count
+from operator import attrgetter
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+
+import msgpack
+import uvloop
+
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord
+from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity
+from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
+from greenroom.core.placement import Call, Placement
+from greenroom.limits.permits import Acquire, Demand, Release, Throttled
+from greenroom.schema.errors import Failure, HostError
+from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
+from greenroom.workspace.service import ChangeFile, ReadFiles
+
+R = TypeVar("R")
+
+# The share of a core at which a worker has no room for more work.
+SATURATED = 0.8
+P = ParamSpec("P")
+logger = logging.getLogger("greenroom")
+
+# Past this much unsent data the link is congested, and senders hold back what can be caught up on.
+BUFFER_BYTES = 4 << 20
+_SURROGATES = "surrogatepass"
+_REPLY, _ERROR, _CANCEL = "=", "!", "x"
+
+
+@dataclass(slots=True)
+class Settings:
+    """A coordinator's settings. `owner` names it in the store. Without a `root`, runs can be cancelled but not run."""
+
+    store: str
+    owner: str
+    root: Placement | None
+    can_kill: bool = False
+
+
+@dataclass(slots=True)
+class TaskUpdate:
+    """What a running task must know about its run."""
+
+    interrupts: list[InterruptRecord]
+    cancel_mode: CancelMode | None
+    subscription: int
+    pausing: bool
+    limited: bool
+    steering: Sequence[bytes]
+    # With a cancel_mode of "now": how long effects that have begun get to finish.
+    grace: float = 0
+
+
+@dataclass(slots=True)
+class Assignment:
+    """One attempt at a step, for a worker to make."""
+
+    task: int
+    run: RunIdentity
+    intent: Record
+    call: Call
+    update: TaskUpdate
+
+
+@dataclass(slots=True)
+class Reply:
+    """A dispatched step's outcome, or None if it was lost, and the interrupts inside it."""
+
+    outcome: Record | None
+    interrupts: list[InterruptRecord]
+
+
+@dataclass(slots=True)
+class Delta:
+    """Text at `offset` in a reply. The coordinator sets `cursor`."""
+
+    address: str
+    agent: str
+    channel: Channel
+    offset: int
+    text: str
+    cursor: int = 0
+
+
+@dataclass(slots=True)
+class Ending:
+    """How a run stands when work on it stops."""
+
+    record: Record
+    usage: UsageByAgent
+    open_interrupts: list[InterruptRecord]
+
+
+WIRE_TYPES: tuple[type, ...] = (
+    *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
+    *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
+    *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+)
+# A record's body travels packed, so that the coordinator need not read it.
+_FIELDS = {
+    kind: (code, attrgetter(*("packed" if field.name == "payload" else field.name for field in fields(kind))))
+    for code, kind in enumerate(WIRE_TYPES)
+}
+
+
+class Services(Protocol):
+    """The one way to the workspace, the budget and permits."""
+
+    def request(self, task: int | None, request: Request[R]) -> Awaitable[R]:
+        """Permits belong to a connection, so a request for one names no task."""
+
+
+class ToCaller(Services, Protocol):
+    """What a coordinator asks of the caller."""
+
+    def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...
+
+    def ended(self, row: RunRow, cursor: int) -> None:
+        """The run that was claimed as `row` has an ending at `cursor`."""
+
+    def wake(self, tenant: str, run_id: str) -> None:
+        """This run has been answered from within, and needs a driver."""
+
+    async def start_worker(self, name: str, placement: Placement) -> None: ...
+
+    async def stop_worker(self, name: str) -> None: ...
+
+
+class ToWorker(Protocol):
+    """What a coordinator tells a worker."""
+
+    def assign(self, assignment: Assignment) -> None: ...
+
+    def update(self, task: int, update: TaskUpdate) -> None: ...
+
+    def note_throttling(self, endpoint: str) -> None: ...
+
+    async def settle(self) -> None:
+        """Let callbacks finish and connections close, before the Runner closes."""
+
+
+class Disconnected(HostError):
+    """The other side is gone. It may or may not have acted on the request."""
+
+
+def resolve(future: "asyncio.Future[R]", outcome: R | Exception) -> None:
+    """Give a result or an error to whoever still waits for it."""
+    if not future.done():
+        future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+
+
+def resolved(reply: R | Exception) -> "asyncio.Future[R]":
+    """For a handler that must act before the next message is read, as a coroutine would not, and then reply."""
+    future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+    resolve(future, reply)
+    return future
+
+
+def _encode(value: object) -> dict[int, Any]:
+    # Messages hold no other map with integer keys: user data travels as packed bytes.
+    code, values = _FIELDS[type(value)]
+    return {code: values(value)}
+
+
+def _decode(data: dict[Any, Any]) -> Any:
+    for code, values in data.items():
+        return WIRE_TYPES[code](*values) if type(code) is int else data
+    return data
+
+
+class Mailbox(asyncio.Protocol):
+    """A connection that calls methods of the far side's `handler`. They start in order; none waits for another."""
+
+    def __init__(self) -> None:
+        self.handler: object = None
+        self.congested = False
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self._transport: asyncio.Transport | None = None
+        self._packer = msgpack.Packer(default=_encode, unicode_errors=_SURROGATES)
+        self._unpacker = msgpack.Unpacker(
+            object_hook=_decode, strict_map_key=False, unicode_errors=_SURROGATES, use_list=False, max_buffer_size=0
+        )
+        self._outgoing: list[bytes] = []
+        self._tickets = count(1)
+        self._asked: dict[int, asyncio.Future[Any]] = {}
+        self._serving: dict[int, asyncio.Future[Any]] = {}
+
+    def tell(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
+        self._post(0, method.__name__, args)
+
+    async def ask(self, method: Callable[Concatenate[Any, P], Awaitable[R]], *args: P.args, **kwargs: P.kwargs) -> R:
+        if self.closed.done():
+            raise Disconnected("The connection to an actor is closed.")
+        ticket = next(self._tickets)
+        self._post(ticket, method.__name__, args)
+        reply = self._asked[ticket] = self._loop.create_future()
+        try:
+            return cast(R, await reply)
+        finally:
+            if self._asked.pop(ticket, None):
+                self._post(ticket, _CANCEL, None)
+
+    async def request(self, request: Request[R], task: int | None = None) -> R:
+        return cast(R, await self.ask(Services.request, task, request))
+
+    def notify(self, request: Request[None]) -> None:
+        self.tell(Services.request, None, request)
+
+    def close(self) -> None:
+        if self._transport:
+            self._flush()
+            self._transport.abort()
+        self.connection_lost(None)
+
+    def _post(self, ticket: int, name: str, payload: Any) -> None:
+        if not self._outgoing:
+            self._loop.call_soon(self._flush)
+        self._outgoing.append(self._packer.pack((ticket, name, payload)))
+
+    def _flush(self) -> None:
+        batch, self._outgoing = self._outgoing, []
+        if batch and self._transport and not self._transport.is_closing():
+            self._transport.write(b"".join(batch))
+
+    def data_received(self, data: bytes) -> None:
+        self._unpacker.feed(data)
+        for ticket, name, payload in self._unpacker:
+            if name == _CANCEL:
+                if work := self._serving.get(ticket):
+                    work.cancel()
+            elif name not in (_REPLY, _ERROR):
+                self._serve(ticket, name, payload)
+            elif reply := self._asked.pop(ticket, None):
+                resolve(reply, payload if name == _REPLY else payload.exception())
+
+    def _serve(self, ticket: int, name: str, args: Any) -> None:
+        try:
+            result = getattr(self.handler, name)(*args)
+        except Exception as error:
+            if not ticket:
+                logger.exception("Handling %s failed", name)
+            self._post(ticket, _ERROR, Failure.of(error))
+            return
+        if ticket and isawaitable(result):
+            work = self._serving[ticket] = asyncio.ensure_future(result)
+            work.add_done_callback(partial(self._reply, ticket))
+
+    def _reply(self, ticket: int, work: "asyncio.Future[Any]") -> None:
+        del self._serving[ticket]
+        if work.cancelled():
+            self._post(ticket, _ERROR, Failure.cancelled("The request was cancelled."))
+        elif error := work.exception():
+            self._post(ticket, _ERROR, Failure.of(error))
+        else:
+            self._post(ticket, _REPLY, work.result())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(BUFFER_BYTES)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        resolve(self.closed, None)
+        asked, self._asked = self._asked, {}
+        for reply in asked.values():
+            resolve(reply, Disconnected("The connection to an actor was lost."))
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+
+
+class LoopThread:
+    """An event loop on a thread of its own."""
+
+    def __init__(self, name: str) -> None:
+        self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        self._loop = self._runner.get_loop()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        with self._runner:
+            self._loop.run_forever()
+
+    def submit(self, work: Coroutine[Any, Any, R]) -> "Future[R]":
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()

@@ -1,1 +1,0 @@
-"""How a Runner, its coordinator and its workers talk."""
