@@ -28,7 +28,7 @@ from greenroom.core.steps.attempts import Effect, run_watched
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.identity import Program
 from greenroom.core.steps.recovery import Recovery
-from greenroom.core.steps.step import Outcome, Remote, Step
+from greenroom.core.steps.step import Remote, Step
 from greenroom.core.streams.joining import join
 from greenroom.core.streams.pipes import Pipe
 from greenroom.core.streams.recording import keeping_chunks, kept_chunks
@@ -92,6 +92,7 @@ class RunnableTool(Tool):
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+_Perform = Callable[[Any, Pipe | None], Awaitable[Out]]
 
 
 class CallOptions(TypedDict, total=False):
@@ -192,7 +193,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
             work = partial(self._call_on_chunks, caller, input, options, callbacks)
         return lambda outlet: caller.scope.tracker.track(partial(work, outlet), outlet)
 
-    def _call(self, caller: Frame, input: Any, options: CallOptions, callbacks: Registered) -> "_Perform[Out]":
+    def _call(self, caller: Frame, input: Any, options: CallOptions, callbacks: Registered) -> _Perform[Out]:
         call = DurableCall.of(caller, self.name, {"input": input}, key=options.get("key"))
         draft = caller.scope.outcome
         must_finish = caller.must_finish or draft.cannot_restart
@@ -200,8 +201,13 @@ class Runnable(Definition, ABC, Generic[In, Out]):
 
         async def perform(request: Any, outlet: Pipe | None) -> Out:
             try:
-                run = partial(call.run, has_effects=self.may_have_effects)
-                return await _with_chunks(run, self.step(frame, request, call.intent, outlet))
+                step = self.step(frame, request, call.intent, outlet)
+                kept = keeping_chunks(step) if step.outlet else step
+                outcome = await call.run(kept, has_effects=self.may_have_effects)
+                if step.outlet:
+                    # A reader of the step's outlet gets the same chunks on a replay.
+                    step.outlet.keep(kept_chunks(step, outcome.done))
+                return outcome.value
             except Exception:
                 draft.callee_failed = True
                 raise
@@ -233,17 +239,6 @@ class Runnable(Definition, ABC, Generic[In, Out]):
                 await input.aclose()
             await env.resources.close()
             await env.dispatcher.settle()
-
-
-_Perform = Callable[[Any, Pipe | None], Awaitable[Out]]
-
-
-async def _with_chunks(run: Callable[[Step[Out]], Awaitable[Outcome[Out]]], step: Step[Out]) -> Out:
-    """A reader of the step's outlet gets the same chunks on a replay."""
-    outcome = await run(keeping_chunks(step) if step.outlet else step)
-    if step.outlet:
-        step.outlet.keep(kept_chunks(step, outcome.done))
-    return outcome.value
 
 
 class _Incoming:

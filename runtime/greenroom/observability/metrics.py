@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 
 from greenroom.core.journal.records import Ended
 from greenroom.observability.timeline import TimedStep, timeline
-from greenroom.runner.client.observers import RunSegment
+from greenroom.runner.client.events import RunSegment
 
 MAX_LABEL_VALUES = 100
 MAX_LABEL_LENGTH = 100

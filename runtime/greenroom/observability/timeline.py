@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from greenroom.core.addresses import name_of
 from greenroom.core.codec import TOOL_RESULT
 from greenroom.core.journal.records import OUTCOMES, Body, Created, Done, Ended, Record, Started, error_in
-from greenroom.runner.client.observers import RunSegment
+from greenroom.runner.client.events import RunSegment
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.usage import Usage

@@ -13,7 +13,7 @@ from greenroom.core.addresses import digest
 from greenroom.core.journal.records import Created
 from greenroom.observability.conventions import describe
 from greenroom.observability.timeline import TimedStep, timeline
-from greenroom.runner.client.observers import RunSegment
+from greenroom.runner.client.events import RunSegment
 
 
 class _RootIds(IdGenerator):

@@ -23,9 +23,9 @@ from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known
 from greenroom.runner.client.answers import AnswerChecker
+from greenroom.runner.client.events import Backlog, Observer
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
-from greenroom.runner.client.observers import Backlog, Observer
 from greenroom.runner.client.operations import Operations, check_names
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.submit import OnBusy, RunOptions, checked_limits, new_run, record_fork, require_same
@@ -110,7 +110,8 @@ class Runner(Operations, Generic[In, Out]):
         await on_all(link.open(first, shared[: len(first) + WARM_POOLS]) for link in links)
         self._wakes_since = time.time()
         cleanup.callback(asyncio.create_task(self._wake_when_due()).cancel)
-        self._report_endings(links)
+        for link in links if self.observers else ():
+            link.report_endings(self._backlog.add)
         return links
 
     def _local_host(self) -> Host:
@@ -119,10 +120,7 @@ class Runner(Operations, Generic[In, Out]):
     def observe(self, observer: Observer) -> None:
         """Show `observer` the new records of each run that this Runner brings to a pause or an end."""
         self.observers += (observer,)
-        self._report_endings(self._opened[1] if self._opened else [])
-
-    def _report_endings(self, links: Sequence[Link]) -> None:
-        for link in links if self.observers else ():
+        for link in self._opened[1] if self._opened else ():
             link.report_endings(self._backlog.add)
 
     def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:

@@ -1,21 +1,22 @@
 """What runs in an agent, ToolsNode or tool worker actor: it serves steps for the coordinator."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar
 
 from greenroom.compose.runnable import Runnable
+from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
 from greenroom.core.callbacks.dispatcher import CallbackDispatcher
-from greenroom.core.callbacks.handlers import Registered, Serialise, StepInfo
+from greenroom.core.callbacks.handlers import Registered, Serialise
 from greenroom.core.codec import Coder, unpack
 from greenroom.core.frame import Environment, Frame
 from greenroom.core.journal.protocol import Channel, Journal, Request
 from greenroom.core.journal.recorder import Migration, Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
-from greenroom.core.placement import AnswerCheck, Call, Definition, Placement
+from greenroom.core.placement import AnswerCheck, Call, Placement
 from greenroom.core.resources import Resources
 from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
@@ -31,18 +32,7 @@ from greenroom.schema.errors import Failure, GreenroomError, HostError
 
 T = TypeVar("T")
 MAX_UNCOMMITTED = 256
-
-
-class Unit(Protocol):
-    """A definition that any worker can serve, given its `uid`."""
-
-    uid: str
-    request_codec: Coder[Any]
-    reply_codec: Coder[Any]
-
-    def describe(self, request: Any) -> StepInfo: ...
-
-    async def serve(self, request: Any, frame: Frame) -> Any: ...
+_Serve = Callable[[Assignment, "_TaskJournal"], Coroutine[Any, Any, None]]
 
 
 @dataclass
@@ -58,7 +48,10 @@ class Catalog:
         # An actor that gets definitions by value has not run the program's register_ calls.
         self.joiners, self.mergers = JOINERS, MERGERS
         self.definitions = self.root.tree()
-        self.units = {each.uid: cast(Unit, each) for each in self.definitions if hasattr(each, "uid")}
+        # What any worker can serve, given its `uid`.
+        self.units = {
+            each.uid: each for each in self.definitions if isinstance(each, Runnable | ToolsNode | ToolDiscovery)
+        }
 
     def answer_checks(self) -> list[AnswerCheck]:
         return [check for definition in self.definitions for check in definition.answer_checks()]
@@ -77,14 +70,14 @@ class Worker(ToWorker):
         self._dispatcher = CallbackDispatcher(catalog.callbacks, serialise)
         self._name, self._placement, self._catalog = name, placement, catalog
         self._recorder, self._program = Recorder(catalog.root.redactor, catalog.migrate), Program(catalog.root, deps)
-        self._tasks: dict[int, tuple[Assignment, _TaskJournal, asyncio.Task[None]]] = {}
+        self._tasks: dict[int, _TaskJournal] = {}
         self._mailbox: Mailbox | None = None
         self._connected = asyncio.Event()
         self._resources = Resources()
         self._permits = WorkerPermits()
         JOINERS.update(catalog.joiners)
         MERGERS.update(catalog.mergers)
-        if isinstance(hosted := catalog.units.get(placement.uid), Definition):
+        if hosted := catalog.units.get(placement.uid):
             hosted.prepare()
 
     async def connect(self, mailbox: Mailbox) -> None:
@@ -94,7 +87,7 @@ class Worker(ToWorker):
             self._sever(self._mailbox)
         self._mailbox, mailbox.handler = mailbox, self
         mailbox.closed.add_done_callback(lambda _: self._sever(mailbox))
-        held = [assignment for assignment, _, _ in self._tasks.values() if assignment.call.is_effect]
+        held = [journal.assignment for journal in self._tasks.values() if journal.assignment.call.is_effect]
         self._connected.set()
         self._permits.connect(mailbox)
         await mailbox.ask(WorkerConnection.hello, self._name, self._placement, held)
@@ -103,13 +96,13 @@ class Worker(ToWorker):
         """Effects run on, and the next coordinator gets their outcomes. All else will be replayed."""
         if mailbox is self._mailbox:
             self._connected.clear()
-        for assignment, journal, task in self._tasks.values():
-            if journal.mailbox is mailbox and not assignment.call.is_effect:
-                task.cancel()
+        for journal in self._tasks.values():
+            if journal.mailbox is mailbox and not journal.assignment.call.is_effect:
+                journal.running.cancel()
 
     def abort(self) -> list["asyncio.Task[None]"]:
         """Stop at once, as a killed process would."""
-        tasks = [task for _, _, task in self._tasks.values()]
+        tasks = [journal.running for journal in self._tasks.values()]
         self._tasks.clear()
         if self._mailbox:
             self._mailbox.close()
@@ -119,23 +112,11 @@ class Worker(ToWorker):
 
     def assign(self, assignment: Assignment) -> None:
         assert self._mailbox is not None
-        journal = _TaskJournal(self._mailbox, assignment.task, self._catalog)
-        journal.take(assignment.update)
-        task = asyncio.create_task(self._serve(assignment, journal))
-        self._tasks[assignment.task] = assignment, journal, task
-        task.add_done_callback(partial(self._forget, assignment))
+        journal = self._tasks[assignment.task] = _TaskJournal(self._mailbox, assignment, self._catalog, self._serve)
+        journal.running.add_done_callback(partial(self._forget, assignment))
 
     def update(self, task: int, update: TaskUpdate) -> None:
-        if task in self._tasks:
-            _, journal, running = self._tasks[task]
-            if update.cancel_mode == "now":
-                stop = partial(journal.stop, running)
-                if update.grace:
-                    asyncio.get_running_loop().call_later(update.grace, stop)
-                    journal.after_effects(stop)
-                else:
-                    stop()
-                update = replace(update, cancel_mode=journal.cancel_mode)
+        if journal := self._tasks.get(task):
             journal.take(update)
 
     def note_throttling(self, endpoint: str) -> None:
@@ -157,6 +138,8 @@ class Worker(ToWorker):
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
         unit = self._catalog.units[call.unit]
+        takes: Coder[Any] = unit.request_codec
+        gives: Coder[Any] = unit.reply_codec
         shared = self._recorder, self._program, self._dispatcher, self._resources
         env = Environment(run, unpack(run.values), journal, *shared)
         callbacks = self._dispatcher.unpack(call.callbacks) if call.callbacks else self._catalog.callbacks
@@ -165,12 +148,12 @@ class Worker(ToWorker):
         worker_permits.set(self._permits)
 
         def request() -> Any:
-            return frame.rebuild(unit.request_codec, unpack(call.request))
+            return frame.rebuild(takes, unpack(call.request))
 
         def work(inside: Frame) -> Awaitable[Any]:
             return unit.serve(request(), inside)
 
-        outcome = await attempt(frame, intent, unit.reply_codec, work, lambda: unit.describe(request()))
+        outcome = await attempt(frame, intent, gives, work, lambda: unit.describe(request()))
         journal.ended = True
         if not call.is_effect:
             journal.mailbox.tell(WorkerConnection.finish, assignment.task, outcome)
@@ -192,17 +175,29 @@ class Worker(ToWorker):
 class _TaskJournal(Journal):
     """The journal of one task, which its coordinator writes."""
 
-    def __init__(self, mailbox: Mailbox, task: int, catalog: Catalog) -> None:
+    def __init__(self, mailbox: Mailbox, assignment: Assignment, catalog: Catalog, serve: _Serve) -> None:
         super().__init__()
-        self.mailbox, self.ended = mailbox, False
-        self._task, self._catalog, self._uncommitted = task, catalog, 0
-
-    def stop(self, running: "asyncio.Task[None]") -> None:
-        if self.cancel_mode != "now" and not self.ended:
-            running.cancel()
-        self.cancel_mode = "now"
+        self.mailbox, self.assignment, self.ended = mailbox, assignment, False
+        self._task, self._catalog, self._uncommitted = assignment.task, catalog, 0
+        self._apply(assignment.update)
+        self.running = asyncio.create_task(serve(assignment, self))
 
     def take(self, update: TaskUpdate) -> None:
+        if update.cancel_mode == "now":
+            if update.grace:
+                asyncio.get_running_loop().call_later(update.grace, self._stop)
+                self.after_effects(self._stop)
+            else:
+                self._stop()
+            update = replace(update, cancel_mode=self.cancel_mode)
+        self._apply(update)
+
+    def _stop(self) -> None:
+        if self.cancel_mode != "now" and not self.ended:
+            self.running.cancel()
+        self.cancel_mode = "now"
+
+    def _apply(self, update: TaskUpdate) -> None:
         self.cancel_mode, self.subscription, self.pausing = update.cancel_mode, update.subscription, update.pausing
         self.limited, self.steering = update.limited, update.steering
         for text in self.speaking:

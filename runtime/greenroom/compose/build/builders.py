@@ -77,16 +77,12 @@ class Chain(Builder[In, Out]):
 
     def parallel(self, arms: Mapping[str, Any], **options: Unpack[NodeOptions]) -> Self:
         """Run all the arms on the same input. The next step gets their outputs by name."""
-        self._require_fork(arms)
-        for name, component in arms.items():
-            self._blueprint.add_node(name, component, **(options | NodeOptions(output_key=name)))
+        self._add_arms(arms, lambda name: options | NodeOptions(output_key=name))
         return self._link(*arms)
 
     def branch(self, choose: Callable[..., Any], arms: Mapping[str, Any], **options: Unpack[NodeOptions]) -> Self:
         """Run the arm whose name `choose` returns."""
-        self._require_fork(arms)
-        for name, component in arms.items():
-            self._blueprint.add_node(name, component, **options)
+        self._add_arms(arms, lambda _: options)
         self._blueprint.add_branch(self._ends[0], choose, list(arms), carries=True)
         self._ends = tuple(arms)
         return self
@@ -105,9 +101,11 @@ class Chain(Builder[In, Out]):
         self._ends = names
         return self
 
-    def _require_fork(self, arms: Mapping[str, Any]) -> None:
+    def _add_arms(self, arms: Mapping[str, Any], options_of: Callable[[str], NodeOptions]) -> None:
         if len(arms) < 2 or len(self._ends) > 1:
             raise DefinitionError("A parallel or branch step needs two or more arms, and one plain step before it.")
+        for name, component in arms.items():
+            self._blueprint.add_node(name, component, **options_of(name))
 
     def _name_for(self, component: Any) -> str:
         name = getattr(component, "__name__", None) or type(component).__name__

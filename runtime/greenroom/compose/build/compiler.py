@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypedDict, Unpack, get_args
 
-from greenroom.compose.run.compiled import Breakpoints, CompiledGraph
 from greenroom.compose.run.components import ONE_TRY, Each, Function, Handled, Handler, RetryOptions, as_runnable
 from greenroom.compose.run.edges import Edge, FieldMap, Fit, Inlet, Path, fit, type_at, type_name
+from greenroom.compose.run.graph import Branch, Breakpoints, CompiledGraph, GraphNode
 from greenroom.compose.run.joins import Joins
-from greenroom.compose.run.nodes import Branch, GraphNode
 from greenroom.compose.run.scheduler import END, START, Mode, Plan, reachable
 from greenroom.compose.run.state import StateSchema
 from greenroom.compose.runnable import Runnable
@@ -111,6 +110,7 @@ class Blueprint:
         return CompiledGraph(self.name, self.description, plan, nodes, edges, self._inlet(END, edges), state)
 
     def _node(self, name: str, edges: Sequence[Edge]) -> GraphNode:
+        branches = [(choose, picks) for source, choose, picks in self.branches if source == name]
         if name == START:
             node = GraphNode(name, None, Inlet(name, Codec(self.input_type), {}), Codec(self.input_type))
         else:
@@ -120,18 +120,14 @@ class Blueprint:
             if isinstance(runnable, CompiledGraph):
                 node.shares = runnable.shares
             readers = [edge.target for edge in edges if edge.source == name and edge.carries]
-            node.has_chunk_reader = self._is_read_as_stream(name, readers)
+            takers = [choose for choose, _ in branches] + [self.nodes[each][0] for each in readers if each != END]
+            node.has_chunk_reader = any(each.takes_stream for each in takers)
             node.streams = runnable.gives_stream and (node.has_chunk_reader or END in readers)
         node.targets = [edge.target for edge in self.edges if edge.source == name and edge.triggers]
-        for source, choose, picks in self.branches:
-            if source == name:
-                inlet = Inlet(choose.name, choose.request_codec, {name: ()}, checked=True)
-                node.branches.append(Branch(choose, inlet, tuple(edge.target for edge in picks)))
+        for choose, picks in branches:
+            inlet = Inlet(choose.name, choose.request_codec, {name: ()}, checked=True)
+            node.branches.append(Branch(choose, inlet, tuple(edge.target for edge in picks)))
         return node
-
-    def _is_read_as_stream(self, name: str, readers: Sequence[str]) -> bool:
-        branches = [choose for source, choose, _ in self.branches if source == name]
-        return any(each.takes_stream for each in (*branches, *(self.nodes[r][0] for r in readers if r != END)))
 
     def _inlet(self, name: str, edges: Sequence[Edge]) -> Inlet:
         incoming = [edge for edge in edges if edge.target == name and edge.carries]

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from greenroom.components.tools.base import Tool
-from greenroom.compose.run.compiled import CompiledGraph
-from greenroom.compose.run.edges import Edge
+from greenroom.compose.run.graph import CompiledGraph
 from greenroom.compose.run.scheduler import END, START
 from greenroom.compose.runnable import Runnable, RunnableTool
 from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
@@ -72,7 +71,8 @@ class Outline:
         for edge in graph.edges:
             certain = edge.target in graph.nodes[edge.source].targets
             kind: Any = "data" if not edge.triggers else "flow" if certain else "branch"
-            self.arrows.append(Arrow(boxes[edge.source], boxes[edge.target], kind, _fields(edge)))
+            label = ", ".join(".".join(each.target) for each in edge.fields if each.target)
+            self.arrows.append(Arrow(boxes[edge.source], boxes[edge.target], kind, label))
 
     def _box(self, label: str, kind: str, parent: str | None) -> str:
         self.boxes.append(Box(f"n{len(self.boxes)}", label, kind, parent))
@@ -86,10 +86,6 @@ def _parts_worth_a_box(definition: Definition) -> list[Definition]:
         plain = isinstance(part, ToolsNode | ToolDiscovery) or (isinstance(part, Runnable) and part.kind == "node")
         parts += _parts_worth_a_box(part) if plain else [part]
     return parts
-
-
-def _fields(edge: Edge) -> str:
-    return ", ".join(".".join(each.target) for each in edge.fields if each.target)
 
 
 def mermaid(root: Runnable[Any, Any]) -> str:

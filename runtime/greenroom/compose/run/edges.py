@@ -1,6 +1,6 @@
 """What travels along a graph's edges, whether its type fits, and how a node's input is made from all that arrives."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -96,12 +96,8 @@ class Inlet:
         streams = [self._chunks(source, arrivals[source]) for source in self._carrying(arrivals)]
         for path, constant in self.constants.items():
             await pipe.send(_put({}, path, deepcopy(constant)))
-        try:
-            async with Stream.merge(*streams) if len(streams) > 1 else Stream(streams[0]) as chunks:
-                async for chunk in chunks:
-                    await pipe.send(chunk)
-        except StreamRestarted:
-            pipe.void()
+        async with Stream.merge(*streams) if len(streams) > 1 else Stream(streams[0]) as chunks:
+            await pass_on(chunks, pipe)
         return await self.value(arrivals)
 
     async def _chunks(self, source: str, arrived: Any) -> AsyncGenerator[Any, None]:
@@ -136,6 +132,14 @@ class Inlet:
 def chunks_of(arrived: Any, chunk_type: Any) -> Stream[Any] | AsyncGenerator[Any, None]:
     """What has arrived, as a stream: a whole value is one chunk."""
     return arrived.read(chunk_type) if isinstance(arrived, Pipe) else Stream.of(as_chunk(arrived, chunk_type))
+
+
+async def pass_on(chunks: AsyncIterable[Any], onward: Pipe) -> None:
+    try:
+        async for chunk in chunks:
+            await onward.send(chunk)
+    except StreamRestarted:
+        onward.void()
 
 
 def _take(value: Any, source: Path | Callable[[Any], Any]) -> Any:

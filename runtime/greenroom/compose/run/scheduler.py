@@ -140,7 +140,8 @@ class Schedule:
 
     async def run(self, value: Any, finish: Callable[[Arrivals], Awaitable[T]]) -> T:
         """Run until something arrives at END, and give that to `finish` while its streams still flow."""
-        self._require_known_nodes()
+        prefix, records = len(self._frame.address) + 1, self._frame.scope.records.latest.values()
+        self._require_nodes([name_of(each.address[prefix:].partition("/")[0]) for each in records if each.round])
         try:
             result = await finish(await (self._rounds(value) if self._plan.mode == "pregel" else self._flow(value)))
         except (Exception, Paused, Halt) as error:
@@ -312,12 +313,7 @@ class Schedule:
             for name, sent in saved["frontier"].items()
         }
 
-    def _require_known_nodes(self) -> None:
-        """Under another name, a recorded node would run again."""
-        prefix = len(self._frame.address) + 1
-        records = self._frame.scope.records.latest.values()
-        self._require_nodes([name_of(each.address[prefix:].partition("/")[0]) for each in records if each.round])
-
     def _require_nodes(self, names: Sequence[str]) -> None:
+        """Under another name, a recorded node would run again."""
         if unknown := set(names) - self._plan.nodes.keys() - {END}:
             raise self._frame.misfit(f"the run has reached the node {min(unknown)!r}, which no longer exists")

@@ -95,9 +95,6 @@ class StateSchema:
         schema: dict[str, Any] = create_model(self.kind.__name__, **optional).model_json_schema()
         return schema | {"additionalProperties": False}
 
-    def dump(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self.fields[name].codec.dump(value) for name, value in values.items()}
-
     def parse(self, edit: Mapping[str, Any]) -> dict[str, Any]:
         """A person's edit, or InvalidAnswer."""
         values = {}
@@ -299,7 +296,8 @@ class GraphState:
         # What an outer view holds comes back only by replaying every step that changed it.
         if self.outer or self.mid_round:
             return None
-        return [self._version, self.schema.dump(self.values) if self.schema else {}]
+        fields = self.schema.fields if self.schema else {}
+        return [self._version, {name: fields[name].codec.dump(value) for name, value in self.values.items()}]
 
     def restore(self, data: Any, frame: Frame) -> None:
         self._version, values = data

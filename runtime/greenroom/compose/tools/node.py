@@ -34,9 +34,8 @@ from greenroom.schema.messages import Message, Text, ToolCall, ToolResult, ToolS
 from greenroom.schema.usage import Usage
 
 _ONE_CALL = Usage(tool_calls=1).counts()
+_Given = tuple[Mapping[str, Tool], Mapping[str, Toolset]]
 ToolSource = Sequence[ToolLike] | Callable[[Context], Sequence[ToolLike] | Awaitable[Sequence[ToolLike]]]
-
-
 _REQUEST: Codec[ToolRequest] = OwnCodec(ToolRequest)
 
 
@@ -92,7 +91,7 @@ class ToolsNode(Definition):
         self.placement = Placement.of("tools", name, self.uid, replicas)
         self.source = tools if callable(tools) else None
         self.fixed, self.toolsets = split_tools(() if callable(tools) else tools, name)
-        self._discovery = ToolDiscovery(self.placement, self._toolsets_for)
+        self._discovery = ToolDiscovery(self.placement, self._given)
         self._hooks: tuple[ToolHooks, ...] = ()
 
     def extended(self, tools: Sequence[ToolLike], hooks: Sequence[ToolHooks]) -> "ToolsNode":
@@ -116,14 +115,11 @@ class ToolsNode(Definition):
             return tools
         return index_tools([*tools.values(), *await self._discovery.tools(frame, toolsets)], self.name)
 
-    async def _given(self, frame: Frame) -> tuple[Mapping[str, Tool], Mapping[str, Toolset]]:
+    async def _given(self, frame: Frame) -> _Given:
         if self.source is None:
             return self.fixed, self.toolsets
         chosen = await call_anywhere(self.source, Context(frame))
         return split_tools([*chosen, *self.fixed.values(), *self.toolsets.values()], self.name)
-
-    async def _toolsets_for(self, frame: Frame) -> Mapping[str, Toolset]:
-        return (await self._given(frame))[1]
 
     async def answer(self, frame: Frame, message: Message, tools: Mapping[str, Tool]) -> Message:
         """Give each call exactly one result. No call waits for another's failure or pause."""
@@ -158,10 +154,12 @@ class ToolsNode(Definition):
         return StepInfo(request.name, type(tool).__name__ if tool else "Tool", "tool", request.arguments)
 
     async def serve(self, request: ToolRequest, frame: Frame) -> ToolResult:
-        if request.origin:
-            return await self._run(request, await self._discovery.tool(frame, request.origin), frame)
-        tools, _ = await self._given(frame)
-        return await self._run(request, tools.get(request.name), frame)
+        tools, toolsets = await self._given(frame)
+        if request.origin is None:
+            return await self._run(request, tools.get(request.name), frame)
+        # The tool that another actor made from a listing.
+        name, spec = request.origin
+        return await self._run(request, toolsets[name].tool(spec) if name in toolsets else None, frame)
 
     async def _run(self, request: ToolRequest, tool: Tool | None, frame: Frame) -> ToolResult:
         call = partial(_run, request, tool, frame)
@@ -236,8 +234,8 @@ class ToolDiscovery(Definition):
     request_codec: Codec[str] = Codec(str)
     reply_codec: Codec[list[ToolSpec]] = Codec(list[ToolSpec])
 
-    def __init__(self, shared: Placement, toolsets: Callable[[Frame], Awaitable[Mapping[str, Toolset]]]) -> None:
-        self.name, self.uid, self._shared, self._toolsets = shared.name, uuid4().hex, shared, toolsets
+    def __init__(self, shared: Placement, given: Callable[[Frame], Awaitable[_Given]]) -> None:
+        self.name, self.uid, self._shared, self._given = shared.name, uuid4().hex, shared, given
 
     async def tools(self, frame: Frame, toolsets: Mapping[str, Toolset]) -> list[Tool]:
         # A scope of their own, because the invocation's snapshots leave its earlier records behind.
@@ -246,17 +244,12 @@ class ToolDiscovery(Definition):
         listed = await together(place, [partial(self._tools_of, each, place) for each in toolsets.values()])
         return [tool for tools in listed for tool in tools]
 
-    async def tool(self, frame: Frame, origin: tuple[str, ToolSpec]) -> Tool | None:
-        """The tool that another actor made from a listing."""
-        name, spec = origin
-        toolset = (await self._toolsets(frame)).get(name)
-        return toolset.tool(spec) if toolset else None
-
     def describe(self, request: str) -> StepInfo:
         return StepInfo(request, "Toolset", "step", None)
 
     async def serve(self, request: str, frame: Frame) -> list[ToolSpec]:
-        if (toolset := (await self._toolsets(frame)).get(request)) is None:
+        _, toolsets = await self._given(frame)
+        if (toolset := toolsets.get(request)) is None:
             raise DefinitionError(f"The tools function of {self.name!r} must give {request!r} each time it is called.")
         return list(await toolset.list_tools(Context(frame)))
 

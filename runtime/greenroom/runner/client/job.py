@@ -27,6 +27,8 @@ _OUTAGES = (ModelUnavailable.code, HostError.code)
 
 
 class MapOptions(TypedDict, total=False):
+    """The options of `Runner.map`."""
+
     key: Callable[[Any], str | int] | None
     to_input: Callable[[Any], Any] | None
     concurrency: int
@@ -88,6 +90,7 @@ class Job(Generic[Out]):
     def __post_init__(self) -> None:
         self.progress = JobProgress()
         self._concurrency = self._options.get("concurrency", 64)
+        self._retry_failed = self._options.get("retry_failed", False)
         require_whole("concurrency", self._concurrency, 1, InvalidInput)
         if isinstance(self._rows, str | bytes | Mapping):
             raise InvalidInput(f"rows is an iterable of rows, not one {type(self._rows).__name__}.")
@@ -163,7 +166,8 @@ class Job(Generic[Out]):
                 "Restore it, give it a new key, or choose a new job id."
             )
         result = self._result(stored) if stored.ending else None
-        retrying = result is not None and result.status == "failed" and self._deserves_retry(result)
+        outage = bool(result and result.error and result.error.code in _OUTAGES)
+        retrying = result is not None and result.status == "failed" and (self._retry_failed or outage)
         if result is None or retrying or stored.row.wake_at is not None:
             self._follow(row.key, row.number, self._resume(row.key, retrying))
         elif result.status == "paused":
@@ -172,9 +176,6 @@ class Job(Generic[Out]):
             self.progress.reused += 1
             return result
         return None
-
-    def _deserves_retry(self, result: Result[Out]) -> bool:
-        return self._options.get("retry_failed", False) or bool(result.error and result.error.code in _OUTAGES)
 
     def _follow(self, key: str, number: int, run: Run[Out]) -> None:
         self.progress.running += 1
@@ -220,7 +221,7 @@ class Job(Generic[Out]):
         if error is None or (self._streak and _kind(self._streak[0]) != _kind(error)):
             self._streak.clear()
         # Rows that are being retried were picked for failing, so their failing again says little.
-        if error and (error.code in _OUTAGES or not self._options.get("retry_failed")):
+        if error and (error.code in _OUTAGES or not self._retry_failed):
             self._streak.append(error)
         if error and len(self._streak) >= HALT_AFTER and (error.code in _OUTAGES or not self.progress.completed):
             fix = "continue it" if error.code in _OUTAGES else "continue it with its failed rows retried"

@@ -25,6 +25,11 @@ from greenroom.schema.usage import Usage
 from greenroom.stores.protocol import WORKING, RunRow, Store, UsageByAgent
 
 Out = TypeVar("Out", covariant=True, default=Any)
+logger = logging.getLogger("greenroom")
+# How often the store is read for a run that another Runner owns.
+POLL_SECONDS = 0.1
+READER_BUFFER = 2048
+RECORDS_PER_READ = 500
 
 
 @dataclass(frozen=True)
@@ -105,13 +110,6 @@ class JobSummary:
 
 def total(usage: UsageByAgent) -> Usage:
     return Usage(*map(sum, zip(*usage.values(), strict=True)))
-
-
-logger = logging.getLogger("greenroom")
-# How often the store is read for a run that another Runner owns.
-POLL_SECONDS = 0.1
-READER_BUFFER = 2048
-RECORDS_PER_READ = 500
 
 
 @dataclass(slots=True)
@@ -238,7 +236,8 @@ class Run(Generic[Out]):
             begun = await self._start()
             reader = EventReader(self.id, begun.after)
             # What was committed before this reader came is only in the store.
-            behind = not (begun.row.epoch == 1 and feed.starts_at_creation)
+            first = feed.items[0] if feed.items else None
+            behind = not (begun.row.epoch == 1 and isinstance(first, Record) and first.seq == 1)
             while not (self.task.done() and reader.cursor >= self.task.result().cursor):
                 items = feed.take()
                 if behind or (not items and (self.task.done() or self._owned_elsewhere)):
@@ -264,24 +263,20 @@ class _Feed:
     """What has come for one reader. A reader that falls behind loses it, and fills the gap from the store."""
 
     def __init__(self) -> None:
-        self._items: list[Record | Delta] = []
+        self.items: list[Record | Delta] = []
         self._arrived = asyncio.Event()
 
-    @property
-    def starts_at_creation(self) -> bool:
-        return bool(self._items) and isinstance(self._items[0], Record) and self._items[0].seq == 1
-
     def offer(self, items: Sequence[Record | Delta]) -> None:
-        if len(self._items) > READER_BUFFER:
-            self._items = []
-        self._items += items
+        if len(self.items) > READER_BUFFER:
+            self.items = []
+        self.items += items
         self.wake()
 
     def wake(self, *_: object) -> None:
         self._arrived.set()
 
     def take(self) -> list[Record | Delta]:
-        items, self._items = self._items, []
+        items, self.items = self.items, []
         self._arrived.clear()
         return items
 
@@ -290,4 +285,4 @@ class _Feed:
         timer = asyncio.get_running_loop().call_later(seconds, self.wake)
         await self._arrived.wait()
         timer.cancel()
-        return bool(self._items)
+        return bool(self.items)

@@ -1,33 +1,224 @@
-"""The coordinator: the runs that one Runner owns, and their upkeep."""
+"""The coordinator: the runs that one Runner owns, each from its claim to its ending."""
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+from greenroom.core.addresses import ROOT_SCOPE, segment
 from greenroom.core.callbacks.handlers import PickledCallbacks
-from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import LateOutcome
+from greenroom.core.codec import pack, unpack
+from greenroom.core.journal import records
+from greenroom.core.journal.inbox import (
+    CancelMode,
+    CancelNote,
+    LateOutcome,
+    LimitsNote,
+    PauseNote,
+    SteeringNote,
+    TimedOut,
+)
 from greenroom.core.journal.protocol import RunIdentity
-from greenroom.core.journal.records import Created, Done, Record
-from greenroom.core.placement import Placement
+from greenroom.core.journal.records import Created, Done, Ended, Record
+from greenroom.core.placement import Call, Placement
 from greenroom.core.steps.recovery import unknown_outcome_key
+from greenroom.core.steps.step import MAX_LOSSES
 from greenroom.core.tasks import cancel_and_wait
 from greenroom.limits.relay import CoordinatorPermits
-from greenroom.runner.coordinator.active_run import ActiveRun
 from greenroom.runner.coordinator.ledger import Ledger, RunName, Subscriptions, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools
 from greenroom.runner.coordinator.tasks import Tasks, WorkerConnection
 from greenroom.runner.wire import Ending, Mailbox, Settings, ToCaller
-from greenroom.schema.errors import GreenroomError, StoreError
+from greenroom.schema.errors import (
+    Conflict,
+    DeadlinePassed,
+    Failure,
+    GreenroomError,
+    HostError,
+    InvalidAnswer,
+    StoreError,
+)
 from greenroom.schema.events import RunStatus
 from greenroom.stores.protocol import LEASE_SECONDS, NewRun, RunRow, Store
 
+QUEUE_POLL_SECONDS = 0.1
+# How long an effect in progress gets to finish when its Runner closes.
+CLOSE_GRACE_SECONDS = 5.0
 logger = logging.getLogger("greenroom")
 INBOX_POLL_SECONDS = 0.2
+
+
+class ActiveRun:
+    """A run that this coordinator owns. It drives the root, reads the inbox, and decides how the run ends."""
+
+    def __init__(
+        self,
+        tasks: Tasks,
+        store: Store,
+        root: Placement | None,
+        created: Created,
+        last: Record | None,
+        callbacks: PickledCallbacks,
+    ) -> None:
+        """`last` is the run's latest record about itself, if it has been started before."""
+        self.tasks, self.ledger, self.settling = tasks, tasks.ledger, False
+        self._store, self._root, self._created, self._last = store, root, created, last
+        self._address = segment(self.ledger.row.root)
+        if created.limits:
+            self.ledger.limit(created.limits)
+        self.inbox_count, self._callbacks = 0, callbacks
+        self._cancel: Failure | None = None
+        self._escalate_at: float | None = None
+        self._pause_by: float | None = None
+        self._notes_read = 0
+        self._closing = False
+
+    async def drive(self) -> Ending | None:
+        """Work until the run ends or pauses. None if the Runner closed first."""
+        if self.ledger.row.inbox_count or self._last:
+            await self.read_inbox(first=True)
+        await self.keep_time()
+        await self._wait_for_turn()
+        inbox_count, outcome = self.inbox_count, await self._run_root()
+        while True:
+            await self.tasks.drained()
+            body = outcome.body if outcome else None
+            if (ended := self._judge(body)) is None:
+                await self.ledger.durable()
+                return None
+            if ended.status == "paused" and self.tasks.pausing:
+                self._hold()
+            if ended.status in ("completed", "cancelled"):
+                self.ledger.withdraw(self._address)
+            # An agent that ended by itself has counted what it read, and makes one more call if more has come.
+            read = body.steered if isinstance(body, Done) and not body.fallback else None
+            if ended.status != "paused" and read is None:
+                # The session keeps what it was sent, whether or not the agent got to read it.
+                inbox_count, ended.steering = self.inbox_count, [unpack(each) for each in self.tasks.steering] or None
+            ending = replace(outcome or self._intent(), phase=ended.phase, payload=ended)
+            self.settling = True
+            if await self.ledger.settle(ending, inbox_count, self._wake_at() if ended.status == "paused" else None):
+                return Ending(ending, self.ledger.usage, self.ledger.open_interrupts())
+            self.settling = False
+            await self.read_inbox()
+            inbox_count = self.inbox_count
+            if ended.status == "paused" or (read is not None and read < len(self.tasks.steering)):
+                outcome = await self._run_root()
+
+    async def _wait_for_turn(self) -> None:
+        while (row := self.ledger.row).status == "queued" and not (self._cancel or self._closing):
+            assert row.owner is not None
+            if not (claimed := await self._store.claim(row.key, row.owner, ["queued"])):
+                raise Superseded
+            self.ledger.row = claimed
+            if claimed.status == "queued":
+                await asyncio.sleep(QUEUE_POLL_SECONDS)
+
+    async def _run_root(self) -> Record | None:
+        """The root's outcome, trying again when its worker dies."""
+        self.tasks.pausing |= self._root is None
+        for losses in range(MAX_LOSSES["none"]):
+            if self._cancel or self._closing or self._root is None or self.ledger.broken.done():
+                break
+            if self.tasks.pausing or self._is_held():
+                break
+            self._last = replace(self._intent(), losses=losses)
+            call = Call(self._root.uid, self._root, pack(self._created.input, limit=None), callbacks=self._callbacks)
+            if outcome := (await self.tasks.dispatch(None, self._last, call)).outcome:
+                return outcome
+        self.tasks.stop(self._address, CLOSE_GRACE_SECONDS if self._closing else 0)
+        return None
+
+    def _intent(self) -> Record:
+        attempt, failures = (self._last.attempt + 1, self._last.failures) if self._last else (1, 0)
+        return Record(
+            ROOT_SCOPE, 0, self._address, "run", "started", records.Started(), attempt=attempt, failures=failures
+        )
+
+    def _judge(self, outcome: records.Body | None) -> Ended | None:
+        """None if the run is to be left as it is, for its next owner."""
+        if isinstance(outcome, Done):
+            return Ended("completed", outcome.value, fallback=outcome.fallback)
+        if self._cancel:
+            return Ended("cancelled", error=self._cancel, unstopped=self.tasks.unstopped or None)
+        cut_short = outcome is None or (isinstance(outcome, records.Stopped) and not outcome.error)
+        if isinstance(outcome, records.Suspended) or (cut_short and (self.tasks.pausing or self._is_held())):
+            return Ended("paused")
+        if self._closing and not isinstance(outcome, records.Failed):
+            return None
+        died = Failure(HostError.code, "The root's actor kept dying. See Ray's logs, then resume the run.")
+        return Ended("failed", error=(outcome and records.error_in(outcome)) or died)
+
+    def _hold(self) -> None:
+        """A pause from outside is one breakpoint on the whole run."""
+        if not self._is_held():
+            hold = records.Asked(f"hold#{self.ledger.seq}", "breakpoint", {"from_outside": True}, {"type": "null"})
+            hold.id, hold.from_outside = self.tasks.run.interrupt_id(self._address, hold.key), True
+            self.ledger.append(Record.of(ROOT_SCOPE, self._address, "decision", hold))
+        self.tasks.pausing, self._pause_by = False, None
+
+    def _is_held(self) -> bool:
+        return any(each.asked.from_outside for each in self.ledger.open_interrupts())
+
+    def _wake_at(self) -> float | None:
+        times = [self._created.deadline, *(each.asked.expires_at for each in self.ledger.open_interrupts())]
+        return min((each for each in times if each is not None), default=None)
+
+    async def read_inbox(self, *, first: bool = False) -> None:
+        inbox = await self._store.inbox(self.ledger.row.key)
+        # After the first reading, the open interrupts are better known here than in the store.
+        self.ledger.interrupts |= {each.id: each for each in inbox.interrupts if first or not each.is_open}
+        self.inbox_count = max(self.inbox_count, inbox.inbox_count)
+        # Notes are only ever added, so each is acted on once.
+        fresh, self._notes_read = inbox.notes[self._notes_read :], max(self._notes_read, len(inbox.notes))
+        for note in fresh:
+            match note:
+                case SteeringNote(message):
+                    self.tasks.steering = [*self.tasks.steering, pack(message)]
+                case LimitsNote(limits):
+                    self.ledger.limit(limits)
+                case CancelNote(mode, reason, escalate_at):
+                    self.cancel(Failure.cancelled(reason), mode, escalate_at)
+                case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
+                    self.tasks.pausing, self._pause_by = True, escalate_at
+        self.tasks.send_updates()
+
+    async def keep_time(self) -> None:
+        """Act on a deadline, a cancel's timeout or an interrupt's expiry that has come."""
+        now, deadline = time.time(), self._created.deadline
+        if deadline is not None and now >= deadline:
+            self.cancel(Failure(DeadlinePassed.code, "The run passed its deadline."), "now", None)
+        if self._cancel and self._escalate_at is not None and now >= self._escalate_at:
+            self.cancel(self._cancel, "now", None)
+        if self._pause_by is not None and now >= self._pause_by:
+            self.tasks.stop(self._address)
+        for raised in self.ledger.open_interrupts():
+            if (raised.asked.expires_at or math.inf) <= now:
+                with suppress(Conflict, InvalidAnswer):
+                    await self._store.answer(self.ledger.row.key, {raised.id: TimedOut()})
+                await self.read_inbox()
+
+    def cancel(self, reason: Failure, mode: CancelMode, escalate_at: float | None) -> None:
+        """A further cancel can only bring the end nearer."""
+        if self.tasks.cancel_mode == "now":
+            return
+        if mode != "now" and self.tasks.cancel_mode not in (None, mode):
+            mode = "safe_point"
+        self._cancel, self.tasks.cancel_mode = reason, mode
+        self.tasks.adopt_running_strays()
+        self._escalate_at = min((each for each in (self._escalate_at, escalate_at) if each is not None), default=None)
+        if mode == "now":
+            self.tasks.stop(self._address)
+
+    def close(self) -> None:
+        self._closing = True
+        self.tasks.stop(self._address, CLOSE_GRACE_SECONDS)
 
 
 class Coordinator:
@@ -138,10 +329,10 @@ class Coordinator:
             return
         if row := await self._store.claim(found.key, self._settings.owner, statuses):
             self._abandoned[name] = row.key
-            records = await self._store.records(row.key, after=max(row.cursor - 1, 0))
-            created = records[0] if records[0].seq == 1 else (await self._store.records(row.key, limit=1))[0]
-            last = next((each for each in reversed(records) if each.kind == "run" and each.seq > 1), None)
-            self._activate(row, created, [each for each in records if each.seq > row.cursor], last, callbacks)
+            latest = await self._store.records(row.key, after=max(row.cursor - 1, 0))
+            created = latest[0] if latest[0].seq == 1 else (await self._store.records(row.key, limit=1))[0]
+            last = next((each for each in reversed(latest) if each.kind == "run" and each.seq > 1), None)
+            self._activate(row, created, [each for each in latest if each.seq > row.cursor], last, callbacks)
 
     def _activate(
         self, row: RunRow, created: Record, recent: list[Record], last: Record | None, callbacks: PickledCallbacks

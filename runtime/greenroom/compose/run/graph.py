@@ -1,27 +1,33 @@
-"""One node of a compiled graph: its input, its step, and where its output goes."""
+"""A graph that is ready to run: its nodes, its branches and its breakpoints."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from pydantic import ValidationError
+
 from greenroom.compose.run.components import ONE_TRY, Function, RetryOptions
-from greenroom.compose.run.edges import Inlet
-from greenroom.compose.run.scheduler import Arrivals, Node
+from greenroom.compose.run.edges import Edge, Inlet, fits_at_run_time, pass_on, type_name
+from greenroom.compose.run.scheduler import START, Arrivals, Node, Plan, Schedule
 from greenroom.compose.run.state import GraphState, StateSchema
-from greenroom.compose.runnable import Runnable
+from greenroom.compose.runnable import In, Out, Runnable
 from greenroom.core.callbacks.handlers import Registered
-from greenroom.core.codec import Codec, Coder
+from greenroom.core.codec import PLAIN, Codec, Coder, InputCodec, explain
 from greenroom.core.frame import Frame, Work
 from greenroom.core.journal.records import Started
+from greenroom.core.placement import AnswerCheck, Definition
+from greenroom.core.scope import StreamEnds
+from greenroom.core.steps.interrupts import asked
 from greenroom.core.steps.step import Step
 from greenroom.core.streams.pipes import Pipe, StreamRestarted, value_of
 from greenroom.core.streams.recording import keeping_chunks, kept_chunks
-from greenroom.schema.errors import DefinitionError
+from greenroom.schema.errors import DefinitionError, InvalidInput
 
 _PICKS: Codec[list[str]] = Codec(list[str])
+_BREAKPOINT = "breakpoint"
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +133,7 @@ class GraphNode(Node):
             return picks
 
         async def decide_and_pass_on(onward: Pipe) -> Any:
-            passing = Pipe(lambda _: _pass_on(output, onward))
+            passing = Pipe(lambda _: _relay(output, onward))
             try:
                 picks = await Step(frame, "decision", _PICKS, partial(decide, passing)).perform()
                 if not early.done():
@@ -158,12 +164,8 @@ async def recorded_input(inlet: Inlet, arrivals: Arrivals) -> Sequence[Any]:
         await flow.close()
 
 
-async def _pass_on(source: Pipe, onward: Pipe) -> Any:
-    try:
-        async for chunk in source.read():
-            await onward.send(chunk)
-    except StreamRestarted:
-        onward.void()
+async def _relay(source: Pipe, onward: Pipe) -> Any:
+    await pass_on(source.read(), onward)
     return await source.value()
 
 
@@ -184,9 +186,99 @@ async def _reading(state: GraphState, work: Work[Any], complaint: str, frame: Fr
 
 async def _pick(branch: Branch, request: Any, frame: Frame) -> list[str]:
     picked = await _reading(frame.state, partial(branch.choose.serve, request), "which only a node may do.", frame)
-    picks = (
-        [picked] if isinstance(picked, str) else sorted(picked) if isinstance(picked, list | tuple | set) else [picked]
-    )
+    picks = sorted(picked) if isinstance(picked, list | tuple | set) else [picked]
     if unknown := [each for each in picks if each not in branch.targets]:
         raise DefinitionError(f"The branch at {frame.address} picked {unknown[0]!r}, not one of {branch.targets}.")
     return picks
+
+
+@dataclass(eq=False, repr=False)
+class CompiledGraph(Runnable[In, Out]):
+    """A graph that has been checked, and can run."""
+
+    kind = "graph"
+    takes_stream = gives_stream = lends_state = True
+    name: str
+    description: str
+    plan: Plan
+    nodes: Mapping[str, GraphNode]
+    edges: Sequence[Edge]
+    _end: Inlet
+    state: StateSchema | None
+
+    def __post_init__(self) -> None:
+        super().__init__(self.name, self.description)
+        self.request_codec, self.reply_codec = InputCodec(self.nodes[START].inlet.codec.annotation), self._end.codec
+
+    def parts(self) -> Iterable[Definition]:
+        return [node.runnable for node in self.nodes.values() if node.runnable]
+
+    def answer_checks(self) -> Iterable[AnswerCheck]:
+        if self.state:
+            yield AnswerCheck("breakpoint", self.state.kind.__name__, self.state.edit_schema, self.state.parse)
+
+    def prepare(self) -> None:
+        for part in self.parts():
+            if isinstance(part, Runnable) and not part.has_own_actor:
+                part.prepare()
+
+    def accept(self, input: Any) -> In:
+        """As on edges, only the outermost type is checked. Data, such as a dict for a model, is made into that type."""
+        if fits_at_run_time(input, self.request_codec.annotation):
+            return super().accept(input)
+        try:
+            return self.request_codec.adapter.validate_python(input)
+        except (ValidationError, DefinitionError) as error:
+            detail = f": {explain(error)}" if isinstance(error, ValidationError) else "."
+            wanted = type_name(self.request_codec.annotation)
+            raise InvalidInput(f"{self.name!r} takes {wanted}, not this {type(input).__name__}{detail}") from None
+
+    def shares(self, outer: StateSchema) -> bool:
+        return self.state is None or self.state.kind is outer.kind
+
+    async def serve(self, request: In, frame: Frame) -> Out:
+        state = GraphState.within(self.state, frame)
+        if self.plan.mode == "dag":
+            state.replay_in_journal_order(frame)
+        schedule = Schedule(self.plan, replace(frame, state=state), state)
+        output: Out = await schedule.run(request, partial(self._finish, frame.scope.streams))
+        return output
+
+    async def _finish(self, streams: StreamEnds, arrivals: Arrivals) -> Any:
+        if (outlet := streams.outlet) and (outflow := self._end.stream(arrivals)):
+            try:
+                await pass_on(outflow.read(), outlet)
+            finally:
+                await outflow.close()
+        if streams.keeps_chunks:
+            streams.chunks = await recorded_input(self._end, arrivals)
+        return await self._end.value(arrivals)
+
+
+@dataclass(frozen=True, slots=True)
+class Breakpoints:
+    """The nodes before and after which a graph pauses."""
+
+    before: Collection[str]
+    after: Collection[str]
+
+    async def __call__(self, starting: Mapping[str, Arrivals], sent: Mapping[str, Arrivals], frame: Frame) -> None:
+        """Pause once for all the breakpoints between the nodes that have just `sent` values and those `starting`."""
+        before = sorted(name for name in starting if name in self.before)
+        after = sorted({source for arrivals in sent.values() for source in arrivals if source in self.after})
+        if not (before or after or asked(frame, _BREAKPOINT)):
+            return
+        for arrivals in (*starting.values(), *sent.values()):
+            for arrived in arrivals.values():
+                await value_of(arrived)
+        state: GraphState = frame.state
+        edit, _ = state.ask_for_edit(frame, _BREAKPOINT, before, after)
+
+        async def record(inside: Frame) -> None:
+            inside.scope.outcome.done.state = state.override(edit)
+
+        if edit and (place := frame.at(_BREAKPOINT)).address not in state.applied:
+            state.stage(_BREAKPOINT, (await Step(place, "decision", PLAIN, record).run()).done.state, place)
+            state.commit(_BREAKPOINT)
+            state.applied.add(place.address)
+            state.mid_round = True
