@@ -28,13 +28,11 @@ from greenroom.schema.errors import Failure, HostError
 from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
 from greenroom.workspace.service import ChangeFile, ReadFiles
 
+P = ParamSpec("P")
 R = TypeVar("R")
-
+logger = logging.getLogger("greenroom")
 # The share of a core at which a worker has no room for more work.
 SATURATED = 0.8
-P = ParamSpec("P")
-logger = logging.getLogger("greenroom")
-
 # Past this much unsent data the link is congested, and senders hold back what can be caught up on.
 BUFFER_BYTES = 4 << 20
 _SURROGATES = "surrogatepass"

@@ -1,9 +1,11 @@
 """What the builders collect, and the checks that turn it into a compiled graph."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, TypedDict, Unpack, get_args
+from typing import Any, Generic, TypedDict, Unpack, get_args
+
+from typing_extensions import TypeForm, TypeVar
 
 from greenroom.compose.run.components import ONE_TRY, Each, Function, Handled, Handler, RetryOptions, as_runnable
 from greenroom.compose.run.edges import Edge, FieldMap, Fit, Inlet, Path, fit, type_at, type_name
@@ -17,6 +19,8 @@ from greenroom.core.codec import Codec
 from greenroom.core.options import require_known, require_seconds, require_whole
 from greenroom.schema.errors import DefinitionError
 
+In = TypeVar("In", default=Any)
+Out = TypeVar("Out", default=Any)
 SPARE_STEPS = 100
 
 
@@ -43,22 +47,31 @@ class CompileOptions(TypedDict, total=False):
     max_steps: int
 
 
-@dataclass
-class Blueprint:
-    """The nodes, edges and branches that a builder has collected, which it checks and compiles."""
+class Builder(Generic[In, Out]):
+    """The base of Graph, Chain and Workflow. It collects nodes, edges and branches, and checks and compiles them.
 
-    name: str
-    description: str
-    input_type: Any
-    output_type: Any
-    state: type | None
-    nodes: dict[str, tuple[Runnable[Any, Any], NodeOptions, RetryOptions]] = field(default_factory=dict)
-    edges: list[Edge] = field(default_factory=list)
-    branches: list[tuple[str, Function, list[Edge]]] = field(default_factory=list)
-    constants: dict[str, dict[Path, Any]] = field(default_factory=dict)
+    `name` is the root of addresses, and with `description` what a model sees of `as_tool()`.
+    """
 
-    def add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> None:
-        if not isinstance(name, str) or not name or name in (START, END, *self.nodes):
+    def __init__(
+        self,
+        input_type: TypeForm[In] = Any,
+        output_type: TypeForm[Out] = Any,
+        *,
+        state: type | None = None,
+        name: str = "",
+        description: str = "",
+    ) -> None:
+        self._name, self._description, self._state = name or type(self).__name__.lower(), description, state
+        self._input_type: Any = input_type
+        self._output_type: Any = output_type
+        self._nodes: dict[str, tuple[Runnable[Any, Any], NodeOptions, RetryOptions]] = {}
+        self._edges: list[Edge] = []
+        self._branches: list[tuple[str, Function, list[Edge]]] = []
+        self._constants: dict[str, dict[Path, Any]] = {}
+
+    def _add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> None:
+        if not isinstance(name, str) or not name or name in (START, END, *self._nodes):
             raise DefinitionError(f"A node needs a name that no other has, then its component: {name!r} will not do.")
         require_known(f"Node {name!r}", options, NodeOptions.__annotations__)
         # Tries belong to the component itself: only its own step knows whether it may be repeated.
@@ -71,59 +84,59 @@ class Blueprint:
             runnable, tries = Each(runnable, max_parallel, tries), ONE_TRY
         if "pre" in options or "post" in options:
             runnable, tries = Handled(runnable, options.get("pre"), options.get("post"), tries), ONE_TRY
-        self.nodes[name] = runnable, options, ONE_TRY if tries == ONE_TRY else tries
+        self._nodes[name] = runnable, options, ONE_TRY if tries == ONE_TRY else tries
 
-    def add_edge(self, edge: Edge) -> None:
-        self.edges.append(self._checked(edge))
+    def _add_edge(self, edge: Edge) -> None:
+        self._edges.append(self._checked(edge))
 
-    def add_branch(self, source: str, choose: Callable[..., Any], targets: Sequence[str], carries: bool) -> None:
+    def _add_branch(self, source: str, choose: Callable[..., Any], targets: Sequence[str], carries: bool) -> None:
         if isinstance(targets, str) or not targets:
             raise DefinitionError(f"The branch after {source!r} needs a list of the nodes that it can pick.")
         edges = [self._checked(Edge(source, target, carries=carries)) for target in targets]
         function = Function(choose, f"the branch after {source}", True, quick=True)
         self._require_fit(source, self._gives(source), function.name, function.request_codec.annotation)
-        self.branches.append((source, function, edges))
+        self._branches.append((source, function, edges))
 
-    def compile(self, mode: Mode | None, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
+    def _compile(self, mode: Mode | None, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
         if mode not in (None, *get_args(Mode)):
             raise DefinitionError('A graph\'s mode is "pregel" or "dag", or is left out.')
         require_known("compile()", options, CompileOptions.__annotations__)
-        require_whole("max_steps", max_steps := options.get("max_steps", len(self.nodes) + SPARE_STEPS), 1)
-        if unknown := self.constants.keys() - {END, *self.nodes}:
+        require_whole("max_steps", max_steps := options.get("max_steps", len(self._nodes) + SPARE_STEPS), 1)
+        if unknown := self._constants.keys() - {END, *self._nodes}:
             raise DefinitionError(f"There is no node {min(unknown)!r} to give a constant to.")
-        edges = [*self.edges, *(edge for _, _, each in self.branches for edge in each)]
+        edges = [*self._edges, *(edge for _, _, each in self._branches for edge in each)]
         self._require_connected(edges)
         if mode == "dag":
             _require_acyclic(edges, "max_steps" in options)
-        nodes = {name: self._node(name, edges) for name in (START, *self.nodes)}
+        nodes = {name: self._node(name, edges) for name in (START, *self._nodes)}
         before, after = options.get("interrupt_before", ()), options.get("interrupt_after", ())
         if isinstance(before, str) or isinstance(after, str):
             raise DefinitionError('interrupt_before and interrupt_after are lists of node names: write ["name"].')
-        if unknown := {*before, *after} - self.nodes.keys():
+        if unknown := {*before, *after} - self._nodes.keys():
             raise DefinitionError(f"There is no node {min(unknown)!r} to interrupt at.")
         triggers = _sources(edge for edge in edges if edge.triggers)
         data_only = _sources(edge for edge in edges if not edge.triggers)
         gate = Breakpoints(frozenset(before), frozenset(after)) if before or after else None
         joins = None if mode else Joins(_sources(edges), START, END)
         plan = Plan(nodes, mode or "pregel", max_steps, triggers, data_only, gate, joins)
-        state = StateSchema(self.state) if self.state else None
-        return CompiledGraph(self.name, self.description, plan, nodes, edges, self._inlet(END, edges), state)
+        state = StateSchema(self._state) if self._state else None
+        return CompiledGraph(self._name, self._description, plan, nodes, edges, self._inlet(END, edges), state)
 
     def _node(self, name: str, edges: Sequence[Edge]) -> GraphNode:
-        branches = [(choose, picks) for source, choose, picks in self.branches if source == name]
+        branches = [(choose, picks) for source, choose, picks in self._branches if source == name]
         if name == START:
-            node = GraphNode(name, None, Inlet(name, Codec(self.input_type), {}), Codec(self.input_type))
+            node = GraphNode(name, None, Inlet(name, Codec(self._input_type), {}), Codec(self._input_type))
         else:
-            runnable, options, tries = self.nodes[name]
+            runnable, options, tries = self._nodes[name]
             node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, tries)
             node.callbacks = register(options.get("callbacks"))
             if isinstance(runnable, CompiledGraph):
                 node.shares = runnable.shares
             readers = [edge.target for edge in edges if edge.source == name and edge.carries]
-            takers = [choose for choose, _ in branches] + [self.nodes[each][0] for each in readers if each != END]
+            takers = [choose for choose, _ in branches] + [self._nodes[each][0] for each in readers if each != END]
             node.has_chunk_reader = any(each.takes_stream for each in takers)
             node.streams = runnable.gives_stream and (node.has_chunk_reader or END in readers)
-        node.targets = [edge.target for edge in self.edges if edge.source == name and edge.triggers]
+        node.targets = [edge.target for edge in self._edges if edge.source == name and edge.triggers]
         for choose, picks in branches:
             inlet = Inlet(choose.name, choose.request_codec, {name: ()}, checked=True)
             node.branches.append(Branch(choose, inlet, tuple(edge.target for edge in picks)))
@@ -134,19 +147,19 @@ class Blueprint:
         fields: dict[str, tuple[FieldMap, ...]] = {}
         for edge in incoming:
             fields[edge.source] = tuple(dict.fromkeys((*fields.get(edge.source, ()), *edge.fields)))
-        constants = self.constants.get(name, {})
+        constants = self._constants.get(name, {})
         builds = bool(constants) or any(each.target for maps in fields.values() for each in maps)
         checked = not incoming or any(self._fit(edge) is not Fit.ALWAYS for edge in incoming)
-        chunk_type = getattr(self.nodes[name][0], "chunk_type", Any) if name != END else Any
+        chunk_type = getattr(self._nodes[name][0], "chunk_type", Any) if name != END else Any
         return Inlet(name, Codec(self._takes(name)), fields, constants, chunk_type, checked, builds)
 
     def _checked(self, edge: Edge) -> Edge:
         source, target = edge.source, edge.target
-        for name, ends in (source, (START, *self.nodes)), (target, (END, *self.nodes)):
+        for name, ends in (source, (START, *self._nodes)), (target, (END, *self._nodes)):
             if name not in ends:
                 raise DefinitionError(f"There is no node {name!r} for {source} → {target}. Add it first.")
-        input_key = self.nodes[target][1].get("input_key") if target != END else None
-        output_key = self.nodes[source][1].get("output_key") if source != START else None
+        input_key = self._nodes[target][1].get("input_key") if target != END else None
+        output_key = self._nodes[source][1].get("output_key") if source != START else None
         if edge.carries and not edge.fields and input_key != output_key:
             if input_key and output_key:
                 raise DefinitionError(f"{source!r} gives only {output_key!r}, but {target!r} takes {input_key!r}.")
@@ -172,17 +185,17 @@ class Blueprint:
         return result
 
     def _gives(self, name: str) -> Any:
-        return self.input_type if name == START else self.nodes[name][0].reply_codec.annotation
+        return self._input_type if name == START else self._nodes[name][0].reply_codec.annotation
 
     def _takes(self, name: str) -> Any:
-        return self.output_type if name == END else self.nodes[name][0].request_codec.annotation
+        return self._output_type if name == END else self._nodes[name][0].request_codec.annotation
 
     def _require_connected(self, edges: Sequence[Edge]) -> None:
         reached = reachable(START, _sources(Edge(edge.target, edge.source) for edge in edges if edge.triggers))
-        if unreached := [name for name in (*self.nodes, END) if name not in reached]:
+        if unreached := [name for name in (*self._nodes, END) if name not in reached]:
             raise DefinitionError(f"Nothing leads from START to {unreached[0]!r}. Add an edge to it.")
         useful = reachable(END, _sources(edges))
-        if dead_ends := [name for name in self.nodes if name not in useful]:
+        if dead_ends := [name for name in self._nodes if name not in useful]:
             raise DefinitionError(f"Nothing leads from {dead_ends[0]!r} to END. Add an edge from it.")
 
 

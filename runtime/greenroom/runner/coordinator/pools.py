@@ -15,7 +15,7 @@ from greenroom.core.callbacks.dispatcher import SETTLE_SECONDS
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement
-from greenroom.runner.wire import SATURATED, Assignment, Disconnected, Mailbox, TaskUpdate, ToCaller, ToWorker
+from greenroom.runner.wire import SATURATED, Assignment, Disconnected, Mailbox, Reply, TaskUpdate, ToCaller, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError
 
 # Loads are reported once a second.
@@ -27,6 +27,9 @@ COMFORTABLE = 0.5
 MEMORY_SECONDS = 30.0
 # An agent outlives many innocent crashes, and most have no user code to blame.
 AGENT_LOSSES = 3
+IDLE_SECONDS = 300.0
+ISOLATED_IDLE_SECONDS = 60.0
+ISOLATED_WORKERS = max(4, os.cpu_count() or 1)
 
 
 class Trend:
@@ -78,11 +81,6 @@ class CrashIsolation:
         return [at for at in self._crashes.get(tool, ()) if time.monotonic() - at < MEMORY_SECONDS]
 
 
-IDLE_SECONDS = 300.0
-ISOLATED_IDLE_SECONDS = 60.0
-ISOLATED_WORKERS = max(4, os.cpu_count() or 1)
-
-
 class TaskOwner(Protocol):
     """The run that a task belongs to."""
 
@@ -99,6 +97,7 @@ class Task:
 
     It waits in a queue, has a `seat` on a worker while its intent commits, and is then sent to that `worker`.
     A task with no `owner` is a stray from a dead coordinator. It keeps its outcome in `held`.
+    Its `parent` waits for it through `waiter`. An orphan keeps its `reply` for the next one.
     """
 
     id: int
@@ -109,6 +108,13 @@ class Task:
     seat: "WorkerHandle | None" = None
     worker: "WorkerHandle | None" = None
     held: tuple[Record | None] | None = None
+    parent: "Task | None" = None
+    waiter: "asyncio.Future[Reply] | None" = None
+    reply: Reply | None = None
+    recorded: bool = False
+    stopping: bool = False
+    grace: float = 0
+    timers: list[asyncio.TimerHandle] = field(default_factory=list)
 
     def send(self, update: TaskUpdate) -> None:
         assert self.seat is not None and self.seat.mailbox is not None
