@@ -1,35 +1,64 @@
 """What runs in an agent, ToolsNode or tool worker actor: it serves steps for the coordinator."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from greenroom.compose.runnable import Runnable
+from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
 from greenroom.core.callbacks.dispatcher import CallbackDispatcher
-from greenroom.core.callbacks.handlers import Serialise
-from greenroom.core.codec import unpack
+from greenroom.core.callbacks.handlers import Registered, Serialise
+from greenroom.core.codec import Coder, unpack
 from greenroom.core.frame import Environment, Frame
 from greenroom.core.journal.protocol import Channel, Journal, Request
-from greenroom.core.journal.recorder import Recorder
+from greenroom.core.journal.recorder import Migration, Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
-from greenroom.core.placement import Call, Definition, Placement
+from greenroom.core.placement import AnswerCheck, Call, Placement
 from greenroom.core.resources import Resources
 from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
 from greenroom.core.steps.attempts import attempt
 from greenroom.core.steps.identity import Program
+from greenroom.core.streams.joining import JOINERS, MERGERS
 from greenroom.core.threads import call_here
 from greenroom.limits.permits import worker_permits
 from greenroom.limits.relay import WorkerPermits
-from greenroom.runner.catalog import Catalog
-from greenroom.runner.wire.mailbox import Mailbox
-from greenroom.runner.wire.protocol import Assignment, Delta, FromWorker, Reply, TaskUpdate, ToWorker
+from greenroom.runner.coordinator.tasks import WorkerConnection
+from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError, HostError
 
 T = TypeVar("T")
 MAX_UNCOMMITTED = 256
+_Serve = Callable[[Assignment, "_TaskJournal"], Coroutine[Any, Any, None]]
+
+
+@dataclass
+class Catalog:
+    """The definitions under a root, parents first. Each worker gets them once."""
+
+    root: Runnable[Any, Any]
+    deps: Callable[[], Any] | None = None
+    migrate: Migration | None = None
+    callbacks: Registered = ()
+
+    def __post_init__(self) -> None:
+        # An actor that gets definitions by value has not run the program's register_ calls.
+        self.joiners, self.mergers = JOINERS, MERGERS
+        self.definitions = self.root.tree()
+        # What any worker can serve, given its `uid`.
+        self.units = {
+            each.uid: each for each in self.definitions if isinstance(each, Runnable | ToolsNode | ToolDiscovery)
+        }
+
+    def answer_checks(self) -> list[AnswerCheck]:
+        return [check for definition in self.definitions for check in definition.answer_checks()]
+
+    def placements(self) -> list[Placement]:
+        found = (each for definition in self.definitions for each in definition.placements())
+        return list(dict.fromkeys([self.root.placement, *found]))
 
 
 class Worker(ToWorker):
@@ -41,13 +70,14 @@ class Worker(ToWorker):
         self._dispatcher = CallbackDispatcher(catalog.callbacks, serialise)
         self._name, self._placement, self._catalog = name, placement, catalog
         self._recorder, self._program = Recorder(catalog.root.redactor, catalog.migrate), Program(catalog.root, deps)
-        self._tasks: dict[int, tuple[Assignment, _TaskJournal, asyncio.Task[None]]] = {}
+        self._tasks: dict[int, _TaskJournal] = {}
         self._mailbox: Mailbox | None = None
         self._connected = asyncio.Event()
         self._resources = Resources()
         self._permits = WorkerPermits()
-        catalog.install()
-        if isinstance(hosted := catalog.units.get(placement.uid), Definition):
+        JOINERS.update(catalog.joiners)
+        MERGERS.update(catalog.mergers)
+        if hosted := catalog.units.get(placement.uid):
             hosted.prepare()
 
     async def connect(self, mailbox: Mailbox) -> None:
@@ -57,22 +87,22 @@ class Worker(ToWorker):
             self._sever(self._mailbox)
         self._mailbox, mailbox.handler = mailbox, self
         mailbox.closed.add_done_callback(lambda _: self._sever(mailbox))
-        held = [assignment for assignment, _, _ in self._tasks.values() if assignment.call.is_effect]
+        held = [journal.assignment for journal in self._tasks.values() if journal.assignment.call.is_effect]
         self._connected.set()
         self._permits.connect(mailbox)
-        await mailbox.ask(FromWorker.hello, self._name, self._placement, held)
+        await mailbox.ask(WorkerConnection.hello, self._name, self._placement, held)
 
     def _sever(self, mailbox: Mailbox) -> None:
         """Effects run on, and the next coordinator gets their outcomes. All else will be replayed."""
         if mailbox is self._mailbox:
             self._connected.clear()
-        for assignment, journal, task in self._tasks.values():
-            if journal.mailbox is mailbox and not assignment.call.is_effect:
-                task.cancel()
+        for journal in self._tasks.values():
+            if journal.mailbox is mailbox and not journal.assignment.call.is_effect:
+                journal.running.cancel()
 
     def abort(self) -> list["asyncio.Task[None]"]:
         """Stop at once, as a killed process would."""
-        tasks = [task for _, _, task in self._tasks.values()]
+        tasks = [journal.running for journal in self._tasks.values()]
         self._tasks.clear()
         if self._mailbox:
             self._mailbox.close()
@@ -82,23 +112,11 @@ class Worker(ToWorker):
 
     def assign(self, assignment: Assignment) -> None:
         assert self._mailbox is not None
-        journal = _TaskJournal(self._mailbox, assignment.task, self._catalog)
-        journal.take(assignment.update)
-        task = asyncio.create_task(self._serve(assignment, journal))
-        self._tasks[assignment.task] = assignment, journal, task
-        task.add_done_callback(partial(self._forget, assignment))
+        journal = self._tasks[assignment.task] = _TaskJournal(self._mailbox, assignment, self._catalog, self._serve)
+        journal.running.add_done_callback(partial(self._forget, assignment))
 
     def update(self, task: int, update: TaskUpdate) -> None:
-        if task in self._tasks:
-            _, journal, running = self._tasks[task]
-            if update.cancel_mode == "now":
-                stop = partial(journal.stop, running)
-                if update.grace:
-                    asyncio.get_running_loop().call_later(update.grace, stop)
-                    journal.after_effects(stop)
-                else:
-                    stop()
-                update = replace(update, cancel_mode=journal.cancel_mode)
+        if journal := self._tasks.get(task):
             journal.take(update)
 
     def note_throttling(self, endpoint: str) -> None:
@@ -115,11 +133,13 @@ class Worker(ToWorker):
         """Report for a task that could not do so itself, such as one that was cancelled before it first ran."""
         if self._tasks.pop(assignment.task, None) and self._mailbox and (task.cancelled() or task.exception()):
             unstarted = assignment.intent.then(Stopped()) if task.cancelled() else None
-            self._mailbox.tell(FromWorker.finish, assignment.task, unstarted)
+            self._mailbox.tell(WorkerConnection.finish, assignment.task, unstarted)
 
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
         unit = self._catalog.units[call.unit]
+        takes: Coder[Any] = unit.request_codec
+        gives: Coder[Any] = unit.reply_codec
         shared = self._recorder, self._program, self._dispatcher, self._resources
         env = Environment(run, unpack(run.values), journal, *shared)
         callbacks = self._dispatcher.unpack(call.callbacks) if call.callbacks else self._catalog.callbacks
@@ -128,15 +148,15 @@ class Worker(ToWorker):
         worker_permits.set(self._permits)
 
         def request() -> Any:
-            return frame.rebuild(unit.request_codec, unpack(call.request))
+            return frame.rebuild(takes, unpack(call.request))
 
         def work(inside: Frame) -> Awaitable[Any]:
             return unit.serve(request(), inside)
 
-        outcome = await attempt(frame, intent, unit.reply_codec, work, lambda: unit.describe(request()))
+        outcome = await attempt(frame, intent, gives, work, lambda: unit.describe(request()))
         journal.ended = True
         if not call.is_effect:
-            journal.mailbox.tell(FromWorker.finish, assignment.task, outcome)
+            journal.mailbox.tell(WorkerConnection.finish, assignment.task, outcome)
             return
         while assignment.task in self._tasks:
             await self._connected.wait()
@@ -144,7 +164,7 @@ class Worker(ToWorker):
             # A pause or a stop is only as good as the records before it, which a dead coordinator may have lost.
             sound = mailbox is journal.mailbox or outcome.phase in ("done", "failed")
             with suppress(GreenroomError):
-                await mailbox.ask(FromWorker.finish, assignment.task, outcome if sound else None)
+                await mailbox.ask(WorkerConnection.finish, assignment.task, outcome if sound else None)
                 return
             if not mailbox.closed.done():
                 return
@@ -155,17 +175,29 @@ class Worker(ToWorker):
 class _TaskJournal(Journal):
     """The journal of one task, which its coordinator writes."""
 
-    def __init__(self, mailbox: Mailbox, task: int, catalog: Catalog) -> None:
+    def __init__(self, mailbox: Mailbox, assignment: Assignment, catalog: Catalog, serve: _Serve) -> None:
         super().__init__()
-        self.mailbox, self.ended = mailbox, False
-        self._task, self._catalog, self._uncommitted = task, catalog, 0
-
-    def stop(self, running: "asyncio.Task[None]") -> None:
-        if self.cancel_mode != "now" and not self.ended:
-            running.cancel()
-        self.cancel_mode = "now"
+        self.mailbox, self.assignment, self.ended = mailbox, assignment, False
+        self._task, self._catalog, self._uncommitted = assignment.task, catalog, 0
+        self._apply(assignment.update)
+        self.running = asyncio.create_task(serve(assignment, self))
 
     def take(self, update: TaskUpdate) -> None:
+        if update.cancel_mode == "now":
+            if update.grace:
+                asyncio.get_running_loop().call_later(update.grace, self._stop)
+                self.after_effects(self._stop)
+            else:
+                self._stop()
+            update = replace(update, cancel_mode=self.cancel_mode)
+        self._apply(update)
+
+    def _stop(self) -> None:
+        if self.cancel_mode != "now" and not self.ended:
+            self.running.cancel()
+        self.cancel_mode = "now"
+
+    def _apply(self, update: TaskUpdate) -> None:
         self.cancel_mode, self.subscription, self.pausing = update.cancel_mode, update.subscription, update.pausing
         self.limited, self.steering = update.limited, update.steering
         for text in self.speaking:
@@ -175,49 +207,49 @@ class _TaskJournal(Journal):
 
     def append(self, record: Record) -> None:
         self._uncommitted += 1
-        self.mailbox.tell(FromWorker.append, self._task, record)
+        self.mailbox.tell(WorkerConnection.append, self._task, record)
 
     async def commit(self) -> None:
         self._uncommitted = 0
-        await _or_halt(self.mailbox.ask(FromWorker.commit, self._task))
+        await _or_halt(self.mailbox.ask(WorkerConnection.commit, self._task))
 
     async def keep_pace(self) -> None:
         if self._uncommitted > MAX_UNCOMMITTED:
             await self.commit()
 
     def save(self, snapshot: Snapshot) -> None:
-        self.mailbox.tell(FromWorker.save, self._task, snapshot)
+        self.mailbox.tell(WorkerConnection.save, self._task, snapshot)
 
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]:
-        return await _or_halt(self.mailbox.ask(FromWorker.load, self._task, scope))
+        return await _or_halt(self.mailbox.ask(WorkerConnection.load, self._task, scope))
 
     async def earlier_turns(self) -> Past:
-        return await _or_halt(self.mailbox.ask(FromWorker.earlier_turns, self._task))
+        return await _or_halt(self.mailbox.ask(WorkerConnection.earlier_turns, self._task))
 
     async def request(self, request: Request[T]) -> T:
         return await _or_halt(self.mailbox.request(request, self._task))
 
     def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
         if not self.mailbox.congested:
-            self.mailbox.tell(FromWorker.show, self._task, Delta(address, agent, channel, offset, text))
+            self.mailbox.tell(WorkerConnection.show, self._task, Delta(address, agent, channel, offset, text))
         return not self.mailbox.congested
 
     async def run_left(self) -> None:
         with suppress(GreenroomError):
-            await self.mailbox.ask(FromWorker.run_left, self._task)
+            await self.mailbox.ask(WorkerConnection.run_left, self._task)
 
     def workers_for(self, uid: str) -> "_TaskJournal | None":
         return self if uid in self._catalog.units else None
 
     async def dispatch(self, intent: Record, call: Call) -> Record | None:
         self._uncommitted = 0
-        return self._received(await _or_halt(self.mailbox.ask(FromWorker.dispatch, self._task, intent, call)))
+        return await self._outcome(self.mailbox.ask(WorkerConnection.dispatch, self._task, intent, call))
 
     async def join(self, intent: Record) -> Record | None:
-        return self._received(await _or_halt(self.mailbox.ask(FromWorker.join, self._task, intent)))
+        return await self._outcome(self.mailbox.ask(WorkerConnection.join, self._task, intent))
 
-    def _received(self, reply: Reply) -> Record | None:
-        if reply.interrupts:
+    async def _outcome(self, request: Awaitable[Reply]) -> Record | None:
+        if (reply := await _or_halt(request)).interrupts:
             self.learn(reply.interrupts)
         return reply.outcome
 

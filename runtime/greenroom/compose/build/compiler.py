@@ -1,28 +1,26 @@
 """What the builders collect, and the checks that turn it into a compiled graph."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
-from itertools import combinations
-from typing import Any, TypedDict, Unpack, get_args
+from typing import Any, Generic, TypedDict, Unpack, get_args
 
-from greenroom.compose.run.breakpoints import Breakpoints
-from greenroom.compose.run.compiled import CompiledGraph
-from greenroom.compose.run.components import Function, as_runnable
-from greenroom.compose.run.edge_types import Fit, fit, type_at, type_name
-from greenroom.compose.run.edges import Edge, FieldMap, Inlet, Path
+from typing_extensions import TypeForm, TypeVar
+
+from greenroom.compose.run.components import ONE_TRY, Each, Function, Handled, Handler, RetryOptions, as_runnable
+from greenroom.compose.run.edges import Edge, FieldMap, Fit, Inlet, Path, fit, type_at, type_name
+from greenroom.compose.run.graph import Branch, Breakpoints, CompiledGraph, GraphNode
 from greenroom.compose.run.joins import Joins
-from greenroom.compose.run.nodes import Branch, GraphNode
-from greenroom.compose.run.plan import END, START, Mode, Plan
-from greenroom.compose.run.retries import ONE_TRY, RetryOptions
-from greenroom.compose.run.state_view import StateSchema
-from greenroom.compose.run.wrappers import Each, Handled, Handler
+from greenroom.compose.run.scheduler import END, START, Mode, Plan, reachable
+from greenroom.compose.run.state import StateSchema
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Callback, register
 from greenroom.core.codec import Codec
 from greenroom.core.options import require_known, require_seconds, require_whole
 from greenroom.schema.errors import DefinitionError
 
+In = TypeVar("In", default=Any)
+Out = TypeVar("Out", default=Any)
 SPARE_STEPS = 100
 
 
@@ -49,131 +47,124 @@ class CompileOptions(TypedDict, total=False):
     max_steps: int
 
 
-@dataclass
-class Blueprint:
-    """The nodes, edges and branches that a builder has collected, which it checks and compiles."""
+class Builder(Generic[In, Out]):
+    """The base of Graph, Chain and Workflow. It collects nodes, edges and branches, and checks and compiles them.
 
-    name: str
-    description: str
-    input_type: Any
-    output_type: Any
-    state: type | None
-    nodes: dict[str, tuple[Runnable[Any, Any], NodeOptions]] = field(default_factory=dict)
-    tries: dict[str, RetryOptions] = field(default_factory=dict)
-    edges: list[Edge] = field(default_factory=list)
-    branches: list[tuple[str, Function, list[Edge]]] = field(default_factory=list)
-    constants: dict[str, dict[Path, Any]] = field(default_factory=dict)
+    `name` is the root of addresses, and with `description` what a model sees of `as_tool()`.
+    """
 
-    def add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> None:
-        if not isinstance(name, str) or not name or name in (START, END, *self.nodes):
+    def __init__(
+        self,
+        input_type: TypeForm[In] = Any,
+        output_type: TypeForm[Out] = Any,
+        *,
+        state: type | None = None,
+        name: str = "",
+        description: str = "",
+    ) -> None:
+        self._name, self._description, self._state = name or type(self).__name__.lower(), description, state
+        self._input_type: Any = input_type
+        self._output_type: Any = output_type
+        self._nodes: dict[str, tuple[Runnable[Any, Any], NodeOptions, RetryOptions]] = {}
+        self._edges: list[Edge] = []
+        self._branches: list[tuple[str, Function, list[Edge]]] = []
+        self._constants: dict[str, dict[Path, Any]] = {}
+
+    def _add_node(self, name: str, component: Any, **options: Unpack[NodeOptions]) -> None:
+        if not isinstance(name, str) or not name or name in (START, END, *self._nodes):
             raise DefinitionError(f"A node needs a name that no other has, then its component: {name!r} will not do.")
         require_known(f"Node {name!r}", options, NodeOptions.__annotations__)
         # Tries belong to the component itself: only its own step knows whether it may be repeated.
-        tries, max_parallel = (
-            RetryOptions(options.get("retries", 0), options.get("timeout")),
-            options.get("max_parallel", 32),
-        )
+        tries = RetryOptions(options.get("retries", 0), options.get("timeout"))
         require_whole(f"retries of node {name!r}", tries.retries, 0)
         require_seconds(f"timeout of node {name!r}", tries.timeout)
-        require_whole(f"max_parallel of node {name!r}", max_parallel, 1)
+        require_whole(f"max_parallel of node {name!r}", max_parallel := options.get("max_parallel", 32), 1)
         runnable = as_runnable(component, name, options.get("idempotent"))
         if options.get("each"):
             runnable, tries = Each(runnable, max_parallel, tries), ONE_TRY
         if "pre" in options or "post" in options:
             runnable, tries = Handled(runnable, options.get("pre"), options.get("post"), tries), ONE_TRY
-        self.nodes[name] = runnable, options
-        if tries != ONE_TRY:
-            self.tries[name] = tries
+        self._nodes[name] = runnable, options, ONE_TRY if tries == ONE_TRY else tries
 
-    def add_edge(self, edge: Edge) -> None:
-        self.edges.append(self._checked(edge))
+    def _add_edge(self, edge: Edge) -> None:
+        self._edges.append(self._checked(edge))
 
-    def add_branch(self, source: str, choose: Callable[..., Any], targets: Sequence[str], carries: bool) -> None:
+    def _add_branch(self, source: str, choose: Callable[..., Any], targets: Sequence[str], carries: bool) -> None:
         if isinstance(targets, str) or not targets:
             raise DefinitionError(f"The branch after {source!r} needs a list of the nodes that it can pick.")
         edges = [self._checked(Edge(source, target, carries=carries)) for target in targets]
         function = Function(choose, f"the branch after {source}", True, quick=True)
         self._require_fit(source, self._gives(source), function.name, function.request_codec.annotation)
-        self.branches.append((source, function, edges))
+        self._branches.append((source, function, edges))
 
-    def compile(self, mode: Mode | None, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
+    def _compile(self, mode: Mode | None, **options: Unpack[CompileOptions]) -> CompiledGraph[Any, Any]:
         if mode not in (None, *get_args(Mode)):
             raise DefinitionError('A graph\'s mode is "pregel" or "dag", or is left out.')
         require_known("compile()", options, CompileOptions.__annotations__)
-        require_whole("max_steps", max_steps := options.get("max_steps", len(self.nodes) + SPARE_STEPS), 1)
-        if unknown := self.constants.keys() - {END, *self.nodes}:
+        require_whole("max_steps", max_steps := options.get("max_steps", len(self._nodes) + SPARE_STEPS), 1)
+        if unknown := self._constants.keys() - {END, *self._nodes}:
             raise DefinitionError(f"There is no node {min(unknown)!r} to give a constant to.")
-        edges = [*self.edges, *(edge for _, _, each in self.branches for edge in each)]
+        edges = [*self._edges, *(edge for _, _, each in self._branches for edge in each)]
         self._require_connected(edges)
         if mode == "dag":
             _require_acyclic(edges, "max_steps" in options)
-        nodes = {name: self._node(name, edges) for name in (START, *self.nodes)}
+        nodes = {name: self._node(name, edges) for name in (START, *self._nodes)}
         before, after = options.get("interrupt_before", ()), options.get("interrupt_after", ())
         if isinstance(before, str) or isinstance(after, str):
             raise DefinitionError('interrupt_before and interrupt_after are lists of node names: write ["name"].')
-        if unknown := {*before, *after} - self.nodes.keys():
+        if unknown := {*before, *after} - self._nodes.keys():
             raise DefinitionError(f"There is no node {min(unknown)!r} to interrupt at.")
-        plan = Plan(
-            nodes,
-            mode or "pregel",
-            max_steps,
-            _sources(edge for edge in edges if edge.triggers),
-            _sources(edge for edge in edges if not edge.triggers),
-            Breakpoints(frozenset(before), frozenset(after)) if before or after else None,
-            None if mode else Joins(_sources(edges), START, END),
-        )
-        state = StateSchema(self.state) if self.state else None
-        return CompiledGraph(self.name, self.description, plan, nodes, edges, self._inlet(END, edges), state)
+        triggers = _sources(edge for edge in edges if edge.triggers)
+        data_only = _sources(edge for edge in edges if not edge.triggers)
+        gate = Breakpoints(frozenset(before), frozenset(after)) if before or after else None
+        joins = None if mode else Joins(_sources(edges), START, END)
+        plan = Plan(nodes, mode or "pregel", max_steps, triggers, data_only, gate, joins)
+        state = StateSchema(self._state) if self._state else None
+        return CompiledGraph(self._name, self._description, plan, nodes, edges, self._inlet(END, edges), state)
 
     def _node(self, name: str, edges: Sequence[Edge]) -> GraphNode:
+        branches = [(choose, picks) for source, choose, picks in self._branches if source == name]
         if name == START:
-            node = GraphNode(name, None, Inlet(name, Codec(self.input_type), {}), Codec(self.input_type))
+            node = GraphNode(name, None, Inlet(name, Codec(self._input_type), {}), Codec(self._input_type))
         else:
-            runnable, options = self.nodes[name]
-            tries = self.tries.get(name, ONE_TRY)
+            runnable, options, tries = self._nodes[name]
             node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, tries)
             node.callbacks = register(options.get("callbacks"))
             if isinstance(runnable, CompiledGraph):
                 node.shares = runnable.shares
             readers = [edge.target for edge in edges if edge.source == name and edge.carries]
-            node.has_chunk_reader = self._is_read_as_stream(name, readers)
+            takers = [choose for choose, _ in branches] + [self._nodes[each][0] for each in readers if each != END]
+            node.has_chunk_reader = any(each.takes_stream for each in takers)
             node.streams = runnable.gives_stream and (node.has_chunk_reader or END in readers)
-        node.targets = [edge.target for edge in self.edges if edge.source == name and edge.triggers]
-        for source, choose, picks in self.branches:
-            if source == name:
-                inlet = Inlet(choose.name, choose.request_codec, {name: ()}, checked=True)
-                node.branches.append(Branch(choose, inlet, tuple(edge.target for edge in picks)))
+        node.targets = [edge.target for edge in self._edges if edge.source == name and edge.triggers]
+        for choose, picks in branches:
+            inlet = Inlet(choose.name, choose.request_codec, {name: ()}, checked=True)
+            node.branches.append(Branch(choose, inlet, tuple(edge.target for edge in picks)))
         return node
-
-    def _is_read_as_stream(self, name: str, readers: Sequence[str]) -> bool:
-        branches = [choose for source, choose, _ in self.branches if source == name]
-        return any(each.takes_stream for each in (*branches, *(self.nodes[r][0] for r in readers if r != END)))
 
     def _inlet(self, name: str, edges: Sequence[Edge]) -> Inlet:
         incoming = [edge for edge in edges if edge.target == name and edge.carries]
         fields: dict[str, tuple[FieldMap, ...]] = {}
         for edge in incoming:
             fields[edge.source] = tuple(dict.fromkeys((*fields.get(edge.source, ()), *edge.fields)))
-        constants = self.constants.get(name, {})
+        constants = self._constants.get(name, {})
         builds = bool(constants) or any(each.target for maps in fields.values() for each in maps)
         checked = not incoming or any(self._fit(edge) is not Fit.ALWAYS for edge in incoming)
-        chunk_type = getattr(self.nodes[name][0], "chunk_type", Any) if name != END else Any
+        chunk_type = getattr(self._nodes[name][0], "chunk_type", Any) if name != END else Any
         return Inlet(name, Codec(self._takes(name)), fields, constants, chunk_type, checked, builds)
 
     def _checked(self, edge: Edge) -> Edge:
-        for name, ends in (edge.source, (START, *self.nodes)), (edge.target, (END, *self.nodes)):
+        source, target = edge.source, edge.target
+        for name, ends in (source, (START, *self._nodes)), (target, (END, *self._nodes)):
             if name not in ends:
-                raise DefinitionError(f"There is no node {name!r} for {edge.source} → {edge.target}. Add it first.")
-        input_key = self.nodes[edge.target][1].get("input_key") if edge.target != END else None
-        output_key = self.nodes[edge.source][1].get("output_key") if edge.source != START else None
+                raise DefinitionError(f"There is no node {name!r} for {source} → {target}. Add it first.")
+        input_key = self._nodes[target][1].get("input_key") if target != END else None
+        output_key = self._nodes[source][1].get("output_key") if source != START else None
         if edge.carries and not edge.fields and input_key != output_key:
             if input_key and output_key:
-                raise DefinitionError(
-                    f"{edge.source!r} gives only {output_key!r}, but {edge.target!r} takes {input_key!r}."
-                )
-            edge = replace(
-                edge, fields=(FieldMap((input_key,) if input_key else (), (output_key,) if output_key else ()),)
-            )
+                raise DefinitionError(f"{source!r} gives only {output_key!r}, but {target!r} takes {input_key!r}.")
+            keys = FieldMap((input_key,) if input_key else (), (output_key,) if output_key else ())
+            edge = replace(edge, fields=(keys,))
         self._fit(edge)
         return edge
 
@@ -194,25 +185,18 @@ class Blueprint:
         return result
 
     def _gives(self, name: str) -> Any:
-        return self.input_type if name == START else self.nodes[name][0].reply_codec.annotation
+        return self._input_type if name == START else self._nodes[name][0].reply_codec.annotation
 
     def _takes(self, name: str) -> Any:
-        return self.output_type if name == END else self.nodes[name][0].request_codec.annotation
+        return self._output_type if name == END else self._nodes[name][0].request_codec.annotation
 
     def _require_connected(self, edges: Sequence[Edge]) -> None:
-        reached = _reachable(START, [(edge.source, edge.target) for edge in edges if edge.triggers])
-        if unreached := [name for name in (*self.nodes, END) if name not in reached]:
+        reached = reachable(START, _sources(Edge(edge.target, edge.source) for edge in edges if edge.triggers))
+        if unreached := [name for name in (*self._nodes, END) if name not in reached]:
             raise DefinitionError(f"Nothing leads from START to {unreached[0]!r}. Add an edge to it.")
-        useful = _reachable(END, [(edge.target, edge.source) for edge in edges])
-        if dead_ends := [name for name in self.nodes if name not in useful]:
+        useful = reachable(END, _sources(edges))
+        if dead_ends := [name for name in self._nodes if name not in useful]:
             raise DefinitionError(f"Nothing leads from {dead_ends[0]!r} to END. Add an edge from it.")
-
-
-def require_no_overlap(node: str, targets: Sequence[Path]) -> None:
-    for one, other in combinations(sorted(targets, key=len), 2):
-        if other[: len(one)] == one:
-            what = repr(".".join(one)) if one else "the whole input"
-            raise DefinitionError(f"Two mappings or constants of {node!r} both set {what}. Keep one.")
 
 
 def _field(node: str, kind: Any, path: Path) -> Any:
@@ -229,21 +213,11 @@ def _sources(edges: Iterable[Edge]) -> Mapping[str, set[str]]:
     return sources
 
 
-def _reachable(origin: str, links: Iterable[tuple[str, str]]) -> set[str]:
-    following = _sources(Edge(target, source) for source, target in links)
-    found, queue = {origin}, [origin]
-    for name in queue:
-        queue += following.get(name, set()) - found
-        found |= following.get(name, set())
-    return found
-
-
 def _require_acyclic(edges: Sequence[Edge], has_step_limit: bool) -> None:
     if has_step_limit:
         raise DefinitionError("max_steps is for graphs that can loop: in a DAG, each node runs at most once.")
     try:
         TopologicalSorter(_sources(edges)).prepare()
     except CycleError as error:
-        raise DefinitionError(
-            f"A DAG cannot have the cycle {' → '.join(error.args[1])}. Use a Graph with no mode."
-        ) from None
+        cycle = " → ".join(error.args[1])
+        raise DefinitionError(f"A DAG cannot have the cycle {cycle}. Use a Graph with no mode.") from None
