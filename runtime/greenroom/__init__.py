@@ -48,8 +48,7 @@ from greenroom.context import Context
 from greenroom.core.callbacks.handlers import Callback, RunInfo, StreamCopy
 from greenroom.core.journal.recorder import StoredValue
 from greenroom.core.signals import OutcomeLost
-from greenroom.core.streams.joining import register_joiner, register_merger
-from greenroom.core.streams.stream import Stream
+from greenroom.core.streams import Stream, register_joiner, register_merger
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.runner.client.job import Job, JobItem
 from greenroom.runner.client.operations import Operations

@@ -16,23 +16,21 @@ from greenroom.core.addresses import digest, is_within
 from greenroom.core.codec import PLAIN, SHOWN, Codec, json_form, plain_data
 from greenroom.core.codec.unions import require_distinct
 from greenroom.core.frame import Frame, current_frame
+from greenroom.core.functions import call_anywhere, hints_of, result_type
 from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord
 from greenroom.core.journal.records import Asked, Emitted
 from greenroom.core.options import require_seconds
 from greenroom.core.placement import Definition
-from greenroom.core.scope import met_pause
+from greenroom.core.scope import Pending, met_pause
 from greenroom.core.signals import Paused
-from greenroom.core.signatures import hints_of, result_type
-from greenroom.core.steps.attempts import Effect, call_function
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.interrupts import ask, expiry, load_answer
-from greenroom.core.steps.pending import Pending
-from greenroom.core.steps.step import Step
-from greenroom.core.threads import call_anywhere
+from greenroom.core.steps.step import Effect, Step, call_function
 from greenroom.schema.errors import DefinitionError, Expired
-from greenroom.workspace.client import Workspace
+from greenroom.workspace.files import Workspace
 
 T = TypeVar("T")
+Reply = TypeVar("Reply", default=str)
 Deps = TypeVar("Deps", covariant=True, default=Any)
 State = TypeVar("State", covariant=True, default=Any)
 codec_for: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1024)(Codec)
@@ -103,11 +101,8 @@ class Context(Generic[Deps, State]):
     @property
     def _here(self) -> Frame:
         """A step's function may use the Context around it. What it does still belongs to that step."""
-        inner = current_frame.get()
-        is_inside = (
-            inner and inner.env.journal is self.frame.env.journal and is_within(inner.address, self.frame.address)
-        )
-        return inner if inner and is_inside else self.frame
+        inner, own = current_frame.get() or self.frame, self.frame
+        return inner if inner.env.journal is own.env.journal and is_within(inner.address, own.address) else own
 
     def emit(self, data: Any) -> None:
         """Send readers a `custom` event. A function that restarts does not send it twice."""
@@ -121,29 +116,15 @@ class Context(Generic[Deps, State]):
         else:
             self._loop.call_soon_threadsafe(env.journal.append, record)
 
-    @overload
-    def ask(
-        self, info: Any, *, key: str | None = None, state: Any = None, expires_in: float | None = None
-    ) -> Coroutine[Any, Any, str]: ...
-    @overload
     def ask(
         self,
         info: Any,
-        answer: TypeForm[T],
+        answer: TypeForm[Reply] = str,  # type: ignore[assignment]
         *,
         key: str | None = None,
         state: Any = None,
         expires_in: float | None = None,
-    ) -> Coroutine[Any, Any, T]: ...
-    def ask(
-        self,
-        info: Any,
-        answer: Any = str,
-        *,
-        key: str | None = None,
-        state: Any = None,
-        expires_in: float | None = None,
-    ) -> Coroutine[Any, Any, Any]:
+    ) -> Coroutine[Any, Any, Reply]:
         """Pause the run until someone answers. On resume the function restarts, and this returns the answer.
 
         A question is known by its `info`, so an answer never reaches a different one. Give a `key` if
@@ -213,11 +194,11 @@ class Context(Generic[Deps, State]):
             return result
 
         input = here.env.program.input_of(function, args) if key is None else {}
-        call = DurableCall.of(here, name, input, key=key, function=function)
+        call = DurableCall(here, here.identify(name, input, key, function))
         step = Step(call.frame, "step", codec_for(result_type(hints)), work, effect, call.intent)
         return Pending("step", partial(call.perform, step), tracker.unawaited)
 
-    def ask_sync(self, info: Any, answer: TypeForm[T] = str, **options: Any) -> T:  # type: ignore[assignment]
+    def ask_sync(self, info: Any, answer: TypeForm[Reply] = str, **options: Any) -> Reply:  # type: ignore[assignment]
         """`ask`, for a function that is not async."""
         return self._wait(lambda: self.ask(info, answer, **options))
 

@@ -20,9 +20,9 @@ from greenroom.compose.tools.node import ToolsNode, ToolSource
 from greenroom.context import Context
 from greenroom.core.addresses import segment
 from greenroom.core.frame import Frame
+from greenroom.core.functions import call_anywhere
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Definition
-from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
 

@@ -16,8 +16,7 @@ from greenroom.core.codec import MESSAGES, Codec, explain, json_form
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Action, Handoff, Role, Started
 from greenroom.core.signals import Halt
-from greenroom.core.steps.attempts import run_watched
-from greenroom.core.steps.step import Step
+from greenroom.core.steps.step import Step, run_watched
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Message

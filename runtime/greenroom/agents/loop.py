@@ -26,7 +26,7 @@ from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import SafePoint
 from greenroom.core.journal.records import Action, Role, Started
 from greenroom.core.steps.step import Step
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams import Pipe
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.messages import Message
 

@@ -16,7 +16,7 @@ from greenroom.compose.run.scheduler import Schedule
 from greenroom.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Action
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams import Pipe
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
 

@@ -12,31 +12,34 @@ from greenroom.components.tools.base import Approval, Tool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.context import Context
 from greenroom.core.addresses import segment
-from greenroom.core.callbacks.dispatcher import CallbackDispatcher
-from greenroom.core.callbacks.handlers import Callback, Registered, StepInfo, register
+from greenroom.core.callbacks.handlers import Callback, CallbackDispatcher, Registered, StepInfo, register
 from greenroom.core.codec import Codec, pack
 from greenroom.core.frame import Environment, Frame, current_frame
-from greenroom.core.journal.memory import MemoryJournal, MemoryRecorder
-from greenroom.core.journal.protocol import RunIdentity
+from greenroom.core.journal.protocol import MemoryJournal, RunIdentity
+from greenroom.core.journal.recorder import MemoryRecorder
 from greenroom.core.journal.records import Started
 from greenroom.core.options import require_known
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.resources import Resources
 from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
-from greenroom.core.steps.attempts import Effect, run_watched
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.identity import Program
-from greenroom.core.steps.recovery import Recovery
-from greenroom.core.steps.step import Outcome, Remote, Step
-from greenroom.core.streams.joining import join
-from greenroom.core.streams.pipes import Pipe
-from greenroom.core.streams.recording import keeping_chunks, kept_chunks
-from greenroom.core.streams.stream import Stream
+from greenroom.core.steps.step import (
+    Effect,
+    Outcome,
+    Remote,
+    Step,
+    keeping_chunks,
+    kept_chunks,
+    recovery_for,
+    run_watched,
+)
+from greenroom.core.streams import Pipe, Stream, join
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import StepKind
-from greenroom.workspace.service import WorkspaceService
+from greenroom.workspace.files import WorkspaceService
 
 
 class AsToolOptions(TypedDict, total=False):
@@ -154,7 +157,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         workers = frame.env.journal.workers_for(self.uid) if self.has_own_actor else None
         remote = Remote(workers, call) if workers else None
         work, describe = partial(self.serve, request), partial(self.describe, request)
-        how = intent, remote, None, outlet, describe, Recovery(self.name)
+        how = intent, remote, None, outlet, describe, recovery_for(self.name)
         return Step(frame, self.kind, self.reply_codec, work, self.effect, *how)
 
     def invoke(self, input: In, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Out]:
@@ -191,7 +194,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         return lambda outlet: caller.scope.tracker.track(partial(work, outlet), outlet)
 
     def _call(self, caller: Frame, input: Any, options: CallOptions, callbacks: Registered) -> "_Perform[Out]":
-        call = DurableCall.of(caller, self.name, {"input": input}, key=options.get("key"))
+        call = DurableCall(caller, caller.identify(self.name, {"input": input}, options.get("key")))
         draft = caller.scope.outcome
         must_finish = caller.must_finish or draft.cannot_restart
         frame = replace(call.frame, state=None, callbacks=caller.callbacks + callbacks, must_finish=must_finish)

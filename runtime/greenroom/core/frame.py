@@ -7,17 +7,16 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from greenroom.core.callbacks.dispatcher import CallbackDispatcher
-from greenroom.core.callbacks.handlers import Registered
+from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered
 from greenroom.core.codec import Coder, explain
 from greenroom.core.journal.protocol import Journal, RunIdentity
 from greenroom.core.journal.recorder import Recorder, StoredValue
-from greenroom.core.journal.records import Body, Record
+from greenroom.core.journal.records import Body, CallId, Record
 from greenroom.core.resources import Resources
 from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
 from greenroom.core.steps.identity import Program
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams import Pipe
 from greenroom.schema.errors import Failure, Misfit
 from greenroom.schema.events import StepKind
 
@@ -37,7 +36,7 @@ class Environment:
     resources: Resources
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Frame:
     """A place in a run, and what code there can see. It never changes: a deeper place gets a frame of its own."""
 
@@ -65,15 +64,21 @@ class Frame:
 
     def at(self, name: str, round: int | None = None) -> "Frame":
         """A deeper address in the same scope."""
-        return self._moved(self.scope, f"{self.address}/{name}", self.round if round is None else round)
+        return self._with(address=f"{self.address}/{name}", round=self.round if round is None else round)
 
     def enter(self, failures: int = 0, outlet: Pipe | None = None) -> "Frame":
         """The frame inside the step at this address."""
-        return self._moved(Scope(self.address, failures, outlet), self.address, 0)
+        return self._with(scope=Scope(self.address, failures, outlet), round=0)
 
-    def _moved(self, scope: Scope, address: str, round: int) -> "Frame":
-        seen = self.agent, self.state, self.callbacks, self.outputs, self.must_finish
-        return Frame(self.env, scope, address, round, *seen)
+    def seeing(self, state: Any, callbacks: Registered = ()) -> "Frame":
+        """The same place, with this state and these further callbacks."""
+        return self._with(state=state, callbacks=self.callbacks + callbacks)
+
+    def _with(self, **changes: Any) -> "Frame":
+        # Each step makes several frames, and `dataclasses.replace` would take a third of its time.
+        frame = object.__new__(Frame)
+        object.__setattr__(frame, "__dict__", self.__dict__ | changes)
+        return frame
 
     async def run(self, work: "Work[T]") -> T:
         """Do work here. Calls that it makes without a Context, such as `invoke`, belong to this frame."""
@@ -86,6 +91,9 @@ class Frame:
     def record(self, kind: StepKind, body: Body) -> Record:
         scope = self.scope
         return Record(scope.key, self.round, self.address, kind, body.phase, body, generation=scope.generation)
+
+    def identify(self, name: str, input: Mapping[str, Any], key: Any = None, function: Any = None) -> CallId:
+        return self.env.program.identify(name, input, self.env.recorder.redactor, key, function)
 
     def rebuild(self, codec: Coder[T], data: Any) -> T:
         """Load a recorded value through today's types, with the migration hook as a second chance."""

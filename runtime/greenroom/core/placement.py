@@ -40,10 +40,8 @@ class Definition:
         """This definition and all below it, each once, parents first."""
         found, seen = [self], {id(self)}
         for definition in found:
-            for part in definition.parts():
-                if id(part) not in seen:
-                    seen.add(id(part))
-                    found.append(part)
+            found += (parts := {id(part): part for part in definition.parts() if id(part) not in seen}).values()
+            seen.update(parts)
         return found
 
     def placements(self) -> Iterable[Placement]:

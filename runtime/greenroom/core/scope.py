@@ -1,23 +1,63 @@
 """What belongs to one entry into a step. Each part has one job."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, NoReturn, TypeVar
 
 from greenroom.core.addresses import scope_key
 from greenroom.core.journal.protocol import Journal
 from greenroom.core.journal.records import Done, Record, Snapshot, Spending
 from greenroom.core.signals import Paused
-from greenroom.core.steps.matching import CallMatcher
-from greenroom.core.steps.pending import Pending
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.steps.identity import CallMatcher
+from greenroom.core.streams import Pipe
+from greenroom.schema.errors import DefinitionError
 
 T = TypeVar("T")
-
 # The pause that this task or thread has run into. If it catches that, it still gets no further.
 met_pause: ContextVar[Paused | None] = ContextVar("greenroom_pause", default=None)
+
+
+class Pending(Coroutine[Any, Any, T]):
+    """What `ctx.ask` and `ctx.step` return: work that makes a forgotten `await` an error, where Python only warns.
+
+    It is in `unawaited` until it is begun or closed.
+    """
+
+    def __init__(self, method: str, work: Callable[[], Coroutine[Any, Any, T]], unawaited: "list[Pending[Any]]"):
+        self._method, self._work, self._unawaited = method, work, unawaited
+        self._coroutine: Coroutine[Any, Any, T] | None = None
+        unawaited.append(self)
+
+    def _begun(self) -> Coroutine[Any, Any, T]:
+        if self._coroutine is None:
+            self._unawaited.remove(self)
+            self._coroutine = self._work()
+        return self._coroutine
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._begun().__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._begun().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._begun().throw(*error)
+
+    def close(self) -> None:
+        self._begun().close()
+
+    def __bool__(self) -> NoReturn:
+        """As an ordinary coroutine, an unasked question would pass for a yes."""
+        raise self.forgotten()
+
+    def forgotten(self) -> DefinitionError:
+        return DefinitionError(
+            f"ctx.{self._method}(...) was not awaited, so it did nothing. "
+            f"Put `await` before it or, in a function that is not async, use ctx.{self._method}_sync."
+        )
 
 
 class ChildRecords:
@@ -43,7 +83,7 @@ class ChildRecords:
 class OutcomeDraft:
     """What a step's outcome will record, as its work fills it in."""
 
-    done: Done = field(default_factory=Done)
+    done: Done
     usage: Spending | None = None
     # The text of a reply that was cut off.
     partial: str = ""
@@ -125,27 +165,23 @@ class Scope:
     and tried again in the next.
     """
 
-    __slots__ = ("_calls", "_key", "address", "generation", "is_restart", "outcome", "records", "streams", "tracker")
-
     def __init__(self, address: str, generation: int = 0, outlet: Pipe | None = None) -> None:
-        self.address, self.generation = address, generation
-        self.records, self.outcome, self.streams = ChildRecords(), OutcomeDraft(), StreamEnds(outlet)
+        self.address, self.generation, self.is_restart = address, generation, False
+        self.outcome, self.streams = OutcomeDraft(Done()), StreamEnds(outlet)
         self.tracker = CallTracker(self.streams)
-        self.is_restart = False
-        self._key: int | None = None
-        self._calls: CallMatcher | None = None
 
-    @property
+    # Most steps hold no others, and so need none of these three.
+    @cached_property
     def key(self) -> int:
-        if self._key is None:
-            self._key = scope_key(self.address)
-        return self._key
+        return scope_key(self.address)
 
-    @property
+    @cached_property
+    def records(self) -> ChildRecords:
+        return ChildRecords()
+
+    @cached_property
     def calls(self) -> CallMatcher:
-        if self._calls is None:
-            self._calls = CallMatcher()
-        return self._calls
+        return CallMatcher()
 
     async def load(self, journal: Journal) -> None:
         """Read what earlier entries recorded."""
@@ -155,4 +191,4 @@ class Scope:
         for record in steps:
             if record.phase not in ("interrupt", "retracted"):
                 self.records.note(record)
-        self._calls = CallMatcher(steps, journal.interrupts)
+        self.calls = CallMatcher(steps, journal.interrupts)

@@ -10,7 +10,7 @@ from greenroom.core.codec import Coder
 from greenroom.core.frame import Frame
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.placement import AnswerCheck, Definition, Placement
-from greenroom.core.streams.joining import JOINERS, MERGERS, Combiner
+from greenroom.core.streams import JOINERS, MERGERS, Combiner
 
 
 class Unit(Protocol):

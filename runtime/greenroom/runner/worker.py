@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from greenroom.core.callbacks.dispatcher import CallbackDispatcher
-from greenroom.core.callbacks.handlers import Serialise
+from greenroom.core.callbacks.handlers import CallbackDispatcher, Serialise
 from greenroom.core.codec import unpack
 from greenroom.core.frame import Environment, Frame
+from greenroom.core.functions import call_here
 from greenroom.core.journal.protocol import Channel, Journal, Request
 from greenroom.core.journal.recorder import Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
@@ -18,9 +18,8 @@ from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.resources import Resources
 from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
-from greenroom.core.steps.attempts import attempt
 from greenroom.core.steps.identity import Program
-from greenroom.core.threads import call_here
+from greenroom.core.steps.step import attempt
 from greenroom.limits.permits import worker_permits
 from greenroom.limits.relay import WorkerPermits
 from greenroom.runner.catalog import Catalog

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import groupby
 from posixpath import commonpath
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 InterruptKind = Literal["approval", "question", "breakpoint", "unknown_outcome"]
 
@@ -48,6 +48,7 @@ class CompositeInterrupt:
 class Approve:
     """Let a gated call run, with `arguments` in place of the model's if given. Also passes a breakpoint."""
 
+    kind: ClassVar[Literal["approve"]] = "approve"
     arguments: dict[str, Any] | None = None
     by: str | None = None
 
@@ -56,6 +57,7 @@ class Approve:
 class Reject:
     """Refuse a gated call, or give up on a step whose outcome is unknown. The model is told `reason`."""
 
+    kind: ClassVar[Literal["reject"]] = "reject"
     reason: str = ""
     by: str | None = None
 
@@ -63,6 +65,8 @@ class Reject:
 @dataclass(frozen=True, slots=True)
 class Retry:
     """The step with the unknown outcome did not take effect: run it again."""
+
+    kind: ClassVar[Literal["retry"]] = "retry"
 
 
 @dataclass(frozen=True, slots=True)

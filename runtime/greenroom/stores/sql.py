@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answer, Note, pack_entry, unpack_answer
+from greenroom.core.journal.inbox import Answer, Note, pack_entry, unpack_answer, unsigned
 from greenroom.core.journal.records import Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
@@ -130,7 +130,7 @@ class SqlStore(SqlQueries):
                 raise InvalidAnswer(f"Interrupt {interrupt} no longer needs an answer.")
             if earlier[interrupt] is None:
                 continue
-            if (first := well_formed(unpack_answer, check_checksum(earlier[interrupt]))) != answer:
+            if unsigned(first := well_formed(unpack_answer, check_checksum(earlier[interrupt]))) != unsigned(answer):
                 raise Conflict(f"Interrupt {interrupt} already has another answer ({first.kind}), which stands.")
         return [interrupt for interrupt in answers if earlier[interrupt] is None]
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 from greenroom.compose.runnable import Runnable
-from greenroom.core.threads import call_here
+from greenroom.core.functions import call_here
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.interrupts import Approve, Interrupt

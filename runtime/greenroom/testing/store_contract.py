@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answered, Approved, CancelNote, Rejected, pack_entry
+from greenroom.core.journal.inbox import Answered, CancelNote, pack_entry
 from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Snapshot, to_data
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
+from greenroom.schema.interrupts import Approve, Reject
 from greenroom.stores.protocol import WORKING, NewRun, RunFilter, RunRow, Settlement, Store, Write
 
 Pair = tuple[Store, Store]
@@ -118,7 +119,7 @@ class StoreContract:
         a, b = stores
         row = await _ask(a, [str(number) for number in range(_RACES)])
         for interrupt in map(str, range(_RACES)):
-            yes, no = ({interrupt: Approved()}, {interrupt: Rejected()})
+            yes, no = ({interrupt: Approve()}, {interrupt: Reject()})
             errors = await asyncio.gather(_error(a.answer(row.key, yes)), _error(b.answer(row.key, no)))
             assert set(errors) == {None, Conflict}
             await a.answer(row.key, no if errors[0] else yes)
@@ -126,7 +127,7 @@ class StoreContract:
 
     async def test_answers_are_taken_all_or_none(self, stores: Pair) -> None:
         a, b = stores
-        row, yes = await _ask(a, ["i", "withdrawn"]), Approved()
+        row, yes = await _ask(a, ["i", "withdrawn"]), Approve()
         await a.commit([Write(row.key, row.epoch, withdrawn=["withdrawn"])])
         assert await _error(b.answer(row.key, {"i": yes, "withdrawn": yes})) is InvalidAnswer
         assert [(run, each.id) for run, each in await b.open_interrupts(RunFilter("t"))] == [("r", "i")]

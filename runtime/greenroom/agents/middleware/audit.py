@@ -14,9 +14,9 @@ from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.components.tools.base import ToolUse
 from greenroom.compose.tools.approval import decision_on
 from greenroom.context import Context
-from greenroom.core.journal.inbox import Approved, Rejected
-from greenroom.core.threads import call_anywhere
+from greenroom.core.functions import call_anywhere
 from greenroom.schema.errors import DefinitionError, Failure
+from greenroom.schema.interrupts import Approve, Reject
 from greenroom.schema.messages import Message, ToolResult
 
 Entry = dict[str, Any]
@@ -61,10 +61,10 @@ class AuditLog(Middleware):
     async def _write_decision(self, call: ToolUse, ctx: Context, *kinds: str) -> None:
         answer = decision_on(ctx.frame)
         if answer and answer.kind in kinds:
-            by = answer.by if isinstance(answer, Approved | Rejected) else None
+            by = answer.by if isinstance(answer, Approve | Reject) else None
             facts: Entry = {"tool": call.name, "call_id": call.id, "decision": answer.kind, "by": by}
-            facts["edited"] = isinstance(answer, Approved) and answer.arguments is not None
-            reason = answer.reason if isinstance(answer, Rejected) else None
+            facts["edited"] = isinstance(answer, Approve) and answer.arguments is not None
+            reason = answer.reason if isinstance(answer, Reject) else None
             await self._write(ctx, "approval", facts, {"arguments": call.arguments, "reason": reason})
 
     async def _write(self, ctx: Context, event: str, facts: Entry, content: Entry) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
 
-from greenroom.core.threads import call_anywhere
+from greenroom.core.functions import call_anywhere
 from greenroom.schema.errors import FileError, FileMissing
 from greenroom.workspace.table import MAX_FILE_CHARS, checked_text, clean_path, edited
 

@@ -15,11 +15,11 @@ from greenroom.agents.middleware.directory import Directory
 from greenroom.components.tools.folder import Folder, FolderSource
 from greenroom.components.tools.function import FunctionTool
 from greenroom.context import Context
+from greenroom.core.functions import call_anywhere
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Placement
-from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import FileError, FileMissing
-from greenroom.workspace.client import Workspace
+from greenroom.workspace.files import Workspace
 from greenroom.workspace.table import clean_path
 
 SEARCH_SECONDS = 20.0

@@ -10,8 +10,8 @@ from typing import Self
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.components.models.base import ModelSource, model_from, require_model_source
 from greenroom.context import Context
+from greenroom.core.functions import call_anywhere
 from greenroom.core.options import require_whole
-from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError, Failure, ModelError
 from greenroom.schema.messages import Message, ToolResult
 

@@ -15,8 +15,8 @@ from greenroom.components.tools.base import Tool, ToolOptions
 from greenroom.components.tools.toolset import Toolset
 from greenroom.context import Context
 from greenroom.core.extras import install_advice
+from greenroom.core.functions import call_anywhere
 from greenroom.core.placement import Placement
-from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import ToolSpec
 

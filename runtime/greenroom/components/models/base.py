@@ -11,9 +11,9 @@ from greenroom.context import Context
 from greenroom.core.addresses import digest
 from greenroom.core.codec import MESSAGES
 from greenroom.core.frame import current_frame
+from greenroom.core.functions import call_anywhere
 from greenroom.core.journal.records import CallId
 from greenroom.core.steps.calls import DurableCall
-from greenroom.core.threads import call_anywhere
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, ToolSpec

@@ -15,9 +15,8 @@ from greenroom.core.frame import Environment, Frame, current_frame
 from greenroom.core.journal.protocol import LiveText
 from greenroom.core.journal.records import Done, Retracted, Spending, Started
 from greenroom.core.signals import OutcomeLost, Paused
-from greenroom.core.steps.recovery import Recovery
-from greenroom.core.steps.step import Step
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.steps.step import Recovery, Step
+from greenroom.core.streams import Pipe
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import LimitReached, ModelError, ReplyLost
 from greenroom.schema.messages import Message, Reasoning, Text, ToolCall, estimate_tokens

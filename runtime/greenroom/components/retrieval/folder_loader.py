@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from greenroom.components.retrieval.protocols import LOADED_FROM
-from greenroom.core.threads import call_anywhere
+from greenroom.core.functions import call_anywhere
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import DefinitionError, InvalidInput
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from greenroom.components.retrieval.protocols import Retriever
 from greenroom.components.retrieval.searches import Fuse, fuse_ranks, search_all
-from greenroom.core.threads import call_anywhere
+from greenroom.core.functions import call_anywhere
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import DefinitionError
 

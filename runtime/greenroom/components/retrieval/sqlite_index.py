@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Self
 from greenroom.components.models.step import current_run
 from greenroom.components.retrieval.protocols import Embedder, Indexer, Retriever
 from greenroom.core.codec import json_form, plain_data
+from greenroom.core.functions import call_anywhere
 from greenroom.core.journal.protocol import DEFAULT_TENANT
-from greenroom.core.threads import call_anywhere
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import DefinitionError, InvalidInput, ModelError
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from greenroom.core.addresses import digest
 from greenroom.core.extras import needing_extra
-from greenroom.core.threads import call_anywhere
+from greenroom.core.functions import call_anywhere
 from greenroom.schema.documents import Document, Origin
 from greenroom.schema.errors import DefinitionError
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from greenroom.context import Context
-from greenroom.core.threads import call_anywhere
+from greenroom.core.functions import call_anywhere
 from greenroom.schema.errors import DefinitionError
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.tenants.cache import CACHE_SECONDS, CACHE_SIZE, TenantCache
 from greenroom.components.tenants.lookup import PerTenant, look_up
 from greenroom.context import Context
-from greenroom.core.threads import call_anywhere
+from greenroom.core.functions import call_anywhere
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.errors import DefinitionError
 

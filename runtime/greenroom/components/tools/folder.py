@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from greenroom.context import Context
+from greenroom.core.functions import call_anywhere
 from greenroom.core.journal.protocol import DEFAULT_TENANT
-from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 
 _Path = str | os.PathLike[str]

@@ -16,9 +16,8 @@ from greenroom.components.tools.base import Approval, Tool, ToolError, ToolOptio
 from greenroom.context import Context, context_parameter
 from greenroom.core.codec import explain
 from greenroom.core.codec.unions import require_distinct
+from greenroom.core.functions import call_anywhere, hints_of
 from greenroom.core.options import require_known
-from greenroom.core.signatures import hints_of
-from greenroom.core.threads import call_anywhere
 from greenroom.schema.errors import DefinitionError
 
 P = ParamSpec("P")

@@ -9,7 +9,7 @@ from greenroom.core.codec import PLAIN
 from greenroom.core.frame import Frame
 from greenroom.core.steps.interrupts import asked
 from greenroom.core.steps.step import Step
-from greenroom.core.streams.pipes import value_of
+from greenroom.core.streams import value_of
 
 _KEY = "breakpoint"
 

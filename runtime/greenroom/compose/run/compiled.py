@@ -19,7 +19,7 @@ from greenroom.core.codec import InputCodec, explain
 from greenroom.core.frame import Frame
 from greenroom.core.placement import AnswerCheck, Definition
 from greenroom.core.scope import StreamEnds
-from greenroom.core.streams.pipes import StreamRestarted
+from greenroom.core.streams import StreamRestarted
 from greenroom.schema.errors import DefinitionError, InvalidInput
 
 In = TypeVar("In")

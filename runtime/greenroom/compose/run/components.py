@@ -16,16 +16,12 @@ from greenroom.core.addresses import name_of
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import MESSAGE, Codec
 from greenroom.core.frame import Frame
+from greenroom.core.functions import call_anywhere, call_here, hints_of, result_type
 from greenroom.core.journal.protocol import LiveText
 from greenroom.core.journal.records import Started
 from greenroom.core.placement import AnswerCheck, Definition
-from greenroom.core.signatures import hints_of, result_type
-from greenroom.core.steps.attempts import call_function
-from greenroom.core.steps.step import Step
-from greenroom.core.streams.joining import as_chunk, join, joined_type
-from greenroom.core.streams.pipes import Pipe
-from greenroom.core.streams.stream import Stream
-from greenroom.core.threads import call_anywhere, call_here
+from greenroom.core.steps.step import Step, call_function
+from greenroom.core.streams import Pipe, Stream, as_chunk, join, joined_type
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, as_messages
 

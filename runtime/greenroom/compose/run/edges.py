@@ -12,9 +12,7 @@ from pydantic import ValidationError
 from greenroom.compose.run.edge_types import fits_at_run_time, is_plain, type_name
 from greenroom.compose.run.plan import Arrivals
 from greenroom.core.codec import Codec, explain
-from greenroom.core.streams.joining import as_chunk, merge
-from greenroom.core.streams.pipes import Pipe, StreamRestarted, value_of
-from greenroom.core.streams.stream import Stream
+from greenroom.core.streams import Pipe, Stream, StreamRestarted, as_chunk, merge, value_of
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 

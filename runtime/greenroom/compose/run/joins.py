@@ -12,8 +12,7 @@ from functools import cached_property
 from graphlib import TopologicalSorter
 from typing import Any
 
-from greenroom.core.streams.joining import merge
-from greenroom.core.streams.pipes import Pipe, value_of
+from greenroom.core.streams import Pipe, merge, value_of
 from greenroom.schema.errors import DefinitionError
 
 # What the last round sent, by target and then by source.

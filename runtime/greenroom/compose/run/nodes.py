@@ -18,9 +18,8 @@ from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import Codec, Coder
 from greenroom.core.frame import Frame, Work
 from greenroom.core.journal.records import Started
-from greenroom.core.steps.step import Step
-from greenroom.core.streams.pipes import Pipe, StreamRestarted, value_of
-from greenroom.core.streams.recording import keeping_chunks, kept_chunks
+from greenroom.core.steps.step import Step, keeping_chunks, kept_chunks
+from greenroom.core.streams import Pipe, StreamRestarted, value_of
 from greenroom.schema.errors import DefinitionError
 
 _PICKS: Codec[list[str]] = Codec(list[str])
@@ -60,7 +59,7 @@ class GraphNode(Node):
         runnable, state = self.runnable, frame.state
         assert runnable is not None
         if self.callbacks or not state.schema:
-            frame = replace(frame, state=state.schema and state, callbacks=frame.callbacks + self.callbacks)
+            frame = frame.seeing(state.schema and state, self.callbacks)
         # A crash could make chunks again differently, so nothing that must happen once starts on them.
         live = runnable.takes_stream and not (frame.env.journal.durable and runnable.effect == "once")
         inflow = self.inlet.stream(arrivals) if live else None

@@ -9,7 +9,7 @@ from greenroom.compose.run.joins import Joins
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import SafePoint
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams import Pipe
 
 START, END = "START", "END"
 Mode = Literal["pregel", "dag"]

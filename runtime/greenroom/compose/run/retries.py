@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from greenroom.core.steps.step import Outcome, Step
-from greenroom.core.streams.pipes import StreamRestarted
+from greenroom.core.streams import StreamRestarted
 from greenroom.schema.errors import GreenroomError, LimitReached
 
 RETRY_DELAY_SECONDS, MAX_RETRY_DELAY_SECONDS = 0.1, 10.0

@@ -12,10 +12,9 @@ from greenroom.core.addresses import name_of, segment
 from greenroom.core.codec import pack, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Snapshot
-from greenroom.core.signals import Halt, Paused, most_urgent
+from greenroom.core.signals import Halt, Paused, cancel_and_wait, error_of, most_urgent
 from greenroom.core.steps.parallel import Siblings, together
-from greenroom.core.streams.pipes import Pipe
-from greenroom.core.tasks import cancel_and_wait, error_of
+from greenroom.core.streams import Pipe
 from greenroom.schema.errors import DefinitionError, Failure, LimitReached
 
 T = TypeVar("T")

@@ -10,12 +10,12 @@ from typing import Any
 from greenroom.compose.run.state_view import Changes, Reducer, StateSchema, StateView
 from greenroom.compose.runnable import Runnable
 from greenroom.core.frame import Frame, Work
-from greenroom.core.journal.inbox import Answer, Approved, InterruptRecord
+from greenroom.core.journal.inbox import Answer, InterruptRecord
 from greenroom.core.journal.records import Asked, Done, Started, StateEdit
 from greenroom.core.steps.interrupts import ask
-from greenroom.core.steps.recovery import Recovery
-from greenroom.core.steps.step import Step
+from greenroom.core.steps.step import Recovery, Step
 from greenroom.schema.errors import DefinitionError
+from greenroom.schema.interrupts import Approve
 
 _NO_EDITS = {"type": "object", "additionalProperties": False}
 _OPERATIONS: dict[str, Reducer] = {
@@ -79,7 +79,7 @@ class GraphState:
         fits, subject = (schema.edit_schema(), schema.kind.__name__) if schema else (_NO_EDITS, "")
 
         def accept(answer: Answer, raised: InterruptRecord) -> tuple[dict[str, Any], Asked]:
-            edit = (answer.arguments if isinstance(answer, Approved) else None) or {}
+            edit = (answer.arguments if isinstance(answer, Approve) else None) or {}
             # If the type has changed since, the edit is not at fault, and loading it reports that.
             if schema and raised.asked.schema == fits:
                 schema.parse(edit)

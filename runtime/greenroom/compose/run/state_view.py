@@ -11,8 +11,8 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from pydantic import BaseModel, ValidationError, create_model
 
 from greenroom.core.codec import Codec, difference, explain
-from greenroom.core.copies import IMMUTABLE, own_copy
 from greenroom.core.frame import Frame
+from greenroom.core.journal.recorder import IMMUTABLE, own_copy
 from greenroom.core.journal.records import StateOperation
 from greenroom.schema.errors import DefinitionError, InvalidAnswer
 

@@ -11,12 +11,11 @@ from greenroom.compose.run.state import GraphState
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame
+from greenroom.core.functions import call_here, hints_of, result_type
 from greenroom.core.journal.records import Started
 from greenroom.core.placement import Definition
-from greenroom.core.signatures import hints_of, result_type
 from greenroom.core.steps.parallel import together
 from greenroom.core.steps.step import Step
-from greenroom.core.threads import call_here
 
 Handler = Callable[[Any, Any], Any]
 

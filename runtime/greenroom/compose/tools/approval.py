@@ -12,11 +12,12 @@ from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse,
 from greenroom.context import Context
 from greenroom.core.codec import Codec, OwnCodec, json_form, plain_data
 from greenroom.core.frame import Frame
-from greenroom.core.journal.inbox import Answer, Approved, InterruptRecord, Rejected
+from greenroom.core.journal.inbox import Answer, InterruptRecord
 from greenroom.core.journal.records import Asked, Started, ToolRequest
 from greenroom.core.steps.interrupts import ask, asked, expiry, last_asked
 from greenroom.core.steps.step import Step
 from greenroom.schema.errors import InvalidAnswer
+from greenroom.schema.interrupts import Approve, Reject
 from greenroom.schema.messages import ToolCall
 
 _APPROVAL = "approval"
@@ -130,9 +131,9 @@ def _as_decided(frame: Frame, request: ToolRequest, tool: Tool | None) -> ToolRe
     def accept(answer: Answer, raised: InterruptRecord) -> ToolRequest:
         shown = raised.asked
         proposed = replace(request, arguments=shown.info["arguments"])
-        if isinstance(answer, Rejected):
+        if isinstance(answer, Reject):
             return replace(proposed, refusal=f"A person rejected this call, so it was not run. {answer.reason}".strip())
-        if not isinstance(answer, Approved):
+        if not isinstance(answer, Approve):
             return replace(proposed, refusal="Nobody approved this call in time, so it was not run.")
         if tool is None:
             raise frame.misfit(f"the approved tool {request.name!r} no longer exists")

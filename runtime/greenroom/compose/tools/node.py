@@ -22,14 +22,12 @@ from greenroom.core.addresses import segment
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import TOOL_RESULT, Codec, Coder, OwnCodec, pack
 from greenroom.core.frame import Frame
+from greenroom.core.functions import call_anywhere
 from greenroom.core.journal.records import Done, Record, Spending, Started, ToolRequest
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Call, Definition, Placement
-from greenroom.core.steps.attempts import call_function, error_result, run_inside
 from greenroom.core.steps.parallel import together
-from greenroom.core.steps.recovery import Recovery
-from greenroom.core.steps.step import Remote, Step
-from greenroom.core.threads import call_anywhere
+from greenroom.core.steps.step import Recovery, Remote, Step, call_function, error_result, run_inside
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
 from greenroom.schema.usage import Usage

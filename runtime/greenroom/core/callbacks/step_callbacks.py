@@ -7,11 +7,10 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from greenroom.core.callbacks.dispatcher import call_handler
-from greenroom.core.callbacks.handlers import Callback, RunInfo, StepInfo, StreamCopy
+from greenroom.core.callbacks.handlers import Callback, RunInfo, StepInfo, StreamCopy, call_handler
 from greenroom.core.frame import Frame
 from greenroom.core.signals import Halt, Paused
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams import Pipe
 from greenroom.schema.errors import Failure
 
 

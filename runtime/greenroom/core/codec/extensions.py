@@ -49,10 +49,9 @@ def _read_clock(kind: type[datetime | time], text: str, fold: int, zone: Any) ->
     return kind.fromisoformat(text).replace(tzinfo=zone, fold=fold)
 
 
-_unpackb = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
+unpack_with = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
 _zone_keys = cache(available_timezones)
 ATOMS = frozenset({str, int, float, bool, bytes, NoneType})
-SEQUENCES = list, tuple, deque
 COLLECTIONS = dict, list, tuple, deque, set, frozenset
 # Extension codes are never reused. 2 is the store's reference to a long string.
 BIG_INT = 1
@@ -98,7 +97,7 @@ def unpack_extended(packed: bytes, others: Mapping[int, Callable[[bytes], Any]],
         return opened.pop()(*items[1:]) if opened and items and items[0] is opened[-1] else items
 
     try:
-        data = _unpackb(packed, ext_hook=extension, list_hook=array)
+        data = unpack_with(packed, ext_hook=extension, list_hook=array)
     except (ArithmeticError, AttributeError, RecursionError) as error:
         raise ValueError(f"malformed msgpack extension: {type(error).__name__}") from None
     if opened:

@@ -1,13 +1,14 @@
 """What reaches a run from outside: answers to its interrupts, and notes for its owner."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from greenroom.core.addresses import is_within
 from greenroom.core.codec import pack, unpack
 from greenroom.core.journal.records import Asked, Done, Record, from_data, to_data
-from greenroom.schema.interrupts import Interrupt
+from greenroom.schema.interrupts import Approve, Interrupt, Reject, Retry
 from greenroom.schema.usage import Limits
 
 T = TypeVar("T")
@@ -17,36 +18,11 @@ AnswerKind = Literal["approve", "reject", "value", "retry", "completed", "expire
 
 
 @dataclass(slots=True)
-class Approved:
-    """Leave to go on, with an edit if there are `arguments`. Two people who decide alike give equal answers."""
-
-    kind: ClassVar[AnswerKind] = "approve"
-    arguments: dict[str, Any] | None = None
-    by: str | None = field(default=None, compare=False)
-
-
-@dataclass(slots=True)
-class Rejected:
-    """A refusal of a call, or of another try at a step."""
-
-    kind: ClassVar[AnswerKind] = "reject"
-    reason: str = ""
-    by: str | None = field(default=None, compare=False)
-
-
-@dataclass(slots=True)
 class Answered:
     """A question's answer."""
 
     kind: ClassVar[AnswerKind] = "value"
     value: Any = None
-
-
-@dataclass(slots=True)
-class Retried:
-    """A person's word that a step did not take effect."""
-
-    kind: ClassVar[AnswerKind] = "retry"
 
 
 @dataclass(slots=True)
@@ -107,10 +83,8 @@ class SteeringNote:
     message: Any
 
 
-Answer = Approved | Rejected | Answered | Retried | Confirmed | TimedOut | LateOutcome
+Answer = Approve | Reject | Answered | Retry | Confirmed | TimedOut | LateOutcome
 Note = CancelNote | PauseNote | LimitsNote | SteeringNote
-_ANSWERS: dict[str, type[Answer]] = {each.kind: each for each in get_args(Answer)}
-_NOTES: dict[str, type[Note]] = {each.kind: each for each in get_args(Note)}
 
 
 @dataclass(slots=True)
@@ -142,18 +116,19 @@ def within(interrupts: Mapping[str, InterruptRecord], address: str) -> list[Inte
     return [each for each in interrupts.values() if is_within(each.record.address, address)]
 
 
+def unsigned(answer: Answer) -> Answer:
+    """Without who gave it, so that two people who decide alike give equal answers."""
+    return replace(answer, by=None) if isinstance(answer, Approve | Reject) else answer
+
+
 def pack_entry(entry: Answer | Note) -> bytes:
     return pack({"kind": entry.kind, **to_data(entry)})
-
-
-def unpack_answer(packed: bytes) -> Answer:
-    return _unpack(_ANSWERS, packed)
-
-
-def unpack_note(packed: bytes) -> Note:
-    return _unpack(_NOTES, packed)
 
 
 def _unpack(kinds: Mapping[str, type[T]], packed: bytes) -> T:
     data = unpack(packed)
     return from_data(kinds[data["kind"]], data)
+
+
+unpack_answer: Callable[[bytes], Answer] = partial(_unpack, {each.kind: each for each in get_args(Answer)})
+unpack_note: Callable[[bytes], Note] = partial(_unpack, {each.kind: each for each in get_args(Note)})

@@ -1,21 +1,23 @@
-"""What a running step can ask of its run's journal."""
+"""What a running step can ask of its run's journal, and the journal of a call that has no Runner."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar, cast
 
-from greenroom.core.addresses import digest
+from greenroom.core.addresses import ROOT_SCOPE, digest, scope_key
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, within
-from greenroom.core.journal.records import Past, Record, Snapshot
+from greenroom.core.journal.records import Asked, Past, Record, Snapshot
 from greenroom.core.placement import Call
+from greenroom.core.signals import Halt
+from greenroom.schema.errors import Failure, NeedsRunner
 
+T = TypeVar("T")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
 ServiceName = Literal["workspace", "budget", "permits"]
-
 DEFAULT_TENANT = "default"
 
 
@@ -59,7 +61,7 @@ class Reservation(Request[None]):
 
 
 @dataclass
-class Journal(ABC):
+class Journal:
     """One worker's view of a run, limited to the step that it is serving."""
 
     # Whether records outlast the process. If not, there is no crash to guard against, and nobody to ask.
@@ -82,15 +84,13 @@ class Journal(ABC):
         if self.cancel_mode == "now":
             raise asyncio.CancelledError
 
-    @contextmanager
-    def effect_under_way(self) -> Iterator[None]:
+    def effect_began(self) -> None:
         self._effects += 1
-        try:
-            yield
-        finally:
-            self._effects -= 1
-            if not self._effects and self._after_effects:
-                self._after_effects()
+
+    def effect_ended(self) -> None:
+        self._effects -= 1
+        if not self._effects and self._after_effects:
+            self._after_effects()
 
     def after_effects(self, stop: Callable[[], None]) -> None:
         """Call `stop` as soon as no effect is running here. It may be called again."""
@@ -121,38 +121,38 @@ class Journal(ABC):
         """Queue a record. Records commit in the order given."""
 
     @abstractmethod
-    async def commit(self) -> None:
-        """Wait until everything appended so far is durable."""
-
-    @abstractmethod
-    async def keep_pace(self) -> None:
-        """Wait for the store if too much is queued."""
-
-    @abstractmethod
-    def save(self, snapshot: Snapshot) -> None: ...
-
-    @abstractmethod
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
-
-    @abstractmethod
-    async def earlier_turns(self) -> Past:
-        """The root's records in the session's earlier runs."""
 
     @abstractmethod
     async def request(self, request: Request[R]) -> R:
         """Ask a service. An error from it halts the run."""
 
-    @abstractmethod
+    # The rest does what is right when there is no store, no reader and no other worker.
+
+    async def commit(self) -> None:
+        """Wait until everything appended so far is durable."""
+
+    async def keep_pace(self) -> None:
+        """Wait for the store if too much is queued."""
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Queue a snapshot."""
+
+    async def earlier_turns(self) -> Past:
+        """The root's records in the session's earlier runs."""
+        return Past(ROOT_SCOPE)
+
     def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
         """Send readers a piece of text, unless the way is full."""
+        return True
 
-    @abstractmethod
     async def run_left(self) -> None:
         """Wait until the run has paused, ended, or lost its coordinator."""
+        await asyncio.Event().wait()
 
-    @abstractmethod
     def workers_for(self, uid: str) -> "Workers | None":
         """The way to other workers, if they have this definition. One built during the run exists only here."""
+        return None
 
 
 class Workers(Protocol):
@@ -204,3 +204,30 @@ class LiveText:
                 text = "".join(pieces[count:])
                 if journal.show(self._address, self.speaker, channel, offset, text):
                     self._sent[channel] = len(pieces), offset + len(text)
+
+
+class MemoryJournal(Journal):
+    """A journal that keeps the records of unfinished steps, so that a retry keeps what has finished inside them."""
+
+    durable = False
+
+    def __init__(self, services: Mapping[ServiceName, Service]) -> None:
+        super().__init__()
+        self._services = services
+        self._scopes: dict[int, list[Record]] = defaultdict(list)
+
+    def append(self, record: Record) -> None:
+        if isinstance(asked := record.payload, Asked):
+            message = f"{record.address} needs an answer ({asked.kind}). Run it with Runner(...), which can pause."
+            raise Halt(Failure(NeedsRunner.code, message, record.address))
+        # Nothing tries the root again, or a step that is done.
+        if record.scope != ROOT_SCOPE:
+            self._scopes[record.scope].append(record)
+        if record.phase == "done" and self._scopes:
+            self._scopes.pop(scope_key(record.address), None)
+
+    async def load(self, scope: int) -> tuple[None, list[Record]]:
+        return None, self._scopes.get(scope, [])
+
+    async def request(self, request: Request[T]) -> T:
+        return cast(T, await self._services[request.service].serve(request))

@@ -373,8 +373,7 @@ def to_data(entry: Any) -> dict[str, Any]:
 
 def from_data(kind: type[T], data: Any) -> T:
     """Raises ValidationError if the data is of another shape."""
-    entry: T = _validator(cast(Any, kind))(data)
-    return entry
+    return cast(T, _adapter(cast(Any, kind)).validator.validate_python(data))
 
 
 @cache
@@ -382,6 +381,4 @@ def _defaults(kind: Any) -> list[tuple[str, object]]:
     return [(each.name, each.default) for each in fields(kind)]
 
 
-@cache
-def _validator(kind: Any) -> Callable[[Any], Any]:
-    return TypeAdapter(kind).validator.validate_python
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)

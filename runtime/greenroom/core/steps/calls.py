@@ -1,17 +1,15 @@
 """Calls that user code makes: `ctx.step`, `invoke`, `generate` and changes to files. All go through here."""
 
 import asyncio
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import CallId, Started
+from greenroom.core.steps.identity import RecordedCall
 from greenroom.core.steps.interrupts import asked, raise_interrupt
-from greenroom.core.steps.matching import RecordedCall
-from greenroom.core.steps.recovery import unknown_outcome_key
-from greenroom.core.steps.step import Outcome, Step
+from greenroom.core.steps.step import Outcome, Step, unknown_outcome_key
 
 T = TypeVar("T")
 
@@ -38,20 +36,6 @@ class DurableCall:
         self.frame = caller.at(caller.scope.calls.claim(caller.address, call, label or call.name))
         self.intent = Started(call)
 
-    @classmethod
-    def of(
-        cls,
-        caller: Frame,
-        name: str,
-        input: Mapping[str, Any],
-        *,
-        key: Any = None,
-        function: Any = None,
-        label: str | None = None,
-    ) -> "DurableCall":
-        env = caller.env
-        return cls(caller, env.program.identify(name, input, env.recorder.redactor, key, function), label)
-
     async def perform(self, step: Step[T], *, has_effects: bool = True) -> T:
         work = partial(self.run, step, has_effects=has_effects)
         return (await self._caller.scope.tracker.track(work)).value
@@ -66,10 +50,7 @@ class DurableCall:
 
     def _ask_about(self, step: Step[Any], rivals: list[RecordedCall]) -> bool:
         if rivals:
-            details: dict[str, Any] = {
-                "recorded": [each.shown() for each in rivals[:_MAX_SHOWN]],
-                "reason": _MAY_REPEAT,
-            }
+            details = {"recorded": [each.shown() for each in rivals[:_MAX_SHOWN]], "reason": _MAY_REPEAT}
             if renamed := [each.call.name for each in rivals if each.call.name != self._call.name]:
                 details["may_be_renamed"] = renamed
             question = step.recovery.question(step.frame, step.kind, step.codec, step.intent, 0, details)

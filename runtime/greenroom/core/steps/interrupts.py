@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count, takewhile
+from itertools import chain, count, takewhile
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -79,5 +79,4 @@ def load_answer(frame: Frame, codec: Coder[T], data: Any, *, same_schema: bool) 
 
 
 def _keys(first: str) -> Iterator[str]:
-    yield first
-    yield from (f"{first.removesuffix('/0')}/{number}" for number in count(1))
+    return chain([first], (f"{first.removesuffix('/0')}/{number}" for number in count(1)))

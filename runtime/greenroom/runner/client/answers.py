@@ -9,17 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from greenroom.core.codec import PLAIN, Codec, explain, json_form, pack, plain_data
-from greenroom.core.journal.inbox import (
-    Answer,
-    Answered,
-    AnswerKind,
-    Approved,
-    Confirmed,
-    InterruptRecord,
-    LateOutcome,
-    Rejected,
-    Retried,
-)
+from greenroom.core.journal.inbox import Answer, Answered, AnswerKind, Confirmed, InterruptRecord, LateOutcome
 from greenroom.core.journal.records import Asked, to_data
 from greenroom.core.json_schema import violation
 from greenroom.core.placement import AnswerCheck
@@ -61,11 +51,11 @@ class AnswerChecker:
     def _typed(self, asked: Asked, answer: Any) -> Answer:
         match asked.kind, answer:
             case "approval" | "breakpoint", Approve(arguments, by):
-                return Approved(None if arguments is None else self._fitted(asked, arguments), _name(by))
+                return Approve(None if arguments is None else self._fitted(asked, arguments), _name(by))
             case "approval" | "unknown_outcome", Reject(reason, by):
-                return Rejected(str(reason) and self.redactor.text(str(reason)), _name(by))
+                return Reject(str(reason) and self.redactor.text(str(reason)), _name(by))
             case "unknown_outcome", Retry():
-                return Retried()
+                return Retry()
             case "unknown_outcome", Completed(result):
                 return Confirmed(self._fitted(asked, result))
             case "question", _ if not isinstance(answer, Approve | Reject | Retry | Completed):

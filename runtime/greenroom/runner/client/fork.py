@@ -14,7 +14,7 @@ from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Usage
 from greenroom.stores.protocol import NewRun, RunRow, Store
 from greenroom.stores.queries import past_of
-from greenroom.workspace.records import files_after, opening_records
+from greenroom.workspace.files import files_after, opening_records
 
 _OUTCOMES = ("done", "failed")
 

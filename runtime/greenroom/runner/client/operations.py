@@ -31,7 +31,7 @@ from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
 from greenroom.stores.protocol import WORKING, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
 from greenroom.stores.queries import past_of
-from greenroom.workspace.records import stored_files
+from greenroom.workspace.files import stored_files
 
 MAX_NAME_LENGTH = 256
 _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")

@@ -18,7 +18,7 @@ from greenroom.runner.client.operations import check_names
 from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import NewRun, RunRow, Store
-from greenroom.workspace.records import checked_files, opening_records
+from greenroom.workspace.files import checked_files, opening_records
 
 OnBusy = Literal["reject", "queue", "supersede"]
 

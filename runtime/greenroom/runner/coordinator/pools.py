@@ -11,7 +11,7 @@ from typing import Protocol
 from uuid import uuid4
 
 from greenroom.core.addresses import name_of
-from greenroom.core.callbacks.dispatcher import SETTLE_SECONDS
+from greenroom.core.callbacks.handlers import SETTLE_SECONDS
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement

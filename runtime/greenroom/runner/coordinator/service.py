@@ -14,7 +14,7 @@ from greenroom.core.journal.inbox import LateOutcome
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Created, Done, Record
 from greenroom.core.placement import Placement
-from greenroom.core.steps.recovery import unknown_outcome_key
+from greenroom.core.steps.step import unknown_outcome_key
 from greenroom.limits.relay import CoordinatorPermits
 from greenroom.runner.coordinator.active_run import ActiveRun
 from greenroom.runner.coordinator.ledger import Ledger, Superseded, Writer

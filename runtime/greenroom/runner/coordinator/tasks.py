@@ -17,7 +17,7 @@ from greenroom.runner.wire.mailbox import resolved
 from greenroom.runner.wire.protocol import Assignment, Reply, TaskUpdate
 from greenroom.schema.errors import Failure
 from greenroom.stores.protocol import Store
-from greenroom.workspace.service import StoredWorkspace
+from greenroom.workspace.files import StoredWorkspace
 
 # How long a cancelled step gets to stop and say how far it came.
 GRACE_SECONDS = 1.5

@@ -13,7 +13,7 @@ from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
 from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
-from greenroom.workspace.service import ChangeFile, ReadFiles
+from greenroom.workspace.files import ChangeFile, ReadFiles
 
 R = TypeVar("R")
 

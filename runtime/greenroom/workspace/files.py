@@ -1,0 +1,248 @@
+"""`ctx.files`: the text files that all agents and tools of a session, or of one run, share.
+
+Changes are made one at a time in the one live copy, and stored as records in the journals of the session's runs.
+"""
+
+import asyncio
+import builtins
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from greenroom.core.addresses import FILES_SCOPE, digest
+from greenroom.core.codec import PLAIN, unpack
+from greenroom.core.frame import Frame
+from greenroom.core.journal.protocol import Request
+from greenroom.core.journal.records import FileChange, Past, Record, Snapshot
+from greenroom.core.steps.calls import DurableCall
+from greenroom.core.steps.step import Step
+from greenroom.schema.errors import Failure, FileError, InvalidInput
+from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.queries import past_of
+from greenroom.workspace.table import FileTable, checked_text, clean_path, file_path
+
+# What was read, and whether the reader saw the files as they now are.
+Found = tuple[str | Sequence[str] | Failure, bool]
+
+
+class Workspace:
+    """A run's files. Each change is atomic, and durable when it returns. A restart does not make it twice."""
+
+    def __init__(self, here: Callable[[], Frame]) -> None:
+        self._here = here
+
+    async def read(self, path: str) -> str:
+        """Raises FileMissing, which is also a FileNotFoundError."""
+        return str(await self._query(file_path(path), listing=False))
+
+    async def list(self, prefix: str = "") -> builtins.list[str]:
+        """The sorted paths that start with `prefix`."""
+        clean = clean_path(prefix)
+        return builtins.list(await self._query(f"{clean}/" if clean and prefix.endswith("/") else clean, listing=True))
+
+    async def write(self, path: str, text: str) -> None:
+        change = FileChange("write", file_path(path), self._redacted(text))
+        await self._change(change, text=change.text)
+
+    async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
+        """Replace `old`, which must occur exactly once unless `replace_all`, in the file as it is by then."""
+        change = FileChange("edit", file_path(path), self._redacted(new), self._redacted(old), bool(replace_all))
+        await self._change(change, old=change.old, new=change.text, replace_all=change.replace_all)
+
+    async def delete(self, path: str) -> None:
+        await self._change(FileChange("delete", file_path(path)))
+
+    def _redacted(self, text: str) -> str:
+        return self._here().env.recorder.redactor.text(checked_text(text))
+
+    async def _query(self, path: str, listing: bool) -> Any:
+        frame, calls = self._here(), self._here().scope.calls
+        # A function that skips ahead will not come to its earlier changes again.
+        made = None if calls.may_skip or frame.address in calls.caught_up else calls.made
+        found, is_live = await frame.env.journal.request(ReadFiles(path, listing, frame.address, made))
+        if is_live:
+            calls.caught_up.add(frame.address)
+        return _result(found)
+
+    async def _change(self, change: FileChange, **input: Any) -> None:
+        async def work(frame: Frame) -> None:
+            _result(await frame.env.journal.request(ChangeFile(frame.address, change)))
+
+        # The service knows a change by its address, so that has the content's digest in it.
+        label = f"file:{digest(change.op, change.path, *input.values(), size=8).hex()}"
+        call = DurableCall(self._here(), self._here().identify(f"{change.op} {change.path}", input), label)
+        await call.perform(Step(call.frame, "decision", PLAIN, work, intent=call.intent))
+
+
+def _result(reply: Any) -> Any:
+    if isinstance(reply, Failure):
+        raise reply.exception()
+    return reply
+
+
+@dataclass(slots=True)
+class ReadFiles(Request[Found]):
+    """A request for a file's text, or for a listing. A `step` that may have restarted says what it has `made`."""
+
+    service = "workspace"
+    path: str
+    listing: bool
+    step: str
+    made: Sequence[str] | None
+
+
+@dataclass(slots=True)
+class ChangeFile(Request[Failure | None]):
+    """A request for the change at an address, which is made only once."""
+
+    service = "workspace"
+    address: str
+    change: FileChange
+
+
+class WorkspaceService:
+    """A workspace in memory, with the changes that led to it."""
+
+    def __init__(self) -> None:
+        self._table = FileTable()
+        # The workspace as this run found it, and this run's changes: in order, by address, and by who made them.
+        self._found: list[FileChange] = []
+        self._log: list[FileChange] = []
+        self._positions: dict[str, int] = {}
+        self._made_by: dict[str, list[str]] = defaultdict(list)
+        self._rewound: tuple[list[int], FileTable] | None = None
+
+    async def serve(self, request: ReadFiles | ChangeFile) -> Found | Failure | None:
+        if isinstance(request, ChangeFile):
+            return self._change(request.address, request.change)
+        table = self._view(request.step, request.made)
+        try:
+            return table.paths(request.path) if request.listing else table.read(request.path), table is self._table
+        except FileError as error:
+            return Failure.of(error), table is self._table
+
+    def _change(self, address: str, change: FileChange) -> Failure | None:
+        if address not in self._positions:
+            try:
+                self._table.apply(change)
+            except FileError as error:
+                change = replace(change, text="", old="", refused=Failure.of(error))
+            self._note(address, change)
+            self._record(address, change)
+        return self._log[self._positions[address]].refused
+
+    def _record(self, address: str, change: FileChange) -> None:
+        """A workspace that is only in memory has nowhere to."""
+
+    def _note(self, address: str, change: FileChange) -> None:
+        self._positions[address] = len(self._log)
+        self._made_by[address.rpartition("/")[0]].append(address)
+        self._log.append(change)
+
+    def _view(self, step: str, made: Sequence[str] | None) -> FileTable:
+        """A step that has restarted sees the files without the changes that it has yet to come to again.
+
+        Otherwise, one that reads a file and writes it back longer would add its part twice.
+        """
+        own, repeated = () if made is None else self._made_by.get(step, ()), set(made or ())
+        first = next((self._positions[each] for each in own if each not in repeated), None)
+        if first is None:
+            return self._table
+        since = [position for each in own if each in repeated and (position := self._positions[each]) > first]
+        if self._rewound is None or self._rewound[0] != [first, *since]:
+            self._rewound = [first, *since], fold([*self._found, *self._log[:first]])
+            for position in since:
+                with suppress(FileError):
+                    self._rewound[1].replay(self._log[position])
+        return self._rewound[1]
+
+
+class RunLog(Protocol):
+    """The journal of a claimed run, as its owner writes it."""
+
+    row: RunRow
+
+    def append(self, record: Record) -> None: ...
+
+    def save(self, snapshot: Snapshot) -> None: ...
+
+    def durable(self) -> Awaitable[None]: ...
+
+
+class StoredWorkspace(WorkspaceService):
+    """A workspace that is read from the journals of a session's runs, and whose changes go in this run's."""
+
+    def __init__(self, store: Store, log: RunLog) -> None:
+        super().__init__()
+        self._store, self._run, self._loading, self._loaded = store, log, asyncio.Lock(), False
+
+    async def load(self) -> None:
+        async with self._loading:
+            if self._loaded:
+                return
+            found = files_after(past := await past_of(self._store, self._run.row, FILES_SCOPE))
+            if snapshot := past.new_session_snapshot(lambda: found):
+                self._run.save(snapshot)
+            _, own = await self._store.scope(self._run.row.key, FILES_SCOPE)
+            self._found = writes_of(found)
+            for record in own:
+                self._note(record.address, record.read(FileChange))
+            self._table, self._loaded = fold([*self._found, *self._log]), True
+
+    async def serve(self, request: ReadFiles | ChangeFile) -> Found | Failure | None:
+        reply = await super().serve(request)
+        # A tool can outlive this coordinator, so it must hear of nothing that could still be lost.
+        await self._run.durable()
+        return reply
+
+    def _record(self, address: str, change: FileChange) -> None:
+        self._run.append(file_record(address, change))
+
+
+def file_record(address: str, change: FileChange) -> Record:
+    return Record.of(FILES_SCOPE, address, "decision", change)
+
+
+def checked_files(files: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(files, Mapping):
+        raise InvalidInput('files maps paths to text: files={"notes.md": "..."}.')
+    table = FileTable()
+    for path, text in files.items():
+        try:
+            if (clean := file_path(path)) in table.texts:
+                raise FileError("Another of the paths names the same file. Keep one.")
+            table.apply(FileChange("write", clean, checked_text(text)))
+        except FileError as error:
+            raise InvalidInput(f"files[{path!r:.80}]: {error}") from None
+    return table.texts
+
+
+def opening_records(created: Record, files: Mapping[str, str]) -> list[Record]:
+    """The records, right after a run's first, that put these files in. They belong to no step."""
+    records = [file_record("", change) for change in writes_of(files)]
+    for seq, record in enumerate(records, created.seq + 1):
+        record.seq, record.at = seq, created.at
+    return records
+
+
+def writes_of(files: Mapping[str, str]) -> list[FileChange]:
+    return [FileChange("write", path, text) for path, text in files.items()]
+
+
+def files_after(past: Past) -> dict[str, str]:
+    earlier = writes_of(unpack(past.session_snapshot)) if past.session_snapshot else []
+    return fold([*earlier, *(record.read(FileChange) for turn in past.turns for record in turn)]).texts
+
+
+async def stored_files(store: Store, row: RunRow) -> dict[str, str]:
+    past, (_, own) = await past_of(store, row, FILES_SCOPE), await store.scope(row.key, FILES_SCOPE)
+    return dict(sorted(files_after(replace(past, turns=[*past.turns, own])).items()))
+
+
+def fold(changes: Iterable[FileChange]) -> FileTable:
+    table = FileTable()
+    for change in changes:
+        table.replay(change)
+    return table
