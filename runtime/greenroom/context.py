@@ -7,7 +7,7 @@ from copy import deepcopy
 from enum import Enum
 from functools import lru_cache, partial
 from types import MappingProxyType
-from typing import Any, Generic, cast, get_origin, overload
+from typing import Any, Generic, TypedDict, Unpack, cast, get_origin, overload
 
 from pydantic import BaseModel
 from typing_extensions import TypeForm, TypeVar
@@ -15,13 +15,12 @@ from typing_extensions import TypeForm, TypeVar
 from greenroom.core.addresses import digest, is_within
 from greenroom.core.codec import PLAIN, SHOWN, Codec, json_form, plain_data
 from greenroom.core.codec.unions import require_distinct
-from greenroom.core.frame import Frame, current_frame
+from greenroom.core.frame import Frame, Pending, current_frame, met_pause
 from greenroom.core.functions import call_anywhere, hints_of, result_type
 from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord
 from greenroom.core.journal.records import Asked, Emitted
 from greenroom.core.options import require_seconds
 from greenroom.core.placement import Definition
-from greenroom.core.scope import Pending, met_pause
 from greenroom.core.signals import Paused
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.interrupts import ask, expiry, load_answer
@@ -30,10 +29,15 @@ from greenroom.schema.errors import DefinitionError, Expired
 from greenroom.workspace.files import Workspace
 
 T = TypeVar("T")
-Reply = TypeVar("Reply", default=str)
 Deps = TypeVar("Deps", covariant=True, default=Any)
 State = TypeVar("State", covariant=True, default=Any)
 codec_for: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1024)(Codec)
+
+
+class AskOptions(TypedDict, total=False):
+    key: str | None
+    state: Any
+    expires_in: float | None
 
 
 class Context(Generic[Deps, State]):
@@ -116,15 +120,13 @@ class Context(Generic[Deps, State]):
         else:
             self._loop.call_soon_threadsafe(env.journal.append, record)
 
+    @overload
+    def ask(self, info: Any, **options: Unpack[AskOptions]) -> Coroutine[Any, Any, str]: ...
+    @overload
+    def ask(self, info: Any, answer: TypeForm[T], **options: Unpack[AskOptions]) -> Coroutine[Any, Any, T]: ...
     def ask(
-        self,
-        info: Any,
-        answer: TypeForm[Reply] = str,  # type: ignore[assignment]
-        *,
-        key: str | None = None,
-        state: Any = None,
-        expires_in: float | None = None,
-    ) -> Coroutine[Any, Any, Reply]:
+        self, info: Any, answer: Any = str, *, key: Any = None, state: Any = None, expires_in: float | None = None
+    ) -> Coroutine[Any, Any, Any]:
         """Pause the run until someone answers. On resume the function restarts, and this returns the answer.
 
         A question is known by its `info`, so an answer never reaches a different one. Give a `key` if
@@ -198,7 +200,7 @@ class Context(Generic[Deps, State]):
         step = Step(call.frame, "step", codec_for(result_type(hints)), work, effect, call.intent)
         return Pending("step", partial(call.perform, step), tracker.unawaited)
 
-    def ask_sync(self, info: Any, answer: TypeForm[Reply] = str, **options: Any) -> Reply:  # type: ignore[assignment]
+    def ask_sync(self, info: Any, answer: TypeForm[T] = str, **options: Any) -> T:  # type: ignore[assignment]
         """`ask`, for a function that is not async."""
         return self._wait(lambda: self.ask(info, answer, **options))
 

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import MAX_VALUE_BYTES, explain
-from greenroom.core.json_schema import violation
+from greenroom.core.options import violation
 from greenroom.schema.errors import InvalidInput
 
 

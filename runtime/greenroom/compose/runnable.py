@@ -14,14 +14,13 @@ from greenroom.context import Context
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks.handlers import Callback, CallbackDispatcher, Registered, StepInfo, register
 from greenroom.core.codec import Codec, pack
-from greenroom.core.frame import Environment, Frame, current_frame
+from greenroom.core.frame import Environment, Frame, Scope, current_frame
 from greenroom.core.journal.protocol import MemoryJournal, RunIdentity
 from greenroom.core.journal.recorder import MemoryRecorder
 from greenroom.core.journal.records import Started
 from greenroom.core.options import require_known
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.resources import Resources
-from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.identity import Program

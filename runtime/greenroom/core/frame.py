@@ -1,26 +1,204 @@
-"""Where execution stands: the engine's side of a Context."""
+"""Where execution stands: the engine's side of a Context, and what belongs to one entry into a step."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import ValidationError
 
+from greenroom.core.addresses import scope_key
 from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered
 from greenroom.core.codec import Coder, explain
 from greenroom.core.journal.protocol import Journal, RunIdentity
 from greenroom.core.journal.recorder import Recorder, StoredValue
-from greenroom.core.journal.records import Body, CallId, Record
+from greenroom.core.journal.records import Body, CallId, Done, Record, Snapshot, Spending
 from greenroom.core.resources import Resources
-from greenroom.core.scope import Scope
-from greenroom.core.signals import Halt
-from greenroom.core.steps.identity import Program
+from greenroom.core.signals import Halt, Paused
+from greenroom.core.steps.identity import CallMatcher, Program
 from greenroom.core.streams import Pipe
-from greenroom.schema.errors import Failure, Misfit
+from greenroom.schema.errors import DefinitionError, Failure, Misfit
 from greenroom.schema.events import StepKind
 
 T = TypeVar("T")
+# The pause that this task or thread has run into. If it catches that, it still gets no further.
+met_pause: ContextVar[Paused | None] = ContextVar("greenroom_pause", default=None)
+
+
+class Pending(Coroutine[Any, Any, T]):
+    """What `ctx.ask` and `ctx.step` return: work that makes a forgotten `await` an error, where Python only warns.
+
+    It is in `unawaited` until it is begun or closed.
+    """
+
+    def __init__(self, method: str, work: Callable[[], Coroutine[Any, Any, T]], unawaited: "list[Pending[Any]]"):
+        self._method, self._work, self._unawaited = method, work, unawaited
+        self._coroutine: Coroutine[Any, Any, T] | None = None
+        unawaited.append(self)
+
+    def _begun(self) -> Coroutine[Any, Any, T]:
+        if self._coroutine is None:
+            self._unawaited.remove(self)
+            self._coroutine = self._work()
+        return self._coroutine
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._begun().__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._begun().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._begun().throw(*error)
+
+    def close(self) -> None:
+        self._begun().close()
+
+    def __bool__(self) -> NoReturn:
+        """As an ordinary coroutine, an unasked question would pass for a yes."""
+        raise self.forgotten()
+
+    def forgotten(self) -> DefinitionError:
+        return DefinitionError(
+            f"ctx.{self._method}(...) was not awaited, so it did nothing. "
+            f"Put `await` before it or, in a function that is not async, use ctx.{self._method}_sync."
+        )
+
+
+class ChildRecords:
+    """The records of the steps directly inside one step, by address. `latest` is in the order in which they ended."""
+
+    def __init__(self) -> None:
+        self.snapshot: Snapshot | None = None
+        self.latest: dict[str, Record] = {}
+        self.intents: dict[str, Record] = {}
+
+    def note(self, record: Record) -> None:
+        self.latest.pop(record.address, None)
+        self.latest[record.address] = record
+        if record.phase == "started":
+            self.intents[record.address] = record
+
+    def forget(self, address: str) -> None:
+        self.latest.pop(address, None)
+        self.intents.pop(address, None)
+
+
+@dataclass(slots=True)
+class OutcomeDraft:
+    """What a step's outcome will record, as its work fills it in."""
+
+    done: Done
+    usage: Spending | None = None
+    # The text of a reply that was cut off.
+    partial: str = ""
+    # Whether the user's function has returned, so that a failure from here on does not mean that it had no effect.
+    returned: bool = False
+    # Whether it has been entered, is not idempotent, and has not shown that it expects to restart.
+    cannot_restart: bool = False
+    callee_failed: bool = False
+
+
+@dataclass(slots=True)
+class StreamEnds:
+    """How a step is joined to the streams around it."""
+
+    outlet: Pipe | None = None
+    # Waits until the stream that the step reads is on record.
+    upstream: Callable[[], Awaitable[Any]] | None = None
+    # Whether the step's chunks are to be recorded; and, once it has returned, those that its value was joined from.
+    keeps_chunks: bool = False
+    chunks: Sequence[Any] = ()
+    # Steps inside this one that have handed their output on and may still be producing it.
+    pipes: list[Pipe] = field(default_factory=list)
+
+
+class CallTracker:
+    """The calls that a step's user code has under way. The step neither outruns them nor hides their pauses."""
+
+    def __init__(self, streams: StreamEnds) -> None:
+        self.own_task = asyncio.current_task()
+        self.pauses: list[Paused] = []
+        self.unawaited: list[Pending[Any]] = []
+        self._streams, self._abandoned = streams, False
+        self._unfinished: dict[asyncio.Future[None], tuple[asyncio.Task[Any] | None, Pipe | None]] = {}
+
+    async def track(self, work: Callable[[], Awaitable[T]], outlet: Pipe | None = None) -> T:
+        if (met := met_pause.get()) in self.pauses:
+            raise met
+        if self._abandoned:
+            raise asyncio.CancelledError
+        finished = asyncio.get_running_loop().create_future()
+        self._unfinished[finished] = asyncio.current_task(), outlet
+        try:
+            if self._streams.upstream:
+                await self._streams.upstream()
+            return await work()
+        except Paused as paused:
+            pause = paused
+        finally:
+            del self._unfinished[finished]
+            finished.set_result(None)
+        self.pauses.append(pause)
+        met_pause.set(pause)
+        # A TaskGroup would cancel the work beside this, so that gets to start and to finish first.
+        await asyncio.sleep(0)
+        await self.settled()
+        raise pause
+
+    async def settled(self) -> None:
+        while self._unfinished:
+            for _, outlet in self._unfinished.values():
+                # Its reader may be the very code that waits here.
+                if outlet:
+                    outlet.unleash()
+            await asyncio.wait(self._unfinished)
+
+    async def abandon(self) -> None:
+        """The step will be entered again, so a task or thread that this entry left behind must take no more steps."""
+        self._abandoned = True
+        for task, _ in self._unfinished.values():
+            if task and not task.cancelling():
+                task.cancel()
+        await self.settled()
+
+
+class Scope:
+    """One entry into a step.
+
+    `generation` is how often the step has failed. A failure inside it is replayed within a generation,
+    and tried again in the next.
+    """
+
+    def __init__(self, address: str, generation: int = 0, outlet: Pipe | None = None) -> None:
+        self.address, self.generation, self.is_restart = address, generation, False
+        self.outcome, self.streams = OutcomeDraft(Done()), StreamEnds(outlet)
+        self.tracker = CallTracker(self.streams)
+
+    # Most steps hold no others, and so need none of these three.
+    @cached_property
+    def key(self) -> int:
+        return scope_key(self.address)
+
+    @cached_property
+    def records(self) -> ChildRecords:
+        return ChildRecords()
+
+    @cached_property
+    def calls(self) -> CallMatcher:
+        return CallMatcher()
+
+    async def load(self, journal: Journal) -> None:
+        """Read what earlier entries recorded."""
+        self.records.snapshot, records = await journal.load(self.key)
+        self.is_restart = True
+        steps = [record for record in records if record.kind != "run"]
+        for record in steps:
+            if record.phase not in ("interrupt", "retracted"):
+                self.records.note(record)
+        self.calls = CallMatcher(steps, journal.interrupts)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
-"""Refusing a mistaken option where it is given. Left alone, it would be ignored, or fail far from its cause."""
+"""Refusing a mistaken option or answer where it is given, before it is ignored or fails far from its cause."""
 
 from collections.abc import Collection, Mapping
 from math import isfinite
+from typing import Any
 
 from greenroom.schema.errors import DefinitionError, GreenroomError
 
@@ -26,3 +27,22 @@ def require_seconds(what: str, seconds: object, error: Refusal = DefinitionError
     """None stands for no bound."""
     if seconds is not None and not (isinstance(seconds, int | float) and isfinite(seconds) and seconds >= 0):
         raise error(f"{what} is a number of seconds, or None for no bound.")
+
+
+def violation(schema: Mapping[str, Any], data: Any) -> str | None:
+    """What is most wrong with the data, if anything is. `schema` is a JSON Schema."""
+    # Imported late: most actors never need it, and it slows their start.
+    from jsonschema import Draft202012Validator, FormatChecker
+    from jsonschema.exceptions import best_match
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+
+    draft = validator_for(schema, default=Draft202012Validator)
+    # An empty registry keeps a schema's remote references from being fetched.
+    validator = draft(dict(schema), registry=Registry(), format_checker=FormatChecker(["date", "uuid"]))
+    try:
+        problem = best_match(validator.iter_errors(data))
+    except Exception:
+        # A server's schema may use what Python lacks, such as \p{L} in a pattern. That server checks the data too.
+        return None
+    return problem and f"{problem.json_path}: {problem.message[:300]}"

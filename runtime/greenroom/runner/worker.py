@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 from greenroom.core.callbacks.handlers import CallbackDispatcher, Serialise
 from greenroom.core.codec import unpack
-from greenroom.core.frame import Environment, Frame
+from greenroom.core.frame import Environment, Frame, Scope
 from greenroom.core.functions import call_here
 from greenroom.core.journal.protocol import Channel, Journal, Request
 from greenroom.core.journal.recorder import Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.resources import Resources
-from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
 from greenroom.core.steps.identity import Program
 from greenroom.core.steps.step import attempt

@@ -5,7 +5,7 @@ from typing import Any
 
 from ag_ui import core as ag
 
-from greenroom.core.json_schema import violation
+from greenroom.core.options import violation
 from greenroom.schema.errors import InvalidAnswer
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 

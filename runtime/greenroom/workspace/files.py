@@ -6,7 +6,7 @@ Changes are made one at a time in the one live copy, and stored as records in th
 import asyncio
 import builtins
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -152,7 +152,7 @@ class WorkspaceService:
             return self._table
         since = [position for each in own if each in repeated and (position := self._positions[each]) > first]
         if self._rewound is None or self._rewound[0] != [first, *since]:
-            self._rewound = [first, *since], fold([*self._found, *self._log[:first]])
+            self._rewound = [first, *since], FileTable([*self._found, *self._log[:first]])
             for position in since:
                 with suppress(FileError):
                     self._rewound[1].replay(self._log[position])
@@ -186,10 +186,10 @@ class StoredWorkspace(WorkspaceService):
             if snapshot := past.new_session_snapshot(lambda: found):
                 self._run.save(snapshot)
             _, own = await self._store.scope(self._run.row.key, FILES_SCOPE)
-            self._found = writes_of(found)
+            self._found = _writes_of(found)
             for record in own:
                 self._note(record.address, record.read(FileChange))
-            self._table, self._loaded = fold([*self._found, *self._log]), True
+            self._table, self._loaded = FileTable([*self._found, *self._log]), True
 
     async def serve(self, request: ReadFiles | ChangeFile) -> Found | Failure | None:
         reply = await super().serve(request)
@@ -198,11 +198,7 @@ class StoredWorkspace(WorkspaceService):
         return reply
 
     def _record(self, address: str, change: FileChange) -> None:
-        self._run.append(file_record(address, change))
-
-
-def file_record(address: str, change: FileChange) -> Record:
-    return Record.of(FILES_SCOPE, address, "decision", change)
+        self._run.append(Record.of(FILES_SCOPE, address, "decision", change))
 
 
 def checked_files(files: Mapping[str, str]) -> dict[str, str]:
@@ -221,28 +217,21 @@ def checked_files(files: Mapping[str, str]) -> dict[str, str]:
 
 def opening_records(created: Record, files: Mapping[str, str]) -> list[Record]:
     """The records, right after a run's first, that put these files in. They belong to no step."""
-    records = [file_record("", change) for change in writes_of(files)]
+    records = [Record.of(FILES_SCOPE, "", "decision", change) for change in _writes_of(files)]
     for seq, record in enumerate(records, created.seq + 1):
         record.seq, record.at = seq, created.at
     return records
 
 
-def writes_of(files: Mapping[str, str]) -> list[FileChange]:
+def _writes_of(files: Mapping[str, str]) -> list[FileChange]:
     return [FileChange("write", path, text) for path, text in files.items()]
 
 
 def files_after(past: Past) -> dict[str, str]:
-    earlier = writes_of(unpack(past.session_snapshot)) if past.session_snapshot else []
-    return fold([*earlier, *(record.read(FileChange) for turn in past.turns for record in turn)]).texts
+    earlier = _writes_of(unpack(past.session_snapshot)) if past.session_snapshot else []
+    return FileTable([*earlier, *(record.read(FileChange) for turn in past.turns for record in turn)]).texts
 
 
 async def stored_files(store: Store, row: RunRow) -> dict[str, str]:
     past, (_, own) = await past_of(store, row, FILES_SCOPE), await store.scope(row.key, FILES_SCOPE)
     return dict(sorted(files_after(replace(past, turns=[*past.turns, own])).items()))
-
-
-def fold(changes: Iterable[FileChange]) -> FileTable:
-    table = FileTable()
-    for change in changes:
-        table.replay(change)
-    return table

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from greenroom.core.journal.records import FileChange
 from greenroom.schema.errors import FileError, FileMissing
@@ -65,10 +65,12 @@ def edited(text: str, old: str, new: str, replace_all: bool) -> str:
 class FileTable:
     """A workspace's files, by path."""
 
-    def __init__(self) -> None:
+    def __init__(self, recorded: Iterable[FileChange] = ()) -> None:
         self.texts: dict[str, str] = {}
         self._chars = 0
         self._files_below = Counter[str]()
+        for change in recorded:
+            self.replay(change)
 
     def read(self, path: str) -> str:
         if path not in self.texts:

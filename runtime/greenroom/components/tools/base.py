@@ -13,8 +13,7 @@ from pydantic_core import to_json
 from greenroom.context import Context
 from greenroom.core.addresses import digest
 from greenroom.core.functions import call_anywhere
-from greenroom.core.json_schema import violation
-from greenroom.core.options import require_seconds
+from greenroom.core.options import require_seconds, violation
 from greenroom.core.placement import AnswerCheck, Definition, Placement
 from greenroom.core.steps.step import Effect
 from greenroom.schema.errors import DefinitionError, GreenroomError

@@ -16,9 +16,8 @@ from greenroom.compose.run.state import GraphState
 from greenroom.compose.run.state_view import StateSchema
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import InputCodec, explain
-from greenroom.core.frame import Frame
+from greenroom.core.frame import Frame, StreamEnds
 from greenroom.core.placement import AnswerCheck, Definition
-from greenroom.core.scope import StreamEnds
 from greenroom.core.streams import StreamRestarted
 from greenroom.schema.errors import DefinitionError, InvalidInput
 

@@ -119,14 +119,14 @@ class CallbackSet:
         return CallbackSet, (self.handlers, self.uid)
 
     def pack(self, serialise: Serialise | None) -> bytes:
-        if self.pickled is None:
-            try:
-                self.pickled = serialise(self) if serialise else None
-            except Exception as error:
-                raise DefinitionError(
-                    f"The callbacks cannot be sent to an actor ({error}). One holds a client, a lock or the like: "
-                    "make that on first use, inside the handler."
-                ) from None
+        try:
+            if self.pickled is None and serialise:
+                self.pickled = serialise(self)
+        except Exception as error:
+            raise DefinitionError(
+                f"The callbacks cannot be sent to an actor ({error}). One holds a client, a lock or the like: "
+                "make that on first use, inside the handler."
+            ) from None
         return self.pickled or b""
 
 

@@ -11,24 +11,12 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.callbacks.step_callbacks import StepCallbacks
 from greenroom.core.codec import TOOL_RESULT, Coder, IllTyped, pack
-from greenroom.core.frame import Frame, Work
+from greenroom.core.frame import Frame, OutcomeDraft, Work
+from greenroom.core.journal import records
 from greenroom.core.journal.inbox import Answer, Confirmed, InterruptRecord, LateOutcome
 from greenroom.core.journal.protocol import Workers
-from greenroom.core.journal.records import (
-    Asked,
-    Done,
-    Failed,
-    Record,
-    Spending,
-    Started,
-    StateEdit,
-    Stopped,
-    Suspended,
-    ToolRequest,
-    error_in,
-)
+from greenroom.core.journal.records import Asked, Done, Failed, Record, Spending, Started, Stopped, Suspended
 from greenroom.core.placement import Call
-from greenroom.core.scope import OutcomeDraft
 from greenroom.core.signals import Halt, OutcomeLost, Paused, most_urgent
 from greenroom.core.steps.interrupts import ask, asked, load_answer
 from greenroom.core.streams import Pipe, StreamRestarted, join
@@ -141,7 +129,7 @@ def failure_record(frame: Frame, intent: Record, failure: Failure, draft: Outcom
     return intent.then(Failed(failure, draft.returned, in_call), draft.usage)
 
 
-def error_result(call: ToolRequest, failure: Failure, returned: bool) -> ToolResult:
+def error_result(call: records.ToolRequest, failure: Failure, returned: bool) -> ToolResult:
     """If the tool had `returned`, a bare error would invite the model to repeat its effect."""
     lead = "Error: The call succeeded, so do not repeat it. Its result is withheld:" if returned else "Error:"
     return ToolResult(call.call_id, call.name, (Text(f"{lead} {failure.message}"),), is_error=True)
@@ -188,7 +176,7 @@ class Recovery:
         """The step's value for that result. Raises InvalidAnswer."""
         return load_answer(frame, codec, result, same_schema=same_schema)
 
-    def state_edit(self, frame: Frame, key: str) -> StateEdit | None:
+    def state_edit(self, frame: Frame, key: str) -> records.StateEdit | None:
         """What the lost attempt did to its graph's state. It may pause."""
         return None
 
@@ -214,7 +202,7 @@ class Recovery:
         if not frame.env.journal.durable and last.attempt:
             # Nobody can be asked, so the call ends with what left the outcome unknown.
             cut = f"{frame.address} was cut off by a timeout, and is not tried again as it may have taken effect."
-            raise Halt(error_in(body) or Failure(LimitReached.code, cut, frame.address))
+            raise Halt(records.error_in(body) or Failure(LimitReached.code, cut, frame.address))
         details = {"reason": _WOULD_RESTART} if isinstance(body, Suspended | Failed) and body.in_call else {}
         question = self.question(frame, intent.kind, codec, intent.read(Started), last.attempt, details)
         if first := asked(frame, question.key):
@@ -369,7 +357,7 @@ class Step(Generic[T]):
             raise body.error.exception()
         if is_stopping(frame):
             raise asyncio.CancelledError
-        raise Halt(error_in(body) or Failure.cancelled("The run was cancelled."))
+        raise Halt(records.error_in(body) or Failure.cancelled("The run was cancelled."))
 
 
 def _is_lost(record: Record) -> bool:

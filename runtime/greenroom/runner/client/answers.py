@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from greenroom.core.codec import PLAIN, Codec, explain, json_form, pack, plain_data
 from greenroom.core.journal.inbox import Answer, Answered, AnswerKind, Confirmed, InterruptRecord, LateOutcome
 from greenroom.core.journal.records import Asked, to_data
-from greenroom.core.json_schema import violation
+from greenroom.core.options import violation
 from greenroom.core.placement import AnswerCheck
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import GreenroomError, InvalidAnswer, UnstorableValue
