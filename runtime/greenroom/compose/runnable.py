@@ -149,15 +149,14 @@ class Runnable(Definition, ABC, Generic[In, Out]):
 
     def step(self, frame: Frame, request: In, intent: Started, outlet: Pipe | None = None) -> Step[Out]:
         """An invocation at `frame.address`, on this definition's own actor if it has one."""
-
-        def call() -> Call:
-            return Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
-
         workers = frame.env.journal.workers_for(self.uid) if self.has_own_actor else None
-        remote = Remote(workers, call) if workers else None
+        remote = Remote(workers, partial(self._remote_call, request)) if workers else None
         work, describe = partial(self.serve, request), partial(self.describe, request)
         how = intent, remote, None, outlet, describe, recovery_for(self.name)
         return Step(frame, self.kind, self.reply_codec, work, self.effect, *how)
+
+    def _remote_call(self, request: In) -> Call:
+        return Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
 
     def invoke(self, input: In, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Out]:
         """A value in, a value out."""

@@ -253,7 +253,7 @@ class Frame:
         return self._with(state=state, callbacks=self.callbacks + callbacks)
 
     def _with(self, **changes: Any) -> "Frame":
-        # Each step makes several frames, and `dataclasses.replace` would take a third of its time.
+        # Each step makes several frames, and `dataclasses.replace` is many times slower than this.
         frame = object.__new__(Frame)
         object.__setattr__(frame, "__dict__", self.__dict__ | changes)
         return frame

@@ -46,7 +46,7 @@ class Siblings:
 async def together(frame: Frame, works: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
     """Run all to their end, whatever happens to any, and return their results in order."""
     if len(works) <= 1:
-        return [await work() for work in works]
+        return [await works[0]()] if works else []
     siblings = Siblings(frame)
     tasks = [siblings.start(work) for work in works]
     try:

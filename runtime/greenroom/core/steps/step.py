@@ -34,6 +34,7 @@ _WOULD_RESTART = (
     "top, which repeats whatever it did before that call. Retry() does so. To need no answer, either mark the function "
     "idempotent=True, or put its effects in ctx.step."
 )
+_UNWATCHED = nullcontext()
 # How often in a row an attempt may be lost. Long-lived steps that hold others meet more crashes.
 MAX_LOSSES = {"none": 10, "idempotent": 4}
 
@@ -49,7 +50,7 @@ async def attempt(
         if intent.attempt > 1:
             await scope.load(journal)
         entered = True
-        with callbacks or nullcontext():
+        with callbacks or _UNWATCHED:
             try:
                 # A decision holds names, and data that has been redacted already.
                 draft.done.value = recorder.dump(codec, await run_inside(frame, work), redact=intent.kind != "decision")
