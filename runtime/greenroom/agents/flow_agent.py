@@ -83,7 +83,7 @@ class FlowAgent(Generic[Out]):
         # An agent that is built during the run is not in the Runner's tree, so its rules are not in force yet.
         if rules := self.agent.redactor.rules:
             env = replace(env, recorder=replace(env.recorder, redactor=env.recorder.redactor.plus(rules)))
-        return replace(frame, env=env, agent=self.agent.name, state=None)
+        return frame._replace(env=env, agent=self.agent.name, state=None)
 
 
 @dataclass

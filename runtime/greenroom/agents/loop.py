@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -95,7 +95,7 @@ class AgentLoop:
     def with_outputs(self, frame: Frame) -> Frame:
         """Hooks, tools and other agents see the outputs of the agents that this one has transferred to."""
         outputs = self.conversation.outputs
-        return replace(frame, outputs={**frame.outputs, **outputs}) if outputs else frame
+        return frame._replace(outputs={**frame.outputs, **outputs}) if outputs else frame
 
     def _following(self) -> str:
         if self._output and self._is_steered(self._frame.at(segment("model", self.conversation.iterations + 1))):

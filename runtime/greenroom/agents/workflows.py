@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
@@ -29,7 +29,7 @@ class Progress:
         self._given, self._heard = given, list(given)
 
     async def ask(self, agent: BaseAgent[Any], frame: Frame, *more: Message) -> Report:
-        frame = replace(frame, outputs={**frame.outputs, **self.report.outputs})
+        frame = frame._replace(outputs={**frame.outputs, **self.report.outputs})
         return await agent.flow.take_turn([*self._heard, *more], frame)
 
     async def give_turn(self, agent: BaseAgent[Any], frame: Frame, *more: Message) -> None:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from uuid import uuid4
@@ -195,7 +194,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         call = DurableCall(caller, caller.identify(self.name, {"input": input}, options.get("key")))
         draft = caller.scope.outcome
         must_finish = caller.must_finish or draft.cannot_restart
-        frame = replace(call.frame, state=None, callbacks=caller.callbacks + callbacks, must_finish=must_finish)
+        frame = call.frame._replace(state=None, callbacks=caller.callbacks + callbacks, must_finish=must_finish)
 
         async def perform(request: Any, outlet: Pipe | None) -> Out:
             try:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from pydantic import ValidationError
 
@@ -214,8 +214,8 @@ class Environment:
     resources: Resources
 
 
-@dataclass(frozen=True)
-class Frame:
+# A tuple, like Step: each step makes several, and a frozen dataclass is slower to make.
+class Frame(NamedTuple):
     """A place in a run, and what code there can see. It never changes: a deeper place gets a frame of its own."""
 
     env: Environment
@@ -224,12 +224,15 @@ class Frame:
     # The round of the invocation around it, or 0 outside its nodes.
     round: int = 0
     agent: str = ""
-    state: Any = field(default=None, repr=False)
+    state: Any = None
     callbacks: Registered = ()
     # By `output_key`, the outputs of the agents before this point, as plain data.
-    outputs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    outputs: Mapping[str, Any] = {}
     # Whether a function above cannot restart, so that an operator's pause must wait for it.
     must_finish: bool = False
+
+    def __repr__(self) -> str:
+        return f"Frame({self.address!r})"
 
     @property
     def is_root(self) -> bool:
@@ -242,21 +245,20 @@ class Frame:
 
     def at(self, name: str, round: int | None = None) -> "Frame":
         """A deeper address in the same scope."""
-        return self._with(address=f"{self.address}/{name}", round=self.round if round is None else round)
+        return self._moved(self.scope, f"{self.address}/{name}", self.round if round is None else round)
 
     def enter(self, failures: int = 0, outlet: Pipe | None = None) -> "Frame":
         """The frame inside the step at this address."""
-        return self._with(scope=Scope(self.address, failures, outlet), round=0)
+        return self._moved(Scope(self.address, failures, outlet), self.address, 0)
 
     def seeing(self, state: Any, callbacks: Registered = ()) -> "Frame":
         """The same place, with this state and these further callbacks."""
-        return self._with(state=state, callbacks=self.callbacks + callbacks)
+        env, scope, address, round, agent, _, outer, outputs, must_finish = self
+        return Frame(env, scope, address, round, agent, state, outer + callbacks, outputs, must_finish)
 
-    def _with(self, **changes: Any) -> "Frame":
-        # Each step makes several frames, and `dataclasses.replace` is many times slower than this.
-        frame = object.__new__(Frame)
-        object.__setattr__(frame, "__dict__", self.__dict__ | changes)
-        return frame
+    def _moved(self, scope: Scope, address: str, round: int) -> "Frame":
+        env, _, _, _, agent, state, callbacks, outputs, must_finish = self
+        return Frame(env, scope, address, round, agent, state, callbacks, outputs, must_finish)
 
     async def run(self, work: "Work[T]") -> T:
         """Do work here. Calls that it makes without a Context, such as `invoke`, belong to this frame."""

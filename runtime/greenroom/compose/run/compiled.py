@@ -1,7 +1,6 @@
 """A graph that is ready to run."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -75,7 +74,7 @@ class CompiledGraph(Runnable[In, Out]):
         state = GraphState.within(self.state, frame)
         if self.plan.mode == "dag":
             state.replay_in_journal_order(frame)
-        schedule = Schedule(self.plan, replace(frame, state=state), state)
+        schedule = Schedule(self.plan, frame._replace(state=state), state)
         output: Out = await schedule.run(request, partial(self._finish, frame.scope.streams))
         return output
 

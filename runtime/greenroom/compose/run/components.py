@@ -154,7 +154,7 @@ class ModelCall(Runnable[Any, Message]):
         self.model.prepare()
 
     def step(self, frame: Frame, request: Any, intent: Started, outlet: Pipe | None = None) -> Step[Message]:
-        return model_step(replace(frame, agent=self.name), self.model, as_messages(request), intent, outlet=outlet)
+        return model_step(frame._replace(agent=self.name), self.model, as_messages(request), intent, outlet=outlet)
 
     async def serve(self, request: Any, frame: Frame) -> Message:
         return await self.step(frame.at("model"), request, Started(), frame.scope.streams.outlet).perform()
@@ -174,5 +174,5 @@ class ToolCalls(Runnable[Message, Message]):
         return [self.tools_node]
 
     async def serve(self, request: Message, frame: Frame) -> Message:
-        frame = replace(frame, agent=frame.agent or name_of(frame.address), state=None)
+        frame = frame._replace(agent=frame.agent or name_of(frame.address), state=None)
         return await self.tools_node.answer(frame, request, await self.tools_node.resolve(frame))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -73,10 +73,10 @@ class GraphNode(Node):
             if self.streams and (self.has_chunk_reader or frame.scope.streams.keeps_chunks):
                 step = keeping_chunks(step)
             if inflow:
-                step = replace(step, work=partial(_after, inflow, step.work))
+                step = step._replace(work=partial(_after, inflow, step.work))
             if state.schema and runnable.gives_stream and (outlet or runnable.kind == "node"):
                 complaint = "which a node that streams does in its post=."
-                step = replace(step, work=partial(_reading, state, step.work, complaint))
+                step = step._replace(work=partial(_reading, state, step.work, complaint))
             else:
                 step = state.lend(step, runnable)
             output, done = await (self.tries.run(step) if inflow or self.tries is not ONE_TRY else step.run())

@@ -62,13 +62,13 @@ class GraphState:
             version = earlier.read(Started).state_version if earlier else None
             intent = replace(intent, state_version=(version := self._version if version is None else version))
         recovery = _LostEdits(component.name, state=self) if component.edits_state else step.recovery
-        return replace(step, work=partial(self.edited_by, step.work, version=version), intent=intent, recovery=recovery)
+        return step._replace(work=partial(self.edited_by, step.work, version=version), intent=intent, recovery=recovery)
 
     async def edited_by(self, work: Work[Any], frame: Frame, version: int | None = None) -> Any:
         """Run a step's work on a private view. What it changed commits with its outcome."""
         version, values = (self._version, self.values) if version is None else (version, self._versions[version])
         view = StateView(self.schema, values) if self.schema else None
-        output = await replace(frame, state=view).run(work)
+        output = await frame._replace(state=view).run(work)
         frame.scope.outcome.done.state = _edit_of(view, version, frame) if view else None
         return output
 

@@ -1,7 +1,6 @@
 """Asking toolsets for their tools, on the actor that will run them."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from uuid import uuid4
 
@@ -50,7 +49,7 @@ class ToolDiscovery(Definition):
         return list(await toolset.list_tools(Context(frame)))
 
     async def _tools_of(self, toolset: Toolset, frame: Frame) -> list[Tool]:
-        place = replace(frame.at(segment(toolset.name)), callbacks=())
+        place = frame.at(segment(toolset.name))._replace(callbacks=())
         call, workers = (
             partial(Call, self.uid, toolset.placement(self._shared)),
             frame.env.journal.workers_for(self.uid),

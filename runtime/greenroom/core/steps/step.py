@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -247,8 +247,7 @@ class Remote(NamedTuple):
     call: Callable[[], Call]
 
 
-@dataclass(frozen=True, slots=True)
-class Step(Generic[T]):
+class Step(NamedTuple, Generic[T]):
     """A piece of work at `frame.address`, which is done once. It runs `work` here, unless it is `remote`."""
 
     frame: Frame
@@ -256,14 +255,14 @@ class Step(Generic[T]):
     codec: Coder[T]
     work: Work[T]
     effect: Effect = "none"
-    intent: Started = field(default_factory=Started)
+    intent: Started = Started()
     remote: Remote | None = None
     # What starting it counts for in the run's usage.
     usage: Spending | None = None
     outlet: Pipe | None = None
     # Callbacks see the steps that have this.
     describe: Callable[[], StepInfo] | None = None
-    recovery: Recovery = field(default_factory=Recovery)
+    recovery: Recovery = Recovery()
 
     async def perform(self) -> T:
         return (await self.run()).value
@@ -388,7 +387,7 @@ def keeping_chunks(step: Step[T]) -> Step[T]:
                 frame.scope.outcome.done.chunks = kept.chunks
         return value
 
-    return replace(step, work=work)
+    return step._replace(work=work)
 
 
 def kept_chunks(step: Step[T], done: Done) -> Sequence[T]:
