@@ -7,7 +7,7 @@ from copy import deepcopy
 from enum import Enum
 from functools import lru_cache, partial
 from types import MappingProxyType
-from typing import Any, Generic, cast, get_origin, overload
+from typing import Any, Generic, TypedDict, Unpack, cast, get_origin, overload
 
 from pydantic import BaseModel
 from typing_extensions import TypeForm, TypeVar
@@ -15,27 +15,29 @@ from typing_extensions import TypeForm, TypeVar
 from greenroom.core.addresses import digest, is_within
 from greenroom.core.codec import PLAIN, SHOWN, Codec, json_form, plain_data
 from greenroom.core.codec.unions import require_distinct
-from greenroom.core.frame import Frame, current_frame
+from greenroom.core.frame import Frame, Pending, current_frame, met_pause
+from greenroom.core.functions import call_anywhere, hints_of, result_type
 from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord
 from greenroom.core.journal.records import Asked, Emitted
 from greenroom.core.options import require_seconds
 from greenroom.core.placement import Definition
-from greenroom.core.scope import met_pause
 from greenroom.core.signals import Paused
-from greenroom.core.signatures import hints_of, result_type
-from greenroom.core.steps.attempts import Effect, call_function
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.interrupts import ask, expiry, load_answer
-from greenroom.core.steps.pending import Pending
-from greenroom.core.steps.step import Step
-from greenroom.core.threads import call_anywhere
+from greenroom.core.steps.step import Effect, Step, call_function
 from greenroom.schema.errors import DefinitionError, Expired
-from greenroom.workspace.client import Workspace
+from greenroom.workspace.files import Workspace
 
 T = TypeVar("T")
 Deps = TypeVar("Deps", covariant=True, default=Any)
 State = TypeVar("State", covariant=True, default=Any)
 codec_for: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1024)(Codec)
+
+
+class AskOptions(TypedDict, total=False):
+    key: str | None
+    state: Any
+    expires_in: float | None
 
 
 class Context(Generic[Deps, State]):
@@ -103,11 +105,8 @@ class Context(Generic[Deps, State]):
     @property
     def _here(self) -> Frame:
         """A step's function may use the Context around it. What it does still belongs to that step."""
-        inner = current_frame.get()
-        is_inside = (
-            inner and inner.env.journal is self.frame.env.journal and is_within(inner.address, self.frame.address)
-        )
-        return inner if inner and is_inside else self.frame
+        inner, own = current_frame.get() or self.frame, self.frame
+        return inner if inner.env.journal is own.env.journal and is_within(inner.address, own.address) else own
 
     def emit(self, data: Any) -> None:
         """Send readers a `custom` event. A function that restarts does not send it twice."""
@@ -122,27 +121,11 @@ class Context(Generic[Deps, State]):
             self._loop.call_soon_threadsafe(env.journal.append, record)
 
     @overload
-    def ask(
-        self, info: Any, *, key: str | None = None, state: Any = None, expires_in: float | None = None
-    ) -> Coroutine[Any, Any, str]: ...
+    def ask(self, info: Any, **options: Unpack[AskOptions]) -> Coroutine[Any, Any, str]: ...
     @overload
+    def ask(self, info: Any, answer: TypeForm[T], **options: Unpack[AskOptions]) -> Coroutine[Any, Any, T]: ...
     def ask(
-        self,
-        info: Any,
-        answer: TypeForm[T],
-        *,
-        key: str | None = None,
-        state: Any = None,
-        expires_in: float | None = None,
-    ) -> Coroutine[Any, Any, T]: ...
-    def ask(
-        self,
-        info: Any,
-        answer: Any = str,
-        *,
-        key: str | None = None,
-        state: Any = None,
-        expires_in: float | None = None,
+        self, info: Any, answer: Any = str, *, key: Any = None, state: Any = None, expires_in: float | None = None
     ) -> Coroutine[Any, Any, Any]:
         """Pause the run until someone answers. On resume the function restarts, and this returns the answer.
 
@@ -213,7 +196,7 @@ class Context(Generic[Deps, State]):
             return result
 
         input = here.env.program.input_of(function, args) if key is None else {}
-        call = DurableCall.of(here, name, input, key=key, function=function)
+        call = DurableCall(here, here.identify(name, input, key, function))
         step = Step(call.frame, "step", codec_for(result_type(hints)), work, effect, call.intent)
         return Pending("step", partial(call.perform, step), tracker.unawaited)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -25,7 +25,7 @@ from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import SafePoint
 from greenroom.core.journal.records import Action, Role, Started
 from greenroom.core.steps.step import Step
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams import Pipe
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.messages import Message
 
@@ -94,7 +94,7 @@ class AgentLoop:
     def with_outputs(self, frame: Frame) -> Frame:
         """Hooks, tools and other agents see the outputs of the agents that this one has transferred to."""
         outputs = self.conversation.outputs
-        return replace(frame, outputs={**frame.outputs, **outputs}) if outputs else frame
+        return frame._replace(outputs={**frame.outputs, **outputs}) if outputs else frame
 
     def _following(self) -> str:
         if self._output and self._is_steered(self._frame.at(segment("model", self.conversation.iterations + 1))):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
@@ -15,7 +15,7 @@ from greenroom.compose.run.scheduler import END, START, Arrivals, Node, Plan, Sc
 from greenroom.context import Context
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Action
-from greenroom.core.streams.pipes import Pipe
+from greenroom.core.streams import Pipe
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message
 
@@ -28,7 +28,7 @@ class Progress:
         self._given, self._heard = given, list(given)
 
     async def ask(self, agent: BaseAgent[Any], frame: Frame, *more: Message) -> Report:
-        frame = replace(frame, outputs={**frame.outputs, **self.report.outputs})
+        frame = frame._replace(outputs={**frame.outputs, **self.report.outputs})
         return await agent.flow.take_turn([*self._heard, *more], frame)
 
     async def give_turn(self, agent: BaseAgent[Any], frame: Frame, *more: Message) -> None:

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 from uuid import uuid4
@@ -12,31 +11,24 @@ from greenroom.components.tools.base import Approval, Tool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.context import Context
 from greenroom.core.addresses import segment
-from greenroom.core.callbacks.dispatcher import CallbackDispatcher
-from greenroom.core.callbacks.handlers import Callback, Registered, StepInfo, register
+from greenroom.core.callbacks.handlers import Callback, CallbackDispatcher, Registered, StepInfo, register
 from greenroom.core.codec import Codec, pack
-from greenroom.core.frame import Environment, Frame, current_frame
-from greenroom.core.journal.memory import MemoryJournal, MemoryRecorder
-from greenroom.core.journal.protocol import RunIdentity
+from greenroom.core.frame import Environment, Frame, Scope, current_frame
+from greenroom.core.journal.protocol import MemoryJournal, RunIdentity
+from greenroom.core.journal.recorder import MemoryRecorder
 from greenroom.core.journal.records import Started
 from greenroom.core.options import require_known
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.resources import Resources
-from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
-from greenroom.core.steps.attempts import Effect, run_watched
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.identity import Program
-from greenroom.core.steps.recovery import Recovery
-from greenroom.core.steps.step import Remote, Step
-from greenroom.core.streams.joining import join
-from greenroom.core.streams.pipes import Pipe
-from greenroom.core.streams.recording import keeping_chunks, kept_chunks
-from greenroom.core.streams.stream import Stream
+from greenroom.core.steps.step import Effect, Remote, Step, keeping_chunks, kept_chunks, recovery_for, run_watched
+from greenroom.core.streams import Pipe, Stream, join
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import StepKind
-from greenroom.workspace.service import WorkspaceService
+from greenroom.workspace.files import WorkspaceService
 
 
 class AsToolOptions(TypedDict, total=False):
@@ -150,15 +142,14 @@ class Runnable(Definition, ABC, Generic[In, Out]):
 
     def step(self, frame: Frame, request: In, intent: Started, outlet: Pipe | None = None) -> Step[Out]:
         """An invocation at `frame.address`, on this definition's own actor if it has one."""
-
-        def call() -> Call:
-            return Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
-
         workers = frame.env.journal.workers_for(self.uid) if self.has_own_actor else None
-        remote = Remote(workers, call) if workers else None
+        remote = Remote(workers, partial(self._remote_call, request)) if workers else None
         work, describe = partial(self.serve, request), partial(self.describe, request)
-        how = intent, remote, None, outlet, describe, Recovery(self.name)
+        how = intent, remote, None, outlet, describe, recovery_for(self.name)
         return Step(frame, self.kind, self.reply_codec, work, self.effect, *how)
+
+    def _remote_call(self, request: In) -> Call:
+        return Call(self.uid, self.placement, pack(self.request_codec.dump(request), limit=None))
 
     def invoke(self, input: In, **options: Unpack[CallOptions]) -> Coroutine[Any, Any, Out]:
         """A value in, a value out."""
@@ -194,10 +185,10 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         return lambda outlet: caller.scope.tracker.track(partial(work, outlet), outlet)
 
     def _call(self, caller: Frame, input: Any, options: CallOptions, callbacks: Registered) -> _Perform[Out]:
-        call = DurableCall.of(caller, self.name, {"input": input}, key=options.get("key"))
+        call = DurableCall(caller, caller.identify(self.name, {"input": input}, options.get("key")))
         draft = caller.scope.outcome
         must_finish = caller.must_finish or draft.cannot_restart
-        frame = replace(call.frame, state=None, callbacks=caller.callbacks + callbacks, must_finish=must_finish)
+        frame = call.frame._replace(state=None, callbacks=caller.callbacks + callbacks, must_finish=must_finish)
 
         async def perform(request: Any, outlet: Pipe | None) -> Out:
             try:

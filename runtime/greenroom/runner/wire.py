@@ -26,7 +26,7 @@ from greenroom.core.placement import Call, Placement
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import Failure, HostError
 from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
-from greenroom.workspace.service import ChangeFile, ReadFiles
+from greenroom.workspace.files import ChangeFile, ReadFiles
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,21 +9,19 @@ from typing import Any, TypeVar
 
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
-from greenroom.core.callbacks.dispatcher import CallbackDispatcher
-from greenroom.core.callbacks.handlers import Registered, Serialise
+from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered, Serialise
 from greenroom.core.codec import Coder, unpack
-from greenroom.core.frame import Environment, Frame
+from greenroom.core.frame import Environment, Frame, Scope
+from greenroom.core.functions import call_here
 from greenroom.core.journal.protocol import Channel, Journal, Request
 from greenroom.core.journal.recorder import Migration, Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
 from greenroom.core.placement import AnswerCheck, Call, Placement
 from greenroom.core.resources import Resources
-from greenroom.core.scope import Scope
 from greenroom.core.signals import Halt
-from greenroom.core.steps.attempts import attempt
 from greenroom.core.steps.identity import Program
-from greenroom.core.streams.joining import JOINERS, MERGERS
-from greenroom.core.threads import call_here
+from greenroom.core.steps.step import attempt
+from greenroom.core.streams import JOINERS, MERGERS
 from greenroom.limits.permits import worker_permits
 from greenroom.limits.relay import WorkerPermits
 from greenroom.runner.coordinator.tasks import WorkerConnection

@@ -19,17 +19,13 @@ from greenroom.core.addresses import name_of
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import MESSAGE, Codec
 from greenroom.core.frame import Frame
+from greenroom.core.functions import call_anywhere, call_here, hints_of, result_type
 from greenroom.core.journal.protocol import LiveText
 from greenroom.core.journal.records import Started
 from greenroom.core.placement import AnswerCheck, Definition
-from greenroom.core.signatures import hints_of, result_type
-from greenroom.core.steps.attempts import call_function
 from greenroom.core.steps.parallel import together
-from greenroom.core.steps.step import Outcome, Step
-from greenroom.core.streams.joining import join, joined_type
-from greenroom.core.streams.pipes import Pipe, StreamRestarted
-from greenroom.core.streams.stream import Stream
-from greenroom.core.threads import call_anywhere, call_here
+from greenroom.core.steps.step import Outcome, Step, call_function
+from greenroom.core.streams import Pipe, Stream, StreamRestarted, join, joined_type
 from greenroom.schema.errors import DefinitionError, GreenroomError, LimitReached
 from greenroom.schema.messages import Message, as_messages
 
@@ -158,7 +154,7 @@ class ModelCall(Runnable[Any, Message]):
         self.model.prepare()
 
     def step(self, frame: Frame, request: Any, intent: Started, outlet: Pipe | None = None) -> Step[Message]:
-        return model_step(replace(frame, agent=self.name), self.model, as_messages(request), intent, outlet=outlet)
+        return model_step(frame._replace(agent=self.name), self.model, as_messages(request), intent, outlet=outlet)
 
     async def serve(self, request: Any, frame: Frame) -> Message:
         return await self.step(frame.at("model"), request, Started(), frame.scope.streams.outlet).perform()
@@ -178,7 +174,7 @@ class ToolCalls(Runnable[Message, Message]):
         return [self.tools_node]
 
     async def serve(self, request: Message, frame: Frame) -> Message:
-        frame = replace(frame, agent=frame.agent or name_of(frame.address), state=None)
+        frame = frame._replace(agent=frame.agent or name_of(frame.address), state=None)
         return await self.tools_node.answer(frame, request, await self.tools_node.resolve(frame))
 
 

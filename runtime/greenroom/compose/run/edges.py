@@ -14,9 +14,7 @@ from typing_extensions import is_typeddict
 
 from greenroom.compose.run.scheduler import Arrivals
 from greenroom.core.codec import Codec, explain
-from greenroom.core.streams.joining import as_chunk, merge
-from greenroom.core.streams.pipes import Pipe, StreamRestarted, value_of
-from greenroom.core.streams.stream import Stream
+from greenroom.core.streams import Pipe, Stream, StreamRestarted, as_chunk, merge, value_of
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 

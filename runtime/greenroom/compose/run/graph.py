@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,12 @@ from greenroom.compose.run.state import GraphState, StateSchema
 from greenroom.compose.runnable import In, Out, Runnable
 from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import PLAIN, Codec, Coder, InputCodec, explain
-from greenroom.core.frame import Frame, Work
+from greenroom.core.frame import Frame, StreamEnds, Work
 from greenroom.core.journal.records import Started
 from greenroom.core.placement import AnswerCheck, Definition
-from greenroom.core.scope import StreamEnds
 from greenroom.core.steps.interrupts import asked
-from greenroom.core.steps.step import Step
-from greenroom.core.streams.pipes import Pipe, StreamRestarted, value_of
-from greenroom.core.streams.recording import keeping_chunks, kept_chunks
+from greenroom.core.steps.step import Step, keeping_chunks, kept_chunks
+from greenroom.core.streams import Pipe, StreamRestarted, value_of
 from greenroom.schema.errors import DefinitionError, InvalidInput
 
 _PICKS: Codec[list[str]] = Codec(list[str])
@@ -64,7 +62,7 @@ class GraphNode(Node):
         runnable, state = self.runnable, frame.state
         assert runnable is not None
         if self.callbacks or not state.schema:
-            frame = replace(frame, state=state.schema and state, callbacks=frame.callbacks + self.callbacks)
+            frame = frame.seeing(state.schema and state, self.callbacks)
         # A crash could make chunks again differently, so nothing that must happen once starts on them.
         live = runnable.takes_stream and not (frame.env.journal.durable and runnable.effect == "once")
         inflow = self.inlet.stream(arrivals) if live else None
@@ -78,10 +76,10 @@ class GraphNode(Node):
             if self.streams and (self.has_chunk_reader or frame.scope.streams.keeps_chunks):
                 step = keeping_chunks(step)
             if inflow:
-                step = replace(step, work=partial(_after, inflow, step.work))
+                step = step._replace(work=partial(_after, inflow, step.work))
             if state.schema and runnable.gives_stream and (outlet or runnable.kind == "node"):
                 complaint = "which a node that streams does in its post=."
-                step = replace(step, work=partial(_reading, state, step.work, complaint))
+                step = step._replace(work=partial(_reading, state, step.work, complaint))
             else:
                 step = state.lend(step, runnable)
             output, done = await (self.tries.run(step) if inflow or self.tries is not ONE_TRY else step.run())
@@ -240,7 +238,7 @@ class CompiledGraph(Runnable[In, Out]):
         state = GraphState.within(self.state, frame)
         if self.plan.mode == "dag":
             state.replay_in_journal_order(frame)
-        schedule = Schedule(self.plan, replace(frame, state=state), state)
+        schedule = Schedule(self.plan, frame._replace(state=state), state)
         output: Out = await schedule.run(request, partial(self._finish, frame.scope.streams))
         return output
 

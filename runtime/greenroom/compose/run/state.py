@@ -13,14 +13,14 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import Codec, difference, explain
-from greenroom.core.copies import IMMUTABLE, own_copy
 from greenroom.core.frame import Frame, Work
-from greenroom.core.journal.inbox import Answer, Approved, InterruptRecord
+from greenroom.core.journal.inbox import Answer, InterruptRecord
+from greenroom.core.journal.recorder import IMMUTABLE, own_copy
 from greenroom.core.journal.records import Asked, Done, Started, StateEdit, StateOperation
 from greenroom.core.steps.interrupts import ask
-from greenroom.core.steps.recovery import Recovery
-from greenroom.core.steps.step import Step
+from greenroom.core.steps.step import Recovery, Step
 from greenroom.schema.errors import DefinitionError, InvalidAnswer
+from greenroom.schema.interrupts import Approve
 
 Reducer = Callable[[Any, Any], Any]
 # By field: "set" with the new value, "add" or "update" with only what is new, "reduce" with each value assigned,
@@ -225,13 +225,13 @@ class GraphState:
             version = earlier.read(Started).state_version if earlier else None
             intent = replace(intent, state_version=(version := self._version if version is None else version))
         recovery = _LostEdits(component.name, state=self) if component.edits_state else step.recovery
-        return replace(step, work=partial(self.edited_by, step.work, version=version), intent=intent, recovery=recovery)
+        return step._replace(work=partial(self.edited_by, step.work, version=version), intent=intent, recovery=recovery)
 
     async def edited_by(self, work: Work[Any], frame: Frame, version: int | None = None) -> Any:
         """Run a step's work on a private view. What it changed commits with its outcome."""
         version, values = (self._version, self.values) if version is None else (version, self._versions[version])
         view = StateView(self.schema, values) if self.schema else None
-        output = await replace(frame, state=view).run(work)
+        output = await frame._replace(state=view).run(work)
         frame.scope.outcome.done.state = _edit_of(view, version, frame) if view else None
         return output
 
@@ -242,7 +242,7 @@ class GraphState:
         fits, subject = (schema.edit_schema(), schema.kind.__name__) if schema else (_NO_EDITS, "")
 
         def accept(answer: Answer, raised: InterruptRecord) -> tuple[dict[str, Any], Asked]:
-            edit = (answer.arguments if isinstance(answer, Approved) else None) or {}
+            edit = (answer.arguments if isinstance(answer, Approve) else None) or {}
             # If the type has changed since, the edit is not at fault, and loading it reports that.
             if schema and raised.asked.schema == fits:
                 schema.parse(edit)

@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from greenroom.core.frame import Frame
-from greenroom.core.signals import Paused, most_urgent
-from greenroom.core.tasks import cancel_and_wait, error_of
+from greenroom.core.signals import Paused, cancel_and_wait, error_of, most_urgent
 
 T = TypeVar("T")
 
@@ -47,7 +46,7 @@ class Siblings:
 async def together(frame: Frame, works: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
     """Run all to their end, whatever happens to any, and return their results in order."""
     if len(works) <= 1:
-        return [await work() for work in works]
+        return [await works[0]()] if works else []
     siblings = Siblings(frame)
     tasks = [siblings.start(work) for work in works]
     try:

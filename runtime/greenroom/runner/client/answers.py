@@ -12,7 +12,7 @@ from greenroom.core.codec import PLAIN, Codec, explain, json_form, pack, plain_d
 from greenroom.core.journal import inbox
 from greenroom.core.journal.inbox import Answer, AnswerKind, InterruptRecord
 from greenroom.core.journal.records import Asked, to_data
-from greenroom.core.json_schema import violation
+from greenroom.core.options import violation
 from greenroom.core.placement import AnswerCheck
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import GreenroomError, InvalidAnswer, UnstorableValue
@@ -52,11 +52,11 @@ class AnswerChecker:
     def _typed(self, asked: Asked, answer: Any) -> Answer:
         match asked.kind, answer:
             case "approval" | "breakpoint", Approve(arguments, by):
-                return inbox.Approved(None if arguments is None else self._fitted(asked, arguments), _name(by))
+                return Approve(None if arguments is None else self._fitted(asked, arguments), _name(by))
             case "approval" | "unknown_outcome", Reject(reason, by):
-                return inbox.Rejected(str(reason) and self.redactor.text(str(reason)), _name(by))
+                return Reject(str(reason) and self.redactor.text(str(reason)), _name(by))
             case "unknown_outcome", Retry():
-                return inbox.Retried()
+                return Retry()
             case "unknown_outcome", Completed(result):
                 return inbox.Confirmed(self._fitted(asked, result))
             case "question", _ if not isinstance(answer, Approve | Reject | Retry | Completed):

@@ -18,7 +18,7 @@ from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import require_seconds, require_whole
-from greenroom.core.tasks import cancel_and_wait
+from greenroom.core.signals import cancel_and_wait
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.link import Link
@@ -34,7 +34,7 @@ from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
 from greenroom.stores.protocol import WORKING, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
 from greenroom.stores.queries import past_of
-from greenroom.workspace.records import stored_files
+from greenroom.workspace.files import stored_files
 
 MAX_NAME_LENGTH = 256
 _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")

@@ -22,7 +22,7 @@ from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Limits, Usage
 from greenroom.stores.protocol import NewRun, RunRow, Store
 from greenroom.stores.queries import past_of
-from greenroom.workspace.records import checked_files, files_after, opening_records
+from greenroom.workspace.files import checked_files, files_after, opening_records
 
 OnBusy = Literal["reject", "queue", "supersede"]
 _OUTCOMES = ("done", "failed")

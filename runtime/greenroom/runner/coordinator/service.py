@@ -27,9 +27,8 @@ from greenroom.core.journal.inbox import (
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
-from greenroom.core.steps.recovery import unknown_outcome_key
-from greenroom.core.steps.step import MAX_LOSSES
-from greenroom.core.tasks import cancel_and_wait
+from greenroom.core.signals import cancel_and_wait
+from greenroom.core.steps.step import MAX_LOSSES, unknown_outcome_key
 from greenroom.limits.relay import CoordinatorPermits
 from greenroom.runner.coordinator.ledger import Ledger, RunName, Subscriptions, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools

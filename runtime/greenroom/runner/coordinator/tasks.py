@@ -18,7 +18,7 @@ from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, T
 from greenroom.schema.errors import Failure, RunCancelled
 from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of
-from greenroom.workspace.service import StoredWorkspace
+from greenroom.workspace.files import StoredWorkspace
 
 # How long a cancelled step gets to stop and say how far it came.
 GRACE_SECONDS = 1.5
