@@ -138,15 +138,20 @@ class Context(Generic[Deps, State]):
 
     async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
         frame, calls = self._here, self._here.scope.calls
-        name = calls.count(frame.address, f"ask:{key or digest(json_form(plain_data(info)), size=8).hex()}")
+        label = f"ask:{key or digest(json_form(plain_data(info)), size=8).hex()}"
+        saved = (codec_for(type(state)) if isinstance(state, BaseModel | Enum) else PLAIN).dump(state)
+        if calls.saved and calls.saved.asked.state == saved and calls.past_question < calls.saved.record.seq:
+            # A loop that has skipped ahead is back at the question whose state it read, however alike the earlier ones.
+            first = next(each.asked.key for each in _raised_at(frame) if each.asked.state == saved)
+            calls.skip_to(label, first.rpartition("/")[0])
+        name = calls.count(frame.address, label)
 
         def accept(answer: Answer, raised: InterruptRecord) -> T:
-            calls.past_question = raised.record.seq
+            calls.passed(raised)
             if not isinstance(answer, Answered):
                 raise Expired("Nobody answered the question in time.")
             return load_answer(frame, codec, answer.value, same_schema=raised.asked.schema == codec.schema)
 
-        saved = (codec_for(type(state)) if isinstance(state, BaseModel | Enum) else PLAIN).dump(state)
         question = Asked(f"{name}/0", "question", info, codec.schema, state=saved, expires_at=expiry(expires_in))
         return ask(frame, question, accept)
 
@@ -154,10 +159,9 @@ class Context(Generic[Deps, State]):
         """The `state` of this function's latest question, or None before it has asked one."""
         require_distinct(kind)
         here = self._here
-        raised = (each for each in here.env.journal.interrupts.values() if each.record.address == here.address)
-        states = [state for each in raised if (state := each.asked.state) is not None]
-        here.scope.calls.may_skip |= bool(states)
-        return here.rebuild(codec_for(kind), states[-1]) if states else None
+        with_state = [each for each in _raised_at(here) if each.asked.state is not None]
+        here.scope.calls.saved = with_state[-1] if with_state else None
+        return here.rebuild(codec_for(kind), with_state[-1].asked.state) if with_state else None
 
     @overload
     def step(
@@ -221,6 +225,10 @@ class Context(Generic[Deps, State]):
 
     def _on_loop(self) -> bool:
         return asyncio._get_running_loop() is self._loop
+
+
+def _raised_at(frame: Frame) -> list[InterruptRecord]:
+    return [each for each in frame.env.journal.interrupts.values() if each.record.address == frame.address]
 
 
 def _only_holds_steps(function: Callable[..., Any]) -> bool:

@@ -230,7 +230,7 @@ async def test_steps_that_one_function_gathers_may_share_a_name(runner_for):
 
 
 @local_only
-@pytest.mark.parametrize(("known_by", "doubts"), [("name", 0), ("key", 0), ("input", 2), ("nothing", 2)])
+@pytest.mark.parametrize(("known_by", "doubts"), [("name", 0), ("key", 0), ("input", 0), ("nothing", 2)])
 async def test_a_loop_that_skips_ahead_never_mistakes_one_step_for_another(runner_for, effects, known_by, doubts):
     async def pay_all(ctx: Context) -> str:
         for item in range(ctx.saved(int) or 0, 3):
@@ -335,7 +335,7 @@ async def test_a_loop_whose_items_change_never_takes_one_items_step_for_anothers
             result = await runner.resume(result.run_id, {result.interrupts[0].id: True})
         if not named:
             (doubt,) = result.interrupts
-            assert (doubt.info["input"], doubt.info["recorded"][0]["input"]) == ({"entry": "B"}, {"entry": "A"})
+            assert [each["input"]["entry"] for each in (doubt.info, *doubt.info["recorded"])] == ["B", "A"]
             result = await runner.resume(result.run_id, {doubt.id: Retry()})
     assert (result.output, effects.all()) == ("All refunded.", ["A", "B"])
 

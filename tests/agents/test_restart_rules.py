@@ -3,13 +3,13 @@
 import asyncio
 import sqlite3
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, product
 from random import Random
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, HttpUrl
 from scenes import caller, local_only, refund_tool
 
 from greenroom import Agent, Approve, AuditLog, Chain, Completed, Context, Reject, Retry, StepFailed, tool
@@ -29,6 +29,43 @@ class Invoice:
 
 class Order(BaseModel):
     lines: set[str]
+
+
+class Ticket:
+    def __init__(self, number):
+        self.number, self._seen = number, Random().random()
+
+
+class Page(BaseModel):
+    url: HttpUrl
+
+
+class Slotted:
+    __slots__ = ("number",)
+
+    def __init__(self, number):
+        self.number = number
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    team: list = field(default_factory=list, repr=False)
+
+
+def in_a_team(name):
+    team = [Member(name), *map(Member, "0123456789XY")]
+    for each in team:
+        each.team = list(team)
+    return team[0]
+
+
+INVOICES = {name: Invoice(name) for name in "ABCD"}
+INVOICE_A, INVOICE_B, INVOICE_C, INVOICE_D = INVOICES.values()
+
+
+def chain_of(effects, item):
+    return Chain(str, str).then(lambda _: act(effects, item), name=f"do {item}").compile()
 
 
 def act(effects, item) -> str:
@@ -63,6 +100,14 @@ WAYS = {
         "pay", lambda order: act(effects, min(order.lines)), Order(lines={item})
     ),
     "key": lambda ctx, effects, item: ctx.step("pay", lambda _: act(effects, item), Random().random(), key=item),
+    "object": lambda ctx, effects, item: ctx.step("pay", lambda own: act(effects, own.number), Ticket(item)),
+    "slots": lambda ctx, effects, item: ctx.step("pay", lambda own: act(effects, own.number), Slotted(item)),
+    "url": lambda ctx, effects, item: ctx.step(
+        "pay", lambda page: act(effects, page.url.path[1:]), Page(url=f"https://shop.test/{item}")
+    ),
+    "cycle": lambda ctx, effects, item: ctx.step("pay", lambda own: act(effects, own.name), in_a_team(item)),
+    "method of a global": lambda ctx, effects, item: ctx.step("pay", INVOICES[item].pay, effects),
+    "unnamed graph": lambda ctx, effects, item: chain_of(effects, item).invoke("go"),
     "local function": by_local_function,
     "invoke": by_agent,
     "file": by_file,
@@ -121,10 +166,11 @@ def stamping(effects, **options):
     return node(charge)
 
 
-@pytest.mark.parametrize(("ruling", "charges"), [(Completed("did visa"), 1), (Retry(), 2)])
-async def test_a_changed_argument_is_put_to_a_person_once(runner_for, effects, ruling, charges):
+@pytest.mark.parametrize(("ruling", "charges", "repeats"), [(Completed("did visa"), 1, [True]), (Retry(), 2, [])])
+async def test_a_changed_argument_is_put_to_a_person(runner_for, effects, ruling, charges, repeats):
     async with runner_for(stamping(effects)) as runner:
-        result, (doubt,) = await see_through(runner, runner.run("go"), lambda _: ruling)
+        result, (doubt, *later) = await see_through(runner, runner.run("go"), lambda _: ruling)
+    assert [each.info["again"] for each in later] == repeats
     assert doubt.info["input"] == {"card": "visa", "at": 1} and "key=" in doubt.info["reason"]
     assert doubt.info["recorded"] == [{"name": "charge", "input": {"card": "visa", "at": 0}, "result": "did visa"}]
     assert (result.output, effects.count("visa")) == ("did visa", charges)
@@ -138,7 +184,96 @@ async def test_a_rejected_call_is_never_made(runner_for, effects):
     assert effects.count("visa") == 1
 
 
-async def test_a_result_given_for_one_item_never_reaches_the_next(runner_for, effects):
+@pytest.mark.parametrize("seed", range(12))
+async def test_a_ruling_never_repeats_or_drops_another_call(runner_for, seed):
+    """The list is in another order at every entry, and each call has a new timestamp and the same result."""
+    random, clock, sent, items = Random(seed), count(), [], ["A"]
+
+    async def send_all(_: str, ctx: Context) -> None:
+        for item in random.sample(items, len(items)):
+            await ctx.step("send", lambda to, at: sent.append(to), item, next(clock))
+        await ctx.ask("Done?")
+        items.clear()
+
+    async with runner_for(node(send_all)) as runner:
+        paused = await runner.run("go")
+        items.append("B")
+        result = await runner.resume(paused.run_id, {paused.interrupts[0].id: "yes"})
+        for _ in range(8):
+            if result.status == "paused":
+                (doubt,) = result.interrupts
+                ruling = Completed(None) if doubt.info["input"]["to"] in sent else Retry()
+                result = await runner.resume(result.run_id, {doubt.id: ruling})
+    assert sent == ["A", "B"] or (sent == ["A"] and result.status == "paused")
+
+
+@pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.parametrize("fallback", ["charge", "invoice"])
+async def test_a_failure_that_the_function_got_past_is_not_tried_again_unasked(runner_for, effects, durable, fallback):
+    tries, entries = count(), count()
+
+    def charge() -> None:
+        effects.add(1 // min(next(tries), 1))
+
+    async def order(_: str, ctx: Context) -> str:
+        try:
+            await ctx.step("charge", charge)
+        except StepFailed:
+            await ctx.step(fallback, charge)
+        return f"done {1 // next(entries)}"
+
+    async with runner_for(graph := node(order, retries=1)) as runner:
+        if durable:
+            result, doubts = await see_through(runner, runner.run("go"), lambda _: Reject("It was replaced."))
+            assert (result.output, len(doubts)) == ("done 1", 1)
+        else:
+            assert await graph.invoke("go") == "done 1"
+    assert effects.all() == ["1"]
+
+
+@pytest.mark.parametrize("durable", [False, True])
+async def test_the_failure_that_ended_a_function_is_tried_again_with_what_it_had_recorded(runner_for, durable):
+    tries, clock = count(), count()
+
+    async def load(_: str, ctx: Context) -> list:
+        rows = await ctx.step("load", lambda: [1, 2])
+        rows.append(3)
+        try:
+            return [*rows, await ctx.step("fetch", lambda at: 4 // next(tries), next(clock))]
+        finally:
+            await ctx.step("tidy", lambda: None)
+
+    async with runner_for(graph := node(load, retries=1)) as runner:
+        assert ((await runner.run("go")).output if durable else await graph.invoke("go")) == [1, 2, 3, 4]
+
+
+async def test_a_loop_that_skips_ahead_gets_each_rounds_own_answer_and_event(runner_for):
+    async def rounds(_: str, ctx: Context) -> None:
+        for number in range(ctx.saved(int) or 0, 3):
+            ctx.emit([number, await ctx.ask("Next?", state=number)])
+
+    async with runner_for(node(rounds)) as runner:
+        result = await runner.run("go")
+        for answer in "abc":
+            result = await runner.resume(result.run_id, {result.interrupts[0].id: answer})
+        events = [each.data async for each in runner.attach(result.run_id) if each.type == "custom"]
+    assert (result.status, events) == ("completed", [[0, "a"], [1, "b"], [2, "c"]])
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_a_loop_that_skips_its_question_never_drops_a_step(runner_for, effects, keyed):
+    async def remind(_: str, ctx: Context) -> None:
+        for number in range(ctx.saved(int) or 0, 3):
+            await ctx.step("remind", effects.add, "mail", key=number if keyed else None)
+            await ctx.ask(f"Paid after {number}?", state=number + 1)
+
+    async with runner_for(node(remind)) as runner:
+        result, _ = await see_through(runner, runner.run("go"))
+    assert effects.count("mail") == 3 if keyed else "key=" in str(result.error)
+
+
+@pytest.mark.parametrize("by_hand", ["did B", "did A"])
+async def test_a_result_given_for_one_item_never_reaches_the_next(runner_for, effects, by_hand):
     async def settle(_: str, ctx: Context) -> dict:
         unpaid = [item for item in "ABC" if item not in effects.all()]
         receipts = {}
@@ -149,7 +284,7 @@ async def test_a_result_given_for_one_item_never_reaches_the_next(runner_for, ef
         return receipts
 
     def pay_b_by_hand(doubt):
-        return Completed(act(effects, "B")) if doubt.info["input"] == {"item": "B"} else Retry()
+        return Completed(act(effects, "B") and by_hand) if doubt.info["input"] == {"item": "B"} else Retry()
 
     async with runner_for(node(settle)) as runner:
         result, _ = await see_through(runner, runner.run("go"), pay_b_by_hand)
@@ -164,32 +299,49 @@ async def test_what_was_there_before_the_run_is_no_input(runner_for):
         def charge(self) -> None:
             self.charges.append("card")
 
-    held, bank = [], Bank([])
+    def counting(calls):
+        return lambda: calls.append("call")
+
+    held, bank, counted = [], Bank([]), counting([])
 
     async def book(_: str, ctx: Context) -> None:
         own = ctx.deps["bank"]
         await ctx.step("hold", lambda: held.append("room"))
         await ctx.step("charge", bank.charge)
         await ctx.step("again", lambda: own.charge())
+        await ctx.step("deeper", ctx.deps["clients"]["bank"].charge)
+        await ctx.step("decorated", counted)
         await ctx.ask("Go on?")
 
-    async with runner_for(node(book), deps=lambda: {"bank": Bank([])}) as runner:
+    async with runner_for(node(book), deps=lambda: {"bank": Bank([]), "clients": {"bank": Bank([])}}) as runner:
         result, doubts = await see_through(runner, runner.run("go"))
     assert (result.status, doubts, held, bank.charges) == ("completed", [], ["room"], ["card"])
 
 
-async def test_keys_that_a_step_is_given_stay_out_of_the_store(runner_for, store, monkeypatch):
-    monkeypatch.setenv("SHOP_SECRET", "hush-from-env")
+SECRET = "hush-hush-0123456789"
+HOLDERS = [
+    lambda held: held,
+    lambda held: [held],
+    lambda held: {"plain": held},
+    lambda held: {held: 1} if isinstance(held, str) else (1, held),
+    Invoice,
+    Ticket,
+    lambda held: partial(print, held),
+    lambda held: lambda: held,
+]
 
+
+@pytest.mark.parametrize("secret", [SECRET, f"postgresql://app:{SECRET}@db/x", SECRET.encode(), {"password": "hush"}])
+async def test_keys_that_a_step_is_given_stay_out_of_the_store(runner_for, store, secret):
     async def send(_: str, ctx: Context) -> None:
-        headers, url = {"Authorization": "hush-by-name"}, "https://shop/?k=hush-from-env"
-        await ctx.step("post", lambda *parts: None, headers, url, ctx.deps["word"], "plain words")
+        for outer, inner in product(HOLDERS, repeat=2):
+            await ctx.step("post", lambda *parts: None, outer(inner(secret)), "visible")
 
-    async with runner_for(node(send), deps=lambda: {"word": "hush-from-deps"}) as runner:
-        await runner.run("go")
+    async with runner_for(node(send)) as runner:
+        assert (await runner.run("go")).status == "completed"
     with closing(sqlite3.connect(store)) as database:
         stored = str(database.execute("SELECT record FROM journal").fetchall())
-    assert "plain words" in stored and "hush" not in stored
+    assert "visible" in stored and "hush" not in stored
 
 
 def charging(effects, inner, place, safe):

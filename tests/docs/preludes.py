@@ -70,16 +70,26 @@ OUTCOMES = {
     "docs/agents.md": """
 from unittest.mock import Mock
 from greenroom import Approve, Runner
+
+deps = Mock(**{"payments.refund.return_value": "Paid."})
+async with Runner(lead, deps=lambda: deps) as runner:
+    paused = await runner.run("Refund order A-1042")
+    assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: Approve()})).output == "Done."
+assert deps.payments.refund.call_args.args == ("A-1042", 40)
+""",
+    "docs/restarts.md": """
+from unittest.mock import AsyncMock, Mock
+from greenroom import Agent, Runner
 from greenroom.testing import ScriptedModel, call
 
-deps = Mock(**{"payments.refund.return_value": "Paid.", "hotels.hold.return_value": "H-1"})
-deps.hotels.confirm.return_value = "Booked."
-booker = Agent("booker", ScriptedModel(call("book", city="Oslo"), "Done."), tools=[book])
-for root, answer in (lead, Approve()), (booker, 3):
-    async with Runner(root, deps=lambda: deps) as runner:
-        paused = await runner.run("Refund order A-1042")
-        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: answer})).output == "Done."
-assert deps.payments.refund.call_args.args == ("A-1042", 40)
+deps = Mock(**{"hotels.hold.return_value": "H-1", "hotels.confirm.return_value": "Booked."})
+deps.books.unpaid, deps.bank.pay.return_value = AsyncMock(return_value=[Mock(id=1), Mock(id=2)]), None
+clerk = Agent("clerk", ScriptedModel(call("book", city="Oslo"), call("settle"), "Done."), tools=[book, settle])
+async with Runner(clerk, deps=lambda: deps, host="local") as runner:
+    result = await runner.run("Book a room, and pay the bills")
+    for answer in 3, True, True:
+        result = await runner.resume(result.run_id, {result.interrupts[0].id: answer})
+assert result.output == "Done." and deps.bank.pay.call_count == 2
 deps.hotels.hold.assert_called_once_with("Oslo")
 deps.hotels.confirm.assert_called_once_with("H-1", 3)
 """,

@@ -237,4 +237,6 @@ async def test_a_new_try_that_goes_another_way_is_not_taken_for_a_renamed_step(r
 
     async with runner_for(Chain().then(send, retries=1).compile()) as runner:
         paused = await runner.run(None)
-        assert (await runner.resume(paused.run_id, {paused.interrupts[0].id: "yes"})).output == "sent"
+        (doubt,) = (await runner.resume(paused.run_id, {paused.interrupts[0].id: "yes"})).interrupts
+        assert "may have taken its place" in doubt.info["reason"] and "may_be_renamed" not in doubt.info
+        assert (await runner.resume(paused.run_id, {doubt.id: Retry()})).output == "sent"

@@ -16,7 +16,7 @@ from greenroom.core.codec import Codec, pack
 from greenroom.core.frame import Environment, Frame, Scope, current_frame
 from greenroom.core.journal.protocol import MemoryJournal, RunIdentity
 from greenroom.core.journal.recorder import MemoryRecorder
-from greenroom.core.journal.records import Started
+from greenroom.core.journal.records import CALLEE, Started
 from greenroom.core.options import require_known
 from greenroom.core.placement import Call, Definition, Placement
 from greenroom.core.resources import Resources
@@ -115,6 +115,8 @@ class Runnable(Definition, ABC, Generic[In, Out]):
     edits_state = lends_state = False
     # Whether calling it twice could do anything twice.
     may_have_effects = True
+    # What tells it from others of its name, when it was given none.
+    outline = ""
 
     def __init__(self, name: str, description: str = "", replicas: int | None = None) -> None:
         self.name, self.description, self.uid = name, description, uuid4().hex
@@ -185,7 +187,9 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         return lambda outlet: caller.scope.tracker.track(partial(work, outlet), outlet)
 
     def _call(self, caller: Frame, input: Any, options: CallOptions, callbacks: Registered) -> _Perform[Out]:
-        call = DurableCall(caller, caller.identify(self.name, {"input": input}, options.get("key")))
+        call = DurableCall(
+            caller, caller.identify(self.name, {"input": input, CALLEE: self.outline}, options.get("key"))
+        )
         draft = caller.scope.outcome
         must_finish = caller.must_finish or draft.cannot_restart
         frame = call.frame._replace(state=None, callbacks=caller.callbacks + callbacks, must_finish=must_finish)

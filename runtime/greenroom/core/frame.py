@@ -174,6 +174,8 @@ class Scope:
 
     def __init__(self, address: str, generation: int = 0, outlet: Pipe | None = None) -> None:
         self.address, self.generation, self.is_restart = address, generation, False
+        # Where the failure arose that ended the last entry.
+        self.failed_at = ""
         self.outcome, self.streams = OutcomeDraft(Done()), StreamEnds(outlet)
         self.tracker = CallTracker(self.streams)
 

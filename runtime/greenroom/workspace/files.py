@@ -42,14 +42,15 @@ class Workspace:
         clean = clean_path(prefix)
         return builtins.list(await self._query(f"{clean}/" if clean and prefix.endswith("/") else clean, listing=True))
 
-    async def write(self, path: str, text: str) -> None:
+    async def write(self, path: str, text: str, *, key: Any = None) -> None:
+        """As in `ctx.step`, a `key` stands in for the text when the function restarts."""
         change = FileChange("write", file_path(path), self._redacted(text))
-        await self._change(change, text=change.text)
+        await self._change(change, key, text=change.text)
 
-    async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
+    async def edit(self, path: str, old: str, new: str, replace_all: bool = False, *, key: Any = None) -> None:
         """Replace `old`, which must occur exactly once unless `replace_all`, in the file as it is by then."""
         change = FileChange("edit", file_path(path), self._redacted(new), self._redacted(old), bool(replace_all))
-        await self._change(change, old=change.old, new=change.text, replace_all=change.replace_all)
+        await self._change(change, key, old=change.old, new=change.text, replace_all=change.replace_all)
 
     async def delete(self, path: str) -> None:
         await self._change(FileChange("delete", file_path(path)))
@@ -60,19 +61,19 @@ class Workspace:
     async def _query(self, path: str, listing: bool) -> Any:
         frame, calls = self._here(), self._here().scope.calls
         # A function that skips ahead will not come to its earlier changes again.
-        made = None if calls.may_skip or frame.address in calls.caught_up else calls.made
+        made = None if calls.saved or frame.address in calls.caught_up else calls.made
         found, is_live = await frame.env.journal.request(ReadFiles(path, listing, frame.address, made))
         if is_live:
             calls.caught_up.add(frame.address)
         return _result(found)
 
-    async def _change(self, change: FileChange, **input: Any) -> None:
+    async def _change(self, change: FileChange, key: Any = None, **input: Any) -> None:
         async def work(frame: Frame) -> None:
             _result(await frame.env.journal.request(ChangeFile(frame.address, change)))
 
         # The service knows a change by its address, so that has the content's digest in it.
         label = f"file:{digest(change.op, change.path, *input.values(), size=8).hex()}"
-        call = DurableCall(self._here(), self._here().identify(f"{change.op} {change.path}", input), label)
+        call = DurableCall(self._here(), self._here().identify(f"{change.op} {change.path}", input, key), label)
         await call.perform(Step(call.frame, "decision", PLAIN, work, intent=call.intent))
 
 

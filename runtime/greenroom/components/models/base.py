@@ -36,7 +36,7 @@ class ChatModel(ABC):
         if (frame := current_frame.get()) is None:
             return join_chunks([chunk async for chunk in self.stream(messages)])
         asked = digest(MESSAGES.adapter.dump_python(list(messages), exclude_none=True), size=6)
-        call = DurableCall(frame, CallId(f"generate:{asked.hex()}"))
+        call = DurableCall(frame, CallId(f"generate:{asked.hex()}", digest(self.name, size=8)))
         step = model_step(call.frame, self, messages, replace(call.intent, speaker=f"{frame.agent}:generate"))
         return await call.perform(step, has_effects=False)
 

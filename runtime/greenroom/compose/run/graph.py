@@ -206,6 +206,7 @@ class CompiledGraph(Runnable[In, Out]):
 
     def __post_init__(self) -> None:
         super().__init__(self.name, self.description)
+        self.outline = " ".join(self.nodes) if self.name in ("graph", "chain", "workflow") else ""
         self.request_codec, self.reply_codec = InputCodec(self.nodes[START].inlet.codec.annotation), self._end.codec
 
     def parts(self) -> Iterable[Definition]:

@@ -31,6 +31,8 @@ Action = Literal["exit", "back", "break"]
 StateOperation = Literal["set", "add", "update", "reduce", "move", "replace"]
 
 SESSION_SNAPSHOT_BYTES = 64 << 10
+# The label under which a call's input holds what is called.
+CALLEE = "(callee)"
 
 
 @dataclass(slots=True)
@@ -45,6 +47,10 @@ class CallId:
     keyed: bool = False
     shown: dict[str, Any] | None = None
     work: bytes | None = None
+
+    @property
+    def input(self) -> dict[str, Any]:
+        return {label: each for label, each in (self.shown or {}).items() if label != CALLEE}
 
 
 @dataclass(slots=True)
@@ -149,6 +155,8 @@ class Started:
     sources: list[str] | None = None
     # In a DAG, the version of the state that a subgraph began on.
     state_version: int | None = None
+    # Where the failure arose that ended the attempt before this one.
+    after: str | None = None
 
 
 @dataclass(slots=True)
@@ -183,6 +191,11 @@ class Failed:
     error: Failure
     returned: bool = False
     in_call: bool = False
+    made_calls: bool = False
+
+    @property
+    def left_something(self) -> bool:
+        return self.returned or self.in_call or self.made_calls
 
 
 @dataclass(slots=True)

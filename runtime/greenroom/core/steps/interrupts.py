@@ -12,8 +12,8 @@ from greenroom.core.codec import PLAIN, SHOWN, Coder, explain
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import Answer, InterruptRecord
 from greenroom.core.journal.records import Asked
-from greenroom.core.signals import Paused
-from greenroom.schema.errors import InvalidAnswer
+from greenroom.core.signals import Halt, Paused
+from greenroom.schema.errors import Failure, InvalidAnswer, Misfit
 
 T = TypeVar("T")
 
@@ -40,12 +40,24 @@ def raise_interrupt(frame: Frame, question: Asked) -> InterruptRecord:
         frame.scope.outcome.cannot_restart = False
     if raised := asked(frame, question.key):
         return raised
+    if question.kind == "question":
+        require_right_round(frame)
     env = frame.env
     info, state = env.recorder.dump(SHOWN, question.info), env.recorder.dump(PLAIN, question.state)
     question = replace(question, id=env.run.interrupt_id(frame.address, question.key), info=info, state=state)
     env.journal.append(record := frame.record("decision", question))
     raised = env.journal.interrupts[question.id] = InterruptRecord(question.id, record)
     return raised
+
+
+def require_right_round(frame: Frame) -> None:
+    """Stop a function that skipped the question whose state it read, yet was given a record from before it."""
+    if assumed := frame.scope.calls.assumed:
+        message = (
+            f"At {frame.address}, the function skipped ahead, so its step {assumed.call.name!r} may have been given "
+            "another round's result. Give each round's step a key=, or make the step before calling ctx.saved."
+        )
+        raise Halt(Failure(Misfit.code, message, frame.address))
 
 
 def answer_to(frame: Frame, raised: InterruptRecord) -> Answer:

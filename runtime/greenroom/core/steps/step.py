@@ -18,7 +18,7 @@ from greenroom.core.journal.protocol import Workers
 from greenroom.core.journal.records import Asked, Done, Failed, Record, Spending, Started, Stopped, Suspended
 from greenroom.core.placement import Call
 from greenroom.core.signals import Halt, OutcomeLost, Paused, most_urgent
-from greenroom.core.steps.interrupts import ask, asked, load_answer
+from greenroom.core.steps.interrupts import ask, asked, load_answer, require_right_round
 from greenroom.core.streams import Pipe, StreamRestarted, join
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import Failure, HostError, InvalidAnswer, LimitReached, Misfit, StepFailed, UnstorableValue
@@ -49,6 +49,7 @@ async def attempt(
     try:
         if intent.attempt > 1:
             await scope.load(journal)
+            scope.failed_at = intent.read(Started).after or ""
         entered = True
         with callbacks or _UNWATCHED:
             try:
@@ -117,6 +118,8 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
         raise most_urgent(frame.address, tracker.pauses)
     if tracker.unawaited:
         raise tracker.unawaited[0].forgotten()
+    if frame.scope.is_restart:
+        require_right_round(frame)
     return value
 
 
@@ -127,7 +130,7 @@ def failure_record(frame: Frame, intent: Record, failure: Failure, draft: Outcom
         result = frame.env.recorder.dump(TOOL_RESULT, error_result(tool, failure, draft.returned), redact=False)
         return intent.then(Done(result, failure), draft.usage)
     in_call = draft.cannot_restart and (draft.callee_failed or failure.code == StreamRestarted.code)
-    return intent.then(Failed(failure, draft.returned, in_call), draft.usage)
+    return intent.then(Failed(failure, draft.returned, in_call, bool(frame.scope.calls.made)), draft.usage)
 
 
 def error_result(call: records.ToolRequest, failure: Failure, returned: bool) -> ToolResult:
@@ -150,13 +153,12 @@ def unknown_outcome_key(attempt: int) -> str:
     return f"unknown_outcome#{attempt}"
 
 
-def may_have_acted(frame: Frame, last: Record) -> bool:
+def _may_have_acted(last: Record) -> bool:
     """Whether another attempt after this record could repeat an effect."""
     match last.body:
         case Started() | Stopped(entered=True) | Failed(returned=True) | Failed(in_call=True) | Suspended(in_call=True):
             return True
-    # A person's Reject fails the step, and resuming the failed run must not run it after all.
-    return asked(frame, unknown_outcome_key(last.attempt)) is not None
+    return False
 
 
 @dataclass(frozen=True)
@@ -192,7 +194,7 @@ class Recovery:
         if tool := intent.tool:
             info |= {"call_id": tool.call_id, "name": tool.name, "arguments": tool.arguments}
         if intent.call:
-            info |= {"name": intent.call.name, "input": intent.call.shown}
+            info |= {"name": intent.call.name, "input": intent.call.input}
         if intent.hosted_calls:
             info |= {"agent": intent.speaker, "model": intent.model, "calls": intent.hosted_calls}
         return Asked(unknown_outcome_key(attempt), "unknown_outcome", info | details, self.schema(codec), self.subject)
@@ -200,7 +202,7 @@ class Recovery:
     async def rule(self, frame: Frame, codec: Coder[Any], intent: Record, last: Record) -> Record | None:
         """The outcome that a person gives the attempt `last`, or None if it is to be tried again."""
         body = last.body
-        if not frame.env.journal.durable and last.attempt:
+        if not frame.env.journal.durable:
             # Nobody can be asked, so the call ends with what left the outcome unknown.
             cut = f"{frame.address} was cut off by a timeout, and is not tried again as it may have taken effect."
             raise Halt(records.error_in(body) or Failure(LimitReached.code, cut, frame.address))
@@ -299,14 +301,16 @@ class Step(NamedTuple, Generic[T]):
                     return self._note(ruling)
                 losses = last.losses + 1 if last.attempt and _is_lost(last) else 0
                 intent = replace(intent, attempt=last.attempt + 1, losses=losses)
+                if last.phase == "failed":
+                    intent.payload = replace(self.intent, after=last.read(Failed).error.address)
             last = self._note(await self._attempt(self._note(intent)) or intent)
             if not _is_lost(last):
                 return last
 
     async def _rule_on(self, last: Record, intent: Record) -> Record | None:
         """The outcome of an attempt that left none, or None if the step may be tried again."""
-        # Attempt 0 stands for a call of the same work under another identity.
-        if last.attempt == 0 or (self.effect == "once" and may_have_acted(self.frame, last)):
+        # Once a person has been asked, the ruling holds: after a Reject, resuming the failed run must not run it.
+        if asked(self.frame, unknown_outcome_key(last.attempt)) or (self.effect == "once" and _may_have_acted(last)):
             return await self.recovery.rule(self.frame, self.codec, intent, last)
         if _is_lost(last) and last.losses + 1 >= MAX_LOSSES[self.effect]:
             reason = f"Gave up after {last.losses + 1} tries: each one crashed, timed out or was cut off."
