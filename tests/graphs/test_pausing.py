@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 from shapes import Notes, adds, approve, both_modes, echo, letters, line, local_only, shout, wired
 
-from greenroom import END, Chain, Context, InvalidAnswer, NeedsRunner, StepFailed
+from greenroom import END, Chain, Context, InvalidAnswer, NeedsRunner, Retry, StepFailed
 from support import until
 
 pytestmark = local_only
