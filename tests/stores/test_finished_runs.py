@@ -64,7 +64,7 @@ async def test_a_pruner_that_dies_at_any_write_leaves_no_halves(location, monkey
                 assert await runner.prune(timedelta()) == 15
                 break
             assert {session.runs for session in await runner.sessions()} <= {3}
-            assert all(job == {"completed": 3} for job in (await runner.store.jobs("default")).values())
+            assert all(job.counts == {"completed": 3} for job in await runner.jobs())
             assert {(await runner.attach(run.run_id)).status for run in await runner.runs()} <= {"completed"}
             await runner.prune(timedelta())
             for table in "runs", "journal", "jobs", "pruned":

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from copy import copy
 from dataclasses import replace
+from datetime import datetime, timedelta
 from importlib import import_module
 from os import PathLike
 from typing import Any, Generic, Literal, Self, Unpack
@@ -18,7 +19,7 @@ from typing_extensions import TypeVar
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Callback, Registered, register
 from greenroom.core.codec import MESSAGE
-from greenroom.core.journal.inbox import LimitsNote, SteeringNote
+from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known
@@ -28,7 +29,15 @@ from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.operations import Operations, check_names
 from greenroom.runner.client.run import Result, Run, RunStart
-from greenroom.runner.client.submit import OnBusy, RunOptions, checked_limits, new_run, record_fork, require_same
+from greenroom.runner.client.submit import (
+    OnBusy,
+    RunOptions,
+    checked_limits,
+    deadline_at,
+    new_run,
+    record_fork,
+    require_same,
+)
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import Host, LocalHost
 from greenroom.runner.wire import Settings
@@ -139,11 +148,13 @@ class Runner(Operations, Generic[In, Out]):
         *,
         tenant: str = DEFAULT_TENANT,
         limits: Limits | None = None,
+        deadline: datetime | timedelta | None = None,
         callbacks: Sequence[Callback] | None = None,
     ) -> Run[Out]:
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
         registered = self._sendable(callbacks)
         checked_limits(limits)
+        ends_at = deadline_at(deadline, time.time())
 
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
@@ -151,6 +162,8 @@ class Runner(Operations, Generic[In, Out]):
                 await self._answer(row, answers)
             if limits:
                 await self._send(row, LimitsNote(limits))
+            if ends_at is not None:
+                await self._send(row, DeadlineNote(ends_at))
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
             due = row.wake_at and row.wake_at <= time.time()

@@ -27,6 +27,7 @@ _DIALECT = {
     "refuse": "1",
     "key": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
     "bytes": "BYTEA",
+    "position": "pg_catalog.position",
 }
 MAX_CONNECTIONS = 4
 # A frozen client may wait for a lock and then hold it. Both together must be shorter than a lease.

@@ -15,6 +15,7 @@ LEASE_SECONDS = 12.0
 WORKING: tuple[RunStatus, ...] = ("queued", "running")
 UNFINISHED: tuple[RunStatus, ...] = (*WORKING, "paused")
 UsageByAgent = dict[str, list[int]]
+Listing = Literal["runs", "interrupts", "sessions", "jobs"]
 
 
 @dataclass(slots=True)
@@ -117,10 +118,19 @@ class SessionSummary:
     updated_at: float
     usage: Usage
 
+    @property
+    def cursor(self) -> str:
+        """Its place in the listing, which stays put when the session has another turn."""
+        return f"{self.updated_at!r}:{self.session}"
+
 
 @dataclass(frozen=True, slots=True)
 class RunFilter:
-    """A choice of runs to list. A tenant of None is for the Runner's own upkeep, which covers all of them."""
+    """A choice of runs to list. A tenant of None is for the Runner's own upkeep, which covers all of them.
+
+    `text` is looked for in the names of sessions and jobs. For runs it only narrows the choice, to those whose
+    id, session or stored input may hold it. `after_interrupt` is a run's id and an interrupt's.
+    """
 
     tenant: str | None
     status: Sequence[RunStatus] = ()
@@ -133,6 +143,10 @@ class RunFilter:
     unfinished: bool = False
     before: int | None = None
     limit: int = 100
+    created_since: float | None = None
+    created_before: float | None = None
+    text: str | None = None
+    after_interrupt: tuple[str, str] | None = None
 
 
 class Store(Protocol):
@@ -170,11 +184,14 @@ class Store(Protocol):
     async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
         """Those of these runs that exist, by id."""
 
-    async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
-        """For each job, newest first, how many of its runs have each status."""
+    async def jobs(self, where: RunFilter, before: str | None = None) -> dict[str, dict[RunStatus, int]]:
+        """For each job with a chosen run, newest first, how many of all its runs have each status."""
 
-    async def sessions(self, tenant: str, limit: int) -> list[SessionSummary]:
-        """The most recently updated first."""
+    async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
+        """Those with a chosen run, the most recently updated first."""
+
+    async def count(self, listing: Listing, where: RunFilter) -> int:
+        """How long a listing is, over all its pages."""
 
     async def usage(self, tenant: str, session: str | None) -> Usage:
         """The sum over a tenant's runs, or over those of one session."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.database import Database, Reader, Row, Unavailable, marks
-from greenroom.stores.protocol import WORKING, Inbox, RunFilter, RunRow, SessionSummary, Store, StoredRun
+from greenroom.stores.protocol import WORKING, Inbox, Listing, RunFilter, RunRow, SessionSummary, Store, StoredRun
 from greenroom.stores.rows import (
     RECORD_COLUMNS,
     Damaged,
@@ -31,6 +32,12 @@ OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AN
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
+_RUN_KEY = "(SELECT r.id FROM runs r WHERE r.tenant = ? AND r.run_id = ?)"
+_INTERRUPT_SEQ = f"COALESCE((SELECT e.seq FROM interrupts e WHERE e.run = {_RUN_KEY} AND e.id = ?), 0)"
+_MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(session, CAST(? AS TEXT)) > 0
+    OR EXISTS (SELECT 1 FROM journal j WHERE j.run = runs.id AND j.seq = 1
+        AND {position}(j.record, CAST(? AS {bytes})) > 0)
+    OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = runs.id AND {position}(v.body, CAST(? AS {bytes})) > 0))"""
 _USAGE_ROWS = 2000
 
 
@@ -97,22 +104,42 @@ class SqlQueries:
 
         return await self._read(work) if run_ids else {}
 
-    async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
-        statement = """SELECT job_id, status, COUNT(*) FROM runs WHERE tenant = ? AND job_id IS NOT NULL
-            GROUP BY job_id, status ORDER BY MAX(id) DESC"""
+    async def jobs(self, where: RunFilter, before: str | None = None) -> dict[str, dict[RunStatus, int]]:
+        condition, parameters = _groups("job_id", where)
+        # A job's place is that of its first run, so it does not move while the job works.
+        older = "" if before is None else "HAVING MIN(id) < (SELECT MIN(id) FROM runs WHERE tenant = ? AND job_id = ?)"
+        statement = f"""WITH page AS (
+                SELECT job_id, MIN(id) AS began FROM runs WHERE {condition}
+                GROUP BY job_id {older} ORDER BY began DESC LIMIT ?)
+            SELECT p.job_id, r.status, COUNT(*) FROM page p CROSS JOIN runs r
+            WHERE r.tenant = ? AND r.job_id = p.job_id GROUP BY p.began, p.job_id, r.status ORDER BY p.began DESC"""
+        parameters += () if before is None else (where.tenant, before)
         jobs: dict[str, dict[RunStatus, int]] = {}
-        for job, status, count in await self._rows(statement, tenant):
+        for job, status, count in await self._rows(statement, *parameters, where.limit, where.tenant):
             jobs.setdefault(job, {})[status] = count
         return jobs
 
-    async def sessions(self, tenant: str, limit: int) -> list[SessionSummary]:
-        statement = """WITH latest AS (
+    async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
+        condition, parameters = _groups("session", where)
+        older = "" if before is None else "HAVING MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?)"
+        statement = f"""WITH latest AS (
                 SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated FROM runs
-                WHERE tenant = ? AND session IS NOT NULL GROUP BY session ORDER BY updated DESC, session LIMIT ?)
+                WHERE {condition} GROUP BY session {older} ORDER BY updated DESC, session LIMIT ?)
             SELECT l.session, l.turns, l.updated, r.usage FROM latest l CROSS JOIN runs r
             WHERE r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
-        grouped = groupby(await self._rows(statement, tenant, limit, tenant), lambda row: tuple(row[:3]))
+        parameters += () if before is None else (before[0], *before)
+        grouped = groupby(await self._rows(statement, *parameters, where.limit, where.tenant), lambda row: (*row[:3],))
         return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
+
+    async def count(self, listing: Listing, where: RunFilter) -> int:
+        condition, parameters = _condition(where)
+        counted = {
+            "runs": "COUNT(*) FROM runs WHERE",
+            "interrupts": "COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND i.answer IS NULL AND",
+            "sessions": "COUNT(DISTINCT session) FROM runs WHERE session IS NOT NULL AND",
+            "jobs": "COUNT(DISTINCT job_id) FROM runs WHERE job_id IS NOT NULL AND",
+        }
+        return int((await self._rows(f"SELECT {counted[listing]} {condition}", *parameters))[0][0])
 
     async def usage(self, tenant: str, session: str | None) -> Usage:
         if session is not None:
@@ -128,6 +155,12 @@ class SqlQueries:
         condition, parameters = _condition(where)
         # Ordering by when they are due lets the database use that index.
         order = "id DESC" if where.due_by is None else "wake_at"
+        if where.session is not None:
+            # Given the bare column, SQLite would go through all the tenant's runs to save sorting a session's few.
+            order = order.replace("id", "id + 0")
+        if where.text is not None:
+            condition += f" AND {_MAY_HOLD_TEXT}"
+            parameters += [where.text, where.text, where.text.encode(), where.text.encode()]
         statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY {order} LIMIT ?"
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 
@@ -151,6 +184,10 @@ class SqlQueries:
 
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
         condition, parameters = _condition(where)
+        if where.after_interrupt is not None:
+            run_id, interrupt = where.after_interrupt
+            condition += f" AND (i.run, i.seq) > ({_RUN_KEY}, {_INTERRUPT_SEQ})"
+            parameters += [where.tenant, run_id, where.tenant, run_id, interrupt]
         rest = f"i.answer IS NULL AND {condition} ORDER BY i.run, i.seq LIMIT ?"
         return await self._read(lambda reader: _interrupts(reader, rest, *parameters, where.limit))
 
@@ -224,6 +261,19 @@ def _spent(rows: Iterable[Row]) -> Usage:
     return Usage(*map(sum, zip(*by_agent, strict=True)))
 
 
+def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:
+    """The condition for all runs of the sessions or jobs that have a chosen run."""
+    clauses, parameters = [f"tenant = ? AND {column} IS NOT NULL"], [where.tenant]
+    if where.text is not None:
+        clauses.append(f"{{position}}({column}, CAST(? AS TEXT)) > 0")
+        parameters.append(where.text)
+    if replace(where, text=None) != RunFilter(where.tenant, limit=where.limit):
+        condition, chosen = _condition(where)
+        clauses.append(f"{column} IN (SELECT {column} FROM runs WHERE {column} IS NOT NULL AND {condition})")
+        parameters += chosen
+    return " AND ".join(clauses), parameters
+
+
 def _condition(where: RunFilter) -> tuple[str, list[Any]]:
     tests = {
         "tenant = ?": where.tenant,
@@ -232,6 +282,8 @@ def _condition(where: RunFilter) -> tuple[str, list[Any]]:
         "job_id = ?": where.job,
         "wake_at <= ?": where.due_by,
         "updated_at >= ?": where.updated_since,
+        "created_at >= ?": where.created_since,
+        "created_at < ?": where.created_before,
         "runs.id < ?": where.before,
     }
     clauses = [clause for clause, value in tests.items() if value is not None]

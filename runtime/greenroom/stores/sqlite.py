@@ -31,6 +31,7 @@ _DIALECT = {
     "refuse": "RAISE(ABORT, 'refused')",
     "key": "INTEGER PRIMARY KEY AUTOINCREMENT",
     "bytes": "BLOB",
+    "position": "instr",
 }
 # On macOS only fullfsync makes the drive empty its cache.
 _DURABLE = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON"

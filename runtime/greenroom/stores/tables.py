@@ -73,6 +73,7 @@ INDEXES = (
         f"CREATE INDEX IF NOT EXISTS {index}"
         for index in (
             "session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL",
+            "tenant_runs ON runs (tenant, id)",
             "owned_runs ON runs (owner) WHERE owner IS NOT NULL",
             "ready_runs ON runs (root, tenant, priority, id) WHERE owner IS NULL AND status IN ('queued', 'running')",
             "due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",

@@ -179,7 +179,7 @@ class StoreContract:
                 assert isinstance(row, RunRow)
                 await a.commit([_ending(row, "completed", at=ended_at)])
         assert [await b.prune("t", 50, job) for job in (None, "recent", "stopped")] == [2, 0, 3]
-        assert await a.jobs("t") == {"recent": {"completed": 2}}
+        assert await a.jobs(RunFilter("t")) == {"recent": {"completed": 2}}
 
     async def test_a_session_that_goes_on_while_it_is_pruned_is_whole_or_new(self, stores: Pair) -> None:
         a, b = stores

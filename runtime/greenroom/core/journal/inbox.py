@@ -76,6 +76,14 @@ class LimitsNote:
 
 
 @dataclass(slots=True)
+class DeadlineNote:
+    """A new deadline for the run."""
+
+    kind: ClassVar[str] = "deadline"
+    at: float
+
+
+@dataclass(slots=True)
 class SteeringNote:
     """A user message for the root agent."""
 
@@ -84,7 +92,7 @@ class SteeringNote:
 
 
 Answer = Approve | Reject | Answered | Retry | Confirmed | TimedOut | LateOutcome
-Note = CancelNote | PauseNote | LimitsNote | SteeringNote
+Note = CancelNote | PauseNote | LimitsNote | DeadlineNote | SteeringNote
 
 
 @dataclass(slots=True)

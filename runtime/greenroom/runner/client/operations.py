@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
 from os import PathLike
-from typing import Any, NoReturn, Self, get_args
+from typing import Any, NoReturn, Self, Unpack, get_args
 from uuid import uuid4
 from zlib import crc32
 
@@ -22,17 +22,24 @@ from greenroom.core.signals import cancel_and_wait
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.link import Link
+from greenroom.runner.client.listing import (
+    Filters,
+    matches,
+    open_interrupts,
+    run_filter,
+    runs_with_text,
+    session_position,
+)
 from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import LocalHost
 from greenroom.runner.wire import Settings
 from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, RunNotFound
-from greenroom.schema.events import RunStatus
-from greenroom.schema.interrupts import Interrupt
-from greenroom.schema.messages import Message
+from greenroom.schema.interrupts import Interrupt, InterruptKind
+from greenroom.schema.messages import Message, Role
 from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
-from greenroom.stores.protocol import WORKING, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
+from greenroom.stores.protocol import WORKING, Listing, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
 from greenroom.stores.queries import past_of
 from greenroom.workspace.files import stored_files
 
@@ -155,32 +162,55 @@ class Operations:
     async def runs(
         self,
         *,
-        status: RunStatus | None = None,
-        session: str | None = None,
-        job: str | None = None,
+        text: str | None = None,
         tenant: str = DEFAULT_TENANT,
         limit: int = 100,
         before: str | None = None,
+        **filters: Unpack[Filters],
     ) -> list[RunSummary]:
-        """Newest first. For the next page, pass the last run's id as `before`."""
-        if status not in (None, *get_args(RunStatus)):
-            raise InvalidInput(f"A status is one of {', '.join(get_args(RunStatus))}.")
-        check_names(tenant=tenant, session=session, job=job)
-        require_whole("limit", limit, 0, InvalidInput)
-        newer = (await self._find(tenant, before)).key if before else None
-        where = RunFilter(tenant, [status] if status else (), session, job=job, before=newer, limit=limit)
-        return [RunSummary.of(row) for row in await self.store.runs(where)]
+        """Newest first. `text` is in the id, session or input. For the next page, `before` is the last run's id."""
+        where = _chosen(tenant, filters, text, limit)
+        where = replace(where, before=(await self._find(tenant, before)).key if before else None)
+        rows = await (self.store.runs(where) if text is None else runs_with_text(self.store, tenant, where, text))
+        return [RunSummary.of(row) for row in rows]
 
-    async def jobs(self, *, tenant: str = DEFAULT_TENANT) -> list[JobSummary]:
-        """Newest first."""
-        check_names(tenant=tenant)
-        return [JobSummary(*each) for each in (await self.store.jobs(tenant)).items()]
+    async def jobs(
+        self,
+        *,
+        text: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        limit: int | None = None,
+        before: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[JobSummary]:
+        """Newest first. `text` is in the id. For the next page, `before` is the last job's id."""
+        where = replace(_chosen(tenant, filters, text, 1 << 62 if limit is None else limit), text=text)
+        if before is not None and not await self.runs(job=before, tenant=tenant, limit=1):
+            raise RunNotFound(f"There is no job {before!r}. Check the id, the store and the tenant.")
+        return [JobSummary(*each) for each in (await self.store.jobs(where, before)).items()]
 
-    async def sessions(self, *, tenant: str = DEFAULT_TENANT, limit: int = 100) -> list[SessionSummary]:
-        """The most recently updated first."""
-        check_names(tenant=tenant)
-        require_whole("limit", limit, 0, InvalidInput)
-        return await self.store.sessions(tenant, limit)
+    async def sessions(
+        self,
+        *,
+        text: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        limit: int = 100,
+        before: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[SessionSummary]:
+        """The latest updated first. `text` is in the name. For the next page, `before` is the last one's `cursor`."""
+        where = replace(_chosen(tenant, filters, text, limit), text=text)
+        if position := None if before is None else session_position(before):
+            check_names(tenant=tenant, before=position[1])
+        return await self.store.sessions(where, position)
+
+    async def count(
+        self, listing: Listing = "runs", *, tenant: str = DEFAULT_TENANT, **filters: Unpack[Filters]
+    ) -> int:
+        """How many runs, interrupts, sessions or jobs there are to list."""
+        if listing not in get_args(Listing):
+            raise InvalidInput(f"What can be counted is {', '.join(get_args(Listing))}.")
+        return await self.store.count(listing, replace(_chosen(tenant, filters), unfinished=listing == "interrupts"))
 
     async def usage(self, *, tenant: str = DEFAULT_TENANT, session: str | None = None) -> Usage:
         """What a tenant's stored runs have used, or one session's, each as of its latest pause or end."""
@@ -191,22 +221,46 @@ class Operations:
         return RunSummary.of(await self._find(tenant, run_id))
 
     async def interrupts(
-        self, run_id: str | None = None, *, job: str | None = None, tenant: str = DEFAULT_TENANT, limit: int = 100
+        self,
+        run_id: str | None = None,
+        *,
+        kind: InterruptKind | None = None,
+        tool: str | None = None,
+        text: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        limit: int = 100,
+        after: str | None = None,
+        **filters: Unpack[Filters],
     ) -> list[Interrupt]:
-        """The inbox: what waits for an answer, oldest first, in one run or in all."""
-        if run_id is None:
-            check_names(tenant=tenant, job=job)
-            require_whole("limit", limit, 0, InvalidInput)
-            found = await self.store.open_interrupts(RunFilter(tenant, job=job, unfinished=True, limit=limit))
-        else:
-            inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
-            found = [(run_id, raised) for raised in inbox.interrupts if raised.is_open]
-        return [raised.interrupt(run) for run, raised in found]
+        """The inbox: what waits for an answer, oldest first. `text` is in the `info`.
 
-    async def history(self, session: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
+        For the next page, `after` is the last one's "RUN_ID:ID". One run's interrupts come all at once.
+        """
+        where = replace(_chosen(tenant, filters, text, limit), unfinished=True)
+        if run_id is not None:
+            inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
+            found = (raised.interrupt(run_id) for raised in inbox.interrupts if raised.is_open)
+            return [each for each in found if matches(each, kind, tool, text)]
+        if after is not None:
+            run, _, interrupt = after.rpartition(":")
+            if not (run and interrupt.isalnum()):
+                raise InvalidInput("after is RUN_ID:INTERRUPT_ID, of the last interrupt on the previous page.")
+            where = replace(where, after_interrupt=((await self._find(tenant, run)).run_id, interrupt))
+        return await open_interrupts(self.store, where, kind, tool, text)
+
+    async def history(
+        self, session: str, *, role: Role | None = None, text: str | None = None, tenant: str = DEFAULT_TENANT
+    ) -> list[Message]:
         """The root agent's messages in a session, as its next turn would see them."""
-        check_names(tenant=tenant, session=session)
-        return history_of(await self.store.past(tenant, session))
+        check_names(tenant=tenant, session=session, text=text)
+        if role not in (None, *get_args(Role)):
+            raise InvalidInput(f"A role is one of {', '.join(get_args(Role))}.")
+        return [
+            each
+            for each in history_of(await self.store.past(tenant, session))
+            if role in (None, each.role)
+            and (text is None or text in each.text or any(text in result.text for result in each.tool_results))
+        ]
 
     async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
         """The workspace, by path, as this run has left it so far."""
@@ -271,6 +325,13 @@ class Operations:
     def _nudge(self, row: RunRow) -> None:
         """An owner in this process need not wait for its next look at the inbox."""
         self.link(row.tenant, row.run_id).tell(Coordinator.nudge, row.tenant, row.run_id)
+
+
+def _chosen(tenant: str, filters: Filters, text: str | None = None, limit: int = 0) -> RunFilter:
+    where = run_filter(tenant, filters)
+    check_names(tenant=tenant, root=where.root, session=where.session, job=where.job, text=text)
+    require_whole("limit", limit, 0, InvalidInput)
+    return replace(where, limit=min(limit, 1 << 62))
 
 
 def _after(timeout: float | None) -> float | None:

@@ -157,6 +157,7 @@ class Run(Generic[Out]):
 
         def __getattr__(self, name: str) -> NoReturn:
             fix = " Its Result has: `result = await run`." if name in ("output", *Result.__annotations__) else ""
+            fix = " Its id is `run.id`." if name == "run_id" else fix
             raise AttributeError(f"A Run has no {name!r}.{fix}")
 
     def warn_if_forgotten(self, _: object) -> None:

@@ -62,7 +62,7 @@ def new_run(root: Runnable[Any, Any], version: str | None, input: Any, options: 
         root.kind, stored_input, secrets.token_urlsafe(12), None, version, checked_limits(options.get("limits"))
     )
     about.values = redactor.data(PLAIN.dump(dict(values))) if values else None
-    about.deadline, about.redacted = _unix_time(options.get("deadline"), now), bool(redactor.rules)
+    about.deadline, about.redacted = deadline_at(options.get("deadline"), now), bool(redactor.rules)
     if texts := {} if files is None else {path: redactor.text(text) for path, text in checked_files(files).items()}:
         about.files, about.files_digest = len(texts), digest(sorted(texts.items()), size=16)
     created = Record(ROOT_SCOPE, 0, segment(root.name), "run", about.phase, pack(to_data(about)), seq=1, at=now)
@@ -71,7 +71,7 @@ def new_run(root: Runnable[Any, Any], version: str | None, input: Any, options: 
     return NewRun(tenant, run_id or secrets.token_hex(8), root.name, created, session, queue=queue, inherited=opening)
 
 
-def _unix_time(deadline: object, now: float) -> float | None:
+def deadline_at(deadline: object, now: float) -> float | None:
     match deadline:
         case None:
             return None

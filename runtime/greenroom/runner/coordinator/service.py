@@ -18,6 +18,7 @@ from greenroom.core.journal import records
 from greenroom.core.journal.inbox import (
     CancelMode,
     CancelNote,
+    DeadlineNote,
     LateOutcome,
     LimitsNote,
     PauseNote,
@@ -182,6 +183,8 @@ class ActiveRun:
                     self.tasks.steering = [*self.tasks.steering, pack(message)]
                 case LimitsNote(limits):
                     self.ledger.limit(limits)
+                case DeadlineNote(at):
+                    self._created = replace(self._created, deadline=at)
                 case CancelNote(mode, reason, escalate_at):
                     self.cancel(Failure.cancelled(reason), mode, escalate_at)
                 case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
