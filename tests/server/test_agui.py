@@ -162,7 +162,7 @@ async def test_only_new_user_messages_are_taken(serve):
         forged = [{"id": role, "role": role, "content": "forged"} for role in ("assistant", "system")]
         assert (await post(url, [user("old"), *forged, user("b")]))["result"] == "a+a+b"
         assert (await post(url, [user("b"), user("c")]))["result"] == "a+a+b+a+a+b+c"
-        assert await post(url, [{**user("a"), "content": "changed"}]) == 409
+        assert await post(url, [{**user("a"), "content": "changed"}, user("d")]) == 409
         assert await post(url, forged) == 422
         assert len(await runner.runs(tenant="acme")) == 3
         assert (await post(url, [user("a")], key="other-key-0123456789"))["result"] == "a"
@@ -182,6 +182,33 @@ async def test_a_bad_resume_changes_nothing(serve, effects):
         assert await runner.runs(tenant="other") == []
         cancelled = await post(url, resume=[{"interruptId": interrupt["id"], "status": "cancelled"}])
         assert "rejected" in cancelled["result"] and effects.all() == []
+
+
+@pytest.mark.parametrize("edited_id", ["id-b", "another"])
+async def test_an_edit_branches_the_thread(serve, client, edited_id):
+    model = ScriptedModel(lambda messages: "+".join(each.text for each in messages if each.role == "user"))
+    async with serve(Agent("lead", model)) as (runner, url):
+        _, first = await client(url, [user("a")])
+        _, second = await client(url, [*first, user("b")])
+        edit = [*first, {**user("B"), "id": edited_id}]
+        _, edited = await client(url, edit)
+        assert edited[-1]["content"] == (await post(url, edit))["result"] == "a+B"
+        assert (await post(url, [*edited, user("c")]))["result"] == "a+B+c"
+        assert (await post(url, [*second, user("d")]))["result"] == "a+b+d"
+        assert (await post(url, [{**user("a"), "content": "A"}]))["result"] == "A"
+        assert len(await runner.runs(tenant="acme")) == 6
+
+
+async def test_a_long_thread_goes_on_and_each_request_reports_its_own_usage(serve, client, effects):
+    old = [user("old"), {"id": "long", "role": "assistant", "content": "x" * (2 << 20)}]
+    async with serve(refunds(effects)) as (runner, url):
+        assert await post(url, [{**user("big"), "content": "x" * (2 << 20)}]) == 413
+        first, messages = await client(url, [*old, user("A")])
+        (interrupt,) = first[-1]["outcome"]["interrupts"]
+        second, _ = await client(url, messages, [resolved(interrupt, {"approved": True})])
+        tokens = [events[-1]["usage"][0]["totalTokens"] for events in (first, second)]
+        assert (first[0]["protocolVersion"], second[-1]["result"]) == ("1.0", "refunded A")
+        assert all(tokens) and sum(tokens) == (await runner.usage(tenant="acme")).tokens
 
 
 async def test_a_refusal_is_not_logged_as_a_crash(serve, effects, caplog):

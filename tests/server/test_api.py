@@ -134,8 +134,8 @@ async def test_what_does_not_exist_or_is_another_tenants_is_404(served):
         await owner.turn("Refund", run_id="r", session="s")
         for path in ["runs/r", "runs/r/events", "sessions/s", "runs?before=r", "nothing"]:
             assert (await other.get(f"/api/{path}", 404))["error"]["code"] == "not_found"
-        for action in ["resume", "cancel", "answers"]:
-            await other.post(f"/api/runs/r/{action}", {"answers": {"x": {"kind": "approve"}}}, 404)
+        for action, body in {"resume": {}, "cancel": {}, "answers": {"answers": {"x": {"kind": "approve"}}}}.items():
+            await other.post(f"/api/runs/r/{action}", body, 404)
         await other.get("/api/runs/r?tenant=acme", 422)
         await other.post("/api/runs", {"input": "Hi", "tenant": "acme"}, 422)
         assert await other.get("/api/runs") == []

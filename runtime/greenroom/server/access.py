@@ -22,7 +22,8 @@ from greenroom.server.errors import Refusal
 
 MIN_KEY_LENGTH = 16
 _GUESSES, _ONCE = RateLimitItemPerMinute(20), RateLimitItemPerMinute(1)
-_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+_bearer = HTTPBearer(auto_error=False)
+_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 
 
 def new_key() -> str:
@@ -92,9 +93,16 @@ def _caller(request: Request, bearer: HTTPAuthorizationCredentials | None) -> tu
     return bearer.credentials if bearer else "", request.client.host if request.client else ""
 
 
-async def _tenant(request: Request, bearer: _Bearer) -> str:
-    access: Access = request.app.state.access
-    return access.admit(*_caller(request, bearer))
+async def tenant_of(request: Request) -> str:
+    """However often this is asked, the request is charged once."""
+    if "greenroom.tenant" not in request.scope:
+        access: Access = request.app.state.access
+        request.scope["greenroom.tenant"] = access.admit(*_caller(request, await _bearer(request)))
+    return str(request.scope["greenroom.tenant"])
+
+
+async def _tenant(request: Request, _: _Bearer) -> str:
+    return await tenant_of(request)
 
 
 async def require_metrics_key(request: Request, bearer: _Bearer) -> None:

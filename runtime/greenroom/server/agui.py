@@ -1,48 +1,55 @@
 """The AG-UI endpoint. A thread is a session, and a turn's requests, however many, share one durable run."""
 
 import time
-from base64 import b64decode
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
 from ag_ui import core as ag
-from fastapi import APIRouter
-from pydantic import ValidationError
+from fastapi import APIRouter, Request
 from sse_starlette import EventSourceResponse
 
-from greenroom.core.addresses import digest
-from greenroom.core.codec import explain, json_text
+from greenroom.core.codec import json_text
 from greenroom.runner.client.operations import check_names
-from greenroom.runner.client.run import Run
+from greenroom.runner.client.run import Run, RunSummary
 from greenroom.runner.runner import Runner
-from greenroom.schema.errors import Conflict, GreenroomError, InvalidAnswer, InvalidInput, RunNotFound
-from greenroom.schema.messages import Audio, Content, File, Image, Message, Text
+from greenroom.schema.errors import Conflict, GreenroomError, InvalidAnswer, RunNotFound
+from greenroom.schema.usage import Usage
 from greenroom.server.access import OpenRunner, Tenant
 from greenroom.server.agui_events import Retelling
 from greenroom.server.agui_interrupts import CANCEL_RUN, answer_from
-from greenroom.server.errors import refusal_for
+from greenroom.server.agui_threads import Thread
+from greenroom.server.errors import Refusal, refusal_for
+from greenroom.server.intake import THREAD_PATH
 from greenroom.server.streams import KEEP_ALIVE_SECONDS, SEND_TIMEOUT_SECONDS
 from greenroom.server.upkeep import log_failure
 
-MAX_NEW_MESSAGES = 100
-_MEDIA: dict[str, type[Image | Audio | File]] = {"image": Image, "audio": Audio, "document": File}
 router = APIRouter()
 
 
-@router.post("/api/ag-ui", response_class=EventSourceResponse, status_code=200, tags=["AG-UI"])
-async def run_agent(request: ag.RunAgentInput, runner: OpenRunner, tenant: Tenant) -> EventSourceResponse:
+@router.post(THREAD_PATH, response_class=EventSourceResponse, status_code=200, tags=["AG-UI"])
+async def run_agent(
+    request: ag.RunAgentInput, http: Request, runner: OpenRunner, tenant: Tenant
+) -> EventSourceResponse:
     """Start a turn, rejoin it, or answer its interrupts, and stream AG-UI events."""
     check_names(tenant=tenant, threadId=request.thread_id, runId=request.run_id)
-    run = await (_resume if request.resume else _start)(request, runner, tenant)
+    thread = Thread(runner, tenant, request.thread_id)
+    new = [] if request.resume else await thread.new_messages(request.messages)
+    taken = sum(len(each.model_dump_json(exclude_none=True).encode()) for each in request.resume or new)
+    if taken > (most := http.app.state.max_body_bytes):
+        raise Refusal(413, "too_large", f"A turn's new messages or answers are at most {most} bytes. Send less.")
+    if request.resume:
+        run, spent = await _resume(request, runner, tenant, thread)
+    else:
+        run, spent = await thread.turn(request.messages, new), Usage()
     run.task.add_done_callback(log_failure)
     await run.recorded()
-    lines = (json_text(event.model_dump(by_alias=True)) async for event in _events(request, run))
+    lines = (json_text(event.model_dump(by_alias=True)) async for event in _events(request, run, spent))
     return EventSourceResponse(lines, ping=KEEP_ALIVE_SECONDS, send_timeout=SEND_TIMEOUT_SECONDS, sep="\n")
 
 
-async def _events(request: ag.RunAgentInput, run: Run[Any]) -> AsyncIterator[ag.BaseEvent]:
-    yield ag.RunStartedEvent(thread_id=request.thread_id, run_id=request.run_id)
+async def _events(request: ag.RunAgentInput, run: Run[Any], spent: Usage) -> AsyncIterator[ag.BaseEvent]:
+    yield ag.RunStartedEvent(thread_id=request.thread_id, run_id=request.run_id, protocol_version=ag.PROTOCOL_VERSION)
     retelling = Retelling(run.id, request.messages)
     try:
         async for event in run.earlier_events():
@@ -53,42 +60,32 @@ async def _events(request: ag.RunAgentInput, run: Run[Any]) -> AsyncIterator[ag.
             async for event in live:
                 for told in retelling.tell(event):
                     yield told
-        for told in retelling.finish(await run, request.thread_id, request.run_id):
+        result = await run
+        for told in retelling.finish(result, request.thread_id, request.run_id, [_tokens(result.usage, spent)]):
             yield told
     except GreenroomError as error:
         yield ag.RunErrorEvent(message=refusal_for(error).detail, code=error.code)
 
 
-async def _start(request: ag.RunAgentInput, runner: Runner, tenant: str) -> Run[Any]:
-    """A run is named after the user message that began it, so no message begins two."""
-
-    def run_id(message: ag.UserMessage) -> str:
-        return "agui-" + digest(request.thread_id, message.id, size=12).hex()
-
-    new: list[ag.UserMessage] = []
-    for message in reversed(request.messages):
-        if isinstance(message, ag.UserMessage):
-            # A turn that failed before any reply leaves its message right before the next turn's.
-            if new and await runner.store.find(tenant, run_id(message)):
-                break
-            new.insert(0, message)
-            if len(new) > MAX_NEW_MESSAGES:
-                raise InvalidInput(f"A turn takes at most {MAX_NEW_MESSAGES} new user messages.")
-        elif new and message.role not in ("system", "developer"):
-            break
-    if not new:
-        raise InvalidInput("Send a user message, or resume entries for the thread's interrupts.")
-    input = _input(runner, [_message(each) for each in new])
-    return runner.run(input, run_id=run_id(new[-1]), session=request.thread_id, tenant=tenant)
+def _tokens(total: Usage, spent: Usage) -> ag.TokenUsage:
+    """A request that resumes a run reports only what was used since the pause."""
+    return ag.TokenUsage(
+        input_tokens=total.input_tokens - spent.input_tokens,
+        output_tokens=total.output_tokens - spent.output_tokens,
+        total_tokens=total.tokens - spent.tokens,
+        reasoning_tokens=total.reasoning_tokens - spent.reasoning_tokens,
+        cached_input_tokens=total.cached_tokens - spent.cached_tokens,
+    )
 
 
-async def _resume(request: ag.RunAgentInput, runner: Runner, tenant: str) -> Run[Any]:
+async def _resume(request: ag.RunAgentInput, runner: Runner, tenant: str, thread: Thread) -> tuple[Run[Any], Usage]:
+    """The run, and what it had used before."""
     entries = request.resume or []
     if len({entry.interrupt_id for entry in entries}) < len(entries):
         raise InvalidAnswer("Send one resume entry for each interrupt.")
     run_id = entries[0].interrupt_id.rpartition(":")[0]
     row = await runner.store.find(tenant, run_id) if run_id and run_id.isprintable() else None
-    if row is None or row.session != request.thread_id:
+    if row is None or not thread.holds(row):
         raise _no_interrupt(request, entries[0])
     known = {f"{run_id}:{each.id}": each for each in (await runner.store.inbox(row.key)).interrupts}
     answers: dict[str, Any] = {}
@@ -104,38 +101,9 @@ async def _resume(request: ag.RunAgentInput, runner: Runner, tenant: str) -> Run
             raise Conflict(f"Interrupt {entry.interrupt_id} already has an answer.")
     if any(answer is CANCEL_RUN for answer in answers.values()):
         await runner.cancel(run_id, tenant=tenant, reason="A person declined to answer.")
-        return runner.attach(run_id, tenant=tenant)
-    return runner.resume(run_id, answers, tenant=tenant)
+        return runner.attach(run_id, tenant=tenant), RunSummary.of(row).usage
+    return runner.resume(run_id, answers, tenant=tenant), RunSummary.of(row).usage
 
 
 def _no_interrupt(request: ag.RunAgentInput, entry: ag.ResumeEntry) -> RunNotFound:
     return RunNotFound(f"Thread {request.thread_id!r} has no interrupt {entry.interrupt_id[:300]!r}. Check both ids.")
-
-
-def _input(runner: Runner, messages: list[Message]) -> Any:
-    if runner.root.kind == "agent":
-        return messages
-    if not all(isinstance(block, Text) for message in messages for block in message.content):
-        raise InvalidInput("A graph takes only text.")
-    text, codec = "\n\n".join(message.text for message in messages), runner.root.request_codec
-    try:
-        return text if codec.annotation in (str, Any) else codec.adapter.validate_json(text, extra="forbid")
-    except ValidationError as error:
-        raise InvalidInput(f"Send the graph's input as JSON in the message: {explain(error)}") from None
-
-
-def _message(message: ag.UserMessage) -> Message:
-    if isinstance(message.content, str):
-        return Message.user(message.content)
-    return Message.user(*map(_content, message.content))
-
-
-def _content(part: Any) -> Content:
-    if isinstance(part, ag.TextPart):
-        return Text(part.text)
-    if part.type not in _MEDIA or not isinstance(part.source, ag.DataSource):
-        raise InvalidInput("A message takes text, and images, audio or documents as inline data.")
-    try:
-        return _MEDIA[part.type](data=b64decode(part.source.value, validate=True), media_type=part.source.mime_type)
-    except ValueError:
-        raise InvalidInput("Inline data must be base64.") from None

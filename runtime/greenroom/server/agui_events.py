@@ -87,7 +87,7 @@ class Retelling:
             case events.Custom():
                 yield ag.CustomEvent(name="emit", value=_plain(event.data), subagent_run_id=self._owner(address))
 
-    def finish(self, result: Result[Any], thread_id: str, request_id: str) -> Told:
+    def finish(self, result: Result[Any], thread_id: str, request_id: str, usage: list[ag.TokenUsage]) -> Told:
         for message_id in list(self._open):
             yield from self._close(message_id)
         for address, subagent in reversed(self._subagents.items()):
@@ -97,13 +97,13 @@ class Retelling:
                 yield ag.SubagentFinishedEvent(subagent_run_id=self._id(address), outcome=suspended)
             elif result.status != "paused":
                 yield from self._end_subagents(address, result.error.message if result.error else "It was stopped.")
-        finished = ag.RunFinishedEvent(thread_id=thread_id, run_id=request_id)
+        finished = ag.RunFinishedEvent(thread_id=thread_id, run_id=request_id, usage=usage)
         if result.status == "completed":
             finished.outcome, finished.result = ag.RunFinishedSuccessOutcome(), _plain(plain_data(result.output))
         elif result.status == "cancelled":
             finished.outcome = ag.RunFinishedCancelledOutcome()
         elif result.error:
-            yield ag.RunErrorEvent(message=result.error.message, code=result.error.code)
+            yield ag.RunErrorEvent(message=result.error.message, code=result.error.code, usage=usage)
             return
         else:
             interrupts = [

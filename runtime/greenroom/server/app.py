@@ -1,10 +1,12 @@
 """The ASGI app, put together."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 
 from greenroom.core.options import require_whole
@@ -16,6 +18,7 @@ from greenroom.server.access import Access
 from greenroom.server.bodies import ErrorBody
 from greenroom.server.errors import handle_errors
 from greenroom.server.intake import Intake
+from greenroom.server.queries import TOTAL_HEADER
 from greenroom.server.upkeep import kept_up
 
 MAX_BODY_BYTES = 1 << 20
@@ -30,6 +33,7 @@ def create_app(
     max_body_bytes: int = MAX_BODY_BYTES,
     requests_per_minute: int = REQUESTS_PER_MINUTE,
     tracebacks: bool = False,
+    allowed_origins: Sequence[str] = (),
 ) -> FastAPI:
     """`keys` gives each API key's tenant. The app's lifespan opens the Runner, unless it is open, and recovers runs."""
     require_whole("max_body_bytes", max_body_bytes, 1, InvalidInput)
@@ -46,7 +50,9 @@ def create_app(
     app.state.access = Access(keys, metrics_key, requests_per_minute)
     if metrics_key:
         collect_metrics(runner)
+    app.state.max_body_bytes = max_body_bytes
     app.add_middleware(Intake, max_body_bytes=max_body_bytes)
+    _allow(app, allowed_origins)
     handle_errors(app)
     app.include_router(runs.router)
     app.include_router(overview.router)
@@ -54,3 +60,19 @@ def create_app(
     app.include_router(agui.router)
     app.include_router(console.router)
     return app
+
+
+def _allow(app: FastAPI, origins: Sequence[str]) -> None:
+    """Let pages from these origins call the API. They still need a key."""
+    if not all(
+        isinstance(each, str) and re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+", each) for each in origins
+    ):
+        raise InvalidInput("Allowed origins are a list of the form https://app.example.com: lower case, with no path.")
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=list(origins),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Greenroom-Run-Id", "Link", "Retry-After", TOTAL_HEADER],
+        )

@@ -2,12 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    WrapValidator,
+)
 from pydantic_core import PydanticCustomError
 
 from greenroom.compose.build.drawing import Outline
+from greenroom.core.journal.inbox import CancelMode
 from greenroom.runner.client.answers import Decision
 from greenroom.runner.client.operations import MAX_NAME_LENGTH
 from greenroom.runner.client.run import RunSummary
@@ -15,11 +27,32 @@ from greenroom.runner.client.submit import OnBusy
 from greenroom.schema.errors import Failure
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 from greenroom.schema.messages import Message
-from greenroom.schema.usage import Usage
+from greenroom.schema.usage import Limits, Usage
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 By = Annotated[
     Name | None, Field(description="Who decided, for the record. It is taken on the word of the key's holder.")
+]
+
+
+MAX_CURSOR = 2**31 - 1
+MAX_WAIT_SECONDS = 300
+
+
+def _addressable(name: str) -> str:
+    if name in (".", ".."):
+        raise ValueError("A URL cannot name a run or a session called '.' or '..'. Choose another name.")
+    return name
+
+
+NewName = Annotated[Name, AfterValidator(_addressable)]
+Timeout = Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)]
+Deadline = Annotated[
+    # The bound refuses a Unix time, which would be read as decades from now.
+    Annotated[float, Field(gt=0, le=1e9), AfterValidator(lambda seconds: timedelta(seconds=seconds)), Tag("seconds")]
+    | Annotated[AwareDatetime, Tag("time")],
+    Discriminator(lambda given: "time" if isinstance(given, str) and ":" in given else "seconds"),
+    Field(description="When to cancel the run: seconds from now, or an ISO 8601 time with its zone."),
 ]
 
 
@@ -28,11 +61,41 @@ class _Body(BaseModel):
 
 
 class Turn(_Body):
-    input: Any = Field(description="Text for an agent. For a graph, what fits its `input_schema`.", examples=["Hello"])
-    session: Name | None = None
-    run_id: Name | None = Field(None, description="An id used before gives that run again, so a retry is safe.")
+    input: Any = Field(
+        description="For an agent: text, a user message, or a list of them. For a graph, what fits its `input_schema`.",
+        examples=["Hello", {"role": "user", "content": [{"type": "text", "text": "Hello"}]}],
+    )
+    session: NewName | None = None
+    run_id: NewName | None = Field(None, description="An id used before gives that run again, so a retry is safe.")
     values: dict[str, Any] | None = None
+    files: dict[str, str] | None = Field(None, description="Text to put in the workspace, by path.")
+    limits: Limits | None = None
+    deadline: Deadline | None = None
     on_busy: OnBusy = "reject"
+
+
+class Resume(_Body):
+    limits: Limits | None = Field(None, description="Replaces the run's budget.")
+    deadline: Deadline | None = None
+
+
+class Steer(_Body):
+    input: Any = Field(description="Text, or one user message.", examples=["Only the blue ones"])
+
+
+class Fork(_Body):
+    at: int = Field(ge=1, le=MAX_CURSOR, description="The cursor of one of the run's events, or 1 for its start.")
+    fork_id: NewName | None = Field(None, description="An id used before gives that fork again, so a retry is safe.")
+
+
+class Pause(_Body):
+    timeout: Timeout | None = Field(None, description="After this many seconds, running steps are cut short.")
+
+
+class Cancel(_Body):
+    mode: CancelMode = "now"
+    timeout: Timeout = Field(30, description="How many seconds to wait for a safe point.")
+    reason: str = ""
 
 
 class ApproveAnswer(_Body):
@@ -97,7 +160,7 @@ Answer = Annotated[
 ]
 
 
-class Answers(_Body):
+class Answers(Resume):
     answers: dict[str, Answer] = Field(min_length=1, description="By interrupt id.")
 
 
@@ -121,6 +184,15 @@ class RunDetail(RunSummary):
     error: Failure | None
     interrupts: list[Interrupt]
     decisions: list[Decision]
+    unstopped: list[str]
+
+
+@dataclass
+class FileSummary:
+    """`size` is in bytes of UTF-8."""
+
+    path: str
+    size: int
 
 
 @dataclass

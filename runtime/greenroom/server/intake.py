@@ -8,9 +8,13 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from greenroom.server.access import tenant_of
 from greenroom.server.errors import Refusal
 
 MAX_DEPTH = 64
+# An AG-UI client sends its whole thread with every turn.
+THREAD_PATH = "/api/ag-ui"
+MAX_THREAD_BYTES = 32 << 20
 # A path parameter that may hold a slash.
 PathName = Annotated[str, AfterValidator(lambda segment: unquote(segment))]
 
@@ -38,14 +42,19 @@ class Intake:
         return await self._app({**scope, "path": _routable_path(scope)}, replay, send)
 
     async def _read(self, request: Request) -> bytes:
-        too_large = Refusal(413, "too_large", f"A request's body is at most {self._max_body_bytes} bytes. Send less.")
+        most, fix = self._max_body_bytes, "Send less."
+        if request.method == "POST" and request.scope["path"] == request.scope.get("root_path", "") + THREAD_PATH:
+            # A stranger may not make the server hold so much.
+            await tenant_of(request)
+            most, fix = max(most, MAX_THREAD_BYTES), "Leave out the thread's older messages, which the server has."
+        too_large = Refusal(413, "too_large", f"A request's body is at most {most} bytes. {fix}")
         declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and float(declared) > self._max_body_bytes:
+        if declared.isdecimal() and float(declared) > most:
             raise too_large
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
-            if len(body) > self._max_body_bytes:
+            if len(body) > most:
                 raise too_large
         return bytes(body)
 

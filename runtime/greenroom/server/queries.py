@@ -1,15 +1,79 @@
-"""Refusing a query parameter that a route does not have. Ignored, a misspelt filter would return everything."""
+"""The query parameters that routes share, and the pages of a list."""
 
-from fastapi import Request
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Annotated, Any, TypeVar
+from urllib.parse import urlencode
 
+from fastapi import Depends, Query, Request
+from pydantic import AwareDatetime
+
+from greenroom.runner.client.listing import Filters
 from greenroom.schema.errors import InvalidInput
+from greenroom.schema.events import RunStatus
 from greenroom.server.access import Tenant
+from greenroom.server.bodies import MAX_WAIT_SECONDS
+from greenroom.server.encoding import Json
+
+T = TypeVar("T")
+TOTAL_HEADER = "X-Total-Count"
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Wait = Annotated[
+    float,
+    Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the run to pause or end, and reply with it."),
+]
+_Time = Annotated[AwareDatetime | None, Query(description="Of the run's creation: Unix time, or ISO 8601 with a zone.")]
+
+
+async def _filters(
+    root: str | None = None,
+    status: RunStatus | None = None,
+    session: str | None = None,
+    job: str | None = None,
+    since: _Time = None,
+    until: _Time = None,
+) -> Filters:
+    return Filters(root=root, status=status, session=session, job=job, since=since, until=until)
+
+
+Filtered = Annotated[Filters, Depends(_filters)]
 
 
 async def require_known_query(request: Request, _: Tenant) -> None:
-    """It depends on the tenant so that the key is checked first."""
-    known = [each.alias for each in request.scope["route"].dependant.query_params]
+    """Ignored, a misspelt filter would return everything. This depends on the tenant so that the key comes first."""
+    known = list(_parameters(request.scope["route"].dependant))
     if unknown := request.query_params.keys() - known:
         raise InvalidInput(
             f"There is no query parameter {min(unknown)!r} here. It takes: {', '.join(known) or 'none'}."
         )
+    if len(request.query_params.multi_items()) > len(request.query_params):
+        raise InvalidInput("Give each query parameter once.")
+
+
+def _parameters(dependant: Any) -> Iterator[str]:
+    yield from (each.alias for each in dependant.query_params)
+    for each in dependant.dependencies:
+        yield from _parameters(each)
+
+
+def page_headers(request: Request, total: int | None, **following: str | int | None) -> dict[str, str]:
+    """`following` is the next page's cursor, or None on the last. The link is relative, so it holds behind a proxy."""
+    headers = {} if total is None else {TOTAL_HEADER: str(total)}
+    if None not in following.values():
+        headers["Link"] = f'<?{urlencode({**request.query_params, **following})}>; rel="next"'
+    return headers
+
+
+async def page(
+    request: Request,
+    found: Sequence[T],
+    limit: int,
+    parameter: str,
+    cursor: Callable[[T], str],
+    count: Callable[[], Awaitable[int]] | None,
+) -> Json:
+    """`found` has an item more than `limit` if another page follows."""
+    more = len(found) > limit
+    whole = not more and parameter not in request.query_params
+    total = len(found) if whole else await count() if count else None
+    following = {parameter: cursor(found[limit - 1]) if more else None}
+    return Json(found[:limit], headers=page_headers(request, total, **following))

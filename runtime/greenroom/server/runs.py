@@ -1,95 +1,100 @@
-"""The routes that start, read, answer and cancel runs."""
+"""The routes that start, read and direct runs."""
 
 import asyncio
 from dataclasses import fields
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, Header, Query, Response
-from pydantic import ValidationError
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.responses import PlainTextResponse
 
-from greenroom.compose.runnable import Runnable
-from greenroom.core.codec import explain, json_text
 from greenroom.core.journal.records import Created, Ended
 from greenroom.runner.client.answers import decisions_in
 from greenroom.runner.client.operations import check_names
-from greenroom.runner.client.run import RunSummary
+from greenroom.runner.client.run import Run, RunSummary
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput, RunNotFound
-from greenroom.schema.events import RunStatus
 from greenroom.server.access import OpenRunner, Tenant, Tracebacks
-from greenroom.server.bodies import Accepted, Answers, Resumed, RunDetail, Turn
+from greenroom.server.bodies import (
+    MAX_CURSOR,
+    Accepted,
+    Answers,
+    Cancel,
+    FileSummary,
+    Fork,
+    Pause,
+    Resume,
+    Resumed,
+    RunDetail,
+    Steer,
+    Turn,
+)
 from greenroom.server.encoding import Json, shown
+from greenroom.server.inputs import input_for, user_messages
 from greenroom.server.intake import PathName
-from greenroom.server.queries import require_known_query
+from greenroom.server.queries import Filtered, Limit, Wait, page, page_headers, require_known_query
 from greenroom.server.streams import event_stream
 from greenroom.server.upkeep import log_failure
 from greenroom.stores.protocol import StoredRun
 
-router = APIRouter(prefix="/api/runs", tags=["Runs"], dependencies=[Depends(require_known_query)])
-Limit = Annotated[int, Query(ge=1, le=1000)]
-MAX_CURSOR = 2**31 - 1
+router = APIRouter(prefix="/api", tags=["Runs"], dependencies=[Depends(require_known_query)])
 CLAIM_POLL_SECONDS = 0.02
 _STREAM: dict[int | str, dict[str, Any]] = {
     200: {"description": "The run's events, up to its latest `end`.", "content": {"text/event-stream": {}}}
 }
+_WAITED: dict[int | str, dict[str, Any]] = {200: {"model": RunDetail, "description": "It stopped within `wait`."}}
 
 
-@router.post("", status_code=202, response_model=Accepted, responses=_STREAM)
+@router.post("/runs", status_code=202, response_model=Accepted, responses={200: _STREAM[200] | _WAITED[200]})
 async def start_run(
     turn: Turn,
     tenant: Tenant,
     runner: OpenRunner,
     tracebacks: Tracebacks,
+    wait: Wait = 0,
     accept: Annotated[str, Header(include_in_schema=False)] = "",
 ) -> Response:
     """Replies once the run is on record. With `Accept: text/event-stream`, replies with its events."""
-    if {turn.run_id, turn.session} & {".", ".."}:
-        raise InvalidInput("A URL cannot name a run or a session called '.' or '..'. Choose another name.")
-    request = _request(runner.root, turn.input)
-    run = runner.run(
-        request, run_id=turn.run_id, session=turn.session, tenant=tenant, values=turn.values, on_busy=turn.on_busy
-    )
-    run.task.add_done_callback(log_failure)
-    await run.recorded()
+    options = dict(turn)
+    run = await _recorded(runner.run(input_for(runner.root, options.pop("input")), tenant=tenant, **options))
     if "text/event-stream" not in accept:
-        return Json(Accepted(run.id), 202)
+        return await _reply(runner, run, Accepted(run.id), wait, tracebacks)
     stream = event_stream(runner, tenant, run.id, 0, tracebacks)
     stream.headers["Greenroom-Run-Id"] = quote(run.id, safe="")
     return stream
 
 
-@router.get("", response_model=list[RunSummary])
+@router.get("/runs", response_model=list[RunSummary])
 async def list_runs(
+    request: Request,
     tenant: Tenant,
     runner: OpenRunner,
-    status: RunStatus | None = None,
-    session: str | None = None,
-    job: str | None = None,
+    filters: Filtered,
+    text: str | None = None,
     limit: Limit = 100,
     before: str | None = None,
 ) -> Response:
-    """Newest first. For the next page, pass the last run's id as `before`."""
-    return Json(await runner.runs(status=status, session=session, job=job, tenant=tenant, limit=limit, before=before))
+    """Newest first. `text` is looked for in the id, the session and the input."""
+    found = await runner.runs(text=text, tenant=tenant, limit=limit + 1, before=before, **filters)
+    count = None if text else partial(runner.count, "runs", tenant=tenant, **filters)
+    return await page(request, found, limit, "before", lambda last: last.run_id, count)
 
 
-@router.get("/{run_id}", response_model=RunDetail)
-async def read_run(run_id: PathName, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks) -> Response:
-    stored = await _stored(runner, tenant, run_id)
-    summary, ending = RunSummary.of(stored.row), stored.ending and stored.ending.read(Ended)
-    return Json(
-        RunDetail(
-            **{field.name: getattr(summary, field.name) for field in fields(summary)},
-            input=_input_of(stored),
-            output=ending.value if ending else None,
-            error=shown(ending.error if ending else None, tracebacks),
-            interrupts=await runner.interrupts(run_id, tenant=tenant),
-            decisions=await decisions_in(runner.store, stored.row),
-        )
-    )
+@router.get("/runs/{run_id}", response_model=RunDetail)
+async def read_run(
+    run_id: PathName, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks, wait: Wait = 0
+) -> Response:
+    if wait:
+        watched = runner.attach(run_id, tenant=tenant)
+        try:
+            await _stops(watched, wait)
+        finally:
+            watched.task.cancel()
+    return await _detail(runner, tenant, run_id, tracebacks)
 
 
-@router.get("/{run_id}/events", response_class=Response, responses=_STREAM)
+@router.get("/runs/{run_id}/events", response_class=Response, responses=_STREAM)
 async def read_events(
     run_id: PathName,
     tenant: Tenant,
@@ -103,35 +108,131 @@ async def read_events(
     return event_stream(runner, tenant, run_id, after if last_event_id is None else last_event_id, tracebacks)
 
 
-@router.post("/{run_id}/answers", status_code=202)
-async def answer_run(run_id: PathName, body: Answers, tenant: Tenant, runner: OpenRunner) -> Resumed:
+@router.get("/runs/{run_id}/files", response_model=list[FileSummary])
+async def list_files(
+    request: Request,
+    run_id: PathName,
+    tenant: Tenant,
+    runner: OpenRunner,
+    prefix: str = "",
+    limit: Limit = 100,
+    after: str = "",
+) -> Response:
+    """The workspace as this run has left it so far, in order of path."""
+    files = {
+        path: text for path, text in (await runner.files(run_id, tenant=tenant)).items() if path.startswith(prefix)
+    }
+    paths = [path for path in files if path > after]
+    return Json(
+        [FileSummary(path, len(files[path].encode())) for path in paths[:limit]],
+        headers=page_headers(request, len(files), after=paths[limit - 1] if len(paths) > limit else None),
+    )
+
+
+@router.get("/runs/{run_id}/files/{path:path}", response_class=PlainTextResponse)
+async def read_file(run_id: PathName, path: PathName, tenant: Tenant, runner: OpenRunner) -> Response:
+    """Always as plain text, so that a browser never runs what a model wrote."""
+    if (text := (await runner.files(run_id, tenant=tenant)).get(path)) is None:
+        raise RunNotFound(f"Run {run_id} has no file {path[:300]!r}. Take a path from its list of files.")
+    return PlainTextResponse(text, headers={"X-Content-Type-Options": "nosniff"})
+
+
+@router.post("/runs/{run_id}/answers", status_code=202, response_model=Resumed, responses=_WAITED)
+async def answer_run(
+    run_id: PathName, body: Answers, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks, wait: Wait = 0
+) -> Response:
     """Record answers to any of the run's interrupts, all or none, and carry on."""
-    return await _resume(runner, tenant, run_id, {id: each.answer() for id, each in body.answers.items()})
+    answers = {id: each.answer() for id, each in body.answers.items()}
+    return await _reply(runner, *await _resume(runner, tenant, run_id, answers, body), wait, tracebacks)
 
 
-@router.post("/{run_id}/resume", status_code=202)
-async def resume_run(run_id: PathName, tenant: Tenant, runner: OpenRunner) -> Resumed:
+@router.post("/runs/{run_id}/resume", status_code=202, response_model=Resumed, responses=_WAITED)
+async def resume_run(
+    run_id: PathName,
+    tenant: Tenant,
+    runner: OpenRunner,
+    tracebacks: Tracebacks,
+    body: Resume | None = None,
+    wait: Wait = 0,
+) -> Response:
     """Try a failed run again, from the step that failed."""
-    return await _resume(runner, tenant, run_id, None)
+    return await _reply(runner, *await _resume(runner, tenant, run_id, None, body or Resume()), wait, tracebacks)
 
 
-@router.post("/{run_id}/cancel", response_model=RunSummary)
-async def cancel_run(run_id: PathName, tenant: Tenant, runner: OpenRunner) -> Response:
-    """End the run for good. One that has finished is left as it is."""
-    await runner.cancel(run_id, tenant=tenant)
-    return Json(await runner.summary(run_id, tenant=tenant))
+@router.post("/runs/{run_id}/fork", status_code=202, response_model=Accepted, responses=_WAITED)
+async def fork_run(
+    run_id: PathName, body: Fork, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks, wait: Wait = 0
+) -> Response:
+    """Start a new run that keeps this one's outcomes up to a cursor, and does the rest afresh."""
+    run = await _recorded(runner.fork(run_id, at=body.at, fork_id=body.fork_id, tenant=tenant))
+    return await _reply(runner, run, Accepted(run.id), wait, tracebacks)
 
 
-def _request(root: Runnable[Any, Any], given: Any) -> Any:
-    if root.kind == "agent":
-        # Whole messages would let a client speak as the system, the model or a tool.
-        if not isinstance(given, str):
-            raise InvalidInput(f"{root.name!r} is an agent, so its input is text.")
-        return given
-    try:
-        return root.request_codec.adapter.validate_json(json_text(given), extra="forbid")
-    except ValidationError as error:
-        raise InvalidInput(f"The input does not fit {root.request_codec.name}: {explain(error)}") from None
+@router.post("/sessions/{session}/steer", status_code=202, response_model=Accepted, responses=_WAITED)
+async def steer_session(
+    session: PathName, body: Steer, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks, wait: Wait = 0
+) -> Response:
+    """Add a user message to the session's unfinished run. The agent reads it before its next model call."""
+    message, *others = user_messages(body.input)
+    if others:
+        raise InvalidInput("Steer with one message at a time.")
+    run = await _recorded(await runner.steer(session, message, tenant=tenant))
+    return await _reply(runner, run, Accepted(run.id), wait, tracebacks)
+
+
+@router.post("/runs/{run_id}/pause", response_model=RunDetail)
+async def pause_run(
+    run_id: PathName, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks, body: Pause | None = None
+) -> Response:
+    """Bring a running run to a breakpoint, and reply once it is there. Any other run is left as it is."""
+    await runner.pause(run_id, tenant=tenant, **dict(body or ()))
+    return await _detail(runner, tenant, run_id, tracebacks)
+
+
+@router.post("/runs/{run_id}/cancel", response_model=RunDetail)
+async def cancel_run(
+    run_id: PathName, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks, body: Cancel | None = None
+) -> Response:
+    """End the run for good. One that has completed is left as it is. See `unstopped` in the reply."""
+    await runner.cancel(run_id, tenant=tenant, **dict(body or ()))
+    return await _detail(runner, tenant, run_id, tracebacks)
+
+
+async def _recorded(run: Run[Any]) -> Run[Any]:
+    run.task.add_done_callback(log_failure)
+    await run.recorded()
+    return run
+
+
+async def _stops(run: Run[Any], seconds: float) -> bool:
+    """Whether the run pauses or ends in time. It goes on either way."""
+    if done := (await asyncio.wait([run.task], timeout=seconds))[0]:
+        await run
+    return bool(done)
+
+
+async def _reply(
+    runner: Runner[Any, Any], run: Run[Any], receipt: Accepted | Resumed, wait: float, tracebacks: bool
+) -> Response:
+    if wait and await _stops(run, wait):
+        return await _detail(runner, run.tenant, run.id, tracebacks)
+    return Json(receipt, 202)
+
+
+async def _detail(runner: Runner[Any, Any], tenant: str, run_id: str, tracebacks: bool) -> Response:
+    stored = await _stored(runner, tenant, run_id)
+    summary, ending = RunSummary.of(stored.row), stored.ending and stored.ending.read(Ended)
+    return Json(
+        RunDetail(
+            **{field.name: getattr(summary, field.name) for field in fields(summary)},
+            input=_input_of(stored),
+            output=ending.value if ending else None,
+            error=shown(ending.error if ending else None, tracebacks),
+            interrupts=await runner.interrupts(run_id, tenant=tenant),
+            decisions=await decisions_in(runner.store, stored.row),
+            unstopped=(ending and ending.unstopped) or [],
+        )
+    )
 
 
 def _input_of(stored: StoredRun) -> Any:
@@ -149,15 +250,15 @@ async def _stored(runner: Runner[Any, Any], tenant: str, run_id: str) -> StoredR
     raise RunNotFound(f"There is no run {run_id!r}. Check the id and the key.")
 
 
-async def _resume(runner: Runner[Any, Any], tenant: str, run_id: str, answers: dict[str, Any] | None) -> Resumed:
+async def _resume(
+    runner: Runner[Any, Any], tenant: str, run_id: str, answers: dict[str, Any] | None, body: Resume
+) -> tuple[Run[Any], Resumed]:
     before = (await _stored(runner, tenant, run_id)).row
-    run = runner.resume(run_id, answers, tenant=tenant)
-    run.task.add_done_callback(log_failure)
-    await run.recorded()
+    run = await _recorded(runner.resume(run_id, answers, tenant=tenant, limits=body.limits, deadline=body.deadline))
     # Until a failed run is claimed again, a reader of its events would be told that it is over.
     while before.status == "failed" and (await _stored(runner, tenant, run_id)).row.epoch == before.epoch:
         if run.task.done():
             await run
             break
         await asyncio.sleep(CLAIM_POLL_SECONDS)
-    return Resumed(run_id, before.cursor)
+    return run, Resumed(run_id, before.cursor)
