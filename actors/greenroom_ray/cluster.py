@@ -15,7 +15,7 @@ from typing import Any
 
 from greenroom.core.reaper import Reaper
 from greenroom.schema.errors import HostError
-from greenroom_ray.internals import init_patches, resolve_address
+from greenroom_ray.internals import init_patches, resolve_address, warnings_on_stderr
 from greenroom_ray.tls import require_certificate_for, tls_context
 
 _OBJECT_STORE_BYTES = 256 << 20
@@ -122,21 +122,22 @@ def _require_listener(address: str) -> None:
 def _initialised(address: str, options: dict[str, Any], complaint: str) -> Iterator[None]:
     import ray
 
-    try:
-        with init_patches(joining=address != "local"):
-            on_terminate = signal.getsignal(signal.SIGTERM)
-            on_main_thread = threading.current_thread() is threading.main_thread()
-            init = partial(ray.init, address, logging_level=logging.ERROR, **options)
-            try:
-                init() if on_main_thread else _lasting_thread.submit(init).result()
-            except Exception as error:
-                raise HostError(complaint.format(str(error).strip().partition("\n")[0])) from error
-            # Ray replaces the program's own handler, such as the one by which a server shuts down in good order.
-            if callable(on_terminate) and on_main_thread:
-                signal.signal(signal.SIGTERM, on_terminate)
-        yield
-    finally:
-        ray.shutdown(wait_for_processes=True)
+    with warnings_on_stderr():
+        try:
+            with init_patches(joining=address != "local"):
+                on_terminate = signal.getsignal(signal.SIGTERM)
+                on_main_thread = threading.current_thread() is threading.main_thread()
+                init = partial(ray.init, address, logging_level=logging.ERROR, **options)
+                try:
+                    init() if on_main_thread else _lasting_thread.submit(init).result()
+                except Exception as error:
+                    raise HostError(complaint.format(str(error).strip().partition("\n")[0])) from error
+                # Ray replaces the program's own handler, such as the one by which a server shuts down in good order.
+                if callable(on_terminate) and on_main_thread:
+                    signal.signal(signal.SIGTERM, on_terminate)
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
 
 
 @contextmanager

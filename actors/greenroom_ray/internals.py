@@ -20,6 +20,20 @@ def resolve_address(address: str) -> str:
 
 
 @contextmanager
+def warnings_on_stderr() -> Iterator[None]:
+    """Ray prints its own warnings, such as that of many workers, among the program's results."""
+    from ray._private import worker
+
+    original = worker.print_to_stdstream
+
+    def print_lines(data: dict[str, Any], ignore_prefix: bool) -> None:
+        original(data | {"is_err": True} if data.get("pid") in ("raylet", "autoscaler") else data, ignore_prefix)
+
+    with mock.patch.object(worker, "print_to_stdstream", print_lines):
+        yield
+
+
+@contextmanager
 def init_patches(*, joining: bool) -> Iterator[None]:
     """What `ray.init` has no options for."""
     from ray._private import ray_constants

@@ -3,20 +3,75 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
-from typing import Any
+from importlib.metadata import version
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from greenroom.cli.commands import answer, cancel, chat, graph, inbox, job, prune, resume, run, runs, serve, show
+from greenroom.cli.commands import (
+    answer,
+    cancel,
+    chat,
+    files,
+    fork,
+    graph,
+    inbox,
+    job,
+    prune,
+    resume,
+    run,
+    runs,
+    serve,
+    show,
+)
 from greenroom.cli.exits import ExitCode
 from greenroom.cli.screen import Screen
 from greenroom.schema.errors import GreenroomError
 
 Command = Callable[..., Coroutine[Any, Any, ExitCode | None]]
 COMMANDS: dict[str, list[Command]] = {
-    "Run a program": [run.run, chat.chat, resume.resume, job.job, serve.serve, graph.graph],
-    "Work with stored runs": [runs.runs, show.show, inbox.inbox, answer.answer, cancel.cancel, prune.prune],
+    "Run a program": [run.run, chat.chat, resume.resume, fork.fork, job.job, serve.serve, graph.graph],
+    "Work with stored runs": [
+        runs.runs,
+        show.show,
+        files.files,
+        inbox.inbox,
+        answer.answer,
+        cancel.cancel,
+        prune.prune,
+    ],
 }
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+def _with_bare_flags(parameters: list[Any]) -> list[Any]:
+    """Typer's help would show a flag as if it took a value, `<bool>`."""
+    for each in parameters:
+        if isinstance(each, TyperOption) and each.is_flag:
+            each.metavar = ""
+    return parameters
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"greenroom {version('greenroom')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Those that come before any command."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,13 +79,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     app = typer.Typer(
         help="Run durable trees of LLM agents, and answer them when they pause.",
         epilog="Exit codes: 0 completed, 1 failed, 2 refused, 3 paused, 4 cancelled, 130 interrupted.",
+        cls=_Group,
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
     )
     for panel, commands in COMMANDS.items():
         for command in commands:
-            app.command(rich_help_panel=panel)(_blocking(command))
+            app.command(cls=_Command, rich_help_panel=panel)(_blocking(command))
     try:
         app(arguments, prog_name="greenroom")
     except SystemExit as leaving:

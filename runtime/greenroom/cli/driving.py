@@ -13,7 +13,7 @@ from greenroom.cli.screen import Screen
 from greenroom.cli.watching import watch
 from greenroom.cli.wording import as_data, one_line, path_of, prose, spending
 from greenroom.runner.client.run import Result, Run
-from greenroom.schema.errors import GreenroomError
+from greenroom.schema.errors import GreenroomError, LimitReached
 
 
 async def drive(screen: Screen, program: Program, run: Run[Any], *, prompt: bool) -> ExitCode:
@@ -72,6 +72,8 @@ def _report(screen: Screen, program: Program, result: Result[Any]) -> None:
                 screen.results.print(Text.assemble("\n", card_with_commands(interrupt, program)))
         case "failed":
             screen.error(str(result.error))
+            if result.error and result.error.code == LimitReached.code:
+                screen.note("To go on, add a new budget: --max-model-calls, --max-tool-calls or --max-tokens.")
             screen.notes.print(offered("then: ", program.resume_command(result.run_id)))
         case "cancelled":
             screen.notes.print(Text(f"Run {result.run_id} is cancelled: {one_line(str(result.error))}", "magenta"))

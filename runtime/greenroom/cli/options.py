@@ -1,14 +1,20 @@
 """The arguments and options that several commands take."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from typer import Argument, Option
 
 from greenroom.runner.client.submit import OnBusy as BusyRule
+from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import InterruptKind
 from greenroom.stores import DEFAULT_STORE
 
 _WHERE = "Where"
+
+
+def _limit(noun: str) -> Any:
+    return Option(min=0, metavar="N", help=f"At most this many {noun} in the whole run.", rich_help_panel="Limits")
+
 
 Target = Annotated[str, Argument(metavar="TARGET", help="An agent, a graph or a Runner: file.py:name or module:name.")]
 RunId = Annotated[str, Argument(metavar="RUN_ID", help="As listed by 'greenroom runs'.")]
@@ -25,9 +31,21 @@ Tenant = Annotated[str, Option(metavar="NAME", help="Whose runs these are.", ric
 Session = Annotated[str | None, Option(metavar="NAME", help="The conversation to continue or begin.")]
 OnBusy = Annotated[BusyRule, Option(help="What to do if another run holds the session.")]
 Values = Annotated[list[str] | None, Option("--value", metavar="KEY=TEXT", help="An entry of ctx.values. Repeatable.")]
+MaxModelCalls = Annotated[int | None, _limit("model calls")]
+MaxToolCalls = Annotated[int | None, _limit("tool calls")]
+MaxTokens = Annotated[int | None, _limit("tokens")]
+Deadline = Annotated[
+    str | None,
+    Option(metavar="TIME", help="Cancel the run then: 10m (from now), or 2027-01-31T09:00.", rich_help_panel="Limits"),
+]
 NoPrompt = Annotated[bool, Option("--no-prompt", help="At a pause, print how to answer instead of asking.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and never prompt.")]
 OfJob = Annotated[str | None, Option(metavar="ID", help="Only this job's rows.")]
+OfRoot = Annotated[str | None, Option(metavar="NAME", help="Only runs of this agent or graph.")]
+OfSession = Annotated[str | None, Option(metavar="NAME", help="Only this session's runs.")]
+OfStatus = Annotated[RunStatus | None, Option(metavar="STATUS", help=f"One of {', '.join(get_args(RunStatus))}.")]
+Since = Annotated[str | None, Option(metavar="TIME", help="Only runs created since: 2h (ago), or 2027-01-31T09:00.")]
+Until = Annotated[str | None, Option(metavar="TIME", help="Only runs created before this.")]
 OfTool = Annotated[str | None, Option(metavar="NAME", help="Only calls of this tool.")]
 OfKind = Annotated[InterruptKind | None, Option(help="Only interrupts of this kind.")]
 Limit = Annotated[int, Option(min=1, max=1_000_000, metavar="N", help="List at most this many.")]

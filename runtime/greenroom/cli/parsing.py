@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from greenroom.cli.wording import seconds_in
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import MAX_VALUE_BYTES, explain
 from greenroom.core.options import violation
 from greenroom.schema.errors import InvalidInput
+from greenroom.schema.usage import Limits
 
 
 def pairs(flag: str, given: Iterable[str] | None, form: str) -> list[tuple[str, str]]:
@@ -22,6 +25,22 @@ def pairs(flag: str, given: Iterable[str] | None, form: str) -> list[tuple[str, 
 
 def values_from(given: Iterable[str] | None) -> dict[str, str]:
     return dict(pairs("--value", given, "KEY=TEXT"))
+
+
+def limits_from(**bounds: Any) -> Limits | None:
+    """None if no bound is given, so that a resumed run keeps its own."""
+    return None if (limits := Limits(**bounds)) == Limits() else limits
+
+
+def time_from(flag: str, text: str | None) -> datetime | timedelta | None:
+    if text is None:
+        return None
+    if (seconds := seconds_in(text)) is not None:
+        return timedelta(seconds=seconds)
+    try:
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise InvalidInput(f"{flag} takes a span, such as 30s, 10m, 2h or 7d, or a time: 2027-01-31T09:00.") from None
 
 
 def piped_text(data: bytes) -> str:

@@ -10,7 +10,6 @@ from greenroom.cli.interrupts import card
 from greenroom.cli.parsing import value_for
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
-from greenroom.cli.waiting import Selection
 from greenroom.cli.wording import counted, harmless
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import Conflict, InvalidAnswer, RunNotFound
@@ -58,7 +57,7 @@ async def answer(
     screen, refused = Screen(as_json), []
     async with existing_store(store) as operations:
         # Only these are answered: one that arrives while the question is on the screen has not been seen.
-        chosen = await Selection(job, tool, kind or kinds[0]).oldest(operations, tenant, limit)
+        chosen = await operations.interrupts(job=job, tool=tool, kind=kind or kinds[0], tenant=tenant, limit=limit)
         if chosen and not yes:
             await _confirm(screen, chosen, flags[0])
         for each in chosen:

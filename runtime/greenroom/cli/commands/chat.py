@@ -1,4 +1,5 @@
 import asyncio
+import re
 import secrets
 import select
 import sys
@@ -16,6 +17,7 @@ from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
 
 STDIN_POLL_SECONDS = 0.05
+HELP = "Each line is a turn. /exit, /quit or Ctrl-D leaves. To send a word that starts with /, put a space before it."
 
 
 async def chat(
@@ -37,9 +39,15 @@ async def chat(
     session = session or f"chat-{secrets.token_hex(4)}"
     async with program.opened(screen):
         if screen.attended:
-            screen.note(f"Talking to {root.name} in session {session}. Ctrl-D leaves.")
+            screen.note(f"Talking to {root.name} in session {session}. /exit leaves.")
         async for line in _typed_lines(screen) if screen.attended else _piped_lines():
-            if not line.strip():
+            if line.rstrip() in ("/exit", "/quit"):
+                break
+            if is_command := re.fullmatch(r"/[a-z?]+\s*", line):
+                screen.note(
+                    HELP if line.rstrip() in ("/help", "/?") else f"There is no command {line.rstrip()}. {HELP}"
+                )
+            if is_command or not line.strip():
                 continue
             turn = program.runner.run(line, session=session, tenant=tenant, values=entries, on_busy=on_busy)
             code = await drive(screen, program, turn, prompt=True)

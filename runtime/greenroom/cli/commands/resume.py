@@ -7,7 +7,7 @@ from greenroom.cli import options
 from greenroom.cli.driving import drive
 from greenroom.cli.exits import ExitCode
 from greenroom.cli.interrupts import answering_flags
-from greenroom.cli.parsing import edited_arguments, pairs, value_for
+from greenroom.cli.parsing import edited_arguments, limits_from, pairs, time_from, value_for
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
@@ -34,6 +34,10 @@ async def resume(
     retry: Annotated[Many, _flag("ID", "The step did not take effect: run it again.")] = None,
     completed: Annotated[Many, _flag("ID=RESULT", "The step did take effect: go on with this result.")] = None,
     by: Annotated[str | None, _flag("NAME", "Who approves or rejects, for the record.")] = None,
+    max_model_calls: options.MaxModelCalls = None,
+    max_tool_calls: options.MaxToolCalls = None,
+    max_tokens: options.MaxTokens = None,
+    deadline: options.Deadline = None,
     no_prompt: options.NoPrompt = False,
     as_json: options.Json = False,
     store: options.Store = None,
@@ -44,6 +48,8 @@ async def resume(
     """Answer a paused run, or continue one that failed or was interrupted."""
     if reason and not reject:
         raise InvalidAnswer("--reason goes with --reject ID.")
+    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens)
+    ends = time_from("--deadline", deadline)
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
     # Mistakes are refused before Ray is started. Answered interrupts count, since an answer may be repeated.
     async with existing_store(program.runner.location) as operations:
@@ -67,7 +73,8 @@ async def resume(
     answers = _merged(by_flag, known)
     AnswerChecker().accept(run_id, answers, interrupts)
     async with program.opened(screen):
-        return await drive(screen, program, program.runner.resume(run_id, answers, tenant=tenant), prompt=not no_prompt)
+        resumed = program.runner.resume(run_id, answers, tenant=tenant, limits=limits, deadline=ends)
+        return await drive(screen, program, resumed, prompt=not no_prompt)
 
 
 def _merged(by_flag: Mapping[str, list[tuple[str, Any]]], known: Mapping[str, Interrupt]) -> dict[str, Any]:

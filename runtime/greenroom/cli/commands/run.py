@@ -6,7 +6,7 @@ from typer import Argument, Option
 from greenroom.cli import options
 from greenroom.cli.driving import drive
 from greenroom.cli.exits import ExitCode
-from greenroom.cli.parsing import input_for, piped_text, values_from
+from greenroom.cli.parsing import input_for, limits_from, piped_text, time_from, values_from
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.core.codec import MAX_VALUE_BYTES
@@ -20,6 +20,10 @@ async def run(
     on_busy: options.OnBusy = "reject",
     run_id: Annotated[str | None, Option(metavar="ID", help="An id used before gives that run again.")] = None,
     values: options.Values = None,
+    max_model_calls: options.MaxModelCalls = None,
+    max_tool_calls: options.MaxToolCalls = None,
+    max_tokens: options.MaxTokens = None,
+    deadline: options.Deadline = None,
     no_prompt: options.NoPrompt = False,
     as_json: options.Json = False,
     store: options.Store = None,
@@ -31,8 +35,17 @@ async def run(
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
     text = piped_text(sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)) if input == "-" else input
     request, entries = input_for(program.runner.root, text), values_from(values)
+    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens)
+    ends = time_from("--deadline", deadline)
     async with program.opened(screen):
         started = program.runner.run(
-            request, run_id=run_id, session=session, tenant=tenant, values=entries, on_busy=on_busy
+            request,
+            run_id=run_id,
+            session=session,
+            tenant=tenant,
+            values=entries,
+            on_busy=on_busy,
+            limits=limits,
+            deadline=ends,
         )
         return await drive(screen, program, started, prompt=not no_prompt)

@@ -6,19 +6,27 @@ from rich.text import Text
 from typer import Option
 
 from greenroom.cli import options
+from greenroom.cli.parsing import time_from
 from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import one_line, span
 from greenroom.core.journal.protocol import DEFAULT_TENANT
-from greenroom.schema.events import RunStatus
+from greenroom.runner.client.listing import Filters
 
 # Wide enough for any row, so that an id is never clipped or split.
 _WIDTH = 4096
 
 
 async def runs(
-    status: Annotated[RunStatus | None, Option(metavar="STATUS", help=f"One of {', '.join(STATUS_STYLES)}.")] = None,
-    session: Annotated[str | None, Option(metavar="NAME", help="Only this session's runs.")] = None,
+    status: options.OfStatus = None,
+    root: options.OfRoot = None,
+    session: options.OfSession = None,
+    job: options.OfJob = None,
+    since: options.Since = None,
+    until: options.Until = None,
+    text: Annotated[
+        str | None, Option("--text", metavar="TEXT", help="Only with this in the id, session or input.")
+    ] = None,
     limit: options.Limit = 50,
     before: Annotated[str | None, Option(metavar="RUN_ID", help="Only runs older than this one.")] = None,
     as_json: options.Json = False,
@@ -27,8 +35,16 @@ async def runs(
 ) -> None:
     """List runs, newest first."""
     screen = Screen(as_json)
+    filters = Filters(
+        root=root,
+        status=status,
+        session=session,
+        job=job,
+        since=time_from("--since", since),
+        until=time_from("--until", until),
+    )
     async with existing_store(store) as operations:
-        found = await operations.runs(status=status, session=session, tenant=tenant, limit=limit + 1, before=before)
+        found = await operations.runs(text=text, tenant=tenant, limit=limit + 1, before=before, **filters)
     listed = found[:limit]
     if as_json:
         screen.write_json(listed)

@@ -23,6 +23,9 @@ async def serve(
     rate: Annotated[int, Option(min=1, metavar="N", help="Requests a minute, for each tenant.")] = 6000,
     max_body: Annotated[int, Option(min=1, metavar="BYTES", help="The largest request body.")] = 1 << 20,
     tracebacks: Annotated[bool, Option("--tracebacks", help="Send the tracebacks of failures to clients.")] = False,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Let pages from this origin call the API. Repeatable.")
+    ] = None,
     store: options.Store = None,
     host: options.Host = None,
     address: options.Address = None,
@@ -44,6 +47,7 @@ async def serve(
         max_body_bytes=max_body,
         requests_per_minute=rate,
         tracebacks=tracebacks,
+        allowed_origins=allow_origin or (),
     )
     async with program.opened(screen), serving(app, bind=bind, port=port) as url:
         stopping = asyncio.Event()

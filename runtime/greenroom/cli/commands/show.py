@@ -74,7 +74,7 @@ def _print_story(screen: Screen, run: RunSummary, given: Any, events: Sequence[E
     screen.results.print(Text.assemble(("\n> ", "bold cyan"), prose(given), "\n"))
     for event in events:
         if line := log_line(event):
-            screen.results.print(Text.assemble((moment(event.at, "%H:%M:%S "), "dim"), line))
+            screen.results.print(Text.assemble((f"{moment(event.at, '%H:%M:%S')} {event.cursor:>3} ", "dim"), line))
         if event.type == "tool_result" and event.error and event.error.traceback:
             screen.results.print(Text(harmless(event.error.traceback.rstrip()), "dim"))
 
