@@ -156,7 +156,7 @@ async def resume_run(
     wait: Wait = 0,
 ) -> Response:
     """Try a failed run again, from the step that failed."""
-    return await _reply(runner, *await _resume(runner, tenant, run_id, None, body or Resume()), wait, tracebacks)
+    return await _reply(runner, *await _resume(runner, tenant, run_id, None, body), wait, tracebacks)
 
 
 @router.post("/runs/{run_id}/fork", status_code=202, response_model=Accepted, responses=_WAITED)
@@ -251,10 +251,11 @@ async def _stored(runner: Runner[Any, Any], tenant: str, run_id: str) -> StoredR
 
 
 async def _resume(
-    runner: Runner[Any, Any], tenant: str, run_id: str, answers: dict[str, Any] | None, body: Resume
+    runner: Runner[Any, Any], tenant: str, run_id: str, answers: dict[str, Any] | None, body: Resume | None
 ) -> tuple[Run[Any], Resumed]:
+    changes = {name: value for name, value in body or () if name in Resume.model_fields}
     before = (await _stored(runner, tenant, run_id)).row
-    run = await _recorded(runner.resume(run_id, answers, tenant=tenant, limits=body.limits, deadline=body.deadline))
+    run = await _recorded(runner.resume(run_id, answers, tenant=tenant, **changes))
     # Until a failed run is claimed again, a reader of its events would be told that it is over.
     while before.status == "failed" and (await _stored(runner, tenant, run_id)).row.epoch == before.epoch:
         if run.task.done():

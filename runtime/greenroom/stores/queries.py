@@ -155,9 +155,8 @@ class SqlQueries:
         condition, parameters = _condition(where)
         # Ordering by when they are due lets the database use that index.
         order = "id DESC" if where.due_by is None else "wake_at"
-        if where.session is not None:
-            # Given the bare column, SQLite would go through all the tenant's runs to save sorting a session's few.
-            order = order.replace("id", "id + 0")
+        if where.tenant is not None and where.session is None and where.job is None:
+            condition += " AND id > 0"
         if where.text is not None:
             condition += f" AND {_MAY_HOLD_TEXT}"
             parameters += [where.text, where.text, where.text.encode(), where.text.encode()]

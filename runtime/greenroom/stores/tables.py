@@ -73,7 +73,8 @@ INDEXES = (
         f"CREATE INDEX IF NOT EXISTS {index}"
         for index in (
             "session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL",
-            "tenant_runs ON runs (tenant, id)",
+            # For queries that ask for it, by `id > 0`. SQLite would otherwise take it for any that sorts by id.
+            "tenant_runs ON runs (tenant, id) WHERE id > 0",
             "owned_runs ON runs (owner) WHERE owner IS NOT NULL",
             "ready_runs ON runs (root, tenant, priority, id) WHERE owner IS NULL AND status IN ('queued', 'running')",
             "due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
