@@ -51,9 +51,10 @@ async def test_a_blocking_tool_holds_up_no_stream_tool_or_cancel(runner_for, eff
 
 @local_only
 async def test_a_stalled_reader_costs_a_bounded_buffer_and_misses_nothing(runner_for):
-    stalled, ended = threading.Event(), threading.Event()
-    text = " word" * 3 * READER_BUFFER
-    long = ["So", Wait(stalled), text, Wait(ended)]
+    # Each part waits until the second reader has had the last, so that reader never falls a whole buffer behind.
+    part, gates = " word" * (READER_BUFFER // 2), [threading.Event() for _ in range(7)]
+    text, ended = part * 6, gates[-1]
+    long = ["So", *(each for gate in gates[:-1] for each in (Wait(gate), part)), Wait(ended)]
     model = ScriptedModel(lambda messages: long if messages[0].text == "long" else "a few words")
 
     async def keep_up(run):
@@ -62,6 +63,7 @@ async def test_a_stalled_reader_costs_a_bounded_buffer_and_misses_nothing(runner
             heard += event.text if event.type == "text" else ""
             if heard == "So" + text:
                 return
+            gates[len(heard) // len(part)].set()
 
     async with runner_for(Agent("clerk", model)) as runner:
         run = runner.run("long")
@@ -69,7 +71,6 @@ async def test_a_stalled_reader_costs_a_bounded_buffer_and_misses_nothing(runner
         while (await anext(reader)).type != "text":
             pass
         others = [pieces_of(runner.run("short")) for _ in range(1000)]
-        stalled.set()
         # The long reply has not ended, so its second reader can only have had the text live.
         _, *heard = await asyncio.gather(keep_up(run), *others)
         assert {"".join(pieces) for pieces in heard} == {"a few words"}
