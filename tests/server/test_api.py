@@ -408,7 +408,7 @@ async def test_an_unknown_query_parameter_is_refused(served):
     async with served(Agent("clerk", ScriptedModel("Hello."))) as url:
         client = Client(url)
         assert await client.get("/api/runs?session=zz&limit=5") == []
-        assert "'session_id' here. It takes: status, session" in str(await client.get("/api/runs?session_id=zz", 422))
+        assert "'session_id' here. It takes: text, limit" in str(await client.get("/api/runs?session_id=zz", 422))
         await client.get("/api/usage?session=zz", 422)
         await client.post("/api/runs?session=zz", {"input": "Hi"}, 422)
         await Client(url, "wrong").get("/api/usage?session=zz", 401)
