@@ -25,6 +25,12 @@ def test_one_resume_edits_a_call_and_rejects_another(block, shell):
     assert "Refunded 20 for A-1042." in answer and "Too late" in answer
 
 
+@runs("docs/cli.md", block="--since")
+def test_runs_are_filtered(block, shell):
+    shell.run("greenroom run app.py:lead A-1042 --run-id stopped --host local --max-model-calls 0", exit_code=1)
+    assert "stopped" in shell.run(block.text)
+
+
 @runs("docs/jobs.md", block="$ greenroom job")
 def test_a_job_writes_a_record_for_each_ticket(block, shell):
     [(command, shown)] = transcript(block)

@@ -9,6 +9,8 @@ import pytest
 from pages import ROOT, runs
 from shell import assert_shows, transcript
 
+from greenroom.server.inputs import user_messages
+
 pytestmark = pytest.mark.slow
 
 SERVER = "http://127.0.0.1:8700"
@@ -36,6 +38,19 @@ def test_curl_answers_an_interrupt(block, shell):
     shell.run(block.using("TOKEN", server.match[1]).using("RUN_ID", run_id).using("INTERRUPT_ID", interrupt_id).text)
     (decision,) = json.loads(shell.run(f"greenroom show {run_id} --json"))["decisions"]
     assert (decision["interrupt"]["id"], decision["kind"], decision["by"]) == (interrupt_id, "approve", "ana")
+
+
+@runs("docs/serving.md", block="wait=60")
+def test_curl_waits_for_a_run(block, shell):
+    server = shell.start("greenroom serve app.py:lead")
+    server.expect(r"#token=(\S+)\r\n")
+    assert '"status":"paused"' in shell.run(block.using("TOKEN", server.match[1]).text)
+
+
+@runs("docs/serving.md", block="BASE64")
+def test_the_parts_make_a_message(block):
+    (message,) = user_messages({"role": "user", "content": json.loads(block.using("BASE64", "aGk=").text)})
+    assert (message.text, message.content[1].data) == ("What is this?", b"hi")
 
 
 @runs("docs/serving.md", block="keys.txt")
