@@ -16,7 +16,7 @@ from greenroom.core.addresses import digest, is_within
 from greenroom.core.codec import PLAIN, SHOWN, Codec, json_form, plain_data
 from greenroom.core.codec.unions import require_distinct
 from greenroom.core.frame import Frame, Pending, current_frame, met_pause
-from greenroom.core.functions import call_anywhere, hints_of, result_type
+from greenroom.core.functions import Undefined, call_anywhere, hints_of, result_type
 from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord
 from greenroom.core.journal.records import Asked, Emitted
 from greenroom.core.options import require_seconds
@@ -230,8 +230,13 @@ def _only_holds_steps(function: Callable[..., Any]) -> bool:
 
 
 def context_parameter(hints: Mapping[str, Any]) -> str | None:
-    contexts = (name for name, hint in hints.items() if (get_origin(hint) or hint) is Context)
+    contexts = (name for name, hint in hints.items() if _is_context(get_origin(hint) or hint))
     return next((name for name in contexts if name != "return"), None)
+
+
+def _is_context(kind: object) -> bool:
+    """Linters move the import under TYPE_CHECKING, which leaves only the name."""
+    return kind is Context or (isinstance(kind, Undefined) and kind.__name__ == "Context")
 
 
 def with_context(

@@ -1,4 +1,4 @@
-"""A real MCP server. Usage: shop_server.py FOLDER [MODE], where MODE is http, mute, held or parent."""
+"""A real MCP server. Usage: shop_server.py FOLDER [MODE], where MODE is http, sse, mute, held or parent."""
 
 import asyncio
 import os
@@ -104,10 +104,18 @@ def book(seat: Annotated[Seat, Resolve(which_seat)]) -> str:
     return f"row {seat.row}"
 
 
-if MODE == "http":
+@shop.tool()
+async def grind(rounds: int, ctx: Context) -> str:
+    for done in range(rounds):
+        await ctx.report_progress(done, rounds)
+        await asyncio.sleep(0.05)
+    return "ground"
+
+
+if MODE in ("http", "sse"):
     import uvicorn
 
-    app = shop.streamable_http_app()
+    app = shop.streamable_http_app() if MODE == "http" else shop.sse_app()
 
     async def answer_badly(fault, send):
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
@@ -53,10 +54,10 @@ def alive(tmp_path):
 
 
 @contextmanager
-def serving(folder):
-    with subprocess.Popen([sys.executable, SERVER, folder, "http"], stdout=subprocess.PIPE, text=True) as process:
+def serving(folder, mode="http"):
+    with subprocess.Popen([sys.executable, SERVER, folder, mode], stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}/{'sse' if mode == 'sse' else 'mcp'}"
         finally:
             process.kill()
 
@@ -116,7 +117,7 @@ async def test_a_question_outlives_the_runner_and_the_server(runner_for, stdio, 
     agent = clerk([stdio(env={"SHOP_KEY": KEY})], call("book"), call("fail"))
     async with runner_for(agent) as runner:
         paused = await runner.run("go")
-        await until(lambda: not alive())
+    await until(lambda: not alive())
     (question,) = paused.interrupts
     assert (question.kind, question.info["message"]) == ("question", "Which row?")
 
@@ -128,6 +129,81 @@ async def test_a_question_outlives_the_runner_and_the_server(runner_for, stdio, 
     assert output.startswith("row 7 | Error") and "refused [hidden]" in output
     assert effects.all() == ["book 7"] and not alive()
     assert KEY.encode() not in stored(tmp_path)
+
+
+def counting_then_paying(server):
+    """Counts, pays twice in one reply, and pays once more if it was told that the first two were not made."""
+
+    def script(messages):
+        results = [result.text for message in messages for result in message.tool_results]
+        if len(results) < 2:
+            return [call("pay", amount=1), call("pay", amount=2)] if results else call("count")
+        if "not made" in results[-1]:
+            return call("pay", amount=3)
+        return call("count") if "paid" in results[-1] else " | ".join(results)
+
+    return Agent("clerk", ScriptedModel(script), tools=[server])
+
+
+async def approve_all(runner, result):
+    while result.status == "paused":
+        result = await runner.resume(result.run_id, {result.interrupts[0].id: Approve()})
+    return result.output
+
+
+@pytest.mark.parametrize("host", ["local", "ray"], indirect=True)
+async def test_a_connection_outlasts_an_approval_and_ends_with_its_run(runner_for, stdio, alive):
+    async with runner_for(counting_then_paying(stdio(approval=["pay"]))) as runner:
+        assert await approve_all(runner, await runner.run("go")) == "1 | paid 1 | paid 2 | 2"
+        await until(lambda: not alive(), 15)
+
+
+@pytest.mark.parametrize("loss", ["idle", "runner closed"])
+async def test_the_model_hears_of_a_lost_connection_before_any_call_runs(
+    runner_for, stdio, alive, effects, loss, monkeypatch
+):
+    agent = counting_then_paying(stdio(approval=["pay"]))
+    with monkeypatch.context() as patch:
+        patch.setattr("greenroom.core.resources.IDLE_SECONDS", 0 if loss == "idle" else 300)
+        async with runner_for(agent) as runner:
+            paused = await runner.run("go")
+            await until(lambda: loss != "idle" or not alive(), 15)
+    async with runner_for(agent) as runner:
+        output = await approve_all(runner, paused)
+    assert output.count("may be gone") == 2 and output.endswith("paid 3 | 1")
+    assert effects.all() == ["pay 3"]
+
+
+async def test_no_loss_is_reported_where_there_was_no_state(runner_for, stdio, http):
+    for agent in clerk([stdio(approval=True)], call("pay", amount=1)), counting_then_paying(http(approval=["pay"])):
+        async with runner_for(agent) as runner:
+            paused = await runner.run("go")
+        async with runner_for(agent) as runner:
+            output = await approve_all(runner, paused)
+        assert "paid 1" in output and "gone" not in output
+
+
+async def test_progress_keeps_a_long_call_alive(runner_for, http):
+    async with runner_for(clerk([http(timeout=1)], call("grind", rounds=30))) as runner:
+        assert (await runner.run("go")).output == "ground"
+
+
+async def test_servers_of_each_type_from_a_config_file(runner_for, site, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", KEY)
+    headers = {"Authorization": "Bearer ${env:SHOP_TOKEN}"}
+    with serving(tmp_path, "sse") as url:
+        servers = {
+            "a": {"command": sys.executable, "args": [str(SERVER), "."], "env": {"SHOP_KEY": "${SHOP_TOKEN}"}},
+            "b": {"type": "http", "url": site[1], "headers": headers},
+            "c": {"type": "sse", "url": url, "headers": headers},
+            "d": {"command": "absent", "disabled": True},
+        }
+        (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+        calls = [call(f"{name}_pay", amount=amount) for amount, name in enumerate("abc")]
+        async with runner_for(clerk(MCPServer.from_config(tmp_path / "mcp.json"), *calls, call("a_fail"))) as runner:
+            output = (await runner.run("go")).output
+    assert output.startswith("paid 0 | paid 1 | paid 2") and "refused [hidden]" in output
+    assert sorted(Effects(tmp_path / "effects.txt").all()) == ["pay 0", "pay 2"]
 
 
 async def test_a_crash_during_a_call_is_an_unknown_outcome(runner_for, stdio, effects):

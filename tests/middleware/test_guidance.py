@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from greenroom import Agent, AgentsMd, DefinitionError, OpenAIChat, Skills, ToolSearch, tool
+from greenroom import Agent, AgentsMd, DefinitionError, FileTools, OpenAIChat, Skills, ToolSearch, tool
 from greenroom.testing import ScriptedModel, ScriptedServer, call
 from support import call_then_report, last_results
 
@@ -53,13 +53,28 @@ async def test_a_skill_offers_nothing_hidden_or_outside_its_folder(tmp_path):
     assert output.count("has no text file") == 3
 
 
-@pytest.mark.parametrize(
-    ("files", "reason"),
-    [({}, "no SKILL.md"), ({"SKILL.md": "Text."}, "description"), ({"a/SKILL.md": SKILL, "b/SKILL.md": SKILL}, "Two")],
-)
-def test_bad_skills_are_refused(tmp_path, files, reason):
+@pytest.mark.parametrize(("files", "reason"), [({}, "no SKILL.md"), ({"SKILL.md": "Text."}, "description")])
+def test_a_folder_with_no_good_skill_is_refused(tmp_path, files, reason):
     with pytest.raises(DefinitionError, match=reason):
         Skills(save(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    "bad", ["", "Text.", "---\nname: x\n---\n", "---\n- a\n---\n", "\0", "x" * 1_000_001, SKILL], ids=len
+)
+async def test_a_bad_skill_is_named_and_the_rest_work(tmp_path, bad):
+    save(tmp_path, {"a/SKILL.md": SKILL, "bad/SKILL.md": bad, "c/SKILL.md": SKILL.replace("refunds", "tips")})
+    with pytest.warns(UserWarning, match="bad/SKILL.md"):
+        listing = await instruction_with(Skills(tmp_path))
+    assert [line.partition(":")[0] for line in listing.splitlines()[1:]] == ["- refunds", "- tips"]
+
+
+def test_two_middleware_with_one_tool_are_told_a_fix_that_exists(tmp_path):
+    save(tmp_path, {"SKILL.md": SKILL})
+    for pair in [FileTools(), FileTools(tmp_path)], [Skills(tmp_path), Skills(tmp_path)]:
+        with pytest.raises(DefinitionError, match="Keep one") as refusal:
+            Agent("a", ScriptedModel(), middleware=pair)
+        assert "name=" not in str(refusal.value)
 
 
 async def test_imports_are_followed_once_and_prose_is_left_alone(tmp_path):

@@ -10,7 +10,7 @@ from typing_extensions import TypeForm
 
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.loop import AgentLoop
-from greenroom.agents.middleware.base import AgentSetup, Middleware
+from greenroom.agents.middleware.base import AgentSetup, Middleware, tools_of
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import TransferTool, giving
 from greenroom.components.models.base import ChatModel, ModelSource, model_from, require_model_source
@@ -71,7 +71,7 @@ class Agent(BaseAgent[Out]):
             raise DefinitionError(f"The middleware of agent {name!r} is a list of Middleware instances.")
         self.middleware = tuple(middleware)
         node = tools if isinstance(tools, ToolsNode) else ToolsNode(tools, name=name, replicas=replicas)
-        added = [tool for each in middleware for tool in each.tools]
+        added = tools_of(middleware, name)
         self.tools_node = node.extended(added, middleware) if middleware else node
         self.output_tool = None if output_type is str else OutputTool(self.reply_codec)
         self._own_tools: list[Tool] = [TransferTool(each.flow) for each in self.subagents]
@@ -115,11 +115,14 @@ class Agent(BaseAgent[Out]):
             raise
 
     async def _run(self, messages: Sequence[Message], ctx: Context) -> Out:
-        tools = self._with_own_tools(await self.tools_node.resolve(ctx.frame))
+        tools, notes = await self.tools_node.resolve(ctx.frame)
+        tools = self._with_own_tools(tools)
         model = await model_from(f"Agent {self.name!r}", self.model, ctx)
         instruction = (
             self.instruction if isinstance(self.instruction, str) else await call_anywhere(self.instruction, ctx)
         )
+        if notes:
+            instruction = "\n\n".join(filter(None, [instruction, *notes]))
         setup = AgentSetup(instruction, model, dict(tools), given := tuple(messages))
         for middleware in self.middleware:
             returned: object = await middleware.before_agent(setup, ctx)  # type: ignore[func-returns-value]

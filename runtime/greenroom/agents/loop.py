@@ -12,6 +12,7 @@ from greenroom.agents.attribution import attributed
 from greenroom.agents.flow_agent import Report, as_text
 from greenroom.agents.history import EDIT, Conversation, Edit, apply_edit, edit_between, require_paired
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
+from greenroom.agents.misses import MAX_MISSES, require_progress
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import ActionTool, ConversationTool, transfer_in
 from greenroom.components.models.step import Ask, calls_set_off, model_step
@@ -116,6 +117,8 @@ class AgentLoop:
         conversation, frame = self.conversation, self.with_outputs(frame)
         if conversation.iterations >= self._agent.max_iterations:
             raise LimitReached(self._out_of_iterations())
+        if conversation.iterations >= MAX_MISSES:
+            require_progress(self._agent.name, conversation.messages, self._setup.tools)
         messages, steered = conversation.messages, conversation.steered
         if self._is_steered(frame):
             before, messages = len(messages), await _edit(frame.at(_STEERING), messages, self._add_steering, "steering")

@@ -22,15 +22,14 @@ class OutputTool(InlineTool, Generic[Out]):
         self.parameters = self._arguments.schema
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """`run` validates by the type, which accepts more than its schema does."""
+        """By the type, which accepts more than its schema does."""
+        self._arguments.parse(arguments, "answer")
         return arguments
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         """The answer as it was given: what a type writes, it cannot always read."""
-        self._arguments.parse(arguments, "answer")
         return to_json(self._arguments.unwrap(arguments)).decode()
 
     def parse(self, text: str) -> Out:
         """Read an answer from a tool's result, or from a reply that is JSON, fenced or not."""
-        bare = text.strip().removeprefix("```json").strip("`")
-        return self._codec.adapter.validate_json(bare, strict=False)
+        return self._arguments.read(text)

@@ -4,7 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeVar, cast
+
+from greenroom.core.signals import error_of
 
 IDLE_SECONDS = 300.0
 
@@ -24,7 +27,7 @@ class _Held:
     key: Hashable
     resource: Resource
     borrowers: int = 0
-    ending: "asyncio.Future[None] | None" = None
+    ending: "asyncio.Future[bool] | None" = None
     idle: asyncio.TimerHandle | None = None
 
 
@@ -36,18 +39,21 @@ class Resources:
 
     @contextmanager
     def borrow(
-        self, key: Hashable, make: Callable[[], R], until: Callable[[], Awaitable[None]] | None = None
+        self, key: Hashable, make: Callable[[], R], until: Callable[[], Awaitable[bool]] | None = None
     ) -> Iterator[R]:
-        """The resource under `key`. It is kept until `until` ends, else until it is idle, and while it is borrowed."""
+        """The resource under `key`. It is kept while it is borrowed, and until `until` ends.
+
+        If there is no `until`, or it gives True, the resource is kept until it has been idle for a while.
+        """
         held = self._offered.get(key)
         if held is None or not held.resource.usable:
             if held:
                 self._retire(held)
-            held = self._offered[key] = fresh = _Held(key, make())
+            held = self._offered[key] = _Held(key, make())
             self._open.add(held)
-            if until:
-                held.ending = asyncio.ensure_future(until())
-                held.ending.add_done_callback(lambda _: self._retire(fresh))
+        if until and not held.ending:
+            held.ending = asyncio.ensure_future(until())
+            held.ending.add_done_callback(partial(self._ended, held))
         if held.idle:
             held.idle.cancel()
         held.borrowers += 1
@@ -55,10 +61,7 @@ class Resources:
             yield cast(R, held.resource)
         finally:
             held.borrowers -= 1
-            if self._offered.get(key) is not held or not held.resource.usable:
-                self._retire(held)
-            elif not held.borrowers and not held.ending:
-                held.idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._retire, held)
+            self._review(held)
 
     async def close(self) -> None:
         self._offered.clear()
@@ -66,6 +69,19 @@ class Resources:
             self._close(held)
         if self._closing:
             await asyncio.wait(self._closing)
+
+    def _ended(self, held: _Held, ending: "asyncio.Future[bool]") -> None:
+        held.ending = None
+        if not error_of(ending) and ending.result():
+            self._review(held)
+        else:
+            self._retire(held)
+
+    def _review(self, held: _Held) -> None:
+        if self._offered.get(held.key) is not held or not held.resource.usable:
+            self._retire(held)
+        elif not held.borrowers and not held.ending:
+            held.idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._retire, held)
 
     def _retire(self, held: _Held) -> None:
         if self._offered.get(held.key) is held:

@@ -232,9 +232,10 @@ class _TaskJournal(Journal):
             self.mailbox.tell(WorkerConnection.show, self._task, Delta(address, agent, channel, offset, text))
         return not self.mailbox.congested
 
-    async def run_left(self) -> None:
+    async def run_left(self) -> bool:
         with suppress(GreenroomError):
-            await self.mailbox.ask(WorkerConnection.run_left, self._task)
+            return await self.mailbox.ask(WorkerConnection.run_left, self._task)
+        return self.mailbox.closed.done()
 
     def workers_for(self, uid: str) -> "_TaskJournal | None":
         return self if uid in self._catalog.units else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from greenroom.components.models.base import ChatModel
 from greenroom.components.tools.base import Tool, ToolHooks
-from greenroom.components.tools.toolset import ToolLike
+from greenroom.components.tools.toolset import ToolLike, split_tools
 from greenroom.context import Context
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, ToolSpec
@@ -86,6 +86,23 @@ class Middleware(ToolHooks):
     async def on_error(self, error: Exception, ctx: Context) -> Any:
         """The agent is about to fail. Return an output to give instead, raise another error, or return None."""
         return None
+
+
+def tools_of(middleware: Sequence[Middleware], agent: str) -> list[ToolLike]:
+    """The tools that middleware add. Their names are fixed, so a clash is settled by leaving a middleware out."""
+    added: list[ToolLike] = []
+    owners: dict[str, str] = {}
+    for each in middleware:
+        kind = type(each).__name__
+        tools, toolsets = split_tools(each.tools, kind)
+        if shared := next((name for name in tools if name in owners), None):
+            raise DefinitionError(
+                f"Agent {agent!r} has two middleware that add the tool {shared!r} ({owners[shared]} and {kind}). "
+                "Keep one that covers both uses, or give the other to a sub-agent."
+            )
+        owners |= dict.fromkeys(tools, kind)
+        added += [*tools.values(), *toolsets.values()]
+    return added
 
 
 _HOOKS = [name for name, _ in inspect.getmembers(Middleware, inspect.iscoroutinefunction)]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,13 +35,19 @@ class Skills(Middleware):
 
     def __init__(self, *paths: str | os.PathLike[str]) -> None:
         self._skills: dict[str, _Skill] = {}
-        for path in paths:
-            for manifest in _manifests(Path(path).expanduser()):
+        problems = []
+        for manifest in (each for path in paths for each in _manifests(Path(path).expanduser())):
+            try:
                 name, skill = _read_skill(manifest)
-                if self._skills.setdefault(name, skill) is not skill:
-                    raise DefinitionError(f"Two skills are called {name!r}. Change the name in {manifest}.")
+            except DefinitionError as error:
+                problems.append(str(error))
+                continue
+            if self._skills.setdefault(name, skill) is not skill:
+                problems.append(f"Two skills are called {name!r}. Change the name in {manifest}.")
         if not self._skills:
-            raise DefinitionError('Skills needs a folder: Skills("skills").')
+            raise DefinitionError(" ".join(problems) or 'Skills needs a folder: Skills("skills").')
+        for problem in problems:
+            warnings.warn(f"A skill was left out. {problem}", stacklevel=2)
         self.tools = [FunctionTool(self.load_skill, idempotent=True)]
 
     async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
@@ -73,7 +80,7 @@ def _manifests(folder: Path) -> list[Path]:
 
 def _read_skill(manifest: Path) -> tuple[str, _Skill]:
     folder = manifest.parent.resolve()
-    if not manifest.resolve().is_relative_to(folder):
+    if not Path(os.path.realpath(manifest)).is_relative_to(folder):
         raise DefinitionError(f"{manifest} is a link that leaves its folder. Link the whole folder instead.")
     parts = _FRONT_MATTER.fullmatch(read_saved(manifest))
     fields = _fields(parts[1]) if parts else {}

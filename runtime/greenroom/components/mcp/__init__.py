@@ -1,1 +1,1 @@
-"""Tools from MCP servers. Only `server` and `target` load without the mcp package."""
+"""Tools from MCP servers. Only `server`, `config` and `target` load without the mcp package."""

@@ -1,28 +1,38 @@
 """Requests to a server: the listing, a call's rounds of questions, and whether a failure left its outcome unknown."""
 
 import asyncio
+import time
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from typing import Any, Protocol
 
 import httpx2
 from mcp import MCPError, types
-from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from greenroom.components.mcp.connection import Connection, SessionExpired
+from greenroom.components.mcp.connection import Connection, Listing
 from greenroom.components.mcp.content import content_of
+from greenroom.components.mcp.continuity import Continuity
 from greenroom.components.mcp.questions import Round, answers, latest_round, next_round
 from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.mcp.transports import TurnedAway
 from greenroom.components.tools.base import ToolError
 from greenroom.context import Context
 from greenroom.core.signals import OutcomeLost
-from greenroom.schema.messages import Content, Text, ToolSpec
+from greenroom.schema.messages import Content, Text
 
 MAX_ROUNDS = 50
 POLL_SECONDS = 0.25
+LISTING_DELAYS = 0.1, 1.0
 _NEVER_SENT = httpx2.ConnectError, httpx2.ConnectTimeout, TurnedAway
 # How the mcp package words replies that it could not read, under a code that servers also use.
 _UNREADABLE = "Unexpected content type", "server answered a request with 202", "SSE stream failed"
+# Also from a peer: a proxy sends these when the server behind it has gone or is slow.
+_UNANSWERED = types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR
+_STATE_LOST = (
+    "The connection to the MCP server {!r} is new, so what your earlier calls set up there, such as an open page or a "
+    "transaction, may be gone. Set up again whatever this call relies on, and then repeat it if it is still needed."
+)
 
 
 class Server(Protocol):
@@ -38,10 +48,17 @@ class _InvalidParams(ToolError):
     """A server's refusal of a call's parameters."""
 
 
-async def list_tools(server: Server, ctx: Context) -> list[ToolSpec]:
-    with suppress(SessionExpired):
+async def list_tools(server: Server, ctx: Context) -> Listing:
+    """A listing has no effect, so it is tried again, unless the server has already kept the run waiting."""
+    started = time.monotonic()
+    for delay in LISTING_DELAYS:
         async with server.connection(ctx) as connection:
-            return await connection.list_tools(server.timeout)
+            try:
+                return await connection.list_tools(server.timeout)
+            except MCPUnavailable:
+                if time.monotonic() - started >= min(server.timeout, connection.target.connect_timeout):
+                    raise
+        await asyncio.sleep(delay)
     async with server.connection(ctx) as connection:
         return await connection.list_tools(server.timeout)
 
@@ -69,16 +86,30 @@ async def _send(
     server: Server, name: str, arguments: dict[str, Any], asked: Round | None, ctx: Context, again: bool = False
 ) -> types.CallToolResult | types.InputRequiredResult:
     responses = answers(ctx.frame, asked) if asked else None
+    was_sent = asked is not None or ctx.frame.scope.is_restart
+
+    def not_sent(reason: str) -> BaseException:
+        if was_sent:
+            return OutcomeLost(f"The MCP server {server.name!r} may have run {name!r} on an earlier try. {reason}")
+        return ToolError(f"The call was not made. {reason}")
+
     async with server.connection(ctx) as connection:
         try:
             session = await connection.session()
         except MCPUnavailable as error:
-            raise ToolError(f"The call was not made. {error}") from None
+            raise not_sent(str(error)) from None
+        await (continuity := Continuity(ctx.frame, connection)).check()
+        # The answer to a server's question carries the state that it needs.
+        if continuity.is_broken and asked is None and not latest_round(ctx.frame):
+            continuity.note_told()
+            lead = "An earlier try of this call may have taken effect." if was_sent else "The call was not made."
+            raise ToolError(f"{lead} {_STATE_LOST.format(server.name)}")
         try:
-            async with asyncio.timeout(server.timeout):
+            async with asyncio.timeout(server.timeout) as limit:
                 result = await session.call_tool(
                     name,
                     arguments,
+                    progress_callback=partial(_extend, limit, server.timeout),
                     input_responses=responses or None,
                     request_state=asked["request_state"] if asked else None,
                     allow_input_required=True,
@@ -91,7 +122,7 @@ async def _send(
                 # Only a connection that has seen the listing knows which arguments also go in headers.
                 await connection.list_tools(server.timeout)
             elif _was_never_sent(error):
-                raise ToolError(f"The call was not made: {reason}.") from None
+                raise not_sent(f"The server did not take the request: {reason}.") from None
             elif isinstance(error, MCPError) and _is_refusal(error):
                 raise (_InvalidParams if error.code == types.INVALID_PARAMS else ToolError)(reason) from None
             else:
@@ -99,11 +130,18 @@ async def _send(
                 connection.drop()
                 raise OutcomeLost(f"The MCP server {server.name!r} may have run {name!r}: {reason}.") from None
         else:
+            continuity.note_answered()
             if isinstance(result, types.CallToolResult) and result.is_error:
                 text = "\n".join(block.text for block in content_of(result) if isinstance(block, Text))
                 raise ToolError(connection.target.redact(text) or "The tool failed, and gave no reason.")
             return result
     return await _send(server, name, arguments, asked, ctx, again=True)
+
+
+async def _extend(limit: asyncio.Timeout, seconds: float, *progress: Any, **named: Any) -> None:
+    """A call that reports progress is alive. A report may come after the call is over."""
+    with suppress(RuntimeError):
+        limit.reschedule(asyncio.get_running_loop().time() + seconds)
 
 
 def _was_never_sent(error: Exception) -> bool:
@@ -113,5 +151,5 @@ def _was_never_sent(error: Exception) -> bool:
 
 def _is_refusal(error: MCPError) -> bool:
     """Whether this is the server's own answer to the call."""
-    lost = isinstance(error, ConnectionClosedError | RequestTimeoutError) or error.code == types.PARSE_ERROR
+    lost = isinstance(error, ConnectionClosedError) or error.code in _UNANSWERED
     return not (lost or error.message.startswith(_UNREADABLE))

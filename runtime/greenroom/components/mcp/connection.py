@@ -2,28 +2,42 @@
 
 import asyncio
 import contextvars
+from dataclasses import dataclass
+from typing import Any
+from uuid import uuid4
 
 import anyio
 from mcp import Client, ClientSession, MCPError, types
-from mcp.shared.exceptions import SessionNotFoundError
+from mcp.client import MCPMessage, SendNext
+from mcp_types.methods import validate_server_result
+from pydantic import ValidationError
 
 from greenroom.components.mcp.target import MCPUnavailable, Target
 from greenroom.components.mcp.transports import TurnedAway, transport
+from greenroom.core.codec import explain
 from greenroom.schema.messages import ToolSpec
 
 MAX_TOOLS = 10_000
 CLOSE_SECONDS = 5.0
 
 
-class SessionExpired(MCPUnavailable):
-    """The error for a connection that the server has forgotten. It may well take a new one."""
+@dataclass
+class Listing:
+    """What a server offers. `malformed` has, by name, what is wrong with each tool that cannot be used."""
+
+    tools: list[ToolSpec]
+    malformed: dict[str, str]
+    instructions: str
 
 
 class Connection:
     """One connection to an MCP server, opened and closed by a task of its own."""
 
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target, self.id = target, uuid4().hex
+        # Whether the server can keep state for one run here, and the agents whose calls it has answered.
+        self.is_stateful, self.users = False, set[str]()
+        self._malformed: dict[str, str] = {}
         self._session: ClientSession | None = None
         self._problem = "it was closed"
         self._settled, self._unwanted = asyncio.Event(), asyncio.Event()
@@ -60,11 +74,11 @@ class Connection:
             raise MCPUnavailable(f"Cannot connect to the MCP server {self.target.name!r}: {self._problem}. {mend}.")
         return self._session
 
-    async def list_tools(self, timeout: float) -> list[ToolSpec]:
+    async def list_tools(self, timeout: float) -> Listing:
         session = await self.session()
         specs: list[ToolSpec] = []
         cursors: set[str] = set()
-        cursor, failure = None, MCPUnavailable
+        cursor = None
         try:
             async with asyncio.timeout(timeout):
                 while True:
@@ -74,14 +88,14 @@ class Connection:
                         problem = f"its pages repeat, or hold more than {MAX_TOOLS} tools"
                         break
                     if not cursor:
-                        return specs
+                        for spec in specs:
+                            self._malformed.pop(spec.name, None)
+                        return Listing(specs, dict(self._malformed), session.instructions or "")
                     cursors.add(cursor)
         except Exception as error:
             self.drop()
             problem = self.explain(error)
-            if isinstance(error, SessionNotFoundError):
-                failure = SessionExpired
-        raise failure(f"The MCP server {self.target.name!r} did not list all its tools: {problem}.")
+        raise MCPUnavailable(f"The MCP server {self.target.name!r} did not list all its tools: {problem}.")
 
     def explain(self, error: BaseException) -> str:
         """Only errors known to be harmless are quoted: an HTTP library's may hold a header."""
@@ -94,11 +108,34 @@ class Connection:
         quotable = isinstance(error, MCPError | OSError | TurnedAway)
         return self.target.redact(str(error)).rstrip(".") if quotable else type(error).__name__
 
+    def _note_session(self) -> None:
+        # A shared connection serves many runs, so no run's state is expected of it.
+        self.is_stateful = self.target.per_run
+
+    async def _without_malformed_tools(self, message: MCPMessage[ClientSession], send: SendNext) -> dict[str, Any]:
+        """The mcp package refuses a whole page for one mistake, even in a field that is never used here."""
+        page = await send(message)
+        if message.method != "tools/list" or not isinstance(page.get("tools"), list):
+            return page
+        version, kept = message.context.protocol_version or "", []
+        # A mistake of the page's own is not blamed on its tools.
+        validate_server_result(message.method, version, page | {"tools": []})
+        for listed in page["tools"]:
+            fields = listed if isinstance(listed, dict) else {}
+            tool = {key: fields[key] for key in ("name", "description", "inputSchema") if fields.get(key) is not None}
+            try:
+                validate_server_result(message.method, version, page | {"tools": [tool]})
+                kept.append(tool)
+            except ValidationError as error:
+                self._malformed[str(tool.get("name", ""))] = explain(error).replace("tools.0.", "")
+        return page | {"tools": kept}
+
     async def _own(self) -> None:
         try:
             with self._scope:
                 client = Client(
-                    transport(self.target, self.drop),
+                    transport(self.target, self.drop, self._note_session),
+                    middleware=[self._without_malformed_tools],
                     elicitation_callback=_refuse_live_question,
                     # Checking would list the tools again, and report a call that ran as one that failed.
                     validate_tool_results=False,

@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64decode
+from typing import Any
 
 from mcp import types
 
@@ -9,16 +10,32 @@ from greenroom.schema.messages import Audio, Content, File, Image, Text
 
 
 def content_of(result: types.CallToolResult) -> list[Content]:
-    blocks: list[Content] = []
-    for block in map(_block, result.content):
+    parts, blocks = list(map(_block, result.content)), list[Content]()
+    data = result.structured_content
+    if data is not None and not _repeats(data, [part.text for part in parts if isinstance(part, Text)]):
+        parts.append(Text(json.dumps(data, ensure_ascii=False)))
+    for block in parts:
         # A result's texts are read with nothing between them.
         if isinstance(block, Text) and blocks and isinstance(before := blocks[-1], Text):
             blocks[-1] = Text(f"{before.text}\n{block.text}")
         else:
             blocks.append(block)
-    if result.structured_content is not None and not any(isinstance(block, Text) for block in blocks):
-        blocks.append(Text(json.dumps(result.structured_content, ensure_ascii=False)))
     return blocks or [Text("")]
+
+
+def _repeats(data: Any, texts: list[str]) -> bool:
+    """Whether the texts already say all of it. Servers wrap what is not an object, and give a list a text an item."""
+    value = data["result"] if isinstance(data, dict) and data.keys() == {"result"} else data
+    if any(_says(text, data) or _says(text, value) for text in texts):
+        return True
+    return isinstance(value, list) and 0 < len(value) == len(texts) and all(map(_says, texts, value))
+
+
+def _says(text: str, value: Any) -> bool:
+    try:
+        return bool(text == value or json.loads(text) == value)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _block(block: types.ContentBlock) -> Content:

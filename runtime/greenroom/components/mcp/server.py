@@ -1,21 +1,27 @@
 """An MCP server as an item of `tools=`."""
 
 import asyncio
+import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Literal
+from inspect import signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+from greenroom.components.mcp.config import read_config
 from greenroom.components.mcp.target import Pairs, Target
-from greenroom.components.tools.base import Tool, ToolOptions
+from greenroom.components.tools.base import Tool, ToolOptions, legal_name
 from greenroom.components.tools.toolset import Toolset
 from greenroom.context import Context
 from greenroom.core.extras import install_advice
-from greenroom.core.functions import call_anywhere
+from greenroom.core.functions import call_anywhere, start
+from greenroom.core.options import require_known
 from greenroom.core.placement import Placement
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import ToolSpec
@@ -23,6 +29,7 @@ from greenroom.schema.messages import ToolSpec
 if TYPE_CHECKING:
     from greenroom.components.mcp.connection import Connection
 
+logger = logging.getLogger("greenroom")
 Names = Collection[str]
 Secrets = Mapping[str, str] | Callable[[Context], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 Predicate = Callable[[str, dict[str, Any], Context], bool | Awaitable[bool]]
@@ -31,7 +38,8 @@ Predicate = Callable[[str, dict[str, Any], Context], bool | Awaitable[bool]]
 class MCPServer(Toolset):
     """The tools of an MCP server, as an item of `tools=`.
 
-    Give a `command` (stdio) or a `url` (streamable HTTP). Options name tools as the server does, with no prefix.
+    Give a `command` (stdio) or a `url` (streamable HTTP, or the older transport with `sse`).
+    Options name tools as the server does, with no prefix.
     """
 
     def __init__(
@@ -43,6 +51,7 @@ class MCPServer(Toolset):
         cwd: str | os.PathLike[str] | None = None,
         url: str | None = None,
         headers: Secrets | None = None,
+        sse: bool = False,
         scope: Literal["run", "shared"] = "run",
         prefix: str = "",
         include: Names | None = None,
@@ -64,7 +73,7 @@ class MCPServer(Toolset):
         problems = {
             "needs either command=[...] or url=": bool(command) == bool(url),
             "needs a url that starts with http:// or https://": url and not url.startswith(("http://", "https://")),
-            "takes headers= only with url=": headers and not url,
+            "takes headers= and sse= only with url=": (headers or sse) and not url,
             "takes env= and cwd= only with command=": url and (env or cwd),
             'needs scope="run" or scope="shared"': scope not in ("run", "shared"),
             "needs timeouts above zero": not (_is_positive(timeout) and _is_positive(connect_timeout)),
@@ -76,14 +85,33 @@ class MCPServer(Toolset):
         self.include, self.exclude, self.approval, self.idempotent = include, exclude, approval, idempotent
         self._headers, self._env = (each if callable(each) else dict(_checked(each or {})) for each in (headers, env))
         folder = None if cwd is None else os.fspath(cwd)
-        self._target = Target(name, url, tuple(os.fspath(part) for part in command), folder, (), (), connect_timeout)
+        words = tuple(os.fspath(part) for part in command)
+        self._target = Target(name, url, words, folder, (), (), connect_timeout, sse, scope == "run")
 
-    async def list_tools(self, ctx: Context) -> Sequence[ToolSpec]:
+    @classmethod
+    def from_config(
+        cls, path: str | os.PathLike[str], *names: str, variables: Mapping[str, str] | None = None, **options: Any
+    ) -> list[Self]:
+        """The servers of an `mcp.json`: those named, or else all that are not disabled.
+
+        `variables` fill in `${NAME}` ahead of the environment. `options` go to each server, whose `prefix` is
+        otherwise its name and an underscore.
+        """
+        require_known("MCPServer.from_config", options, list(signature(cls).parameters)[1:])
+        servers = []
+        for name, given in read_config(Path(path).expanduser().absolute(), names, variables or {}).items():
+            server = cls(name, **{"prefix": f"{name}_", **given, **options})
+            # What the file withholds stays withheld.
+            server.exclude = [*server.exclude, *given["exclude"]]
+            servers.append(server)
+        return servers
+
+    async def list_tools(self, ctx: Context) -> Sequence[ToolSpec | str]:
         await _load_mcp()
         from greenroom.components.mcp.calls import list_tools
 
-        listed = await list_tools(self, ctx)
-        names = [spec.name for spec in listed]
+        listing = await list_tools(self, ctx)
+        names = [*(spec.name for spec in listing.tools), *listing.malformed]
         # A misspelt name would leave a tool exposed or ungated.
         for option in "include", "exclude", "approval", "idempotent":
             if isinstance(named := getattr(self, option), Collection) and (unknown := set(named) - set(names)):
@@ -91,7 +119,22 @@ class MCPServer(Toolset):
                     f"{option}= names {', '.join(sorted(unknown))}, which the MCP server {self.name!r} lacks. "
                     f"Its tools are: {', '.join(names) or 'none'}."
                 )
-        return [spec for spec in listed if self._offers(spec.name)]
+        offered: dict[str, ToolSpec] = {}
+        problems = {name: problem for name, problem in listing.malformed.items() if self._offers(name)}
+        for spec in (spec for spec in listing.tools if self._offers(spec.name)):
+            if not spec.name:
+                problems[spec.name] = "it has no name"
+            elif offered.setdefault(legal_name(self.prefix + spec.name), spec) != spec:
+                problems[spec.name] = "an earlier tool is known by the same name"
+        notes = [
+            f"The tool {name!r} of the MCP server {self.name!r} is left out: {why}." for name, why in problems.items()
+        ]
+        for note in notes:
+            logger.warning("%s", note)
+        if listing.instructions.strip() and offered:
+            tools = f", whose tools' names start with {legal_name(self.prefix)}" if self.prefix else ""
+            notes.append(f"Instructions from the MCP server {self.name!r}{tools}:\n{listing.instructions.strip()}")
+        return [*offered.values(), *notes]
 
     def tool(self, spec: ToolSpec) -> Tool | None:
         return _MCPTool(self, spec) if self._offers(spec.name) else None
@@ -108,8 +151,12 @@ class MCPServer(Toolset):
         target = replace(self._target, headers=await _pairs(self._headers, ctx), env=await _pairs(self._env, ctx))
         env, per_run = ctx.frame.env, self.scope == "run"
         key = target, ctx.tenant, env.run.salt if per_run else None
-        until = env.journal.run_left if per_run else None
-        with env.resources.borrow(key, lambda: Connection(target), until) as connection:
+
+        async def until() -> bool:
+            """A connection outlasts a pause only if the server may hold something for the run."""
+            return await env.journal.run_left() and bool(connection.users)
+
+        with env.resources.borrow(key, lambda: Connection(target), until if per_run else None) as connection:
             yield connection
 
     def _offers(self, name: str) -> bool:
@@ -127,7 +174,7 @@ class _MCPTool(Tool):
 
     async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
         if callable(predicate := self._server.approval):
-            return bool(await call_anywhere(predicate, self._remote_name, arguments, ctx))
+            return bool(await start(partial(predicate, self._remote_name, arguments, ctx)))
         return await super().needs_approval(arguments, ctx)
 
     def placement(self, shared: Placement) -> Placement:

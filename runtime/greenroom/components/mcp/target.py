@@ -25,6 +25,8 @@ class Target:
     headers: Pairs
     env: Pairs
     connect_timeout: float
+    sse: bool
+    per_run: bool
 
     def redact(self, text: str) -> str:
         """Errors are stored, and may quote what was sent."""

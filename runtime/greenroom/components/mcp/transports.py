@@ -3,18 +3,22 @@
 import secrets
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from ipaddress import ip_address
 from typing import Any
 
 import anyio
 import httpx2
 from mcp import StdioServerParameters, stdio_client
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from greenroom.components.mcp.target import Target
 from greenroom.core.reaper import family_markers, reap
 
 MAX_EVENT_BYTES = 32 * 2**20
+# Below 500, the statuses of a gateway that stopped waiting.
+_GAVE_UP = 408, 499
 
 
 class TurnedAway(httpx2.RequestError):
@@ -22,24 +26,30 @@ class TurnedAway(httpx2.RequestError):
 
 
 @asynccontextmanager
-async def transport(target: Target, on_end: Callable[[], None]) -> AsyncIterator[Any]:
-    """Calls `on_end` when the server hangs up, so that no later call is sent into a dead connection."""
+async def transport(target: Target, on_end: Callable[[], None], on_session: Callable[[], None]) -> AsyncIterator[Any]:
+    """The streams of one connection.
+
+    Calls `on_end` when the server hangs up, so that no later call is sent into a dead connection.
+    Calls `on_session` if the server can keep state for this connection.
+    """
     async with AsyncExitStack() as stack:
-        if target.url:
-            timeout = httpx2.Timeout(None, connect=target.connect_timeout)
-            http = httpx2.AsyncClient(
-                headers=target.headers,
-                timeout=timeout,
-                limits=httpx2.Limits(max_connections=None),
-                event_hooks={"response": [_judge]},
-            )
+        opening: AbstractAsyncContextManager[Any]
+        if target.url and not target.sse:
             opening = streamable_http_client(
                 target.url,
-                http_client=await stack.enter_async_context(http),
+                http_client=await stack.enter_async_context(_http_client(target, on_session)),
                 max_sse_event_size=MAX_EVENT_BYTES,
                 keep_open_on_network_error=True,
             )
+        elif target.url:
+            on_session()
+            opening = sse_client(
+                target.url,
+                httpx_client_factory=lambda *_, **__: _http_client(target, on_session),
+                max_sse_event_size=MAX_EVENT_BYTES,
+            )
         else:
+            on_session()
             marker = f"GREENROOM_SERVER_{secrets.token_hex(8)}"
             stack.push_async_callback(_end_descendants, marker)
             opening = stdio_client(_parameters(target, marker), sys.__stderr__ or sys.stderr)
@@ -57,6 +67,28 @@ async def transport(target: Target, on_end: Callable[[], None]) -> AsyncIterator
         tasks.start_soon(relay)
         stack.callback(tasks.cancel_scope.cancel)
         yield forwarded, outgoing
+
+
+def _http_client(target: Target, on_session: Callable[[], None]) -> httpx2.AsyncClient:
+    async def notice_session(response: httpx2.Response) -> None:
+        if "mcp-session-id" in response.headers:
+            on_session()
+
+    return httpx2.AsyncClient(
+        headers=target.headers,
+        timeout=httpx2.Timeout(None, connect=target.connect_timeout),
+        limits=httpx2.Limits(max_connections=None),
+        event_hooks={"response": [notice_session, _judge]},
+        # A proxy cannot reach this machine's loopback.
+        trust_env=not _is_loopback(httpx2.URL(target.url or "").host),
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _parameters(target: Target, marker: str) -> StdioServerParameters:
@@ -78,5 +110,5 @@ async def _judge(response: httpx2.Response) -> None:
         return
     if status in (401, 403, 429):
         raise TurnedAway(f"HTTP {status}")
-    if status >= 500 and b'"tools/call"' in await request.aread():
+    if (status >= 500 or status in _GAVE_UP) and b'"tools/call"' in await request.aread():
         raise httpx2.ReadError(f"HTTP {status}")

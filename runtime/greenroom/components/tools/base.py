@@ -1,18 +1,16 @@
 """What every tool provides, and the hooks around its calls."""
 
-import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from pydantic_core import to_json
-
+from greenroom.components.tools.results import as_json
 from greenroom.context import Context
 from greenroom.core.addresses import digest
-from greenroom.core.functions import call_anywhere
+from greenroom.core.functions import signature_of, start
 from greenroom.core.options import require_seconds, violation
 from greenroom.core.placement import AnswerCheck, Definition, Placement
 from greenroom.core.steps.step import Effect
@@ -80,12 +78,12 @@ class Tool(Definition, ABC):
         if isinstance(approval, bool):
             return approval
         available = {"ctx": ctx, **arguments}
-        wanted = inspect.signature(approval).parameters
+        wanted = signature_of(approval).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values()):
             given = {name: value for name, value in available.items() if name in wanted or name in arguments}
         else:
             given = {name: available[name] for name in wanted if name in available}
-        return bool(await call_anywhere(approval, **given))
+        return bool(await start(partial(approval, **given)))
 
     @property
     def effect(self) -> Effect:
@@ -129,7 +127,7 @@ def legal_name(name: str) -> str:
 def as_content(result: Any) -> tuple[Content, ...]:
     """A tool's return value as a model reads it."""
     if isinstance(result, str):
-        return (Text(result),)
+        return (_text(result),)
     blocks = result if isinstance(result, list | tuple) else [result]
     if any(isinstance(block, Text | Image | Audio | File) for block in blocks):
         return tuple(
@@ -137,7 +135,12 @@ def as_content(result: Any) -> tuple[Content, ...]:
             for block in blocks
             for part in ((block,) if isinstance(block, Text | Image | Audio | File) else as_content(block))
         )
-    return (Text(to_json(result, fallback=str, bytes_mode="base64").decode()),)
+    return (_text(as_json(result)),)
+
+
+def _text(text: str) -> Text:
+    """With an escape for each lone surrogate, which a file's name may hold and UTF-8 cannot."""
+    return Text(text.encode(errors="backslashreplace").decode())
 
 
 Hooks = TypeVar("Hooks", bound="ToolHooks")

@@ -16,8 +16,11 @@ class Toolset(Definition, ABC):
     """An item of `tools=` whose tools are known only at run time. Its `name` must be unique there."""
 
     @abstractmethod
-    async def list_tools(self, ctx: Context) -> Sequence[ToolSpec]:
-        """Runs on the ToolsNode's actor, once an invocation. The result is stored, so it must hold no secret."""
+    async def list_tools(self, ctx: Context) -> Sequence[ToolSpec | str]:
+        """The tools, and any text to add to the agent's instruction.
+
+        It runs on the ToolsNode's actor, once an invocation. The result is stored, so it must hold no secret.
+        """
 
     @abstractmethod
     def tool(self, spec: ToolSpec) -> Tool | None:
@@ -48,6 +51,8 @@ def index_tools(tools: Iterable[ToolLike], owner: str) -> dict[str, Tool]:
             mend = "Add .as_tool() to it." if hasattr(each, "as_tool") else "Pass functions or tools."
             raise DefinitionError(f"{owner!r} has a {type(each).__name__} among its tools. {mend}")
         tool = each if isinstance(each, Tool) else FunctionTool(each)
+        if isinstance(tool, FunctionTool) and tool.is_unbound:
+            raise DefinitionError(f"The tool {tool.name!r} of {owner!r} is a method. Take it from an instance.")
         if other := indexed.get(tool.spec.name):
             listed = tool.origin or other.origin
             mend = f"Give the toolset {listed[0]!r} a prefix=." if listed else "Give one another name=."

@@ -4,9 +4,11 @@ from dataclasses import fields, is_dataclass
 from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError, create_model
+from pydantic_core import from_json, to_json
 
 from greenroom.components.tools.base import ToolError
 from greenroom.components.tools.function import UntitledSchema
+from greenroom.components.tools.near_misses import json_in, unquoted
 from greenroom.core.codec import Codec, explain
 
 T = TypeVar("T")
@@ -31,6 +33,18 @@ class TypedArguments(Generic[T]):
             return self._codec.adapter.validate_python(self.unwrap(arguments), strict=False)
         except ValidationError as error:
             raise ToolError(f"Invalid {label}: {explain(error)}") from None
+
+    def read(self, text: str) -> T:
+        """The value from a model's own text, with near misses repaired. Raises ValidationError."""
+        adapter, text = self._codec.adapter, json_in(text)
+        try:
+            return adapter.validate_json(text, strict=False)
+        except ValidationError as error:
+            try:
+                data = from_json(text)
+            except (ValueError, TypeError):
+                raise error from None
+        return adapter.validate_json(to_json(unquoted(data, self._codec.schema)), strict=False)
 
     def unwrap(self, arguments: dict[str, Any]) -> Any:
         return arguments[self._wrapper] if self._wrapper else arguments

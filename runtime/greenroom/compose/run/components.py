@@ -2,9 +2,19 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from dataclasses import dataclass, replace
 from functools import partial
+from types import GenericAlias
 from typing import Any, get_args, get_origin
 
 from greenroom.components.models.base import ChatModel
@@ -19,7 +29,16 @@ from greenroom.core.addresses import name_of
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import MESSAGE, Codec
 from greenroom.core.frame import Frame
-from greenroom.core.functions import call_anywhere, call_here, hints_of, result_type
+from greenroom.core.functions import (
+    awaited_type,
+    call_anywhere,
+    call_here,
+    defined,
+    hints_of,
+    is_generator_function,
+    pieces_of,
+    signature_of,
+)
 from greenroom.core.journal.protocol import LiveText
 from greenroom.core.journal.records import Started
 from greenroom.core.placement import AnswerCheck, Definition
@@ -30,6 +49,7 @@ from greenroom.schema.errors import DefinitionError, GreenroomError, LimitReache
 from greenroom.schema.messages import Message, as_messages
 
 _STREAM_TYPES = (AsyncIterator, AsyncIterable, AsyncGenerator, Stream)
+_VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 _MODES = ("transform", "stream", "collect", "invoke")
 RETRY_DELAY_SECONDS, MAX_RETRY_DELAY_SECONDS = 0.1, 10.0
 Handler = Callable[[Any, Any], Any]
@@ -61,20 +81,23 @@ class Function(Runnable[Any, Any]):
         """A `quick` function, such as a branch's, is not worth a thread."""
         super().__init__(name)
         self.function, self.effect, self._quick = function, "idempotent" if idempotent else "once", quick
-        try:
-            hints = hints_of(function)
-        except NameError as error:
-            raise DefinitionError(f"Node {name!r} has an annotation that is not defined above it: {error}.") from None
+        hints, owner = hints_of(function), f"Node {name!r}"
         self._context = context_parameter(hints)
-        declared = inspect.signature(function).parameters
+        declared = signature_of(function).parameters
         parameters = [each for each in declared.values() if each.name != self._context]
-        if any(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters[1:]):
+        self._takes_input = bool(parameters) and parameters[0].kind <= parameters[0].VAR_POSITIONAL
+        if any(each.default is each.empty and each.kind not in _VARIADIC for each in parameters[self._takes_input :]):
             raise DefinitionError(f"Node {name!r} takes one input and, if it likes, a parameter annotated Context.")
-        self._takes_input = bool(parameters)
-        self._context_first = bool(self._context) and next(iter(declared)) == self._context
-        takes, gives = hints.get(parameters[0].name, Any) if parameters else Any, result_type(hints)
+        first = next(iter(declared.values()), None)
+        self._context_first = first is not None and first.name == self._context and first.kind < first.KEYWORD_ONLY
+        takes = defined(hints.get(parameters[0].name, Any), owner) if self._takes_input else Any
+        gives = awaited_type(hints, owner)
+        # An Iterable is a value, which is kept as a list.
+        yields = is_generator_function(function) and (get_origin(gives) or gives) is not Iterable
+        if (get_origin(gives) or gives) in (Iterator, Generator):
+            gives = GenericAlias(AsyncIterator, get_args(gives)[:1] or Any)
         self.takes_stream = _is_stream(takes)
-        self.gives_stream = _is_stream(gives) or inspect.isasyncgenfunction(function)
+        self.gives_stream = _is_stream(gives) or yields
         self.edits_state = bool(self._context) and not self.gives_stream
         self.chunk_type = _chunk_type(takes)
         self.request_codec = Codec(joined_type(self.chunk_type))
@@ -119,7 +142,8 @@ class Function(Runnable[Any, Any]):
         # A match may span chunks, so text that is to be redacted is shown only from its record.
         is_shown = self.speaks and not frame.env.recorder.redactor
         with LiveText(frame.env.journal, frame.address, self.name) as live:
-            async with Stream[Any](await call_here(call)) as stream:
+            source = await call_here(call)
+            async with Stream[Any](source if isinstance(source, AsyncIterable) else pieces_of(iter(source))) as stream:
                 async for chunk in stream:
                     chunks.append(chunk)
                     if is_shown:
@@ -175,7 +199,8 @@ class ToolCalls(Runnable[Message, Message]):
 
     async def serve(self, request: Message, frame: Frame) -> Message:
         frame = frame._replace(agent=frame.agent or name_of(frame.address), state=None)
-        return await self.tools_node.answer(frame, request, await self.tools_node.resolve(frame))
+        tools, _ = await self.tools_node.resolve(frame)
+        return await self.tools_node.answer(frame, request, tools)
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,7 +270,7 @@ class Handled(_Wrapper):
         super().__init__(inner, tries)
         self._pre, self._post = pre, post
         self.request_codec = Codec(_input_type(pre)) if pre else inner.request_codec
-        gives = result_type(hints_of(post)) if post else Any
+        gives = awaited_type(hints_of(post)) if post else Any
         self.reply_codec = inner.reply_codec if gives is Any else Codec(gives)
 
     async def serve(self, request: Any, frame: Frame) -> Any:
@@ -264,7 +289,7 @@ class Handled(_Wrapper):
 
 
 def _input_type(function: Handler) -> Any:
-    return hints_of(function).get(next(iter(inspect.signature(function).parameters), ""), Any)
+    return defined(hints_of(function).get(next(iter(signature_of(function).parameters), ""), Any))
 
 
 class Each(_Wrapper):

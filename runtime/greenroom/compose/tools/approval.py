@@ -1,5 +1,6 @@
 """Deciding whether a tool call may run, and with which arguments."""
 
+import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse, overriding, require_returned
+from greenroom.components.tools.near_misses import json_in, unquoted
 from greenroom.context import Context
 from greenroom.core.codec import Codec, OwnCodec, json_form, plain_data
 from greenroom.core.frame import Frame
@@ -21,6 +23,8 @@ from greenroom.schema.interrupts import Approve, Reject
 from greenroom.schema.messages import ToolCall
 
 _APPROVAL = "approval"
+# Most calls have no string that starts as JSON does, and need no walk through their schema.
+_QUOTED_JSON = re.compile(r'"(?:\s|\\[nrt])*+(?:[-\d\[{`]|true|false|null)')
 
 
 @dataclass(slots=True)
@@ -53,7 +57,7 @@ async def admit(
     try:
         if cut_short:
             raise ToolError("The reply hit its token limit before this call was complete. Make it shorter.")
-        arguments = _parse(call.arguments)
+        arguments = read_arguments(call.arguments, tool)
         if tool is None:
             raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
         rewriters = overriding(hooks, ToolHooks.before_tool)
@@ -117,11 +121,17 @@ def _require_fit(frame: Frame, request: ToolRequest, tool: Tool | None) -> None:
             raise frame.misfit(f"the paused call no longer fits the tool {tool.name!r} ({error})") from None
 
 
-def _parse(text: str) -> dict[str, Any]:
+def read_arguments(text: str, tool: Tool | None) -> dict[str, Any]:
+    """Near misses are repaired here, so that hooks, the person who approves and the tool see the same arguments."""
     try:
-        arguments = from_json(text or "{}", allow_inf_nan=False)
+        try:
+            arguments = from_json(text.strip() or "{}", allow_inf_nan=False)
+        except ValueError:
+            arguments = from_json(text := json_in(text), allow_inf_nan=False)
     except (ValueError, TypeError) as error:
         raise ToolError(f"The arguments are not valid JSON: {error}.") from None
+    if tool and _QUOTED_JSON.search(text):
+        arguments = unquoted(arguments, {"type": "object", **tool.parameters})
     if not isinstance(arguments, dict):
         raise ToolError("The arguments must be a JSON object.")
     return arguments

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
+from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.models.openai.hosted_calls import HostedCall
 from greenroom.components.models.openai.responses_items import is_approval_request
 from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse, as_content, overriding
@@ -31,7 +33,9 @@ from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import Message, Text, ToolCall, ToolResult, ToolSpec
 from greenroom.schema.usage import Usage
 
+logger = logging.getLogger("greenroom")
 _ONE_CALL = Usage(tool_calls=1).counts()
+_Listed = Tool | str | MCPUnavailable
 _Given = tuple[Mapping[str, Tool], Mapping[str, Toolset]]
 ToolSource = Sequence[ToolLike] | Callable[[Context], Sequence[ToolLike] | Awaitable[Sequence[ToolLike]]]
 _REQUEST: Codec[ToolRequest] = OwnCodec(ToolRequest)
@@ -107,11 +111,20 @@ class ToolsNode(Definition):
         used += [toolset.placement(self.placement) for toolset in self.toolsets.values()]
         return used + [each for tool in self.fixed.values() if (each := tool.placement(self.placement))]
 
-    async def resolve(self, frame: Frame) -> Mapping[str, Tool]:
+    async def resolve(self, frame: Frame) -> tuple[Mapping[str, Tool], list[str]]:
+        """The tools, and what their toolsets have to tell the model. An unavailable toolset fails only itself."""
         tools, toolsets = await self._given(frame)
         if not toolsets:
-            return tools
-        return index_tools([*tools.values(), *await self._discovery.tools(frame, toolsets)], self.name)
+            return tools, []
+        listed = await self._discovery.tools(frame, toolsets)
+        every = index_tools([*tools.values(), *(each for each in listed if isinstance(each, Tool))], self.name)
+        notes = [each for each in listed if isinstance(each, str)]
+        for failure in (each for each in listed if isinstance(each, MCPUnavailable)):
+            if not every:
+                raise failure
+            logger.warning("%r goes on without some tools. %s", self.name, failure)
+            notes.append(f"Some of your tools are unavailable. If the task needs them, say so. {failure}")
+        return every, notes
 
     async def _given(self, frame: Frame) -> _Given:
         if self.source is None:
@@ -230,12 +243,12 @@ class ToolDiscovery(Definition):
     """The listing of a ToolsNode's toolsets. It is recorded, so a resumed run has the tools that it began with."""
 
     request_codec: Codec[str] = Codec(str)
-    reply_codec: Codec[list[ToolSpec]] = Codec(list[ToolSpec])
+    reply_codec: Codec[list[ToolSpec | str]] = Codec(list[ToolSpec | str])
 
     def __init__(self, shared: Placement, given: Callable[[Frame], Awaitable[_Given]]) -> None:
         self.name, self.uid, self._shared, self._given = shared.name, uuid4().hex, shared, given
 
-    async def tools(self, frame: Frame, toolsets: Mapping[str, Toolset]) -> list[Tool]:
+    async def tools(self, frame: Frame, toolsets: Mapping[str, Toolset]) -> list[_Listed]:
         # A scope of their own, because the invocation's snapshots leave its earlier records behind.
         place = frame.at("toolsets").enter(frame.scope.generation)
         await place.scope.load(frame.env.journal)
@@ -245,20 +258,26 @@ class ToolDiscovery(Definition):
     def describe(self, request: str) -> StepInfo:
         return StepInfo(request, "Toolset", "step", None)
 
-    async def serve(self, request: str, frame: Frame) -> list[ToolSpec]:
+    async def serve(self, request: str, frame: Frame) -> list[ToolSpec | str]:
         _, toolsets = await self._given(frame)
         if (toolset := toolsets.get(request)) is None:
             raise DefinitionError(f"The tools function of {self.name!r} must give {request!r} each time it is called.")
         return list(await toolset.list_tools(Context(frame)))
 
-    async def _tools_of(self, toolset: Toolset, frame: Frame) -> list[Tool]:
+    async def _tools_of(self, toolset: Toolset, frame: Frame) -> list[_Listed]:
         place = frame.at(segment(toolset.name))._replace(callbacks=())
         call = partial(Call, self.uid, toolset.placement(self._shared), pack(toolset.name))
         remote = Remote(workers, call) if (workers := frame.env.journal.workers_for(self.uid)) else None
         step = Step(place, "step", self.reply_codec, partial(self.serve, toolset.name), remote=remote)
-        tools = []
-        for spec in await step.perform():
-            if tool := toolset.tool(spec):
+        try:
+            listing = await step.perform()
+        except MCPUnavailable as error:
+            return [error]
+        tools: list[_Listed] = []
+        for spec in listing:
+            if isinstance(spec, str):
+                tools.append(spec)
+            elif tool := toolset.tool(spec):
                 tool.origin = toolset.name, spec
                 tools.append(tool)
         return tools

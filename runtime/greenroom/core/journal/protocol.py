@@ -146,9 +146,9 @@ class Journal:
         """Send readers a piece of text, unless the way is full."""
         return True
 
-    async def run_left(self) -> None:
-        """Wait until the run has paused, ended, or lost its coordinator."""
-        await asyncio.Event().wait()
+    async def run_left(self) -> bool:
+        """Wait until the run has paused, ended, or lost its coordinator. True if it has not ended."""
+        return await asyncio.Event().wait()
 
     def workers_for(self, uid: str) -> "Workers | None":
         """The way to other workers, if they have this definition. One built during the run exists only here."""

@@ -354,6 +354,7 @@ class Coordinator:
         try:
             if (ending := await run.drive()) and self._reports_endings:
                 self._caller.tell(ToCaller.ended, run.ledger.row, ending.record.seq)
+            run.tasks.paused = ending is not None and ending.record.read(Ended).status == "paused"
             return ending
         except Exception as error:
             run.ledger.fail(error)

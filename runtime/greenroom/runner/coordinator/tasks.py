@@ -41,7 +41,7 @@ class Tasks:
         self._tasks: dict[str, Task] = {}
         self._working = 0
         self._idle = asyncio.Event()
-        self.left = asyncio.Event()
+        self.left, self.paused = asyncio.Event(), False
         self._loop = asyncio.get_running_loop()
 
     async def service(self, name: ServiceName) -> Service:
@@ -273,9 +273,10 @@ class WorkerConnection(Services):
     def join(self, task: int, intent: Record) -> Awaitable[Reply]:
         return self._required(task).join(self._worker.tasks[task], intent)
 
-    async def run_left(self, task: int) -> None:
-        """Resolves once the task's run is no longer being driven."""
-        await self._required(task).left.wait()
+    async def run_left(self, task: int) -> bool:
+        """Resolves once the task's run is no longer being driven, to whether it has paused."""
+        await (tasks := self._required(task)).left.wait()
+        return tasks.paused
 
     def finish(self, task: int, outcome: Record | None) -> Awaitable[None]:
         """Resolves once the outcome is safe, so that the worker can forget it."""
