@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from greenroom import END, START, Agent, Approve, Context, DefinitionError, Graph, tool
+from greenroom import END, START, Agent, Approve, Context, DefinitionError, Graph, Middleware, Tool, ToolError, tool
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
     import shop
     from shop import Deps
 
-# Each says whether it ran on the event loop's thread.
 KINDS = {
-    "sync": "def f({first}word: str, ctx: Context[Deps]) -> str:\n 'Doc.'\n return act(word, ctx, False) + '!'",
-    "async": "async def f({first}word: str, ctx: Context[shop.Deps]) -> str:\n 'Doc.'\n return act(word, ctx, True) + '!'",
-    "generator": "def f({first}word: str, ctx: Context[Deps | None]) -> Iterator[str]:\n 'Doc.'\n yield act(word, ctx, False)\n yield '!'",
-    "async generator": "async def f({first}word: str, ctx: Context) -> AsyncIterator[str]:\n 'Doc.'\n yield act(word, ctx, True)\n yield '!'",
+    "sync": ("def", "Context[Deps]) -> str", "return act(word, ctx, False) + '!'"),
+    "async": ("async def", "Context[shop.Deps]) -> str", "return act(word, ctx, True) + '!'"),
+    "generator": ("def", "Context[Deps | None]) -> Iterator[str]", "yield act(word, ctx, False); yield '!'"),
+    "async generator": ("async def", "Context) -> AsyncIterator[str]", "yield act(word, ctx, True); yield '!'"),
 }
 
 
 def act(word, ctx, is_async):
+    """Blocking code must not be on the event loop's thread."""
     assert isinstance(ctx, Context)
     assert is_async or threading.current_thread() is not threading.main_thread()
     if word == "bad":
@@ -39,7 +39,8 @@ def act(word, ctx, is_async):
 
 def define(kind, first=""):
     names = {"Context": Context, "Iterator": Iterator, "AsyncIterator": AsyncIterator, "act": act}
-    exec(KINDS[kind].format(first=first), names)
+    keyword, hints, body = KINDS[kind]
+    exec(f"{keyword} f({first}word: str, ctx: {hints}: 'Doc.'; {body}", names)
     return names["f"]
 
 
@@ -145,6 +146,29 @@ async def test_a_generator_keeps_one_thread_and_its_return_value():
 
     outputs = (await caller([rows], *[call("rows")] * 4).invoke("go")).split(" | ")
     assert outputs == [f'[{",".join(map(str, range(20)))},"end"]'] * 4
+
+
+async def test_a_tool_class_whose_run_blocks():
+    class Shout(Tool):
+        name = "shout"
+
+        def run(self, arguments, ctx):
+            return act("hi", ctx, False)
+
+    assert await caller([Shout()], call("shout")).invoke("go") == "HI"
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS[:-1])
+async def test_a_hook_works_or_is_refused_when_defined(wrapper):
+    async def block(*_):
+        raise ToolError("Blocked.")
+
+    guard = type("Guard", (Middleware,), {"before_tool": staticmethod(wrapper(block))})()
+    agent = Agent("a", ScriptedModel(call_then_report(call("f"))), tools=[define("sync")], middleware=[guard])
+    assert await agent.invoke("go") == "Error: Blocked."
+    for kind in KINDS.keys() - {"async"}:
+        with pytest.raises(DefinitionError, match="async def"):
+            type("Guard", (Middleware,), {"before_tool": staticmethod(wrapper(define(kind)))})
 
 
 async def test_a_returned_exception_is_a_failure():

@@ -66,7 +66,7 @@ async def test_a_near_miss_is_taken_with_its_meaning(seed):
         got.append(item)
 
     await Agent("a", ScriptedModel(raw_call("take", garbled({"item": meant}, chance)), "ok"), tools=[take]).invoke("go")
-    for reply in raw_call("final_answer", garbled(meant, chance)), garbled(meant, chance):
+    for reply in raw_call("final_answer", garbled({"answer": meant}, chance)), garbled(meant, chance):
         got.append(await Agent("a", ScriptedModel(reply), output_type=Part).invoke("go"))
     assert got == [Part(**meant)] * 3
 

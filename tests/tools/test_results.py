@@ -69,7 +69,7 @@ LEAVES = [
     (array.array("i", [1, 2]), [1, 2]),
     (row("SELECT 1 AS a"), {"a": 1}),
     (row("SELECT 1 AS a, 2 AS a"), [["a", 1], ["a", 2]]),
-    ({1: "a", "1": "b"}, [[1, "a"], ["1", "b"]]),
+    ({1: "a", "1": "b"}, [["1", "a"], ["1", "b"]]),
     ({numpy.int64(1): 2}, {"1": 2}),
     ([KeyError("k")], [{"error": "KeyError: 'k'"}]),
     (numpy.int64(7), 7),

@@ -10,6 +10,7 @@ from greenroom.components.models.base import ChatModel
 from greenroom.components.tools.base import Tool, ToolHooks
 from greenroom.components.tools.toolset import ToolLike, split_tools
 from greenroom.context import Context
+from greenroom.core.functions import layers_of
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, ToolSpec
 
@@ -111,7 +112,7 @@ _PLAIN_HOOKS = ("check", "for_invocation", "screen")
 
 def _check_method(owner: str, name: str, method: Callable[..., Any]) -> None:
     """A guard that is never called looks just like one that lets everything through."""
-    is_async = inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(inspect.unwrap(method))
+    is_async = any(map(inspect.iscoroutinefunction, layers_of(method)))
     if name in _HOOKS:
         if not is_async:
             raise DefinitionError(f"{owner}.{name} is awaited. Write `async def {name}`.")

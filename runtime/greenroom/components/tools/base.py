@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from greenroom.components.tools.results import as_json
 from greenroom.context import Context
 from greenroom.core.addresses import digest
-from greenroom.core.functions import signature_of, start
+from greenroom.core.functions import call_anywhere, signature_of, start
 from greenroom.core.options import require_seconds, violation
 from greenroom.core.placement import AnswerCheck, Definition, Placement
 from greenroom.core.steps.step import Effect
@@ -64,7 +64,7 @@ class Tool(Definition, ABC):
     async def call(self, arguments: dict[str, Any], ctx: Context) -> Any:
         """How the runtime enters a tool: `run` sees only arguments that fit."""
         self.check(arguments)
-        return await self.run(arguments, ctx)
+        return await call_anywhere(self.run, arguments, ctx)
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments that `run` would act on, as JSON data, or raise ToolError."""

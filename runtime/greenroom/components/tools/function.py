@@ -63,7 +63,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self.name = options.pop("name", "") or str(getattr(named, "__name__", type(named).__name__))
         declared = dict(signature_of(function).parameters)
         # A method in the body of its class, which `__get__` binds later.
-        self.is_unbound = _is_method(layers[-1]) and next(iter(declared), None) == "self"
+        self.is_unbound = _is_unbound(layers) and next(iter(declared), None) in ("self", "cls")
         description, notes = _read_docstring(layers)
         self.description = options.pop("description", "") or description
         self.options = ToolOptions(**options)  # type: ignore[misc]
@@ -188,9 +188,10 @@ def _require_function(layers: Sequence[Any]) -> None:
         )
 
 
-def _is_method(function: object) -> bool:
-    owner = getattr(function, "__qualname__", "").rpartition(".")[0]
-    return bool(owner) and not owner.endswith("<locals>")
+def _is_unbound(layers: Sequence[Any]) -> bool:
+    """Whether it was written in a class, and has no instance yet."""
+    owner = getattr(layers[-1], "__qualname__", "").rpartition(".")[0]
+    return bool(owner) and not owner.endswith("<locals>") and not any(map(inspect.ismethod, layers))
 
 
 def _read_docstring(layers: Sequence[Any]) -> tuple[str, dict[str, str]]:
@@ -198,7 +199,9 @@ def _read_docstring(layers: Sequence[Any]) -> tuple[str, dict[str, str]]:
     documented = [layer for layer in layers if not isinstance(layer, partial)]
     # A callable object's __call__ comes before its class.
     documented.sort(key=lambda layer: not hasattr(layer, "__name__"))
-    text = next((inspect.cleandoc(layer.__doc__) for layer in documented if layer.__doc__), None)
+    # functools.wraps copies even the docstring of the class `partial`.
+    written = (layer.__doc__ for layer in documented if layer.__doc__ and layer.__doc__ != partial.__doc__)
+    text = inspect.cleandoc(next(written, ""))
     text = text or (inspect.getdoc(documented[0]) if inspect.ismethod(documented[0]) else "") or ""
     known = signature_of(layers[-1]).parameters.keys() | signature_of(layers[0]).parameters.keys()
     notes = {}

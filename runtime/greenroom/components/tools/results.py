@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from pydantic import BaseModel
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from greenroom.schema.errors import UnstorableValue
 
@@ -19,10 +19,9 @@ _EXPORTS = "tolist", "to_pylist", "to_dicts", "as_py", "to_dict"
 
 def as_json(result: Any) -> str:
     try:
-        text = json.dumps(_data(result), ensure_ascii=False, separators=(",", ":"))
+        return json.dumps(_data(result), ensure_ascii=False, separators=(",", ":"))
     except RecursionError:
         raise UnstorableValue(f"This {type(result).__name__} holds itself, or is nested too deeply.") from None
-    return text
 
 
 def _data(value: Any) -> Any:
@@ -39,16 +38,17 @@ def _data(value: Any) -> Any:
 
 def _object(pairs: list[tuple[Any, Any]]) -> Any:
     """Keys such as 1 and "1" are one key in JSON, so those stay pairs."""
-    named = {key if isinstance(key, str) else json.dumps(key, ensure_ascii=False): item for key, item in pairs}
-    return named if len(named) == len(pairs) else pairs
+    named = [(key if isinstance(key, str) else json.dumps(key, ensure_ascii=False), item) for key, item in pairs]
+    return merged if len(merged := dict(named)) == len(named) else named
 
 
 def _simpler(value: Any) -> Any:
     kind = type(value)
     if isinstance(value, BaseModel):
         try:
-            return to_jsonable_python(value, fallback=_data, bytes_mode="base64")
-        except (PydanticSerializationError, UnicodeError):
+            return json.loads(to_json(value, fallback=_data, bytes_mode="base64"), object_pairs_hook=_object)
+        except PydanticSerializationError:
+            # It holds what pydantic cannot write, such as a lone surrogate.
             return value.model_dump(by_alias=True)
     if is_dataclass(kind) and not hasattr(kind, "__pydantic_serializer__"):
         return {each.name: getattr(value, each.name) for each in fields(kind)}
