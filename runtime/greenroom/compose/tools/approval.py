@@ -1,6 +1,5 @@
 """Deciding whether a tool call may run, and with which arguments."""
 
-import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -23,8 +22,6 @@ from greenroom.schema.interrupts import Approve, Reject
 from greenroom.schema.messages import ToolCall
 
 _APPROVAL = "approval"
-# Most calls have no string that starts as JSON does, and need no walk through their schema.
-_QUOTED_JSON = re.compile(r'"(?:\s|\\[nrt])*+(?:[-\d\[{`]|true|false|null)')
 
 
 @dataclass(slots=True)
@@ -127,14 +124,25 @@ def read_arguments(text: str, tool: Tool | None) -> dict[str, Any]:
         try:
             arguments = from_json(text.strip() or "{}", allow_inf_nan=False)
         except ValueError:
-            arguments = from_json(text := json_in(text), allow_inf_nan=False)
+            arguments = from_json(json_in(text), allow_inf_nan=False)
     except (ValueError, TypeError) as error:
         raise ToolError(f"The arguments are not valid JSON: {error}.") from None
-    if tool and _QUOTED_JSON.search(text):
+    if tool and not _is_plain(arguments, tool.parameters.get("properties")):
         arguments = unquoted(arguments, {"type": "object", **tool.parameters})
     if not isinstance(arguments, dict):
         raise ToolError("The arguments must be a JSON object.")
     return arguments
+
+
+def _is_plain(arguments: Any, properties: Any) -> bool:
+    """Whether it has only numbers, and text where text is declared. Most calls do, and need no repair."""
+    match arguments, properties:
+        case dict(), dict():
+            others = (name for name, value in arguments.items() if isinstance(value, str | list | dict))
+            return all(
+                isinstance(each := properties.get(name), dict) and each.get("type") == "string" for name in others
+            )
+    return False
 
 
 def _as_decided(frame: Frame, request: ToolRequest, tool: Tool | None) -> ToolRequest:
