@@ -47,6 +47,7 @@ from greenroom.core.callbacks.handlers import Callback, RunInfo, StreamCopy
 from greenroom.core.journal.recorder import StoredValue
 from greenroom.core.signals import OutcomeLost
 from greenroom.core.streams import Stream, register_joiner, register_merger
+from greenroom.jobs.report import JobReport, ScoreSummary
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.runner.client.job import Job, JobItem
 from greenroom.runner.client.operations import Operations
@@ -141,6 +142,7 @@ __all__ = [
     "Job",
     "JobHalted",
     "JobItem",
+    "JobReport",
     "JobSummary",
     "LimitReached",
     "Limits",
@@ -180,6 +182,7 @@ __all__ = [
     "RunSummary",
     "Runnable",
     "Runner",
+    "ScoreSummary",
     "SequentialAgent",
     "SessionBusy",
     "SessionSummary",

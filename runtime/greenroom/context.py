@@ -65,6 +65,11 @@ class Context(Generic[Deps, State]):
         return self.frame.env.run.tenant
 
     @property
+    def sample(self) -> int:
+        """Which of its row's samples this run is, from 0. Outside a job it is 0."""
+        return self.frame.env.run.sample
+
+    @property
     def values(self) -> Mapping[str, Any]:
         """What the caller gave as `values=`."""
         return MappingProxyType(self.frame.env.values)

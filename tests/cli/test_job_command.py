@@ -1,4 +1,6 @@
 import asyncio
+import csv
+import io
 import json
 import os
 import shlex
@@ -13,6 +15,8 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from greenroom import InvalidInput
+from greenroom.jobs.destination import Destination
 from greenroom.testing import HttpError, ScriptedServer, Wait
 from support import until
 
@@ -80,9 +84,51 @@ def test_a_number_that_json_lacks_is_written_as_text(job):
     assert {key: output["level"] for key, output in outputs().items()} == {"1": "NaN", "2": "-Infinity"}
 
 
-def test_a_title_above_the_header_is_named_as_the_cause(job):
-    done = job("turn", given("Boxes of March,", "width,height", "1,2", name="in.csv"))
-    assert done.code == 2 and "'Boxes of March'" in done.err and "first line" in done.err
+def test_a_title_above_the_header_is_skipped(job):
+    done = job("turn", given("Boxes of March,", "width,height", "1,2", "x,2", name="in.csv"))
+    assert outputs() == {"1": {"width": 2, "height": 1}, "2": None} and "Line 4" in done.err
+
+
+def test_no_csv_cell_is_a_formula(job):
+    texts = ["=1+1", "+1", "-A1", "@SUM(A1)", " =1", "\t=1", "\uff1d1"]
+    source = given(*({"id": f"={n}", "input": text, "=note": text, "n": -1} for n, text in enumerate(texts)))
+    assert job("echo", source, "--keep", "=note", "--keep", "n", out="out.csv").code == 0
+    with open("out.csv", encoding="utf-8-sig", newline="") as file:
+        found = sorted((row["id"], row["'=note"], row["output"], row["n"]) for row in csv.DictReader(file))
+    assert found == [(f"'={n}", f"'{text}", f"'{text}", "-1") for n, text in enumerate(texts)]
+    assert "'nte'" in job("echo", source, "--keep", "nte").err
+
+
+def test_a_trial_from_stdin_is_kept_by_the_full_job(job, monkeypatch):
+    for flags, counts in (["--limit", "1"], (1, 0)), ([], (2, 1)):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'[{"input": "a"}, {"input": "b"}]')))
+        done = job("echo", "-", "--json", *flags).json
+        assert (done["completed"], done["reused"]) == counts
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])
+def test_samples_are_scored_and_reported(job, cli, out):
+    Path(f"{(module := out.replace('.', '_'))}.py").write_text("def score(row, result): return result.output == 'a'")
+    source = given({"input": "a", "topic": "x"}, {"input": "b", "topic": "y"})
+    flags = "--samples", "2", "--score", f"{module}.py:score", "--keep", "topic", "--job-id", "j"
+    assert "PASS^2" in job("echo", source, *flags, out=out).out
+    lines = Path(out).read_bytes().splitlines()
+    found = map(json.loads, lines) if out == "out.jsonl" else parquet.read_table(out).to_pylist()
+    scores = sorted((each["topic"], each["sample"], dict(each["scores"])["score"]) for each in found)
+    assert scores == [("x", 0, 1), ("x", 1, 1), ("y", 0, 0), ("y", 1, 0)]
+    assert cli("jobs", "j", "--json").json["scores"]["score"]["stderr"] == pytest.approx(0.5)
+    assert [line.split()[:3] for line in cli("jobs", "j", "--by", "topic").out.splitlines()[-2:]] == [
+        ["x", "score", "1.000"],
+        ["y", "score", "0.000"],
+    ]
+    assert "j  4 completed" in cli("jobs").out and cli("jobs", "k").code == 2
+
+
+def test_the_output_is_blamed_only_for_its_own_errors(tmp_path):
+    with pytest.raises(ConnectionResetError), Destination(tmp_path / "out.jsonl", "j").drafted():
+        raise ConnectionResetError
+    with pytest.raises(InvalidInput, match="Cannot write"), Destination(tmp_path / "no/out.jsonl", "j").drafted():
+        pass
 
 
 def test_parquet_both_ways_and_fields_stay_text(job):
@@ -128,6 +174,7 @@ def test_added_rows_run_and_changed_ones_are_noticed(job):
 def test_only_its_own_file_is_replaced(job):
     source = given({"input": "a"})
     assert "is the input" in job("echo", source, out=source).err
+    assert "part of it" in job("echo", "*.jsonl").err and "part of it" in job("echo", ".").err
     assert job("echo", source).code == 0
     assert job("echo", source, "--job-id", "another").code == 2
     Path("out.jsonl").write_text("mine")

@@ -39,6 +39,17 @@ def test_a_job_writes_a_record_for_each_ticket(block, shell):
     assert [record["status"] for record in records] == ["completed"] * 4
 
 
+@runs("docs/jobs.md", block="greenroom jobs quiz")
+def test_an_evaluation_is_reported_by_topic(block, shell):
+    (shell.folder / "tasks.csv").write_text("input,topic\nRefund,returns\n")
+    (shell.folder / "grading.py").write_text("def correct(row, result):\n    return True\n")
+    (shell.folder / "quiz.py").write_text(
+        "from greenroom import Agent\nfrom greenroom.testing import ScriptedModel\n"
+        "solver = Agent('solver', ScriptedModel(lambda _: '42'))\n"
+    )
+    assert "returns" in shell.run(block.text)
+
+
 @runs("docs/jobs.md", block="greenroom answer")
 def test_a_jobs_calls_are_approved_in_bulk(block, shell):
     (shell.folder / "rows.csv").write_text("input\nRefund\n")

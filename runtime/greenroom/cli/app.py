@@ -18,6 +18,7 @@ from greenroom.cli.commands import (
     graph,
     inbox,
     job,
+    jobs,
     prune,
     resume,
     run,
@@ -34,6 +35,7 @@ COMMANDS: dict[str, list[Command]] = {
     "Run a program": [run.run, chat.chat, resume.resume, fork.fork, job.job, serve.serve, graph.graph],
     "Work with stored runs": [
         runs.runs,
+        jobs.jobs,
         show.show,
         files.files,
         inbox.inbox,

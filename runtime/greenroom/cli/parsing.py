@@ -1,16 +1,13 @@
 """What was typed, as values."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
-from pydantic import ValidationError
 from pydantic_core import from_json
 
 from greenroom.cli.wording import seconds_in
-from greenroom.compose.runnable import Runnable
-from greenroom.core.codec import MAX_VALUE_BYTES, explain
+from greenroom.core.codec import MAX_VALUE_BYTES
 from greenroom.core.options import violation
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.usage import Limits
@@ -50,19 +47,6 @@ def piped_text(data: bytes) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidInput("The input is not UTF-8 text. Convert it first.") from None
-
-
-def input_for(root: Runnable[Any, Any], text: str) -> Any:
-    """An agent takes the text. A typed root takes JSON, or the text if that is what fits."""
-    codec = root.request_codec
-    if root.kind == "agent" or codec.annotation is str:
-        return text
-    try:
-        return codec.adapter.validate_json(text, extra="forbid")
-    except ValidationError as error:
-        with suppress(ValidationError):
-            return codec.load(text)
-        raise InvalidInput(f"{root.name!r} takes JSON that fits {codec.name}: {explain(error)}") from None
 
 
 def value_for(schema: dict[str, Any], text: str) -> Any:

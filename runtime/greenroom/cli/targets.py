@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec
@@ -46,12 +46,27 @@ def load_root(target: str) -> Runnable[Any, Any]:
     return found.root if isinstance(found, Runner) else found
 
 
+def load_function(target: str) -> Callable[..., Any]:
+    source, _, name = target.rpartition(":")
+    if not source or not name.isidentifier():
+        raise InvalidInput(f"{target!r} names no function. Write file.py:name or module:name.")
+    with redirect_stdout(sys.stderr), _blaming(source):
+        found: object = getattr(_import(source), name, None)
+    if not callable(found):
+        raise InvalidInput(f"{source} defines no function {name!r}. Check the name.")
+    return found
+
+
+def _import(source: str) -> ModuleType:
+    return _import_file(Path(source)) if source.endswith(".py") or os.sep in source else _import_module(source)
+
+
 def _load(target: str) -> tuple[ModuleType, Runner | Runnable[Any, Any]]:
     source, _, name = target.rpartition(":")
     if not source or not name.isidentifier():
         raise InvalidInput(f"{target!r} is not a target. Write file.py:name or module:name, as in app.py:agent.")
     with redirect_stdout(sys.stderr), _blaming(source):
-        module = _import_file(Path(source)) if source.endswith(".py") or os.sep in source else _import_module(source)
+        module = _import(source)
         if not hasattr(module, name):
             raise InvalidInput(f"{source} defines no {name!r}. {_suggestion(module)}")
         found = getattr(module, name)

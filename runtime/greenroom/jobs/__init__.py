@@ -1,1 +1,1 @@
-"""The files that a job reads and writes."""
+"""What jobs are made of: rows in, records out, scores and reports. Python and the command line share it."""

@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,26 +21,30 @@ class Destination:
 
     @contextmanager
     def drafted(self) -> Iterator[BinaryIO]:
-        """The draft becomes the output if the block ends without an error."""
+        """The draft becomes the output if the block ends without an error. Write to it inside `blamed`."""
         draft = self._folder / "draft"
+        with ExitStack() as cleanup:
+            with self.blamed():
+                if not self._folder.exists():
+                    self._require_own()
+                self._folder.mkdir(exist_ok=True)
+                cleanup.enter_context(self._locked())
+                self._require_own()
+                cleanup.callback(draft.unlink, missing_ok=True)
+                cleanup.callback(_discard, file := draft.open("wb"))
+                if self._path.exists():
+                    shutil.copymode(self._path, draft)
+            yield file
+            with self.blamed():
+                file.flush()
+                os.fsync(file.fileno())
+                self._publish(draft)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report an OSError as the output's. The block must do nothing else that could raise one."""
         try:
-            if not self._folder.exists():
-                self._require_own()
-            self._folder.mkdir(exist_ok=True)
-            with self._locked():
-                self._require_own()
-                try:
-                    with draft.open("wb") as file:
-                        if self._path.exists():
-                            shutil.copymode(self._path, draft)
-                        yield file
-                        file.flush()
-                        os.fsync(file.fileno())
-                    self._publish(draft)
-                finally:
-                    draft.unlink(missing_ok=True)
-        except BrokenPipeError:
-            raise
+            yield
         except OSError as error:
             reason = error.strerror or error
             raise InvalidInput(f"Cannot write {self._shown}: {reason}. Check its folder, and run again.") from None
@@ -76,6 +80,12 @@ class Destination:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, lambda: hashlib.sha256(self._owner.encode()))
         return self._folder / f"wrote-{digest.hexdigest()}"
+
+
+def _discard(file: BinaryIO) -> None:
+    # Closing tries again to write what a full disk has refused.
+    with suppress(OSError):
+        file.close()
 
 
 def _sync(folder: Path) -> None:

@@ -7,9 +7,9 @@ from typing import Literal
 from greenroom.core.extras import install_advice
 from greenroom.schema.errors import InvalidInput
 
-Format = Literal["jsonl", "csv", "parquet"]
-WRITABLE: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
-READABLE: dict[str, Format] = WRITABLE | {".csv": "csv", ".tsv": "csv"}
+Format = Literal["jsonl", "json", "csv", "parquet"]
+WRITABLE: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".parquet": "parquet"}
+READABLE: dict[str, Format] = WRITABLE | {".json": "json", ".tsv": "csv"}
 
 
 def format_of(path: Path, known: dict[str, Format]) -> Format:

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from importlib import import_module
 from os import PathLike
 from typing import Any, Generic, Literal, Self, Unpack
@@ -23,6 +24,7 @@ from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known
+from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.events import Backlog, Observer
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
@@ -171,19 +173,31 @@ class Runner(Operations, Generic[In, Out]):
 
         return self._handle(tenant, run_id, begin)
 
-    def map(self, rows: Iterable[Any] | AsyncIterable[Any], *, job_id: str, **options: Unpack[MapOptions]) -> Job[Out]:
-        """One run for each row. Mapping the same rows under the same `job_id` continues the job."""
+    def map(self, rows: Rows, *, job_id: str, **options: Unpack[MapOptions]) -> Job[Out]:
+        """One run for each row, or `samples` of them. Mapping the same rows under the same `job_id` continues the job.
+
+        `rows` is an iterable, a table, or the Path of a file, a folder or a glob.
+        """
         require_known("map", options, MapOptions.__annotations__, InvalidInput)
         tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
         check_names(tenant=tenant, job_id=job_id)
-        checked_limits(limits)
+        runs = self._job_runs(self.root, tenant, checked_limits(limits))
+        scoring = partial(self._scoring, tenant)
+        return Job(job_id, tenant, rows, options, self.store, runs, self.root, self._version, scoring)
+
+    def _job_runs(self, root: Runnable[Any, Any], tenant: str, limits: Limits | None) -> JobRuns:
         shared = RunOptions(tenant=tenant, limits=limits)
-        runs = JobRuns(
-            lambda run_id, input: new_run(self.root, self._version, input, shared | {"run_id": run_id}),
+        return JobRuns(
+            lambda run_id, input, sample: new_run(root, self._version, input, shared | {"run_id": run_id}, sample),
             lambda new: self._handle(tenant, new.run_id, lambda: self._start(new, "reject")),
             lambda run_id, retrying: self.resume(run_id, tenant=tenant, limits=limits if retrying else None),
         )
-        return Job(job_id, tenant, rows, options, self.store, runs, self._output_codec)
+
+    @asynccontextmanager
+    async def _scoring(self, tenant: str, scorer: Runnable[Any, Any]) -> AsyncIterator[JobRuns]:
+        """The actors were given their definitions before the scorer was known, so it runs in this process."""
+        async with Runner(scorer, store=self.location, host="local", deps=self._catalog.deps) as runner:
+            yield runner._job_runs(scorer, tenant, None)
 
     async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""

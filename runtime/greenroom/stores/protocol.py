@@ -110,6 +110,24 @@ class StoredRun:
 
 
 @dataclass(frozen=True, slots=True)
+class StoredJob:
+    """The digests of a job's program and scorer, and how many samples it refused on its last pass over its rows."""
+
+    definition: str | None = None
+    refused: int = 0
+    scorer: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredRun:
+    """One of a job's runs, with its scores and its row's short columns, if it has any."""
+
+    row: RunRow
+    scores: dict[str, float]
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
 class SessionSummary:
     """A session in a listing: how many runs it has, and their usage, each as of its latest pause or end."""
 
@@ -212,6 +230,20 @@ class Store(Protocol):
 
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         """Record that a job is going through its rows or, with their `total`, that it has reached their end."""
+
+    async def job(self, tenant: str, job: str) -> StoredJob | None: ...
+
+    async def describe_job(self, tenant: str, job: str, about: StoredJob) -> None: ...
+
+    async def save_scores(
+        self, tenant: str, run_id: str, scores: Mapping[str, float], labels: Mapping[str, str]
+    ) -> None:
+        """Replace a run's scores and labels."""
+
+    async def drop_scores(self, tenant: str, job: str) -> None: ...
+
+    async def scored_runs(self, tenant: str, job: str) -> list[ScoredRun]:
+        """All of a job's runs, oldest first."""
 
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
         """Delete finished runs, a whole session or job at a time, and return how many.

@@ -7,13 +7,25 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
+from greenroom.core.codec import unpack
 from greenroom.core.journal.inbox import InterruptRecord, unpack_note
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.database import Database, Reader, Row, Unavailable, marks
-from greenroom.stores.protocol import WORKING, Inbox, Listing, RunFilter, RunRow, SessionSummary, Store, StoredRun
+from greenroom.stores.protocol import (
+    WORKING,
+    Inbox,
+    Listing,
+    RunFilter,
+    RunRow,
+    ScoredRun,
+    SessionSummary,
+    Store,
+    StoredJob,
+    StoredRun,
+)
 from greenroom.stores.rows import (
     RECORD_COLUMNS,
     Damaged,
@@ -118,6 +130,24 @@ class SqlQueries:
         for job, status, count in await self._rows(statement, *parameters, where.limit, where.tenant):
             jobs.setdefault(job, {})[status] = count
         return jobs
+
+    async def job(self, tenant: str, job: str) -> StoredJob | None:
+        statement = "SELECT definition, settings FROM jobs WHERE tenant = ? AND job_id = ?"
+        for definition, settings in await self._rows(statement, tenant, job):
+            return StoredJob(definition, **(unpack(check_checksum(settings)) if settings else {}))
+        return None
+
+    async def scored_runs(self, tenant: str, job: str) -> list[ScoredRun]:
+        statement = f"""SELECT {RUN_COLUMNS}, l.body, s.name, s.value FROM runs
+            LEFT JOIN labels l ON l.run = id LEFT JOIN scores s ON s.run = id
+            WHERE tenant = ? AND job_id = ? ORDER BY id"""
+        found: dict[int, ScoredRun] = {}
+        for *row, labels, name, value in await self._rows(statement, tenant, job):
+            if row[0] not in found:
+                found[row[0]] = ScoredRun(run_row(tuple(row)), {}, unpack(check_checksum(labels)) if labels else {})
+            if name is not None:
+                found[row[0]].scores[name] = value
+        return list(found.values())
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
         condition, parameters = _groups("session", where)

@@ -9,7 +9,7 @@ from greenroom.core.journal.records import Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Batch, Row, marks
-from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, Verdict, Write
+from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, StoredJob, Verdict, Write
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row, with_retries
 from greenroom.stores.rows import RowWriter, add_checksum, check_checksum, well_formed
 from greenroom.stores.tables import RUN_TABLES
@@ -145,6 +145,27 @@ class SqlStore(SqlQueries):
 
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         await self._write([(_SAVE_JOB, [(tenant, job, "open" if total is None else "ended", total, at)])])
+
+    async def describe_job(self, tenant: str, job: str, about: StoredJob) -> None:
+        statement = "UPDATE jobs SET definition = ?, settings = ? WHERE tenant = ? AND job_id = ?"
+        settings = add_checksum(pack({"refused": about.refused, "scorer": about.scorer}))
+        await self._write([(statement, [(about.definition, settings, tenant, job)])])
+
+    async def save_scores(
+        self, tenant: str, run_id: str, scores: Mapping[str, float], labels: Mapping[str, str]
+    ) -> None:
+        run, name = "FROM runs WHERE tenant = ?1 AND run_id = ?2", (tenant, run_id)
+        await self._write(
+            [
+                *((f"DELETE FROM {table} WHERE run IN (SELECT id {run})", [name]) for table in ("scores", "labels")),
+                (f"INSERT INTO scores SELECT id, ?3, ?4 {run}", [(*name, *score) for score in scores.items()]),
+                (f"INSERT INTO labels SELECT id, ?3 {run}", [(*name, add_checksum(pack(dict(labels))))]),
+            ]
+        )
+
+    async def drop_scores(self, tenant: str, job: str) -> None:
+        statement = "DELETE FROM scores WHERE run IN (SELECT id FROM runs WHERE tenant = ? AND job_id = ?)"
+        await self._write([(statement, [(tenant, job)])])
 
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
         if job is not None:

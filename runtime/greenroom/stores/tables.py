@@ -46,6 +46,8 @@ TABLES = {
     "refused_rows": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, job_position BIGINT NOT NULL, job_row TEXT NOT NULL,
         error {bytes} NOT NULL, PRIMARY KEY (tenant, job_id, job_position)""",
     "scores": "run BIGINT NOT NULL, name TEXT NOT NULL, value DOUBLE PRECISION NOT NULL, PRIMARY KEY (run, name)",
+    # The short columns of a scored run's row, which a report groups by.
+    "labels": "run BIGINT PRIMARY KEY, body {bytes} NOT NULL",
     # Whoever moves `next_at` on starts that tick's run.
     "schedules": """tenant TEXT NOT NULL, root TEXT NOT NULL, id TEXT NOT NULL, cron TEXT NOT NULL, zone TEXT NOT NULL,
         input {bytes} NOT NULL, next_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, root, id)""",
@@ -63,7 +65,18 @@ TABLES = {
     # Runs that are gone from `runs`, and whose other rows are still to be deleted.
     "pruned": "run BIGINT PRIMARY KEY",
 }
-RUN_TABLES = ("journal", "snapshots", "large_values", "interrupts", "notes", "signals", "waits", "scores", "blob_uses")
+RUN_TABLES = (
+    "journal",
+    "snapshots",
+    "large_values",
+    "interrupts",
+    "notes",
+    "signals",
+    "waits",
+    "scores",
+    "blob_uses",
+    "labels",
+)
 _TENANT_TABLES = ("jobs", "refused_rows", "schedules", "rate_limits", "permits", "memory_files", "blobs")
 
 INDEXES = (

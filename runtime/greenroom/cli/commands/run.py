@@ -6,11 +6,12 @@ from typer import Argument, Option
 from greenroom.cli import options
 from greenroom.cli.driving import drive
 from greenroom.cli.exits import ExitCode
-from greenroom.cli.parsing import input_for, limits_from, piped_text, time_from, values_from
+from greenroom.cli.parsing import limits_from, piped_text, time_from, values_from
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.core.codec import MAX_VALUE_BYTES
 from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.jobs.inputs import input_for
 
 
 async def run(

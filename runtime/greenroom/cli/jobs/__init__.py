@@ -1,1 +1,1 @@
-"""The files and the display of `greenroom job`."""
+"""What `greenroom job` and `greenroom jobs` show."""

@@ -21,7 +21,8 @@ PLAIN_LINE_SECONDS = 10.0
 
 
 def tally(progress: JobProgress) -> str:
-    counts = {"failed": progress.failed, "paused": progress.paused, "from earlier": progress.reused}
+    counts = {"failed": progress.failed, "paused": progress.paused, "unscored": progress.unscored}
+    counts["from earlier"] = progress.reused
     others = [f"{count:,} {label}" for label, count in counts.items() if count]
     return " · ".join([f"{progress.completed:,} completed", *others, counted(progress.tokens, "token")])
 

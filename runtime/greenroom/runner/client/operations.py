@@ -19,6 +19,7 @@ from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import require_seconds, require_whole
 from greenroom.core.signals import cancel_and_wait
+from greenroom.jobs.report import JobReport, report_of
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.link import Link
@@ -173,6 +174,11 @@ class Operations:
         where = replace(where, before=(await self._find(tenant, before)).key if before else None)
         rows = await (self.store.runs(where) if text is None else runs_with_text(self.store, tenant, where, text))
         return [RunSummary.of(row) for row in rows]
+
+    async def report(self, job_id: str, *, by: str | None = None, tenant: str = DEFAULT_TENANT) -> JobReport:
+        """A job's counts, usage and scores so far. `by` names an input column to group them by."""
+        check_names(tenant=tenant, job_id=job_id)
+        return await report_of(self.store, tenant, job_id, by)
 
     async def jobs(
         self,

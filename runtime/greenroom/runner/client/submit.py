@@ -42,7 +42,7 @@ class RunOptions(TypedDict, total=False):
     callbacks: Sequence[Callback] | None
 
 
-def new_run(root: Runnable[Any, Any], version: str | None, input: Any, options: RunOptions) -> NewRun:
+def new_run(root: Runnable[Any, Any], version: str | None, input: Any, options: RunOptions, sample: int = 0) -> NewRun:
     tenant, run_id, session = options.get("tenant", DEFAULT_TENANT), options.get("run_id"), options.get("session")
     on_busy, values, files = options.get("on_busy", "reject"), options.get("values"), options.get("files")
     check_names(tenant=tenant, run_id=run_id, session=session)
@@ -61,6 +61,7 @@ def new_run(root: Runnable[Any, Any], version: str | None, input: Any, options: 
     about = Created(
         root.kind, stored_input, secrets.token_urlsafe(12), None, version, checked_limits(options.get("limits"))
     )
+    about.sample = sample
     about.values = redactor.data(PLAIN.dump(dict(values))) if values else None
     about.deadline, about.redacted = deadline_at(options.get("deadline"), now), bool(redactor.rules)
     if texts := {} if files is None else {path: redactor.text(text) for path, text in checked_files(files).items()}:

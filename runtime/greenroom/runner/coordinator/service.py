@@ -341,6 +341,7 @@ class Coordinator:
     ) -> None:
         name, about = (row.tenant, row.run_id), created.read(Created)
         identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, about.version, pack(about.values or {}))
+        identity.sample = about.sample
         ledger = Ledger(row, self._writer, partial(self._subscriptions.publish, name))
         ledger.recall(recent)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))

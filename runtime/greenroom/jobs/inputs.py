@@ -1,34 +1,64 @@
 """From a row's fields to its key and its run's input."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from string import Formatter
-from typing import Any
+from typing import Any, get_args, get_type_hints
 from uuid import UUID
 
-from pydantic import PydanticUserError
-from pydantic_core import from_json, to_json
+from pydantic import BaseModel, PydanticUserError, ValidationError
+from pydantic_core import to_json
 
-from greenroom.cli.parsing import input_for
 from greenroom.compose.runnable import Runnable
+from greenroom.core.codec import explain
+from greenroom.jobs.cells import date_in, exact_json, number_in
 from greenroom.jobs.readers import Row
-from greenroom.schema.errors import GreenroomError, InvalidInput
+from greenroom.schema.errors import Failure, InvalidInput
+from greenroom.schema.messages import Message, Text
 
-_ONE_GROUP = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
-_SHORT_NUMBER = re.compile(r"\s*\d{1,8}(\.\d*)?\s*")
+
+def input_for(root: Runnable[Any, Any], text: str) -> Any:
+    """An agent takes the text. A typed root takes JSON, or the text if that is what fits."""
+    codec = root.request_codec
+    if root.kind == "agent" or codec.annotation is str:
+        return text
+    try:
+        return codec.adapter.validate_json(text, extra="forbid")
+    except ValidationError as error:
+        with suppress(ValidationError):
+            return codec.load(text)
+        raise InvalidInput(f"{root.name!r} takes JSON that fits {codec.name}: {explain(error)}") from None
 
 
 class Inputs:
-    def __init__(self, root: Runnable[Any, Any], template: str | None) -> None:
-        self._root = root
+    """The rule that makes a run's input from a row's fields. `to_input` takes its place, if it is given."""
+
+    def __init__(
+        self, root: Runnable[Any, Any], template: str | None, to_input: Callable[[Any], Any] | None = None
+    ) -> None:
+        if template is not None and to_input:
+            raise InvalidInput("Give either template or to_input.")
+        self._root, self._to_input = root, to_input
         self._template = None if template is None else _parse(template)
 
-    def of(self, row: Row) -> Any:
+    @property
+    def columns(self) -> list[str]:
+        """The names of the fields that are known to be wanted."""
+        if self._template is not None:
+            return [name for _, name in self._template if name]
+        return [] if self._to_input else ["id", "input", *(self._properties or ())]
+
+    def of(self, row: Any) -> Any:
+        if not isinstance(row, Row):
+            if self._template is None:
+                return self._to_input(row) if self._to_input else row
+            row = Row("", dict(fields_of(row)))
         if row.problem:
             raise InvalidInput(row.problem)
+        if self._to_input:
+            return self._to_input(row.fields)
         if self._template is not None:
             return "".join(text + (_text(row, name) if name else "") for text, name in self._template)
         if self._takes_whole(row):
@@ -36,20 +66,22 @@ class Inputs:
         value = _required(row, "input", "Add one, or build the input with --template.")
         if isinstance(value, str) and not value.strip():
             raise InvalidInput("The input is empty. Fill it in, or remove the row.")
+        if self._root.kind == "agent" and isinstance(value, list) and value:
+            return [_message(each) for each in value]
         return input_for(self._root, value) if isinstance(value, str) else value
 
     def unused(self, row: Row) -> list[str]:
         """The fields that the root's type has no place for. One may be a misspelling of an optional field."""
         if self._template is not None or not self._takes_whole(row) or not (wanted := self._properties):
             return []
-        used = {_name_in(row, name) for name in (*wanted, "id")}
+        used = {row.name_of(name) for name in (*wanted, "id")}
         return [name for name in row.fields if name not in used]
 
     def check(self, row: Row) -> None:
         self._root.request_codec.dump(self.of(row))
 
     def _takes_whole(self, row: Row) -> bool:
-        return self._properties is not None and ("input" in self._properties or _name_in(row, "input") is None)
+        return self._properties is not None and ("input" in self._properties or row.name_of("input") is None)
 
     @cached_property
     def _properties(self) -> dict[str, Any] | None:
@@ -64,34 +96,39 @@ class Inputs:
             schema = schema["$defs"][schema["$ref"].rpartition("/")[2]]
         return dict(schema.get("properties", {})) if schema.get("type") == "object" else None
 
+    @cached_property
+    def _text_fields(self) -> set[str]:
+        """Those such as `str | float`, which take any text, though their schema is that of a Decimal."""
+        try:
+            hints = get_type_hints(self._root.request_codec.annotation)
+        except (NameError, TypeError):
+            return set()
+        return {name for name, hint in hints.items() if str in get_args(hint)}
+
     def _typed(self, row: Row) -> dict[str, Any]:
         if not self._properties:
             return row.fields
-        if row.untyped and not any(_name_in(row, name) for name in (*self._properties, "id")):
+        if row.untyped and not any(row.name_of(name) for name in (*self._properties, "id")):
             raise InvalidInput(f"No field is one of {', '.join(self._properties)} {_what_is_there(row)}")
         given = {}
         for name, schema in self._properties.items():
-            if (column := _name_in(row, name)) is None:
+            if (column := row.name_of(name)) is None:
                 continue
             value = row.fields[column]
             types = {each.get("type") for each in schema.get("anyOf", [schema])}
-            # Spreadsheets separate with semicolons where the decimal mark is a comma, and a point groups digits.
-            if row.separator == ";" and types & {"number", "integer"} and _ONE_GROUP.fullmatch(value):
-                raise InvalidInput(
-                    f"In {column!r}, the point of {value.strip()} may mark thousands or decimals. "
-                    "Remove it for thousands, or add a 0 at the end for decimals."
-                )
-            # Pydantic would count 20300115, or a spreadsheet's number of days, as seconds since 1970.
             formats = {each.get("format") for each in schema.get("anyOf", [schema]) if each.get("type") != "null"}
-            if row.untyped and formats == {"date-time"} and _SHORT_NUMBER.fullmatch(value):
-                raise InvalidInput(f"In {column!r}, {value.strip()} is no date. Write one such as 2030-01-15T09:30.")
+            if isinstance(value, str) and value.strip():
+                if row.untyped and types & {"number", "integer"} and name not in self._text_fields:
+                    value = number_in(column, value, row.separator)
+                elif formats and formats <= {"date", "date-time"}:
+                    value = date_in(column, value)
             if row.untyped and not value.strip() and types != {"string"}:
                 if "null" not in types or "default" in schema:
                     continue
                 value = None
             elif row.untyped and "string" not in types and value.startswith(("[", "{")):
                 with suppress(ValueError):
-                    value = from_json(value)
+                    value = exact_json(value)
             given[name] = value
         return given
 
@@ -103,50 +140,72 @@ class Survey:
     rows: int
     has_ids: bool
     unused: list[str]
+    # The names of all fields, in lower case.
+    names: set[str]
 
     @classmethod
     def of(cls, rows: Iterable[Row], inputs: Inputs) -> "Survey":
         count, has_ids, complaint, usable = 0, False, "", None
+        names: set[str] = set()
         for row in rows:
-            count, has_ids = count + 1, has_ids or _id_in(row) is not None
+            names.update(map(str.lower, row.fields))
+            count, has_ids = count + 1, has_ids or id_in(row) is not None
             if usable is None:
                 try:
                     inputs.check(row)
                     usable = row
-                except GreenroomError as error:
-                    complaint = complaint or f"{row.place}: {error}"
+                except Exception as error:
+                    complaint = complaint or f"{row.place}: {Failure.of(error).message}"
         if not count:
             raise InvalidInput("The input has no rows. Check the file; in CSV, the first line names the columns.")
         if usable is None:
             raise InvalidInput(f"No row can be run. {complaint}")
-        return cls(count, has_ids, inputs.unused(usable))
+        return cls(count, has_ids, inputs.unused(usable), names)
 
-    def stand_in(self, number: int) -> str:
-        """The key of a row with no id. Among ids, a bare number could be taken for another row's."""
-        return f"row-{number}" if self.has_ids else str(number)
-
-    def key(self, row: Row, number: int) -> str:
-        if (given := _id_in(row)) is None:
-            return self.stand_in(number)
-        if isinstance(given, bool) or not isinstance(given, str | int | UUID):
-            raise InvalidInput(f"An id is text or a whole number, not a {type(given).__name__}. Change it.")
-        return str(given)
+    def require(self, columns: Iterable[str]) -> None:
+        if missing := [name for name in columns if name.lower() not in self.names]:
+            raise InvalidInput(f"No row has the field {missing[0]!r}. Choose among {', '.join(sorted(self.names))}.")
 
 
-def _id_in(row: Row) -> Any:
-    value = row.fields.get(_name_in(row, "id") or "id")
+def keyed(row: Row, number: int, has_ids: bool) -> Row:
+    """The row with its key: its id, or else its number. Among ids, a bare number could be taken for another row's."""
+    stand_in, given = f"row-{number}" if has_ids else str(number), id_in(row)
+    if isinstance(given, bool) or not isinstance(given, str | int | UUID | None):
+        problem = f"An id is text or a whole number, not a {type(given).__name__}. Change it."
+        return replace(row, key=stand_in, problem=problem)
+    return replace(row, key=stand_in if given is None else str(given))
+
+
+def fields_of(row: Any) -> Mapping[str, Any]:
+    """The columns of any row. One that is a single value has none."""
+    if isinstance(row, Row):
+        return row.fields
+    if isinstance(row, BaseModel):
+        return dict(row)
+    if is_dataclass(row):
+        return {name: getattr(row, name) for name in row.__dataclass_fields__}
+    return row if isinstance(row, Mapping) else {}
+
+
+def _message(given: Any) -> Message:
+    match given:
+        case Message():
+            return given
+        case {"role": "system" | "user" | "assistant" as role, "content": str(text)} if not given.get("tool_calls"):
+            return Message(role, (Text(text),))
+    raise InvalidInput('A message has the role system, user or assistant, and text: {"role": "user", "content": "Hi"}.')
+
+
+def id_in(row: Row) -> Any:
+    value = row.fields.get(row.name_of("id") or "id")
     if isinstance(value, float):
         # pandas stores whole numbers as floats once one is missing.
         return None if value != value else int(value) if value.is_integer() and abs(value) < 2**53 else value
     return (value.strip() or None) if isinstance(value, str) else value
 
 
-def _name_in(row: Row, name: str) -> str | None:
-    return name if name in row.fields else next((each for each in row.fields if each.lower() == name.lower()), None)
-
-
 def _required(row: Row, name: str, mend: str) -> Any:
-    if (found := _name_in(row, name)) is None:
+    if (found := row.name_of(name)) is None:
         raise InvalidInput(f"There is no field {name!r} {_what_is_there(row)} {mend}")
     if row.fields[found] is None:
         raise InvalidInput(f"The field {name!r} is null. Fill it in, or remove the row.")
