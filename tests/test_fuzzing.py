@@ -14,8 +14,8 @@ import pytest
 from greenroom import ModelError, StoreError
 from greenroom.components.models.openai.chat_stream import DeltaReader
 from greenroom.components.models.openai.responses_stream import EventReader
+from greenroom.components.models.transport.events import EventSplitter
 from greenroom.components.models.transport.failures import RequestFailed, refused
-from greenroom.components.models.transport.streaming import EventSplitter
 from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.schema.chunks import join_chunks
 from greenroom.stores import open_store
@@ -59,7 +59,7 @@ RESPONSES = [
     item_done(5, type="web_search_call", action={"query": "q"}),
     {"type": "response.completed", "response": {"id": "r", "output": [], "usage": {"input_tokens": 3}}},
 ]
-APIS = {"chat": (DeltaReader, CHAT), "responses": (partial(EventReader, "host", str), RESPONSES)}
+APIS = {"chat": (DeltaReader, CHAT), "responses": (partial(EventReader, str), RESPONSES)}
 
 
 def places(data):
@@ -166,7 +166,7 @@ def test_a_negative_count_gives_no_budget_back():
 
 
 def test_an_error_body_too_deep_to_parse_still_gives_its_status():
-    assert refused(503, {}, b"[" * 100_000).retryable
+    assert refused(503, {}, "[" * 100_000).retryable
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,12 @@ from greenroom.agents.transfer import break_loop, exit_flow, transfer_to_parent
 from greenroom.agents.workflows import LoopAgent, ParallelAgent, SequentialAgent
 from greenroom.components.mcp.server import MCPServer
 from greenroom.components.mcp.target import MCPUnavailable
-from greenroom.components.models.base import ChatModel
+from greenroom.components.models.base import ChatModel, ChatRequest, chat_model
 from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.models.openai.embedder import OpenAIEmbedder
 from greenroom.components.models.openai.responses import OpenAIResponses
+from greenroom.components.models.quirks import Quirks
+from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tenants.broker import BrokerTools, ToolBroker, ToolGrant
 from greenroom.components.tenants.profiles import ModelProfile, TenantModels
@@ -56,6 +58,7 @@ from greenroom.schema.chunks import Chunk
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import (
     Conflict,
+    ContextOverflow,
     DeadlinePassed,
     DefinitionError,
     Expired,
@@ -113,12 +116,14 @@ __all__ = [
     "Callback",
     "Chain",
     "ChatModel",
+    "ChatRequest",
     "ChatTemplate",
     "Chunk",
     "Completed",
     "CompositeInterrupt",
     "Conflict",
     "Context",
+    "ContextOverflow",
     "DeadlinePassed",
     "DeepAgent",
     "DefinitionError",
@@ -164,11 +169,13 @@ __all__ = [
     "ParallelAgent",
     "PlanExecuteAgent",
     "ProviderBlock",
+    "Quirks",
     "RateLimit",
     "Reasoning",
     "Redact",
     "Reject",
     "ReplyLost",
+    "RequestFailed",
     "Result",
     "Retry",
     "RetryModel",
@@ -209,6 +216,7 @@ __all__ = [
     "Usage",
     "Workflow",
     "break_loop",
+    "chat_model",
     "exit_flow",
     "mermaid",
     "python_tool",

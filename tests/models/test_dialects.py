@@ -122,8 +122,8 @@ async def test_think_tags_cut_anywhere(written, reasoning, text):
 async def test_reasoning_details_go_back_whole():
     text, sealed = {"type": "reasoning.text", "index": 0}, {"type": "reasoning.encrypted", "data": "xyz"}
     details = [text | {"text": "a", "signature": ""}, text | {"text": "b"}, text | {"signature": "s"}, sealed]
-    reply = await read(*(delta(reasoning_details=[detail]) for detail in details), DONE)
-    assert reply.content == (Reasoning("ab"),)
+    reply = await read(*(delta(reasoning_details=[detail]) for detail in details), delta(content="Yes"), DONE)
+    assert reply.content == (Reasoning("ab"), Text("Yes"))
     assert (await replayed(reply))["reasoning_details"] == [text | {"text": "ab", "signature": "s"}, sealed]
 
 
@@ -153,7 +153,7 @@ async def test_empty_events_are_skipped_but_their_usage_is_taken():
         event(choices=None, usage={"prompt_tokens": 3, "completion_tokens": 2, "prompt_cache_hit_tokens": 1}),
         DONE,
     )
-    assert (reply.text, reply.finish_reason, reply.usage) == ("ab", None, Usage(3, 2, 1, model_calls=1))
+    assert (reply.text, reply.finish_reason, reply.usage) == ("ab", "stop", Usage(3, 2, 1, model_calls=1))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -201,7 +201,7 @@ async def test_media_is_sent_also_from_a_tool():
         Message.assistant(ToolCall("a", "f", "{}")),
         Message.tool(ToolResult("a", "f", (Image(data=b"x", media_type="image/gif"),))),
     )
-    first, _, result, attached = body["messages"]
+    first, _, result, _, attached = body["messages"]
     assert first["content"][1]["file"] == {
         "filename": "a.pdf",
         "file_data": "data:application/pdf;base64,eA==",

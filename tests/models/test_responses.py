@@ -36,7 +36,8 @@ async def test_items_become_ordered_blocks_that_go_back_whole_or_to_another_mode
     _, again, elsewhere = (request.body for request in server.requests)
     assert again["store"] is False
     assert again["input"][1:] == [*ITEMS, {"type": "function_call_output", "call_id": "c1", "output": "42"}]
-    assert [item["type"] for item in elsewhere["input"][1:]] == ["message", "function_call", "function_call_output"]
+    assert [item["type"] for item in elsewhere["input"][2:]] == ["message", "function_call", "function_call_output"]
+    assert elsewhere["input"][1]["content"] == "[image left out]"
 
     with ScriptedServer("unused", "From chat.", reply(said("Back."))) as server:
         history += await OpenAIChat("m", base_url=server.url).generate(history), HI

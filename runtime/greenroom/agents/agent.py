@@ -13,7 +13,7 @@ from greenroom.agents.loop import AgentLoop
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import TransferTool, giving
-from greenroom.components.models.base import ChatModel, ModelSource, model_from, require_model_source
+from greenroom.components.models.base import ChatModel, ModelSource, model_from, model_source
 from greenroom.components.tools.base import Tool, overriding, require_returned
 from greenroom.components.tools.toolset import index_tools
 from greenroom.compose.tools.node import ToolsNode, ToolSource
@@ -62,11 +62,11 @@ class Agent(BaseAgent[Out]):
             output_key=output_key,
             replicas=replicas,
         )
-        require_model_source(f"Agent {name!r}", model)
+        self.model = model_source(f"Agent {name!r}", model)
         if not isinstance(instruction, str) and not callable(instruction):
             raise DefinitionError(f"The instruction of agent {name!r} must be text, or a function of the Context.")
         require_whole(f"max_iterations of agent {name!r}", max_iterations, 1)
-        self.model, self.instruction, self.max_iterations = model, instruction, max_iterations
+        self.instruction, self.max_iterations = instruction, max_iterations
         if not isinstance(middleware, Sequence) or not all(isinstance(each, Middleware) for each in middleware):
             raise DefinitionError(f"The middleware of agent {name!r} is a list of Middleware instances.")
         self.middleware = tuple(middleware)

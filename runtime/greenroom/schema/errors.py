@@ -77,6 +77,14 @@ class ModelUnavailable(ModelError, code="model_unavailable"):
     """No request would succeed: the key, URL or model name is wrong, or the server is down."""
 
 
+class ContextOverflow(ModelError, code="context_overflow"):
+    """The prompt is too long for the model. `window` is the most tokens that it takes, if the provider said."""
+
+    def __init__(self, message: str, window: int | None = None) -> None:
+        super().__init__(message)
+        self.window = window
+
+
 class ReplyLost(GreenroomError, code="reply_lost"):
     """A request that has effects may have been acted on. It is no ModelError, so that nothing retries it."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from greenroom.components.models.history import BRIDGE
 from greenroom.schema.messages import (
     Audio,
     Block,
@@ -49,7 +50,7 @@ class ReceivedRequest:
                 earlier = messages.pop().tool_results if messages and messages[-1].role == "tool" else []
                 result = ToolResult(call_id, names.get(call_id, ""), _content(sent["content"]))
                 messages.append(Message.tool(*earlier, result))
-            else:
+            elif sent["role"] != "assistant" or sent.get("content") != BRIDGE.text:  # The script did not say that.
                 messages.append(_message(sent))
                 names |= {call.id: call.name for call in messages[-1].tool_calls}
         return messages

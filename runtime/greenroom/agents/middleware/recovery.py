@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
-from greenroom.components.models.base import ModelSource, model_from, require_model_source
+from greenroom.components.models.base import ModelSource, model_from, model_source
 from greenroom.context import Context
 from greenroom.core.functions import call_anywhere
 from greenroom.core.options import require_whole
@@ -73,10 +73,8 @@ class Failover(Middleware):
 
     def __init__(self, *models: ModelSource) -> None:
         if not models:
-            raise DefinitionError('Failover needs one or more model objects: Failover(OpenAIChat("backup")).')
-        for model in models:
-            require_model_source("Failover", model)
-        self.models = models
+            raise DefinitionError('Failover needs one or more models: Failover("openai:gpt-5").')
+        self.models = tuple(model_source("Failover", model) for model in models)
         self._last_good = 0
 
     def for_invocation(self, setup: AgentSetup) -> Self:

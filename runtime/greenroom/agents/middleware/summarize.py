@@ -6,7 +6,7 @@ from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, tokens_in
-from greenroom.components.models.base import ChatModel, ModelSource, model_from, require_model_source
+from greenroom.components.models.base import ChatModel, ModelSource, model_from, model_source
 from greenroom.context import Context
 from greenroom.core.options import require_whole
 from greenroom.schema.errors import ModelError
@@ -29,7 +29,7 @@ class Summarize(Middleware):
     def __init__(self, *, context_tokens: int = 128_000, model: ModelSource | None = None) -> None:
         require_whole("context_tokens of Summarize", context_tokens, 1000)
         if model is not None:
-            require_model_source("Summarize", model)
+            model = model_source("Summarize", model)
         self.context_tokens, self.model = context_tokens, model
         self._system: list[Message] = []
 

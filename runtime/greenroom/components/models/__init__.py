@@ -1,4 +1,5 @@
-"""Models. `base` says what a chat model is, `step` makes its call durable, and each `openai_*` file is one model.
+"""Models. `base` says what a chat model is, `step` makes its call durable, and each provider has a folder.
 
-Those write and read a format (`chat`, `responses`), which `transport` carries within `limits`.
+A provider implements one attempt. `history` and `schemas` fit the request to its `quirks`, and `transport` supplies
+retries, limits and balancing.
 """

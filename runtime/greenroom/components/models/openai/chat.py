@@ -2,42 +2,22 @@
 
 import base64
 import importlib
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from functools import partial
-from typing import Any, Literal, NamedTuple, get_args
+import re
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, get_args
 
-from greenroom.components.models.base import ChatModel
+from greenroom.components.models.base import ChatModel, ChatRequest
+from greenroom.components.models.history import cached_by_identity, legal_name
 from greenroom.components.models.openai.chat_stream import DeltaReader
-from greenroom.components.models.openai.request_json import (
-    cached_by_identity,
-    check_settings,
-    dump,
-    media_url,
-    request_body,
-    valid_arguments,
-    valid_name,
-)
-from greenroom.components.models.openai.responses_items import RESPONSES
-from greenroom.components.models.transport.balancing import Endpoints
-from greenroom.components.models.transport.retries import RetryPolicy
-from greenroom.components.models.transport.route import Route
+from greenroom.components.models.openai.providers import OPENAI, Dialect, EchoReasoning, chat_dialect, dialect_named
+from greenroom.components.models.openai.request_json import check_options, dump, media_url, request_body
+from greenroom.components.models.schemas import Schema, strict_schema
+from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, show_urls
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk
-from greenroom.schema.errors import DefinitionError, ModelError
-from greenroom.schema.messages import (
-    Audio,
-    Block,
-    Content,
-    File,
-    Image,
-    Message,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolSpec,
-)
-
-EchoReasoning = Literal["auto", "always", "never"]
+from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Audio, Block, Content, File, Image, Message, Reasoning, Text, ToolCall, ToolSpec
 
 
 class _Encoded(NamedTuple):
@@ -47,47 +27,41 @@ class _Encoded(NamedTuple):
     has_reasoning_content: bool = False
 
 
-def encode_request(
-    options: Mapping[str, Any], messages: Sequence[Message], tools: Sequence[ToolSpec], echo: EchoReasoning
-) -> bytes:
-    """`options` are the body's other fields; one that is None is left out."""
-    return request_body(options, b"messages", _history(messages, bool(tools), echo), [*map(_tool, tools)])
-
-
-def _history(messages: Sequence[Message], has_tools: bool, echo: EchoReasoning) -> list[bytes]:
-    encode = _without_reasoning if echo == "never" else _with_reasoning
-    # Many chat templates accept one system message only, and only first.
-    system = [message for message in messages if message.role == "system"]
-    turns = [message for message in messages if message.role != "system"]
-    if len(system) > 1:
-        system = [Message.system("\n\n".join(message.text for message in system))]
-    ordered = system + turns
-    encoded = [encode(message) for message in ordered]
-    if has_tools and (echo == "always" or any(item.has_reasoning_content for item in encoded)):
+def _history(request: ChatRequest, dialect: Dialect, echo: EchoReasoning) -> list[bytes]:
+    encode = _encoder(dialect, echo != "never")
+    encoded = [encode(message) for message in request.messages]
+    if request.tools and (echo == "always" or any(item.has_reasoning_content for item in encoded)):
         # DeepSeek wants the field on every assistant turn, even one that had no reasoning.
         return [
             item.json[:-1] + b',"reasoning_content":""}'
             if message.role == "assistant" and not item.has_reasoning_content
             else item.json
-            for message, item in zip(ordered, encoded, strict=True)
+            for message, item in zip(request.messages, encoded, strict=True)
         ]
-    return [item.json for item in encoded if item.json]
+    return [item.json for item in encoded]
 
 
-def _message(message: Message, reasoning: bool) -> _Encoded:
+@lru_cache(maxsize=64)
+def _encoder(dialect: Dialect, reasoning: bool) -> Callable[[Message], _Encoded]:
+    return cached_by_identity(partial(_message, dialect=dialect, reasoning=reasoning))
+
+
+def _message(message: Message, dialect: Dialect, reasoning: bool) -> _Encoded:
     if message.role == "tool":
-        return _Encoded(b",".join(map(dump, _results(message))))
+        results = [
+            {"role": "tool", "tool_call_id": each.call_id, "content": each.text} for each in message.tool_results
+        ]
+        return _Encoded(b",".join(map(dump, results)))
     if message.role == "assistant":
         sent = _assistant(message, reasoning)
+        if dialect.missing_signature and "tool_calls" in sent:
+            unsigned = {"google": {"thought_signature": dialect.missing_signature}}
+            sent["tool_calls"][0].setdefault("extra_content", unsigned)
     else:
-        sent = {"role": message.role, "content": _content(message.content)}
-        if message.name:
-            sent["name"] = valid_name(message.name)
+        sent = {"role": message.role, "content": _content(message.content, bool(dialect.media))}
+        if message.name and dialect.optional_fields:
+            sent["name"] = legal_name(message.name, dialect)
     return _Encoded(dump(sent), "reasoning_content" in sent)
-
-
-_with_reasoning = cached_by_identity(partial(_message, reasoning=True))
-_without_reasoning = cached_by_identity(partial(_message, reasoning=False))
 
 
 def _assistant(message: Message, reasoning: bool) -> dict[str, Any]:
@@ -113,48 +87,27 @@ def _assistant(message: Message, reasoning: bool) -> dict[str, Any]:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": valid_name(call.name), "arguments": valid_arguments(call)}
-    extras = {key: value for key, value in (call.provider or {}).items() if key != RESPONSES}
-    return extras | {"id": call.id, "type": "function", "function": function}
+    function = {"name": call.name, "arguments": call.arguments}
+    return (call.provider or {}) | {"id": call.id, "type": "function", "function": function}
 
 
-def _results(message: Message) -> list[dict[str, Any]]:
-    sent: list[dict[str, Any]] = []
-    attached: list[Content] = []
-    for result in message.tool_results:
-        text = result.text
-        # A tool message can hold only text, so media follows in a user message.
-        if media := [block for block in result.content if not isinstance(block, Text)]:
-            attached += Text(f"From the tool call {result.call_id}:"), *media
-            text = text or "See the next message."
-        sent.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
-    return [*sent, {"role": "user", "content": _content(attached)}] if attached else sent
+def _content(blocks: Sequence[Block], takes_parts: bool) -> str | list[dict[str, Any]]:
+    if not takes_parts or (len(blocks) == 1 and isinstance(blocks[0], Text) and not blocks[0].provider):
+        return "\n".join(block.text for block in blocks if isinstance(block, Text))
+    return [_part(block) for block in blocks if isinstance(block, Content)]
 
 
-def _content(blocks: Sequence[Block]) -> str | list[dict[str, Any]]:
-    if len(blocks) == 1 and isinstance(blocks[0], Text) and not blocks[0].provider:
-        return blocks[0].text
-    return [_part(block) for block in blocks] or ""
-
-
-def _part(block: Block) -> dict[str, Any]:
+def _part(block: Content) -> dict[str, Any]:
     match block:
         case Text():
             return {"type": "text", "text": block.text} | (block.provider or {})
         case Image():
-            kind, value = "image_url", {"url": media_url(block, "image/png")}
-        case Audio(data=bytes(data)):
-            encoding = "mp3" if block.media_type == "audio/mpeg" else (block.media_type or "wav").split("/")[-1]
-            kind, value = "input_audio", {"data": base64.b64encode(data).decode(), "format": encoding}
-        case File():
-            kind, value = (
-                "file",
-                {"filename": block.name or "file", "file_data": media_url(block, "application/pdf")},
-            )
+            kind, value = "image_url", {"url": media_url(block)}
         case Audio():
-            raise ModelError("Chat Completions takes audio only inline: give the Audio block its data.")
-        case _:
-            raise ModelError(f"Chat Completions cannot send a {block.type} block in a user or system message.")
+            encoding = "wav" if "wav" in (block.media_type or "") else "mp3"
+            kind, value = "input_audio", {"data": base64.b64encode(block.data or b"").decode(), "format": encoding}
+        case File():
+            kind, value = "file", {"filename": block.name or "file", "file_data": media_url(block)}
     return {"type": kind, kind: value | (block.provider or {})}
 
 
@@ -174,6 +127,9 @@ class OpenAIChat(ChatModel):
         model: The server's name for the model.
         base_url: Defaults to OPENAI_BASE_URL, else OpenAI's. With a list of replicas, each run keeps to one.
         api_key: Defaults to OPENAI_API_KEY, but only for the server that `base_url` defaults to.
+            A function, which may be async, is asked for the key before each attempt.
+        provider: Whose rules the server follows, if its host does not tell. That provider's URL and variables become
+            the defaults.
         headers: Added to each request.
         max_tokens: The longest reply, sent under the name that the server obeys.
         options: Other fields of the request body, such as `temperature`. None removes a field.
@@ -190,7 +146,8 @@ class OpenAIChat(ChatModel):
         model: str,
         *,
         base_url: str | Sequence[str] | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
+        provider: str | None = None,
         headers: Mapping[str, str] | None = None,
         max_tokens: int | None = None,
         options: Mapping[str, Any] | None = None,
@@ -201,44 +158,58 @@ class OpenAIChat(ChatModel):
         echo_reasoning: EchoReasoning = "auto",
     ) -> None:
         self._options = dict(options or {})
-        check_settings(model, max_tokens, self._options, _RESERVED_OPTIONS)
+        check_options(self._options, _RESERVED_OPTIONS)
         if echo_reasoning not in get_args(EchoReasoning):
             raise DefinitionError('echo_reasoning is "auto", "always" or "never".')
-        self.name = model
-        self._endpoints = Endpoints(base_url, api_key, headers, rate_limit)
-        self.max_tokens = max_tokens
-        self._policy = RetryPolicy(max_retries, idle_timeout)
+        endpoints = (dialect_named(provider).service if provider else OPENAI).endpoints(base_url, api_key, headers)
+        self.configure(
+            model,
+            endpoints,
+            max_tokens=max_tokens,
+            rate_limit=rate_limit,
+            max_retries=max_retries,
+            idle_timeout=idle_timeout,
+        )
+        self._provider = provider
         self._accept_unterminated = accept_unterminated
         self._echo_reasoning = echo_reasoning
 
     def __repr__(self) -> str:
-        return f"OpenAIChat({self.name!r}, base_url={self._endpoints})"
+        return f"OpenAIChat({self.name!r}, base_url={show_urls(self.endpoints)})"
 
     def prepare(self) -> None:
-        importlib.import_module("greenroom.components.models.transport.streaming")
+        importlib.import_module("greenroom.components.models.openai.client")
 
-    def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
-        from greenroom.components.models.transport.streaming import stream_reply
+    def quirks_at(self, endpoint: Endpoint) -> Dialect:
+        return chat_dialect(self._provider, endpoint.host)
+
+    def native_schema(self, schema: Schema, request: ChatRequest) -> Schema | None:
+        able = re.fullmatch(self.quirks_at(request.endpoint).schema_models, self.name)
+        return strict_schema(schema) if able and not self._options.keys() & {"response_format", "tool_choice"} else None
+
+    def attempt(self, request: ChatRequest) -> AsyncGenerator[Chunk, None]:
+        from greenroom.components.models.openai.client import stream_reply
 
         return stream_reply(
-            lambda: Route(self.name, self._endpoints, self._policy, messages, self.max_tokens),
+            request.endpoint,
             "/chat/completions",
-            lambda host: self._body(host, messages),
-            lambda _: DeltaReader(),
+            self._body(request),
+            DeltaReader(),
+            idle_timeout=self.idle_timeout,
             accept_unterminated=self._accept_unterminated,
         )
 
-    def _body(self, host: str, messages: Sequence[Message]) -> bytes:
-        # OpenAI's reasoning models refuse the old name, and other servers ignore the new one.
-        is_openai = host.endswith(("api.openai.com", ".openai.azure.com"))
-        options = {
+    def _body(self, request: ChatRequest) -> bytes:
+        dialect = self.quirks_at(request.endpoint)
+        options: dict[str, Any] = {
             "model": self.name,
             "stream": True,
-            "stream_options": {"include_usage": True},
-            "max_completion_tokens" if is_openai else "max_tokens": self.max_tokens,
-            **self._options,
+            "stream_options": {"include_usage": True} if dialect.optional_fields else None,
+            dialect.max_tokens_field: self.max_tokens,
         }
-        echo = self._echo_reasoning
-        if echo == "auto" and host == "api.deepseek.com":
-            echo = "always"
-        return encode_request(options, messages, self.tools, echo)
+        if request.output_schema:
+            schema = {"name": "answer", "schema": request.output_schema, "strict": True}
+            options["response_format"] = {"type": "json_schema", "json_schema": schema}
+        echo = dialect.echo_reasoning if self._echo_reasoning == "auto" else self._echo_reasoning
+        history = _history(request, dialect, echo)
+        return request_body(options | self._options, b"messages", history, [*map(_tool, request.tools)])

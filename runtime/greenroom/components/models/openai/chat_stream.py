@@ -1,6 +1,7 @@
 """Reading a Chat Completions stream into chunks, in the many ways that servers write it."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,6 +67,8 @@ class CallDraft:
     arguments: list[str] = field(default_factory=list)
     provider: dict[str, Any] = field(default_factory=dict)
     named_again: bool = False
+    # Its arguments so far are "{}", which some servers send ahead of the real ones.
+    placeholder: bool = False
 
 
 class CallTracker:
@@ -99,7 +102,10 @@ class CallTracker:
         call.id, call.name = call.id or call_id, call.name or str(name)
         if call_id:
             self._by_id[call_id] = call
-        if arguments:
+        if not call.arguments and re.fullmatch(r"\s*\{\s*\}\s*", arguments):
+            # Held back for good: a call with no arguments is given "{}" when the chunks are joined.
+            call.placeholder, arguments = True, ""
+        elif arguments:
             call.arguments.append(arguments)
         call.provider |= extras
         return call, arguments
@@ -110,6 +116,9 @@ class CallTracker:
             call = self._by_id.get(call_id)
         if call is None or (name and call.name and name != call.name):
             return None
+        # With no id to say that it is the same call, a named fragment after "{}" may be a second call.
+        if call.placeholder and not call.arguments and name and not call_id and index is None:
+            return self._open(call.name)
         # Neither index nor id tells two calls to one tool apart, but a second object of arguments does.
         if (name or call.named_again) and arguments.startswith("{") and _is_whole(call.arguments):
             return self._open(call.name)
@@ -132,6 +141,12 @@ def _is_whole(arguments: list[str]) -> bool:
 
 # Block indexes. The API has no order of its own: a message has one reasoning, one text, and its calls.
 _REASONING, _TEXT, _FIRST_CALL = range(3)
+_REASONS = {
+    "stop": r"stop|stop_sequence|eos|eos_token|end|end_turn|complete|tool_calls?|tool_use|function_call",
+    "length": r"length|model_length|max_tokens|model_context_window_exceeded",
+    "content_filter": r"content_filter.*|safety|recitation|prohibited_content|sensitive|guardrail_intervened",
+    "refusal": r"refusal",
+}
 
 
 class DeltaReader:
@@ -140,6 +155,7 @@ class DeltaReader:
     def __init__(self) -> None:
         self.ended = False
         self._finish_reason: str | None = None
+        self._refused = False
         self._usage: Usage | None = None
         self._provider: dict[str, Any] = {}
         self._reasoning_field: str | None = None
@@ -150,7 +166,7 @@ class DeltaReader:
 
     @property
     def complete(self) -> bool:
-        return self._finish_reason is not None
+        return self.ended or self._finish_reason is not None
 
     def read(self, events: list[bytes]) -> Chunk | None:
         try:
@@ -170,7 +186,10 @@ class DeltaReader:
         with_provider = (_FIRST_CALL + call.position for call in self._calls.calls if call.provider)
         for index in (*with_provider, *(self._half_characters or ())):
             self._unsent.setdefault(index, [])
-        return Chunk(self._take_parts(), self._finish_reason, self._usage, self._provider or None)
+        reason = _neutral(self._finish_reason or "stop")
+        if reason in ("stop", "tool_calls"):
+            reason = "refusal" if self._refused else "tool_calls" if self._calls.calls else "stop"
+        return Chunk(self._take_parts(), reason, self._usage, self._provider or None)
 
     def _parse(self, data: bytes) -> Any:
         try:
@@ -211,6 +230,7 @@ class DeltaReader:
             if len(delta) == 1:
                 return
         if refusal := delta.get("refusal"):
+            self._refused = True
             self._say(refusal)
         # A server that fills several of these repeats one text in them.
         reasoning = delta.get("reasoning_content") or delta.get("reasoning")
@@ -271,6 +291,11 @@ class DeltaReader:
         call = self._calls.calls[index - _FIRST_CALL]
         # Sent once, at the end: joining chunks would double a list that the server repeats.
         return ToolCall(call.id, call.name, text, (self.ended and call.provider) or None)
+
+
+def _neutral(reason: str) -> str:
+    """A reason that is not known here stays as it is, and so does not count as a whole reply."""
+    return next((neutral for neutral, pattern in _REASONS.items() if re.fullmatch(pattern, reason.lower())), reason)
 
 
 def _add_detail(details: list[dict[str, Any]], fragment: dict[str, Any]) -> None:

@@ -7,12 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
-from greenroom.components.models.openai.request_json import check_settings, dump
-from greenroom.components.models.transport.balancing import Endpoints
-from greenroom.components.models.transport.endpoint import Endpoint
-from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, refused, reported
-from greenroom.components.models.transport.retries import RetryPolicy
-from greenroom.components.models.transport.route import Route
+from greenroom.components.models.openai.providers import OPENAI
+from greenroom.components.models.openai.request_json import check_options, dump
+from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, show_urls
+from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, reported
+from greenroom.components.models.transport.route import Route, check_settings
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.errors import DefinitionError, InvalidInput
 from greenroom.schema.messages import Message
@@ -51,13 +50,14 @@ class OpenAIEmbedder:
     """
 
     idempotent = True
+    max_tokens: int | None = None
 
     def __init__(
         self,
         model: str,
         *,
         base_url: str | Sequence[str] | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         headers: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
         batch_size: int = 32,
@@ -67,16 +67,17 @@ class OpenAIEmbedder:
     ) -> None:
         if batch_size < 1 or not timeout > 0:
             raise DefinitionError("batch_size must be 1 or more, and timeout more than 0.")
-        check_settings(model, None, dict(options or {}), {"input": "Pass the texts to invoke."})
+        check_options(dict(options or {}), {"input": "Pass the texts to invoke."})
         self.name = model
-        self._endpoints = Endpoints(base_url, api_key, headers, rate_limit)
+        self.endpoints: Sequence[Endpoint] = OPENAI.endpoints(base_url, api_key, headers)
+        self.rate_limit, self.max_retries, self.idle_timeout = rate_limit, max_retries, timeout
+        check_settings(self)
         fields = {"model": model, "encoding_format": "float", **(options or {})}
         self._fields = {name: value for name, value in fields.items() if value is not None}
         self._batch_size = batch_size
-        self._policy = RetryPolicy(max_retries, timeout)
 
     def __repr__(self) -> str:
-        return f"OpenAIEmbedder({self.name!r}, base_url={self._endpoints})"
+        return f"OpenAIEmbedder({self.name!r}, base_url={show_urls(self.endpoints)})"
 
     async def invoke(self, input: Sequence[str]) -> list[list[float]]:
         if isinstance(input, str) or not all(isinstance(text, str) and text.strip() for text in input):
@@ -87,11 +88,11 @@ class OpenAIEmbedder:
         return vectors
 
     async def _embed(self, texts: list[str]) -> list[list[float]]:
-        route = Route(self.name, self._endpoints, self._policy, [Message.user(*texts)], max_tokens=None)
+        route = Route(self, [Message.user(*texts)])
         body, attempts = dump(self._fields | {"input": texts}), 0
         while True:
             attempts += 1
-            endpoint = route.endpoint
+            endpoint = await route.endpoint.with_fresh_key()
             try:
                 async with route.permit() as spending:
                     reply = _read(await self._request(endpoint, body))
@@ -106,20 +107,17 @@ class OpenAIEmbedder:
             await asyncio.sleep(delay)
 
     async def _request(self, endpoint: Endpoint, body: bytes) -> bytes:
-        from greenroom.components.models.transport.connections import NETWORK_ERRORS, post
+        from greenroom.components.models.openai.client import NETWORK_ERRORS, post
 
-        seconds = self._policy.idle_timeout
+        seconds = self.idle_timeout
         try:
             async with asyncio.timeout(seconds), aclosing(await post(endpoint, "/embeddings", body)) as response:
-                content = await response.aread()
+                return await response.aread()
         except TimeoutError:
             mend = "Raise timeout, or lower batch_size."
             raise RequestFailed(f"did not answer in {seconds:g} s", mend, retryable=True) from None
         except NETWORK_ERRORS:
             raise RequestFailed("lost the connection", retryable=True) from None
-        if not response.is_success:
-            raise refused(response.status_code, response.headers, content)
-        return content
 
 
 def _read(content: bytes) -> _Reply:

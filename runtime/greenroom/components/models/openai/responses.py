@@ -2,31 +2,24 @@
 
 import base64
 import importlib
+import re
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from greenroom.components.models.base import ChatModel
-from greenroom.components.models.openai.request_json import (
-    cached_by_identity,
-    check_settings,
-    dump,
-    media_url,
-    request_body,
-    valid_arguments,
-    valid_name,
-)
+from greenroom.components.models.base import ChatModel, ChatRequest
+from greenroom.components.models.history import cached_by_identity
+from greenroom.components.models.openai.providers import OPENAI, Dialect, dialect_named, responses_dialect
+from greenroom.components.models.openai.request_json import check_options, dump, media_url, request_body
 from greenroom.components.models.openai.responses_items import is_approval, is_approval_request, item_of
 from greenroom.components.models.openai.responses_stream import EventReader
+from greenroom.components.models.schemas import Schema, strict_schema
 from greenroom.components.models.step import calls_set_off
-from greenroom.components.models.transport.balancing import Endpoints
-from greenroom.components.models.transport.endpoint import Endpoint, secrets_in_url
-from greenroom.components.models.transport.retries import RetryPolicy
-from greenroom.components.models.transport.route import Route
+from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, secrets_in_url, show_urls
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk
-from greenroom.schema.errors import DefinitionError, ModelError
+from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import (
     Block,
     File,
@@ -45,30 +38,14 @@ Item = dict[str, Any]
 _UNKNOWN = "Error: a person approved this call, but its outcome is not known. It may or may not have taken effect."
 
 
-def encode_request(
-    options: Mapping[str, Any],
-    messages: Sequence[Message],
-    tools: Sequence[ToolSpec],
-    hosted_tools: Sequence[bytes],
-    host: str,
-) -> bytes:
-    history = filter(None, _history(messages, host))
-    return request_body(options, b"input", history, [*map(_tool, tools), *hosted_tools])
-
-
-def _history(messages: Sequence[Message], host: str) -> Iterator[bytes]:
+def _history(messages: Sequence[Message]) -> Iterator[bytes]:
+    hosted: set[str] = set()
     requests: set[str] = set()
     for position, message in enumerate(messages):
-        # Ids and encrypted content mean something only to the server that wrote them.
-        own = item_of(message).get("host") == host
-        if own and any(map(is_approval_request, message.content)):
-            requests = _sendable_requests(messages, position)
-            yield _encode(message, own, requests)
-        elif requests and message.role == "tool":
-            yield _encode(message, own, requests)
-            requests = set()
-        else:
-            yield (_own if own else _foreign)(message)
+        if message.role == "assistant":
+            hosted = {call.id for call in message.tool_calls if is_approval_request(call)}
+            requests = _sendable_requests(messages, position) if hosted else set()
+        yield _encode(message, requests, hosted) if hosted else _plain(message)
 
 
 def _sendable_requests(messages: Sequence[Message], position: int) -> set[str]:
@@ -84,22 +61,21 @@ def _sendable_requests(messages: Sequence[Message], position: int) -> set[str]:
     return {call.id for call in messages[position].tool_calls if is_approval_request(call) and call.id in safe}
 
 
-def _encode(message: Message, own: bool, requests: set[str]) -> bytes:
+def _encode(message: Message, requests: set[str], hosted: set[str]) -> bytes:
     if message.role == "assistant":
-        items = _assistant(message, own, requests)
+        items = _assistant(message, requests)
     elif message.role == "tool":
-        items = [_result(result, result.call_id in requests) for result in message.tool_results]
+        items = [_result(each, each.call_id in requests, each.call_id in hosted) for each in message.tool_results]
     else:
         items = [{"role": message.role, "content": _content(message.content)}]
     return b",".join(map(dump, items))
 
 
-_own = cached_by_identity(partial(_encode, own=True, requests=set()))
-_foreign = cached_by_identity(partial(_encode, own=False, requests=set()))
+_plain = cached_by_identity(partial(_encode, requests=set(), hosted=set()))
 
 
-def _assistant(message: Message, own: bool, requests: set[str]) -> list[Item]:
-    items = [_output_item(block, item_of(block) if own else {}, requests) for block in message.content]
+def _assistant(message: Message, requests: set[str]) -> list[Item]:
+    items = [_output_item(block, item_of(block), requests) for block in message.content]
     # The server refuses reasoning that leads to nothing, and an item's id without the reasoning that led to it.
     if not all(items) or any(is_approval_request(call) and call.id not in requests for call in message.tool_calls):
         items = [_without_id(item) for item in items if item and item["type"] != "reasoning"]
@@ -115,14 +91,13 @@ def _output_item(block: Block, kept: Item, requests: set[str]) -> Item:
             part = {"type": "output_text", "text": block.text, "annotations": kept.get("annotations", [])}
             return {key: value for key, value in kept.items() if key != "annotations"} | {"content": [part]}
         case Text() if block.text:
-            phase = {"phase": phase_name} if (phase_name := item_of(block).get("phase")) else {}
-            return {"type": "message", "role": "assistant", "content": block.text} | phase
+            return {"type": "message", "role": "assistant", "content": block.text}
         case Reasoning() if kept.get("encrypted_content") or kept.get("content"):
             return {key: value for key, value in kept.items() if key != "status"}
         case ToolCall() if block.id in requests:
             return kept | {"arguments": block.arguments}
         case ToolCall():
-            call = {"call_id": block.id, "name": valid_name(block.name), "arguments": valid_arguments(block)}
+            call = {"call_id": block.id, "name": block.name, "arguments": block.arguments}
             return ({} if is_approval_request(block) else kept) | {"type": "function_call"} | call
         case Image(data=bytes(data)) if kept:
             image = {key: kept[key] for key in ("type", "id", "status") if key in kept}
@@ -137,8 +112,8 @@ def _without_id(item: Item) -> Item:
     return {key: value for key, value in item.items() if key != "id"} if optional else item
 
 
-def _result(result: ToolResult, answers_request: bool) -> Item:
-    approved = is_approval(result)
+def _result(result: ToolResult, answers_request: bool, is_hosted: bool) -> Item:
+    approved = is_hosted and is_approval(result)
     if answers_request:
         answer = {"type": "mcp_approval_response", "approval_request_id": result.call_id, "approve": approved}
         return answer if approved else answer | {"reason": result.text}
@@ -151,22 +126,19 @@ def _result(result: ToolResult, answers_request: bool) -> Item:
 def _content(blocks: Sequence[Block]) -> str | list[Item]:
     if len(blocks) == 1 and isinstance(blocks[0], Text):
         return blocks[0].text
-    return [_part(block) for block in blocks] or ""
+    return [_part(block) for block in blocks if isinstance(block, Text | Image | File)]
 
 
-def _part(block: Block) -> Item:
+def _part(block: Text | Image | File) -> Item:
     match block:
         case Text():
             return {"type": "input_text", "text": block.text}
         case Image():
             detail = (block.provider or {}).get("detail", "auto")
-            return {"type": "input_image", "image_url": media_url(block, "image/png"), "detail": detail}
-        case File(url=str(url)) if not url.startswith("data:"):
+            return {"type": "input_image", "image_url": media_url(block), "detail": detail}
+        case File(url=str(url)):
             return {"type": "input_file", "file_url": url}
-        case File():
-            data = media_url(block, "application/pdf")
-            return {"type": "input_file", "filename": block.name or "file", "file_data": data}
-    raise ModelError(f"The Responses API takes text, images and files, not {block.type} blocks. Try OpenAIChat.")
+    return {"type": "input_file", "filename": block.name or "file", "file_data": media_url(block)}
 
 
 @cached_by_identity
@@ -195,7 +167,8 @@ class OpenAIResponses(ChatModel):
         model: str,
         *,
         base_url: str | Sequence[str] | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
+        provider: str | None = None,
         headers: Mapping[str, str] | None = None,
         hosted_tools: Sequence[Mapping[str, Any]] = (),
         store: bool = False,
@@ -209,33 +182,52 @@ class OpenAIResponses(ChatModel):
             raise DefinitionError(
                 'hosted_tools is a list such as [{"type": "web_search"}]. Functions go in the agent\'s tools.'
             )
-        check_settings(model, max_tokens, dict(options or {}), _RESERVED_OPTIONS)
-        self.name = model
-        self._endpoints = Endpoints(base_url, api_key, headers, rate_limit)
-        self._hosted_tools = [dump(dict(tool)) for tool in hosted_tools]
+        check_options(dict(options or {}), _RESERVED_OPTIONS)
         self._secrets = tuple(secret for tool in hosted_tools for secret in _credentials(tool))
+        endpoints = (dialect_named(provider).service if provider else OPENAI).endpoints(base_url, api_key, headers)
+        self.configure(
+            model,
+            [replace(endpoint, secrets=endpoint.secrets + self._secrets) for endpoint in endpoints],
+            max_tokens=max_tokens,
+            rate_limit=rate_limit,
+            max_retries=max_retries,
+            idle_timeout=idle_timeout,
+        )
+        self._provider = provider
+        self._hosted_tools = [dump(dict(tool)) for tool in hosted_tools]
         defaults = {"model": model, "stream": True, "store": store, "max_output_tokens": max_tokens}
-        self._options = defaults | dict(options or {})
-        self.max_tokens = max_tokens
-        self._policy = RetryPolicy(max_retries, idle_timeout)
+        self._options: dict[str, Any] = defaults | dict(options or {})
 
     def __repr__(self) -> str:
-        return f"OpenAIResponses({self.name!r}, base_url={self._endpoints})"
+        return f"OpenAIResponses({self.name!r}, base_url={show_urls(self.endpoints)})"
 
     def prepare(self) -> None:
-        importlib.import_module("greenroom.components.models.transport.streaming")
+        importlib.import_module("greenroom.components.models.openai.client")
 
-    def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
-        from greenroom.components.models.transport.streaming import stream_reply
+    def quirks_at(self, endpoint: Endpoint) -> Dialect:
+        return responses_dialect(self._provider, endpoint.host)
 
+    def native_schema(self, schema: Schema, request: ChatRequest) -> Schema | None:
+        able = re.fullmatch(self.quirks_at(request.endpoint).schema_models, self.name)
+        chosen = "tool_choice" in self._options or "format" in (self._options.get("text") or {})
+        return strict_schema(schema) if able and not chosen else None
+
+    def attempt(self, request: ChatRequest) -> AsyncGenerator[Chunk, None]:
+        from greenroom.components.models.openai.client import stream_reply
+
+        options = self._options
+        if request.output_schema:
+            schema = {"type": "json_schema", "name": "answer", "schema": request.output_schema, "strict": True}
+            options = options | {"text": {**(options.get("text") or {}), "format": schema}}
+        tools = [*map(_tool, request.tools), *self._hosted_tools]
         return stream_reply(
-            lambda: Route(self.name, self._endpoints, self._policy, messages, self.max_tokens),
+            request.endpoint,
             "/responses",
-            lambda host: encode_request(self._options, messages, self.tools, self._hosted_tools, host),
-            lambda host: EventReader(host, Endpoint(secrets=self._secrets).redact),
-            secrets=self._secrets,
-            accept_unterminated=False,
-            once=bool(calls_set_off(messages)),
+            request_body(options, b"input", filter(None, _history(request.messages)), tools),
+            EventReader(Endpoint(secrets=self._secrets).redact),
+            idle_timeout=self.idle_timeout,
+            # The reader itself refuses a reply with no terminal event.
+            accept_unterminated=True,
         )
 
 

@@ -27,15 +27,15 @@ _PARAGRAPH = "\n\n"
 class EventReader:
     """One attempt's ReplyReader. `redact` hides the hosted tools' credentials, which their servers may quote."""
 
-    def __init__(self, host: str, redact: Callable[[str], str]) -> None:
+    def __init__(self, redact: Callable[[str], str]) -> None:
         self.ended = False
-        self._host, self._redact = host, redact
+        self._redact = redact
         self._unsent: list[tuple[int, Block]] = []
         self._shown: defaultdict[int, list[str]] = defaultdict(list)
         self._summary_part: dict[int, int] = {}
         self._held_back: set[int] = set()
         self._finished: dict[int, str | None] = {}
-        self._has_calls = False
+        self._has_calls = self._refused = False
 
     @property
     def complete(self) -> bool:
@@ -99,6 +99,7 @@ class EventReader:
     def _block(self, index: int, item: dict[str, Any]) -> Block:
         match item["type"]:
             case "message":
+                self._refused |= any(part.get("refusal") for part in item.get("content") or ())
                 text, annotations = _message_text(item.get("content") or ())
                 return Text(self._unshown(index, text), _kept(item | {"annotations": annotations}, "content"))
             case "reasoning":
@@ -138,14 +139,14 @@ class EventReader:
         for index, item in enumerate(response.get("output") or ()):
             if not item.get("id") or item["id"] not in self._finished.values():
                 self._read_item(index, item)
-        reason = "tool_calls" if self._has_calls else "stop"
+        reason = "refusal" if self._refused else "tool_calls" if self._has_calls else "stop"
         if status == "incomplete":
-            filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
-            reason = "content_filter" if filtered else "length"
+            cause = str((response.get("incomplete_details") or {}).get("reason") or "max_output_tokens")
+            reason = "length" if cause in ("max_output_tokens", "max_tokens") else cause
         self.ended = True
         # Nothing else of the response is kept: it repeats the request's tools, with their credentials.
-        origin = {RESPONSES: {"id": response.get("id"), "host": self._host}}
-        return Chunk(self._take_parts(), reason, _usage(response.get("usage") or {}), origin)
+        kept = {RESPONSES: {"id": response.get("id")}}
+        return Chunk(self._take_parts(), reason, _usage(response.get("usage") or {}), kept)
 
 
 def _text(value: object) -> str:

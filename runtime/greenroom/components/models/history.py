@@ -1,0 +1,301 @@
+"""Turning stored history, which is neutral, into what one provider accepts."""
+
+import base64
+import hashlib
+import mimetypes
+import re
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote_to_bytes
+
+from pydantic_core import from_json
+
+from greenroom.components.models.quirks import Quirks
+from greenroom.core.addresses import digest
+from greenroom.core.codec import MESSAGES
+from greenroom.schema.messages import (
+    Audio,
+    Block,
+    Content,
+    File,
+    Image,
+    Media,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+)
+
+Argument = TypeVar("Argument")
+Value = TypeVar("Value")
+
+# Turns that only keep the roles in a legal order.
+BRIDGE = Message.assistant("(I have the tool results.)")
+CONTINUE = Message.user("Continue.")
+
+_ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_TEXTUAL = re.compile(r"text/.*|.*[/+](json|xml|yaml|csv|javascript|toml|sql)")
+_LONGEST_INLINED = 100_000
+_DEFAULT_TYPES = {"image": "image/png", "audio": "audio/wav", "file": "application/pdf"}
+_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    "application/pdf": rb"%PDF-",
+}
+
+
+def cached_by_identity(function: Callable[[Argument], Value]) -> Callable[[Argument], Value]:
+    """For immutable arguments that are slow to hash. A value must not refer to its argument."""
+    entries: dict[int, tuple[Value, weakref.ref[Argument]]] = {}
+
+    def lookup(argument: Argument) -> Value:
+        key = id(argument)
+        if (entry := entries.get(key)) is None:
+            entry = entries[key] = function(argument), weakref.ref(argument, lambda _: entries.pop(key, None))
+        return entry[0]
+
+    return lookup
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """Messages that a provider accepts. `origin` marks its reply, so that private fields can find their way back."""
+
+    messages: list[Message]
+    origin: dict[str, Any]
+
+
+def adapt_history(messages: Sequence[Message], tools: Sequence[ToolSpec], quirks: Quirks, host: str) -> History:
+    """The history as this provider takes it.
+
+    An assistant message that this host did not write keeps only plain text and calls. No message or text block is
+    blank. Calls have legal, distinct ids, legal names and a JSON object as arguments. Media has an accepted
+    `media_type`, and either `data` or a remote `url`. The roles are in a legal order.
+    """
+    fit, taken = _fitter(quirks, host), set[str]()
+    fitted: list[Message] = []
+    renamed: dict[str, str] = {}
+    for message in messages:
+        replacement, ids, keeps_ids = fit(message)
+        turns = (message,) if replacement is None else replacement
+        if message.role == "assistant":
+            renamed = {} if keeps_ids or not ids else _new_ids(ids, taken, quirks)
+            taken.update(ids, renamed.values())
+        fitted += [_with_ids(turn, renamed) for turn in turns] if renamed else turns
+    ordered, origin = _in_order(fitted, quirks), {"host": host}
+    if quirks.signs_history:
+        ordered, origin["prefix"] = _without_stale_reasoning(ordered, tools, quirks)
+    return History(_joined(ordered) if quirks.alternates else ordered, {quirks.name: origin})
+
+
+def legal_name(name: str, quirks: Quirks) -> str:
+    name = _ILLEGAL_IN_NAME.sub("_", name) or "unnamed"
+    return (f"_{name}" if quirks.names_start_with_letter and name[0] in "0123456789-" else name)[:64]
+
+
+def is_private(block: Block, quirks: Quirks) -> bool:
+    """Whether only the host that wrote this block can be sent it as it is."""
+    if isinstance(block, ToolCall):
+        return bool(block.provider or (block.id and not re.fullmatch(quirks.call_ids, block.id)))
+    return not isinstance(block, Text) or bool(block.provider)
+
+
+class _Fitted(NamedTuple):
+    """One stored message as a provider takes it. `turns` is None if that is the message itself."""
+
+    turns: tuple[Message, ...] | None
+    call_ids: tuple[str, ...]
+    keeps_ids: bool
+
+
+@lru_cache(maxsize=64)
+def _fitter(quirks: Quirks, host: str) -> Callable[[Message], _Fitted]:
+    return cached_by_identity(partial(_fit, quirks=quirks, host=host))
+
+
+def _fit(message: Message, quirks: Quirks, host: str) -> _Fitted:
+    own = _origin(message, quirks).get("host") == host
+    if message.role == "assistant":
+        turns = [_assistant(message, own, quirks)]
+    elif message.role == "tool":
+        turns = _results(message, quirks)
+    else:
+        accepted = quirks.media if message.role == "user" else ""
+        turns = [replace(message, content=_content(message.content, accepted, quirks))]
+    kept = tuple(turn for turn in turns if _says_something(turn))
+    ids = tuple(call.id for call in message.tool_calls)
+    # A provider's own records, such as those of approvals, may refer to its ids.
+    keeps_ids = own and any(call.provider or not re.fullmatch(quirks.call_ids, call.id) for call in message.tool_calls)
+    return _Fitted(None if kept == (message,) else kept, ids, keeps_ids)
+
+
+def _origin(message: Message, quirks: Quirks) -> dict[str, Any]:
+    origin: dict[str, Any] = (message.provider or {}).get(quirks.name) or {}
+    return origin
+
+
+def _says_something(message: Message) -> bool:
+    return any(not isinstance(b, Reasoning) and (not isinstance(b, Text) or b.text.strip()) for b in message.content)
+
+
+def _assistant(message: Message, own: bool, quirks: Quirks) -> Message:
+    blocks: list[Block] = []
+    for block in message.content:
+        if isinstance(block, ToolCall):
+            name, provider = legal_name(block.name, quirks), block.provider if own else None
+            blocks.append(ToolCall(block.id, name, _valid_arguments(block), provider))
+        elif own and (not isinstance(block, Text) or block.provider):
+            blocks.append(block)
+        elif isinstance(block, Text):
+            blocks += [Text(block.text)] if block.text.strip() else []
+        elif isinstance(block, Media):
+            blocks.append(Text(f"[{block.type} left out]"))
+    if own:
+        return replace(message, content=tuple(blocks))
+    finish_reason = None if message.finish_reason == "pause" else message.finish_reason
+    return replace(message, content=tuple(blocks), provider=None, finish_reason=finish_reason)
+
+
+def _valid_arguments(call: ToolCall) -> str:
+    """Servers check the history too, so a bad call, whose result says what was wrong, goes back valid."""
+    try:
+        return call.arguments if isinstance(from_json(call.arguments, allow_inf_nan=False), dict) else "{}"
+    except (ValueError, TypeError):
+        return "{}"
+
+
+def _results(message: Message, quirks: Quirks) -> list[Message]:
+    results: list[ToolResult] = []
+    attached: list[Content] = []
+    for result in message.tool_results:
+        content = _content(result.content, quirks.tool_media, quirks)
+        if not quirks.media_in_results and (media := [block for block in content if isinstance(block, Media)]):
+            attached += Text(f"From the call to {result.name}:"), *media
+            content = tuple(block for block in content if isinstance(block, Text)) or (Text("See the next message."),)
+        name = legal_name(result.name, quirks)
+        results.append(replace(result, name=name, content=content or (Text("(no output)"),)))
+    return [replace(message, content=tuple(results)), Message.user(*attached)]
+
+
+def _content(blocks: Iterable[Block], accepted: str, quirks: Quirks) -> tuple[Content, ...]:
+    given = [block for block in blocks if isinstance(block, Content)]
+    fitted = (block if isinstance(block, Text) else _media(block, accepted, quirks) for block in given)
+    return tuple(block for block in fitted if not isinstance(block, Text) or block.text.strip())
+
+
+def _media(block: Image | Audio | File, accepted: str, quirks: Quirks) -> Content:
+    name = block.name if isinstance(block, File) else None
+    url, data, stated = None if block.data else block.url, block.data, block.media_type
+    if url and url.startswith("data:"):
+        header, _, payload = url.removeprefix("data:").partition(",")
+        url, stated = None, header or stated
+        with suppress(ValueError):
+            data = base64.b64decode(payload) if header.endswith(";base64") else unquote_to_bytes(payload)
+    # Providers refuse content whose bytes contradict its stated type.
+    seen = next((kind for kind, start in _SIGNATURES.items() if data and re.match(start, data)), None)
+    guessed = mimetypes.guess_type(name or (url or "").partition("?")[0])[0]
+    media_type = (seen or stated or guessed or _DEFAULT_TYPES[block.type]).partition(";")[0].strip().lower()
+    family = media_type.partition("/")[0]
+    fits = family != "image" or len(data or b"") <= quirks.max_image_bytes
+    if re.fullmatch(accepted, media_type) and (re.fullmatch(quirks.media_by_url, media_type) if url else data and fits):
+        kind = Image if family == "image" else Audio if family == "audio" else File
+        same = block if isinstance(block, kind) else kind()
+        return replace(same, url=url, data=data or None, media_type=media_type)
+    label = " ".join(filter(None, [name, f"({media_type})", url and f"at {url}"]))
+    if data and _TEXTUAL.fullmatch(media_type):
+        text = data.decode(errors="replace")
+        cut = f"\n[Cut: only the first {_LONGEST_INLINED} characters are shown.]" * (len(text) > _LONGEST_INLINED)
+        return Text(f"\n[File {label}]\n{text[:_LONGEST_INLINED]}{cut}\n")
+    return Text(f"\n[The {block.type} {label} is left out: this model cannot take it.]\n")
+
+
+def _new_ids(ids: Sequence[str], taken: set[str], quirks: Quirks) -> dict[str, str]:
+    """The same on every request, so that the provider's cache of the prefix holds."""
+    unfit = [old for old in ids if old in taken or not re.fullmatch(quirks.call_ids, old)]
+    return {old: digest(old, len(taken), size=5).hex()[:9] for old in unfit}
+
+
+def _with_ids(message: Message, renamed: dict[str, str]) -> Message:
+    def rename(block: Block) -> Block:
+        if isinstance(block, ToolCall):
+            return replace(block, id=renamed.get(block.id, block.id))
+        if isinstance(block, ToolResult):
+            return replace(block, call_id=renamed.get(block.call_id, block.call_id))
+        return block
+
+    return replace(message, content=tuple(map(rename, message.content)))
+
+
+def _in_order(messages: list[Message], quirks: Quirks) -> list[Message]:
+    system = [message for message in messages if message.role == "system"] if quirks.one_system else []
+    ordered = [Message.system("\n\n".join(message.text for message in system))] if len(system) > 1 else system
+    last = ""
+    for message in messages:
+        if message.role == "system" and quirks.one_system:
+            continue
+        if message.role == "tool" and last == "user" and ordered[-2:-1] and _follows_results(ordered):
+            # One reply's results came in several messages, with media between them.
+            place = -2 if ordered[-2] is BRIDGE else -1
+            ordered[place - 1] = Message.tool(*ordered[place - 1].tool_results, *message.tool_results)
+            continue
+        if message.role == "user" and last == "tool" and not quirks.user_after_tool:
+            ordered.append(BRIDGE)
+        elif message.role == "assistant" and not last and quirks.alternates:
+            ordered.append(CONTINUE)
+        ordered.append(message)
+        last = last if message.role == "system" else message.role
+    if not last or (quirks.alternates and last == "assistant" and ordered[-1].finish_reason != "pause"):
+        ordered.append(CONTINUE)
+    return ordered
+
+
+def _follows_results(ordered: list[Message]) -> bool:
+    return ordered[-2] is BRIDGE or ordered[-2].role == "tool"
+
+
+def _joined(messages: list[Message]) -> list[Message]:
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1].role == message.role:
+            joined[-1] = replace(message, content=(*joined[-1].content, *message.content))
+        else:
+            joined.append(message)
+    return joined
+
+
+def _without_stale_reasoning(
+    messages: list[Message], tools: Sequence[ToolSpec], quirks: Quirks
+) -> tuple[list[Message], str]:
+    """The messages, and a digest of them and the tools. Reasoning stays only where it follows what it first did."""
+    prefix, kept = hashlib.blake2b(b"".join(map(_tool_digest, tools)), digest_size=8), []
+    for message in messages:
+        if message.role == "assistant" and _origin(message, quirks).get("prefix") != prefix.hexdigest():
+            message = _without_reasoning(message) or message
+        prefix.update(_message_digest(message))
+        kept.append(message)
+    return kept, prefix.hexdigest()
+
+
+@cached_by_identity
+def _without_reasoning(message: Message) -> Message | None:
+    content = tuple(block for block in message.content if not isinstance(block, Reasoning))
+    return replace(message, content=content) if len(content) < len(message.content) else None
+
+
+@cached_by_identity
+def _message_digest(message: Message) -> bytes:
+    bare = Message(message.role, message.content)
+    return digest(MESSAGES.adapter.dump_python([bare], exclude_none=True), size=8)
+
+
+@cached_by_identity
+def _tool_digest(tool: ToolSpec) -> bytes:
+    return digest(tool.name, tool.description, repr(tool.parameters), size=8)
