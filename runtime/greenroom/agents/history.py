@@ -3,7 +3,8 @@
 An edit stores each message once. Nothing is written to close a run's history, so it is valid however the run ended.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,7 +12,7 @@ from pydantic_core import to_json
 from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT, json_form, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Created, Done, Ended, Past, Record, Started, Stopped, Suspended
-from greenroom.schema.errors import DefinitionError
+from greenroom.schema.errors import ContextOverflow, DefinitionError, ModelError
 from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
 
 # Each item is a [start, stop] range of the old messages to keep, or a new message.
@@ -22,6 +23,9 @@ _NOT_RUN = "Error: the run ended before this call was made."
 _UNFINISHED = "Error: the run ended while this call was waiting for an answer. It did not finish."
 _WITHHELD = "Error: the call succeeded, so do not repeat it. The run ended before its result was released."
 _UNKNOWN = "Error: the run ended while this call was in progress. It may or may not have taken effect."
+_LEFT_OUT = "[This is left out, because the model could not take it.]"
+# Keys in a message's `provider`: a model call failed on this message; this reply was given without such messages.
+_UNANSWERED, _WITHOUT_UNANSWERED = "unanswered", "without_unanswered"
 
 
 class _EditCodec:
@@ -93,6 +97,48 @@ def require_paired(messages: Sequence[Message], editor: str) -> None:
     raise DefinitionError(f"{editor} must leave some history, and keep each tool call with its result.")
 
 
+def has_unanswered(messages: Sequence[Message]) -> bool:
+    """Whether an earlier turn failed at a model call, leaving messages that may have been the cause."""
+    return any(message.provider and _UNANSWERED in message.provider for message in messages)
+
+
+async def ask_past_unanswered(
+    messages: Sequence[Message], ask: Callable[[Sequence[Message]], Awaitable[Message]]
+) -> Message:
+    """Ask with the whole history. If that is refused again, ask without what the failed turns left unanswered."""
+    try:
+        return await ask(messages)
+    except ModelError as error:
+        if not error.blames_request:
+            raise
+    return _marked(await ask([_left_out(message) for message in messages]), _WITHOUT_UNANSWERED)
+
+
+def settle_unanswered(messages: Sequence[Message], reply: Message) -> list[Message]:
+    """The history as the model saw it when it gave this reply, so that later calls need not find that out again."""
+    return [*map(_left_out if _WITHOUT_UNANSWERED in (reply.provider or ()) else _unmarked, messages)]
+
+
+def _marked(message: Message, key: str) -> Message:
+    return replace(message, provider={**(message.provider or {}), key: True})
+
+
+def _unmarked(message: Message) -> Message:
+    if not message.provider or _UNANSWERED not in message.provider:
+        return message
+    return replace(
+        message, provider={key: value for key, value in message.provider.items() if key != _UNANSWERED} or None
+    )
+
+
+def _left_out(message: Message) -> Message:
+    if not has_unanswered([message]):
+        return message
+    if message.role == "tool":
+        return Message.tool(*(replace(result, content=(Text(_LEFT_OUT),)) for result in message.tool_results))
+    return Message(message.role, (Text(_LEFT_OUT),))
+
+
 def history_of(past: Past) -> list[Message]:
     messages = MESSAGES.load(unpack(past.session_snapshot)) if past.session_snapshot else []
     for records in past.turns:
@@ -110,6 +156,7 @@ class _Turn:
         self._progress: dict[int, Record] = {}
         self._partial = ""
         self._steered, self._spoke_last = 0, False
+        self._unsettled, self._model_failed = has_unanswered(messages), False
 
     def read(self, records: Sequence[Record]) -> list[Message]:
         created = records[0].read(Created)
@@ -123,6 +170,8 @@ class _Turn:
             if (intent := intents.get(record.address)) and record.phase not in ("interrupt", "retracted"):
                 self._read(intent, record)
         self._close_calls()
+        if self._model_failed:
+            self._mark_unanswered()
         if self._partial:
             self._messages.append(Message("assistant", (Text(self._partial), Text(_CUT)), finish_reason="cut"))
         if records[-1].phase == "ended":
@@ -138,8 +187,13 @@ class _Turn:
             self._close_calls()
             body, self._spoke_last = record.body, True
             self._partial = body.partial if isinstance(body, Stopped) else ""
+            error = body.error if isinstance(body, Stopped) else None
+            self._model_failed = error is not None and error.code in (ModelError.code, ContextOverflow.code)
             if isinstance(body, Done):
-                self._messages.append(reply := MESSAGE.load(body.value))
+                reply = MESSAGE.load(body.value)
+                if self._unsettled:
+                    self._messages, self._unsettled = settle_unanswered(self._messages, reply), False
+                self._messages.append(reply)
                 self._calls = reply.tool_calls
         elif intent.role and record.phase == "done":
             self._close_calls()
@@ -147,6 +201,12 @@ class _Turn:
             self._steered += len(self._messages) - before if intent.role == "steering" else 0
             # After a transfer, an edit holds the answer.
             self._spoke_last |= self._messages[-1].role == "assistant"
+
+    def _mark_unanswered(self) -> None:
+        for position in reversed(range(len(self._messages))):
+            if self._messages[position].role == "assistant":
+                break
+            self._messages[position] = _marked(self._messages[position], _UNANSWERED)
 
     def _read_ending(self, ending: Ended) -> None:
         if ending.status == "completed" and (ending.fallback or not self._spoke_last):

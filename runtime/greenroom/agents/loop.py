@@ -4,30 +4,42 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, takewhile
 from typing import Any, Protocol
 
 from pydantic import ValidationError
 
 from greenroom.agents.attribution import attributed
 from greenroom.agents.flow_agent import Report, as_text
-from greenroom.agents.history import EDIT, Conversation, Edit, apply_edit, edit_between, require_paired
+from greenroom.agents.history import (
+    EDIT,
+    Conversation,
+    Edit,
+    apply_edit,
+    ask_past_unanswered,
+    edit_between,
+    has_unanswered,
+    require_paired,
+    settle_unanswered,
+)
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.agents.output import OutputTool
 from greenroom.agents.transfer import ActionTool, ConversationTool, transfer_in
+from greenroom.components.models.base import ChatModel
 from greenroom.components.models.step import Ask, calls_set_off, model_step
 from greenroom.components.tools.base import overriding, require_returned
 from greenroom.compose.run.scheduler import END, START, Arrivals, Node, Plan, Schedule
 from greenroom.compose.tools.node import ToolsNode, own_text
 from greenroom.context import Context
 from greenroom.core.addresses import is_within, segment
-from greenroom.core.codec import MESSAGES, Codec, unpack
+from greenroom.core.codec import MESSAGES, Codec, explain, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import SafePoint
 from greenroom.core.journal.records import Action, Role, Started
 from greenroom.core.steps.step import Step
 from greenroom.core.streams import Pipe
 from greenroom.schema.errors import LimitReached
-from greenroom.schema.messages import Message
+from greenroom.schema.messages import Message, ToolSpec
 
 # The edits to history that one model node can make, in their order.
 _STEERING, _MIDDLEWARE, _REMINDER = (segment("history", number) for number in (1, 2, 3))
@@ -72,7 +84,7 @@ class AgentLoop:
     def __init__(self, agent: LoopSettings, setup: AgentSetup, frame: Frame) -> None:
         self._agent, self._setup, self._frame = agent, setup, frame
         self.conversation = Conversation(setup.messages)
-        self._model = setup.model.bind_tools([tool.spec for tool in setup.tools.values()])
+        self._model = self._bound(setup.model, [tool.spec for tool in setup.tools.values()])
         self._system = [Message.system(setup.instruction)] if setup.instruction else []
         middleware = [each.for_invocation(setup) for each in agent.middleware]
         self._editors = overriding(middleware, Middleware.before_model)
@@ -95,6 +107,10 @@ class AgentLoop:
         """Hooks, tools and other agents see the outputs of the agents that this one has transferred to."""
         outputs = self.conversation.outputs
         return frame._replace(outputs={**frame.outputs, **outputs}) if outputs else frame
+
+    def _bound(self, model: ChatModel, tools: Sequence[ToolSpec]) -> ChatModel:
+        bound = model.bind_tools(tools)
+        return bound.bind_output(OutputTool.name) if self._agent.output_tool else bound
 
     def _following(self) -> str:
         if self._output and self._is_steered(self._frame.at(segment("model", self.conversation.iterations + 1))):
@@ -122,13 +138,16 @@ class AgentLoop:
             steered += len(messages) - before
         if self._editors:
             messages = await _edit(frame.at(_MIDDLEWARE), messages, self._before_model)
-        around = partial(self._around, messages) if self._wrappers or self._reviewers else None
+        unanswered = not conversation.iterations and has_unanswered(messages)
+        hooked = partial(self._around, messages) if self._wrappers or self._reviewers else None
+        around = partial(self._around_unanswered, messages) if unanswered else hooked
         reply = await model_step(
             frame, self._model, [*self._system, *messages], Started(role="reply"), around
         ).perform()
-        messages = [*messages, reply]
-        if not reply.tool_calls and not self._finish(reply.text):
-            messages = await _edit(frame.at(_REMINDER), messages, _add_reminder)
+        messages = [*(settle_unanswered(messages, reply) if unanswered else messages), reply]
+        # After a pause, the provider goes on from where it stopped.
+        if not reply.tool_calls and reply.finish_reason != "pause" and (fault := self._take_answer(messages)):
+            messages = await _edit(frame.at(_REMINDER), messages, partial(_add_reminder, fault))
         conversation.messages, conversation.steered = messages, steered
         conversation.iterations += 1
 
@@ -176,6 +195,18 @@ class AgentLoop:
         conversation.outputs |= report.outputs
         self._output, self._action = output, None if comes_back else report.action
 
+    def _take_answer(self, messages: Sequence[Message]) -> str:
+        """Finish with the last reply as the output, or return what is wrong with it."""
+        if (output_tool := self._agent.output_tool) is None:
+            paused = [*takewhile(lambda message: message.finish_reason == "pause", islice(reversed(messages), 1, None))]
+            self._output = ("".join(message.text for message in [*reversed(paused), messages[-1]]),)
+            return ""
+        try:
+            self._output = (output_tool.parse_reply(messages[-1]),)
+        except ValidationError as error:
+            return explain(error)
+        return ""
+
     def _finish(self, text: str) -> bool:
         output_tool = self._agent.output_tool
         with suppress(ValidationError):
@@ -207,6 +238,9 @@ class AgentLoop:
                 messages = edited
         return messages
 
+    async def _around_unanswered(self, messages: Sequence[Message], ask: Ask, frame: Frame) -> Message:
+        return await ask_past_unanswered(messages, lambda history: self._around(history, ask, frame))
+
     async def _around(self, messages: Sequence[Message], ask: Ask, frame: Frame) -> Message:
         ctx, setup = Context(frame), self._setup
 
@@ -218,7 +252,7 @@ class AgentLoop:
                 return reply
             same = request.instruction == setup.instruction
             system = self._system if same else [Message.system(request.instruction)] if request.instruction else []
-            return await ask(request.model.bind_tools(request.tools), [*system, *request.messages])
+            return await ask(self._bound(request.model, request.tools), [*system, *request.messages])
 
         reply = await call_from(0, ModelRequest(setup.model, setup.instruction, tuple(messages), self._model.tools))
         for middleware in self._reviewers:
@@ -241,8 +275,9 @@ class AgentLoop:
         )
 
 
-async def _add_reminder(messages: Sequence[Message], _: Frame) -> Sequence[Message]:
-    return [*messages, Message.user(f"Give your answer by calling the tool {OutputTool.name}.")]
+async def _add_reminder(fault: str, messages: Sequence[Message], _: Frame) -> Sequence[Message]:
+    how = f"Give your answer by calling the tool {OutputTool.name}, or, if you lack that tool, as JSON alone."
+    return [*messages, Message.user(f"{how} Your reply was not taken: {fault}")]
 
 
 async def _ask_again(messages: Sequence[Message], _: Frame) -> Sequence[Message]:

@@ -1,13 +1,15 @@
-"""Typed output, which a model gives by calling one more tool."""
+"""Typed output, which a model gives by calling one more tool, or as JSON where its provider enforces the schema."""
 
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from greenroom.components.tools.base import InlineTool, ToolOptions
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.context import Context
 from greenroom.core.codec import Codec
+from greenroom.schema.messages import Message, Text
 
 Out = TypeVar("Out")
 
@@ -29,6 +31,13 @@ class OutputTool(InlineTool, Generic[Out]):
         """The answer as it was given: what a type writes, it cannot always read."""
         self._arguments.parse(arguments, "answer")
         return to_json(self._arguments.unwrap(arguments)).decode()
+
+    def parse_reply(self, reply: Message) -> Out:
+        """Native output is this tool's arguments, in the reply's last text. Raises ValidationError."""
+        texts = [block.text for block in reply.content if isinstance(block, Text) and block.text.strip()]
+        with suppress(ValueError, LookupError, TypeError):
+            return self.parse(to_json(self._arguments.unwrap(from_json(texts[-1]))).decode())
+        return self.parse(reply.text)
 
     def parse(self, text: str) -> Out:
         """Read an answer from a tool's result, or from a reply that is JSON, fenced or not."""

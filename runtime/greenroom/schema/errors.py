@@ -72,9 +72,14 @@ class HostError(GreenroomError, code="host"):
 class ModelError(GreenroomError, code="model"):
     """A model call failed, after any retries."""
 
+    # False if the fault is known to lie with the server or the settings.
+    blames_request = True
+
 
 class ModelUnavailable(ModelError, code="model_unavailable"):
     """No request would succeed: the key, URL or model name is wrong, or the server is down."""
+
+    blames_request = False
 
 
 class ContextOverflow(ModelError, code="context_overflow"):

@@ -109,7 +109,8 @@ class ChatModel:
             quirks = self.quirks_at(endpoint)
             offered, output_schema = self._offer(ChatRequest(endpoint, messages, self.tools))
             tools = adapt_tools(offered, quirks)
-            history = adapt_history(messages, tools, quirks, endpoint.host)
+            asked = [*messages, Message.user(route.correction)] if route.correction else messages
+            history = adapt_history(asked, tools, quirks, endpoint.host)
             route.has_effects = bool(calls_set_off(history.messages))
             names = {sent.name: tool.name for sent, tool in zip(tools, offered, strict=True) if sent.name != tool.name}
             marked = False

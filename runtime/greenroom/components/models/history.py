@@ -84,12 +84,19 @@ def adapt_history(messages: Sequence[Message], tools: Sequence[ToolSpec], quirks
     fitted: list[Message] = []
     renamed: dict[str, str] = {}
     for message in messages:
-        replacement, ids, keeps_ids = fit(message)
-        turns = (message,) if replacement is None else replacement
+        turns, ids, illegal_ids = fit(message)
         if message.role == "assistant":
-            renamed = {} if keeps_ids or not ids else _new_ids(ids, taken, quirks)
+            renamed = {}
+            if illegal_ids or not taken.isdisjoint(ids):
+                # The same on every request, so that the provider's cache of the prefix holds.
+                unfit = [old for old in ids if old in taken or old in illegal_ids]
+                renamed = {old: digest(old, len(taken), size=5).hex()[:9] for old in unfit}
             taken.update(ids, renamed.values())
-        fitted += [_with_ids(turn, renamed) for turn in turns] if renamed else turns
+        if turns is None and not renamed:
+            fitted.append(message)
+        else:
+            turns = (message,) if turns is None else turns
+            fitted += [_with_ids(turn, renamed) for turn in turns] if renamed else turns
     ordered, origin = _in_order(fitted, quirks), {"host": host}
     if quirks.signs_history:
         ordered, origin["prefix"] = _without_stale_reasoning(ordered, tools, quirks)
@@ -113,7 +120,7 @@ class _Fitted(NamedTuple):
 
     turns: tuple[Message, ...] | None
     call_ids: tuple[str, ...]
-    keeps_ids: bool
+    illegal_ids: tuple[str, ...]
 
 
 @lru_cache(maxsize=64)
@@ -132,9 +139,8 @@ def _fit(message: Message, quirks: Quirks, host: str) -> _Fitted:
         turns = [replace(message, content=_content(message.content, accepted, quirks))]
     kept = tuple(turn for turn in turns if _says_something(turn))
     ids = tuple(call.id for call in message.tool_calls)
-    # A provider's own records, such as those of approvals, may refer to its ids.
-    keeps_ids = own and any(call.provider or not re.fullmatch(quirks.call_ids, call.id) for call in message.tool_calls)
-    return _Fitted(None if kept == (message,) else kept, ids, keeps_ids)
+    illegal_ids = () if own else tuple(given for given in ids if not re.fullmatch(quirks.call_ids, given))
+    return _Fitted(None if kept == (message,) else kept, ids, illegal_ids)
 
 
 def _origin(message: Message, quirks: Quirks) -> dict[str, Any]:
@@ -215,12 +221,6 @@ def _media(block: Image | Audio | File, accepted: str, quirks: Quirks) -> Conten
         cut = f"\n[Cut: only the first {_LONGEST_INLINED} characters are shown.]" * (len(text) > _LONGEST_INLINED)
         return Text(f"\n[File {label}]\n{text[:_LONGEST_INLINED]}{cut}\n")
     return Text(f"\n[The {block.type} {label} is left out: this model cannot take it.]\n")
-
-
-def _new_ids(ids: Sequence[str], taken: set[str], quirks: Quirks) -> dict[str, str]:
-    """The same on every request, so that the provider's cache of the prefix holds."""
-    unfit = [old for old in ids if old in taken or not re.fullmatch(quirks.call_ids, old)]
-    return {old: digest(old, len(taken), size=5).hex()[:9] for old in unfit}
 
 
 def _with_ids(message: Message, renamed: dict[str, str]) -> Message:

@@ -19,7 +19,7 @@ from greenroom.core.steps.step import Recovery, Step
 from greenroom.core.streams import Pipe
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import LimitReached, ModelError, ReplyLost
-from greenroom.schema.messages import Message, Reasoning, Text, ToolCall, estimate_tokens
+from greenroom.schema.messages import Block, Media, Message, Reasoning, Text, ToolCall, estimate_tokens
 from greenroom.schema.usage import Usage
 
 
@@ -220,8 +220,17 @@ def _spoken(reply: Message) -> list[str]:
     return [block.text for block in reply.content if isinstance(block, Text | Reasoning)]
 
 
+def is_answer(block: Block) -> bool:
+    """Reasoning, blank text and a provider's own items do not answer anything."""
+    return bool(block.text.strip()) if isinstance(block, Text) else isinstance(block, ToolCall | Media)
+
+
 def _require_whole(reply: Message) -> None:
     if reply.finish_reason == "content_filter":
         raise ModelError("The provider's content filter stopped the reply.")
+    if reply.finish_reason == "refusal":
+        raise ModelError(f"The model refused to answer. {reply.text[:400]}".rstrip())
+    if reply.finish_reason not in ("pause", "length") and not any(map(is_answer, reply.content)):
+        raise ModelError("The model's reply was empty.")
     if reply.finish_reason == "length" and not reply.tool_calls:
         raise LimitReached("The model's reply was cut off at its token limit. Raise the model's max_tokens.")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Sequence
 
-from greenroom.components.models.base import ChatModel
+from greenroom.components.models.base import ChatModel, chat_model
 from greenroom.components.retrieval.protocols import Retriever
 from greenroom.components.retrieval.searches import Fuse, fuse_ranks, search_all
 from greenroom.core.functions import call_anywhere
@@ -29,14 +29,15 @@ class MultiQueryRetriever:
     def __init__(
         self,
         retriever: Retriever,
-        rewrite: ChatModel | Callable[[str], Sequence[str] | Awaitable[Sequence[str]]],
+        rewrite: ChatModel | str | Callable[[str], Sequence[str] | Awaitable[Sequence[str]]],
         *,
         max_rewrites: int = 5,
         fuse: Fuse = fuse_ranks,
     ) -> None:
         if max_rewrites < 1:
             raise DefinitionError("max_rewrites must be 1 or more.")
-        self._retriever, self._rewrite, self._max_rewrites, self._fuse = retriever, rewrite, max_rewrites, fuse
+        self._retriever, self._max_rewrites, self._fuse = retriever, max_rewrites, fuse
+        self._rewrite = chat_model(rewrite) if isinstance(rewrite, str) else rewrite
 
     async def invoke(self, input: str) -> list[Document]:
         wordings = (each.strip() for each in [input, *await self._rewrites(input)])

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
-from greenroom.components.models.base import ChatModel
+from greenroom.components.models.base import MODEL_STRINGS, ChatModel, chat_model
 from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.tenants.cache import CACHE_SECONDS, CACHE_SIZE, TenantCache
 from greenroom.components.tenants.lookup import PerTenant, look_up
@@ -24,7 +24,8 @@ class _LeftOut(str):
 class ModelProfile:
     """One tenant's model settings.
 
-    The fields are OpenAIChat's. Those that can hold a secret are left out of the repr.
+    The fields are OpenAIChat's, and `model` may also be a model string.
+    Those that can hold a secret are left out of the repr.
     """
 
     model: str
@@ -46,7 +47,11 @@ class ModelProfile:
 
 
 def _chat_model(profile: ModelProfile) -> ChatModel:
-    return OpenAIChat(**vars(profile))
+    if profile.model.partition(":")[0] not in MODEL_STRINGS:
+        return OpenAIChat(**vars(profile))
+    return chat_model(
+        profile.model, **{name: value for name, value in vars(profile).items() if value and name != "model"}
+    )
 
 
 class TenantModels:

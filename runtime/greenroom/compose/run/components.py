@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args, get_origin
 
-from greenroom.components.models.base import ChatModel
+from greenroom.components.models.base import ChatModel, chat_model
 from greenroom.components.models.step import model_step
 from greenroom.components.tools.base import Tool
 from greenroom.compose.run.edges import chunks_of
@@ -38,6 +38,8 @@ Handler = Callable[[Any, Any], Any]
 def as_runnable(component: Any, name: str, idempotent: bool | None) -> Runnable[Any, Any]:
     if isinstance(component, Runnable):
         return component
+    if isinstance(component, str):
+        return ModelCall(chat_model(component), name)
     if isinstance(component, ChatModel):
         return ModelCall(component, name)
     if isinstance(component, ToolsNode):

@@ -192,7 +192,7 @@ class OpenAIChat(ChatModel):
 
         return stream_reply(
             request.endpoint,
-            "/chat/completions",
+            "chat/completions",
             self._body(request),
             DeltaReader(),
             idle_timeout=self.idle_timeout,

@@ -66,6 +66,7 @@ class _Pool(httpx2.AsyncBaseTransport):
         # A redirect would carry custom headers elsewhere.
         no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
         self._http = httpx2.AsyncClient(transport=self, cookies=no_cookies, follow_redirects=False, trust_env=False)
+        self._http.headers.clear()
         self._clients: LRUCache[object, tuple[openai.AsyncOpenAI, openai.RequestOptions]] = LRUCache(1024)
         self._proxy_for = lru_cache(maxsize=256)(_proxy_for)
 
@@ -117,9 +118,12 @@ def _client(endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[openai.AsyncO
         _with_query.add(str(client.base_url))
     # The SDK would add this process's OPENAI_* headers whatever the server. The endpoint has those that belong to it.
     headers: dict[str, Any] = dict.fromkeys(environment_headers(), openai.omit)
+    # Nor are its statistics sent, since every header costs time on every call.
+    statistics = [name for name in client.default_headers if name.startswith("X-Stainless")]
+    headers |= dict.fromkeys([*statistics, "x-stainless-retry-count", "x-stainless-read-timeout"], openai.omit)
     headers |= {"authorization": openai.omit, "accept-encoding": "identity", **endpoint.headers}
     if endpoint.api_key:
-        headers |= client.auth_headers
+        headers["authorization"] = client.auth_headers["Authorization"]
     return client, {"headers": headers, "security": {"bearer_auth": True}}
 
 
@@ -162,7 +166,9 @@ async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
         _pools[loop] = (await anext(keeper), keeper)
     client, options = _pools[loop][0].client_for(endpoint)
     try:
-        return await client.post(path, content=body, cast_to=httpx2.Response, stream=True, options=options)
+        # The SDK is slow to join a relative path.
+        url = f"{client.base_url}{path}"
+        return await client.post(url, content=body, cast_to=httpx2.Response, stream=True, options=options)
     except openai.APIStatusError as error:
         raise refused(error.status_code, error.response.headers, error.body) from None
     except (openai.APIConnectionError, *NETWORK_ERRORS) as error:

@@ -111,7 +111,7 @@ class OpenAIEmbedder:
 
         seconds = self.idle_timeout
         try:
-            async with asyncio.timeout(seconds), aclosing(await post(endpoint, "/embeddings", body)) as response:
+            async with asyncio.timeout(seconds), aclosing(await post(endpoint, "embeddings", body)) as response:
                 return await response.aread()
         except TimeoutError:
             mend = "Raise timeout, or lower batch_size."

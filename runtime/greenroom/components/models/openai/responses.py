@@ -222,7 +222,7 @@ class OpenAIResponses(ChatModel):
         tools = [*map(_tool, request.tools), *self._hosted_tools]
         return stream_reply(
             request.endpoint,
-            "/responses",
+            "responses",
             request_body(options, b"input", filter(None, _history(request.messages)), tools),
             EventReader(Endpoint(secrets=self._secrets).redact),
             idle_timeout=self.idle_timeout,

@@ -52,6 +52,7 @@ class RequestFailed(Exception):
     reported: bool = False  # To the limiter.
     overflow: bool = False  # The prompt is too long.
     window: int | None = None
+    correction: str = ""  # What to tell the model when it is asked again.
 
     @property
     def throttled(self) -> bool:
@@ -78,7 +79,9 @@ class RequestFailed(Exception):
         line = f"Model {model!r}{place} {self.what}{tries}{f': {detail}' if detail else ''}.{wait} {mend}".rstrip()
         if self.overflow:
             return ContextOverflow(line, self.window)
-        return (ModelUnavailable if self.unavailable else ModelError)(line)
+        error = (ModelUnavailable if self.unavailable else ModelError)(line)
+        error.blames_request = not (self.retryable or self.unavailable)
+        return error
 
 
 def unreachable(error: BaseException, *, connected: bool = True) -> RequestFailed:
@@ -152,6 +155,7 @@ def _classify(status: int, error: Any) -> RequestFailed:
         failure.mend, failure.unavailable = "Shorten the prompt, or add the Summarize middleware.", False
     elif code in _BAD_SAMPLE:
         failure.mend = "Simplify the tools, or use a stronger model."
+        failure.correction = f"Your last reply was not valid, and nothing in it was done. Try again. {detail[:1000]}"
         failure.retryable, failure.unavailable = True, False
     elif status in (400, 403) and _MODERATED.search(f"{code} {words}"):
         failure.mend, failure.unavailable = "The provider's moderation refused this input.", False

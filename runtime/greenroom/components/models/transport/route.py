@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Protocol
 from uuid import uuid4
 
-from greenroom.components.models.step import current_run
+from greenroom.components.models.step import current_run, is_answer
 from greenroom.components.models.transport.balancing import avoid, first_alive, rank, trust
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import RequestFailed, too_large
@@ -31,6 +31,7 @@ _LONGEST_RETRY_AFTER = 120.0
 _FINAL_REASONS = ("pause", "length", "content_filter", "refusal")
 _NORMAL_REASONS = ("stop", "tool_calls")
 _NOTHING = Chunk()
+_AFTER_EMPTY = "Your last reply was empty. Go on with the task, or give your answer."
 
 Attempt = Callable[[Endpoint], AsyncGenerator[Chunk, None]]
 
@@ -74,6 +75,8 @@ class Route:
         self.endpoint: Endpoint = (first_alive(self._ranked) if self._ranked else model.endpoints[0]).settled()
         # Such a request is not sent again after it may have been received.
         self.has_effects = False
+        # What the model should be told about its last attempt.
+        self.correction = ""
         self._accepted = False
         self._failures = self._moves = self._throttles = 0
         self._first_throttled = 0.0
@@ -97,6 +100,7 @@ class Route:
             except RequestFailed as caught:
                 failure = caught
             delay = self.delay_after(failure)
+            self.correction = endpoint.redact(failure.correction) or self.correction
             # Raised out here, the error has no context that could quote the key.
             if self.has_effects and (self._accepted or not failure.turned_away):
                 failure.mend = "The approved hosted calls may have been made, so the request was not sent again."
@@ -138,7 +142,10 @@ class Route:
         if reason not in _FINAL_REASONS + _NORMAL_REASONS:
             raise RequestFailed("did not finish its reply", detail=reason, retryable=True)
         if reason in _NORMAL_REASONS and not answered:
-            raise RequestFailed("sent an empty reply", retryable=True)
+            if not self.has_effects:
+                raise RequestFailed("sent an empty reply", retryable=True, correction=_AFTER_EMPTY)
+            # The approved calls were made, and that must be recorded before the model is asked to go on.
+            yield Chunk(finish_reason="pause")
 
     @asynccontextmanager
     async def permit(self) -> AsyncIterator[Spending]:
@@ -232,11 +239,6 @@ class Route:
                     counted.append(Chunk(usage=chunk.usage))
             usage = join_chunks(counted).usage
             spending.tokens = (usage and usage.tokens) or None
-
-
-def is_answer(block: Block) -> bool:
-    """Reasoning, blank text and a provider's own items do not answer anything."""
-    return bool(block.text.strip()) if isinstance(block, Text) else isinstance(block, ToolCall | Media)
 
 
 def _size(block: Block) -> int:
