@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from greenroom.core.codec import MESSAGE, MESSAGES, TOOL_RESULT, json_form, unpack
 from greenroom.core.frame import Frame
-from greenroom.core.journal.records import Created, Done, Ended, Past, Record, Started, Stopped, Suspended
+from greenroom.core.journal.records import Created, Done, Ended, Failed, Past, Record, Started, Stopped, Suspended
 from greenroom.schema.errors import ContextOverflow, DefinitionError, ModelError
 from greenroom.schema.messages import Message, Text, ToolCall, ToolResult
 
@@ -187,7 +187,7 @@ class _Turn:
             self._close_calls()
             body, self._spoke_last = record.body, True
             self._partial = body.partial if isinstance(body, Stopped) else ""
-            error = body.error if isinstance(body, Stopped) else None
+            error = body.error if isinstance(body, Failed | Stopped) else None
             self._model_failed = error is not None and error.code in (ModelError.code, ContextOverflow.code)
             if isinstance(body, Done):
                 reply = MESSAGE.load(body.value)

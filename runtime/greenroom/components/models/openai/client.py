@@ -106,7 +106,7 @@ def _client(endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[openai.AsyncO
     try:
         client = openai.AsyncOpenAI(
             api_key=endpoint.api_key or "unused",
-            base_url=base,
+            base_url=base.rstrip("/") + "/",
             default_query=dict(parse_qsl(query, keep_blank_values=True)),
             http_client=http,
             max_retries=0,
