@@ -26,6 +26,7 @@ from greenroom.agents.transfer import break_loop, exit_flow, transfer_to_parent
 from greenroom.agents.workflows import LoopAgent, ParallelAgent, SequentialAgent
 from greenroom.components.mcp.server import MCPServer
 from greenroom.components.mcp.target import MCPUnavailable
+from greenroom.components.models.anthropic.chat import AnthropicChat
 from greenroom.components.models.base import ChatModel, ChatRequest, chat_model
 from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.models.openai.embedder import OpenAIEmbedder
@@ -108,6 +109,7 @@ __all__ = [
     "AgentSetup",
     "AgentTool",
     "AgentsMd",
+    "AnthropicChat",
     "Approve",
     "Audio",
     "AuditLog",

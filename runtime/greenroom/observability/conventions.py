@@ -44,6 +44,7 @@ def _chat(step: TimedStep, content: bool) -> dict[str, Any]:
         "gen_ai.usage.input_tokens": step.usage.input_tokens,
         "gen_ai.usage.output_tokens": step.usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": step.usage.cached_tokens or None,
+        "gen_ai.usage.cache_creation.input_tokens": step.usage.cache_write_tokens or None,
         "gen_ai.usage.reasoning.output_tokens": step.usage.reasoning_tokens or None,
         "gen_ai.response.finish_reasons": [reply.finish_reason] if reply and reply.finish_reason else None,
         "gen_ai.output.messages": _json([_output(reply)]) if content and reply else None,

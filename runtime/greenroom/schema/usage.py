@@ -8,7 +8,7 @@ from greenroom.schema.errors import InvalidInput
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Cached tokens are part of `input_tokens`, and reasoning tokens part of `output_tokens`."""
+    """Tokens read from or written to a cache are part of `input_tokens`, and reasoning part of `output_tokens`."""
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -16,6 +16,7 @@ class Usage:
     reasoning_tokens: int = 0
     model_calls: int = 0
     tool_calls: int = 0
+    cache_write_tokens: int = 0
 
     @property
     def tokens(self) -> int:
@@ -24,7 +25,7 @@ class Usage:
     def counts(self) -> tuple[int, ...]:
         """The fields in order, as they are stored."""
         tokens = self.input_tokens, self.output_tokens, self.cached_tokens, self.reasoning_tokens
-        return *tokens, self.model_calls, self.tool_calls
+        return *tokens, self.model_calls, self.tool_calls, self.cache_write_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(operator.add, self.counts(), other.counts()))

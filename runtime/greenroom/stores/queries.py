@@ -221,7 +221,7 @@ async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple
 def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
     by_agent = (counts for row in rows for counts in read_checked(row[-1]).values())
-    return Usage(*map(sum, zip(*by_agent, strict=True)))
+    return sum((Usage(*counts) for counts in by_agent), Usage())
 
 
 def _condition(where: RunFilter) -> tuple[str, list[Any]]:

@@ -109,7 +109,7 @@ class JobSummary:
 
 
 def total(usage: UsageByAgent) -> Usage:
-    return Usage(*map(sum, zip(*usage.values(), strict=True)))
+    return sum((Usage(*counts) for counts in usage.values()), Usage())
 
 
 @dataclass(slots=True)

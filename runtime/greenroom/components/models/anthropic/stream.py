@@ -7,7 +7,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from greenroom.components.models.transport.failures import MISSHAPEN, malformed
+from greenroom.components.models.transport.failures import MISSHAPEN, RequestFailed, malformed
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.messages import Block, ProviderBlock, Reasoning, Text, ToolCall
 from greenroom.schema.usage import Usage
@@ -16,14 +16,23 @@ ANTHROPIC = "anthropic"
 
 Json = dict[str, Any]
 
+# Any other reason, such as schema_enforcement_failed, is passed on as it is, so the model is asked again.
+_FINISH_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "pause_turn": "pause",
+    "compaction": "pause",
+}
+
 
 class MessageReader:
-    """A reader of one response. A paused reply takes several, so it goes on from `first_index` and `spent`."""
+    """A reader of one attempt's events."""
 
-    def __init__(self, first_index: int, spent: Usage) -> None:
-        self.ended = False
-        self.outcome: Json = {}  # The stop reason, with its details.
-        self._first_index, self._spent = first_index, spent
+    def __init__(self) -> None:
+        self._outcome: Json = {}
+        self._next_index = 0
         self._counts: Json = {}
         self._open: dict[int, tuple[Json, list[str]]] = {}
 
@@ -34,24 +43,22 @@ class MessageReader:
                 case "message_start":
                     return self._count(event["message"].get("usage"))
                 case "content_block_start":
-                    return self._chunk(event, self._start(event["index"], event["content_block"]))
+                    return _chunk(event, self._start(event["index"], event["content_block"]))
                 case "content_block_delta":
-                    return self._chunk(event, _extend(*self._open[event["index"]], event["delta"]))
+                    return _chunk(event, _extend(*self._open[event["index"]], event["delta"]))
                 case "content_block_stop":
-                    return self._chunk(event, _finish(*self._open.pop(event["index"])))
+                    return _chunk(event, _finish(*self._open.pop(event["index"])))
                 case "message_delta":
-                    self.outcome |= _present(event["delta"])
+                    self._outcome |= _present(event["delta"])
                     return self._count(event.get("usage"))
                 case "message_stop":
-                    if self._open and self.outcome.get("stop_reason") in ("end_turn", "tool_use", "pause_turn"):
-                        raise malformed()
-                    self.ended = True
+                    return self._conclude()
         except MISSHAPEN:
             raise malformed() from None
         return None
 
     def _start(self, index: int, block: Json) -> Block | None:
-        self._open[index] = block, []
+        self._open[index], self._next_index = (block, []), index + 1
         match block["type"]:
             case "text":
                 return Text(_text(block.pop("text")))
@@ -61,8 +68,18 @@ class MessageReader:
                 return ToolCall(_text(block.pop("id")), _text(block.pop("name")), "")
         return None
 
-    def _chunk(self, event: Json, block: Block | None) -> Chunk:
-        return Chunk(((self._first_index + event["index"], block),) if block else ())
+    def _conclude(self) -> Chunk:
+        stated = _text(self._outcome["stop_reason"])
+        reason = _FINISH_REASONS.get(stated, stated)
+        if reason == "model_context_window_exceeded":
+            mend = "Shorten the prompt, or add the Summarize middleware."
+            raise RequestFailed("filled its context window before the reply was done", mend, overflow=True)
+        if self._open and reason in ("stop", "tool_calls", "pause"):
+            raise malformed()
+        explanation = reason == "refusal" and self._outcome.get("stop_details", {}).get("explanation")
+        parts = ((self._next_index, Text(_text(explanation))),) if explanation else ()
+        container = self._outcome.get("container")
+        return Chunk(parts, reason, provider={ANTHROPIC: {"container": container["id"]}} if container else None)
 
     def _count(self, counts: Json | None) -> Chunk:
         self._counts |= _present(counts or {})
@@ -73,8 +90,12 @@ class MessageReader:
             for name in ("input", "cache_read_input", "cache_creation_input", "output")
         )
         thinking = int(self._counts.get("output_tokens_details", {}).get("thinking_tokens") or 0)
-        usage = Usage(fresh + read + written, output, read, thinking, model_calls=1, cache_write_tokens=written)
-        return Chunk(usage=self._spent + usage)
+        usage = Usage(fresh + read + written, output, read, thinking, cache_write_tokens=written)
+        return Chunk(usage=usage)
+
+
+def _chunk(event: Json, block: Block | None) -> Chunk:
+    return Chunk(((int(event["index"]), block),) if block else ())
 
 
 def _extend(block: Json, arguments: list[str], delta: Json) -> Block | None:

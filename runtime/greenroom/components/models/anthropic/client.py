@@ -1,0 +1,131 @@
+"""Sending a request through Anthropic's SDK. Importing this module is slow."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import anthropic
+from cachetools import LRUCache
+from pydantic_core import from_json
+
+from greenroom.components.models.anthropic.service import environment_headers
+from greenroom.components.models.anthropic.stream import MessageReader
+from greenroom.components.models.openai.client import NETWORK_ERRORS, loop_pool
+from greenroom.components.models.transport.endpoint import Endpoint
+from greenroom.components.models.transport.failures import (
+    CHECK_URL,
+    RequestFailed,
+    disconnected,
+    malformed,
+    refused,
+    reported,
+    unreachable,
+)
+from greenroom.core.functions import call_anywhere
+from greenroom.schema.chunks import Chunk
+from greenroom.schema.errors import DefinitionError
+
+Events = anthropic.AsyncStream[object]
+Clients = LRUCache[object, anthropic.AsyncAnthropic]
+
+_DRAIN_SECONDS = 0.1
+_clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncGenerator[Clients, None]]] = {}
+
+
+async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
+    """The chunks of an accepted request."""
+    reader = MessageReader()
+    async with events:
+        if events.response.headers.get("content-type", "").startswith("text/html"):
+            raise RequestFailed("answered with something other than a reply", CHECK_URL, unavailable=True)
+        yield Chunk()
+        try:
+            async for event in events:
+                if chunk := reader.read(event):
+                    yield chunk
+                    if chunk.finish_reason:
+                        break
+        except anthropic.APIStatusError as error:
+            raise reported(error.body.get("error") if isinstance(error.body, dict) else error.body) from None
+        except (anthropic.APIConnectionError, *NETWORK_ERRORS):
+            raise disconnected() from None
+        except ValueError:
+            raise malformed() from None
+        # Only a response that was read to its end leaves a connection that can be reused.
+        with suppress(anthropic.APIError, ValueError, *NETWORK_ERRORS):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                await anext(events, None)
+
+
+async def post(endpoint: Endpoint, body: bytes) -> Events:
+    """Return once the headers of a successful response arrive."""
+    if endpoint.host == "api.anthropic.com" and not endpoint.api_key and "authorization" not in endpoint.headers:
+        raise RequestFailed("needs a key", "Set ANTHROPIC_API_KEY, or pass api_key.", unavailable=True)
+    clients, key = await _loop_clients(), (endpoint.url, endpoint.api_key)
+    if key not in clients:
+        clients[key] = anthropic.AsyncAnthropic(
+            # Given no key, the SDK would look for credentials itself, and send them to any server.
+            api_key=endpoint.api_key or "unused",
+            base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
+            http_client=(await loop_pool()).http,
+            timeout=None,
+            open_telemetry=False,
+        )
+    client = clients[key]
+    # The SDK would add ANTHROPIC_CUSTOM_HEADERS whatever the server. The endpoint has them if they belong to it.
+    headers: dict[str, Any] = dict.fromkeys([*environment_headers(), "authorization"], anthropic.omit)
+    headers |= endpoint.headers | (client.auth_headers if endpoint.api_key else {})
+    return await _send(client, headers, content=body)
+
+
+async def post_with(factory: Callable[[], Any], headers: dict[str, str], body: bytes) -> Events:
+    """As `post`, through the user's own client."""
+    clients = await _loop_clients()
+    if factory not in clients:
+        made = await call_anywhere(factory)
+        if not (hasattr(made, "messages") and hasattr(made, "__aenter__")):
+            raise DefinitionError(
+                f"client must return an async client, such as AsyncAnthropicBedrock(), not {type(made).__name__}."
+            )
+        clients.setdefault(factory, made)
+    client = clients[factory]
+    try:
+        # The clouds' clients move fields of the body into the URL, so they need it parsed.
+        return await _send(client, headers, body=from_json(body))
+    except RequestFailed as failure:
+        detail = Endpoint(api_key=getattr(client, "api_key", None) or "").redact(failure.detail)
+        if failure.status in (401, 403):
+            raise RequestFailed(failure.what, "Check the client's credentials.", detail, unavailable=True) from None
+        raise replace(failure, detail=detail, mend=failure.mend.replace("<url>", "the client's URL")) from None
+
+
+async def _send(client: anthropic.AsyncAnthropic, headers: dict[str, Any], **payload: Any) -> Events:
+    options: anthropic.RequestOptions = {"headers": headers, "max_retries": 0}
+    try:
+        return await client.post(
+            "/v1/messages", cast_to=object, stream=True, stream_cls=Events, options=options, **payload
+        )
+    except anthropic.APIStatusError as error:
+        raise refused(error.status_code, error.response.headers, error.body) from None
+    except anthropic.APIConnectionError as error:
+        raise unreachable(error) from None
+
+
+async def _loop_clients() -> Clients:
+    if (loop := asyncio.get_running_loop()) not in _clients:
+        keeper = _keep_clients(loop)
+        _clients[loop] = (await anext(keeper), keeper)
+    return _clients[loop][0]
+
+
+async def _keep_clients(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[Clients, None]:
+    """A loop closes its suspended async generators when it shuts down, and so closes these clients."""
+    clients: Clients = LRUCache(1024)
+    try:
+        yield clients
+    finally:
+        del _clients[loop]
+        for client in list(clients.values()):
+            await client.close()
