@@ -32,6 +32,7 @@ from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.models.openai.embedder import OpenAIEmbedder
 from greenroom.components.models.openai.responses import OpenAIResponses
 from greenroom.components.models.quirks import Quirks
+from greenroom.components.models.requests import RecordedRequest
 from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tenants.broker import BrokerTools, ToolBroker, ToolGrant
@@ -99,7 +100,7 @@ from greenroom.schema.messages import (
     ToolResult,
     ToolSpec,
 )
-from greenroom.schema.usage import Limits, Usage
+from greenroom.schema.usage import Limits, Price, Usage
 from greenroom.stores.protocol import SessionSummary
 
 __all__ = [
@@ -170,10 +171,12 @@ __all__ = [
     "OutcomeLost",
     "ParallelAgent",
     "PlanExecuteAgent",
+    "Price",
     "ProviderBlock",
     "Quirks",
     "RateLimit",
     "Reasoning",
+    "RecordedRequest",
     "Redact",
     "Reject",
     "ReplyLost",

@@ -35,10 +35,10 @@ from greenroom.core.addresses import is_within, segment
 from greenroom.core.codec import MESSAGES, Codec, explain, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import SafePoint
-from greenroom.core.journal.records import Action, Role, Started
+from greenroom.core.journal.records import Action, Role, Started, requests_in
 from greenroom.core.steps.step import Step
 from greenroom.core.streams import Pipe
-from greenroom.schema.errors import LimitReached
+from greenroom.schema.errors import ContextOverflow, LimitReached
 from greenroom.schema.messages import Message, ToolSpec
 
 # The edits to history that one model node can make, in their order.
@@ -46,6 +46,7 @@ _STEERING, _MIDDLEWARE, _REMINDER = (segment("history", number) for number in (1
 _REPORT = segment("history", 1)
 # Calls are numbered from 1, so that of a tool with the same name is never at this address.
 _ASK_AGAIN = segment("history", 0)
+_MAX_OVERFLOWS = 4
 
 
 class LoopSettings(Protocol):
@@ -88,6 +89,7 @@ class AgentLoop:
         self._system = [Message.system(setup.instruction)] if setup.instruction else []
         middleware = [each.for_invocation(setup) for each in agent.middleware]
         self._editors = overriding(middleware, Middleware.before_model)
+        self._shorteners = overriding(middleware, Middleware.on_overflow)
         self._wrappers = overriding(middleware, Middleware.wrap_model)
         self._reviewers = overriding(middleware, Middleware.after_model)
         self._output: tuple[Any] | None = None
@@ -138,18 +140,52 @@ class AgentLoop:
             steered += len(messages) - before
         if self._editors:
             messages = await _edit(frame.at(_MIDDLEWARE), messages, self._before_model)
-        unanswered = not conversation.iterations and has_unanswered(messages)
-        hooked = partial(self._around, messages) if self._wrappers or self._reviewers else None
-        around = partial(self._around_unanswered, messages) if unanswered else hooked
-        reply = await model_step(
-            frame, self._model, [*self._system, *messages], Started(role="reply"), around
-        ).perform()
-        messages = [*(settle_unanswered(messages, reply) if unanswered else messages), reply]
+        messages = await self._with_reply(frame, messages)
+        reply = messages[-1]
         # After a pause, the provider goes on from where it stopped.
         if not reply.tool_calls and reply.finish_reason != "pause" and (fault := self._take_answer(messages)):
             messages = await _edit(frame.at(_REMINDER), messages, partial(_add_reminder, fault))
         conversation.messages, conversation.steered = messages, steered
         conversation.iterations += 1
+
+    async def _with_reply(self, node: Frame, messages: list[Message]) -> list[Message]:
+        """The history and the model's reply to it. A history that the model refuses as too long is shortened first."""
+        place, overflows = node, 0
+        while True:
+            overflows += 1
+            shortening = node.at(segment("overflow", overflows))
+            # Once the history has been shortened, no resume may ask again with the long one.
+            if shortening.latest and shortening.latest.phase == "done":
+                overflow = ContextOverflow("")
+            else:
+                try:
+                    return await self._reply_at(place, messages)
+                except ContextOverflow as error:
+                    if not self._shorteners or overflows > _MAX_OVERFLOWS:
+                        raise
+                    overflow, refused = error, requests_in(place.latest.body) if place.latest else ()
+                    overflow.window = error.window or min(
+                        (each.window for each in refused if each.window), default=None
+                    )
+            messages = await _edit(shortening, messages, partial(self._on_overflow, overflow))
+            place = node.at(segment("model", overflows + 1))
+
+    async def _reply_at(self, place: Frame, messages: list[Message]) -> list[Message]:
+        unanswered = not self.conversation.iterations and has_unanswered(messages)
+        hooked = partial(self._around, messages) if self._wrappers or self._reviewers else None
+        around = partial(self._around_unanswered, messages) if unanswered else hooked
+        step = model_step(place, self._model, [*self._system, *messages], Started(role="reply"), around)
+        reply = await step.perform()
+        return [*(settle_unanswered(messages, reply) if unanswered else messages), reply]
+
+    async def _on_overflow(
+        self, error: ContextOverflow, messages: Sequence[Message], frame: Frame
+    ) -> Sequence[Message]:
+        for middleware in self._shorteners:
+            if (edited := await middleware.on_overflow(tuple(messages), error, Context(frame))) is not None:
+                require_paired(edited, f"{type(middleware).__name__}.on_overflow")
+                return edited
+        raise error
 
     async def _run_tools(self, frame: Frame) -> None:
         frame, said, tools = self.with_outputs(frame), self.conversation.messages, self._setup.tools

@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 import time
+from decimal import Decimal
 from typing import Any
 
 from greenroom.core.addresses import name_of
@@ -89,7 +90,13 @@ def counted(count: int, noun: str) -> str:
 
 def spending(usage: Usage) -> str:
     counts = {"model call": usage.model_calls, "tool call": usage.tool_calls, "token": usage.tokens}
-    return " · ".join(counted(count, noun) for noun, count in counts.items())
+    cost = [] if usage.cost is None else [dollars(usage.cost)]
+    return " · ".join([*(counted(count, noun) for noun, count in counts.items()), *cost])
+
+
+def dollars(cost: Decimal | None) -> str:
+    """A small amount keeps two digits, so that it is never shown as nothing."""
+    return "-" if cost is None else f"${cost:,.{max(2, 1 - cost.adjusted()) if cost else 2}f}"
 
 
 def span(seconds: float) -> str:

@@ -14,13 +14,25 @@ from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered
 from greenroom.core.codec import Coder, explain
 from greenroom.core.journal.protocol import Journal, RunIdentity
 from greenroom.core.journal.recorder import Recorder, StoredValue
-from greenroom.core.journal.records import Body, CallId, Done, Record, Snapshot, Spending
+from greenroom.core.journal.records import (
+    Body,
+    CallId,
+    Done,
+    Failed,
+    Record,
+    Snapshot,
+    Spending,
+    Stopped,
+    StoredRequest,
+    Suspended,
+)
 from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt, Paused
 from greenroom.core.steps.identity import CallMatcher, Program
 from greenroom.core.streams import Pipe
 from greenroom.schema.errors import DefinitionError, Failure, Misfit
 from greenroom.schema.events import StepKind
+from greenroom.schema.messages import Message
 
 T = TypeVar("T")
 # The pause that this task or thread has run into. If it catches that, it still gets no further.
@@ -99,6 +111,30 @@ class OutcomeDraft:
     # Whether it has been entered, is not idempotent, and has not shown that it expects to restart.
     cannot_restart: bool = False
     callee_failed: bool = False
+    # A model step's requests, and the blobs that they refer to.
+    requests: list[StoredRequest] | None = None
+    blobs: dict[bytes, bytes] | None = None
+
+    def record(self, intent: Record, body: Done | Failed | Suspended | Stopped) -> Record:
+        """However the step ended, what it used and asked of a model goes on record."""
+        body.requests, record = self.requests, intent.then(body, self.usage)
+        record.blobs = self.blobs
+        return record
+
+
+@dataclass(slots=True)
+class LastRequest:
+    """The latest model request among a scope's steps, of which the next is stored as an edit."""
+
+    address: str
+    outcome: Done
+    # What the model was set up with, the hash of the blob that holds that, and its digest.
+    given: object
+    setup: bytes
+    setup_digest: bytes
+    messages: Sequence[Message]
+    digests: list[bytes]
+    prompt_token_ids: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -171,6 +207,8 @@ class Scope:
     `generation` is how often the step has failed. A failure inside it is replayed within a generation,
     and tried again in the next.
     """
+
+    last_request: LastRequest | None = None
 
     def __init__(self, address: str, generation: int = 0, outlet: Pipe | None = None) -> None:
         self.address, self.generation, self.is_restart = address, generation, False

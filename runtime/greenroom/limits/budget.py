@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from greenroom.core.journal.protocol import Reservation
 from greenroom.core.journal.records import OUTCOMES, Record
 from greenroom.schema.errors import LimitReached
-from greenroom.schema.usage import Limits, Usage
+from greenroom.schema.usage import Counts, Limits, Usage, add_counts, in_dollars
 
 
 class Budget:
@@ -16,23 +16,32 @@ class Budget:
 
     def __init__(self, limits: Limits, spent: Mapping[str, Sequence[int]]) -> None:
         self.limits, self._spent = limits, spent
-        self._reserved: dict[str, Usage] = {}
+        self._reserved: dict[str, Counts] = {}
 
     async def serve(self, request: Reservation) -> None:
         """This replaces the step's earlier reservation, which an attempt that died may have left."""
         self._reserved.pop(request.address, None)
-        wanted = Usage(*request.counts)
-        total = sum([*(Usage(*each) for each in self._spent.values()), *self._reserved.values()], wanted)
+        wanted = Counts(*request.counts)
+        total = Counts(*add_counts(wanted, *self._spent.values(), *self._reserved.values()))
         for name in "model_calls", "tool_calls", "tokens":
             limit = getattr(self.limits, name)
-            if limit is not None and getattr(wanted, name) and getattr(total, name) > limit:
+            if limit is not None and getattr(Usage.of(wanted), name) and getattr(Usage.of(total), name) > limit:
+                raise _reached(name, f"{limit} {name.replace('_', ' ')}")
+        if self.limits.cost is not None and wanted.model_calls:
+            if wanted.priced_calls < wanted.model_calls:
                 raise LimitReached(
-                    f"The run reached its limit of {limit} {name.replace('_', ' ')}. "
-                    f"To go on, resume it with limits=Limits({name}=...)."
+                    f"The run has a limit on cost, but the price of the model at {request.address} is not known. "
+                    "Give the model price=Price(input=..., output=...), in dollars for a million tokens."
                 )
+            if in_dollars(total.picodollars) > self.limits.cost:
+                raise _reached("cost", f"${self.limits.cost:f}")
         self._reserved[request.address] = wanted
 
     def settle(self, record: Record) -> None:
         """The record says what was really used."""
         if record.usage or record.phase in OUTCOMES:
             self._reserved.pop(record.address, None)
+
+
+def _reached(name: str, limit: str) -> LimitReached:
+    return LimitReached(f"The run reached its limit of {limit}. To go on, resume it with limits=Limits({name}=...).")

@@ -48,7 +48,7 @@ class TimedStep:
         if isinstance(body, Ended):
             self.outcome = _ENDINGS[body.status]
         if self.kind == "model" and record.usage:
-            self.usage = Usage(*record.usage.counts)
+            self.usage = Usage.of(record.usage.counts)
         if self.kind == "tool" and isinstance(body, Done) and TOOL_RESULT.load(body.value).is_error:
             self.outcome, self.error = "failed", self.error or Failure("tool", "The tool returned an error.")
 

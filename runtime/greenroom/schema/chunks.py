@@ -2,14 +2,23 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import Audio, Block, Message, Reasoning, Text, ToolCall
 from greenroom.schema.usage import Usage
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyDetails:
+    """What a provider says about a whole reply. It is recorded with the request, and is no part of the message."""
+
+    served_model: str | None = None
+    logprobs: list[float] | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +34,7 @@ class Chunk:
     usage: Usage | None = None
     provider: dict[str, Any] | None = None
     restart: bool = False
+    details: ReplyDetails | None = None
 
     @property
     def text(self) -> str:
@@ -37,33 +47,35 @@ def join_chunks(chunks: Iterable[Chunk]) -> Message:
     Content is that of the last attempt, while usage covers them all. Fragments that contradict each other
     raise ModelError.
     """
-    spent = Usage()
+    spent: list[Usage] = []
     attempt: list[Chunk] = []
     for chunk in chunks:
         if chunk.restart:
-            spent += _attempt_usage(attempt)
+            spent.append(attempt_usage(attempt))
             attempt = []
-        if not chunk.restart or chunk.parts or chunk.usage or chunk.finish_reason or chunk.provider:
+        if not chunk.restart or chunk != _RESTART:
             attempt.append(chunk)
     return Message(
         "assistant",
         tuple(_with_usable_calls(_join_blocks(attempt))),
         finish_reason=next((chunk.finish_reason for chunk in reversed(attempt) if chunk.finish_reason), None),
-        usage=spent + _attempt_usage(attempt),
+        usage=sum(spent, attempt_usage(attempt)),
         provider=_merge_providers(attempt),
     )
 
 
-_counters = attrgetter(*(counter.name for counter in fields(Usage)))
-_ONE_CALL = _counters(Usage(model_calls=1))
+def last_attempt(chunks: Sequence[Chunk]) -> list[Chunk]:
+    start = next((position for position in reversed(range(len(chunks))) if chunks[position].restart), 0)
+    return [chunk for chunk in chunks[start:] if not chunk.restart or chunk != _RESTART]
 
 
-def _attempt_usage(attempt: list[Chunk]) -> Usage:
+def attempt_usage(attempt: Sequence[Chunk]) -> Usage:
     if not attempt:
         return Usage()
-    # Servers report running totals, so a sum would count tokens twice.
-    reports = [_counters(chunk.usage) for chunk in attempt if chunk.usage]
-    return Usage(*map(max, zip(_ONE_CALL, *reports, strict=True)))
+    return Usage.highest([_ONE_CALL, *(chunk.usage for chunk in attempt if chunk.usage)])
+
+
+_ONE_CALL, _RESTART = Usage(model_calls=1), Chunk(restart=True)
 
 
 def _join_blocks(attempt: list[Chunk]) -> list[Block]:

@@ -1,13 +1,14 @@
 """The routes that start, read, answer and cancel runs."""
 
 import asyncio
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Header, Query, Response
 from pydantic import ValidationError
 
+from greenroom.components.models.requests import RecordedRequest
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import explain, json_text
 from greenroom.core.journal.records import Created, Ended
@@ -101,6 +102,16 @@ async def read_events(
     """`Last-Event-ID` wins over `after`, since a client that rejoins repeats its first URL."""
     await runner.summary(run_id, tenant=tenant)
     return event_stream(runner, tenant, run_id, after if last_event_id is None else last_event_id, tracebacks)
+
+
+@router.get("/{run_id}/requests", response_model=list[RecordedRequest])
+async def read_requests(
+    run_id: PathName, address: str, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks
+) -> Response:
+    """What the model step at `address` asked. Its events give the address."""
+    requests = await runner.requests(run_id, address=address, tenant=tenant)
+    # Each request holds a whole conversation, so a subtree's could be far larger than the run.
+    return Json([replace(each, error=shown(each.error, tracebacks)) for each in requests if each.address == address])
 
 
 @router.post("/{run_id}/answers", status_code=202)

@@ -4,6 +4,7 @@ A statement takes parameters as ? or as ?1, ?2, and may use these words, which e
 
     {now}          the database's Unix time
     {lock}         at the end of a SELECT, keeps other writers from its rows
+    {lock_blob_uses}  as a statement, waits for the other writers of that table and keeps them from it
     {result}(...)  selected in a batch, hands those values to the caller
     {refuse}       selected in a batch, undoes the whole batch
     {bytes}        the type of a binary column

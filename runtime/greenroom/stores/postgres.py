@@ -23,6 +23,7 @@ T = TypeVar("T")
 _DIALECT = {
     "now": "date_part('epoch', clock_timestamp())",
     "lock": "FOR UPDATE",
+    "lock_blob_uses": "LOCK TABLE blob_uses IN SHARE ROW EXCLUSIVE MODE",
     "result": "ROW",
     "refuse": "1",
     "key": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",

@@ -19,6 +19,7 @@ from greenroom.stores.rows import (
     check_checksum,
     damaged,
     expand,
+    read_blobs,
     read_checked,
     read_records,
     well_formed,
@@ -162,6 +163,9 @@ class SqlQueries:
 
         return await self._read(work)
 
+    async def blobs(self, tenant: str, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+        return await self._read(lambda reader: read_blobs(reader, tenant, hashes))
+
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
         async def work(reader: Reader) -> tuple[Snapshot | None, list[Record]]:
             snapshot = None
@@ -221,7 +225,7 @@ async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple
 def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
     by_agent = (counts for row in rows for counts in read_checked(row[-1]).values())
-    return sum((Usage(*counts) for counts in by_agent), Usage())
+    return Usage.of(*by_agent)
 
 
 def _condition(where: RunFilter) -> tuple[str, list[Any]]:

@@ -11,7 +11,7 @@ import msgpack
 from greenroom.core.codec import pack, unpack
 from greenroom.core.journal.records import Record, Spending
 from greenroom.schema.errors import StoreError
-from greenroom.stores.database import Reader, Row
+from greenroom.stores.database import Reader, Row, marks
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -45,14 +45,17 @@ RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
 
 
 class RowWriter:
-    """A collector of the rows that one write adds to `journal` and `large_values`."""
+    """A collector of the rows that one write adds to `journal`, `large_values` and `blobs`."""
 
     def __init__(self) -> None:
         self.journal: list[Row] = []
+        self._blobs: dict[tuple[bytes, int], bytes] = {}
         self._large: dict[tuple[int, bytes], bytes] = {}
 
     def add(self, run: int, record: Record) -> None:
         body, refers = self.shrink(run, record.packed)
+        if record.blobs:
+            self._blobs |= {(key, run): blob for key, blob in record.blobs.items()}
         counters = record.attempt, record.losses, record.failures, record.generation
         usage = record.usage and [record.usage.agent, *record.usage.counts]
         fields = [record.address, record.kind, record.phase, *counters, usage, record.at, refers, body]
@@ -75,6 +78,10 @@ class RowWriter:
             self._large[run, key] = packed
             return msgpack.ExtType(_REFERENCE, key)
         return data
+
+    def blobs(self) -> list[Row]:
+        """In the order of their hashes, so that two writers cannot deadlock."""
+        return [(key, add_checksum(body), run) for (key, run), body in sorted(self._blobs.items())]
 
     def large_values(self) -> list[Row]:
         return [(*key, add_checksum(body)) for key, body in self._large.items()]
@@ -116,6 +123,17 @@ async def expand(reader: Reader, bodies: Sequence[tuple[int, bytes]]) -> list[by
         for key, body in await reader.rows(statement, *(part for pair in batch for part in pair)):
             found[key] = read_checked(body)
     return [pack(_unpack(body, found.__getitem__), limit=None) for _, body in bodies]
+
+
+async def read_blobs(reader: Reader, tenant: str, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+    found: dict[bytes, bytes] = {}
+    for start in range(0, len(hashes), _HASHES_PER_QUERY):
+        batch = hashes[start : start + _HASHES_PER_QUERY]
+        statement = f"SELECT hash, body FROM blobs WHERE tenant = ? AND hash IN {marks(len(batch))}"
+        found |= {key: check_checksum(body) for key, body in await reader.rows(statement, tenant, *batch)}
+    if found.keys() != set(hashes):
+        raise damaged("a part of a model request is missing")
+    return found
 
 
 def well_formed(decode: Callable[[S], T], stored: S) -> T:

@@ -54,6 +54,12 @@ _SAVE_JOB = """INSERT INTO jobs (tenant, job_id, state, total, updated_at) VALUE
     ON CONFLICT (tenant, job_id)
     DO UPDATE SET state = excluded.state, total = excluded.total, updated_at = excluded.updated_at"""
 _IS_KEPT = f"({IS_UNFINISHED.format(runs='runs')} OR runs.updated_at >= ?3)"
+# A session is pruned whole, so its first run holds the blobs of all, and a long history is not listed at each turn.
+_USE_BLOB = """INSERT INTO blob_uses SELECT COALESCE((SELECT s.id FROM runs s
+        WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.turn IS NOT NULL ORDER BY s.turn LIMIT 1), id),
+    ? FROM runs WHERE {run} ON CONFLICT DO NOTHING"""
+_SAVE_BLOB = "INSERT INTO blobs SELECT tenant, ?, ? FROM runs WHERE {run} ON CONFLICT DO NOTHING"
+_IS_UNUSED = "NOT EXISTS (SELECT 1 FROM blob_uses u WHERE u.hash = blobs.hash)"
 _NO_USAGE = add_checksum(pack({}))
 _PRUNED_PER_BATCH = 200
 
@@ -157,7 +163,16 @@ class SqlStore(SqlQueries):
         # The bulk goes in small batches, so as not to hold up other writers. This also finishes for a killed pruner.
         while runs := await self._rows("SELECT run FROM pruned ORDER BY run LIMIT ?", _PRUNED_PER_BATCH):
             await self._write([(f"DELETE FROM {table} WHERE run = ?", runs) for table in (*RUN_TABLES, "pruned")])
+        await self._prune_blobs(tenant)
         return total
+
+    async def _prune_blobs(self, tenant: str) -> None:
+        choose = f"SELECT tenant, hash FROM blobs WHERE tenant = ? AND hash > ? AND {_IS_UNUSED} ORDER BY hash LIMIT ?"
+        delete, after = f"DELETE FROM blobs WHERE tenant = ? AND hash = ? AND {_IS_UNUSED}", b""
+        while unused := await self._rows(choose, tenant, after, _PRUNED_PER_BATCH):
+            # A writer may have found one of these in place, and not yet have committed its use of it.
+            await self._write([("{lock_blob_uses}", [()]), (delete, unused)])
+            after = unused[-1][1]
 
     async def _prune_by(self, column: str, tenant: str, older_than: float) -> int:
         """Remove the sessions, or the runs that stand alone, that have nothing to keep."""
@@ -186,6 +201,7 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     rows: list[Row] = []
     journal: list[Row] = []
     large: list[Row] = []
+    blobs: list[Row] = []
     interrupts: list[Row] = []
     for run in runs:
         name, writer = (run.tenant, run.run_id), RowWriter()
@@ -198,6 +214,7 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
                 interrupts.append((interrupt, record.seq, answer and add_checksum(answer), *name))
         journal += [(*row[1:], *name) for row in writer.journal]
         large += [(*row[1:], *name) for row in writer.large_values()]
+        blobs += [(*row[:2], *name) for row in writer.blobs()]
     names = [row[:2] for row in rows]
     return [
         (_INSERT_RUN, rows),
@@ -205,9 +222,16 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
         (_REPORT_NEW, names),
         (f"INSERT INTO journal SELECT id, ?, ?, ?, ? FROM runs WHERE {_IS_NEW}", journal),
         (f"INSERT INTO large_values SELECT id, ?, ? FROM runs WHERE {_IS_NEW}", large),
+        *_blob_writes(_IS_NEW, blobs),
         (f"INSERT INTO interrupts (run, id, seq, answer) SELECT id, ?, ?, ? FROM runs WHERE {_IS_NEW}", interrupts),
         (f"UPDATE runs SET epoch = 1 WHERE {_IS_NEW}", names),
     ]
+
+
+def _blob_writes(run: str, rows: Sequence[Row]) -> Batch:
+    """A row has a hash, a body, and the parameters of the condition `run`. Uses go first: pruning locks them."""
+    uses = [(row[0], *row[2:]) for row in rows]
+    return [(_USE_BLOB.format(run=run), uses), (_SAVE_BLOB.format(run=run), rows)]
 
 
 def _status(run: NewRun) -> RunStatus:
@@ -260,6 +284,7 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         (_REQUIRE_OWNED, sorted(owned)),
         ("INSERT INTO journal VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", writer.journal),
         ("INSERT INTO large_values VALUES (?, ?, ?) ON CONFLICT DO NOTHING", writer.large_values()),
+        *_blob_writes("id = ?", writer.blobs()),
         ("INSERT INTO interrupts (run, id, seq) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", interrupts),
         (_SAVE_SNAPSHOT, list(snapshots.values())),
         ("DELETE FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL", withdrawn),

@@ -27,6 +27,7 @@ T = TypeVar("T")
 _DIALECT = {
     "now": "((julianday('now') - 2440587.5) * 86400)",
     "lock": "",
+    "lock_blob_uses": "SELECT 1",
     "result": "result",
     "refuse": "RAISE(ABORT, 'refused')",
     "key": "INTEGER PRIMARY KEY AUTOINCREMENT",

@@ -7,6 +7,7 @@ from greenroom.components.models.base import ChatModel
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import Block, Message
+from greenroom.schema.usage import Price
 from greenroom.testing.api_rules import check_pairing, check_tool_names
 from greenroom.testing.replies import Reply, Wait
 from greenroom.testing.script import Decide, Script, turn_of
@@ -18,8 +19,8 @@ class ScriptedModel(ChatModel):
     It keeps no state, so its copies in other actors and processes all agree.
     """
 
-    def __init__(self, *replies: Reply | Decide, name: str = "scripted") -> None:
-        self.name = name
+    def __init__(self, *replies: Reply | Decide, name: str = "scripted", price: Price | None = None) -> None:
+        self.name, self.price = name, price
         self._script = Script(replies)
 
     def unused(self, history: Sequence[Message]) -> list[Reply]:

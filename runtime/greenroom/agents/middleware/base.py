@@ -10,7 +10,7 @@ from greenroom.components.models.base import ChatModel
 from greenroom.components.tools.base import Tool, ToolHooks
 from greenroom.components.tools.toolset import ToolLike
 from greenroom.context import Context
-from greenroom.schema.errors import DefinitionError
+from greenroom.schema.errors import ContextOverflow, DefinitionError
 from greenroom.schema.messages import Message, ToolSpec
 
 
@@ -52,7 +52,7 @@ class Middleware(ToolHooks):
         """Raise DefinitionError if the agent being built, with this list and these fixed tools, cannot work."""
 
     def for_invocation(self, setup: AgentSetup) -> "Middleware":
-        """Return what serves this invocation's three model hooks, such as a copy that knows the final setup."""
+        """Return what serves this invocation's model hooks, such as a copy that knows the final setup."""
         return self
 
     def screen(self, text: str) -> str:
@@ -74,6 +74,12 @@ class Middleware(ToolHooks):
     ) -> Message:
         """`call_next` may be called again, or not at all."""
         return await call_next(request)
+
+    async def on_overflow(
+        self, messages: Sequence[Message], error: ContextOverflow, ctx: Context
+    ) -> Sequence[Message] | None:
+        """The model refused the request as too long. Return a shorter history to keep, and it is asked again."""
+        return None
 
     async def after_model(self, reply: Message, ctx: Context) -> Message | None:
         """Return another reply to record in its place."""

@@ -9,10 +9,11 @@ from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, to
 from greenroom.components.models.base import ChatModel, ModelSource, model_from, model_source
 from greenroom.context import Context
 from greenroom.core.options import require_whole
-from greenroom.schema.errors import ModelError
+from greenroom.schema.errors import ContextOverflow, ModelError
 from greenroom.schema.messages import Media, Message, Text, ToolCall, ToolResult
 
-# Shares of the context.
+_LEAST_ROOM = 250
+# Shares of the room that the window leaves for a prompt.
 _TRIGGER, _RECENT, _LATEST, _USER, _SUMMARY, _PIECE, _WORTHWHILE = 0.7, 0.15, 0.4, 0.1, 0.1, 0.65, 0.1
 _HEADING = "[Summary of the earlier conversation, which was removed to make room. Carry on from it.]\n"
 _INSTRUCTION = """\
@@ -24,23 +25,51 @@ Reply with the notes only, in at most {words} words."""
 
 
 class Summarize(Middleware):
-    """`context_tokens` is the model's window. `model` writes the summaries; by default the agent's own does."""
+    """Middleware that keeps history within the model's window, which is `context_tokens` until a refusal shows less.
+
+    `model` writes the summaries; by default the agent's own does.
+    """
+
+    # An invocation's model and instruction, and the tokens that its prompts may take.
+    _reader: ChatModel
+    _system: list[Message]
+    _room: int
 
     def __init__(self, *, context_tokens: int = 128_000, model: ModelSource | None = None) -> None:
         require_whole("context_tokens of Summarize", context_tokens, 1000)
         if model is not None:
             model = model_source("Summarize", model)
         self.context_tokens, self.model = context_tokens, model
-        self._system: list[Message] = []
+        # By model, the windows that providers have named. Every invocation in this process shares them.
+        self._windows: dict[tuple[str, str], int] = {}
 
     def for_invocation(self, setup: AgentSetup) -> Self:
         own = copy(self)
         own.model, own._system = self.model or setup.model, [Message.system(setup.instruction)]
+        own._reader, own._room = setup.model, own._room_for(setup.model)
         return own
 
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
         if _request_tokens([*self._system, *messages]) <= self._share(_TRIGGER):
             return None
+        return await self._shortened(messages, ctx)
+
+    async def on_overflow(
+        self, messages: Sequence[Message], error: ContextOverflow, ctx: Context
+    ) -> Sequence[Message] | None:
+        if error.window:
+            self._windows[_identity(self._reader)] = error.window
+        # Whatever the provider says, there is less room than this request took by the estimate, which may be low.
+        refused = max(tokens_in([*self._system, *messages]), _LEAST_ROOM)
+        self._room = min(self._room, self._room_for(self._reader), refused)
+        return await self._shortened(messages, ctx)
+
+    def _room_for(self, model: ChatModel) -> int:
+        """What the window leaves for a prompt, once the longest reply is set aside."""
+        window = min(self.context_tokens, self._windows.get(_identity(model), self.context_tokens))
+        return max(window - (model.max_tokens or 0), window // 4, _LEAST_ROOM)
+
+    async def _shortened(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
         cut = self._start_of_recent(messages)
         old, kept = messages[:cut], self._kept_verbatim(messages[:cut])
         # When the instruction or the latest input fills the window, a summary at every turn would not help.
@@ -51,7 +80,7 @@ class Summarize(Middleware):
         return [*kept, Message.user(_HEADING + summary), *messages[cut:]]
 
     def _share(self, share: float) -> int:
-        return int(self.context_tokens * share)
+        return int(self._room * share)
 
     def _start_of_recent(self, messages: Sequence[Message]) -> int:
         """Never between calls and their results. Of input that the model has yet to read, as much as fits stays."""
@@ -82,20 +111,33 @@ class Summarize(Middleware):
 
     async def _summary(self, old: Sequence[Message], model: ChatModel, ctx: Context) -> str:
         """A transcript that would not fit is read in pieces, each with the notes so far."""
-        instruction = Message.system(_INSTRUCTION.format(words=min(self._share(_SUMMARY) // 2, 1500)))
         transcript = "\n".join(line for message in old for line in _lines(message)).encode(errors="replace")
-        notes = ""
-        for piece in _pieces(transcript, self._share(_PIECE) * BYTES_PER_TOKEN):
-            earlier = f"Earlier notes:\n{notes}\n\n" if notes else ""
-            request = [instruction, Message.user(f"{earlier}Transcript:\n{piece}")]
-            # An empty reply is replayed like any other, so each resume after a failure allows one more.
-            for _ in range(ctx.frame.scope.generation + 1):
-                if (reply := await model.bind_tools([]).generate(request)).text.strip():
-                    break
-            else:
-                raise ModelError("The model wrote an empty summary, so history was left as it is.")
-            notes = head_and_tail(reply.text.strip(), self._share(_SUMMARY) * BYTES_PER_TOKEN, "\n[...]\n")
+        notes, room = "", min(self._room, self._room_for(model))
+        while transcript:
+            piece = transcript[: int(room * _PIECE) * BYTES_PER_TOKEN].decode(errors="ignore")
+            try:
+                notes = await _notes(model, notes, piece, int(room * _SUMMARY), ctx)
+                transcript = transcript[len(piece.encode()) :]
+            except ContextOverflow:
+                if room <= _LEAST_ROOM:
+                    raise
+                room = max(room // 2, _LEAST_ROOM)
         return notes
+
+
+async def _notes(model: ChatModel, earlier: str, piece: str, tokens: int, ctx: Context) -> str:
+    instruction = Message.system(_INSTRUCTION.format(words=min(tokens // 2, 1500)))
+    opening = f"Earlier notes:\n{earlier}\n\n" if earlier else ""
+    request = [instruction, Message.user(f"{opening}Transcript:\n{piece}")]
+    # An empty reply is replayed like any other, so each resume after a failure allows one more.
+    for _ in range(ctx.frame.scope.generation + 1):
+        if notes := (await model.bind_tools([]).generate(request)).text.strip():
+            return head_and_tail(notes, tokens * BYTES_PER_TOKEN, "\n[...]\n")
+    raise ModelError("The model wrote an empty summary, so history was left as it is.")
+
+
+def _identity(model: ChatModel) -> tuple[str, str]:
+    return model.name, str(model.endpoints[0])
 
 
 def _request_tokens(messages: Sequence[Message]) -> int:
@@ -122,10 +164,3 @@ def _lines(message: Message) -> Iterator[str]:
                 yield f"{block.name} {'failed' if block.is_error else 'returned'}: {block.text}"
             case Media():
                 yield f"{message.role}: [{block.type}]"
-
-
-def _pieces(data: bytes, size: int) -> Iterator[str]:
-    while data:
-        piece = data[:size].decode(errors="ignore")
-        yield piece
-        data = data[len(piece.encode()) :]

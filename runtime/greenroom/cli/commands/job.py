@@ -47,6 +47,7 @@ async def job(
     max_model_calls: Annotated[int | None, _limit("model calls")] = None,
     max_tool_calls: Annotated[int | None, _limit("tool calls")] = None,
     max_tokens: Annotated[int | None, _limit("tokens")] = None,
+    max_cost: Annotated[float | None, _limit("dollars")] = None,
     as_json: options.Json = False,
     store: options.Store = None,
     host: options.Host = None,
@@ -64,7 +65,7 @@ async def job(
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
     root, limits = (
         program.runner.root,
-        Limits(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens),
+        Limits(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens, cost=max_cost),
     )
     inputs = Inputs(root, template)
     feed = _Feed(input, inputs)

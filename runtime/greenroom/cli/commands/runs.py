@@ -8,7 +8,7 @@ from typer import Option
 from greenroom.cli import options
 from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
-from greenroom.cli.wording import one_line, span
+from greenroom.cli.wording import dollars, one_line, span
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.events import RunStatus
 
@@ -37,6 +37,7 @@ async def runs(
     else:
         table = Table("RUN", "STATUS", "ROOT", "SESSION", "UPDATED", box=None, pad_edge=False, header_style="dim")
         table.add_column("TOKENS", justify="right")
+        table.add_column("COST", justify="right")
         for each in listed:
             table.add_row(
                 Text(each.run_id, "bold"),
@@ -45,6 +46,7 @@ async def runs(
                 Text(each.session or "-"),
                 f"{span(time.time() - each.updated_at)} ago",
                 f"{each.usage.tokens:,}",
+                dollars(each.usage.cost),
             )
         screen.results.width = _WIDTH
         screen.results.print(table)

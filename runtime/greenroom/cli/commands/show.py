@@ -1,27 +1,35 @@
+import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from rich.text import Text
+from typer import Option
 
 from greenroom.cli import options
 from greenroom.cli.interrupts import card_with_decision, card_with_flags
 from greenroom.cli.log import log_line
 from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
-from greenroom.cli.wording import as_data, harmless, moment, one_line, prose, spending
+from greenroom.cli.wording import as_data, counted, harmless, moment, one_line, prose, spending
+from greenroom.components.models.requests import RecordedRequest
 from greenroom.core.codec import MESSAGES
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created
 from greenroom.runner.client.answers import decisions_in
 from greenroom.runner.client.events import EventReader
 from greenroom.runner.client.run import RECORDS_PER_READ, RunSummary
-from greenroom.schema.errors import Failure
+from greenroom.schema.errors import Failure, InvalidInput
 from greenroom.schema.events import Event
+from greenroom.schema.messages import Block, ProviderBlock, Reasoning, ToolCall, ToolResult
+from greenroom.schema.messages import Text as TextBlock
 from greenroom.stores.protocol import RunRow, Store
 
 
 async def show(
     run_id: options.RunId,
+    request: Annotated[
+        int | None, Option(min=1, metavar="N", help="Print the run's Nth request to a model instead.")
+    ] = None,
     as_json: options.Json = False,
     store: options.Store = None,
     tenant: options.Tenant = DEFAULT_TENANT,
@@ -29,6 +37,9 @@ async def show(
     """Print what a run has done so far, and how it stands."""
     screen = Screen(as_json)
     async with existing_store(store) as operations:
+        if request is not None:
+            _print_request(screen, await operations.requests(run_id, tenant=tenant), request, as_json)
+            return
         summary = await operations.summary(run_id, tenant=tenant)
         row = await operations.store.find(tenant, run_id)
         given, events = await _story_so_far(operations.store, row) if row else (None, [])
@@ -77,6 +88,47 @@ def _print_story(screen: Screen, run: RunSummary, given: Any, events: Sequence[E
             screen.results.print(Text.assemble((moment(event.at, "%H:%M:%S "), "dim"), line))
         if event.type == "tool_result" and event.error and event.error.traceback:
             screen.results.print(Text(harmless(event.error.traceback.rstrip()), "dim"))
+
+
+def _print_request(screen: Screen, requests: Sequence[RecordedRequest], number: int, as_json: bool) -> None:
+    if number > len(requests):
+        raise InvalidInput(f"The run has {counted(len(requests), 'model request')} on record, so no number {number}.")
+    request = requests[number - 1]
+    if as_json:
+        screen.write_json(request)
+        return
+    lines = [f"Request {number} of {len(requests)} · {request.address} · {request.served_model}"]
+    lines += [f"{name}: {_json(value)}" for name, value in request.settings.items()]
+    for tool in request.tools:
+        lines += ["", f"[tool {tool.name}]", tool.description, _json(tool.parameters)]
+    for message in request.messages:
+        lines += ["", f"[{message.role}]", *map(_block, message.content)]
+    if request.reply:
+        lines += ["", "[reply]", *map(_block, request.reply.content)]
+    if request.error:
+        lines += ["", "[error]", request.error.message]
+    screen.write(harmless("\n".join(lines)))
+
+
+def _block(block: Block) -> str:
+    match block:
+        case TextBlock():
+            return block.text
+        case Reasoning():
+            return f"(reasoning) {block.text}"
+        case ToolCall():
+            return f"(call {block.id}) {block.name} {block.arguments}"
+        case ToolResult():
+            outcome = "error" if block.is_error else "result"
+            return f"({outcome} of {block.call_id}) " + "\n".join(map(_block, block.content))
+        case ProviderBlock():
+            return f"({block.kind}) {_json(block.provider)}"
+    inline = f"{block.media_type}, {counted(len(block.data or b''), 'byte')}"
+    return f"({block.type}) {block.url or inline}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(as_data(value), ensure_ascii=False)
 
 
 def _failure(error: Failure) -> Text:

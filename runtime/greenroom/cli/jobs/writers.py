@@ -14,18 +14,19 @@ from greenroom.schema.usage import Usage
 
 GROUP_ROWS = 10_000
 GROUP_CHARACTERS = 16 << 20
-_COUNTS = [each.name for each in fields(Usage)]
+_COUNTS = [each.name for each in fields(Usage) if each.name != "cost"]
 Record = dict[str, Any]
 
 
 def record_of(key: str, place: str, result: Result[Any]) -> Record:
     output = result.output if result.status == "completed" else None
+    cost = None if result.usage.cost is None else f"{result.usage.cost:f}"
     return {
         "id": key,
         "status": result.status,
         "output": output if isinstance(output, str) else as_data(output),
         "error": result.error and {"code": result.error.code, "message": f"{place}: {result.error.message}"},
-        "usage": {name: getattr(result.usage, name) for name in _COUNTS},
+        "usage": {name: getattr(result.usage, name) for name in _COUNTS} | {"cost": cost},
     }
 
 
@@ -49,7 +50,7 @@ class _ParquetTable:
 
         text = pyarrow.string()
         error = pyarrow.struct({"code": text, "message": text})
-        usage = pyarrow.struct(dict.fromkeys(_COUNTS, pyarrow.int64()))
+        usage = pyarrow.struct(dict.fromkeys(_COUNTS, pyarrow.int64()) | {"cost": text})
         schema = pyarrow.schema({"id": text, "status": text, "output": text, "error": error, "usage": usage})
         self.writer = parquet.ParquetWriter(file, schema)
         self._table_of = partial(pyarrow.Table.from_pylist, schema=schema)

@@ -1,13 +1,14 @@
 """What every chat model provides, and the ways to give one to an agent."""
 
 import copy
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Self
 
 from greenroom.components.models.history import adapt_history, is_private
+from greenroom.components.models.metering import closing_chunk
 from greenroom.components.models.quirks import Quirks
 from greenroom.components.models.schemas import Schema, adapt_tools
 from greenroom.components.models.step import calls_set_off, model_step
@@ -24,6 +25,7 @@ from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Block, Message, ToolCall, ToolSpec
+from greenroom.schema.usage import Price
 
 # By the prefix of a model string: the module in this package, its class, and the class's settings.
 MODEL_STRINGS: dict[str, tuple[str, str, dict[str, Any]]] = {
@@ -55,7 +57,7 @@ class ChatModel:
     It is sent to actors, so it opens its clients on first use.
     """
 
-    name: str
+    name: str = ""
     tools: Sequence[ToolSpec] = ()
     # The one of `tools` that takes a typed answer.
     output_tool: str | None = None
@@ -66,6 +68,8 @@ class ChatModel:
     rate_limit: RateLimit | None = None
     max_retries: int = 3
     idle_timeout: float = 300.0
+    # For a model whose provider reports no cost, and that genai-prices does not list.
+    price: Price | None = None
 
     def configure(
         self,
@@ -76,11 +80,15 @@ class ChatModel:
         rate_limit: RateLimit | None,
         max_retries: int,
         idle_timeout: float,
+        price: Price | None = None,
     ) -> None:
         """Check and keep the settings that every provider's constructor takes."""
         self.name, self.endpoints, self.max_tokens = name, endpoints, max_tokens
         self.rate_limit, self.max_retries, self.idle_timeout = rate_limit, max_retries, idle_timeout
         check_settings(self)
+        if not isinstance(price, Price | None):
+            raise DefinitionError("price is a Price, such as Price(input=3, output=15): dollars for a million tokens.")
+        self.price = price
 
     def attempt(self, request: ChatRequest) -> AsyncGenerator[Chunk, None]:
         """Send one request, and yield its reply as it is produced. Raise RequestFailed if it fails.
@@ -90,6 +98,10 @@ class ChatModel:
         refusal. With any other, or none, or with no content, the model is asked again.
         """
         raise DefinitionError(f"{type(self).__name__} must implement attempt(request).")
+
+    def request_settings(self) -> Mapping[str, Any]:
+        """What a request holds besides its messages and tools. It is recorded, without what looks like a secret."""
+        return {"max_tokens": self.max_tokens}
 
     def quirks_at(self, endpoint: Endpoint) -> Quirks:
         return self.quirks
@@ -138,7 +150,11 @@ class ChatModel:
     async def generate(self, messages: Sequence[Message]) -> Message:
         """The whole reply. Inside a run this is a recorded step, known by its messages and counted in usage."""
         if (frame := current_frame.get()) is None:
-            return join_chunks([chunk async for chunk in self.stream(messages)])
+            chunks: list[Chunk] = []
+            async for chunk in self.stream(messages):
+                closing = closing_chunk(self, messages, chunks) if chunk.restart else None
+                chunks += filter(None, [closing, chunk])
+            return join_chunks(filter(None, [*chunks, closing_chunk(self, messages, chunks)]))
         asked = digest(MESSAGES.adapter.dump_python(list(messages), exclude_none=True), size=6)
         call = DurableCall(frame, CallId(f"generate:{asked.hex()}", digest(self.name, size=8)))
         step = model_step(call.frame, self, messages, replace(call.intent, speaker=f"{frame.agent}:generate"))

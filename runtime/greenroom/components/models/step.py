@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
+from greenroom.components.models.metering import closing_chunk, expected_usage, unanswered_usage
 from greenroom.components.models.openai.responses_items import is_approval_request
+from greenroom.components.models.requests import Recorded, RequestWriter
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import MESSAGE, Coder
@@ -18,15 +20,13 @@ from greenroom.core.signals import OutcomeLost, Paused
 from greenroom.core.steps.step import Recovery, Step
 from greenroom.core.streams import Pipe
 from greenroom.schema.chunks import Chunk, join_chunks
-from greenroom.schema.errors import LimitReached, ModelError, ReplyLost
-from greenroom.schema.messages import Block, Media, Message, Reasoning, Text, ToolCall, estimate_tokens
-from greenroom.schema.usage import Usage
+from greenroom.schema.errors import ContextOverflow, LimitReached, ModelError, ReplyLost
+from greenroom.schema.messages import Block, Media, Message, Reasoning, Text, ToolCall
+from greenroom.schema.usage import Usage, add_counts
 
 
-class Streamer(Protocol):
+class Streamer(Recorded, Protocol):
     """A model, as its step uses it."""
-
-    max_tokens: int | None
 
     def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]: ...
 
@@ -53,7 +53,7 @@ def model_step(
     outlet: Pipe | None = None,
 ) -> Step[Message]:
     """Its usage goes to the frame's agent, under whose name its text is shown unless the intent has a `speaker`."""
-    name, kind, speaker = getattr(model, "name", None), type(model).__name__, intent.speaker or frame.agent
+    name, kind, speaker = model.name or None, type(model).__name__, intent.speaker or frame.agent
     hosted = [{"tool": each.name, "arguments": each.arguments} for each in calls_set_off(messages)]
 
     async def work(inside: Frame) -> Message:
@@ -104,8 +104,9 @@ class _ModelCall:
     def __init__(self, outside: Frame, frame: Frame, live: LiveText) -> None:
         self._outside, self._frame, self._live, self._draft = outside, frame, live, frame.scope.outcome
         self._chunks: list[Chunk] = []
-        self._spent = Usage()
+        self._spent = list(Usage().counts())
         self._shown: Message | None = None
+        self._requests = RequestWriter(outside, frame)
 
     async def ask_through(self, around: Around) -> Message:
         held = _HeldReplies(self._frame)
@@ -120,7 +121,7 @@ class _ModelCall:
         except Paused:
             await held.record()
             raise
-        self._draft.partial, self._draft.usage = "", Spending(self._frame.agent, self._spent.counts())
+        self._draft.partial, self._draft.usage = "", Spending(self._frame.agent, self._spent)
         if self._chunks and (self._shown is None or _spoken(reply) != _spoken(self._shown)):
             self._retract()
         return reply
@@ -128,8 +129,7 @@ class _ModelCall:
     async def ask(self, model: Streamer, messages: Sequence[Message]) -> Message:
         frame, journal = self._frame, self._frame.env.journal
         if journal.limited:
-            expected = estimate_tokens(messages) + (model.max_tokens or 0)
-            await journal.reserve(frame.address, (self._spent + Usage(input_tokens=expected, model_calls=1)).counts())
+            await journal.reserve(frame.address, add_counts(self._spent, expected_usage(model, messages).counts()))
         if self._chunks:
             self._retract()
         self._chunks, self._shown = [], None
@@ -140,7 +140,9 @@ class _ModelCall:
             self._shown = join_chunks(self._chunks)
             _require_whole(self._shown)
         except BaseException as error:
-            self._draft.partial = self._charge(self._shown or _salvage(self._chunks)).text
+            if closing := closing_chunk(model, messages, self._chunks):
+                self._chunks.append(closing)
+            self._draft.partial = self._charge(model, self._shown or _salvage(self._chunks)).text
             lost = isinstance(error, ReplyLost) or (self._chunks and isinstance(error, Exception))
             if lost and calls_set_off(messages):
                 # A failed step would be tried again on resume, and the provider would repeat the approved calls.
@@ -149,22 +151,43 @@ class _ModelCall:
         finally:
             current_frame.reset(outer)
             _calling_run.reset(caller)
-        return self._charge(self._shown)
+        return self._charge(model, self._shown)
 
     async def _listen(self, model: Streamer, messages: Sequence[Message]) -> None:
-        redactor, streams = self._frame.env.recorder.redactor, self._frame.scope.streams
-        chunks = redactor.reply(model.stream(redactor.messages(messages))) if redactor.rules else model.stream(messages)
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                self._chunks.append(chunk)
-                if chunk.restart:
-                    self._retract()
-                for _, block in chunk.parts:
-                    if isinstance(block, Text | Reasoning):
-                        self._live.add(block.type, block.text)
-                self._live.show()
-                if streams.outlet:
-                    await streams.outlet.send(chunk)
+        env, streams = self._frame.env, self._frame.scope.streams
+        redactor = env.recorder.redactor
+        sent = redactor.messages(messages)
+        request = self._requests.write(model, sent) if env.journal.durable else None
+        try:
+            async with aclosing(redactor.reply(model.stream(sent)) if redactor.rules else model.stream(sent)) as chunks:
+                async for chunk in chunks:
+                    if chunk.details and redactor.rules:
+                        # The ids would spell out the text that was redacted.
+                        chunk = replace(chunk, details=replace(chunk.details, token_ids=None))
+                    if chunk.details and request:
+                        self._requests.note(request, model, chunk.details)
+                    if chunk.restart:
+                        await self._close_attempt(model, messages)
+                        self._retract()
+                    self._chunks.append(chunk)
+                    for _, block in chunk.parts:
+                        if isinstance(block, Text | Reasoning):
+                            self._live.add(block.type, block.text)
+                    self._live.show()
+                    if streams.outlet:
+                        await streams.outlet.send(chunk)
+        except ContextOverflow as overflow:
+            if request:
+                request.window = overflow.window
+            raise
+        await self._close_attempt(model, messages)
+
+    async def _close_attempt(self, model: Streamer, messages: Sequence[Message]) -> None:
+        """Estimates and prices travel as a chunk, so a reader who joins the stream gets the recorded reply."""
+        if closing := closing_chunk(model, messages, self._chunks):
+            self._chunks.append(closing)
+            if outlet := self._frame.scope.streams.outlet:
+                await outlet.send(closing)
 
     def _retract(self) -> None:
         self._live.restart()
@@ -172,9 +195,10 @@ class _ModelCall:
         if outlet := self._frame.scope.streams.outlet:
             outlet.void()
 
-    def _charge(self, reply: Message) -> Message:
-        self._spent += reply.usage or Usage(model_calls=1)
-        self._draft.usage = Spending(self._frame.agent, self._spent.counts())
+    def _charge(self, model: Streamer, reply: Message) -> Message:
+        usage = reply.usage if reply.usage and reply.usage.model_calls else unanswered_usage(model)
+        self._spent = add_counts(self._spent, usage.counts())
+        self._draft.usage = Spending(self._frame.agent, self._spent)
         return reply
 
 

@@ -5,7 +5,6 @@ A field typed `Any` holds a value as its codec dumped it. A field at its default
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from decimal import Decimal
 from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
 
@@ -68,30 +67,24 @@ class ToolRequest:
 
 
 @dataclass(slots=True)
-class ModelRequestRef:
-    """A model step's request. Its parts are stored once, by content, and named here by their hashes.
-
-    `history` is an edit of the agent's conversation as it then stood, so no message is stored again.
-    """
+class StoredRequest:
+    """One request of a model step, and what came back besides the reply. `models/requests.py` explains `history`."""
 
     digest: bytes
-    instruction: bytes | None = None
-    tools: bytes | None = None
-    settings: bytes | None = None
-    history: Any = None
-
-
-@dataclass(slots=True)
-class ReplyDetails:
-    """What is known of a model's reply besides its message."""
-
-    request: ModelRequestRef | None = None
+    history: list[Any]
+    # The address of the step whose last request this one builds on.
+    base: str | None = None
+    # The blob with the model's name, settings and tools, unless they are the base's.
+    setup: bytes | None = None
+    # The model that the provider named, if it was not the one asked for.
     served_model: str | None = None
-    cost: Decimal | None = None
-    cache_write_tokens: int = 0
     logprobs: list[float] | None = None
     token_ids: list[int] | None = None
+    # The prompt's ids are so many of the base's, and then these.
+    shared_token_ids: int = 0
     prompt_token_ids: list[int] | None = None
+    # The window that the provider named when it refused the request as too long.
+    window: int | None = None
 
 
 @dataclass(slots=True)
@@ -169,7 +162,7 @@ class Done:
     speaker: str | None = None
     # The model that answered, if it was not the one in the intent.
     model: str | None = None
-    reply: ReplyDetails | None = None
+    requests: list[StoredRequest] | None = None
     state: StateEdit | None = None
     chunks: list[Any] | None = None
     handoff: Handoff | None = None
@@ -192,6 +185,7 @@ class Failed:
     returned: bool = False
     in_call: bool = False
     made_calls: bool = False
+    requests: list[StoredRequest] | None = None
 
     @property
     def left_something(self) -> bool:
@@ -206,6 +200,7 @@ class Suspended:
     answers_seen: int = 0
     returned: bool = False
     in_call: bool = False
+    requests: list[StoredRequest] | None = None
 
 
 @dataclass(slots=True)
@@ -218,6 +213,7 @@ class Stopped:
     lost: bool = False
     speaker: str | None = None
     partial: str = ""
+    requests: list[StoredRequest] | None = None
 
 
 @dataclass(slots=True)
@@ -321,6 +317,8 @@ class Record:
     usage: Spending | None = None
     seq: int = 0
     at: float = 0.0
+    # By hash, the blobs that must be stored with it. A record that is read back does not have them.
+    blobs: dict[bytes, bytes] | None = None
 
     @classmethod
     def of(cls, scope: int, address: str, kind: StepKind, body: Body) -> "Record":
@@ -376,12 +374,19 @@ def error_in(body: Body) -> Failure | None:
     return body.error if isinstance(body, Done | Failed | Stopped | Ended) else None
 
 
+def requests_in(body: Body) -> Sequence[StoredRequest]:
+    return (body.requests if isinstance(body, Done | Failed | Suspended | Stopped) else None) or ()
+
+
 def to_data(entry: Any) -> dict[str, Any]:
-    return {
+    data = {
         name: to_data(value) if hasattr(value, "__dataclass_fields__") else value
         for name, default in _defaults(entry.__class__)
         if (value := getattr(entry, name)) is not default
     }
+    if "requests" in data:
+        data["requests"] = [to_data(request) for request in data["requests"]]
+    return data
 
 
 def from_data(kind: type[T], data: Any) -> T:

@@ -60,9 +60,9 @@ async def attempt(
                 raise
             if callbacks:
                 callbacks.output = recorder.load(codec, draft.done.value)
-        return intent.then(draft.done, draft.usage)
+        return draft.record(intent, draft.done)
     except Paused:
-        return intent.then(Suspended(answers_seen, draft.returned, draft.cannot_restart), draft.usage)
+        return draft.record(intent, Suspended(answers_seen, draft.returned, draft.cannot_restart))
     except OutcomeLost as lost:
         stopped = Stopped(True, replace(recorder.failure(lost.failure), address=frame.address), lost=True)
     except Halt as halt:
@@ -73,7 +73,7 @@ async def attempt(
     except Exception as error:
         return failure_record(frame, intent, recorder.failure(error, frame.address), draft)
     stopped.speaker, stopped.partial = draft.done.speaker, draft.partial
-    return replace(intent.then(stopped, draft.usage), losses=intent.losses if stopped.lost else 0)
+    return replace(draft.record(intent, stopped), losses=intent.losses if stopped.lost else 0)
 
 
 async def call_function(frame: Frame, effect: Effect, call: Callable[[], Awaitable[T]]) -> T:
@@ -128,9 +128,9 @@ def failure_record(frame: Frame, intent: Record, failure: Failure, draft: Outcom
     draft = draft or OutcomeDraft(Done())
     if tool := intent.read(Started).tool:
         result = frame.env.recorder.dump(TOOL_RESULT, error_result(tool, failure, draft.returned), redact=False)
-        return intent.then(Done(result, failure), draft.usage)
+        return draft.record(intent, Done(result, failure))
     in_call = draft.cannot_restart and (draft.callee_failed or failure.code == StreamRestarted.code)
-    return intent.then(Failed(failure, draft.returned, in_call, bool(frame.scope.calls.made)), draft.usage)
+    return draft.record(intent, Failed(failure, draft.returned, in_call, bool(frame.scope.calls.made)))
 
 
 def error_result(call: records.ToolRequest, failure: Failure, returned: bool) -> ToolResult:

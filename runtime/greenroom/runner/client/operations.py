@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from os import PathLike
 from typing import Any, NoReturn, Self, get_args
 from uuid import uuid4
 from zlib import crc32
 
 from greenroom.agents.history import history_of
-from greenroom.core.addresses import ROOT_SCOPE
+from greenroom.components.models.requests import RecordedRequest, blobs_of, read_requests
+from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
@@ -218,6 +220,14 @@ class Operations:
         past = await past_of(self.store, row, ROOT_SCOPE)
         own = [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]
         return history_of(replace(past, turns=[*past.turns, own]))
+
+    async def requests(
+        self, run_id: str, *, address: str | None = None, tenant: str = DEFAULT_TENANT
+    ) -> list[RecordedRequest]:
+        """What a run's models were asked, in the order of their replies. `address` picks one step, or all below it."""
+        records = await self.store.records((await self._find(tenant, run_id)).key)
+        requests = read_requests(records, await blobs_of(records, partial(self.store.blobs, tenant)))
+        return [request for request in requests if address is None or is_within(request.address, address)]
 
     async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:
         """Delete finished runs, and return how many. A session or a job goes only once all its runs can.

@@ -55,7 +55,7 @@ class Result(Generic[Out]):
     def of(cls, run_id: str, ending: Ending, codec: Coder[Any]) -> Self:
         record, body = ending.record, ending.record.read(Ended)
         interrupts = tuple(raised.interrupt(run_id) for raised in ending.open_interrupts)
-        by_agent = {agent: Usage(*counts) for agent, counts in ending.usage.items()}
+        by_agent = {agent: Usage.of(counts) for agent, counts in ending.usage.items()}
         details = by_agent, tuple(body.unstopped or ()), record.seq, record.address, body.value, codec
         return cls(run_id, body.status, interrupts, body.error, total(ending.usage), *details)
 
@@ -109,7 +109,7 @@ class JobSummary:
 
 
 def total(usage: UsageByAgent) -> Usage:
-    return sum((Usage(*counts) for counts in usage.values()), Usage())
+    return Usage.of(*usage.values())
 
 
 @dataclass(slots=True)

@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Literal, TypedDict, get_args
 
 from pydantic import ValidationError
 
 from greenroom.agents.history import history_of
+from greenroom.components.models.requests import blobs_of
 from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE, digest, scope_key, segment
 from greenroom.core.callbacks.handlers import Callback
@@ -93,7 +95,7 @@ async def require_same(store: Store, new: NewRun, row: RunRow) -> None:
 
 def checked_limits(limits: Limits | None) -> Limits | None:
     if not isinstance(limits, Limits | None):
-        raise InvalidInput("Give limits as Limits(model_calls=..., tool_calls=..., tokens=...).")
+        raise InvalidInput("Give limits as Limits(model_calls=..., tool_calls=..., tokens=..., cost=...).")
     return limits
 
 
@@ -128,6 +130,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
         # What the original spent stays on its own bill.
         usage = record.usage and Spending(record.usage.agent, Usage().counts())
         new.inherited.append(replace(record, seq=len(new.inherited) + 2, usage=usage, losses=0))
+    new.created.blobs = await blobs_of(new.inherited, partial(store.blobs, original.tenant))
     (made,) = await store.create(None, [new])
     row = made if isinstance(made, RunRow) else await store.find(original.tenant, run_id)
     if row is None or (await store.records(row.key, limit=1))[0].read(Created).forked_from != origin:

@@ -4,7 +4,6 @@ Readers are sent only what has committed.
 """
 
 import asyncio
-import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from greenroom.core.journal.records import Asked, Ended, Record, Snapshot
 from greenroom.limits.budget import Budget
 from greenroom.runner.wire import Delta, Mailbox, ToCaller, resolve, resolved
 from greenroom.schema.errors import Conflict, Misfit
-from greenroom.schema.usage import Limits
+from greenroom.schema.usage import Limits, add_counts
 from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, UsageByAgent, Verdict, Write
 
 # How long a record that nobody waits for may wait for company.
@@ -214,8 +213,7 @@ class Ledger:
         if self.budget:
             self.budget.settle(record)
         if record.usage:
-            agent, counts = record.usage.agent, list(record.usage.counts)
-            self.usage[agent] = list(map(operator.add, self.usage[agent], counts)) if agent in self.usage else counts
+            self.usage[record.usage.agent] = add_counts(self.usage.get(record.usage.agent, ()), record.usage.counts)
 
     def _batch(self) -> Batch:
         if self._open is None:

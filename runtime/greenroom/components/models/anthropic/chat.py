@@ -18,6 +18,7 @@ from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
+from greenroom.schema.usage import Price
 
 _RESERVED_OPTIONS = {
     "tools": "Use hosted_tools, or the agent's tools.",
@@ -62,6 +63,7 @@ class AnthropicChat(ChatModel):
         rate_limit: RateLimit | None = None,
         max_retries: int = 3,
         idle_timeout: float = 300.0,
+        price: Price | None = None,
     ) -> None:
         self._options = dict(options or {})
         check_options(self._options, _RESERVED_OPTIONS)
@@ -94,12 +96,16 @@ class AnthropicChat(ChatModel):
             rate_limit=rate_limit,
             max_retries=max_retries,
             idle_timeout=idle_timeout,
+            price=price,
         )
         self._client, self._cache, self._hosted_tools = client, cache, [dict(tool) for tool in hosted_tools]
 
     def __repr__(self) -> str:
         place = "client=..." if self._client else f"base_url={show_urls(self.endpoints)}"
         return f"AnthropicChat({self.name!r}, {place})"
+
+    def request_settings(self) -> Mapping[str, Any]:
+        return {"max_tokens": self.max_tokens, "hosted_tools": self._hosted_tools or None} | self._options
 
     def prepare(self) -> None:
         try:

@@ -18,6 +18,7 @@ from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Audio, Block, Content, File, Image, Message, Reasoning, Text, ToolCall, ToolSpec
+from greenroom.schema.usage import Price
 
 
 class _Encoded(NamedTuple):
@@ -136,6 +137,7 @@ class OpenAIChat(ChatModel):
         rate_limit: Bounds on each endpoint, across all of a Runner's actors.
         max_retries: Further attempts after a failure that may pass.
         idle_timeout: Seconds to wait for the reply's next content. Keep-alives are not content.
+        price: The rates to use if the server reports no cost and genai-prices does not list the model.
         accept_unterminated: For a server that ends replies with neither a finish reason nor `[DONE]`.
         echo_reasoning: "auto" sends reasoning back in the field it came in, "always" also sends an empty
             `reasoning_content` for turns that had none, and "never" sends none.
@@ -154,6 +156,7 @@ class OpenAIChat(ChatModel):
         rate_limit: RateLimit | None = None,
         max_retries: int = 3,
         idle_timeout: float = 300.0,
+        price: Price | None = None,
         accept_unterminated: bool = False,
         echo_reasoning: EchoReasoning = "auto",
     ) -> None:
@@ -169,6 +172,7 @@ class OpenAIChat(ChatModel):
             rate_limit=rate_limit,
             max_retries=max_retries,
             idle_timeout=idle_timeout,
+            price=price,
         )
         self._provider = provider
         self._accept_unterminated = accept_unterminated
@@ -179,6 +183,9 @@ class OpenAIChat(ChatModel):
 
     def prepare(self) -> None:
         importlib.import_module("greenroom.components.models.openai.client")
+
+    def request_settings(self) -> Mapping[str, Any]:
+        return {"max_tokens": self.max_tokens} | self._options
 
     def quirks_at(self, endpoint: Endpoint) -> Dialect:
         return chat_dialect(self._provider, endpoint.host)

@@ -4,14 +4,15 @@ import json
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from pydantic_core import from_json
 
 from greenroom.components.models.transport.failures import MISSHAPEN, malformed, reported
-from greenroom.schema.chunks import Chunk
+from greenroom.schema.chunks import Chunk, ReplyDetails
 from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
-from greenroom.schema.usage import Usage
+from greenroom.schema.usage import Usage, as_dollars
 
 _OPEN, _CLOSE = "<think>", "</think>"
 
@@ -158,6 +159,10 @@ class DeltaReader:
         self._refused = False
         self._usage: Usage | None = None
         self._provider: dict[str, Any] = {}
+        self._model = ""
+        self._logprobs: list[float] = []
+        self._token_ids: list[int] = []
+        self._prompt_token_ids: list[int] = []
         self._reasoning_field: str | None = None
         self._tags = ThinkTags()
         self._calls = CallTracker()
@@ -189,7 +194,9 @@ class DeltaReader:
         reason = _neutral(self._finish_reason or "stop")
         if reason in ("stop", "tool_calls"):
             reason = "refusal" if self._refused else "tool_calls" if self._calls.calls else "stop"
-        return Chunk(self._take_parts(), reason, self._usage, self._provider or None)
+        ids = self._token_ids or None, self._prompt_token_ids or None
+        details = ReplyDetails(self._model or None, self._logprobs or None, *ids)
+        return Chunk(self._take_parts(), reason, self._usage, self._provider or None, details=details)
 
     def _parse(self, data: bytes) -> Any:
         try:
@@ -204,12 +211,19 @@ class DeltaReader:
             raise reported(event.get("error") or event)
         if usage := event.get("usage"):
             # Totals only grow, as in join_chunks, so it does not matter which reports share a read.
-            self._usage = Usage(*map(max, (self._usage or Usage()).counts(), _usage(usage).counts()))
+            self._usage = Usage.highest([self._usage, _usage(usage)]) if self._usage else _usage(usage)
+        self._model = self._model or str(event.get("model") or "")
+        if ids := event.get("prompt_token_ids"):
+            self._prompt_token_ids = [*map(int, ids)]
         if not (choices := event.get("choices")):
             return
         choice = choices[0]
         if choice.get("index"):
             return
+        if logprobs := choice.get("logprobs"):
+            self._logprobs += (float(token["logprob"]) for token in logprobs.get("content") or ())
+        if ids := choice.get("token_ids"):
+            self._token_ids += map(int, ids)
         if delta := choice.get("delta"):
             self._read_delta(delta)
         elif whole := choice.get("message"):  # The server does not stream.
@@ -311,10 +325,25 @@ def _add_detail(details: list[dict[str, Any]], fragment: dict[str, Any]) -> None
 
 
 def _usage(counts: dict[str, Any]) -> Usage:
-    cached = (counts.get("prompt_tokens_details") or {}).get("cached_tokens")
+    cache = counts.get("prompt_tokens_details") or {}
+    prompt, completion = int(counts.get("prompt_tokens") or 0), int(counts.get("completion_tokens") or 0)
+    reasoning = int((counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
+    # Gemini and xAI leave thinking out of the completion, and count it only in the total.
+    unlisted = max(int(counts.get("total_tokens") or 0) - prompt - completion, 0) if prompt else 0
     return Usage(
-        int(counts.get("prompt_tokens") or 0),
-        int(counts.get("completion_tokens") or 0),
-        int(cached or counts.get("prompt_cache_hit_tokens") or 0),
-        int((counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0),
+        prompt,
+        completion + unlisted,
+        int(cache.get("cached_tokens") or counts.get("prompt_cache_hit_tokens") or 0),
+        max(reasoning, unlisted),
+        cache_write_tokens=int(cache.get("cache_write_tokens") or 0),
+        cost=_cost(counts),
     )
+
+
+def _cost(counts: dict[str, Any]) -> Decimal | None:
+    """OpenRouter's figure. With a key of one's own that is only its fee, and the provider's bill is given apart."""
+    cost = as_dollars(counts.get("cost"))
+    if cost is None or not counts.get("is_byok"):
+        return cost
+    upstream = as_dollars((counts.get("cost_details") or {}).get("upstream_inference_cost"))
+    return None if upstream is None else cost + upstream

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from pydantic_core import from_json
+
 from greenroom.components.models.base import ChatModel, ChatRequest
 from greenroom.components.models.history import cached_by_identity
 from greenroom.components.models.openai.providers import OPENAI, Dialect, dialect_named, responses_dialect
@@ -32,6 +34,7 @@ from greenroom.schema.messages import (
     ToolResult,
     ToolSpec,
 )
+from greenroom.schema.usage import Price
 
 Item = dict[str, Any]
 
@@ -177,6 +180,7 @@ class OpenAIResponses(ChatModel):
         rate_limit: RateLimit | None = None,
         max_retries: int = 3,
         idle_timeout: float = 300.0,
+        price: Price | None = None,
     ) -> None:
         if not all(isinstance(tool, Mapping) and tool.get("type") not in (None, "function") for tool in hosted_tools):
             raise DefinitionError(
@@ -192,6 +196,7 @@ class OpenAIResponses(ChatModel):
             rate_limit=rate_limit,
             max_retries=max_retries,
             idle_timeout=idle_timeout,
+            price=price,
         )
         self._provider = provider
         self._hosted_tools = [dump(dict(tool)) for tool in hosted_tools]
@@ -203,6 +208,9 @@ class OpenAIResponses(ChatModel):
 
     def prepare(self) -> None:
         importlib.import_module("greenroom.components.models.openai.client")
+
+    def request_settings(self) -> Mapping[str, Any]:
+        return self._options | {"hosted_tools": [from_json(tool) for tool in self._hosted_tools] or None}
 
     def quirks_at(self, endpoint: Endpoint) -> Dialect:
         return responses_dialect(self._provider, endpoint.host)

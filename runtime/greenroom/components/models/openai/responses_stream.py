@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from greenroom.components.models.openai.responses_items import RESPONSES
 from greenroom.components.models.transport.failures import MISSHAPEN, RequestFailed, malformed, reported
-from greenroom.schema.chunks import Chunk
+from greenroom.schema.chunks import Chunk, ReplyDetails
 from greenroom.schema.messages import Block, Image, ProviderBlock, Reasoning, Text, ToolCall
 from greenroom.schema.usage import Usage
 
@@ -36,6 +36,7 @@ class EventReader:
         self._held_back: set[int] = set()
         self._finished: dict[int, str | None] = {}
         self._has_calls = self._refused = False
+        self._logprobs: list[float] = []
 
     @property
     def complete(self) -> bool:
@@ -100,6 +101,8 @@ class EventReader:
         match item["type"]:
             case "message":
                 self._refused |= any(part.get("refusal") for part in item.get("content") or ())
+                tokens = (token for part in item.get("content") or () for token in part.get("logprobs") or ())
+                self._logprobs += (float(token["logprob"]) for token in tokens)
                 text, annotations = _message_text(item.get("content") or ())
                 return Text(self._unshown(index, text), _kept(item | {"annotations": annotations}, "content"))
             case "reasoning":
@@ -146,7 +149,8 @@ class EventReader:
         self.ended = True
         # Nothing else of the response is kept: it repeats the request's tools, with their credentials.
         kept = {RESPONSES: {"id": response.get("id")}}
-        return Chunk(self._take_parts(), reason, _usage(response.get("usage") or {}), kept)
+        details = ReplyDetails(_text(response.get("model") or "") or None, self._logprobs or None)
+        return Chunk(self._take_parts(), reason, _usage(response.get("usage") or {}), kept, details=details)
 
 
 def _text(value: object) -> str:
