@@ -1,0 +1,1 @@
+"""Google's Gemini models, through the `google-genai` package."""

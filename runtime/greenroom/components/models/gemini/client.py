@@ -1,0 +1,136 @@
+"""Sending a request through the google-genai package. Importing this module is slow."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from functools import lru_cache
+from typing import Any, cast
+
+import httpx2
+from cachetools import LRUCache
+from google import genai
+from google.auth.exceptions import GoogleAuthError, TransportError
+from google.genai import errors, types
+
+from greenroom.components.models.gemini.reply import ReplyReader
+from greenroom.components.models.openai.client import NETWORK_ERRORS, shared_http
+from greenroom.components.models.transport.endpoint import Endpoint
+from greenroom.components.models.transport.failures import (
+    CHECK_URL,
+    MISSHAPEN,
+    RequestFailed,
+    disconnected,
+    malformed,
+    refused,
+    unreachable,
+)
+from greenroom.core.functions import call_anywhere
+from greenroom.schema.chunks import Chunk
+from greenroom.schema.errors import DefinitionError
+
+_Factory = Callable[[], object]
+_Clients = LRUCache[_Factory, genai.Client]
+
+_made: dict[asyncio.AbstractEventLoop, tuple[_Clients, AsyncGenerator[_Clients, None]]] = {}
+
+
+async def stream_reply(
+    endpoint: Endpoint, factory: _Factory | None, model: str, body_for: Callable[[bool], dict[str, Any]]
+) -> AsyncGenerator[Chunk, None]:
+    """One attempt's chunks. `body_for` is told whether the request goes to Vertex AI."""
+    reader, started = ReplyReader(), False
+    try:
+        client = await _client_from(factory) if factory else _shared_client(await shared_http())
+    except GoogleAuthError as error:
+        raise _no_credentials(error) from None
+    config: types.GenerateContentConfigDict = {
+        "automatic_function_calling": {"disable": True},
+        "http_options": _http_options(endpoint, body_for(client.vertexai)),
+    }
+    try:
+        # The body replaces these contents.
+        responses = await client.aio.models.generate_content_stream(model=model, contents="-", config=config)
+        async with aclosing(cast(AsyncGenerator[types.GenerateContentResponse, None], responses)):
+            async for response in responses:
+                started = True
+                yield reader.read(response)
+    except errors.APIError as error:
+        raise _refusal(error) from None
+    except (*NETWORK_ERRORS, TransportError) as error:
+        raise (disconnected() if started else unreachable(error)) from None
+    except GoogleAuthError as error:
+        raise _no_credentials(error) from None
+    except MISSHAPEN:
+        raise malformed() from None
+    yield reader.end()
+
+
+def _http_options(endpoint: Endpoint, body: dict[str, Any]) -> types.HttpOptionsDict:
+    """The body goes as it is written: the SDK's types would refuse fields that are newer than they are."""
+    if endpoint.host == "generativelanguage.googleapis.com" and not (endpoint.api_key or endpoint.headers):
+        raise RequestFailed("needs a key", "Set GEMINI_API_KEY, or pass api_key.", unavailable=True)
+    key = {"x-goog-api-key": endpoint.api_key} if endpoint.api_key else {}
+    return {
+        "base_url": endpoint.url or None,
+        "headers": {"accept-encoding": "identity"} | endpoint.headers | key,
+        "extra_body": body,
+        "retry_options": {"attempts": 1},
+    }
+
+
+@lru_cache(maxsize=8)
+def _shared_client(http: httpx2.AsyncClient) -> genai.Client:
+    """Each request names its own URL and key. The placeholder keeps the SDK from reading a key in the environment."""
+    options = types.HttpOptions(api_version="v1beta", httpx_async_client=http)
+    return genai.Client(vertexai=False, api_key="unused", http_options=options)
+
+
+async def _client_from(factory: _Factory) -> genai.Client:
+    """One client for each event loop, so that its connections and access token are reused."""
+    if (loop := asyncio.get_running_loop()) not in _made:
+        keeper = _keep_clients(loop)
+        _made[loop] = (await anext(keeper), keeper)
+    clients = _made[loop][0]
+    if factory not in clients:
+        client = await call_anywhere(factory)
+        if not isinstance(client, genai.Client):
+            raise DefinitionError(f"client must return a google.genai.Client, not {type(client).__name__}.")
+        clients.setdefault(factory, client)
+    return clients[factory]
+
+
+async def _keep_clients(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[_Clients, None]:
+    """A loop closes its suspended async generators when it shuts down, and so closes these clients."""
+    clients: _Clients = LRUCache(256)
+    try:
+        yield clients
+    finally:
+        del _made[loop]
+        for client in clients.values():
+            await client.aio.aclose()
+
+
+def _no_credentials(error: GoogleAuthError) -> RequestFailed:
+    fix = "Check the client's credentials, or run: gcloud auth application-default login"
+    return RequestFailed("has no valid Google Cloud credentials", fix, str(error), unavailable=True)
+
+
+def _refusal(error: errors.APIError) -> RequestFailed:
+    """Google says how long to wait, and which quota ran out, in the error's details."""
+    status = error.code if isinstance(error.code, int) else 500
+    failure = refused(status, getattr(error.response, "headers", {}), error.details)
+    quotas: list[dict[str, str]] = []
+    with suppress(*MISSHAPEN):
+        for detail in error.details["error"]["details"]:
+            quotas += [violation for violation in detail.get("violations", ()) if violation.get("quotaId")]
+            if "retryDelay" in detail:
+                failure.retry_after = max(0, float(detail["retryDelay"].removesuffix("s")))
+    if any("PerDay" in quota["quotaId"] for quota in quotas):
+        # It comes with a wait of a few seconds, which would not help.
+        failure.retryable, failure.unavailable, failure.retry_after = False, True, None
+        failure.mend = "The daily quota is used up. Wait until it resets, or raise the project's quota."
+    elif error.status == "FAILED_PRECONDITION":
+        failure.mend, failure.unavailable = "Check that the project has billing, and may use Gemini from here.", True
+    elif failure.mend == CHECK_URL:
+        failure.mend = "Check <url>, which leaves out the API's version."
+    return failure
