@@ -27,6 +27,7 @@ from greenroom.agents.workflows import LoopAgent, ParallelAgent, SequentialAgent
 from greenroom.components.mcp.server import MCPServer
 from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.models.base import ChatModel, ChatRequest, chat_model
+from greenroom.components.models.gemini.chat import GeminiChat
 from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.models.openai.embedder import OpenAIEmbedder
 from greenroom.components.models.openai.responses import OpenAIResponses
@@ -136,6 +137,7 @@ __all__ = [
     "FileError",
     "FileMissing",
     "FileTools",
+    "GeminiChat",
     "Graph",
     "GreenroomError",
     "HostError",

@@ -5,11 +5,15 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from greenroom.schema.errors import ModelError
-from greenroom.schema.messages import Audio, Block, Content, File, Image, Message, Reasoning, Text, ToolCall, ToolResult
-from greenroom.schema.usage import Usage
+from greenroom.schema.messages import Audio, Block, Content, File, Image, Media, Message, ProviderBlock, Reasoning, Text, ToolCall, ToolResult
+from greenroom.testing.replies import HttpError
+from greenroom.testing.requests import ReceivedRequest
+from greenroom.testing.script import Performance
 
 Json = dict[str, Any]
 
@@ -24,27 +28,44 @@ _PART_KINDS = {
     *("text", "inlineData", "fileData", "functionCall", "functionResponse"),
     *("executableCode", "codeExecutionResult", "toolCall", "toolResponse"),
 }
+_FINISH_REASONS = {"stop": "STOP", "tool_calls": "STOP", "length": "MAX_TOKENS", "content_filter": "SAFETY", "refusal": "SAFETY"}
+_STATUSES = {400: "INVALID_ARGUMENT", 403: "PERMISSION_DENIED", 404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE"}
 
 
-def declarations(body: Json) -> list[Json]:
+@dataclass(frozen=True)
+class GeminiRequest(ReceivedRequest):
+    """A request to streamGenerateContent. `model` is the name in its URL."""
+
+    model: str
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [function["name"] for function in _declarations(self.body)]
+
+    @property
+    def history(self) -> list[Json]:
+        return list(self.body["contents"])
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """Gemini pairs results with calls by position, so calls get the ids that a script would give them."""
+        instructions = self.body.get("systemInstruction", {}).get("parts", ())
+        messages = [Message.system(part["text"]) for part in instructions]
+        turn = 0
+        for content in self.history:
+            if content["role"] == "model":
+                messages.append(Message.assistant(*_said(content["parts"], turn)))
+                turn += 1
+            elif responses := _parts_of("functionResponse", content):
+                results = [_result(response, f"call_{turn - 1}_{n}") for n, response in enumerate(responses)]
+                messages.append(Message.tool(*results))
+            else:
+                messages.append(Message.user(*map(_content, content["parts"])))
+        return messages
+
+
+def _declarations(body: Json) -> list[Json]:
     return [function for tool in body.get("tools", ()) for function in tool.get("functionDeclarations", ())]
-
-
-def read_messages(body: Json) -> list[Message]:
-    """Gemini pairs results with calls by position, so calls get the ids that a script would give them."""
-    instructions = body.get("systemInstruction", {}).get("parts", ())
-    messages = [Message.system(part["text"]) for part in instructions]
-    turn = 0
-    for content in body["contents"]:
-        if content["role"] == "model":
-            messages.append(Message.assistant(*_said(content["parts"], turn)))
-            turn += 1
-        elif responses := _parts_of("functionResponse", content):
-            results = [_result(response, f"call_{turn - 1}_{n}") for n, response in enumerate(responses)]
-            messages.append(Message.tool(*results))
-        else:
-            messages.append(Message.user(*map(_content, content["parts"])))
-    return messages
 
 
 def _said(parts: list[Json], turn: int) -> Iterator[Block]:
@@ -78,8 +99,9 @@ def _parts_of(kind: str, content: Json) -> list[Json]:
     return [part[kind] for part in content["parts"] if kind in part]
 
 
-def check_request(body: Json, model: str) -> None:
+def check_request(request: GeminiRequest) -> None:
     """Raise ModelError for what Gemini refuses. A model is held to Gemini 3's rules unless its name says 1 or 2."""
+    body, model = request.body, request.model
     old = bool(_BEFORE_GEMINI_3.search(model))
     for content in body["contents"]:
         _require(content["role"] in ("user", "model"), "A role must be user or model.")
@@ -144,7 +166,7 @@ def _check_calls_are_signed(contents: list[Json]) -> None:
 
 
 def _check_tools(body: Json, old: bool) -> None:
-    functions = declarations(body)
+    functions = _declarations(body)
     _require(len({function["name"] for function in functions}) == len(functions), "Duplicate function declaration.")
     for function in functions:
         _check_name(function["name"])
@@ -187,3 +209,67 @@ def _signature(part: Json, model: str) -> str:
     """It holds only for this part and model, and any copy of the server can check it."""
     signed = json.dumps([model, {key: part[key] for key in part if key != "thoughtSignature"}], sort_keys=True)
     return base64.b64encode(b"\xfb\xff" + hashlib.sha256(signed.encode()).digest()).decode()
+
+
+class GeminiReply:
+    """A writer of one reply's events. It signs the first call, or else an empty part at the end, as Gemini 3 does.
+
+    A ProviderBlock in the script is sent as a part of its kind.
+    """
+
+    def __init__(self, request: GeminiRequest, performance: Performance) -> None:
+        self._model, self._performance = request.model, performance
+        self._signed = False
+
+    def write(self, index: int, block: Block) -> bytes:
+        part = _part(block)
+        return _event({"candidates": [_candidate(self._sign(part) if isinstance(block, ToolCall) else part)]})
+
+    def end(self) -> bytes:
+        reason, usage = self._performance.finish_reason, self._performance.usage
+        candidate = _candidate(self._sign({"text": ""})) | {"finishReason": _FINISH_REASONS.get(reason, reason)}
+        counts = {
+            "promptTokenCount": usage.input_tokens,
+            "cachedContentTokenCount": usage.cached_tokens,
+            "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
+            "thoughtsTokenCount": usage.reasoning_tokens,
+            "totalTokenCount": usage.tokens,
+        }
+        return _event({"candidates": [candidate], "usageMetadata": counts, "modelVersion": self._model})
+
+    def error(self, error: HttpError) -> bytes:
+        return _event(error_body(error))
+
+    def _sign(self, part: Json) -> Json:
+        signed, self._signed = self._signed, True
+        return part if signed else part | {"thoughtSignature": _signature(part, self._model)}
+
+
+def _part(block: Block) -> Json:
+    match block:
+        case Text():
+            return {"text": block.text}
+        case Reasoning():
+            return {"text": block.text, "thought": True}
+        case ToolCall():
+            return {"functionCall": {"name": block.name, "args": json.loads(block.arguments)}}
+        case Media(data=bytes(data)):
+            return {"inlineData": {"mimeType": block.media_type, "data": base64.b64encode(data).decode()}}
+        case ProviderBlock():
+            return {block.kind: block.provider}
+    raise ModelError(f"Gemini does not reply with such a {block.type} block.")
+
+
+def _candidate(part: Json) -> Json:
+    return {"content": {"role": "model", "parts": [part]}, "index": 0}
+
+
+def _event(fields: Json) -> bytes:
+    return f"data: {json.dumps(fields)}\r\n\r\n".encode()
+
+
+def error_body(error: HttpError) -> Json:
+    fields: Json = {"code": error.status, "message": error.message, "status": _STATUSES.get(error.status, "INTERNAL")}
+    if error.retry_after is not None:
+        fields["details"] = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{error.retry_after}s"}]
+    return {"error": fields}

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from os import environ
 from typing import Any
 
@@ -123,9 +122,9 @@ class GeminiChat(ChatModel):
         with needing_extra("gemini"):
             from greenroom.components.models.gemini.client import stream_reply
 
-        return stream_reply(request.endpoint, self._client, self.name, partial(self._body, request))
+        return stream_reply(request.endpoint, self._client, self.name, self._body(request))
 
-    def _body(self, request: ChatRequest, on_vertex: bool) -> Json:
+    def _body(self, request: ChatRequest) -> Json:
         generation, tools, tool_config = dict(self._generation), list(self._hosted_tools), dict(self._tool_config)
         if request.output_schema:
             generation |= {"responseMimeType": "application/json", "responseJsonSchema": request.output_schema}
@@ -135,7 +134,7 @@ class GeminiChat(ChatModel):
                 for tool in request.tools
             ]
             tools.append({"functionDeclarations": functions})
-            if self._hosted_tools and self._is_gemini_3 and not on_vertex:
+            if self._hosted_tools and self._is_gemini_3:
                 tool_config.setdefault("includeServerSideToolInvocations", True)
         else:
             tool_config.pop("functionCallingConfig", None)

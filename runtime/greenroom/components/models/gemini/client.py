@@ -35,9 +35,9 @@ _made: dict[asyncio.AbstractEventLoop, tuple[_Clients, AsyncGenerator[_Clients, 
 
 
 async def stream_reply(
-    endpoint: Endpoint, factory: _Factory | None, model: str, body_for: Callable[[bool], dict[str, Any]]
+    endpoint: Endpoint, factory: _Factory | None, model: str, body: dict[str, Any]
 ) -> AsyncGenerator[Chunk, None]:
-    """One attempt's chunks. `body_for` is told whether the request goes to Vertex AI."""
+    """One attempt's chunks."""
     reader, started = ReplyReader(), False
     try:
         client = await _client_from(factory) if factory else _shared_client(await shared_http())
@@ -45,7 +45,7 @@ async def stream_reply(
         raise _no_credentials(error) from None
     config: types.GenerateContentConfigDict = {
         "automatic_function_calling": {"disable": True},
-        "http_options": _http_options(endpoint, body_for(client.vertexai)),
+        "http_options": _http_options(endpoint, body),
     }
     try:
         # The body replaces these contents.
