@@ -20,7 +20,7 @@ MODULES = [
     "greenroom.testing",
 ]
 NAMES = """
-END START Agent AgentSetup AgentTool AgentsMd Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
+END START Agent AgentSetup AgentTool AgentsMd AnthropicChat Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
 ChatTemplate Chunk Completed CompositeInterrupt Conflict Context DeadlinePassed DeepAgent DefinitionError Document
 Event Expired Failover Failure File FileError FileMissing FileTools Graph GreenroomError HostError Image Interrupt
 InvalidAnswer InvalidInput Job JobHalted JobItem JobSummary LimitReached Limits LoopAgent MCPServer MCPUnavailable

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -12,7 +13,7 @@ from jsonschema import Draft202012Validator
 
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import Block, ProviderBlock, Reasoning, Text, ToolCall
-from greenroom.testing.replies import HttpError
+from greenroom.testing.replies import Fault, HttpError, Raw, Wait
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.script import Performance
 
@@ -26,7 +27,13 @@ _MEDIA_TYPES = {
     ("document", "text"): ("text/plain",),
 }
 _UNSUPPORTED_IN_OUTPUT = {"minimum", "maximum", "multipleOf", "minLength", "maxLength", "maxItems", "oneOf"}
-_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "content_filter": "refusal",
+    "pause": "pause_turn",
+}
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -96,7 +103,7 @@ def _require(condition: object, complaint: str) -> None:
         raise ModelError(complaint)
 
 
-def check_request(request: ReceivedRequest) -> None:
+def check_anthropic(request: ReceivedRequest) -> None:
     """Raise ModelError for what the API refuses. Tool names and pairing are checked as for every API."""
     body, turns = request.body, _turns(request.body)
     _require("anthropic-version" in request.headers, "The anthropic-version header is required.")
@@ -105,7 +112,7 @@ def check_request(request: ReceivedRequest) -> None:
     _require(turns and turns[0][0] == "user", "The first message must be the user's.")
     _require(all(message["content"] for message in body["messages"]), "Messages must not be empty.")
     last_role, last = turns[-1]
-    is_paused = any(block["type"].endswith(("_tool_use", "_tool_result")) for block in last)
+    is_paused = any(block["type"].endswith(("_tool_use", "_tool_result", "compaction")) for block in last)
     _require(last_role == "user" or is_paused, "The conversation must end with a user message.")
     every = [*_blocks(body.get("system")), *(block for _, blocks in turns for block in blocks)]
     every += [inner for result in _of_type("tool_result", every) for inner in _blocks(result.get("content"))]
@@ -113,6 +120,11 @@ def check_request(request: ReceivedRequest) -> None:
         _check_block(block)
     ids = [call["id"] for call in _of_type("tool_use", every)]
     _require(len(ids) == len(set(ids)), "tool_use ids must be unique.")
+    served = {block["id"] for block in every if block["type"].endswith("_tool_use")}
+    answered = {block["tool_use_id"] for block in every if block["type"].endswith("_tool_result")}
+    may_wait = last_role == "assistant" or last == _of_type("tool_result", last)
+    waiting = {block.get("id") for _, blocks in turns[-2:] for block in blocks if may_wait}
+    _require(answered <= served <= answered | waiting, "Each call of a server tool needs its result.")
     marks = [each for each in (body, *body.get("tools", ()), *every) if each.get("cache_control")]
     _require(len(marks) <= 4, "At most 4 blocks may have cache_control.")
     for role, blocks in turns:
@@ -172,7 +184,7 @@ def _check_output_schema(schema: Json) -> None:
 
 
 def _check_thinking(body: Json, turns: list[tuple[str, list[Json]]]) -> None:
-    _Signer(body)
+    _Signer(body)  # It checks each signature that it reads.
     thinking = body.get("thinking") or {}
     if thinking.get("type") == "enabled":
         _require(1024 <= thinking["budget_tokens"] < body["max_tokens"], "budget_tokens is 1024 up to max_tokens.")
@@ -200,7 +212,21 @@ class _Signer:
         return hashlib.sha256(self._hash.digest() + json.dumps(thought).encode()).hexdigest()
 
 
-class AnthropicReply:
+def as_anthropic_events(performance: Performance, body: Json) -> Performance:
+    """The same attempt, with its blocks, errors and ending written as Raw events."""
+    writer = _ReplyWriter(body, performance)
+    steps: list[tuple[int, Block | Wait | Fault]] = []
+    for index, step in performance.steps:
+        if isinstance(step, HttpError | Exception):
+            error = step if isinstance(step, HttpError) else HttpError(400, f"{type(step).__name__}: {step}")
+            return replace(performance, steps=[*steps, (index, Raw(_event("error", **anthropic_error(error))))])
+        steps.append((index, Raw(writer.write(index, step)) if isinstance(step, Block) else step))
+    if not performance.steps or not isinstance(performance.steps[-1][1], Raw):
+        steps.append((0, Raw(writer.end())))
+    return replace(performance, steps=steps)
+
+
+class _ReplyWriter:
     """A writer of one reply's events. A ProviderBlock in the script is sent as a block of its kind."""
 
     def __init__(self, body: Json, performance: Performance) -> None:
@@ -213,12 +239,12 @@ class AnthropicReply:
 
     def end(self) -> bytes:
         reason, usage = self._performance.finish_reason, self._performance.usage
-        counts = {"output_tokens": usage.output_tokens, "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens}}
+        counts = {
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
         delta = _event("message_delta", delta={"stop_reason": _STOP_REASONS.get(reason, reason)}, usage=counts)
         return b"".join([*self._close(), delta, _event("message_stop")])
-
-    def error(self, error: HttpError) -> bytes:
-        return _event("error", error=error_body(error)["error"])
 
     def _close(self) -> Iterator[bytes]:
         if self._index < 0:
@@ -278,5 +304,5 @@ def _event(kind: str, **fields: Any) -> bytes:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
 
 
-def error_body(error: HttpError) -> Json:
+def anthropic_error(error: HttpError) -> Json:
     return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": error.message}}

@@ -11,6 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
+from greenroom.testing.anthropic_api import AnthropicRequest, anthropic_error, as_anthropic_events, check_anthropic
 from greenroom.testing.api_rules import check_pairing, check_tool_names
 from greenroom.testing.embeddings import answer_embeddings
 from greenroom.testing.replies import Drop, HttpError, KeepAlive, Raw, Truncate, Wait
@@ -31,23 +32,28 @@ class ChatEndpoint:
         app = web.Application(client_max_size=1 << 30)
         app.router.add_post("/v1/chat/completions", self._handle)
         app.router.add_post("/v1/responses", self._handle)
+        app.router.add_post("/v1/messages", self._handle)
         app.router.add_post("/v1/embeddings", partial(answer_embeddings, self._api_key))
         return web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        is_anthropic = request.path == "/v1/messages"
+        refuse = partial(_refusal, is_anthropic=is_anthropic)
         try:
             headers = {name.lower(): value for name, value in request.headers.items()}
-            received = ReceivedRequest(await request.json(), headers)
+            received = (AnthropicRequest if is_anthropic else ReceivedRequest)(await request.json(), headers)
             self.requests.append(received)
             if self._api_key and headers.get("authorization") != f"Bearer {self._api_key}":
-                return _refusal(HttpError(401, "Incorrect API key provided."))
+                return refuse(HttpError(401, "Incorrect API key provided."))
             performance = await self._choose(received)
             if "input" in received.body and any(isinstance(step, Block) for _, step in performance.steps):
                 raise ValueError("Write a reply to a Responses request as Raw events.")
         except Exception as error:
-            return _refusal(_as_http_error(error))
+            return refuse(_as_http_error(error))
         if performance.steps and isinstance(first := performance.steps[0][1], HttpError | Exception):
-            return _refusal(_as_http_error(first))
+            return refuse(_as_http_error(first))
+        if is_anthropic:
+            performance = as_anthropic_events(performance, received.body)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         self.open_streams += 1
         try:
@@ -63,6 +69,8 @@ class ChatEndpoint:
             raise ValueError('The scripted server only streams; send "stream": true.')
         check_tool_names(request.tool_names)
         check_pairing(request.messages)
+        if isinstance(request, AnthropicRequest):
+            check_anthropic(request)
         attempts = await self._script.attempts(request.messages)
         self.turns_played.add(turn_of(request.messages))
         if len(attempts) == 1:
@@ -148,6 +156,7 @@ def _error_body(error: HttpError) -> dict[str, Any]:
     return {"message": error.message, "code": error.status}
 
 
-def _refusal(error: HttpError) -> web.Response:
+def _refusal(error: HttpError, is_anthropic: bool) -> web.Response:
     headers = {} if error.retry_after is None else {"retry-after": str(error.retry_after)}
-    return web.json_response({"error": _error_body(error)}, status=error.status, headers=headers)
+    body = anthropic_error(error) if is_anthropic else {"error": _error_body(error)}
+    return web.json_response(body, status=error.status, headers=headers)

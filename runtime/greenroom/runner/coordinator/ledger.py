@@ -4,11 +4,10 @@ Readers are sent only what has committed.
 """
 
 import asyncio
-import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, zip_longest
 
 from greenroom.core.journal.inbox import InterruptRecord, within
 from greenroom.core.journal.records import Asked, Ended, Record, Snapshot
@@ -214,8 +213,9 @@ class Ledger:
         if self.budget:
             self.budget.settle(record)
         if record.usage:
-            agent, counts = record.usage.agent, list(record.usage.counts)
-            self.usage[agent] = list(map(operator.add, self.usage[agent], counts)) if agent in self.usage else counts
+            # Usage that was stored before a counter existed is shorter.
+            pairs = zip_longest(self.usage.get(record.usage.agent, ()), record.usage.counts, fillvalue=0)
+            self.usage[record.usage.agent] = list(map(sum, pairs))
 
     def _batch(self) -> Batch:
         if self._open is None:

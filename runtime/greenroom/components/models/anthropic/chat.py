@@ -15,6 +15,7 @@ from greenroom.components.models.openai.request_json import check_options, dump
 from greenroom.components.models.schemas import Schema, strict_schema
 from greenroom.components.models.transport.endpoint import ApiKey, Service, secrets_in_url, show_urls
 from greenroom.components.models.transport.failures import RequestFailed
+from greenroom.core.extras import needing_extra
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
@@ -102,10 +103,8 @@ class AnthropicChat(ChatModel):
         return f"AnthropicChat({self.name!r}, {place})"
 
     def prepare(self) -> None:
-        try:
+        with needing_extra("anthropic"):
             importlib.import_module("greenroom.components.models.anthropic.client")
-        except ModuleNotFoundError as error:
-            raise DefinitionError(f'AnthropicChat needs {error.name}: pip install "greenroom[anthropic]".') from None
 
     def native_schema(self, schema: Schema, request: ChatRequest) -> Schema | None:
         is_taken = "tool_choice" in self._options or "format" in (self._options.get("output_config") or {})

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from greenroom.components.models.anthropic.service import environment_headers
 from greenroom.components.models.anthropic.stream import MessageReader
-from greenroom.components.models.openai.client import NETWORK_ERRORS, loop_pool
+from greenroom.components.models.openai.client import NETWORK_ERRORS, http_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
@@ -69,7 +69,7 @@ async def post(endpoint: Endpoint, body: bytes) -> Events:
             # Given no key, the SDK would look for credentials itself, and send them to any server.
             api_key=endpoint.api_key or "unused",
             base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
-            http_client=(await loop_pool()).http,
+            http_client=await http_client(),
             timeout=None,
             open_telemetry=False,
         )

@@ -155,12 +155,21 @@ async def _keep_pool(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[_Pool, N
         await pool.aclose()
 
 
-async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
-    """Return once the headers of a successful response arrive. The caller closes it."""
+async def _loop_pool() -> _Pool:
     if (loop := asyncio.get_running_loop()) not in _pools:
         keeper = _keep_pool(loop)
         _pools[loop] = (await anext(keeper), keeper)
-    client, options = _pools[loop][0].client_for(endpoint)
+    return _pools[loop][0]
+
+
+async def http_client() -> httpx2.AsyncClient:
+    """This loop's connections, for another vendor's SDK."""
+    return (await _loop_pool())._http
+
+
+async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
+    """Return once the headers of a successful response arrive. The caller closes it."""
+    client, options = (await _loop_pool()).client_for(endpoint)
     try:
         return await client.post(path, content=body, cast_to=httpx2.Response, stream=True, options=options)
     except openai.APIStatusError as error:
