@@ -14,6 +14,7 @@ from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
 from greenroom.testing.anthropic_api import AnthropicRequest, anthropic_error, as_anthropic_events, check_anthropic
 from greenroom.testing.api_rules import check_pairing, check_tool_names
 from greenroom.testing.embeddings import answer_embeddings
+from greenroom.testing.gemini_api import GeminiRequest, as_gemini_events, check_gemini, gemini_error
 from greenroom.testing.replies import Drop, HttpError, KeepAlive, Raw, Truncate, Wait
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.script import Performance, Script, turn_of
@@ -33,17 +34,22 @@ class ChatEndpoint:
         app.router.add_post("/v1/chat/completions", self._handle)
         app.router.add_post("/v1/responses", self._handle)
         app.router.add_post("/v1/messages", self._handle)
+        app.router.add_post("/v1/{prefix:.*}models/{model}:streamGenerateContent", self._handle)
         app.router.add_post("/v1/embeddings", partial(answer_embeddings, self._api_key))
         return web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         is_anthropic = request.path == "/v1/messages"
-        refuse = partial(_refusal, is_anthropic=is_anthropic)
+        gemini_model = request.match_info.get("model")
+        refuse = partial(_refusal, is_anthropic=is_anthropic, is_gemini=bool(gemini_model))
         try:
             headers = {name.lower(): value for name, value in request.headers.items()}
             received = (AnthropicRequest if is_anthropic else ReceivedRequest)(await request.json(), headers)
+            if gemini_model:
+                received = GeminiRequest(received.body, headers, gemini_model)
             self.requests.append(received)
-            if self._api_key and headers.get("authorization") != f"Bearer {self._api_key}":
+            sent = f"Bearer {headers.get('x-goog-api-key')}" if gemini_model else headers.get("authorization")
+            if self._api_key and sent != f"Bearer {self._api_key}":
                 return refuse(HttpError(401, "Incorrect API key provided."))
             performance = await self._choose(received)
             if "input" in received.body and any(isinstance(step, Block) for _, step in performance.steps):
@@ -54,6 +60,8 @@ class ChatEndpoint:
             return refuse(_as_http_error(first))
         if is_anthropic:
             performance = as_anthropic_events(performance, received.body)
+        elif gemini_model:
+            performance = as_gemini_events(performance, gemini_model)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         self.open_streams += 1
         try:
@@ -65,7 +73,9 @@ class ChatEndpoint:
         return response
 
     async def _choose(self, request: ReceivedRequest) -> Performance:
-        if not request.body.get("stream"):
+        if isinstance(request, GeminiRequest):
+            check_gemini(request)
+        elif not request.body.get("stream"):
             raise ValueError('The scripted server only streams; send "stream": true.')
         check_tool_names(request.tool_names)
         check_pairing(request.messages)
@@ -156,7 +166,9 @@ def _error_body(error: HttpError) -> dict[str, Any]:
     return {"message": error.message, "code": error.status}
 
 
-def _refusal(error: HttpError, is_anthropic: bool) -> web.Response:
+def _refusal(error: HttpError, is_anthropic: bool, is_gemini: bool) -> web.Response:
+    if is_gemini:
+        return web.json_response(gemini_error(error), status=error.status)
     headers = {} if error.retry_after is None else {"retry-after": str(error.retry_after)}
     body = anthropic_error(error) if is_anthropic else {"error": _error_body(error)}
     return web.json_response(body, status=error.status, headers=headers)

@@ -5,13 +5,28 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from greenroom.schema.errors import ModelError
-from greenroom.schema.messages import Audio, Block, Content, File, Image, Media, Message, ProviderBlock, Reasoning, Text, ToolCall, ToolResult
-from greenroom.testing.replies import HttpError
+from greenroom.schema.messages import (
+    Audio,
+    Block,
+    Content,
+    File,
+    Image,
+    Media,
+    Message,
+    ProviderBlock,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from greenroom.schema.usage import Usage
+from greenroom.testing.replies import Fault, HttpError, Raw, Wait
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.script import Performance
 
@@ -28,8 +43,20 @@ _PART_KINDS = {
     *("text", "inlineData", "fileData", "functionCall", "functionResponse"),
     *("executableCode", "codeExecutionResult", "toolCall", "toolResponse"),
 }
-_FINISH_REASONS = {"stop": "STOP", "tool_calls": "STOP", "length": "MAX_TOKENS", "content_filter": "SAFETY", "refusal": "SAFETY"}
-_STATUSES = {400: "INVALID_ARGUMENT", 403: "PERMISSION_DENIED", 404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE"}
+_FINISH_REASONS = {
+    "stop": "STOP",
+    "tool_calls": "STOP",
+    "length": "MAX_TOKENS",
+    "content_filter": "SAFETY",
+    "refusal": "SAFETY",
+}
+_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+}
 
 
 @dataclass(frozen=True)
@@ -99,7 +126,7 @@ def _parts_of(kind: str, content: Json) -> list[Json]:
     return [part[kind] for part in content["parts"] if kind in part]
 
 
-def check_request(request: GeminiRequest) -> None:
+def check_gemini(request: GeminiRequest) -> None:
     """Raise ModelError for what Gemini refuses. A model is held to Gemini 3's rules unless its name says 1 or 2."""
     body, model = request.body, request.model
     old = bool(_BEFORE_GEMINI_3.search(model))
@@ -211,48 +238,56 @@ def _signature(part: Json, model: str) -> str:
     return base64.b64encode(b"\xfb\xff" + hashlib.sha256(signed.encode()).digest()).decode()
 
 
-class GeminiReply:
-    """A writer of one reply's events. It signs the first call, or else an empty part at the end, as Gemini 3 does.
+def as_gemini_events(performance: Performance, model: str) -> Performance:
+    """The same attempt, with its blocks, errors and ending written as Raw events.
 
-    A ProviderBlock in the script is sent as a part of its kind.
+    As with Gemini 3, the first call is signed, or else an empty part at the end.
     """
+    steps: list[tuple[int, Block | Wait | Fault]] = []
+    reason, signed = _FINISH_REASONS.get(performance.finish_reason, performance.finish_reason), False
 
-    def __init__(self, request: GeminiRequest, performance: Performance) -> None:
-        self._model, self._performance = request.model, performance
-        self._signed = False
+    def said(part: Json, sign: bool) -> Json:
+        signature = {"thoughtSignature": _signature(part, model)} if sign else {}
+        return {"content": {"role": "model", "parts": [part | signature]}, "index": 0}
 
-    def write(self, index: int, block: Block) -> bytes:
-        part = _part(block)
-        return _event({"candidates": [_candidate(self._sign(part) if isinstance(block, ToolCall) else part)]})
-
-    def end(self) -> bytes:
-        reason, usage = self._performance.finish_reason, self._performance.usage
-        candidate = _candidate(self._sign({"text": ""})) | {"finishReason": _FINISH_REASONS.get(reason, reason)}
-        counts = {
-            "promptTokenCount": usage.input_tokens,
-            "cachedContentTokenCount": usage.cached_tokens,
-            "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
-            "thoughtsTokenCount": usage.reasoning_tokens,
-            "totalTokenCount": usage.tokens,
-        }
-        return _event({"candidates": [candidate], "usageMetadata": counts, "modelVersion": self._model})
-
-    def error(self, error: HttpError) -> bytes:
-        return _event(error_body(error))
-
-    def _sign(self, part: Json) -> Json:
-        signed, self._signed = self._signed, True
-        return part if signed else part | {"thoughtSignature": _signature(part, self._model)}
+    for index, step in performance.steps:
+        if isinstance(step, HttpError | Exception):
+            error = step if isinstance(step, HttpError) else HttpError(400, f"{type(step).__name__}: {step}")
+            return replace(performance, steps=[*steps, (index, _event(gemini_error(error)))])
+        if not isinstance(step, Block):
+            steps.append((index, step))
+        elif part := _part(step):
+            steps.append((index, _event({"candidates": [said(part, "functionCall" in part and not signed)]})))
+            signed |= "functionCall" in part
+        else:
+            reason = "MALFORMED_FUNCTION_CALL"
+    if not performance.steps or not isinstance(performance.steps[-1][1], Raw):
+        last = said({"text": ""}, not signed) | {"finishReason": reason}
+        steps.append((0, _event({"candidates": [last], "usageMetadata": _counts(performance.usage)})))
+    return replace(performance, steps=steps)
 
 
-def _part(block: Block) -> Json:
+def _counts(usage: Usage) -> Json:
+    return {
+        "promptTokenCount": usage.input_tokens,
+        "cachedContentTokenCount": usage.cached_tokens,
+        "candidatesTokenCount": usage.output_tokens - usage.reasoning_tokens,
+        "thoughtsTokenCount": usage.reasoning_tokens,
+        "totalTokenCount": usage.tokens,
+    }
+
+
+def _part(block: Block) -> Json | None:
+    """None for a call that Gemini could not have parsed. A ProviderBlock is a part of its kind."""
     match block:
         case Text():
             return {"text": block.text}
         case Reasoning():
             return {"text": block.text, "thought": True}
         case ToolCall():
-            return {"functionCall": {"name": block.name, "args": json.loads(block.arguments)}}
+            with suppress(ValueError, TypeError):
+                return {"functionCall": {"name": block.name, "args": {**json.loads(block.arguments)}}}
+            return None
         case Media(data=bytes(data)):
             return {"inlineData": {"mimeType": block.media_type, "data": base64.b64encode(data).decode()}}
         case ProviderBlock():
@@ -260,16 +295,14 @@ def _part(block: Block) -> Json:
     raise ModelError(f"Gemini does not reply with such a {block.type} block.")
 
 
-def _candidate(part: Json) -> Json:
-    return {"content": {"role": "model", "parts": [part]}, "index": 0}
+def _event(fields: Json) -> Raw:
+    return Raw(f"data: {json.dumps(fields)}\r\n\r\n".encode())
 
 
-def _event(fields: Json) -> bytes:
-    return f"data: {json.dumps(fields)}\r\n\r\n".encode()
-
-
-def error_body(error: HttpError) -> Json:
+def gemini_error(error: HttpError) -> Json:
     fields: Json = {"code": error.status, "message": error.message, "status": _STATUSES.get(error.status, "INTERNAL")}
     if error.retry_after is not None:
-        fields["details"] = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{error.retry_after}s"}]
+        fields["details"] = [
+            {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{error.retry_after}s"}
+        ]
     return {"error": fields}

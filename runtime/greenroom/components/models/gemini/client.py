@@ -13,7 +13,7 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.genai import errors, types
 
 from greenroom.components.models.gemini.reply import ReplyReader
-from greenroom.components.models.openai.client import NETWORK_ERRORS, shared_http
+from greenroom.components.models.openai.client import NETWORK_ERRORS, http_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
@@ -40,7 +40,7 @@ async def stream_reply(
     """One attempt's chunks."""
     reader, started = ReplyReader(), False
     try:
-        client = await _client_from(factory) if factory else _shared_client(await shared_http())
+        client = await _client_from(factory) if factory else _shared_client(await http_client())
     except GoogleAuthError as error:
         raise _no_credentials(error) from None
     config: types.GenerateContentConfigDict = {

@@ -21,6 +21,7 @@ _HOPELESS = {
     "MISSING_THOUGHT_SIGNATURE": "Keep each block's provider field when you edit the history.",
     "PUP_LIMITED_DISABLED": "Google has limited this account under its prohibited use policy.",
 }
+_BAD_CALLS = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL")
 _SOURCES = {"grounding_metadata", "citation_metadata", "url_context_metadata"}
 
 
@@ -50,12 +51,16 @@ class ReplyReader:
         )
 
     def end(self) -> Chunk:
-        """The last chunk. Raises RequestFailed if there is no reply, and asking again would bring none."""
+        """The last chunk. Raises RequestFailed for an ending that has a known cause."""
         reason = self._reason
         if self._blocked:
             raise RequestFailed(f"blocked the prompt ({reason})", "Reword or remove what it objects to.", self._detail)
         if reason in _HOPELESS:
             raise RequestFailed(f"stopped with {reason}", _HOPELESS[reason], self._detail)
+        if reason in _BAD_CALLS:
+            told = f"Your last function call was not valid ({reason}), and was not made. Try again."
+            fix = "Simplify the tools, or use a stronger model."
+            raise RequestFailed(f"stopped with {reason}", fix, self._detail, retryable=True, correction=told)
         finish_reason = "tool_calls" if reason == "STOP" and self._called else _FINISH_REASONS.get(reason, reason)
         return Chunk(finish_reason=finish_reason or None)
 
