@@ -152,7 +152,9 @@ async def test_one_models_signatures_do_not_go_to_another(first, second, signatu
 
 
 async def test_a_model_string_runs_a_tool_loop_whose_requests_only_grow(monkeypatch, tmp_path):
-    steps = [[Reasoning("Next one."), call("lookup", order_id=f"A-{n}"), call("lookup", order_id="B")] for n in range(4)]
+    steps = [
+        [Reasoning("Next one."), call("lookup", order_id=f"A-{n}"), call("lookup", order_id="B")] for n in range(4)
+    ]
     with ScriptedServer(*steps, "All shipped.", "Bye.", api_key=KEY) as server:
         monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url)
         monkeypatch.setenv("GEMINI_API_KEY", KEY)

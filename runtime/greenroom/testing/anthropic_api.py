@@ -213,7 +213,10 @@ class AnthropicReply:
 
     def end(self) -> bytes:
         reason, usage = self._performance.finish_reason, self._performance.usage
-        counts = {"output_tokens": usage.output_tokens, "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens}}
+        counts = {
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
         delta = _event("message_delta", delta={"stop_reason": _STOP_REASONS.get(reason, reason)}, usage=counts)
         return b"".join([*self._close(), delta, _event("message_stop")])
 

@@ -1,27 +1,93 @@
-"""Playing a script as Chat Completions responses."""
+"""Playing a script over HTTP, in whichever of the four APIs a request speaks."""
 
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from aiohttp import web
 
-from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
+from greenroom.schema.messages import Block, estimate_tokens
+from greenroom.testing import anthropic_api, gemini_api, openai_api
 from greenroom.testing.api_rules import check_pairing, check_tool_names
 from greenroom.testing.embeddings import answer_embeddings
+from greenroom.testing.openai_rules import check_chat, check_responses, rules_of
 from greenroom.testing.replies import Drop, HttpError, KeepAlive, Raw, Truncate, Wait
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.script import Performance, Script, turn_of
 
 
+class _Writer(Protocol):
+    """A writer of one reply's events."""
+
+    def write(self, index: int, block: Block) -> bytes: ...
+
+    def end(self) -> bytes: ...
+
+    def error(self, error: HttpError) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class _Api:
+    """One API. `read` makes its kind of request from the body, the headers and the names in the path."""
+
+    path: str
+    read: Callable[..., ReceivedRequest]
+    check: Callable[[Any], None]
+    writer: Callable[[Any, Performance], _Writer]
+    error_body: Callable[[HttpError], dict[str, Any]]
+    too_long: str
+
+
+def _apis(provider: str | None) -> list[_Api]:
+    rules = rules_of(provider)
+    too_long = "This model's maximum context length is {window} tokens, and the request has {tokens}."
+    return [
+        _Api(
+            "/v1/chat/completions",
+            ReceivedRequest,
+            lambda request: check_chat(request.body, rules),
+            lambda request, performance: openai_api.ChatReply(request.body, performance),
+            openai_api.error_body,
+            too_long,
+        ),
+        _Api(
+            "/v1/responses",
+            openai_api.ResponsesRequest,
+            lambda request: check_responses(request.body, rules),
+            lambda _, performance: openai_api.ResponsesReply(performance),
+            openai_api.error_body,
+            too_long,
+        ),
+        # These two SDKs add a version, and for a cloud more, to the URL that they are given.
+        _Api(
+            "/{_:.*}v1/messages",
+            anthropic_api.AnthropicRequest,
+            anthropic_api.check_request,
+            lambda request, performance: anthropic_api.AnthropicReply(request.body, performance),
+            anthropic_api.error_body,
+            "prompt is too long: {tokens} tokens > {window} maximum",
+        ),
+        _Api(
+            "/{_:.*}models/{model}:streamGenerateContent",
+            gemini_api.GeminiRequest,
+            gemini_api.check_request,
+            gemini_api.GeminiReply,
+            gemini_api.error_body,
+            "The input token count ({tokens}) exceeds the maximum number of tokens allowed ({window}).",
+        ),
+    ]
+
+
 class ChatEndpoint:
-    def __init__(self, script: Script, api_key: str | None) -> None:
-        self._script = script
-        self._api_key = api_key
+    """The web application behind a ScriptedServer, and what it has seen."""
+
+    def __init__(self, script: Script, api_key: str | None, provider: str | None, window: int | None) -> None:
+        self._script, self._api_key, self._apis, self._window = script, api_key, _apis(provider), window
         self._tries: Counter[str] = Counter()
         self.requests: list[ReceivedRequest] = []
         self.turns_played: set[int] = set()
@@ -29,40 +95,52 @@ class ChatEndpoint:
 
     def runner(self) -> web.AppRunner:
         app = web.Application(client_max_size=1 << 30)
-        app.router.add_post("/v1/chat/completions", self._handle)
-        app.router.add_post("/v1/responses", self._handle)
+        for api in self._apis:
+            app.router.add_post(api.path, partial(self._handle, api))
         app.router.add_post("/v1/embeddings", partial(answer_embeddings, self._api_key))
         return web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
 
-    async def _handle(self, request: web.Request) -> web.StreamResponse:
+    async def _handle(self, api: _Api, request: web.Request) -> web.StreamResponse:
         try:
             headers = {name.lower(): value for name, value in request.headers.items()}
-            received = ReceivedRequest(await request.json(), headers)
+            names = {name: value for name, value in request.match_info.items() if name != "_"}
+            received = api.read(await request.json(), headers, **names)
             self.requests.append(received)
-            if self._api_key and headers.get("authorization") != f"Bearer {self._api_key}":
-                return _refusal(HttpError(401, "Incorrect API key provided."))
+            if refusal := self._refuse(api, received):
+                return _refusal(api, refusal)
             performance = await self._choose(received)
-            if "input" in received.body and any(isinstance(step, Block) for _, step in performance.steps):
-                raise ValueError("Write a reply to a Responses request as Raw events.")
+            writer = api.writer(received, performance)
         except Exception as error:
-            return _refusal(_as_http_error(error))
+            return _refusal(api, _as_http_error(error))
         if performance.steps and isinstance(first := performance.steps[0][1], HttpError | Exception):
-            return _refusal(_as_http_error(first))
+            return _refusal(api, _as_http_error(first))
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         self.open_streams += 1
         try:
             with suppress(ConnectionError):
                 await response.prepare(request)
-                await _play(performance, received.body, request, response)
+                await _play(performance, writer, request, response)
         finally:
             self.open_streams -= 1
         return response
 
-    async def _choose(self, request: ReceivedRequest) -> Performance:
-        if not request.body.get("stream"):
-            raise ValueError('The scripted server only streams; send "stream": true.')
+    def _refuse(self, api: _Api, request: ReceivedRequest) -> HttpError | None:
+        """A broken rule raises."""
+        keys = [request.headers.get(name) for name in ("x-api-key", "x-goog-api-key")]
+        if (
+            self._api_key
+            and self._api_key not in keys
+            and request.headers.get("authorization") != f"Bearer {self._api_key}"
+        ):
+            return HttpError(401, "Incorrect API key provided.")
         check_tool_names(request.tool_names)
+        api.check(request)
         check_pairing(request.messages)
+        if self._window and (tokens := estimate_tokens(request.messages)) > self._window:
+            return HttpError(400, api.too_long.format(tokens=tokens, window=self._window))
+        return None
+
+    async def _choose(self, request: ReceivedRequest) -> Performance:
         attempts = await self._script.attempts(request.messages)
         self.turns_played.add(turn_of(request.messages))
         if len(attempts) == 1:
@@ -73,16 +151,9 @@ class ChatEndpoint:
         return attempts[min(self._tries[history], len(attempts)) - 1]
 
 
-async def _play(
-    performance: Performance, body: dict[str, Any], request: web.Request, response: web.StreamResponse
-) -> None:
-    async def send(**fields: Any) -> None:
-        head = {"id": "chatcmpl-scripted", "object": "chat.completion.chunk", "created": 0}
-        await response.write(f"data: {json.dumps(head | {'model': body.get('model')} | fields)}\n\n".encode())
-
-    step, calls = None, 0
-    role = {"role": "assistant"}
-    for _, step in performance.steps:
+async def _play(performance: Performance, writer: _Writer, request: web.Request, response: web.StreamResponse) -> None:
+    step = None
+    for index, step in performance.steps:
         match step:
             case Wait():
                 await step.elapse()
@@ -101,42 +172,12 @@ async def _play(
             case Truncate():
                 return
             case HttpError() | Exception():
-                await send(error=_error_body(_as_http_error(step)))
+                await response.write(writer.error(_as_http_error(step)))
                 return
             case _:
-                for delta in _deltas(step, calls):
-                    await send(choices=[{"index": 0, "delta": role | delta, "finish_reason": None}])
-                    role = {}
-                calls += isinstance(step, ToolCall)
-    if isinstance(step, Raw):
-        return
-    await send(choices=[{"index": 0, "delta": role, "finish_reason": performance.finish_reason}])
-    if (body.get("stream_options") or {}).get("include_usage"):
-        usage = performance.usage
-        counts = {
-            "prompt_tokens": usage.input_tokens,
-            "completion_tokens": usage.output_tokens,
-            "total_tokens": usage.tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        }
-        await send(choices=[], usage=counts)
-    await response.write_eof(b"data: [DONE]\n\n")
-
-
-def _deltas(block: Block, calls_before: int) -> Iterator[dict[str, Any]]:
-    match block:
-        case Text():
-            yield {"content": block.text}
-        case Reasoning():
-            yield {"reasoning_content": block.text}
-        case ToolCall():
-            function = {"name": block.name, "arguments": ""}
-            opening = {"index": calls_before, "id": block.id, "type": "function", "function": function}
-            yield {"tool_calls": [opening | (block.provider or {})]}
-            middle = len(block.arguments) // 2
-            for half in (block.arguments[:middle], block.arguments[middle:]):
-                yield {"tool_calls": [{"index": calls_before, "function": {"arguments": half}}]}
+                await response.write(writer.write(index, step))
+    if not isinstance(step, Raw):
+        await response.write_eof(writer.end())
 
 
 def _as_http_error(error: HttpError | Exception) -> HttpError:
@@ -144,10 +185,6 @@ def _as_http_error(error: HttpError | Exception) -> HttpError:
     return error if isinstance(error, HttpError) else HttpError(400, f"{type(error).__name__}: {error}")
 
 
-def _error_body(error: HttpError) -> dict[str, Any]:
-    return {"message": error.message, "code": error.status}
-
-
-def _refusal(error: HttpError) -> web.Response:
+def _refusal(api: _Api, error: HttpError) -> web.Response:
     headers = {} if error.retry_after is None else {"retry-after": str(error.retry_after)}
-    return web.json_response({"error": _error_body(error)}, status=error.status, headers=headers)
+    return web.json_response(api.error_body(error), status=error.status, headers=headers)

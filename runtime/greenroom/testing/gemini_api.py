@@ -10,7 +10,20 @@ from functools import cached_property
 from typing import Any
 
 from greenroom.schema.errors import ModelError
-from greenroom.schema.messages import Audio, Block, Content, File, Image, Media, Message, ProviderBlock, Reasoning, Text, ToolCall, ToolResult
+from greenroom.schema.messages import (
+    Audio,
+    Block,
+    Content,
+    File,
+    Image,
+    Media,
+    Message,
+    ProviderBlock,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from greenroom.testing.replies import HttpError
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.script import Performance
@@ -28,8 +41,20 @@ _PART_KINDS = {
     *("text", "inlineData", "fileData", "functionCall", "functionResponse"),
     *("executableCode", "codeExecutionResult", "toolCall", "toolResponse"),
 }
-_FINISH_REASONS = {"stop": "STOP", "tool_calls": "STOP", "length": "MAX_TOKENS", "content_filter": "SAFETY", "refusal": "SAFETY"}
-_STATUSES = {400: "INVALID_ARGUMENT", 403: "PERMISSION_DENIED", 404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE"}
+_FINISH_REASONS = {
+    "stop": "STOP",
+    "tool_calls": "STOP",
+    "length": "MAX_TOKENS",
+    "content_filter": "SAFETY",
+    "refusal": "SAFETY",
+}
+_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+}
 
 
 @dataclass(frozen=True)
@@ -271,5 +296,7 @@ def _event(fields: Json) -> bytes:
 def error_body(error: HttpError) -> Json:
     fields: Json = {"code": error.status, "message": error.message, "status": _STATUSES.get(error.status, "INTERNAL")}
     if error.retry_after is not None:
-        fields["details"] = [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{error.retry_after}s"}]
+        fields["details"] = [
+            {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": f"{error.retry_after}s"}
+        ]
     return {"error": fields}

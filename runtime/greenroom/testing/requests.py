@@ -20,7 +20,6 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
 )
-from greenroom.testing.responses_input import as_chat_messages
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class ReceivedRequest:
     @property
     def history(self) -> list[dict[str, Any]]:
         """The messages in the form of Chat Completions, whichever API was called."""
-        return as_chat_messages(self.body["input"]) if "input" in self.body else list(self.body["messages"])
+        return list(self.body["messages"])
 
     @cached_property
     def messages(self) -> list[Message]:

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible HTTP server that plays a script."""
+"""An HTTP server that plays a script, in OpenAI's two APIs, Anthropic's and Gemini's."""
 
 import asyncio
 import socket
@@ -16,17 +16,24 @@ _BACKLOG = 4096
 class ScriptedServer:
     """Serves a ScriptedModel's script on 127.0.0.1, from its own thread, inside a `with` block.
 
-    With `api_key`, it refuses requests that carry any other.
+    With `api_key`, it refuses requests that carry any other, and with `window`, prompts of more tokens.
+    `provider` adds one provider's rules to the OpenAI APIs: "openai", "deepseek", "groq" or "mistral".
     """
 
     url: str
 
-    def __init__(self, *replies: Reply | Decide, api_key: str | None = None) -> None:
+    def __init__(
+        self,
+        *replies: Reply | Decide,
+        api_key: str | None = None,
+        provider: str | None = None,
+        window: int | None = None,
+    ) -> None:
         # Actors import this package for ScriptedModel, and should not pay for aiohttp's server.
         from greenroom.testing.chat_endpoint import ChatEndpoint
 
         self._script = Script(replies)
-        self._endpoint = ChatEndpoint(self._script, api_key)
+        self._endpoint = ChatEndpoint(self._script, api_key, provider, window)
 
     @property
     def requests(self) -> list[ReceivedRequest]:

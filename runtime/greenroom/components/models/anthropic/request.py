@@ -59,7 +59,9 @@ def _turns(said: Sequence[Message], signed: bool) -> list[Json]:
     for message in said:
         role, blocks = "assistant" if message.role == "assistant" else "user", _content(message)
         if role == "assistant":
-            blocks = [b for b in blocks if _server_call_id(b) not in unpaired and (signed or b["type"] not in _THINKING)]
+            blocks = [
+                b for b in blocks if _server_call_id(b) not in unpaired and (signed or b["type"] not in _THINKING)
+            ]
             while blocks and blocks[-1]["type"] == "thinking":  # The API refuses thinking that leads to nothing.
                 blocks.pop()
         if turns and turns[-1]["role"] == role:

@@ -124,7 +124,9 @@ def _finish(block: Json, arguments: list[str]) -> Block | None:
             return Reasoning("", {ANTHROPIC: block})
         case "tool_use":
             given = block.pop("input", {})
-            return ToolCall("", "", "" if written else json.dumps(given), {ANTHROPIC: block} if len(block) > 1 else None)
+            return ToolCall(
+                "", "", "" if written else json.dumps(given), {ANTHROPIC: block} if len(block) > 1 else None
+            )
     with suppress(ValueError):  # There was none, or the token limit cut it off.
         block["input"] = json.loads(written)
     return ProviderBlock(_text(block["type"]), {ANTHROPIC: block})
