@@ -158,7 +158,7 @@ async def test_a_model_string_runs_a_tool_loop_whose_requests_only_grow(monkeypa
     with ScriptedServer(*steps, "All shipped.", "Bye.", api_key=KEY) as server:
         monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url)
         monkeypatch.setenv("GEMINI_API_KEY", KEY)
-        clerk = Agent("clerk", f"gemini:{NEW}", instructions="Be brief.", tools=[lookup])
+        clerk = Agent("clerk", f"gemini:{NEW}", instruction="Be brief.", tools=[lookup])
         for prompt, answer in ("Where?", "All shipped."), ("Thanks.", "Bye."):
             async with Runner(clerk, host="local", store=tmp_path / "runs.db") as runner:
                 assert (await runner.run(prompt, session="s")).output == answer
@@ -211,9 +211,13 @@ class Coded(BaseModel):
     id: str = Field(pattern="^A")
 
 
+class Part(BaseModel):
+    parts: list["Part"]
+
+
 class Tree(BaseModel):
     id: str
-    children: list["Tree"] = []
+    top: Part | None = None
 
 
 @pytest.mark.parametrize(
@@ -228,7 +232,7 @@ class Tree(BaseModel):
 )
 async def test_typed_output_is_native_where_the_model_can_enforce_it(name, tools, output, native, tmp_path):
     with ScriptedServer('{"id": "A-1"}' if native else call("final_answer", id="A-1")) as server:
-        clerk = Agent("clerk", gemini(server, name), tools=tools, output=output)
+        clerk = Agent("clerk", gemini(server, name), tools=tools, output_type=output)
         async with Runner(clerk, host="local", store=tmp_path / "runs.db") as runner:
             assert (await runner.run("Which?")).output == output(id="A-1")
     [request] = server.requests
@@ -255,6 +259,7 @@ async def test_no_finish_reason_but_stop_completes_a_run(reason, tmp_path):
     "fault",
     [
         ["Half", Finish("MALFORMED_FUNCTION_CALL")],
+        ToolCall("", "f", "{broken"),
         Finish("STOP"),
         ["Half", Truncate()],
         ["Half", Drop()],

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -244,14 +245,16 @@ class GeminiReply:
 
     def __init__(self, request: GeminiRequest, performance: Performance) -> None:
         self._model, self._performance = request.model, performance
-        self._signed = False
+        self._signed, self._reason = False, performance.finish_reason
 
     def write(self, index: int, block: Block) -> bytes:
-        part = _part(block)
+        if (part := _part(block)) is None:
+            self._reason = "MALFORMED_FUNCTION_CALL"
+            return b""
         return _event({"candidates": [_candidate(self._sign(part) if isinstance(block, ToolCall) else part)]})
 
     def end(self) -> bytes:
-        reason, usage = self._performance.finish_reason, self._performance.usage
+        reason, usage = self._reason, self._performance.usage
         candidate = _candidate(self._sign({"text": ""})) | {"finishReason": _FINISH_REASONS.get(reason, reason)}
         counts = {
             "promptTokenCount": usage.input_tokens,
@@ -270,14 +273,17 @@ class GeminiReply:
         return part if signed else part | {"thoughtSignature": _signature(part, self._model)}
 
 
-def _part(block: Block) -> Json:
+def _part(block: Block) -> Json | None:
+    """None for a call that Gemini could not have parsed."""
     match block:
         case Text():
             return {"text": block.text}
         case Reasoning():
             return {"text": block.text, "thought": True}
         case ToolCall():
-            return {"functionCall": {"name": block.name, "args": json.loads(block.arguments)}}
+            with suppress(ValueError, TypeError):
+                return {"functionCall": {"name": block.name, "args": {**json.loads(block.arguments)}}}
+            return None
         case Media(data=bytes(data)):
             return {"inlineData": {"mimeType": block.media_type, "data": base64.b64encode(data).decode()}}
         case ProviderBlock():

@@ -1,10 +1,10 @@
 """Sending a request through the google-genai package. Importing this module is slow."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 import httpx2
 from cachetools import LRUCache
@@ -15,6 +15,7 @@ from google.genai import errors, types
 from greenroom.components.models.gemini.reply import ReplyReader
 from greenroom.components.models.openai.client import NETWORK_ERRORS, http_client
 from greenroom.components.models.transport.endpoint import Endpoint
+from greenroom.components.models.transport.events import read_events
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
     MISSHAPEN,
@@ -50,10 +51,12 @@ async def stream_reply(
     try:
         # The body replaces these contents.
         responses = await client.aio.models.generate_content_stream(model=model, contents="-", config=config)
-        async with aclosing(cast(AsyncGenerator[types.GenerateContentResponse, None], responses)):
+        try:
             async for response in responses:
                 started = True
                 yield reader.read(response)
+        finally:
+            await _hang_up(responses)
     except errors.APIError as error:
         raise _refusal(error) from None
     except (*NETWORK_ERRORS, TransportError) as error:
@@ -63,6 +66,14 @@ async def stream_reply(
     except MISSHAPEN:
         raise malformed() from None
     yield reader.end()
+
+
+async def _hang_up(responses: AsyncIterator[object]) -> None:
+    """Closing the SDK's stream leaves its connection open, and the model at work. Cancelling a read closes both."""
+    with suppress(Exception):
+        async with asyncio.timeout(0):
+            async for _ in responses:
+                pass
 
 
 def _http_options(endpoint: Endpoint, body: dict[str, Any]) -> types.HttpOptionsDict:
@@ -78,10 +89,37 @@ def _http_options(endpoint: Endpoint, body: dict[str, Any]) -> types.HttpOptions
     }
 
 
+class _Events(httpx2.AsyncByteStream):
+    """A response's events, framed again. The SDK would fail on a proxy's keep-alive, and read an endless event."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        labelled = "event-stream" in self._response.headers.get("content-type", "")
+        async for events in read_events(self._response.aiter_bytes(), labelled):
+            yield b"".join(b"data: %s\n\n" % b" ".join(event.splitlines()) for event in events)
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
+
+
+class _Transport(httpx2.AsyncBaseTransport):
+    """The connections that all models share, with each reply passed through _Events."""
+
+    def __init__(self, http: httpx2.AsyncClient) -> None:
+        self._http = http
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        response = await self._http.send(request, stream=True)
+        return httpx2.Response(200, stream=_Events(response)) if response.status_code == 200 else response
+
+
 @lru_cache(maxsize=8)
 def _shared_client(http: httpx2.AsyncClient) -> genai.Client:
     """Each request names its own URL and key. The placeholder keeps the SDK from reading a key in the environment."""
-    options = types.HttpOptions(api_version="v1beta", httpx_async_client=http)
+    reframing = httpx2.AsyncClient(transport=_Transport(http), cookies=http.cookies.jar, trust_env=False)
+    options = types.HttpOptions(api_version="v1beta", httpx_async_client=reframing)
     return genai.Client(vertexai=False, api_key="unused", http_options=options)
 
 

@@ -23,8 +23,10 @@ def conversation(messages: Sequence[Message], *, signs_calls: bool) -> Json:
             continue
         if message.role == "tool":
             # Most calls have no id, so a result is known by its position.
-            results = {result.call_id: result for result in message.tool_results}
-            parts = [_response(call, results[call.id]) for call in calls if call.id in results]
+            results: dict[str, list[ToolResult]] = {}
+            for result in message.tool_results:
+                results.setdefault(result.call_id, []).append(result)
+            parts = [_response(call, results[call.id].pop(0)) for call in calls if results.get(call.id)]
         else:
             calls, parts = message.tool_calls, [_part(block) for block in message.content]
         if signs_calls and (first_call := next((part for part in parts if "functionCall" in part), None)):
