@@ -28,6 +28,7 @@ from greenroom.components.mcp.server import MCPServer
 from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.models.anthropic.chat import AnthropicChat
 from greenroom.components.models.base import ChatModel, ChatRequest, chat_model
+from greenroom.components.models.gemini.chat import GeminiChat
 from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.models.openai.embedder import OpenAIEmbedder
 from greenroom.components.models.openai.responses import OpenAIResponses
@@ -138,6 +139,7 @@ __all__ = [
     "FileError",
     "FileMissing",
     "FileTools",
+    "GeminiChat",
     "Graph",
     "GreenroomError",
     "HostError",

@@ -279,8 +279,12 @@ class Order(BaseModel):
 
 
 class Tree(BaseModel):
+    children: list["Tree"]
+
+
+class Forest(BaseModel):
     count: int
-    children: list["Tree"] = []
+    trees: list[Tree] = []
 
 
 class Tally(BaseModel):
@@ -300,7 +304,7 @@ async def test_typed_output_is_native_and_its_bounds_still_hold(runner_for):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [(Tree, {}), (Tally, {}), (Order, {"name": "claude-sonnet-4-20250514"}), (Order, {"hosted_tools": [SEARCH]})],
+    [(Forest, {}), (Tally, {}), (Order, {"name": "claude-sonnet-4-20250514"}), (Order, {"hosted_tools": [SEARCH]})],
 )
 async def test_typed_output_is_a_tool_where_it_cannot_be_native(kind, settings):
     with ScriptedServer(call("final_answer", count=2)) as server:
@@ -378,6 +382,14 @@ async def test_the_variables_go_only_to_the_server_that_they_name(monkeypatch, v
     assert "secret" not in str([request.headers for request in other.requests])
 
 
+async def test_an_mcp_servers_token_is_masked_in_results_and_errors():
+    shop = {"type": "url", "name": "shop", "url": "https://example.com/mcp", "authorization_token": "shop-token"}
+    quoted = ProviderBlock("mcp_tool_result", {"tool_use_id": "m", "content": "Bad token shop-token"})
+    assert "Bad token ***" in repr(await generate([quoted, "Sorry."], options={"mcp_servers": [shop]}))
+    with pytest.raises(ModelError, match=r"Bad token \*\*\*"):
+        await generate(HttpError(400, "Bad token shop-token"), options={"mcp_servers": [shop]})
+
+
 async def test_a_client_is_made_in_the_actor_and_does_not_retry_by_itself(runner_for):
     with ScriptedServer(Attempts(HttpError(500), "ok"), api_key="right-key") as server:
         factory = partial(anthropic.AsyncAnthropic, base_url=server.url.removesuffix("/v1"))
@@ -425,6 +437,19 @@ async def test_a_bad_setting_is_named(settings, words):
 def test_defining_an_agent_does_not_import_the_sdk():
     program = "import greenroom, sys; greenroom.Agent('a', 'anthropic:m'); sys.exit('anthropic' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+async def test_a_missing_sdk_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "anthropic", None)
+    monkeypatch.delitem(sys.modules, "greenroom.components.models.anthropic.client", raising=False)
+    with pytest.raises(DefinitionError, match=r"anthropic is missing.*anthropic extra"):
+        await generate("ok")
+
+
+async def test_the_scripted_window_overflows_as_claudes_does():
+    with ScriptedServer("ok", window=1000) as server, pytest.raises(ContextOverflow) as caught:
+        await claude(server).generate([Message.user("word " * 2000)])
+    assert caught.value.window == 1000
 
 
 def user(*content):

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -13,7 +12,7 @@ from jsonschema import Draft202012Validator
 
 from greenroom.schema.errors import ModelError
 from greenroom.schema.messages import Block, ProviderBlock, Reasoning, Text, ToolCall
-from greenroom.testing.replies import Fault, HttpError, Raw, Wait
+from greenroom.testing.replies import HttpError
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.script import Performance
 
@@ -103,7 +102,7 @@ def _require(condition: object, complaint: str) -> None:
         raise ModelError(complaint)
 
 
-def check_anthropic(request: ReceivedRequest) -> None:
+def check_request(request: ReceivedRequest) -> None:
     """Raise ModelError for what the API refuses. Tool names and pairing are checked as for every API."""
     body, turns = request.body, _turns(request.body)
     _require("anthropic-version" in request.headers, "The anthropic-version header is required.")
@@ -212,21 +211,7 @@ class _Signer:
         return hashlib.sha256(self._hash.digest() + json.dumps(thought).encode()).hexdigest()
 
 
-def as_anthropic_events(performance: Performance, body: Json) -> Performance:
-    """The same attempt, with its blocks, errors and ending written as Raw events."""
-    writer = _ReplyWriter(body, performance)
-    steps: list[tuple[int, Block | Wait | Fault]] = []
-    for index, step in performance.steps:
-        if isinstance(step, HttpError | Exception):
-            error = step if isinstance(step, HttpError) else HttpError(400, f"{type(step).__name__}: {step}")
-            return replace(performance, steps=[*steps, (index, Raw(_event("error", **anthropic_error(error))))])
-        steps.append((index, Raw(writer.write(index, step)) if isinstance(step, Block) else step))
-    if not performance.steps or not isinstance(performance.steps[-1][1], Raw):
-        steps.append((0, Raw(writer.end())))
-    return replace(performance, steps=steps)
-
-
-class _ReplyWriter:
+class AnthropicReply:
     """A writer of one reply's events. A ProviderBlock in the script is sent as a block of its kind."""
 
     def __init__(self, body: Json, performance: Performance) -> None:
@@ -245,6 +230,9 @@ class _ReplyWriter:
         }
         delta = _event("message_delta", delta={"stop_reason": _STOP_REASONS.get(reason, reason)}, usage=counts)
         return b"".join([*self._close(), delta, _event("message_stop")])
+
+    def error(self, error: HttpError) -> bytes:
+        return _event("error", error=error_body(error)["error"])
 
     def _close(self) -> Iterator[bytes]:
         if self._index < 0:
@@ -304,5 +292,5 @@ def _event(kind: str, **fields: Any) -> bytes:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
 
 
-def anthropic_error(error: HttpError) -> Json:
+def error_body(error: HttpError) -> Json:
     return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": error.message}}

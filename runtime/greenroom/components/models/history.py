@@ -211,7 +211,8 @@ def _media(block: Image | Audio | File, accepted: str, quirks: Quirks) -> Conten
     media_type = (seen or stated or guessed or _DEFAULT_TYPES[block.type]).partition(";")[0].strip().lower()
     family = media_type.partition("/")[0]
     fits = family != "image" or len(data or b"") <= quirks.max_image_bytes
-    if re.fullmatch(accepted, media_type) and (re.fullmatch(quirks.media_by_url, media_type) if url else data and fits):
+    linkable = url and re.fullmatch(quirks.media_by_url, media_type) and re.fullmatch(quirks.media_urls, url)
+    if re.fullmatch(accepted, media_type) and (linkable if url else data and fits):
         kind = Image if family == "image" else Audio if family == "audio" else File
         same = block if isinstance(block, kind) else kind()
         return replace(same, url=url, data=data or None, media_type=media_type)
