@@ -21,6 +21,7 @@ class Quirks:
     media: str = IMAGES_AND_PDF + r"|audio/(wav|x-wav|mpeg|mp3)"
     tool_media: str = IMAGES_AND_PDF
     media_by_url: str = IMAGES
+    media_urls: str = r".*"
     max_image_bytes: int = 20 << 20
     # If not, a tool's media follows in a user message.
     media_in_results: bool = False
