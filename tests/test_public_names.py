@@ -20,7 +20,7 @@ MODULES = [
     "greenroom.testing",
 ]
 NAMES = """
-END START Agent AgentSetup AgentTool AgentsMd AnthropicChat Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
+END START Agent AgentSetup AgentTool AgentsMd Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
 ChatTemplate Chunk Completed CompositeInterrupt Conflict Context DeadlinePassed DeepAgent DefinitionError Document
 Event Expired Failover Failure File FileError FileMissing FileTools Graph GreenroomError HostError Image Interrupt
 InvalidAnswer InvalidInput Job JobHalted JobItem JobSummary LimitReached Limits LoopAgent MCPServer MCPUnavailable
@@ -30,7 +30,7 @@ Redact Reject ReplyLost Result Retry RetryModel Run RunCancelled RunInfo RunNotF
 Runner SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
 Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec
 ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
-register_merger shell_tool tool transfer_to_parent
+AnthropicChat register_merger shell_tool tool transfer_to_parent
 """
 TESTING_NAMES = """
 Attempts CrashReport Drop Finish HttpError KeepAlive Raw ReceivedRequest Reply ScriptedModel ScriptedServer

@@ -140,7 +140,7 @@ class AnthropicChat(ChatModel):
             # A signature also covers what the history cannot show to have changed, such as the hosted tools, or the
             # thinking before it was redacted. That must not end the session.
             events = await send(signed=False)
-        async with aclosing(stream_reply(events)) as chunks:
+        async with aclosing(stream_reply(events, request.endpoint.secrets)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
