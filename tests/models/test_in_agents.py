@@ -154,7 +154,9 @@ async def test_an_approved_tools_result_reaches_a_responses_model(runner_for):
 
 @pytest.mark.parametrize("poison", ["x" * 8000, "look"], ids=["from the user", "from a tool"])
 async def test_what_a_model_refuses_is_left_out_of_later_turns(runner_for, poison):
-    with ScriptedServer(lambda messages: call("look") if messages[-1].text == "look" else "Fine.", window=1000) as server:
+    with ScriptedServer(
+        lambda messages: call("look") if messages[-1].text == "look" else "Fine.", window=1000
+    ) as server:
         async with runner_for(Agent("a", OpenAIChat("m", base_url=server.url), tools=[look])) as runner:
             results = [await runner.run(text, session="s") for text in ("First", poison, "Second")]
             before = len(server.requests)

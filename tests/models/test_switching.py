@@ -58,6 +58,7 @@ CONTENT = [
     Audio(data=b"OggS", media_type="audio/ogg"),
     Audio(url="https://example.com/a.mp3"),
     File(data=b"%PDF-1.7", name="a.pdf"),
+    File(data=b"%PDF-1.7", provider={"anthropic": {"citations": {"enabled": True}}}),
     File(url="https://example.com/a.pdf"),
     File(data=b"a,b\n1,2\n", media_type="text/csv"),
     File(data=b"PK\x03\x04", name="a.zip"),
@@ -114,7 +115,7 @@ def disturb(random, history):
             history.insert(1, Message.assistant("A greeting."))
 
 
-@pytest.mark.parametrize(("first", "second"), product(PROVIDERS, repeat=2))
+@pytest.mark.parametrize(("first", "second"), [*product(PROVIDERS, repeat=2)])
 async def test_no_generated_history_is_refused(parties, first, second):
     for seed in range(3):
         random = Random(f"{first} {second} {seed}")
@@ -124,9 +125,18 @@ async def test_no_generated_history_is_refused(parties, first, second):
             # The first move is always made with calls just answered.
             reply = await party.answer(random, history, tools, random.randint(turn == 1, 2))
             sent = party.server.requests[-1]
-            assert all(f"Private to {other}." not in str(sent.body) for other in {first, second} - {name} if other.split()[0] != name.split()[0])
-            assert sum(len(message.tool_results) for message in sent.messages) == sum(len(message.tool_results) for message in history)
-            results = [ToolResult(made.id, made.name, tuple(content(random)), random.random() < 0.2) for made in reply.tool_calls]
+            assert all(
+                f"Private to {other}." not in str(sent.body)
+                for other in {first, second} - {name}
+                if other.split()[0] != name.split()[0]
+            )
+            assert sum(len(message.tool_results) for message in sent.messages) == sum(
+                len(message.tool_results) for message in history
+            )
+            results = [
+                ToolResult(made.id, made.name, tuple(content(random)), random.random() < 0.2)
+                for made in reply.tool_calls
+            ]
             history += [reply, Message.tool(*results) if results else Message.user(*content(random))]
             if turn != 1:
                 disturb(random, history)
@@ -140,6 +150,16 @@ async def test_signed_thinking_goes_back_only_while_what_it_followed_is_unchange
         await model.generate([Message.user("Edited"), reply, hi])
         await model.bind_tools(TOOLS).generate([hi, reply, hi])
     assert ["Signed." in str(request.body) for request in server.requests] == [False, True, False, False]
+
+
+async def test_a_router_gives_one_models_reasoning_to_no_other():
+    with ScriptedServer(lambda _: [Reasoning("Private."), "Said."]) as server:
+        one, other = (OpenAIChat(name, base_url=server.url, provider="openrouter") for name in ("a/one", "b/other"))
+        hi = Message.user("Hi")
+        reply = await one.generate([hi])
+        for model in one, other:
+            await model.generate([hi, reply, hi])
+    assert ["Private." in str(request.body) for request in server.requests] == [False, True, False]
 
 
 USER = {"role": "user", "content": "Hi"}
@@ -161,7 +181,12 @@ def offering(**parameters):
         (None, [USER, {"role": "assistant", "content": ""}, USER], {}, "needs content"),
         (None, [USER], offering(), "needs properties"),
         (None, [USER], offering(properties={"a": {"type": "array"}}), "needs items"),
-        (None, [USER | {"content": [{"type": "file", "file": {"file_data": "data:text/csv;base64,eA=="}}]}], {}, "media"),
+        (
+            None,
+            [USER | {"content": [{"type": "file", "file": {"file_data": "data:text/csv;base64,eA=="}}]}],
+            {},
+            "media",
+        ),
         ("openai", looped("c" * 41), {}, "call id"),
         ("openai", [USER], {"max_tokens": 5}, "max_tokens"),
         ("groq", looped(reasoning_content="Hm."), {}, "reasoning_content"),

@@ -19,6 +19,7 @@ _MEDIA = {
     "file_url": r"https?://.+",
     "format": r"wav|mp3",
 }
+_MEDIA_FIELDS = {"url", "detail", "filename", "file_data", "file_id", "data", "format"}
 _EVERY_PART = ("text", "image_url", "file", "input_audio")
 
 
@@ -86,6 +87,7 @@ def check_chat(body: Json, rules: Rules) -> None:
             _require(part["type"] in accepted, f"A {message['role']} message cannot hold {part['type']}.")
             if part["type"] != "text":
                 given = part[part["type"]]
+                _require(given.keys() <= _MEDIA_FIELDS, f"Unknown field among {', '.join(given)}.")
                 _check_media({"image_url": given["url"]} if part["type"] == "image_url" else given)
     for call in calls:
         _check_call(call["id"], call["function"], rules.call_ids)

@@ -110,7 +110,8 @@ class ChatModel:
             offered, output_schema = self._offer(ChatRequest(endpoint, messages, self.tools))
             tools = adapt_tools(offered, quirks)
             asked = [*messages, Message.user(route.correction)] if route.correction else messages
-            history = adapt_history(asked, tools, quirks, endpoint.host)
+            host = f"{endpoint.host}/{self.name}" if quirks.private_to_model else endpoint.host
+            history = adapt_history(asked, tools, quirks, host)
             route.has_effects = bool(calls_set_off(history.messages))
             names = {sent.name: tool.name for sent, tool in zip(tools, offered, strict=True) if sent.name != tool.name}
             marked = False

@@ -136,7 +136,9 @@ def _fit(message: Message, quirks: Quirks, host: str) -> _Fitted:
         turns = _results(message, quirks)
     else:
         accepted = quirks.media if message.role == "user" else ""
-        turns = [replace(message, content=_content(message.content, accepted, quirks))]
+        # Without the user's turn, the model would be asked to go on with its own.
+        blank = (Text("(no text)"),) if message.role == "user" else ()
+        turns = [replace(message, content=_content(message.content, accepted, quirks) or blank)]
     kept = tuple(turn for turn in turns if _says_something(turn))
     ids = tuple(call.id for call in message.tool_calls)
     illegal_ids = () if own else tuple(given for given in ids if not re.fullmatch(quirks.call_ids, given))

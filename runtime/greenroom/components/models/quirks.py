@@ -12,6 +12,8 @@ class Quirks:
 
     # A reply's private fields go back only under the same name, and to the same host.
     name: str = "custom"
+    # And only to the same model, for a host that serves several makers' models.
+    private_to_model: bool = False
     # An id that does not match is replaced by nine letters and digits.
     call_ids: str = r".{1,40}"
     names_start_with_letter: bool = False

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from greenroom.components.models.anthropic.service import environment_headers
 from greenroom.components.models.anthropic.stream import MessageReader
-from greenroom.components.models.openai.client import NETWORK_ERRORS, http_client
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import (
     CHECK_URL,

@@ -13,7 +13,7 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.genai import errors, types
 
 from greenroom.components.models.gemini.reply import ReplyReader
-from greenroom.components.models.openai.client import NETWORK_ERRORS, http_client
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.events import read_events
 from greenroom.components.models.transport.failures import (

@@ -19,6 +19,9 @@ from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Audio, Block, Content, File, Image, Message, Reasoning, Text, ToolCall, ToolSpec
 
+# The keys under which a block keeps its settings for another API.
+_OTHER_APIS = ("responses", "anthropic", "gemini")
+
 
 class _Encoded(NamedTuple):
     """One message as the JSON that a request carries."""
@@ -58,7 +61,7 @@ def _message(message: Message, dialect: Dialect, reasoning: bool) -> _Encoded:
             unsigned = {"google": {"thought_signature": dialect.missing_signature}}
             sent["tool_calls"][0].setdefault("extra_content", unsigned)
     else:
-        sent = {"role": message.role, "content": _content(message.content, bool(dialect.media))}
+        sent = {"role": message.role, "content": _content(message.content, dialect)}
         if message.name and dialect.optional_fields:
             sent["name"] = legal_name(message.name, dialect)
     return _Encoded(dump(sent), "reasoning_content" in sent)
@@ -91,16 +94,19 @@ def _call(call: ToolCall) -> dict[str, Any]:
     return (call.provider or {}) | {"id": call.id, "type": "function", "function": function}
 
 
-def _content(blocks: Sequence[Block], takes_parts: bool) -> str | list[dict[str, Any]]:
-    if not takes_parts or (len(blocks) == 1 and isinstance(blocks[0], Text) and not blocks[0].provider):
+def _content(blocks: Sequence[Block], dialect: Dialect) -> str | list[dict[str, Any]]:
+    if not dialect.media or (len(blocks) == 1 and isinstance(blocks[0], Text) and not blocks[0].provider):
         return "\n".join(block.text for block in blocks if isinstance(block, Text))
-    return [_part(block) for block in blocks if isinstance(block, Content)]
+    return [_part(block, dialect) for block in blocks if isinstance(block, Content)]
 
 
-def _part(block: Content) -> dict[str, Any]:
+def _part(block: Content, dialect: Dialect) -> dict[str, Any]:
+    fields = {
+        key: value for key, value in (block.provider or {}).items() if dialect.part_fields and key not in _OTHER_APIS
+    }
     match block:
         case Text():
-            return {"type": "text", "text": block.text} | (block.provider or {})
+            return {"type": "text", "text": block.text} | fields
         case Image():
             kind, value = "image_url", {"url": media_url(block)}
         case Audio():
@@ -108,7 +114,7 @@ def _part(block: Content) -> dict[str, Any]:
             kind, value = "input_audio", {"data": base64.b64encode(block.data or b"").decode(), "format": encoding}
         case File():
             kind, value = "file", {"filename": block.name or "file", "file_data": media_url(block)}
-    return {"type": kind, kind: value | (block.provider or {})}
+    return {"type": kind, kind: value | fields}
 
 
 @cached_by_identity

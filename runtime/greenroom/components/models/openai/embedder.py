@@ -107,7 +107,8 @@ class OpenAIEmbedder:
             await asyncio.sleep(delay)
 
     async def _request(self, endpoint: Endpoint, body: bytes) -> bytes:
-        from greenroom.components.models.openai.client import NETWORK_ERRORS, post
+        from greenroom.components.models.openai.client import post
+        from greenroom.components.models.transport.connections import NETWORK_ERRORS
 
         seconds = self.idle_timeout
         try:

@@ -37,6 +37,8 @@ class Dialect(Quirks):
     echo_reasoning: EchoReasoning = "auto"
     # Whether it takes `stream_options`, and a `name` on a user's message.
     optional_fields: bool = True
+    # Whether it takes, or ignores, the fields in a block's `provider`, such as `cache_control`.
+    part_fields: bool = True
     # What stands for the thought signature of a call that another model made.
     missing_signature: str = ""
     # The models that can be held to a schema, with or without tools.
@@ -56,7 +58,7 @@ _OPENAI = Dialect(
     max_tokens_field="max_completion_tokens",
     schema_models=r"(?!gpt-3|gpt-4(-|$)|gpt-4o-2024-05|o1-(mini|preview)|.*(audio|chat-latest|chatgpt)).*",
 )
-_IMAGES_ONLY = Dialect(name="", media=IMAGES, tool_media=IMAGES)
+_IMAGES_ONLY = Dialect(name="", part_fields=False, media=IMAGES, tool_media=IMAGES)
 _DIALECTS = (
     _OPENAI,
     # A deployment's name need not tell which model it is, and Azure also serves other makers' models.
@@ -77,7 +79,12 @@ _DIALECTS = (
         alternates=True,
         echo_reasoning="always",
     ),
-    Dialect(name="openrouter", hosts=r"openrouter\.ai", service=_service("OPENROUTER", "https://openrouter.ai/api/v1")),
+    Dialect(
+        name="openrouter",
+        private_to_model=True,
+        hosts=r"openrouter\.ai",
+        service=_service("OPENROUTER", "https://openrouter.ai/api/v1"),
+    ),
     replace(_IMAGES_ONLY, name="ollama", service=_service("OLLAMA", "http://localhost:11434/v1"), media_by_url=""),
     replace(
         _IMAGES_ONLY,
