@@ -136,7 +136,9 @@ def _fit(message: Message, quirks: Quirks, host: str) -> _Fitted:
         turns = _results(message, quirks)
     else:
         accepted = quirks.media if message.role == "user" else ""
-        turns = [replace(message, content=_content(message.content, accepted, quirks))]
+        # Without the user's turn, the model would be asked to go on with its own.
+        blank = (Text("(no text)"),) if message.role == "user" else ()
+        turns = [replace(message, content=_content(message.content, accepted, quirks) or blank)]
     kept = tuple(turn for turn in turns if _says_something(turn))
     ids = tuple(call.id for call in message.tool_calls)
     illegal_ids = () if own else tuple(given for given in ids if not re.fullmatch(quirks.call_ids, given))
@@ -211,7 +213,8 @@ def _media(block: Image | Audio | File, accepted: str, quirks: Quirks) -> Conten
     media_type = (seen or stated or guessed or _DEFAULT_TYPES[block.type]).partition(";")[0].strip().lower()
     family = media_type.partition("/")[0]
     fits = family != "image" or len(data or b"") <= quirks.max_image_bytes
-    if re.fullmatch(accepted, media_type) and (re.fullmatch(quirks.media_by_url, media_type) if url else data and fits):
+    linkable = url and re.fullmatch(quirks.media_by_url, media_type) and re.fullmatch(quirks.media_urls, url)
+    if re.fullmatch(accepted, media_type) and (linkable if url else data and fits):
         kind = Image if family == "image" else Audio if family == "audio" else File
         same = block if isinstance(block, kind) else kind()
         return replace(same, url=url, data=data or None, media_type=media_type)

@@ -12,6 +12,8 @@ class Quirks:
 
     # A reply's private fields go back only under the same name, and to the same host.
     name: str = "custom"
+    # And only to the same model, for a host that serves several makers' models.
+    private_to_model: bool = False
     # An id that does not match is replaced by nine letters and digits.
     call_ids: str = r".{1,40}"
     names_start_with_letter: bool = False
@@ -21,6 +23,7 @@ class Quirks:
     media: str = IMAGES_AND_PDF + r"|audio/(wav|x-wav|mpeg|mp3)"
     tool_media: str = IMAGES_AND_PDF
     media_by_url: str = IMAGES
+    media_urls: str = r".*"
     max_image_bytes: int = 20 << 20
     # If not, a tool's media follows in a user message.
     media_in_results: bool = False

@@ -1,6 +1,7 @@
 """Sending a request through Anthropic's SDK. Importing this module is slow."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from pydantic_core import from_json
 
 from greenroom.components.models.anthropic.service import environment_headers
 from greenroom.components.models.anthropic.stream import MessageReader
-from greenroom.components.models.openai.client import NETWORK_ERRORS, loop_pool
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
@@ -31,24 +32,26 @@ Events = anthropic.AsyncStream[object]
 Clients = LRUCache[object, anthropic.AsyncAnthropic]
 
 _DRAIN_SECONDS = 0.1
+# An error event has a type in place of a status.
+_STATUSES = {"authentication_error": 401, "billing_error": 402, "permission_error": 403, "not_found_error": 404}
 _clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncGenerator[Clients, None]]] = {}
 
 
-async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
-    """The chunks of an accepted request."""
-    reader = MessageReader()
+async def stream_reply(events: Events, secrets: tuple[str, ...]) -> AsyncGenerator[Chunk, None]:
+    """The chunks of an accepted request. `secrets` are masked, since the servers behind hosted tools may quote them."""
+    reader, redact = MessageReader(), Endpoint(secrets=secrets).redact
     async with events:
         if events.response.headers.get("content-type", "").startswith("text/html"):
             raise RequestFailed("answered with something other than a reply", CHECK_URL, unavailable=True)
         yield Chunk()
         try:
             async for event in events:
-                if chunk := reader.read(event):
+                if chunk := reader.read(json.loads(redact(json.dumps(event))) if secrets else event):
                     yield chunk
                     if chunk.finish_reason:
                         break
         except anthropic.APIStatusError as error:
-            raise reported(error.body.get("error") if isinstance(error.body, dict) else error.body) from None
+            raise _reported(error.body) from None
         except (anthropic.APIConnectionError, *NETWORK_ERRORS):
             raise disconnected() from None
         except ValueError:
@@ -57,6 +60,11 @@ async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
         with suppress(anthropic.APIError, ValueError, *NETWORK_ERRORS):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 await anext(events, None)
+
+
+def _reported(event: object) -> RequestFailed:
+    error = event.get("error") if isinstance(event, dict) else event
+    return reported(error | {"status": _STATUSES.get(str(error.get("type")))} if isinstance(error, dict) else error)
 
 
 async def post(endpoint: Endpoint, body: bytes) -> Events:
@@ -69,7 +77,7 @@ async def post(endpoint: Endpoint, body: bytes) -> Events:
             # Given no key, the SDK would look for credentials itself, and send them to any server.
             api_key=endpoint.api_key or "unused",
             base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
-            http_client=(await loop_pool()).http,
+            http_client=await http_client(),
             timeout=None,
             open_telemetry=False,
         )

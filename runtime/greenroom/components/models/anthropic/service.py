@@ -22,6 +22,7 @@ QUIRKS = Quirks(
     media=IMAGES_AND_PDF + r"|text/plain",
     tool_media=IMAGES_AND_PDF,
     media_by_url=IMAGES_AND_PDF,
+    media_urls=r"https?://.*",
     max_image_bytes=(5 << 20) * 3 // 4,  # 5 MB in base64.
     media_in_results=True,
     user_after_tool=True,
