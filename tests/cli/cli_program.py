@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from datetime import datetime
 
-from greenroom import Agent, Chain, Context, OpenAIChat, Runnable, Runner, tool
+from greenroom import Agent, Chain, Context, OpenAIChat, Price, Runnable, Runner, tool
 from greenroom.core.codec import Codec
 from greenroom.testing import ScriptedModel, call
 from support import Effects, call_then_report
@@ -97,3 +97,8 @@ def configured():
 
 def served():
     return Agent("served", OpenAIChat("any", base_url=os.environ["TEST_URL"], max_retries=0))
+
+
+priced = Agent(
+    "priced", ScriptedModel("Hello.", price=Price(input=0, output=1200)), instruction=HOSTILE, tools=[refund]
+)

@@ -272,3 +272,16 @@ def test_text_stays_text(cli):
         assert (outcome.out + outcome.err).replace("\n", "").isprintable()
     exact = cli("show", "r", "--json")
     assert exact.out.strip().isprintable() and "\x1b[2J" in exact.json["output"]
+
+
+def test_cost_and_a_models_request_are_shown(cli):
+    cli.run("priced", "hi", "--run-id", "p")
+    assert "$0.0012" in cli("runs").out and "$0.0012" in cli("show", "p").out
+    assert cli("runs", "--json").json[0]["usage"]["cost"] == "0.0012"
+    shown = cli("show", "p", "--request", "1").out
+    assert (
+        "[tool refund]\nPay money back." in shown and "[user]\nhi\n\n[reply]\nHello." in shown and "\x1b" not in shown
+    )
+    exact = cli("show", "p", "--request", "1", "--json").json
+    assert "\x1b[2J" in exact["messages"][0]["content"][0]["text"]
+    assert_refused(cli("show", "p", "--request", "2"), "1 model request")

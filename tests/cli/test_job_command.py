@@ -194,3 +194,13 @@ def test_the_example():
     subprocess.run([sys.executable, EXAMPLES / "extract_job.py"], check=True)
     claims = outputs("claims.jsonl")
     assert len(claims) == 4 and claims["T-4"] == {"order_id": "C-3110", "amount": 15}
+
+
+def test_each_row_has_its_cost_and_a_limit_on_it(job):
+    source = given({"input": "a"})
+    assert job("priced", source, "--max-cost", "0.5").code == 0
+    assert [each["usage"]["cost"] for each in records().values()] == ["0.0012"]
+    job("priced", source, out="out.parquet")
+    assert parquet.read_table("out.parquet").to_pylist()[0]["usage"]["cost"] == "0.0012"
+    job("echo", source, "--max-cost", "0.5", out="unpriced.jsonl")
+    assert all("price=" in each["error"]["message"] for each in records("unpriced.jsonl").values())

@@ -118,7 +118,7 @@ async def test_usage_that_is_not_reported_is_estimated_priced_and_limited(runner
 
 async def test_cost_adds_up_by_agent_run_session_and_tenant(runner_for):
     clerk = Agent("clerk", Billed(Usage(3, 4), price=DOLLAR_A_TOKEN), description="Files.")
-    script = ScriptedModel(call("clerk", request="File it"), "Filed.", "Again.", price=Price(input="0.1", output=0.3))
+    script = ScriptedModel(call("clerk", input="File it"), "Filed.", "Again.", price=Price(input="0.1", output=0.3))
     async with runner_for(Agent("lead", script, tools=[AgentTool(clerk)])) as runner:
         first, second = await runner.run("Go", session="s"), await runner.run("More", session="s")
         other = await runner.run("Go")
@@ -132,7 +132,7 @@ async def test_cost_adds_up_by_agent_run_session_and_tenant(runner_for):
 
 async def test_one_unknown_price_makes_the_total_unknown(runner_for):
     clerk = Agent("clerk", Billed(Usage(3, 4)), description="Files.")
-    script = ScriptedModel(call("clerk", request="File it"), "Filed.", price=DOLLAR_A_TOKEN)
+    script = ScriptedModel(call("clerk", input="File it"), "Filed.", price=DOLLAR_A_TOKEN)
     async with runner_for(Agent("lead", script, tools=[AgentTool(clerk)])) as runner:
         result = await runner.run("Go")
         assert result.usage_by_agent["lead"].cost > 0
@@ -151,7 +151,7 @@ async def test_a_backup_is_charged_at_its_own_price(runner_for):
 async def test_parallel_calls_cannot_overspend_together_and_a_higher_limit_goes_on(runner_for):
     model = Billed(Usage(1, 100), price=Price(input=0, output=10_000), max_tokens=100)
     clerk = Agent("clerk", model, description="Files.")
-    script = ScriptedModel([call("clerk", request=str(n)) for n in range(8)], "Filed.", price=Price(input=0, output=0))
+    script = ScriptedModel([call("clerk", input=str(n)) for n in range(8)], "Filed.", price=Price(input=0, output=0))
     async with runner_for(Agent("lead", script, tools=[AgentTool(clerk)])) as runner:
         stopped = await runner.run("Go", limits=Limits(cost=3.5))
         assert stopped.usage.cost == 3 and "limit of $3.5" in stopped.error.message

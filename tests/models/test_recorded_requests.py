@@ -96,7 +96,7 @@ async def test_every_request_is_recorded_as_it_was_received(seed, store):
         offered = server.requests[-1].tool_names
         if not offered or chance.random() < 0.2:
             return chance.choice(["Done.", "Done.", "Rejected.", look(400)])
-        arguments = {"look": {"size": chance.choice([1, 2, 100, 700])}, "clerk": {"request": "File this."}}
+        arguments = {"look": {"size": chance.choice([1, 2, 100, 700])}, "clerk": {"input": "File this."}}
         name = chance.choice([*offered, "look"])
         # A repeated id would be renamed on its way out.
         return replace(call(name, **arguments.get(name, {})), id=f"call_{len(server.requests)}")

@@ -13,7 +13,7 @@ import pytest
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from greenroom import END, START, Agent, Context, Graph, InvalidInput, Runner, tool
+from greenroom import END, START, Agent, Context, Graph, InvalidInput, Price, Runner, tool
 from greenroom.cli import main
 from greenroom.server import create_app, open_console, serving, streams
 from greenroom.testing import ScriptedModel, call
@@ -420,3 +420,15 @@ async def test_a_number_that_json_lacks_is_sent_as_text(served):
     async with served(graph.compile()) as url:
         await Client(url).turn("inf", run_id="r1")
         assert (await Client(url).get("/api/runs/r1"))["output"] == "Infinity"
+
+
+async def test_a_tenant_reads_its_cost_and_its_requests(served):
+    agent = Agent("a", ScriptedModel("Hello.", price=Price(input=0, output=1200)), instruction="Be brief.")
+    async with served(agent) as url:
+        client, path = Client(url), "/api/runs/r/requests?address=" + quote("a/model#1", safe="")
+        await client.post("/api/runs", {"input": "hi", "run_id": "r", "session": "s"}, 200, headers=STREAM)
+        totals = [(await client.get(each))["usage"] for each in ("/api/runs/r", "/api/sessions/s")]
+        assert {each["cost"] for each in (*totals, await client.get("/api/usage"))} == {"0.0012"}
+        (request,) = await client.get(path)
+        assert [each["content"][0]["text"] for each in request["messages"]] == ["Be brief.", "hi"]
+        await Client(url, "bolt-key-0123456789").get(path, 404)

@@ -32,7 +32,9 @@ def expected_usage(model: Metered, messages: Sequence[Message]) -> Usage:
     """What to reserve for a call: its prompt at the dearest rate, and its longest reply."""
     prompt = _prompt_tokens(model, messages)
     usage, price = Usage(prompt, model.max_tokens or 0, model_calls=1), price_of(model, prompt)
-    return replace(usage, cost=price and max(price.of(usage), price.of(replace(usage, cache_write_tokens=prompt))))
+    if price is None:
+        return usage
+    return replace(usage, cost=max(price.of(usage), price.of(replace(usage, cache_write_tokens=prompt))))
 
 
 def closing_chunk(model: Metered, messages: Sequence[Message], chunks: Sequence[Chunk]) -> Chunk | None:
@@ -40,17 +42,19 @@ def closing_chunk(model: Metered, messages: Sequence[Message], chunks: Sequence[
     if not (attempt := last_attempt(chunks)):
         return None
     usage = reported = attempt_usage(attempt)
-    if not usage.tokens:
+    # A reply that was cut off may have reported only its prompt.
+    if not usage.tokens or not any(chunk.finish_reason for chunk in reversed(attempt)):
         said = Message("assistant", tuple(block for chunk in attempt for _, block in chunk.parts))
-        usage = replace(usage, input_tokens=_prompt_tokens(model, messages), output_tokens=estimate_tokens([said]))
+        prompt = usage.input_tokens or _prompt_tokens(model, messages)
+        usage = replace(usage, input_tokens=prompt, output_tokens=max(usage.output_tokens, estimate_tokens([said])))
     if usage.cost is None and (price := price_of(model, usage.input_tokens)):
         usage = replace(usage, cost=price.of(usage))
-    return None if usage is reported else Chunk(usage=usage)
+    return None if usage == reported else Chunk(usage=usage)
 
 
 def unanswered_usage(model: Metered) -> Usage:
     """The usage of a call that got no reply at all."""
-    return Usage(model_calls=1, cost=price_of(model, 0) and Decimal())
+    return Usage(model_calls=1, cost=Decimal() if price_of(model, 0) else None)
 
 
 def _prompt_tokens(model: Metered, messages: Sequence[Message]) -> int:

@@ -93,7 +93,8 @@ class RequestWriter:
             setup, setup_digest = self._blob(body), _hash(body)
             stored_setup = None if base and base.setup == setup else setup
         history, digests = _edit(base, messages) if base else self._whole(messages)
-        request = StoredRequest(_hash(setup_digest + b"".join(digests)), history, base and base.address, stored_setup)
+        digest = _hash(setup_digest + b"".join(digests))
+        request = StoredRequest(digest, history, base.address if base else None, stored_setup)
         self._draft.requests = [*(self._draft.requests or ()), request]
         self._scope.last_request = self._written = LastRequest(
             self._address, self._draft.done, given, setup, setup_digest, tuple(messages), digests

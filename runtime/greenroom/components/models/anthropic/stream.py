@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from greenroom.components.models.transport.failures import MISSHAPEN, RequestFailed, malformed
-from greenroom.schema.chunks import Chunk
+from greenroom.schema.chunks import Chunk, ReplyDetails
 from greenroom.schema.messages import Block, ProviderBlock, Reasoning, Text, ToolCall
 from greenroom.schema.usage import Usage
 
@@ -33,6 +33,7 @@ class MessageReader:
     def __init__(self) -> None:
         self._outcome: Json = {}
         self._next_index = 0
+        self._model = ""
         self._counts: Json = {}
         self._open: dict[int, tuple[Json, list[str]]] = {}
 
@@ -41,6 +42,7 @@ class MessageReader:
         try:
             match event["type"]:
                 case "message_start":
+                    self._model = _text(event["message"].get("model") or "")
                     return self._count(event["message"].get("usage"))
                 case "content_block_start":
                     return _chunk(event, self._start(event["index"], event["content_block"]))
@@ -79,7 +81,8 @@ class MessageReader:
         explanation = reason == "refusal" and self._outcome.get("stop_details", {}).get("explanation")
         parts = ((self._next_index, Text(_text(explanation))),) if explanation else ()
         container = self._outcome.get("container")
-        return Chunk(parts, reason, provider={ANTHROPIC: {"container": container["id"]}} if container else None)
+        provider = {ANTHROPIC: {"container": container["id"]}} if container else None
+        return Chunk(parts, reason, provider=provider, details=ReplyDetails(self._model or None))
 
     def _count(self, counts: Json | None) -> Chunk:
         self._counts |= _present(counts or {})

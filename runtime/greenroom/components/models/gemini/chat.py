@@ -18,6 +18,7 @@ from greenroom.core.extras import needing_extra
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
+from greenroom.schema.usage import Price
 
 _SERVICE = Service("https://generativelanguage.googleapis.com", "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL")
 
@@ -79,6 +80,7 @@ class GeminiChat(ChatModel):
         rate_limit: RateLimit | None = None,
         max_retries: int = 3,
         idle_timeout: float = 300.0,
+        price: Price | None = None,
     ) -> None:
         self.configure(
             model,
@@ -87,6 +89,7 @@ class GeminiChat(ChatModel):
             rate_limit=rate_limit,
             max_retries=max_retries,
             idle_timeout=idle_timeout,
+            price=price,
         )
         if re.search(r"\.\.|[\s?&#]", model):
             raise DefinitionError(f"A Gemini model has a name such as 'gemini-2.5-flash', not {model!r}.")
@@ -107,6 +110,11 @@ class GeminiChat(ChatModel):
     def __repr__(self) -> str:
         place = "client=..." if self._client else f"base_url={show_urls(self.endpoints)}"
         return f"GeminiChat({self.name!r}, {place})"
+
+    def request_settings(self) -> Mapping[str, Any]:
+        generation = {name: value for name, value in self._generation.items() if value is not None}
+        parts = {"generationConfig": generation, "toolConfig": self._tool_config, "hosted_tools": self._hosted_tools}
+        return {name: part for name, part in parts.items() if part} | self._options
 
     def prepare(self) -> None:
         with needing_extra("gemini"):

@@ -7,7 +7,7 @@ from typing import Any
 from google.genai import types
 
 from greenroom.components.models.transport.failures import RequestFailed
-from greenroom.schema.chunks import Chunk
+from greenroom.schema.chunks import Chunk, ReplyDetails
 from greenroom.schema.messages import Audio, Block, File, Image, ProviderBlock, Reasoning, Text, ToolCall
 from greenroom.schema.usage import Usage
 
@@ -34,6 +34,8 @@ class ReplyReader:
         self._called = False
         self._reason = self._detail = ""
         self._blocked = False
+        self._model: str | None = None
+        self._logprobs: list[float] = []
 
     def read(self, response: types.GenerateContentResponse) -> Chunk:
         if (feedback := response.prompt_feedback) and feedback.block_reason:
@@ -42,6 +44,9 @@ class ReplyReader:
         candidate = response.candidates[0] if response.candidates else types.Candidate()
         if candidate.finish_reason:
             self._reason, self._detail = candidate.finish_reason.value, candidate.finish_message or ""
+        self._model = response.model_version or self._model
+        chosen = (candidate.logprobs_result and candidate.logprobs_result.chosen_candidates) or ()
+        self._logprobs += (token.log_probability or 0.0 for token in chosen)
         blocks = filter(None, map(_block, (candidate.content and candidate.content.parts) or ()))
         sources = {name: value for name, value in _as_json(candidate, include=_SOURCES).items() if value}
         return Chunk(
@@ -62,7 +67,7 @@ class ReplyReader:
             fix = "Simplify the tools, or use a stronger model."
             raise RequestFailed(f"stopped with {reason}", fix, self._detail, retryable=True, correction=told)
         finish_reason = "tool_calls" if reason == "STOP" and self._called else _FINISH_REASONS.get(reason, reason)
-        return Chunk(finish_reason=finish_reason or None)
+        return Chunk(finish_reason=finish_reason or None, details=ReplyDetails(self._model, self._logprobs or None))
 
     def _index_of(self, block: Block) -> int:
         """Text joins the text before it, unless either is signed: a signature goes back on exactly its part."""
