@@ -129,7 +129,7 @@ class ResponsesReply:
         if reason not in ("stop", "tool_calls"):
             details = {"reason": "max_output_tokens" if reason == "length" else reason}
             response |= {"status": "incomplete", "incomplete_details": details}
-        done = [
+        done: list[Json] = [
             {"type": "response.output_item.done", "output_index": at, "item": item} for at, item in enumerate(items)
         ]
         return b"".join(map(_event, [*done, {"type": f"response.{response['status']}", "response": response}]))
