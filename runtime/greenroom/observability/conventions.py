@@ -8,7 +8,7 @@ from greenroom.core.journal.records import Done
 from greenroom.observability.timeline import TimedStep
 from greenroom.schema.messages import Message, Reasoning, Text, ToolCall
 
-_PROVIDERS = {"OpenAIChat": "openai", "OpenAIResponses": "openai"}
+_PROVIDERS = {"AnthropicChat": "anthropic", "OpenAIChat": "openai", "OpenAIResponses": "openai"}
 _FINISH_REASONS = {"tool_calls": "tool_call"}
 
 
