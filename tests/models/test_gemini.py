@@ -170,6 +170,13 @@ async def test_a_model_string_runs_a_tool_loop_whose_requests_only_grow(monkeypa
         assert json.dumps(later | {"contents": later["contents"][: len(earlier["contents"])]}) == json.dumps(earlier)
 
 
+@pytest.mark.parametrize("arguments", ['{"a": 1e999}', '{"a": NaN}', '{"a": "\ud83d"}', "[]"])
+async def test_another_models_call_is_accepted_whatever_its_arguments(arguments):
+    reply = Message.assistant(ToolCall("odd id\n", "1 é", arguments))
+    with ScriptedServer("unused", "Done.") as server:
+        assert (await gemini(server).generate([HI, reply, results(reply)])).text == "Done."
+
+
 async def test_a_tool_whose_name_starts_with_a_digit_is_renamed_only_on_the_wire():
     with ScriptedServer(call("_2fa"), "Done.") as server:
         model = gemini(server).bind_tools([ToolSpec("2fa", "Sends a code.", {"type": "object"})])
@@ -365,6 +372,13 @@ async def test_a_client_function_reaches_vertex_and_is_called_once():
             await GeminiChat(NEW, client=lambda: vertex(None)).generate([HI])
     assert server.requests[1].headers["authorization"] == "Bearer made-up-token"
     assert SKIP not in json.dumps(server.requests[1].body)
+
+
+async def test_a_key_that_was_given_to_the_client_is_not_quoted():
+    with ScriptedServer(HttpError(403, f"Consumer 'api_key:{KEY}' has been suspended.")) as server:
+        model = GeminiChat(NEW, client=lambda: genai.Client(api_key=KEY, http_options={"base_url": server.url}))
+        with pytest.raises(ModelUnavailable, match=r"api_key:\*\*\*.*client's credentials"):
+            await model.generate([HI])
 
 
 @pytest.mark.parametrize(

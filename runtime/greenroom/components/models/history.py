@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import mimetypes
 import re
 import weakref
@@ -173,7 +174,9 @@ def _assistant(message: Message, own: bool, quirks: Quirks) -> Message:
 def _valid_arguments(call: ToolCall) -> str:
     """Servers check the history too, so a bad call, whose result says what was wrong, goes back valid."""
     try:
-        return call.arguments if isinstance(from_json(call.arguments, allow_inf_nan=False), dict) else "{}"
+        parsed = from_json(call.arguments)
+        json.dumps(parsed, allow_nan=False)  # Besides NaN, a number such as 1e999 cannot be written again.
+        return call.arguments if isinstance(parsed, dict) else "{}"
     except (ValueError, TypeError):
         return "{}"
 

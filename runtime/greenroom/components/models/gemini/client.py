@@ -1,6 +1,7 @@
 """Sending a request through the google-genai package. Importing this module is slow."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -58,7 +59,10 @@ async def stream_reply(
         finally:
             await _hang_up(responses)
     except errors.APIError as error:
-        raise _refusal(error) from None
+        failure = _refusal(error)
+        if factory and failure.status in (400, 401, 403) and "<key>" in failure.mend:
+            failure = RequestFailed(failure.what, "Check the client's credentials.", failure.detail, unavailable=True)
+        raise failure from None
     except (*NETWORK_ERRORS, TransportError) as error:
         raise (disconnected() if started else unreachable(error)) from None
     except GoogleAuthError as error:
@@ -157,6 +161,8 @@ def _refusal(error: errors.APIError) -> RequestFailed:
     """Google says how long to wait, and which quota ran out, in the error's details."""
     status = error.code if isinstance(error.code, int) else 500
     failure = refused(status, getattr(error.response, "headers", {}), error.details)
+    # Google quotes a suspended key, and only the client knows one that the user gave to it.
+    failure.detail = re.sub(r"api_key:[\w.-]+", "api_key:***", failure.detail)
     quotas: list[dict[str, str]] = []
     with suppress(*MISSHAPEN):
         for detail in error.details["error"]["details"]:

@@ -82,7 +82,8 @@ def _block(part: types.Part) -> Block | None:
         arguments = json.dumps(call.args or {}, ensure_ascii=False)
         return ToolCall(call.id or "", call.name or "", arguments, _private(kept))
     if (media := part.inline_data) and not part.thought:
-        kind = {"image": Image, "audio": Audio}.get((media.mime_type or "").partition("/")[0], File)
+        family = (media.mime_type or "").partition("/")[0]
+        kind = Image if family == "image" else Audio if family == "audio" else File
         return kind(data=media.data, media_type=media.mime_type, provider=_private(kept))
     if part.text is None and (data := _as_json(part, exclude={"thought", "thought_signature"})):
         return ProviderBlock(next(iter(data)), {"gemini": _as_json(part) | kept})
