@@ -26,6 +26,7 @@ Event Expired Failover Failure File FileError FileMissing FileTools Graph Greenr
 InvalidAnswer InvalidInput Job JobHalted JobItem JobSummary LimitReached Limits LoopAgent MCPServer MCPUnavailable
 Message Middleware Misfit ModelError ModelProfile ModelRequest ModelUnavailable NeedsRunner OffloadResults OpenAIChat
 OpenAIEmbedder OpenAIResponses Operations OutcomeLost ParallelAgent PlanExecuteAgent ProviderBlock RateLimit Reasoning
+Price RecordedRequest
 Redact Reject ReplyLost Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary Runnable
 Runner SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
 Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec

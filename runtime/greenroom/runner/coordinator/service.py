@@ -374,7 +374,9 @@ class Coordinator:
 
         async def settle() -> None:
             interrupt = run.interrupt_id(outcome.address, unknown_outcome_key(outcome.attempt))
-            await self._store.answer(row.key, {interrupt: LateOutcome(outcome.read(Done))})
+            # An answer cannot carry the blobs that a model's request refers to.
+            done = replace(outcome.read(Done), requests=None)
+            await self._store.answer(row.key, {interrupt: LateOutcome(done)})
             self._caller.tell(ToCaller.wake, row.tenant, row.run_id)
 
         self._spawn(settle())
