@@ -96,7 +96,7 @@ async def test_every_request_is_recorded_as_it_was_received(seed, store):
         offered = server.requests[-1].tool_names
         if not offered or chance.random() < 0.2:
             return chance.choice(["Done.", "Done.", "Rejected.", look(400)])
-        arguments = {"look": {"size": chance.choice([1, 2, 100, 700])}, "clerk": {"input": "File this."}}
+        arguments = {"look": {"size": chance.choice([1, 2, 100, 700, 9000])}, "clerk": {"input": "File this."}}
         name = chance.choice([*offered, "look"])
         # A repeated id would be renamed on its way out.
         return replace(call(name, **arguments.get(name, {})), id=f"call_{len(server.requests)}")
@@ -121,7 +121,7 @@ async def test_every_request_is_recorded_as_it_was_received(seed, store):
         recorded = []
         async with Runner(lead, host="local", store=store) as runner:
             for turn in range(6):
-                result = await runner.run(f"Question {turn}", session="chat")
+                result = await runner.run(f"Question {turn}", session="chat" if turn % 3 else None)
                 while result.status == "paused":
                     result = await runner.resume(result.run_id, {each.id: Approve() for each in result.interrupts})
                 assert result.status == "completed", result.error
@@ -131,9 +131,9 @@ async def test_every_request_is_recorded_as_it_was_received(seed, store):
 
 async def test_forks_keep_their_requests_and_pruning_leaves_nothing(location):
     def decide(messages):
-        return "Done." if messages[-1].role == "tool" else call("look", size=len(messages) * 50)
+        return "Done." if messages[-1].role == "tool" else call("look", size=len(messages) * 900)
 
-    agent = Agent("a", ScriptedModel(decide), instruction=look(999), tools=[look])
+    agent = Agent("a", ScriptedModel(decide), instruction=look(9999), tools=[look])
     async with Runner(agent, host="local", store=location) as runner:
         for turn in range(5):
             last = await runner.run(f"Question {turn}", session="chat")
@@ -150,7 +150,7 @@ async def test_forks_keep_their_requests_and_pruning_leaves_nothing(location):
         ]
         assert await runner.prune(timedelta()) == 1
         with pytest.raises(StoreError, match="missing"):
-            await runner.store.blobs("default", [setup])
+            await runner.store.blobs("default", 0, [setup])
 
 
 @pytest.mark.parametrize("shape", ["one run", "approvals", "session", "transfers"])

@@ -187,8 +187,8 @@ class Store(Protocol):
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]: ...
 
-    async def blobs(self, tenant: str, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
-        """Blobs that were written with records. Each is kept until the last run that wrote it is pruned."""
+    async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+        """Blobs that were written with this run's records. Each is kept until the last run that wrote it is pruned."""
 
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
         """An invocation's snapshot, its records from that round on, and those outside any round."""

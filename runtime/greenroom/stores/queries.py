@@ -163,8 +163,8 @@ class SqlQueries:
 
         return await self._read(work)
 
-    async def blobs(self, tenant: str, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
-        return await self._read(lambda reader: read_blobs(reader, tenant, hashes))
+    async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+        return await self._read(lambda reader: read_blobs(reader, tenant, run, hashes))
 
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
         async def work(reader: Reader) -> tuple[Snapshot | None, list[Record]]:

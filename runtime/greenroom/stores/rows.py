@@ -42,6 +42,9 @@ LARGE_BYTES = 512
 _REFERENCE = 2
 _HASHES_PER_QUERY = 500
 RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
+# Whether the long string `v` belongs to the run `runs` or to its session.
+IS_OWN_VALUE = """v.run IN (SELECT runs.id
+    UNION SELECT s.id FROM runs s WHERE s.tenant = runs.tenant AND s.session = runs.session)"""
 
 
 class RowWriter:
@@ -125,14 +128,19 @@ async def expand(reader: Reader, bodies: Sequence[tuple[int, bytes]]) -> list[by
     return [pack(_unpack(body, found.__getitem__), limit=None) for _, body in bodies]
 
 
-async def read_blobs(reader: Reader, tenant: str, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+async def read_blobs(reader: Reader, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
     found: dict[bytes, bytes] = {}
     for start in range(0, len(hashes), _HASHES_PER_QUERY):
         batch = hashes[start : start + _HASHES_PER_QUERY]
         statement = f"SELECT hash, body FROM blobs WHERE tenant = ? AND hash IN {marks(len(batch))}"
         found |= {key: check_checksum(body) for key, body in await reader.rows(statement, tenant, *batch)}
-    if found.keys() != set(hashes):
-        raise damaged("a part of a model request is missing")
+    own = (
+        f"SELECT v.body FROM runs CROSS JOIN large_values v WHERE runs.id = ? AND v.hash = ? AND {IS_OWN_VALUE} LIMIT 1"
+    )
+    for key in set(hashes) - found.keys():
+        if not (rows := await reader.rows(own, run, key)):
+            raise damaged("a part of a model request is missing")
+        found[key] = check_checksum(rows[0][0])
     return found
 
 

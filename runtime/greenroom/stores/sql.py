@@ -5,13 +5,13 @@ from uuid import uuid4
 
 from greenroom.core.codec import pack
 from greenroom.core.journal.inbox import Answer, Note, pack_entry, unpack_answer, unsigned
-from greenroom.core.journal.records import Asked
+from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Batch, Row, marks
 from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, Verdict, Write
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row, with_retries
-from greenroom.stores.rows import RowWriter, add_checksum, check_checksum, well_formed
+from greenroom.stores.rows import IS_OWN_VALUE, RowWriter, add_checksum, check_checksum, well_formed
 from greenroom.stores.tables import RUN_TABLES
 
 _LOCK_RUN = "SELECT id FROM runs WHERE id = ? {lock}"
@@ -57,8 +57,10 @@ _IS_KEPT = f"({IS_UNFINISHED.format(runs='runs')} OR runs.updated_at >= ?3)"
 # A session is pruned whole, so its first run holds the blobs of all, and a long history is not listed at each turn.
 _USE_BLOB = """INSERT INTO blob_uses SELECT COALESCE((SELECT s.id FROM runs s
         WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.turn IS NOT NULL ORDER BY s.turn LIMIT 1), id),
-    ? FROM runs WHERE {run} ON CONFLICT DO NOTHING"""
-_SAVE_BLOB = "INSERT INTO blobs SELECT tenant, ?, ? FROM runs WHERE {run} ON CONFLICT DO NOTHING"
+    ?1 FROM runs WHERE {run} ON CONFLICT DO NOTHING"""
+_SAVE_BLOB = f"""INSERT INTO blobs SELECT tenant, ?1, ?2 FROM runs WHERE {{run}}
+    AND CASE WHEN ?3 = 0 THEN TRUE ELSE NOT EXISTS (SELECT 1 FROM large_values v WHERE v.hash = ?1 AND {IS_OWN_VALUE})
+    END ON CONFLICT DO NOTHING"""
 _IS_UNUSED = "NOT EXISTS (SELECT 1 FROM blob_uses u WHERE u.hash = blobs.hash)"
 _NO_USAGE = add_checksum(pack({}))
 _PRUNED_PER_BATCH = 200
@@ -222,7 +224,7 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
         (_REPORT_NEW, names),
         (f"INSERT INTO journal SELECT id, ?, ?, ?, ? FROM runs WHERE {_IS_NEW}", journal),
         (f"INSERT INTO large_values SELECT id, ?, ? FROM runs WHERE {_IS_NEW}", large),
-        *_blob_writes(_IS_NEW, blobs),
+        *_blob_writes("tenant = ?{0} AND run_id = ?{1} AND epoch = 0", blobs),
         (f"INSERT INTO interrupts (run, id, seq, answer) SELECT id, ?, ?, ? FROM runs WHERE {_IS_NEW}", interrupts),
         (f"UPDATE runs SET epoch = 1 WHERE {_IS_NEW}", names),
     ]
@@ -231,7 +233,8 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
 def _blob_writes(run: str, rows: Sequence[Row]) -> Batch:
     """A row has a hash, a body, and the parameters of the condition `run`. Uses go first: pruning locks them."""
     uses = [(row[0], *row[2:]) for row in rows]
-    return [(_USE_BLOB.format(run=run), uses), (_SAVE_BLOB.format(run=run), rows)]
+    blobs = [(*row[:2], int(len(row[1]) >= SHARED_STRING_BYTES), *row[2:]) for row in rows]
+    return [(_USE_BLOB.format(run=run.format(2, 3)), uses), (_SAVE_BLOB.format(run=run.format(4, 5)), blobs)]
 
 
 def _status(run: NewRun) -> RunStatus:
@@ -284,7 +287,7 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         (_REQUIRE_OWNED, sorted(owned)),
         ("INSERT INTO journal VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", writer.journal),
         ("INSERT INTO large_values VALUES (?, ?, ?) ON CONFLICT DO NOTHING", writer.large_values()),
-        *_blob_writes("id = ?", writer.blobs()),
+        *_blob_writes("id = ?{0}", writer.blobs()),
         ("INSERT INTO interrupts (run, id, seq) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", interrupts),
         (_SAVE_SNAPSHOT, list(snapshots.values())),
         ("DELETE FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL", withdrawn),

@@ -3,7 +3,7 @@
 A request's `history` is a list of items:
 
     [start, stop]  those messages of an earlier step's request, followed by that step's reply
-    a map          one message
+    a map          one message, in which ("blob", hash) stands for a very long string
     a hash         a blob, which holds a further list of maps and hashes
 
 An agent's calls after its first need only the first two. A first call is cut into blobs at places that depend on the
@@ -22,7 +22,7 @@ from greenroom.components.models.metering import Metered
 from greenroom.components.models.transport.endpoint import Endpoint, secrets_in_url
 from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.core.frame import Frame, LastRequest
-from greenroom.core.journal.records import Done, Record, StoredRequest, error_in, requests_in
+from greenroom.core.journal.records import SHARED_STRING_BYTES, Done, Record, StoredRequest, error_in, requests_in
 from greenroom.schema.chunks import ReplyDetails
 from greenroom.schema.errors import Failure
 from greenroom.schema.messages import Message, ToolSpec
@@ -30,6 +30,7 @@ from greenroom.schema.messages import Message, ToolSpec
 _HASH_BYTES = 16
 # A message of this size gets a blob to itself. Smaller items share one, about four at a time.
 _LARGE_BYTES, _PAGE_ITEMS, _LONGEST_PAGE = 512, 4, 16
+_BLOB = "blob"
 _SECRET_NAME = re.compile(r"key|secret|token(?!s|_id)|password|auth|credential|header|connection", re.IGNORECASE)
 _HIDDEN = "***"
 
@@ -92,7 +93,11 @@ class RequestWriter:
             body = pack(_setup(model), limit=None)
             setup, setup_digest = self._blob(body), _hash(body)
             stored_setup = None if base and base.setup == setup else setup
-        history, digests = _edit(base, messages) if base else self._whole(messages)
+        if base:
+            history, digests = _edit(base, messages)
+            history = [self._shrunk(item) if isinstance(item, dict) else item for item in history]
+        else:
+            history, digests = self._whole(messages)
         digest = _hash(setup_digest + b"".join(digests))
         request = StoredRequest(digest, history, base.address if base else None, stored_setup)
         self._draft.requests = [*(self._draft.requests or ()), request]
@@ -116,6 +121,8 @@ class RequestWriter:
         items, digests = [], []
         for position, message in enumerate(messages, 1):
             digests.append(_hash(packed := pack([data := _data(message)], limit=None)))
+            if len(packed) >= SHARED_STRING_BYTES:
+                packed = pack([data := self._shrunk(data)], limit=None)
             # The last message is new, and this run has stored its long strings already.
             items.append(self._blob(packed) if len(packed) >= _LARGE_BYTES and position < len(messages) else data)
         return self._paged(items[:-1], digests[:-1]) + items[-1:], digests
@@ -128,6 +135,18 @@ class RequestWriter:
                 pages.append(self._blob(pack(items[start:stop], limit=None)))
                 start = stop
         return (self._paged(pages, pages) if pages else []) + items[start:]
+
+    def _shrunk(self, data: Any) -> Any:
+        """A very long string goes by the hash that the store gives it, so the session's own copy can serve."""
+        if isinstance(data, dict):
+            return {name: self._shrunk(each) for name, each in data.items()}
+        if isinstance(data, list):
+            return [self._shrunk(each) for each in data]
+        if not isinstance(data, str | bytes) or len(data) < SHARED_STRING_BYTES:
+            return data
+        self._draft.blobs = self._draft.blobs or {}
+        self._draft.blobs[key := _hash(body := pack(data, limit=None))] = body
+        return _BLOB, key
 
     def _blob(self, body: bytes) -> bytes:
         """Each tenant has hashes of its own, so that another's runs never keep its blobs from being pruned."""
@@ -205,10 +224,32 @@ async def blobs_of(records: Sequence[Record], read: ReadBlobs) -> dict[bytes, by
     requests = [request for record in records if record.kind == "model" for request in requests_in(record.body)]
     blobs = dict(await read(list({request.setup for request in requests if request.setup})))
     lists = [request.history for request in requests]
+    strings = {key for items in lists for key in _strings_in(items)}
     while wanted := {item for items in lists for item in items if isinstance(item, bytes) and item not in blobs}:
         blobs |= (found := await read(list(wanted)))
         lists = [unpack(body) for body in found.values()]
-    return blobs
+        strings.update(_strings_in(lists))
+    return blobs | dict(await read(list(strings)))
+
+
+def _is_reference(data: Any) -> bool:
+    return isinstance(data, tuple) and data[:1] == (_BLOB,) and isinstance(data[-1], bytes)
+
+
+def _strings_in(data: Any) -> Iterator[bytes]:
+    if _is_reference(data):
+        yield data[1]
+    elif isinstance(data, dict | list):
+        for each in data.values() if isinstance(data, dict) else data:
+            yield from _strings_in(each)
+
+
+def _expanded(data: Any, blobs: Mapping[bytes, bytes]) -> Any:
+    if isinstance(data, dict):
+        return {name: _expanded(each, blobs) for name, each in data.items()}
+    if isinstance(data, list):
+        return [_expanded(each, blobs) for each in data]
+    return unpack(blobs[data[1]]) if _is_reference(data) else data
 
 
 def read_requests(records: Sequence[Record], blobs: Mapping[bytes, bytes]) -> Iterator[RecordedRequest]:
@@ -220,8 +261,10 @@ def read_requests(records: Sequence[Record], blobs: Mapping[bytes, bytes]) -> It
         for item in items:
             if isinstance(item, list):
                 yield from old[item[0] : item[1]]
+            elif isinstance(item, bytes):
+                yield from messages_in(unpack(blobs[item]), ())
             else:
-                yield from messages_in(unpack(blobs[item]), ()) if isinstance(item, bytes) else [MESSAGE.load(item)]
+                yield MESSAGE.load(_expanded(item, blobs))
 
     for record in (record for record in records if record.kind == "model"):
         for stored in (requests := requests_in(body := record.body)):

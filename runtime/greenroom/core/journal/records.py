@@ -30,6 +30,8 @@ Action = Literal["exit", "back", "break"]
 StateOperation = Literal["set", "add", "update", "reduce", "move", "replace"]
 
 SESSION_SNAPSHOT_BYTES = 64 << 10
+# A blob of this size is not stored if its run or session already holds it as a long string.
+SHARED_STRING_BYTES = 16 << 10
 # The label under which a call's input holds what is called.
 CALLEE = "(callee)"
 

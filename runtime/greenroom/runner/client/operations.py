@@ -225,8 +225,8 @@ class Operations:
         self, run_id: str, *, address: str | None = None, tenant: str = DEFAULT_TENANT
     ) -> list[RecordedRequest]:
         """What a run's models were asked, in the order of their replies. `address` picks one step, or all below it."""
-        records = await self.store.records((await self._find(tenant, run_id)).key)
-        requests = read_requests(records, await blobs_of(records, partial(self.store.blobs, tenant)))
+        records = await self.store.records(key := (await self._find(tenant, run_id)).key)
+        requests = read_requests(records, await blobs_of(records, partial(self.store.blobs, tenant, key)))
         return [request for request in requests if address is None or is_within(request.address, address)]
 
     async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:

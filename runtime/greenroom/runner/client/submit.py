@@ -130,7 +130,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
         # What the original spent stays on its own bill.
         usage = record.usage and Spending(record.usage.agent, Usage().counts())
         new.inherited.append(replace(record, seq=len(new.inherited) + 2, usage=usage, losses=0))
-    new.created.blobs = await blobs_of(new.inherited, partial(store.blobs, original.tenant))
+    new.created.blobs = await blobs_of(new.inherited, partial(store.blobs, original.tenant, original.key))
     (made,) = await store.create(None, [new])
     row = made if isinstance(made, RunRow) else await store.find(original.tenant, run_id)
     if row is None or (await store.records(row.key, limit=1))[0].read(Created).forked_from != origin:
