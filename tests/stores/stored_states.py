@@ -247,7 +247,7 @@ async def readings(runner):
         return {
             "status": result.status,
             "events": ", ".join(events),
-            "usage": list(result.usage.counts()),
+            "usage": list(result.usage.counts())[:6],  # Those that format 1 had.
             "interrupts": [each.id for each in result.interrupts],
             "messages": [
                 " ".join([each.text, *(told.text for told in each.tool_results)])
