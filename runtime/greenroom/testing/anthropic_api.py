@@ -26,7 +26,13 @@ _MEDIA_TYPES = {
     ("document", "text"): ("text/plain",),
 }
 _UNSUPPORTED_IN_OUTPUT = {"minimum", "maximum", "multipleOf", "minLength", "maxLength", "maxItems", "oneOf"}
-_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "content_filter": "refusal",
+    "pause": "pause_turn",
+}
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -105,7 +111,7 @@ def check_request(request: ReceivedRequest) -> None:
     _require(turns and turns[0][0] == "user", "The first message must be the user's.")
     _require(all(message["content"] for message in body["messages"]), "Messages must not be empty.")
     last_role, last = turns[-1]
-    is_paused = any(block["type"].endswith(("_tool_use", "_tool_result")) for block in last)
+    is_paused = any(block["type"].endswith(("_tool_use", "_tool_result", "compaction")) for block in last)
     _require(last_role == "user" or is_paused, "The conversation must end with a user message.")
     every = [*_blocks(body.get("system")), *(block for _, blocks in turns for block in blocks)]
     every += [inner for result in _of_type("tool_result", every) for inner in _blocks(result.get("content"))]
@@ -113,6 +119,11 @@ def check_request(request: ReceivedRequest) -> None:
         _check_block(block)
     ids = [call["id"] for call in _of_type("tool_use", every)]
     _require(len(ids) == len(set(ids)), "tool_use ids must be unique.")
+    served = {block["id"] for block in every if block["type"].endswith("_tool_use")}
+    answered = {block["tool_use_id"] for block in every if block["type"].endswith("_tool_result")}
+    may_wait = last_role == "assistant" or last == _of_type("tool_result", last)
+    waiting = {block.get("id") for _, blocks in turns[-2:] for block in blocks if may_wait}
+    _require(answered <= served <= answered | waiting, "Each call of a server tool needs its result.")
     marks = [each for each in (body, *body.get("tools", ()), *every) if each.get("cache_control")]
     _require(len(marks) <= 4, "At most 4 blocks may have cache_control.")
     for role, blocks in turns:
@@ -172,7 +183,7 @@ def _check_output_schema(schema: Json) -> None:
 
 
 def _check_thinking(body: Json, turns: list[tuple[str, list[Json]]]) -> None:
-    _Signer(body)
+    _Signer(body)  # It checks each signature that it reads.
     thinking = body.get("thinking") or {}
     if thinking.get("type") == "enabled":
         _require(1024 <= thinking["budget_tokens"] < body["max_tokens"], "budget_tokens is 1024 up to max_tokens.")
