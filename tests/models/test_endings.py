@@ -92,6 +92,12 @@ async def test_a_paused_turn_goes_on_and_its_text_is_one_answer(runner_for):
     assert await outcome(runner_for, model) == "Searching. Found."
 
 
+async def test_pauses_are_not_taken_for_wrong_answers(runner_for):
+    model = ScriptedModel(*[["Searching.", Finish("pause")]] * 4, '{"answer": 4}')
+    async with runner_for(Agent("a", model, output_type=int)) as runner:
+        assert (await runner.run("go")).output == 4
+
+
 async def test_a_call_that_the_server_could_not_parse_is_corrected():
     failed = Raw(event(error={"code": "tool_use_failed", "status_code": 400, "message": "/n: expected integer"}))
     with ScriptedServer(lambda messages: "ok" if "expected integer" in messages[-1].text else failed) as server:

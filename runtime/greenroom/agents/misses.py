@@ -23,7 +23,7 @@ def require_progress(agent: str, messages: Sequence[Message], tools: Mapping[str
             results = message.tool_results
         elif message.role == "assistant":
             if not message.tool_calls:
-                problem = _problem_with_answer(message.text, tools.get(OutputTool.name))
+                problem = _problem_with_answer(message, tools.get(OutputTool.name))
             elif all(each.is_error for each in results) and not any(_fits(each, tools) for each in message.tool_calls):
                 problem = " ".join(each.text for each in results)
             else:
@@ -38,12 +38,12 @@ def require_progress(agent: str, messages: Sequence[Message], tools: Mapping[str
                 )
 
 
-def _problem_with_answer(text: str, tool: Tool | None) -> str | None:
+def _problem_with_answer(reply: Message, tool: Tool | None) -> str | None:
     try:
-        if isinstance(tool, OutputTool):
-            tool.parse(text)
+        if isinstance(tool, OutputTool) and reply.finish_reason != "pause":
+            tool.parse_reply(reply)
     except ValidationError as error:
-        return f"{explain(error)}. It said: {text}"
+        return f"{explain(error)}. It said: {reply.text}"
     return None
 
 
