@@ -30,7 +30,8 @@ Redact Reject ReplyLost Result Retry RetryModel Run RunCancelled RunInfo RunNotF
 Runner SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
 Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec
 ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
-AnthropicChat GeminiChat register_merger shell_tool tool transfer_to_parent
+AnthropicChat ChatRequest ContextOverflow GeminiChat Quirks RequestFailed chat_model
+register_merger shell_tool tool transfer_to_parent
 """
 TESTING_NAMES = """
 Attempts CrashReport Drop Finish HttpError KeepAlive Raw ReceivedRequest Reply ScriptedModel ScriptedServer

@@ -242,5 +242,5 @@ async def test_when_every_model_fails_each_reason_is_given(runner_for):
     async with runner_for(agent) as runner:
         error = (await runner.run("go")).error
     assert error.code == "model" and "down" in error.message and "busy" in error.message
-    with pytest.raises(DefinitionError, match="model object"):
+    with pytest.raises(DefinitionError, match="provider:model"):
         Failover("gpt")

@@ -117,14 +117,14 @@ async def test_a_graphs_state_and_streamed_text_are_redacted(runner_for, store):
 
     graph = Graph(str, str, state=Notes)
     graph.add_node("note", note)
-    graph.add_node("clerk", Agent("clerk", ScriptedModel(""), middleware=[Redact(PATTERN, r"\b\d{16}\b")]))
+    graph.add_node("clerk", Agent("clerk", ScriptedModel("I "), middleware=[Redact(PATTERN, r"\b\d{16}\b")]))
     graph.add_node("recite", recite)
     for edge in (START, "note"), ("note", "clerk"), ("clerk", "recite"), ("recite", END):
         graph.add_edge(*edge)
     async with runner_for(graph.compile()) as runner:
         run = runner.run("go")
         shown = "".join([event.text async for event in run if event.type == "text"])
-        assert shown == (await run).output == "said [redacted]"
+        assert (shown, (await run).output) == ("I said [redacted]", "said [redacted]")
     assert b"4242 " not in stored(store) and b"42424242" not in stored(store)
 
 
