@@ -145,7 +145,8 @@ class RequestWriter:
         if not isinstance(data, str | bytes) or len(data) < SHARED_STRING_BYTES:
             return data
         self._draft.blobs = self._draft.blobs or {}
-        self._draft.blobs[key := _hash(body := pack(data, limit=None))] = body
+        body = pack(data, limit=None)
+        self._draft.blobs[key := _hash(body)] = body
         return _BLOB, key
 
     def _blob(self, body: bytes) -> bytes:
