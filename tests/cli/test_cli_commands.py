@@ -275,7 +275,8 @@ def test_text_stays_text(cli):
 
 
 def test_cost_and_a_models_request_are_shown(cli):
-    cli.run("priced", "hi", "--run-id", "p")
+    assert "price=" in cli.run("echo", "hi", "--max-cost", "1", "--tenant", "other").err
+    cli.run("priced", "hi", "--run-id", "p", "--max-cost", "0.5")
     assert "$0.0012" in cli("runs").out and "$0.0012" in cli("show", "p").out
     assert cli("runs", "--json").json[0]["usage"]["cost"] == "0.0012"
     shown = cli("show", "p", "--request", "1").out

@@ -34,6 +34,7 @@ Values = Annotated[list[str] | None, Option("--value", metavar="KEY=TEXT", help=
 MaxModelCalls = Annotated[int | None, _limit("model calls")]
 MaxToolCalls = Annotated[int | None, _limit("tool calls")]
 MaxTokens = Annotated[int | None, _limit("tokens")]
+MaxCost = Annotated[float | None, _limit("dollars")]
 Deadline = Annotated[
     str | None,
     Option(metavar="TIME", help="Cancel the run then: 10m (from now), or 2027-01-31T09:00.", rich_help_panel="Limits"),

@@ -37,6 +37,7 @@ async def resume(
     max_model_calls: options.MaxModelCalls = None,
     max_tool_calls: options.MaxToolCalls = None,
     max_tokens: options.MaxTokens = None,
+    max_cost: options.MaxCost = None,
     deadline: options.Deadline = None,
     no_prompt: options.NoPrompt = False,
     as_json: options.Json = False,
@@ -48,7 +49,7 @@ async def resume(
     """Answer a paused run, or continue one that failed or was interrupted."""
     if reason and not reject:
         raise InvalidAnswer("--reason goes with --reject ID.")
-    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens)
+    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens, cost=max_cost)
     ends = time_from("--deadline", deadline)
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
     # Mistakes are refused before Ray is started. Answered interrupts count, since an answer may be repeated.

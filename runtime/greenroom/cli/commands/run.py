@@ -23,6 +23,7 @@ async def run(
     max_model_calls: options.MaxModelCalls = None,
     max_tool_calls: options.MaxToolCalls = None,
     max_tokens: options.MaxTokens = None,
+    max_cost: options.MaxCost = None,
     deadline: options.Deadline = None,
     no_prompt: options.NoPrompt = False,
     as_json: options.Json = False,
@@ -35,7 +36,7 @@ async def run(
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
     text = piped_text(sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)) if input == "-" else input
     request, entries = input_for(program.runner.root, text), values_from(values)
-    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens)
+    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens, cost=max_cost)
     ends = time_from("--deadline", deadline)
     async with program.opened(screen):
         started = program.runner.run(
