@@ -67,6 +67,13 @@ async def test_the_longest_reply_is_set_aside(runner_for):
     assert provider.refusals == 0
 
 
+async def test_a_summary_is_asked_to_fit_in_a_reply(runner_for):
+    with ScriptedServer(Provider(7)) as server:
+        async with runner_for(reader(server, Summarize(), max_tokens=100)) as runner:
+            await runner.run("Read it all.")
+    assert any("at most 50 words" in request.messages[0].text for request in server.requests)
+
+
 async def test_a_resume_does_not_send_the_refused_request_again(runner_for):
     provider, outages = Provider(7), [HttpError(400, "Try later.")]
 

@@ -126,7 +126,9 @@ class Summarize(Middleware):
 
 
 async def _notes(model: ChatModel, earlier: str, piece: str, tokens: int, ctx: Context) -> str:
-    instruction = Message.system(_INSTRUCTION.format(words=min(tokens // 2, 1500)))
+    # A summary that is cut off at max_tokens fails the run, so it is asked to be well short of that.
+    words = min(tokens, model.max_tokens or tokens, 3000) // 2
+    instruction = Message.system(_INSTRUCTION.format(words=words))
     opening = f"Earlier notes:\n{earlier}\n\n" if earlier else ""
     request = [instruction, Message.user(f"{opening}Transcript:\n{piece}")]
     # An empty reply is replayed like any other, so each resume after a failure allows one more.
