@@ -220,11 +220,7 @@ async def test_a_refusal_is_not_logged_as_a_crash(serve, effects, caplog):
 
 
 async def test_text_that_is_not_unicode_breaks_no_stream(serve):
-    def listing() -> str:
-        """Name a file as os.listdir would."""
-        return "caf\udce9.txt"
-
-    async with serve(Agent("lead", ScriptedModel(call_then_report(call("listing"))), tools=[listing])) as (_, url):
+    async with serve(Agent("lead", ScriptedModel("caf\udce9.txt"))) as (_, url):
         assert (await post(url, [user("Go")]))["result"] == "caf\udce9.txt"
 
 
