@@ -26,10 +26,15 @@ from greenroom.agents.transfer import break_loop, exit_flow, transfer_to_parent
 from greenroom.agents.workflows import LoopAgent, ParallelAgent, SequentialAgent
 from greenroom.components.mcp.server import MCPServer
 from greenroom.components.mcp.target import MCPUnavailable
-from greenroom.components.models.base import ChatModel
+from greenroom.components.models.anthropic.chat import AnthropicChat
+from greenroom.components.models.base import ChatModel, ChatRequest, chat_model
+from greenroom.components.models.gemini.chat import GeminiChat
 from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.models.openai.embedder import OpenAIEmbedder
 from greenroom.components.models.openai.responses import OpenAIResponses
+from greenroom.components.models.quirks import Quirks
+from greenroom.components.models.requests import RecordedRequest
+from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tenants.broker import BrokerTools, ToolBroker, ToolGrant
 from greenroom.components.tenants.profiles import ModelProfile, TenantModels
@@ -57,6 +62,7 @@ from greenroom.schema.chunks import Chunk
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import (
     Conflict,
+    ContextOverflow,
     DeadlinePassed,
     DefinitionError,
     Expired,
@@ -96,7 +102,7 @@ from greenroom.schema.messages import (
     ToolResult,
     ToolSpec,
 )
-from greenroom.schema.usage import Limits, Usage
+from greenroom.schema.usage import Limits, Price, Usage
 from greenroom.stores.protocol import SessionSummary
 
 __all__ = [
@@ -106,6 +112,7 @@ __all__ = [
     "AgentSetup",
     "AgentTool",
     "AgentsMd",
+    "AnthropicChat",
     "Approve",
     "Audio",
     "AuditLog",
@@ -114,12 +121,14 @@ __all__ = [
     "Callback",
     "Chain",
     "ChatModel",
+    "ChatRequest",
     "ChatTemplate",
     "Chunk",
     "Completed",
     "CompositeInterrupt",
     "Conflict",
     "Context",
+    "ContextOverflow",
     "DeadlinePassed",
     "DeepAgent",
     "DefinitionError",
@@ -132,6 +141,7 @@ __all__ = [
     "FileError",
     "FileMissing",
     "FileTools",
+    "GeminiChat",
     "Graph",
     "GreenroomError",
     "HostError",
@@ -165,12 +175,16 @@ __all__ = [
     "OutcomeLost",
     "ParallelAgent",
     "PlanExecuteAgent",
+    "Price",
     "ProviderBlock",
+    "Quirks",
     "RateLimit",
     "Reasoning",
+    "RecordedRequest",
     "Redact",
     "Reject",
     "ReplyLost",
+    "RequestFailed",
     "Result",
     "Retry",
     "RetryModel",
@@ -212,6 +226,7 @@ __all__ = [
     "Usage",
     "Workflow",
     "break_loop",
+    "chat_model",
     "exit_flow",
     "mermaid",
     "python_tool",

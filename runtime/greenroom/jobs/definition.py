@@ -15,6 +15,7 @@ from pydantic import BaseModel, PydanticUserError
 
 from greenroom.agents.agent import Agent
 from greenroom.components.models.base import ChatModel
+from greenroom.components.models.requests import recorded_settings
 from greenroom.components.prompts.chat_template import ChatTemplate
 from greenroom.components.tools.base import Tool
 from greenroom.core.addresses import digest
@@ -85,7 +86,7 @@ class _Walk:
 
     def _contents(self, value: Any, with_code: bool) -> object:
         if isinstance(value, ChatModel):
-            return value.name, value.max_tokens, sorted(getattr(value, "_options", {}).items())
+            return value.name, sorted(recorded_settings(value).items())
         if isinstance(value, ChatTemplate):
             return value._parts
         if isinstance(value, Definition):

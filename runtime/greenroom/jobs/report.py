@@ -103,4 +103,4 @@ def _report(job_id: str, runs: Sequence[ScoredRun]) -> JobReport:
 
 
 def _usage(runs: Sequence[ScoredRun]) -> Usage:
-    return sum((Usage(*counts) for run in runs for counts in run.row.usage.values()), Usage())
+    return Usage.of(*(counts for run in runs for counts in run.row.usage.values()))

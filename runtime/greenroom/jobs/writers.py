@@ -15,7 +15,7 @@ from greenroom.schema.usage import Usage
 
 GROUP_ROWS = 10_000
 GROUP_CHARACTERS = 16 << 20
-_COUNTS = [each.name for each in fields(Usage)]
+_COUNTS = [each.name for each in fields(Usage) if each.name != "cost"]
 # Spreadsheets run a cell that starts with one of these, some of them after spaces or in their full-width forms.
 _FORMULA = re.compile("[\t\r\n]|[\\s\x00\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _OWN_FIELDS = ("id", "sample", "status", "output", "error", "scores", "score_error", "usage")
@@ -70,7 +70,7 @@ class _CsvTable:
 
     def __init__(self, file: BinaryIO, layout: Layout) -> None:
         self._file, self._names = file, [name for name in layout.names if name != "usage"]
-        self._counts = [each.name for each in fields(Usage)]
+        self._counts = [*_COUNTS, "cost"]
         # Without the mark, Excel takes the file for another encoding.
         file.write("\ufeff".encode())
         self._write([*self._names, *self._counts])
@@ -96,7 +96,7 @@ class _ParquetTable:
 
         text = pyarrow.string()
         error = pyarrow.struct({"code": text, "message": text})
-        usage = pyarrow.struct(dict.fromkeys(_COUNTS, pyarrow.int64()))
+        usage = pyarrow.struct(dict.fromkeys(_COUNTS, pyarrow.int64()) | {"cost": text})
         scores = pyarrow.map_(text, pyarrow.float64())
         types = {"sample": pyarrow.int64(), "error": error, "scores": scores, "score_error": error, "usage": usage}
         schema = pyarrow.schema({name: types.get(name, text) for name in layout.names})

@@ -60,6 +60,7 @@ async def job(
     max_model_calls: Annotated[int | None, _limit("model calls")] = None,
     max_tool_calls: Annotated[int | None, _limit("tool calls")] = None,
     max_tokens: Annotated[int | None, _limit("tokens")] = None,
+    max_cost: Annotated[float | None, _limit("dollars")] = None,
     as_json: options.Json = False,
     store: options.Store = None,
     host: options.Host = None,
@@ -77,7 +78,7 @@ async def job(
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
     root, limits = (
         program.runner.root,
-        Limits(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens),
+        Limits(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens, cost=max_cost),
     )
     scorer = None if score is None else load_function(score)
     layout = Layout(root.reply_codec.annotation is str, samples > 1, scorer is not None, keep or ())
@@ -169,7 +170,7 @@ def _record_of(item: JobItem[Any]) -> Record:
         "error": described(result.error),
         "scores": item.scores or None,
         "score_error": described(item.score_error),
-        "usage": as_data(result.usage),
+        "usage": asdict(result.usage) | {"cost": None if result.usage.cost is None else f"{result.usage.cost:f}"},
     }
 
 

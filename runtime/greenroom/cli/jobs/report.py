@@ -6,11 +6,16 @@ from rich.text import Text
 from greenroom.cli.screen import Screen
 from greenroom.cli.wording import counted, one_line
 from greenroom.jobs.report import JobReport
+from greenroom.schema.usage import Usage
+
+
+def _spent(usage: Usage) -> str:
+    return counted(usage.tokens, "token") + ("" if usage.cost is None else f" (${usage.cost:,.4f})")
 
 
 def show_report(screen: Screen, report: JobReport, by: str | None = None) -> None:
     counts = f"{report.scored:,} scored · {report.unscored:,} unscored · {report.failed:,} failed"
-    spent = f"{counted(report.usage.tokens, 'token')}, and {report.scoring_usage.tokens:,} to score"
+    spent = f"{_spent(report.usage)}, and {_spent(report.scoring_usage)} to score"
     screen.write(f"{counts} · {report.unfinished:,} unfinished · {spent}")
     if not (report.scores or report.groups):
         return
