@@ -121,6 +121,11 @@ def test_samples_are_scored_and_reported(job, cli, out):
         ["x", "score", "1.000"],
         ["y", "score", "0.000"],
     ]
+    best = [json.loads(line) for line in cli("export", "j", "--min-score", "1").out.splitlines()]
+    assert best == [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}]}] * 2
+    choices = ["j"], ["j#1:2"], ["j", "--status", "failed"], ["j", "--agent", "other"]
+    assert [len(cli("export", *flags).out.splitlines()) for flags in choices] == [4, 1, 0, 0]
+    assert "among score" in cli("export", "j", "--min-score", "grade=1").err
     assert "j  4 completed" in cli("jobs").out and cli("jobs", "k").code == 2
 
 

@@ -48,6 +48,7 @@ def test_an_evaluation_is_reported_by_topic(block, shell):
         "solver = Agent('solver', ScriptedModel(lambda _: '42'))\n"
     )
     assert "returns" in shell.run(block.text)
+    assert len((shell.folder / "train.jsonl").read_text().splitlines()) == 4
 
 
 @runs("docs/jobs.md", block="greenroom answer")

@@ -158,7 +158,7 @@ def _writing(destination: Destination, format: Format, layout: Layout) -> Iterat
 
 def _record_of(item: JobItem[Any]) -> Record:
     def described(error: Failure | None) -> dict[str, str] | None:
-        return error and {"code": error.code, "message": f"{item.place}: {error.message}"}
+        return {"code": error.code, "message": f"{item.place}: {error.message}"} if error else None
 
     result = item.result
     output = result.output if result.status == "completed" else None

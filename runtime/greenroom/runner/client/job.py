@@ -249,7 +249,8 @@ class Job(Generic[Out]):
             run_id = sample_run_id(self.id, key, index)
             sample = _Sample(run_id, key, number, index, read.place, columns, given if self._scorer else None)
             run = failure or self._new(sample, input)
-            yield (sample if isinstance(run, Failure) else replace(sample, size=len(run.created.payload))), run
+            packed = run.created.payload if isinstance(run, NewRun) else None
+            yield replace(sample, size=len(packed) if isinstance(packed, bytes) else 0), run
 
     def _new(self, sample: _Sample, input: Any) -> NewRun | Failure:
         try:

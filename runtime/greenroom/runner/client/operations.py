@@ -21,6 +21,7 @@ from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import require_seconds, require_whole
 from greenroom.core.signals import cancel_and_wait
+from greenroom.jobs.export import Conversation, conversations
 from greenroom.jobs.report import JobReport, report_of
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
@@ -288,6 +289,10 @@ class Operations:
         records = await self.store.records(key := (await self._find(tenant, run_id)).key)
         requests = read_requests(records, await blobs_of(records, partial(self.store.blobs, tenant, key)))
         return [request for request in requests if address is None or is_within(request.address, address)]
+
+    async def trajectory(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Conversation]:
+        """What each agent's model saw and said, as the messages and tools of Chat Completions."""
+        return list(conversations(await self.requests(run_id, tenant=tenant)))
 
     async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:
         """Delete finished runs, and return how many. A session or a job goes only once all its runs can.

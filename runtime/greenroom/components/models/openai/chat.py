@@ -2,17 +2,18 @@
 
 import base64
 import importlib
+import json
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, get_args
 
 from greenroom.components.models.base import ChatModel, ChatRequest
-from greenroom.components.models.history import cached_by_identity, legal_name
+from greenroom.components.models.history import adapt_history, cached_by_identity, legal_name
 from greenroom.components.models.openai.chat_stream import DeltaReader
 from greenroom.components.models.openai.providers import OPENAI, Dialect, EchoReasoning, chat_dialect, dialect_named
 from greenroom.components.models.openai.request_json import check_options, dump, media_url, request_body
-from greenroom.components.models.schemas import Schema, strict_schema
+from greenroom.components.models.schemas import Schema, adapt_tools, strict_schema
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, show_urls
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk
@@ -122,6 +123,18 @@ def _part(block: Content, dialect: Dialect) -> dict[str, Any]:
 def _tool(spec: ToolSpec) -> bytes:
     function = {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
     return dump({"type": "function", "function": function})
+
+
+def chat_json(messages: Sequence[Message], tools: Sequence[ToolSpec]) -> tuple[list[Any], list[Any]]:
+    """Messages and tools as they are sent to a compatible server with no quirks of its own."""
+    dialect = chat_dialect(None, "")
+    # The server that wrote the replies gets back their reasoning.
+    origins = ((message.provider or {}).get(dialect.name) or {} for message in reversed(messages))
+    host = next((origin["host"] for origin in origins if "host" in origin), "")
+    offered = adapt_tools(tools, dialect)
+    request = ChatRequest(Endpoint(), adapt_history(messages, offered, dialect, host).messages, offered)
+    history = b",".join(_history(request, dialect, dialect.echo_reasoning))
+    return json.loads(b"[%b]" % history), [json.loads(_tool(spec)) for spec in offered]
 
 
 _RESERVED_OPTIONS = {"tools": "Use the agent's tools.", "messages": "Each request carries the whole history."}
