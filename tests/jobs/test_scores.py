@@ -1,12 +1,13 @@
 """Samples, scores and reports, and the refusal to mix two programs."""
 
 import random
+from datetime import timedelta
 from itertools import combinations
 
 import numpy
 import pytest
 
-from greenroom import Agent, Chain, Conflict, Context, InvalidInput, ScoreSummary, tool
+from greenroom import Agent, Chain, Conflict, Context, InvalidInput, Runner, ScoreSummary, tool
 from greenroom.testing import ScriptedModel
 
 pytestmark = pytest.mark.parametrize("host", ["local"], indirect=True)
@@ -120,6 +121,14 @@ async def test_a_changed_answer_key_scores_again(runner_for, effects):
                 ["y"], job_id="j", score=lambda row, result, key={"y": expected}: result.output == key[row]
             )
             assert (await items(job))[0].scores == {"score": score}
+
+
+async def test_scores_are_kept_replaced_and_pruned_on_postgres(postgres_url, effects, host):
+    async with Runner(solver(effects), store=postgres_url, host=host) as runner:
+        for score, mean in (passed, 3 / 4), (lambda row, result: 0.25, 1 / 4):
+            await items(runner.map(TASKS, job_id="j", samples=4, score=score, **BY_ID))
+            assert (await runner.report("j", by="topic")).groups["sums"].scores["score"].mean == mean
+        assert await runner.prune(timedelta()) == 3 * 16
 
 
 def clerk(instruction="Sort.", name="small", description="Look.", output_type=str, called=False):

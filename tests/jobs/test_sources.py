@@ -76,7 +76,7 @@ async def test_folders_globs_arrays_and_conversations(runner_for, tmp_path):
 
 async def test_dates_and_numbers_are_read_exactly_or_refused(runner_for, tmp_path):
     dates = ["2026/03/04", "4 Mar 2026", "March 4, 2026", "2026-03-04"]
-    amounts = ["1234,5", "1.234,50", "1,234.5", "1234.5"]
+    amounts = ["1234,5", "1.234,50", "1,234.5", "1\u202f234,500"]
     unclear = ["04/03/2026;1", "March 2026;1", "4 Mar 26;1", "46085;1", "2026-03-04;1,234", "2026-03-04;1.234"]
     lines = ["Bills, March", "# amount, due", "", "Due;Amount", *map(";".join, zip(dates, amounts, strict=True))]
     (tmp_path / "in.csv").write_text("\n".join(lines + unclear))

@@ -13,6 +13,7 @@ from greenroom.schema.errors import InvalidInput
 _ONE_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+|[-+]?[1-9]\d{0,2}(\.\d{3}){2,}")
 _DECIMAL_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_SPACED = re.compile(r"[-+]?[1-9]\d{0,2}(\s\d{3})+([.,]\d+)?")
 _UNIX_TIME = re.compile(r"\d{9,}(\.\d*)?")
 _PLAIN_ZONE = re.compile(r"(\dZ| UTC| GMT|\d ?[-+]\d\d(:?\d\d)?)$")
 
@@ -33,7 +34,8 @@ def exact_json(text: str) -> Any:
 
 def number_in(column: str, text: str, separator: str) -> str:
     """The number with a decimal point and no grouping. Other text is left for its type to refuse."""
-    text = text.strip()
+    if _SPACED.fullmatch(text := text.strip()):
+        return "".join(text.split()).replace(",", ".")
     # Spreadsheets separate with semicolons where the decimal mark is a comma, and a point groups digits.
     if (found := _ONE_GROUP.fullmatch(text)) and (found[1] == "," or separator == ";"):
         raise InvalidInput(
