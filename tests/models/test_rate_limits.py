@@ -16,10 +16,11 @@ from greenroom import (
     ModelUnavailable,
     OpenAIChat,
     RateLimit,
+    Runner,
     tool,
 )
 from greenroom.limits import endpoint_queue
-from greenroom.limits.limiter import loop_limiter
+from greenroom.limits.limiter import Limiter, loop_limiter
 from greenroom.testing import Attempts, HttpError, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, until
 
@@ -102,28 +103,48 @@ async def test_cancelled_calls_give_up_their_permit_and_their_place():
 
 
 @local
-@pytest.mark.parametrize("victim", ["worker", "coordinator"])
-async def test_a_permit_returns_when_its_connection_is_lost(runner_for, victim):
+async def test_a_permit_returns_when_its_worker_is_lost(runner_for):
     with ScriptedServer(Attempts(KeepAlive(), "ok")) as server:
         model = OpenAIChat("m", base_url=server.url, rate_limit=RateLimit(concurrent=1))
-        async with runner_for(Agent("a", model)) as runner:
-            running = runner.run("hi").task
+        async with runner_for(Agent("a", model)) as runner, asyncio.timeout(20):
+            run = runner.run("hi")
             await until(lambda: server.open_streams)
-            link = runner.link("default", "any")
-            mailboxes = [worker._mailbox for worker in link._host._workers.values()]
-            if victim == "worker":
-                for mailbox in mailboxes:
-                    mailbox.close()
-            else:
-                running.cancel()
-                link._mailbox.close()
-            assert (await asyncio.wait_for(model.generate(HI), 20)).text == "ok"
-            running.cancel()
-            await asyncio.gather(running, return_exceptions=True)
-            if victim == "coordinator":
-                # With its connection cut, nothing else would tell it to close its store.
-                host = link._host
-                await asyncio.wrap_future(host._thread.submit(host._coordinator.result().close()))
+            for worker in list(runner.link("default", "any")._host._workers.values()):
+                worker._mailbox.close()
+            assert (await run).output == "ok"
+
+
+@pytest.mark.parametrize(
+    ("limit", "max_tokens", "admitted"),
+    [(RateLimit(requests_per_minute=5), None, 5), (RateLimit(tokens_per_minute=1000), 600, 3)],
+)
+async def test_runners_on_one_store_share_a_minutes_allowance(location, limit, max_tokens, admitted):
+    async with Provider(150) as provider:
+        agent = Agent("a", provider.model(rate_limit=limit, max_tokens=max_tokens))
+        async with Runner(agent, host="local", store=location) as one, one.elsewhere() as other:
+            runs = [runner.run("hi") for runner in (one, other) for _ in range(5)]
+            await until(lambda: sum(run.task.done() for run in runs) >= admitted, 20)
+            results = await asyncio.gather(*(run.cancel("safe_point", timeout=0.3) for run in runs))
+    assert len(provider.arrivals) == sum(each.status == "completed" for each in results) == admitted
+
+
+@pytest.mark.parametrize("concurrent", [1, 3])
+async def test_runners_on_one_store_share_concurrency_and_none_is_starved(location, concurrent):
+    async with Provider() as provider:
+        agent = Agent("a", provider.model(rate_limit=RateLimit(concurrent=concurrent)))
+        async with Runner(agent, host="local", store=location) as busy, busy.elsewhere() as other:
+            runs = [busy.run("busy") for _ in range(40 * concurrent)]
+            await until(lambda: provider.arrivals)
+            await asyncio.gather(other.run("other"), *runs)
+    assert provider.peak == concurrent
+    assert provider.arrivals.index("other") < 35 * concurrent
+
+
+@local
+async def test_a_model_with_no_limit_asks_for_no_permit(runner_for, monkeypatch):
+    monkeypatch.setattr(Limiter, "acquire", None)
+    async with Provider() as provider, runner_for(Agent("a", provider.model())) as runner:
+        assert (await runner.run("hi")).output == "ok"
 
 
 @pytest.mark.parametrize(
@@ -155,16 +176,18 @@ async def test_a_429_holds_back_other_workers_until_things_are_calm(runner_for, 
     monkeypatch.setattr(endpoint_queue, "monotonic", lambda: now)
     with ScriptedServer(Attempts(HttpError(429, retry_after=0.02), "ok")) as server:
         model = OpenAIChat("m", base_url=server.url, api_key="sk-not-a-real-key")
-        async with runner_for(Agent("a", model)) as runner:
-            direct = asyncio.create_task(model.generate(HI))
-            assert "sk-" not in str(await until(lambda: loop_limiter().throttling))
+        async with runner_for(Agent("a", model, replicas=2)) as runner:
+            direct = asyncio.ensure_future(runner.run("hi"))
+            workers = runner.link("default", "any")._host._workers.values()
+            await until(lambda: all(each._permits.throttling for each in workers))
+            assert "sk-" not in str([each._permits.throttling for each in workers])
             running = asyncio.ensure_future(runner.run("hi"))
             await asyncio.wait([running], timeout=0.2)
             assert len(server.requests) == 1
             now += 1
             await asyncio.gather(direct, running)
             now += endpoint_queue.CALM_SECONDS
-            await runner.run("hi")
+            await asyncio.gather(runner.run("hi"), runner.run("hi"))
             monkeypatch.setattr(endpoint_queue.EndpointQueue, "join", None)
             assert (await runner.run("hi")).output == "ok"
 

@@ -157,10 +157,10 @@ CREATE TABLE notes (run BIGINT NOT NULL, id TEXT NOT NULL, inbox_count BIGINT NO
 INSERT INTO "notes" VALUES(6,'efa718c5186b4158a232f5ad0fc2d057',1,X'84A46B696E64A663616E63656CA46D6F6465A36E6F77A6726561736F6EAB4E6F742077616E7465642EAB657363616C6174655F6174CB41DACDD52D83E807E26FCC67');
 CREATE TABLE owners (owner TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL);
 CREATE TABLE permits (tenant TEXT NOT NULL, name TEXT NOT NULL, owner TEXT NOT NULL, held BIGINT NOT NULL,
-        PRIMARY KEY (tenant, name, owner));
+        wanted BIGINT NOT NULL, expires_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, name, owner));
 CREATE TABLE pruned (run BIGINT PRIMARY KEY);
-CREATE TABLE rate_limits (tenant TEXT NOT NULL, name TEXT NOT NULL, requests DOUBLE PRECISION, tokens DOUBLE PRECISION,
-        blocked_until DOUBLE PRECISION, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, name));
+CREATE TABLE rate_limits (tenant TEXT NOT NULL, name TEXT NOT NULL, second BIGINT NOT NULL, requests BIGINT NOT NULL,
+        tokens BIGINT NOT NULL, blocked_until DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, name, second));
 CREATE TABLE refused_rows (tenant TEXT NOT NULL, job_id TEXT NOT NULL, job_position BIGINT NOT NULL, job_row TEXT NOT NULL,
         error BLOB NOT NULL, PRIMARY KEY (tenant, job_id, job_position));
 CREATE TABLE roots (root TEXT PRIMARY KEY, version TEXT, input_schema BLOB NOT NULL, redacts BIGINT NOT NULL,
@@ -214,6 +214,8 @@ CREATE INDEX job_runs ON runs (tenant, job_id, status, id) WHERE job_id IS NOT N
 CREATE INDEX child_runs ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX scope_records ON journal (run, scope, round);
 CREATE INDEX open_interrupts ON interrupts (run, seq) WHERE answer IS NULL;
+CREATE INDEX due_notices ON interrupts (run) WHERE answer IS NULL AND notified >= 0;
+CREATE INDEX unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused');
 CREATE INDEX unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL;
 CREATE INDEX blob_users ON blob_uses (hash);
 DELETE FROM "sqlite_sequence";

@@ -1,12 +1,14 @@
 """Rate-limit permits for model requests."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from greenroom.core.journal.protocol import Request
+from greenroom.core.signals import Halt
+from greenroom.schema.errors import Failure, GreenroomError
 
 
 @dataclass(slots=True)
@@ -61,23 +63,51 @@ class Permits(Protocol):
     def report(self, request: Release | Throttled) -> None: ...
 
 
-class ThrottlingNews:
-    """The endpoints that are throttling, and the listeners who are told of each."""
+class Upstream(Protocol):
+    """A worker's connection to its coordinator."""
+
+    closed: "asyncio.Future[None]"
+
+    async def request(self, request: Request[Any]) -> Any: ...
+
+    def notify(self, request: Request[None]) -> None: ...
+
+
+class WorkerPermits(Permits):
+    """A worker's way to its coordinator's permits. An effect outlives its coordinator, and queues with the next."""
 
     def __init__(self) -> None:
-        self.throttling: set[str] = set()
-        self._listeners: set[Callable[[str], None]] = set()
+        self.throttling = set()
+        self._connected = asyncio.Event()
 
-    def keep_informed(self, listener: Callable[[str], None], until: "asyncio.Future[None]") -> None:
-        self._listeners.add(listener)
-        until.add_done_callback(lambda _: self._listeners.discard(listener))
-        for endpoint in self.throttling:
-            listener(endpoint)
+    def connect(self, coordinator: Upstream) -> None:
+        self._coordinator, self._loop = coordinator, asyncio.get_running_loop()
+        self._connected.set()
 
-    def note_throttling(self, endpoint: str) -> None:
-        self.throttling.add(endpoint)
-        for listener in self._listeners:
-            listener(endpoint)
+    # A tool's thread may stream from a model on a loop of its own, and a connection belongs to the worker's.
+    def acquire(self, request: Acquire) -> Awaitable[bool]:
+        if asyncio.get_running_loop() is self._loop:
+            return self._acquire(request)
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._acquire(request), self._loop))
+
+    def report(self, request: Release | Throttled) -> None:
+        if asyncio.get_running_loop() is self._loop:
+            self._coordinator.notify(request)
+        else:
+            # Two hops, as an acquisition takes, so that this cannot overtake one.
+            self._loop.call_soon_threadsafe(self._loop.call_soon, self.report, request)
+
+    async def _acquire(self, request: Acquire) -> bool:
+        while True:
+            await self._connected.wait()
+            coordinator = self._coordinator
+            try:
+                return bool(await coordinator.request(request))
+            except GreenroomError as error:
+                if not coordinator.closed.done():
+                    raise Halt(Failure.of(error)) from None
+            if coordinator is self._coordinator:
+                self._connected.clear()
 
 
 # Set by a worker for the steps that it serves.

@@ -122,7 +122,7 @@ class Services(Protocol):
         """Permits belong to a connection, so a request for one names no task."""
 
 
-class ToCaller(Services, Protocol):
+class ToCaller(Protocol):
     """What a coordinator asks of the caller."""
 
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...

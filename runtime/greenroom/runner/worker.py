@@ -22,8 +22,7 @@ from greenroom.core.signals import Halt
 from greenroom.core.steps.identity import Program
 from greenroom.core.steps.step import attempt
 from greenroom.core.streams import JOINERS, MERGERS
-from greenroom.limits.permits import worker_permits
-from greenroom.limits.relay import WorkerPermits
+from greenroom.limits.permits import WorkerPermits, worker_permits
 from greenroom.runner.coordinator.tasks import WorkerConnection
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError, HostError

@@ -15,6 +15,7 @@ LEASE_SECONDS = 12.0
 WORKING: tuple[RunStatus, ...] = ("queued", "running")
 UNFINISHED: tuple[RunStatus, ...] = (*WORKING, "paused")
 UsageByAgent = dict[str, list[int]]
+_UNBOUNDED = 2**63 - 1
 
 
 @dataclass(slots=True)
@@ -135,6 +136,52 @@ class RunFilter:
     limit: int = 100
 
 
+@dataclass(slots=True)
+class LimitUse:
+    """How a rate limit stands at the store's time `now`.
+
+    `requests` and `tokens` are the last minute's. `others` has, for each other holder, how many requests it has in
+    flight and how many it would like to have.
+    """
+
+    now: float
+    requests: int
+    tokens: int
+    blocked_until: float
+    others: list[tuple[int, int]]
+
+
+@dataclass(slots=True)
+class Lease:
+    """A holder's claim on a rate limit. It is refused if the LimitUse has gone past one of the `most_` fields.
+
+    `requests` and `tokens` are charged to `second`, and `refunds` are tokens given back to earlier seconds.
+    """
+
+    name: str
+    holder: str
+    second: int
+    requests: int = 0
+    tokens: int = 0
+    refunds: dict[int, int] = field(default_factory=dict)
+    blocked_until: float = 0
+    held: int = 0
+    wanted: int = 0
+    most_requests: int = _UNBOUNDED
+    most_tokens: int = _UNBOUNDED
+    most_held: int = _UNBOUNDED
+
+
+@dataclass(slots=True)
+class Notice:
+    """An interrupt that `on_interrupt` is to be told of. `run` is its run's key."""
+
+    run: int
+    tenant: str
+    run_id: str
+    interrupt: InterruptRecord
+
+
 class Store(Protocol):
     """Where runs are kept. Every write is atomic, is safe to repeat, and raises StoreError if the store fails."""
 
@@ -201,5 +248,22 @@ class Store(Protocol):
 
         A job that has not reached the end of its rows stays, unless it is `job`: then only that one goes.
         """
+
+    async def limit_use(self, name: str, holder: str) -> LimitUse: ...
+
+    async def lease(self, lease: Lease) -> bool:
+        """False if it is refused. Its `held` and `wanted` replace the holder's earlier ones, and last for one lease."""
+
+    async def due_notices(self, roots: Sequence[str], limit: int) -> list[Notice]:
+        """The open interrupts of these roots that nobody has been told of, and that nobody has claimed."""
+
+    async def claim_notices(self, notices: Sequence[Notice]) -> list[Notice]:
+        """Those that were unclaimed. They are now the caller's, for one lease."""
+
+    async def keep_notices(self, notices: Sequence[Notice], *, delivered: bool) -> None:
+        """Renew the lease on claimed notices, or record that they have been delivered."""
+
+    async def count_unfinished(self) -> dict[RunStatus, int]:
+        """Over all tenants. A run with work to do that nobody owns counts as queued."""
 
     async def close(self) -> None: ...

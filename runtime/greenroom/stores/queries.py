@@ -105,6 +105,12 @@ class SqlQueries:
             jobs.setdefault(job, {})[status] = count
         return jobs
 
+    async def count_unfinished(self) -> dict[RunStatus, int]:
+        statement = f"""SELECT CASE WHEN status = 'running' AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
+            THEN 'queued' ELSE status END, COUNT(*) FROM runs
+            WHERE status IN ('queued', 'running', 'paused') GROUP BY 1"""
+        return dict(map(tuple, await self._rows(statement)))
+
     async def sessions(self, tenant: str, limit: int) -> list[SessionSummary]:
         statement = """WITH latest AS (
                 SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated FROM runs

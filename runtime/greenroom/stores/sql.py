@@ -9,8 +9,9 @@ from greenroom.core.journal.records import Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Batch, Row, marks
+from greenroom.stores.leases import SqlLeases
 from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, Verdict, Write
-from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row, with_retries
+from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, run_row
 from greenroom.stores.rows import RowWriter, add_checksum, check_checksum, well_formed
 from greenroom.stores.tables import RUN_TABLES
 
@@ -58,7 +59,7 @@ _NO_USAGE = add_checksum(pack({}))
 _PRUNED_PER_BATCH = 200
 
 
-class SqlStore(SqlQueries):
+class SqlStore(SqlLeases):
     """A Store in SQL. See greenroom.stores.protocol.Store for what each method promises."""
 
     async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
@@ -174,9 +175,6 @@ class SqlStore(SqlQueries):
 
     async def _count(self, batch: Batch, sessions: Sequence[tuple[str, str]] = ()) -> int:
         return sum(count for (count,) in await self._write(batch, sessions) or ())
-
-    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
-        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
 
     async def close(self) -> None:
         await self._database.close()

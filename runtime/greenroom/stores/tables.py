@@ -11,7 +11,7 @@ FORMAT = 2
 # No table is WITHOUT ROWID: SQLite would read a large row whole for every search that passes it.
 TABLES = {
     "greenroom": "format BIGINT NOT NULL",
-    # An owner's lease on all its runs and permits.
+    # An owner's lease on all its runs.
     "owners": "owner TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL",
     # The roots whose runs an owner claims as a worker, and the version of its code.
     "workers": "owner TEXT NOT NULL, root TEXT NOT NULL, version TEXT, PRIMARY KEY (owner, root)",
@@ -30,6 +30,7 @@ TABLES = {
     "snapshots": """run BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL, body {bytes} NOT NULL,
         PRIMARY KEY (run, scope)""",
     "large_values": "run BIGINT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (run, hash)",
+    # `notified` is -1 once `on_interrupt` has been told. Until then it is the end of the last claim to tell it, or 0.
     "interrupts": """run BIGINT NOT NULL, id TEXT NOT NULL, seq BIGINT NOT NULL, answer {bytes},
         notified BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (run, id)""",
     "notes": """run BIGINT NOT NULL, id TEXT NOT NULL, inbox_count BIGINT NOT NULL, body {bytes} NOT NULL,
@@ -49,12 +50,12 @@ TABLES = {
     # Whoever moves `next_at` on starts that tick's run.
     "schedules": """tenant TEXT NOT NULL, root TEXT NOT NULL, id TEXT NOT NULL, cron TEXT NOT NULL, zone TEXT NOT NULL,
         input {bytes} NOT NULL, next_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, root, id)""",
-    # What is left of a limit as of `updated_at`. The tenant is '' for a limit that all tenants share.
-    "rate_limits": """tenant TEXT NOT NULL, name TEXT NOT NULL, requests DOUBLE PRECISION, tokens DOUBLE PRECISION,
-        blocked_until DOUBLE PRECISION, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, name)""",
-    # An owner's share of a limit on concurrent requests.
+    # What was charged to a limit in one second. The tenant is '' for a limit that all tenants share.
+    "rate_limits": """tenant TEXT NOT NULL, name TEXT NOT NULL, second BIGINT NOT NULL, requests BIGINT NOT NULL,
+        tokens BIGINT NOT NULL, blocked_until DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, name, second)""",
+    # A holder's share of a limit on concurrent requests.
     "permits": """tenant TEXT NOT NULL, name TEXT NOT NULL, owner TEXT NOT NULL, held BIGINT NOT NULL,
-        PRIMARY KEY (tenant, name, owner)""",
+        wanted BIGINT NOT NULL, expires_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, name, owner)""",
     "memory_files": """tenant TEXT NOT NULL, scope TEXT NOT NULL, path TEXT NOT NULL, body {bytes} NOT NULL,
         revision BIGINT NOT NULL, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, scope, path)""",
     # Binary files and the parts that model requests share, once for each tenant, and the runs that refer to them.
@@ -80,6 +81,8 @@ INDEXES = (
             "child_runs ON runs (parent) WHERE parent IS NOT NULL",
             "scope_records ON journal (run, scope, round)",
             "open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
+            "due_notices ON interrupts (run) WHERE answer IS NULL AND notified >= 0",
+            "unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused')",
             "unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL",
             "blob_users ON blob_uses (hash)",
         )

@@ -11,11 +11,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from uuid import uuid4
 
 from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
-from greenroom.core.journal.protocol import Request, Service
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
-from greenroom.limits.limiter import loop_limiter
-from greenroom.limits.relay import PermitService
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import Host
 from greenroom.runner.wire import Delta, Disconnected, Mailbox, Settings, ToCaller
@@ -34,8 +31,6 @@ Reader = Callable[[Sequence[Record | Delta]], None]
 
 class Link(ToCaller):
     """The caller's connection to one coordinator. When that dies, it starts another."""
-
-    _permits: Service
 
     def __init__(self, host: Host, settings: Settings, on_wake: Callable[[str, str], object]) -> None:
         self._host, self._settings, self._on_wake = host, settings, on_wake
@@ -104,10 +99,8 @@ class Link(ToCaller):
     async def _connect(self) -> None:
         mailbox = Mailbox()
         mailbox.handler = self
-        self._permits = PermitService(loop_limiter(), mailbox.closed)
         await self._host.start_coordinator(self._settings, mailbox)
         self._mailbox, self._connected = mailbox, True
-        loop_limiter().keep_informed(lambda name: mailbox.tell(Coordinator.note_throttling, name), mailbox.closed)
         if self._on_ended:
             self.tell(Coordinator.report_endings)
         for name in self._readers:
@@ -128,9 +121,6 @@ class Link(ToCaller):
             except HostError as error:
                 self._trouble = str(error)
                 raise
-
-    def request(self, task: int | None, request: Request[R]) -> Awaitable[R]:
-        return self._permits.serve(request)
 
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
         for reader in self._readers.get((tenant, run_id), ()):

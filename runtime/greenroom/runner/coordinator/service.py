@@ -29,7 +29,8 @@ from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
 from greenroom.core.signals import cancel_and_wait
 from greenroom.core.steps.step import MAX_LOSSES, unknown_outcome_key
-from greenroom.limits.relay import CoordinatorPermits
+from greenroom.limits.leases import Leases
+from greenroom.limits.limiter import Limiter
 from greenroom.runner.coordinator.ledger import Ledger, RunName, Subscriptions, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools
 from greenroom.runner.coordinator.tasks import Tasks, WorkerConnection
@@ -231,7 +232,7 @@ class Coordinator:
         self._subscriptions = Subscriptions(caller)
         self._abandoned: dict[RunName, int] = {}
         self._background: set[asyncio.Task[None]] = set()
-        self._permits = CoordinatorPermits(caller)
+        self._permits = Limiter(Leases(store))
         self._closed = self._reports_endings = False
 
     @classmethod
@@ -299,10 +300,6 @@ class Coordinator:
         if not self._closed:
             self._pools.rescale(loads, spare_cores)
 
-    def note_throttling(self, endpoint: str) -> None:
-        """This model endpoint is throttling, so calls to it need a permit."""
-        self._permits.note_throttling(endpoint)
-
     def dismiss(self, worker: str) -> None:
         """This worker has died or fallen silent, though its connection may not show it."""
         self._pools.dismiss(worker)
@@ -314,6 +311,7 @@ class Coordinator:
             run.close()
         await asyncio.gather(*(ending for _, ending in self._active.values()), return_exceptions=True)
         await self._pools.settle()
+        await self._permits.close()
         await cancel_and_wait(list(self._background))
         try:
             # If the store is out of reach, the lease runs out by itself.

@@ -11,7 +11,7 @@ from greenroom.core.journal.inbox import CancelMode
 from greenroom.core.journal.protocol import Request, RunIdentity, Service, ServiceName
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
 from greenroom.core.placement import Call, Placement
-from greenroom.limits.relay import CoordinatorPermits, PermitService
+from greenroom.limits.limiter import Limiter, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
@@ -223,7 +223,7 @@ class WorkerConnection(Services):
 
     _worker: WorkerHandle
 
-    def __init__(self, mailbox: Mailbox, pools: Pools, store: Store, permits: CoordinatorPermits) -> None:
+    def __init__(self, mailbox: Mailbox, pools: Pools, store: Store, permits: Limiter) -> None:
         self._mailbox, self._pools, self._store = mailbox, pools, store
         self._permits = permits
         self._lent: Service = PermitService(permits, mailbox.closed)
