@@ -24,7 +24,7 @@ def ray_hosts(catalog: Catalog, address: str | None, shards: int | None) -> Iter
         from greenroom_ray.nodes import Nodes, working_nodes
         from greenroom_ray.supervisor import Supervisor, ship
 
-        bundle, nodes = ship(catalog, with_sources=not private), Nodes()
+        bundle, nodes = ship(catalog, private), Nodes()
         count = shards or max(1, min(working_nodes(), MAX_DEFAULT_SHARDS))
         yield [RayHost(Supervisor(bundle, nodes, beside_caller=shard == 0)) for shard in range(count)]
 

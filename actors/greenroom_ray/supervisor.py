@@ -1,6 +1,9 @@
 """Starting, watching and killing a Runner's actors. The caller's process owns them, so none outlives it."""
 
 import asyncio
+import logging
+import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -27,6 +30,8 @@ PING_SECONDS = 1.0
 SILENT_PINGS = 20
 START_TRIES = 4
 RECONNECT_SECONDS = 3.0
+NODE_WAIT_SECONDS = 600
+logger = logging.getLogger("greenroom")
 _WORKERS = {"agent": AgentActor, "tools": ToolsNodeActor, "isolated": ToolWorkerActor}
 
 
@@ -45,6 +50,8 @@ class _Actor:
             nodes.seats.add(seat)
 
     async def call(self, method: Callable[..., Any], *args: Any) -> Any:
+        if self._killed:
+            raise RayActorError
         reply = asyncio.wrap_future(getattr(self._handle, method.__name__).remote(*args).future())
         try:
             while not (await asyncio.wait([reply], timeout=PING_SECONDS))[0]:
@@ -73,6 +80,9 @@ class _Actor:
         self._watch = asyncio.create_task(watch())
 
     def kill(self) -> None:
+        """Only once: by a second time Ray may have been shut down, and a call to it would start another."""
+        if self._killed:
+            return
         self._killed = True
         if self._watch:
             self._watch.cancel()
@@ -89,11 +99,12 @@ def _remote(kind: type, job: str) -> Any:
     return ray.remote(kind)
 
 
-def ship(catalog: Catalog, with_sources: bool) -> object:
-    """Put the program where every actor can fetch it."""
+def ship(catalog: Catalog, private: bool) -> object:
+    """Put the program where every actor can fetch it. A private Ray will never get another node."""
     for placement in catalog.placements():
-        _require_node_for(placement)
-    return ray.put(bundle_program(catalog, with_sources))
+        if private and (needs := _unmet_needs(placement)):
+            raise _no_node(placement, needs, "")
+    return ray.put(bundle_program(catalog, with_sources=not private))
 
 
 class Supervisor:
@@ -183,18 +194,33 @@ class Supervisor:
             await self._require_open()
             if name not in self._wanted:
                 break
-            _require_node_for(placement)
             seat, strategy = self._place(placement)
             actor = self._workers[name] = _Actor(
                 _WORKERS[placement.role], label, self._nodes, seat, scheduling_strategy=strategy, **options
             )
             try:
+                await self._wait_for_node(name, placement)
                 await actor.call(AgentActor.load, name, placement, self._bundle)
                 return actor
             except RayError as error:
                 actor.kill()
                 reason = str(error)
         raise HostError(f"The actor for {placement.name!r} does not start: {reason}")
+
+    async def _wait_for_node(self, name: str, placement: Placement) -> None:
+        """Ray would wait for ever for a resource that no node has. Meanwhile its autoscaler sees the waiting actor."""
+        if not (needs := _unmet_needs(placement)):
+            return
+        seconds = _node_wait()
+        logger.warning(
+            "The tool %r needs %s, which no node has. Waiting up to %g s for one.", placement.name, needs, seconds
+        )
+        give_up_at = time.monotonic() + seconds
+        while name in self._wanted and _unmet_needs(placement):
+            if time.monotonic() >= give_up_at:
+                raise _no_node(placement, needs, f" None came in {seconds:g} s (GREENROOM_NODE_WAIT).")
+            await asyncio.sleep(PING_SECONDS)
+            await self._require_open()
 
     def stop_worker(self, name: str) -> None:
         self._wanted.discard(name)
@@ -262,14 +288,25 @@ def _reason(error: Exception) -> str:
     return str(cause).partition("\n")[0] or type(cause).__name__
 
 
-def _require_node_for(placement: Placement) -> None:
-    """Ray would wait for ever for a resource that no node has."""
+def _unmet_needs(placement: Placement) -> dict[str, float]:
+    """The resources that a placement asks for, if no node has them all."""
     needs = dict(placement.resources) | ({"GPU": placement.num_gpus} if placement.num_gpus else {})
-    if needs and not any(
+    is_met = not needs or any(
         node["Alive"] and all(node["Resources"].get(name, 0) >= amount for name, amount in needs.items())
         for node in ray.nodes()
-    ):
-        raise HostError(
-            f"The tool {placement.name!r} needs {needs}, which no node has. "
-            "Add a node with `ray start --num-gpus=... --resources=...`, or change the tool."
-        )
+    )
+    return {} if is_met else needs
+
+
+def _no_node(placement: Placement, needs: dict[str, float], waited: str) -> HostError:
+    return HostError(
+        f"The tool {placement.name!r} needs {needs}, which no node has.{waited} "
+        "Add a node with `ray start --num-gpus=... --resources=...`, or change the tool."
+    )
+
+
+def _node_wait() -> int:
+    seconds = os.environ.get("GREENROOM_NODE_WAIT") or str(NODE_WAIT_SECONDS)
+    if not seconds.isdecimal():
+        raise HostError(f"GREENROOM_NODE_WAIT is {seconds!r}. Set it to a whole number of seconds, or unset it.")
+    return int(seconds)

@@ -84,3 +84,9 @@ def test_threads_share_a_private_ray_that_outlives_the_one_that_started_it(tmp_p
 def test_importing_greenroom_loads_neither_ray_nor_openai():
     check = "import sys, greenroom; print(sorted({'ray', 'openai'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"
+
+
+@pytest.mark.slow
+def test_closing_while_actors_start_leaves_nothing_that_starts_ray_again(store):
+    program = Path(__file__).with_name("programs") / "closing_early.py"
+    assert subprocess.check_output([sys.executable, program, store], text=True, timeout=120) == "closed\n"

@@ -37,6 +37,14 @@ def test_a_program_joins_a_cluster_ships_its_code_and_leaves_the_cluster_running
     assert copies_of_the_code == "1"
 
 
+@pytest.mark.skipif(not os.environ.get("CI") and not can_isolate(), reason="needs Linux network namespaces")
+@pytest.mark.slow
+def test_a_tool_waits_a_bounded_time_for_a_node_and_says_so(store):
+    command = loopback_only([sys.executable, "-m", "tests.actors.programs.waiting_for_a_node", store])
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=200)
+    assert "None came in 1 s" in printed and "Waiting up to 600 s" in printed and printed.endswith("rendered\n")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
 @pytest.mark.parametrize("listening", [False, True])
 def test_an_address_where_no_ray_answers_is_refused(listening):

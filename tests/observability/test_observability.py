@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from greenroom import Agent, Approve, Failover, OpenAIChat, tool
 from greenroom.observability import collect_metrics, export_traces, metrics_text
+from greenroom.runner.client.monitor import Observer
 from greenroom.schema.errors import DefinitionError
 from greenroom.testing import HttpError, ScriptedModel, ScriptedServer, call
 from support import until
@@ -128,7 +129,9 @@ async def test_metrics_count_work_once_and_name_nothing(runner_for):
 @local
 async def test_made_up_tools_add_no_labels_and_a_broken_observer_harms_nothing(runner_for, exporter):
     runner = runner_for(Agent("lead", ScriptedModel([call("made"), call("up")], RuntimeError("down"))))
-    runner.observe(lambda stretch: 1 / 0)
+    broken = Observer()
+    broken.see = lambda new: 1 / 0
+    runner.observe(broken)
     collect_metrics(runner, names=True)
     async with traced(runner, exporter, content=True):
         await runner.run("Hi")

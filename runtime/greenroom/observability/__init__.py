@@ -22,7 +22,7 @@ def export_traces(runner: Runner[Any, Any], provider: "TracerProvider | None" = 
         raise DefinitionError("content is True or False.")
     if provider is not None and not hasattr(provider, "get_tracer"):
         raise DefinitionError(f"provider is an OpenTelemetry TracerProvider, not a {type(provider).__name__}.")
-    if any(isinstance(each, Traces) for each in runner.observers):
+    if any(isinstance(each, Traces) for each in runner.monitor.observers):
         raise DefinitionError("This Runner's traces are already exported. Add a span processor to that provider.")
     runner.observe(Traces(provider, content))
 
@@ -31,7 +31,7 @@ def collect_metrics(runner: Runner[Any, Any], *, names: bool = False) -> "Metric
     """Start counting, unless that has begun. `names` labels calls by model and tool, across all tenants."""
     with needing_extra("otel"):
         from greenroom.observability.metrics import Metrics
-    metrics = next((each for each in runner.observers if isinstance(each, Metrics)), None)
+    metrics = next((each for each in runner.monitor.observers if isinstance(each, Metrics)), None)
     if metrics is None:
         runner.observe(metrics := Metrics(names))
     elif names and not metrics.names:

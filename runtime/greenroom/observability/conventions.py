@@ -19,9 +19,8 @@ def describe(step: TimedStep, content: bool) -> tuple[str, dict[str, Any]]:
     elif step.kind == "tool":
         operation, (name, attributes) = "execute_tool", _tool(step, content)
     elif step.kind == "agent" or step.is_agent:
-        providers = (_provider(each) for each in step.walk() if each.kind == "model")
         operation, name = "invoke_agent", step.name
-        attributes = {"gen_ai.agent.name": name, "gen_ai.provider.name": next(providers, None)}
+        attributes = {"gen_ai.agent.name": name, "gen_ai.provider.name": _provider(step)}
     elif step.kind == "run":
         operation, name, attributes = "invoke_workflow", step.name, {"gen_ai.workflow.name": step.name}
     else:
@@ -30,8 +29,7 @@ def describe(step: TimedStep, content: bool) -> tuple[str, dict[str, Any]]:
 
 
 def _provider(step: TimedStep) -> str | None:
-    model_type = step.intent.model_type
-    return model_type and _PROVIDERS.get(model_type, model_type)
+    return step.model_type and _PROVIDERS.get(step.model_type, step.model_type)
 
 
 def _chat(step: TimedStep, content: bool) -> dict[str, Any]:

@@ -1,24 +1,34 @@
-"""Prometheus counters and histograms for one Runner."""
+"""Prometheus counters, gauges and histograms for one Runner."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from greenroom.core.journal.records import Ended
-from greenroom.observability.timeline import TimedStep, timeline
-from greenroom.runner.client.events import RunSegment
+from greenroom.observability.timeline import TimedStep, Timelines
+from greenroom.runner.client.monitor import NewRecords, Observer
+from greenroom.schema.events import RunStatus
+from greenroom.stores.protocol import UNFINISHED
 
 MAX_LABEL_VALUES = 100
 MAX_LABEL_LENGTH = 100
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 
 
-class Metrics:
-    """`registry` can be registered in another, or served by prometheus_client."""
+class Metrics(Observer):
+    """A Runner's metrics. `registry` can be registered in another, or served by prometheus_client."""
+
+    wants_counts = True
 
     def __init__(self, names: bool) -> None:
         self.names, self.registry = names, CollectorRegistry()
         self._seen: defaultdict[str, set[str]] = defaultdict(set)
+        self._timelines = Timelines()
+        self._gauges = {
+            status: Gauge(f"greenroom_runs_{status}", f"The store's {status} runs.", registry=self.registry)
+            for status in UNFINISHED
+        }
         model, tool = (["model"], ["tool"]) if names else ([], [])
         self._runs = self._counter("runs", "Endings of runs, including pauses.", ["status"])
         self._errors = self._counter("errors", "Runs, model calls and tool calls that failed.", ["kind", "code"])
@@ -38,12 +48,16 @@ class Metrics:
             )
         }
 
-    def __call__(self, run_segment: RunSegment) -> None:
-        root = timeline(run_segment)
-        self._runs.labels(run_segment.records[-1].read(Ended).status).inc()
-        for step in root.walk():
+    def see(self, new: NewRecords) -> None:
+        for step in self._timelines.of(new).ended_steps(new):
+            if isinstance(step.result, Ended):
+                self._runs.labels(step.result.status).inc()
             if step.kind in self._durations:
                 self._count(step)
+
+    def count(self, unfinished: Mapping[RunStatus, int]) -> None:
+        for status, gauge in self._gauges.items():
+            gauge.set(unfinished.get(status, 0))
 
     def text(self) -> str:
         return generate_latest(self.registry).decode()

@@ -1,12 +1,13 @@
-"""A segment of a run as a tree of timed steps."""
+"""The records of runs at work, as timed steps."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from greenroom.core.addresses import name_of
 from greenroom.core.codec import TOOL_RESULT
 from greenroom.core.journal.records import OUTCOMES, Body, Created, Done, Ended, Record, Started, error_in
-from greenroom.runner.client.events import RunSegment
+from greenroom.core.tracing import RunTrace
+from greenroom.runner.client.monitor import NewRecords
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.usage import Usage
@@ -22,6 +23,8 @@ class TimedStep:
     name: str
     address: str
     start: float
+    span_id: int
+    parent: "TimedStep | None" = None
     intent: Started = field(default_factory=Started)
     end: float = 0.0
     outcome: str = "lost"
@@ -30,17 +33,15 @@ class TimedStep:
     usage: Usage = field(default_factory=Usage)
     # For a run: whether its root is an agent.
     is_agent: bool = False
-    children: list["TimedStep"] = field(default_factory=list)
+    # The class of the first model that was called in it.
+    model_type: str | None = None
+    # For a tool: the agent that it turned out to hold, which has no record of its own.
+    agent: "TimedStep | None" = None
 
     @property
     def answered_by(self) -> str | None:
         """The model whose reply a model step gave, if a Failover chose it."""
         return self.result.model if isinstance(self.result, Done) else None
-
-    def walk(self) -> Iterator["TimedStep"]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
 
     def finish(self, record: Record) -> None:
         self.end, self.outcome, self.result = record.at, record.phase, (body := record.body)
@@ -53,53 +54,80 @@ class TimedStep:
             self.outcome, self.error = "failed", self.error or Failure("tool", "The tool returned an error.")
 
 
-def timeline(run_segment: RunSegment) -> TimedStep:
-    """The root. Every step lies within its parent's time."""
-    about, (*records, ending) = run_segment.created.read(Created), run_segment.records
-    if about.forked_from:
-        # What a fork inherits was done, and counted, in the original.
-        records = [each for each in records if each.at >= run_segment.created.at]
-    root = TimedStep("run", run_segment.row.root, ending.address, (records[0] if records else ending).at)
-    root.is_agent = about.kind == "agent"
-    latest, running = {root.address: root}, set[str]()
-    for record in records:
-        if record.kind in ("run", "decision") or record.phase not in ("started", *OUTCOMES):
-            continue
-        address = record.address
-        # A step that holds others goes on after a crash, with the children that survived it.
-        if address not in running or (record.phase == "started" and not latest[address].children):
-            if address in running:
-                latest[address].end = record.at
-            step = TimedStep(record.kind, name_of(address), address, record.at)
-            step.intent = record.read(Started) if record.phase == "started" else Started()
-            _parent_of(address, latest).children.append(step)
-            latest[address] = step
-            running.add(address)
-        if record.phase != "started":
-            latest[address].finish(record)
-            running.remove(address)
-    root.finish(ending)
-    _enclose(root, root.end)
-    return root
+class Timeline:
+    """One run from a start or resume to its next ending. It holds only the steps that are under way."""
+
+    def __init__(self, new: NewRecords) -> None:
+        about, self._created_at = new.created.read(Created), new.created.at
+        self.trace, self._is_fork = RunTrace(about.salt, about.traceparent, new.row.cursor), bool(about.forked_from)
+        address = new.created.address
+        self._root = TimedStep("run", new.row.root, address, 0, self.trace.span_id(address))
+        self._root.is_agent = about.kind == "agent"
+        self._running: dict[str, TimedStep] = {}
+
+    def ended_steps(self, new: NewRecords) -> Iterator[TimedStep]:
+        """The steps that these records end, children first."""
+        for record in new.records:
+            # What a fork inherits was done, and counted, in the original.
+            if not (self._is_fork and record.at < self._created_at):
+                steps = list(self._read(record))
+                yield from steps if record.seq > new.known else ()
+
+    def _read(self, record: Record) -> Iterator[TimedStep]:
+        root, address = self._root, record.address
+        root.start = root.start or record.at
+        if record.phase == "ended":
+            for lost in reversed(list(self._running)):
+                yield from self._end(lost, record.at)
+            root.finish(record)
+            yield root
+        elif record.kind in ("run", "decision"):
+            return
+        elif record.phase == "started":
+            if address in self._running:
+                yield from self._end(address, record.at)
+            self._begin(record, record.read(Started), self.trace.span_id(address, record.attempt))
+        elif record.phase in OUTCOMES:
+            if address not in self._running:
+                # A person's ruling on an attempt that has had its span already.
+                self._begin(record, Started(), self.trace.span_id(address, "ruling", record.seq))
+            self._running[address].finish(record)
+            yield from self._end(address, record.at)
+
+    def _begin(self, record: Record, intent: Started, span_id: int) -> None:
+        above = record.address
+        while (above := above.rpartition("/")[0]) and above not in self._running:
+            pass
+        parent = self._running.get(above, self._root)
+        if parent.kind == "tool" and not parent.agent and (intent.role == "reply" or intent.tool):
+            name = intent.speaker or (record.usage and record.usage.agent) or parent.name
+            parent.agent = TimedStep(
+                "agent", name, above, parent.start, self.trace.span_id(above, parent.span_id), parent
+            )
+        step = TimedStep(record.kind, name_of(record.address), record.address, record.at, span_id, intent=intent)
+        step.parent, self._running[record.address] = parent.agent or parent, step
+        around: TimedStep | None = step
+        while intent.model_type and around and not around.model_type:
+            around.model_type, around = intent.model_type, around.parent
+
+    def _end(self, address: str, at: float) -> Iterator[TimedStep]:
+        step = self._running.pop(address)
+        step.end = at
+        if step.agent:
+            yield replace(step.agent, end=at, outcome=step.outcome, error=step.error)
+        yield step
 
 
-def _parent_of(address: str, latest: dict[str, TimedStep]) -> TimedStep:
-    while (address := address.rpartition("/")[0]) and address not in latest:
-        pass
-    return latest[address] if address else next(iter(latest.values()))
+class Timelines:
+    """One observer's timeline of each run that is at work."""
 
+    def __init__(self) -> None:
+        self._timelines: dict[tuple[int, str, str], Timeline] = {}
 
-def _enclose(step: TimedStep, latest_end: float) -> None:
-    step.end = max(step.start, step.end or latest_end)
-    for child in step.children:
-        _enclose(child, step.end)
-        step.start, step.end = min(step.start, child.start), max(step.end, child.end)
-    if step.kind == "tool" and (agent := _agent_inside(step)):
-        inside = TimedStep("agent", agent, step.address, step.start, end=step.end, children=step.children)
-        inside.outcome, inside.error, step.children = step.outcome, step.error, [inside]
-
-
-def _agent_inside(tool: TimedStep) -> str | None:
-    """An AgentTool's agent has no record of its own, but its model calls name it."""
-    calls = (each for each in tool.children if each.intent.role == "reply")
-    return next((each.intent.speaker for each in calls), None)
+    def of(self, new: NewRecords) -> Timeline:
+        key = new.row.key, new.row.tenant, new.row.run_id
+        earlier = self._timelines.pop(key, None)
+        timeline = Timeline(new) if new.is_first or earlier is None else earlier
+        if not new.is_last:
+            self._timelines[key] = timeline
+        return timeline

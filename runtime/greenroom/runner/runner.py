@@ -23,9 +23,10 @@ from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known
 from greenroom.runner.client.answers import AnswerChecker
-from greenroom.runner.client.events import Backlog, Observer
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
+from greenroom.runner.client.monitor import Monitor, Observer
+from greenroom.runner.client.notifier import OnInterrupt
 from greenroom.runner.client.operations import Operations, check_names
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.submit import OnBusy, RunOptions, checked_limits, new_run, record_fork, require_same
@@ -65,6 +66,8 @@ class Runner(Operations, Generic[In, Out]):
         version: str | None = None,
         migrate: Migration | None = None,
         shards: int | None = None,
+        limits: Limits | None = None,
+        on_interrupt: OnInterrupt | None = None,
     ) -> None:
         if not isinstance(root, Runnable):
             fix = " Add .compile() to it." if hasattr(root, "compile") else ""
@@ -72,13 +75,15 @@ class Runner(Operations, Generic[In, Out]):
         _check_host(host, address)
         if deps is not None and not callable(deps):
             raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
+        if on_interrupt is not None and not callable(on_interrupt):
+            raise DefinitionError("on_interrupt is a function, which is given each Interrupt.")
         super().__init__(store)
         shard_count(shards, host, self.location)
         self._shards, self._output_codec = shards, root.reply_codec
         self.root, self._host, self._address, self._version = root, host, address, version
         self._catalog = Catalog(root, deps, migrate, register(callbacks))
         self._wakes_since = 0.0
-        self.observers: tuple[Observer, ...] = ()
+        self._limits, self.monitor = checked_limits(limits), Monitor(on_interrupt=on_interrupt)
 
     def elsewhere(
         self, *, store: str | PathLike[str] | None = None, host: HostName | None = None, address: str | None = None
@@ -90,6 +95,7 @@ class Runner(Operations, Generic[In, Out]):
         Operations.__init__(moved, store or self.location)
         moved._host = host or ("ray" if address else self._host)
         moved._address = address or self._address
+        moved.monitor = self.monitor.copy()
         return moved
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
@@ -100,28 +106,30 @@ class Runner(Operations, Generic[In, Out]):
         else:
             hosts = [self._local_host()]
         links = [
-            Link(host, Settings(self.location, uuid4().hex, self.root.placement, on_ray), self._wake) for host in hosts
+            Link(
+                host, Settings(self.location, uuid4().hex, self.root.placement, on_ray, limits=self._limits), self._wake
+            )
+            for host in hosts
         ]
-        self._backlog = Backlog(store, lambda: self.observers)
-        cleanup.push_async_callback(self._backlog.close)
+        await cleanup.enter_async_context(self.monitor.opened(store, [self.root.name]))
+        for link in links:
+            link.monitor = self.monitor
         cleanup.push_async_callback(lambda: on_all(link.close() for link in links))
         shared = [each for each in self._catalog.placements() if each.role != "isolated"]
         first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]
         await on_all(link.open(first, shared[: len(first) + WARM_POOLS]) for link in links)
         self._wakes_since = time.time()
         cleanup.callback(asyncio.create_task(self._wake_when_due()).cancel)
-        for link in links if self.observers else ():
-            link.report_endings(self._backlog.add)
         return links
 
     def _local_host(self) -> Host:
         return LocalHost(self._catalog, self._open_store)
 
     def observe(self, observer: Observer) -> None:
-        """Show `observer` the new records of each run that this Runner brings to a pause or an end."""
-        self.observers += (observer,)
+        """Show `observer` the records of each run that this Runner works on, as they commit."""
+        self.monitor.observers += (observer,)
         for link in self._opened[1] if self._opened else ():
-            link.report_endings(self._backlog.add)
+            link.observe()
 
     def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
         """Start a run. A `run_id` that is already used gives that run, never a second one."""

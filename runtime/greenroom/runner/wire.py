@@ -14,7 +14,7 @@ from functools import partial
 from inspect import isawaitable
 from itertools import count
 from operator import attrgetter
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_args
 
 import msgpack
 import uvloop
@@ -23,8 +23,11 @@ from greenroom.core.journal.inbox import CancelMode, InterruptRecord
 from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
 from greenroom.core.placement import Call, Placement
+from greenroom.core.tracing import RunTrace
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
+from greenroom.runner.reports import Report
 from greenroom.schema.errors import Failure, HostError
+from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
 from greenroom.workspace.files import ChangeFile, ReadFiles
 
@@ -47,6 +50,8 @@ class Settings:
     owner: str
     root: Placement | None
     can_kill: bool = False
+    # The budget of a run that has none of its own.
+    limits: Limits | None = None
 
 
 @dataclass(slots=True)
@@ -107,6 +112,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+    *(RunTrace, *get_args(Report)),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {
@@ -127,8 +133,7 @@ class ToCaller(Protocol):
 
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...
 
-    def ended(self, row: RunRow, cursor: int) -> None:
-        """The run that was claimed as `row` has an ending at `cursor`."""
+    def report(self, report: Report) -> None: ...
 
     def wake(self, tenant: str, run_id: str) -> None:
         """This run has been answered from within, and needs a driver."""

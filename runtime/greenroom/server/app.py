@@ -11,11 +11,12 @@ from greenroom.core.options import require_whole
 from greenroom.observability import collect_metrics
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
-from greenroom.server import agui, console, metrics, overview, runs
+from greenroom.server import agui, console, metrics, overview, probes, runs
 from greenroom.server.access import Access
 from greenroom.server.bodies import ErrorBody
 from greenroom.server.errors import handle_errors
 from greenroom.server.intake import Intake
+from greenroom.server.tracing import JoinTrace
 from greenroom.server.upkeep import kept_up
 
 MAX_BODY_BYTES = 1 << 20
@@ -47,10 +48,12 @@ def create_app(
     if metrics_key:
         collect_metrics(runner)
     app.add_middleware(Intake, max_body_bytes=max_body_bytes)
+    app.add_middleware(JoinTrace)
     handle_errors(app)
     app.include_router(runs.router)
     app.include_router(overview.router)
     app.include_router(metrics.router)
+    app.include_router(probes.router)
     app.include_router(agui.router)
     app.include_router(console.router)
     return app

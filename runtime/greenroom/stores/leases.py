@@ -80,7 +80,9 @@ class SqlLeases(SqlQueries):
 
     async def keep_notices(self, notices: Sequence[Notice], *, delivered: bool) -> None:
         statement = "UPDATE interrupts SET notified = -1 WHERE run = ? AND id = ?" if delivered else _EXTEND
-        await self._write([(f"{statement} AND notified > 0", sorted((each.run, each.interrupt.id) for each in notices))])
+        await self._write(
+            [(f"{statement} AND notified > 0", sorted((each.run, each.interrupt.id) for each in notices))]
+        )
 
     async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
         return await with_retries(lambda: self._database.write(batch, sessions), self._patience)

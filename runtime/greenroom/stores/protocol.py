@@ -224,7 +224,7 @@ class Store(Protocol):
         """The most recently updated first."""
 
     async def usage(self, tenant: str, session: str | None) -> Usage:
-        """The sum over a tenant's runs, or over those of one session."""
+        """The sum over a tenant's runs, or over those of one session, up to their latest records."""
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         """Newest first; with `due_by`, soonest due first."""
@@ -262,6 +262,9 @@ class Store(Protocol):
 
     async def keep_notices(self, notices: Sequence[Notice], *, delivered: bool) -> None:
         """Renew the lease on claimed notices, or record that they have been delivered."""
+
+    async def usage_so_far(self, runs: Sequence[int]) -> dict[int, Usage]:
+        """For those of these runs that are at work, their usage up to their latest record."""
 
     async def count_unfinished(self) -> dict[RunStatus, int]:
         """Over all tenants. A run with work to do that nobody owns counts as queued."""

@@ -21,6 +21,7 @@ from greenroom.stores.rows import (
     expand,
     read_checked,
     read_records,
+    usage_in,
     well_formed,
 )
 
@@ -32,6 +33,9 @@ IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stu
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
 _USAGE_ROWS = 2000
+# The records whose usage is not yet in their run's row.
+_SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused')
+    AND status = 'running' AND j.run = runs.id AND j.seq > runs.cursor"""
 
 
 def run_row(row: Row) -> RunRow:
@@ -120,7 +124,22 @@ class SqlQueries:
         grouped = groupby(await self._rows(statement, tenant, limit, tenant), lambda row: tuple(row[:3]))
         return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
 
+    async def usage_so_far(self, runs: Sequence[int]) -> dict[int, Usage]:
+        found = {}
+        for run in runs:
+            if rows := await self._rows(f"SELECT runs.usage, j.record {_SINCE_ENDING} AND runs.id = ?", run):
+                found[run] = _spent([rows[0][:1]]) + _spent_in_records(rows)
+        return found
+
     async def usage(self, tenant: str, session: str | None) -> Usage:
+        # In this order, a run that ends between the two reads is counted short for a moment, and never twice.
+        ended = await self._usage_at_endings(tenant, session)
+        condition, parameters = _condition(RunFilter(tenant, session=session))
+        return ended + _spent_in_records(
+            await self._rows(f"SELECT j.record {_SINCE_ENDING} AND {condition}", *parameters)
+        )
+
+    async def _usage_at_endings(self, tenant: str, session: str | None) -> Usage:
         if session is not None:
             return _spent(await self._rows("SELECT usage FROM runs WHERE tenant = ? AND session = ?", tenant, session))
         # Usage is packed, so it is added up here, in pages that leave the store and the loop free between them.
@@ -228,6 +247,11 @@ def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
     by_agent = (counts for row in rows for counts in read_checked(row[-1]).values())
     return Usage(*map(sum, zip(*by_agent, strict=True)))
+
+
+def _spent_in_records(rows: Iterable[Row]) -> Usage:
+    """The sum of rows that end with a record."""
+    return Usage(*map(sum, zip(*filter(None, (usage_in(row[-1]) for row in rows)), strict=True)))
 
 
 def _condition(where: RunFilter) -> tuple[str, list[Any]]:

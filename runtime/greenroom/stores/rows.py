@@ -99,6 +99,12 @@ async def read_records(reader: Reader, rows: Sequence[Row]) -> list[Record]:
     return records
 
 
+def usage_in(column: object) -> Sequence[int]:
+    """The counts that a stored record adds to its run's usage, if any."""
+    *_, usage, _at, _refers, _body = read_checked(column)
+    return usage[1:] if usage else ()
+
+
 async def expand(reader: Reader, bodies: Sequence[tuple[int, bytes]]) -> list[bytes]:
     """Put the long strings back into bodies, each given with its run."""
     holders: dict[bytes, int] = {}

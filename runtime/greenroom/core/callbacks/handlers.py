@@ -89,7 +89,7 @@ class Callback:
     timeout: float = 30
 
     def on_start(self, info: RunInfo, input: Any) -> Any:
-        """What this returns is `started` in the one call that closes the step: end, error or pause."""
+        """What this returns is `started` in the one call that closes the step: end, error or suspend."""
 
     def on_end(self, info: RunInfo, output: Any, started: Any) -> Any:
         """The step gave its whole output."""
@@ -98,7 +98,10 @@ class Callback:
         """The step failed or was cancelled."""
 
     def on_pause(self, info: RunInfo, interrupts: Sequence[Interrupt], started: Any) -> Any:
-        """The step waits for answers. It starts again when they come."""
+        """There are new interrupts. Each is told once, by the innermost step around it, before `on_suspend`."""
+
+    def on_suspend(self, info: RunInfo, started: Any) -> Any:
+        """The step has stopped for a pause, in it or below it. It starts again when the run is resumed."""
 
     def on_stream_in(self, info: RunInfo, chunks: StreamCopy) -> Any:
         """The step's input is a stream, so `on_start` got None."""

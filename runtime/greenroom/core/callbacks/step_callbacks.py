@@ -41,17 +41,22 @@ class StepCallbacks:
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         self._ended.set()
         if error is None:
-            moment, payload = "on_end", self.output
+            self._tell("on_end", self.output)
         elif isinstance(error, Paused):
-            moment, payload = "on_pause", error.composite.interrupts
+            unannounced = self._frame.env.journal.unannounced
+            if new := tuple(each for each in error.composite.interrupts if each.id in unannounced):
+                unannounced.difference_update(each.id for each in new)
+                self._tell("on_pause", new)
+            self._tell("on_suspend")
         elif isinstance(error, asyncio.CancelledError):
-            moment, payload = "on_error", Failure.cancelled("The step was cancelled.")
+            self._tell("on_error", Failure.cancelled("The step was cancelled."))
         else:
-            moment = "on_error"
-            payload = error.failure if isinstance(error, Halt) else Failure.of(error, self._frame.address)
-            payload = self._frame.env.recorder.redactor.failure(payload)
+            failure = error.failure if isinstance(error, Halt) else Failure.of(error, self._frame.address)
+            self._tell("on_error", self._frame.env.recorder.redactor.failure(failure))
+
+    def _tell(self, moment: str, *payload: Any) -> None:
         for handler in self._wanting(moment):
-            self._post(handler, self._close, moment, _copy(payload))
+            self._post(handler, self._close, moment, *map(_copy, payload))
 
     def share(self, moment: str, pipe: Pipe) -> None:
         for handler in self._wanting(moment):
@@ -67,8 +72,8 @@ class StepCallbacks:
     async def _start(self, handler: Callback, input: Any) -> None:
         self._started[id(handler)] = await call_handler(handler, "on_start", handler.timeout, self._info, input)
 
-    async def _close(self, handler: Callback, moment: str, payload: Any) -> None:
-        await call_handler(handler, moment, handler.timeout, self._info, payload, self._started.get(id(handler)))
+    async def _close(self, handler: Callback, moment: str, *payload: Any) -> None:
+        await call_handler(handler, moment, handler.timeout, self._info, *payload, self._started.get(id(handler)))
 
     async def _open_stream(self, handler: Callback, moment: str, pipe: Pipe) -> None:
         """A stream is read in a task of its own, since the handler's later calls must not wait for its end."""

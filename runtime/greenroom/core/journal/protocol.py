@@ -12,6 +12,7 @@ from greenroom.core.journal.inbox import CancelMode, InterruptRecord, within
 from greenroom.core.journal.records import Asked, Past, Record, Snapshot
 from greenroom.core.placement import Call
 from greenroom.core.signals import Halt
+from greenroom.core.tracing import RunTrace
 from greenroom.schema.errors import Failure, NeedsRunner
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class RunIdentity:
     session: str | None = None
     version: str | None = None
     values: bytes = b"\x80"
+    trace: RunTrace | None = None
 
     def interrupt_id(self, address: str, key: str) -> str:
         return digest(self.salt, address, key, size=6).hex()
@@ -68,6 +70,8 @@ class Journal:
     durable: ClassVar[bool] = True
 
     interrupts: dict[str, InterruptRecord] = field(default_factory=dict)
+    # The interrupts raised here that no `on_pause` has been given yet.
+    unannounced: set[str] = field(default_factory=set)
     cancel_mode: CancelMode | None = None
     pausing: bool = False
     limited: bool = False

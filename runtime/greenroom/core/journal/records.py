@@ -135,6 +135,7 @@ class Created:
     files: int = 0
     files_digest: bytes | None = None
     forked_from: tuple[str, int] | None = None
+    traceparent: str | None = None
 
 
 @dataclass(slots=True)

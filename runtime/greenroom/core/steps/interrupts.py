@@ -46,6 +46,7 @@ def raise_interrupt(frame: Frame, question: Asked) -> InterruptRecord:
     info, state = env.recorder.dump(SHOWN, question.info), env.recorder.dump(PLAIN, question.state)
     question = replace(question, id=env.run.interrupt_id(frame.address, question.key), info=info, state=state)
     env.journal.append(record := frame.record("decision", question))
+    env.journal.unannounced.add(question.id)
     raised = env.journal.interrupts[question.id] = InterruptRecord(question.id, record)
     return raised
 

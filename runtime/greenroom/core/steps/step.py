@@ -46,12 +46,13 @@ async def attempt(
     journal, recorder, scope, draft = frame.env.journal, frame.env.recorder, frame.scope, frame.scope.outcome
     answers_seen, entered = journal.answered_within(frame.address), False
     callbacks = StepCallbacks(frame, describe) if frame.callbacks and describe else None
+    trace = None if intent.kind == "decision" else frame.env.run.trace
     try:
         if intent.attempt > 1:
             await scope.load(journal)
             scope.failed_at = intent.read(Started).after or ""
         entered = True
-        with callbacks or _UNWATCHED:
+        with callbacks or _UNWATCHED, trace.inside(intent.address, intent.attempt) if trace else _UNWATCHED:
             try:
                 # A decision holds names, and data that has been redacted already.
                 draft.done.value = recorder.dump(codec, await run_inside(frame, work), redact=intent.kind != "decision")

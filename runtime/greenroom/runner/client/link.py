@@ -13,11 +13,12 @@ from uuid import uuid4
 from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
+from greenroom.runner.client.monitor import Monitor
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import Host
+from greenroom.runner.reports import Crashed, Report
 from greenroom.runner.wire import Delta, Disconnected, Mailbox, Settings, ToCaller
 from greenroom.schema.errors import DefinitionError, HostError
-from greenroom.stores.protocol import RunRow
 from greenroom.stores.urls import is_url
 
 P = ParamSpec("P")
@@ -40,7 +41,7 @@ class Link(ToCaller):
         # What callers are told once the restarts are used up.
         self._trouble = _KEEPS_DYING
         self._readers: dict[tuple[str, str], list[Reader]] = {}
-        self._on_ended: Callable[[RunRow, int], None] | None = None
+        self.monitor = Monitor()
         self._connected = self._closed = False
 
     async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
@@ -82,9 +83,10 @@ class Link(ToCaller):
             del self._readers[tenant, run_id]
             self.tell(Coordinator.watch, tenant, run_id, False)
 
-    def report_endings(self, to: Callable[[RunRow, int], None]) -> None:
-        self._on_ended = to
-        self.tell(Coordinator.report_endings)
+    def observe(self) -> None:
+        """Let the coordinator know what the monitor's observers need."""
+        if self.monitor.observers:
+            self.tell(Coordinator.observe, any(each.makes_spans for each in self.monitor.observers))
 
     async def close(self) -> None:
         self._closed = True
@@ -101,8 +103,7 @@ class Link(ToCaller):
         mailbox.handler = self
         await self._host.start_coordinator(self._settings, mailbox)
         self._mailbox, self._connected = mailbox, True
-        if self._on_ended:
-            self.tell(Coordinator.report_endings)
+        self.observe()
         for name in self._readers:
             self.tell(Coordinator.watch, *name, True)
 
@@ -115,6 +116,7 @@ class Link(ToCaller):
             if len(self._restarts) == MAX_RESTARTS_A_MINUTE and time.monotonic() - self._restarts[0] < 60:
                 raise HostError(self._trouble)
             self._restarts.append(time.monotonic())
+            self.report(Crashed("runner", self._settings.owner))
             try:
                 await self._connect()
                 self._trouble = _KEEPS_DYING
@@ -126,9 +128,8 @@ class Link(ToCaller):
         for reader in self._readers.get((tenant, run_id), ()):
             reader(items)
 
-    def ended(self, row: RunRow, cursor: int) -> None:
-        if self._on_ended:
-            self._on_ended(row, cursor)
+    def report(self, report: Report) -> None:
+        self.monitor.receive(report)
 
     def wake(self, tenant: str, run_id: str) -> None:
         self._on_wake(tenant, run_id)

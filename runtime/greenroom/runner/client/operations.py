@@ -169,7 +169,7 @@ class Operations:
         require_whole("limit", limit, 0, InvalidInput)
         newer = (await self._find(tenant, before)).key if before else None
         where = RunFilter(tenant, [status] if status else (), session, job=job, before=newer, limit=limit)
-        return [RunSummary.of(row) for row in await self.store.runs(where)]
+        return await self._summaries(await self.store.runs(where))
 
     async def jobs(self, *, tenant: str = DEFAULT_TENANT) -> list[JobSummary]:
         """Newest first."""
@@ -183,12 +183,18 @@ class Operations:
         return await self.store.sessions(tenant, limit)
 
     async def usage(self, *, tenant: str = DEFAULT_TENANT, session: str | None = None) -> Usage:
-        """What a tenant's stored runs have used, or one session's, each as of its latest pause or end."""
+        """What a tenant's stored runs have used, or one session's, so far."""
         check_names(tenant=tenant, session=session)
         return await self.store.usage(tenant, session)
 
     async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
-        return RunSummary.of(await self._find(tenant, run_id))
+        return (await self._summaries([await self._find(tenant, run_id)]))[0]
+
+    async def _summaries(self, rows: list[RunRow]) -> list[RunSummary]:
+        live = await self.store.usage_so_far([row.key for row in rows if row.status == "running"])
+        return [
+            replace(RunSummary.of(row), usage=live[row.key]) if row.key in live else RunSummary.of(row) for row in rows
+        ]
 
     async def interrupts(
         self, run_id: str | None = None, *, job: str | None = None, tenant: str = DEFAULT_TENANT, limit: int = 100

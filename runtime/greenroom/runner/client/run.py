@@ -85,7 +85,7 @@ class Result(Generic[Out]):
 
 @dataclass(frozen=True, slots=True)
 class RunSummary:
-    """One run in a listing. `usage` is as of its latest pause or end. Times are Unix times."""
+    """One run in a listing. Times are Unix times."""
 
     run_id: str
     root: str

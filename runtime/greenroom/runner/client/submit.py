@@ -17,6 +17,7 @@ from greenroom.core.codec import MESSAGES, PLAIN, IllTyped, explain, json_form, 
 from greenroom.core.journal.protocol import DEFAULT_TENANT, RunIdentity
 from greenroom.core.journal.recorder import Recorder
 from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Stopped, to_data
+from greenroom.core.tracing import current_traceparent
 from greenroom.runner.client.operations import check_names
 from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Limits, Usage
@@ -61,6 +62,7 @@ def new_run(root: Runnable[Any, Any], version: str | None, input: Any, options: 
     about = Created(
         root.kind, stored_input, secrets.token_urlsafe(12), None, version, checked_limits(options.get("limits"))
     )
+    about.traceparent = current_traceparent()
     about.values = redactor.data(PLAIN.dump(dict(values))) if values else None
     about.deadline, about.redacted = _unix_time(options.get("deadline"), now), bool(redactor.rules)
     if texts := {} if files is None else {path: redactor.text(text) for path, text in checked_files(files).items()}:
@@ -111,6 +113,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
     created, *records = stored
     origin = original.run_id, at
     about = replace(created.read(Created), salt=secrets.token_urlsafe(12), deadline=None, forked_from=origin)
+    about.traceparent = current_traceparent()
     if about.kind == "agent":
         about.input = MESSAGES.dump(history_of(await past_of(store, original, ROOT_SCOPE))) + about.input
     if found := files_after(await past_of(store, original, FILES_SCOPE)):

@@ -124,6 +124,7 @@ class Ledger:
         self.interrupts: dict[str, InterruptRecord] = {}
         self.broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.refused: list[Record] = []
+        self.listeners: list[Callable[[Sequence[Record | Delta]], None]] = []
         self._open: Batch | None = None
         self._committing: Batch | None = None
 
@@ -235,6 +236,8 @@ class Ledger:
             self.seq += 1
             batch.items.append(batch.write.settlement.ending)
         self._publish(batch.items)
+        for listener in self.listeners:
+            listener(batch.items)
         for waiter in batch.waiters:
             resolve(waiter, None)
 

@@ -15,6 +15,7 @@ from greenroom.core.callbacks.handlers import SETTLE_SECONDS
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement
+from greenroom.runner.reports import Crashed
 from greenroom.runner.wire import SATURATED, Assignment, Disconnected, Mailbox, Reply, TaskUpdate, ToCaller, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError
 
@@ -340,6 +341,8 @@ class Pools:
         tasks = list(worker.tasks.values())
         if not worker.stopping:
             self._retire(worker)
+            runs = sorted({(task.run.tenant, task.run.run_id) for task in tasks})
+            self._caller.tell(ToCaller.report, Crashed(worker.pool.placement.role, worker.pool.placement.name, runs))
             self._isolation.note_crash((task.intent, task.call) for task in tasks)
         # Parents first, so that a child's outcome is kept for the parent's successor.
         for task in sorted(tasks, key=lambda each: len(each.intent.address)):

@@ -33,6 +33,7 @@ from greenroom.limits.leases import Leases
 from greenroom.limits.limiter import Limiter
 from greenroom.runner.coordinator.ledger import Ledger, RunName, Subscriptions, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools
+from greenroom.runner.coordinator.reporter import Reporter
 from greenroom.runner.coordinator.tasks import Tasks, WorkerConnection
 from greenroom.runner.wire import Ending, Mailbox, Settings, ToCaller
 from greenroom.schema.errors import (
@@ -233,7 +234,8 @@ class Coordinator:
         self._abandoned: dict[RunName, int] = {}
         self._background: set[asyncio.Task[None]] = set()
         self._permits = Limiter(Leases(store))
-        self._closed = self._reports_endings = False
+        self._reporter = Reporter(caller)
+        self._closed = False
 
     @classmethod
     async def open(cls, settings: Settings, caller: Mailbox, store: Store) -> Self:
@@ -288,9 +290,9 @@ class Coordinator:
             active[0].tasks.subscription = self._subscriptions.number(name)
             active[0].tasks.send_updates()
 
-    def report_endings(self) -> None:
-        """From now on, tell the caller whenever a run has `ended`."""
-        self._reports_endings = True
+    def observe(self, traced: bool) -> None:
+        """From now on, report how far each run has got. If `traced`, the caller makes spans of that."""
+        self._reporter.observed, self._reporter.traced = True, traced
 
     def warm(self, placements: Sequence[Placement]) -> None:
         self._pools.warm(placements)
@@ -336,6 +338,7 @@ class Coordinator:
     ) -> None:
         name, about = (row.tenant, row.run_id), created.read(Created)
         identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, about.version, pack(about.values or {}))
+        identity.trace, about.limits = self._reporter.trace(row, about), about.limits or self._settings.limits
         ledger = Ledger(row, self._writer, partial(self._subscriptions.publish, name))
         ledger.recall(recent)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
@@ -344,15 +347,14 @@ class Coordinator:
         run = ActiveRun(tasks, self._store, self._settings.root, about, last, callbacks)
         self._abandoned.pop(name, None)
         self._active[name] = run, asyncio.create_task(self._drive(name, run))
+        self._reporter.follow(ledger, self._active[name][1])
         self._subscriptions.publish(name, [created] if row.epoch == 1 else [])
         if self._closed:
             run.close()
 
     async def _drive(self, name: RunName, run: ActiveRun) -> Ending | None:
         try:
-            if (ending := await run.drive()) and self._reports_endings:
-                self._caller.tell(ToCaller.ended, run.ledger.row, ending.record.seq)
-            return ending
+            return await run.drive()
         except Exception as error:
             run.ledger.fail(error)
             if not isinstance(error, Superseded):
