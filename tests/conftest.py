@@ -33,7 +33,7 @@ def store(tmp_path):
 
 @pytest.fixture
 def runner_for(host, store):
-    return lambda root, **options: Runner(root, **{"host": host, "store": store, **options})
+    return lambda root, **options: Runner(root, **{"host": host, "store": store, "drain": 5, **options})
 
 
 @pytest.fixture

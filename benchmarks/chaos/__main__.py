@@ -27,6 +27,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=1000, help="at least this many, over all stores")
     parser.add_argument("--faults", type=int, default=100, help="over all stores")
     parser.add_argument("--store", choices=[*STORES, "both"], default="both")
+    parser.add_argument("--workers", action="store_true", help="drivers are workers, and every run is submitted")
     parser.add_argument("--untimed", action="store_true", help="report the recovery time, but do not judge it")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -39,7 +40,7 @@ def main() -> int:
 
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     stores = STORES if options.store == "both" else [options.store]
-    verdicts = _try_each(stores, folder, options.runs, options.faults, options.seed)
+    verdicts = _try_each(stores, folder, options.runs, options.faults, options.seed, options.workers)
     print(table(verdicts))
     complaints = []
     for store, verdict in verdicts.items():
@@ -53,7 +54,7 @@ def main() -> int:
     return 0
 
 
-def _try_each(stores: list[str], folder: Path, runs: int, faults: int, seed: int) -> dict[str, Verdict]:
+def _try_each(stores: list[str], folder: Path, runs: int, faults: int, seed: int, workers: bool) -> dict[str, Verdict]:
     verdicts = {}
     with ExitStack() as running:
         postgres = running.enter_context(Postgres()).url if "postgres" in stores else ""
@@ -64,7 +65,7 @@ def _try_each(stores: list[str], folder: Path, runs: int, faults: int, seed: int
             random = Random(f"{seed} {store}")
             hand = deal(faults * index // len(stores), faults * (index + 1) // len(stores), random)
             location = postgres if store == "postgres" else str(folder / store / "runs.db")
-            trial = Trial(cluster, location, folder / store, random)
+            trial = Trial(cluster, location, folder / store, random, workers)
             asyncio.run(trial.run(-(-runs // len(stores)), hand))
             verdicts[store] = judge(trial.reader, trial.landed, len(hand))
     return verdicts

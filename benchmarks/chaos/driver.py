@@ -18,18 +18,20 @@ from greenroom.schema.errors import Conflict
 SETTLE_SECONDS = 2.0
 
 
-async def drive(store: str, ledger: Ledger) -> None:
+async def drive(store: str, ledger: Ledger, as_worker: bool) -> None:
     reader, seen = Reader(ledger), set[str]()
     async with Runner(scenario.lead(ledger), store=store) as runner, asyncio.TaskGroup() as runs:
+        if as_worker:
+            runs.create_task(runner.work())
         while True:
             for run_id in sorted(reader.unfinished() - seen):
                 seen.add(run_id)
-                runs.create_task(_finish(runner, run_id, reader))
+                runs.create_task(_finish(runner, run_id, reader, as_worker))
             await asyncio.sleep(0.05)
 
 
-async def _finish(runner: Runner[Any, str], run_id: str, reader: Reader) -> None:
-    run = runner.run(run_id, run_id=run_id)
+async def _finish(runner: Runner[Any, str], run_id: str, reader: Reader, as_worker: bool) -> None:
+    run = runner.submit(runner.root.name, run_id, run_id=run_id) if as_worker else runner.run(run_id, run_id=run_id)
     while True:
         try:
             result = await run
@@ -82,4 +84,4 @@ def _is_alive(pid: int) -> bool:
 
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
-        asyncio.run(drive(sys.argv[1], Ledger(Path(sys.argv[2]))))
+        asyncio.run(drive(sys.argv[1], Ledger(Path(sys.argv[2])), sys.argv[3] == "worker"))

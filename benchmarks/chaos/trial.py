@@ -25,7 +25,8 @@ STALL_SECONDS = 90
 
 
 class Trial:
-    def __init__(self, cluster: Cluster, store: str, folder: Path, random: Random) -> None:
+    def __init__(self, cluster: Cluster, store: str, folder: Path, random: Random, workers: bool) -> None:
+        self._role = "worker" if workers else "caller"
         self._cluster, self._store, self._folder, self._random = cluster, store, folder, random
         self._ledger = Ledger(folder / "ledger.jsonl")
         self._ledger.path.touch()
@@ -139,7 +140,7 @@ class Trial:
     def _start_driver(self) -> None:
         with (self._folder / "drivers.log").open("ab") as log:
             driver = psutil.Popen(
-                [sys.executable, "-m", "benchmarks.chaos.driver", self._store, self._ledger.path],
+                [sys.executable, "-m", "benchmarks.chaos.driver", self._store, self._ledger.path, self._role],
                 env=self._cluster.environment,
                 cwd=Path(__file__).parents[2],
                 stdin=subprocess.DEVNULL,

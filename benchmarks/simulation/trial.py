@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -84,6 +84,8 @@ class Trial:
         self._faults, self._random, self._store = list(faults), random, store
         self._inputs = {f"turn{number}": text for number, text in enumerate(program.inputs)}
         self._fork_at = random.random()
+        # Then every run, answer and retry goes through the store, to the claim loop.
+        self._as_worker = random.random() < 0.3
         self._run_id, self._since_fault = "turn0", 0
         self._cursors: dict[str, int] = {}
         self._budgets: dict[str, int] = {}
@@ -170,7 +172,7 @@ class Trial:
     async def _use(self, runner: Runner) -> bool:
         self._runner = runner
         try:
-            async with asyncio.timeout(STUCK_SECONDS):
+            async with asyncio.timeout(STUCK_SECONDS), runner.working() if self._as_worker else nullcontext():
                 if run_id := self._closed_during:
                     self._closed_during = None
                     self.struck["closes"] += any(each.run_id == run_id for each in await runner.runs(status="running"))
@@ -186,8 +188,9 @@ class Trial:
     async def _take_turns(self, runner: Runner) -> None:
         budget = self.program.budget
         limits = Limits(model_calls=budget, tool_calls=budget) if budget else None
+        begin = partial(runner.submit, runner.root.name) if self._as_worker else runner.run
         for run_id, text in self._inputs.items():
-            start = partial(runner.run, text, run_id=run_id, session=SESSION, limits=limits)
+            start = partial(begin, text, run_id=run_id, session=SESSION, limits=limits)
             if (await self._see_through(runner, run_id, start)).status == "failed":
                 return
         if self.program.forks and self.outcomes[run_id].status == "completed":

@@ -96,7 +96,7 @@ from greenroom.schema.messages import (
     ToolSpec,
 )
 from greenroom.schema.usage import Limits, Usage
-from greenroom.stores.protocol import SessionSummary
+from greenroom.stores.protocol import SessionSummary, VersionSummary, WorkerSummary
 
 __all__ = [
     "END",
@@ -207,6 +207,8 @@ __all__ = [
     "Toolset",
     "UnstorableValue",
     "Usage",
+    "VersionSummary",
+    "WorkerSummary",
     "Workflow",
     "break_loop",
     "exit_flow",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated
 from unittest.mock import patch
 
-from greenroom import Agent, Approve, Chain, Context, InvalidInput, Limits, Middleware, Runner, tool
+from greenroom import Agent, Approve, Chain, Context, InvalidInput, Limits, Middleware, Operations, Runner, tool
 from greenroom.stores.tables import FORMAT
 from greenroom.testing import ScriptedModel, call
 
@@ -91,8 +91,9 @@ async def write_other_tenants(path):
             await runner.run(Decimal(4), run_id=run_id, **options)
         await runner.run(Decimal(0), run_id="failed", **options)
         await runner.cancel("cancelled", tenant="books", reason="Not wanted.")
-        (halt,) = await runner.interrupts("answered", tenant="books")
-        await runner.answer("answered", {halt.id: Approve({"entries": ["9"]}, by="ana")}, tenant="books")
+    async with Operations(path) as operations:
+        (halt,) = await operations.interrupts("answered", tenant="books")
+        await operations.answer("answered", {halt.id: Approve({"entries": ["9"]}, by="ana")}, tenant="books")
     with patch("greenroom.core.journal.records.SESSION_SNAPSHOT_BYTES", 0):
         async with Runner(diary(), store=path, host="local") as runner:
             for day in "mon", "tue", "wed", "thu", "fri":

@@ -14,7 +14,7 @@ from stored_shop import shop
 
 from greenroom import Agent, Approve, Operations, Runner, StoreError
 from greenroom.stores import open_store, postgres
-from greenroom.stores.protocol import LEASE_SECONDS, WORKING
+from greenroom.stores.protocol import LEASE_SECONDS, WORKING, Claimant
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 
@@ -189,3 +189,15 @@ async def test_a_missing_driver_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "asyncpg", None)
     with pytest.raises(StoreError, match=r"Install the postgres extra: .*pip install"):
         await open_store("postgresql:///runs")
+
+
+async def test_a_claim_passes_over_a_run_that_a_rival_has_locked(postgres_url):
+    async with Runner(Agent("a", ScriptedModel("ok")), store=postgres_url).elsewhere(worker=False) as web:
+        for run_id in "locked", "free":
+            await web.run("hi", run_id=run_id).recorded()
+        claimant, rival = Claimant("me", roots=["a"], state="working"), await asyncpg.connect(postgres_url)
+        async with rival.transaction():
+            await rival.execute("SELECT 1 FROM greenroom.runs WHERE run_id = 'locked' FOR UPDATE")
+            taken = await web.store.take(claimant, await web.store.ready(claimant, 10))
+        await rival.close()
+        assert [row.run_id for row in taken] == ["free"]

@@ -1,5 +1,6 @@
 """A store's location works as it is written or is refused by name, and a pooler may stand before the server."""
 
+import asyncio
 import os
 import shutil
 import socket
@@ -110,3 +111,16 @@ async def test_pgbouncer_in_session_mode(pooled_url, postgres_url, effects, fixt
         assert await runner.store._rows("SHOW idle_in_transaction_session_timeout") == [("5s",)]
     assert sorted(effects.all()) == ["lookup", "price", "refund"]
     assert await query(postgres_url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == []
+
+
+async def test_announcements_pass_through_pgbouncer(pooled_url):
+    async with Operations(pooled_url) as sender, Operations(pooled_url) as receiver:
+        heard = []
+        listening = asyncio.create_task(receiver.store.listen(heard.extend))
+
+        async def announced():
+            await sender.store.announce(range(1000))
+            return set(heard) == set(range(1000))
+
+        await until(announced)
+        listening.cancel()

@@ -7,7 +7,21 @@ from typing import Any
 
 import typer
 
-from greenroom.cli.commands import answer, cancel, chat, graph, inbox, job, prune, resume, run, runs, serve, show
+from greenroom.cli.commands import (
+    answer,
+    cancel,
+    chat,
+    graph,
+    inbox,
+    job,
+    prune,
+    resume,
+    run,
+    runs,
+    serve,
+    show,
+    workers,
+)
 from greenroom.cli.exits import ExitCode
 from greenroom.cli.screen import Screen
 from greenroom.schema.errors import GreenroomError
@@ -15,6 +29,7 @@ from greenroom.schema.errors import GreenroomError
 Command = Callable[..., Coroutine[Any, Any, ExitCode | None]]
 COMMANDS: dict[str, list[Command]] = {
     "Run a program": [run.run, chat.chat, resume.resume, job.job, serve.serve, graph.graph],
+    "Run on workers": [workers.worker, workers.submit, workers.workers],
     "Work with stored runs": [runs.runs, show.show, inbox.inbox, answer.answer, cancel.cancel, prune.prune],
 }
 

@@ -14,6 +14,7 @@ from greenroom.cli.watching import watch
 from greenroom.cli.wording import as_data, one_line, path_of, prose, spending
 from greenroom.runner.client.run import Result, Run
 from greenroom.schema.errors import GreenroomError
+from greenroom.stores.protocol import WORKING
 
 
 async def drive(screen: Screen, program: Program, run: Run[Any], *, prompt: bool) -> ExitCode:
@@ -26,11 +27,15 @@ async def drive(screen: Screen, program: Program, run: Run[Any], *, prompt: bool
             if not await ask_all(screen, program.runner, program.tenant, run.id, skipped):
                 break
             screen.notes.print()
-            run = program.runner.resume(run.id, tenant=program.tenant)
+            # The Runner takes answers up by itself, and a run that has failed since must not be tried again.
+            if (await program.runner.summary(run.id, tenant=program.tenant)).status in WORKING:
+                run = program.runner.resume(run.id, tenant=program.tenant)
+            else:
+                run = program.runner.attach(run.id, after=result.cursor, tenant=program.tenant)
     except asyncio.CancelledError:
         with suppress(GreenroomError):
             await run.recorded()
-            notice = "\nInterrupted. Tools at work get a few seconds to finish. Continue the run with:"
+            notice = "\nInterrupted. Tools at work may finish, unless you press Ctrl-C again. Continue the run with:"
             screen.notes.print(Text(notice, "yellow"))
             screen.notes.print(offered("", program.resume_command(run.id)))
         raise

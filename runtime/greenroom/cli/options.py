@@ -5,12 +5,24 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from greenroom.runner.client.submit import OnBusy as BusyRule
+from greenroom.runner.runner import DRAIN_SECONDS, MAX_RUNS
 from greenroom.schema.interrupts import InterruptKind
 from greenroom.stores import DEFAULT_STORE
 
 _WHERE = "Where"
 
 Target = Annotated[str, Argument(metavar="TARGET", help="An agent, a graph or a Runner: file.py:name or module:name.")]
+Targets = Annotated[
+    list[str], Argument(metavar="TARGET...", help="Agents and graphs, or one Runner: file.py:name or module:name.")
+]
+CodeVersion = Annotated[str | None, Option(metavar="NAME", help="This code's version, by which runs are routed.")]
+Drain = Annotated[
+    float | None,
+    Option(min=0, metavar="SECONDS", help="How long tools get to finish on stopping.", show_default=str(DRAIN_SECONDS)),
+]
+MaxRuns = Annotated[
+    int | None, Option(min=1, metavar="N", help="How many runs may be at work.", show_default=str(MAX_RUNS))
+]
 RunId = Annotated[str, Argument(metavar="RUN_ID", help="As listed by 'greenroom runs'.")]
 Store = Annotated[
     str | None,

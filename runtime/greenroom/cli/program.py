@@ -17,11 +17,17 @@ from greenroom.stores.urls import without_password
 
 class Program:
     def __init__(
-        self, target: str, store: str | None, host: Literal["ray", "local"] | None, address: str | None, tenant: str
+        self,
+        target: str | list[str],
+        store: str | None,
+        host: Literal["ray", "local"] | None,
+        address: str | None,
+        tenant: str,
     ) -> None:
         check_names(tenant=tenant)
-        self.target, self.tenant = target, tenant
-        self.runner = load_runner(target).elsewhere(store=store, host=host, address=address)
+        targets = [target] if isinstance(target, str) else target
+        self.target, self.tenant = targets[0], tenant
+        self.runner = load_runner(*targets).elsewhere(store=store, host=host, address=address)
         self._where = where_flags(tenant, store=store, host=host, address=address)
 
     @asynccontextmanager
@@ -32,6 +38,10 @@ class Program:
             with screen.notes.status("Starting") if screen.animated else nullcontext():
                 await cleanup.enter_async_context(self.runner)
             yield
+
+    async def drain(self, screen: Screen) -> None:
+        screen.note("Stopping once the tools at work have finished. A second signal stops at once.")
+        await self.runner.drain()
 
     def command(self, name: str, *flags: str) -> str:
         return command_line(name, [self.target], [*self._where, *flags])

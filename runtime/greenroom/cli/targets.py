@@ -24,11 +24,23 @@ from greenroom.schema.errors import GreenroomError, InvalidInput
 _SECOND_LOOP = re.compile("called from a running event loop|An event loop is running")
 
 
-def load_runner(target: str) -> Runner:
-    """A bare root gets a Runner with no settings, which must not silently stand in for the program's own."""
-    module, found = _load(target)
-    if isinstance(found, Runner):
-        return found
+def load_runner(*targets: str) -> Runner:
+    """Bare roots get a Runner with no settings, which must not silently stand in for the program's own."""
+    roots = []
+    for target in targets:
+        module, found = _load(target)
+        if isinstance(found, Runner) and len(targets) > 1:
+            raise InvalidInput(
+                f"{target} is a Runner, so it must be the only target. Give it every root: Runner([a, b])."
+            )
+        if isinstance(found, Runner):
+            return found
+        _check_for_runner(target, module, found)
+        roots.append(found)
+    return Runner(roots)
+
+
+def _check_for_runner(target: str, module: ModuleType, found: Runnable[Any, Any]) -> None:
     source, _, name = target.rpartition(":")
     if runners := _runners_of(found, module):
         choices = " or ".join(f"{source}:{each}" for each in runners)
@@ -38,7 +50,6 @@ def load_runner(target: str) -> Runner:
             f"{source} gives {name} a Runner with {', '.join(settings)}, which this command does not use. "
             "To use it, name a function that returns that Runner."
         )
-    return Runner(found)
 
 
 def load_root(target: str) -> Runnable[Any, Any]:
@@ -63,7 +74,7 @@ def _load(target: str) -> tuple[ModuleType, Runner | Runnable[Any, Any]]:
 
 
 def _runners_of(root: object, module: ModuleType) -> list[str]:
-    return [name for name, value in vars(module).items() if isinstance(value, Runner) and value.root is root]
+    return [name for name, value in vars(module).items() if isinstance(value, Runner) and root in value.roots.values()]
 
 
 def _settings_written_for(name: str, module: ModuleType) -> list[str]:

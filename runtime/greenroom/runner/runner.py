@@ -1,13 +1,16 @@
-"""The Runner: durable runs of one root agent or graph."""
+"""The Runner: durable runs of agents and graphs."""
 
 import asyncio
-import logging
+import math
+import os
 import secrets
+import socket
 import time
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from os import PathLike
 from typing import Any, Generic, Literal, Self, Unpack
@@ -17,45 +20,55 @@ from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Callback, Registered, register
-from greenroom.core.codec import MESSAGE
+from greenroom.core.codec import MESSAGE, PLAIN, Coder
 from greenroom.core.journal.inbox import LimitsNote, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
-from greenroom.core.options import require_known
+from greenroom.core.options import require_known, require_whole
+from greenroom.core.signals import error_of
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.events import Backlog, Observer
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
-from greenroom.runner.client.operations import Operations, check_names
+from greenroom.runner.client.operations import Operations, check_names, check_run_options
 from greenroom.runner.client.run import Result, Run, RunStart
-from greenroom.runner.client.submit import OnBusy, RunOptions, checked_limits, new_run, record_fork, require_same
-from greenroom.runner.coordinator.service import Coordinator
+from greenroom.runner.client.submit import (
+    OnBusy,
+    RegisteredRoot,
+    RunOptions,
+    checked_limits,
+    new_run,
+    record_fork,
+    root_info,
+)
 from greenroom.runner.host import Host, LocalHost
+from greenroom.runner.sigterm import draining_on_sigterm
 from greenroom.runner.wire import Settings
 from greenroom.runner.worker import Catalog
-from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput, Misfit, SessionBusy, StoreError
+from greenroom.schema.errors import Conflict, DefinitionError, GreenroomError, InvalidInput, Misfit
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Limits
-from greenroom.stores.protocol import UNFINISHED, WORKING, NewRun, RunFilter, RunRow, Store
+from greenroom.stores.protocol import UNFINISHED, WORKING, Claimant, NewRun, RunFilter, RunRow, Store
 
 In = TypeVar("In", default=Any)
 Out = TypeVar("Out", default=Any)
-logger = logging.getLogger("greenroom")
 # Beyond the root's own, this many pools start in the background. The rest start on first use.
 WARM_POOLS = 6
-WAKE_POLL_SECONDS = 0.5
+DRAIN_SECONDS = 300
+MAX_RUNS = 256
 HostName = Literal["ray", "local"]
 
 
 class Runner(Operations, Generic[In, Out]):
-    """The driver of durable runs of one agent or graph, on Ray or in this process.
+    """The driver of durable runs of an agent or a graph, or of several, on Ray or in this process.
 
-    `deps` is a factory, called once in each actor. `version` is recorded with each run, for `migrate`.
+    `deps` is a factory, called once in each actor. `version` is recorded with each run, for routing and `migrate`.
+    When it stops, effects in progress get `drain` seconds. As a worker, it has at most `max_runs` runs at work.
     """
 
     def __init__(
         self,
-        root: Runnable[In, Out],
+        root: Runnable[In, Out] | Sequence[Runnable[Any, Any]],
         *,
         store: str | PathLike[str] | None = None,
         host: HostName = "ray",
@@ -65,51 +78,87 @@ class Runner(Operations, Generic[In, Out]):
         version: str | None = None,
         migrate: Migration | None = None,
         shards: int | None = None,
+        drain: float = DRAIN_SECONDS,
+        max_runs: int = MAX_RUNS,
     ) -> None:
-        if not isinstance(root, Runnable):
-            fix = " Add .compile() to it." if hasattr(root, "compile") else ""
-            raise DefinitionError(f"A Runner runs an agent or a compiled graph, not this {type(root).__name__}.{fix}")
+        self.roots = _by_name(list(root) if isinstance(root, list | tuple) else [root])
+        # The one that is meant when none is named.
+        self.root: Runnable[In, Out] = next(iter(self.roots.values()))
+        self._configure(version, drain, max_runs)
         _check_host(host, address)
         if deps is not None and not callable(deps):
             raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
         super().__init__(store)
         shard_count(shards, host, self.location)
-        self._shards, self._output_codec = shards, root.reply_codec
-        self.root, self._host, self._address, self._version = root, host, address, version
-        self._catalog = Catalog(root, deps, migrate, register(callbacks))
-        self._wakes_since = 0.0
+        self._shards, self._host, self._address = shards, host, address
+        self._catalog = Catalog(self.roots, deps, migrate, register(callbacks))
+        self._runs_here = True
         self.observers: tuple[Observer, ...] = ()
 
+    def _configure(self, version: str | None, drain: float, max_runs: int) -> None:
+        if not isinstance(version, str | None):
+            raise DefinitionError('version is text, such as "v2" or the hash of a commit.')
+        if not isinstance(drain, int | float) or not 0 <= drain < math.inf:
+            raise DefinitionError("drain is a number of seconds, 0 or more.")
+        require_whole("max_runs", max_runs, 1)
+        self._version, self._drain, self._max_runs = version, drain, max_runs
+
     def elsewhere(
-        self, *, store: str | PathLike[str] | None = None, host: HostName | None = None, address: str | None = None
+        self,
+        *,
+        store: str | PathLike[str] | None = None,
+        host: HostName | None = None,
+        address: str | None = None,
+        version: str | None = None,
+        drain: float | None = None,
+        max_runs: int | None = None,
+        worker: bool | None = None,
     ) -> Self:
-        """An unopened copy with another store, host or cluster. What is not given stays as it is."""
+        """An unopened copy with other settings. What is not given stays as it is.
+
+        With `worker=False` it starts no actors and runs nothing: it checks and queues runs for workers.
+        """
         if host is not None:
             _check_host(host, address)
         moved = copy(self)
         Operations.__init__(moved, store or self.location)
         moved._host = host or ("ray" if address else self._host)
         moved._address = address or self._address
+        moved._runs_here = self._runs_here if worker is None else worker
+        moved._configure(
+            version or self._version,
+            self._drain if drain is None else drain,
+            self._max_runs if max_runs is None else max_runs,
+        )
         return moved
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
+        self._drained = asyncio.Event()
+        self._backlog = Backlog(store, lambda: self.observers)
+        if not self._runs_here:
+            return await super()._open_links(store, cleanup)
         hosts: list[Host]
         if on_ray := self._host == "ray":
             count, ray = shard_count(self._shards, self._host, self.location), import_module("greenroom_ray.host")
             hosts = cleanup.enter_context(ray.ray_hosts(self._catalog, self._address, count))
         else:
             hosts = [self._local_host()]
+        name, share = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}", -(-self._max_runs // len(hosts))
+        placements = {each.name: each.placement for each in self.roots.values()}
+        claimants = [Claimant(uuid4().hex, name, list(self.roots), self._version, share) for _ in hosts]
         links = [
-            Link(host, Settings(self.location, uuid4().hex, self.root.placement, on_ray), self._wake) for host in hosts
+            Link(host, Settings(self.location, claimant, placements, on_ray, self._drain))
+            for host, claimant in zip(hosts, claimants, strict=True)
         ]
-        self._backlog = Backlog(store, lambda: self.observers)
+        cleanup.enter_context(draining_on_sigterm(lambda: on_all(link.drain() for link in links)))
+        cleanup.callback(self._drained.set)
         cleanup.push_async_callback(self._backlog.close)
         cleanup.push_async_callback(lambda: on_all(link.close() for link in links))
         shared = [each for each in self._catalog.placements() if each.role != "isolated"]
         first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]
         await on_all(link.open(first, shared[: len(first) + WARM_POOLS]) for link in links)
-        self._wakes_since = time.time()
-        cleanup.callback(asyncio.create_task(self._wake_when_due()).cancel)
+        for link in links:
+            link.stand_by()
         for link in links if self.observers else ():
             link.report_endings(self._backlog.add)
         return links
@@ -123,11 +172,58 @@ class Runner(Operations, Generic[In, Out]):
         for link in self._opened[1] if self._opened else ():
             link.report_endings(self._backlog.add)
 
-    def run(self, input: In, **options: Unpack[RunOptions]) -> Run[Out]:
+    def root_named(self, name: str | None) -> Runnable[Any, Any]:
+        """The first root, for None."""
+        if name is not None and not (isinstance(name, str) and name in self.roots):
+            raise InvalidInput(f"There is no root {name!r} here. Name one of: {', '.join(self.roots)}.")
+        return self.root if name is None else self.roots[name]
+
+    def output_codec(self, root: str) -> Coder[Any]:
+        return self.roots[root].reply_codec if root in self.roots else PLAIN
+
+    async def work(self) -> None:
+        """Serve every run of these roots, in all tenants, until this is cancelled or the Runner stops."""
+        async with self.working():
+            stopped = asyncio.create_task(self._drained.wait())
+            lost = [link.stand_by() for link in self._require_open()[1]]
+            try:
+                ended, _ = await asyncio.wait([stopped, *lost], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                stopped.cancel()
+            for task in () if self.draining else ended:
+                task.result()
+
+    @asynccontextmanager
+    async def working(self) -> AsyncIterator[None]:
+        """Be a worker for the length of a block."""
+        store, links = self._require_open()
+        if not self._runs_here:
+            yield
+            return
+        await store.save_roots([root_info(each) for each in self.roots.values()], self._version)
+        try:
+            await on_all(link.work(True) for link in links)
+            yield
+        finally:
+            with suppress(GreenroomError):
+                await on_all(link.work(False) for link in links)
+
+    async def drain(self) -> None:
+        """Start nothing more, let effects in progress finish, and release the runs. They can still be read."""
+        await on_all(link.drain() for link in self._require_open()[1])
+        self._drained.set()
+
+    @property
+    def draining(self) -> bool:
+        """Whether it has begun to stop, or is not open."""
+        return not self._opened or self._opened[1][0].claimant.state == "closing"
+
+    def run(self, input: In, *, root: str | None = None, **options: Unpack[RunOptions]) -> Run[Out]:
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
-        require_known("run", options, RunOptions.__annotations__, InvalidInput)
+        check_run_options("run", options)
         callbacks = self._sendable(options.get("callbacks"))
-        new, on_busy = new_run(self.root, self._version, input, options), options.get("on_busy", "reject")
+        new = new_run(self.root_named(root), self._version if self._runs_here else None, input, options)
+        on_busy = options.get("on_busy", "reject")
         run = self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy, callbacks))
         run.task.add_done_callback(run.warn_if_forgotten)
         return run
@@ -147,42 +243,63 @@ class Runner(Operations, Generic[In, Out]):
 
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
+            owner = self._owner_for(tenant, run_id, bool(registered or row.job))
             if answers:
-                await self._answer(row, answers)
+                await self._answer(row, answers, owner)
             if limits:
-                await self._send(row, LimitsNote(limits))
+                await self._send(row, LimitsNote(limits), owner)
+            if owner is None:
+                if row.status == "failed":
+                    await self._queue_again(row)
+                return RunStart(row, row.cursor, ())
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
+            if row.status == "paused" and not (answers or limits):
+                await self.store.keep(owner, row.key)
             due = row.wake_at and row.wake_at <= time.time()
             return RunStart(row, row.cursor, UNFINISHED if due else WORKING, registered)
 
         return self._handle(tenant, run_id, begin)
 
-    def map(self, rows: Iterable[Any] | AsyncIterable[Any], *, job_id: str, **options: Unpack[MapOptions]) -> Job[Out]:
+    def map(
+        self,
+        rows: Iterable[Any] | AsyncIterable[Any],
+        *,
+        job_id: str,
+        root: str | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Job[Out]:
         """One run for each row. Mapping the same rows under the same `job_id` continues the job."""
         require_known("map", options, MapOptions.__annotations__, InvalidInput)
         tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
         check_names(tenant=tenant, job_id=job_id)
         checked_limits(limits)
-        shared = RunOptions(tenant=tenant, limits=limits)
+        shared, mapped = RunOptions(tenant=tenant, limits=limits), self.root_named(root)
+
+        def new(run_id: str, input: Any) -> NewRun:
+            check_names(tenant=tenant, run_id=run_id)
+            return new_run(mapped, self._version, input, shared | {"run_id": run_id})
+
         runs = JobRuns(
-            lambda run_id, input: new_run(self.root, self._version, input, shared | {"run_id": run_id}),
+            new,
             lambda new: self._handle(tenant, new.run_id, lambda: self._start(new, "reject")),
             lambda run_id, retrying: self.resume(run_id, tenant=tenant, limits=limits if retrying else None),
         )
-        return Job(job_id, tenant, rows, options, self.store, runs, self._output_codec)
+        return Job(job_id, tenant, rows, options, self.store, runs, mapped.reply_codec)
 
     async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""
         check_names(tenant=tenant, session=session)
-        if not self.root.steerable:
-            raise InvalidInput(f"Only an Agent can be steered, and {self.root.name!r} is a {type(self.root).__name__}.")
+        rows = await self.store.runs(RunFilter(tenant, ("running", "paused"), session))
+        root = self.roots[self._own(rows[0]).root] if rows else self.root
+        if not root.steerable and (rows or len(self.roots) == 1):
+            raise InvalidInput(f"Only an Agent can be steered, and {root.name!r} is a {type(root).__name__}.")
         message = Message.user(message) if isinstance(message, str) else message
         if not isinstance(message, Message) or message.role != "user":
             raise InvalidInput("Steer with text or a user Message.")
-        note = SteeringNote(MESSAGE.dump(self.root.redactor.message(message)))
-        for row in await self.store.runs(RunFilter(tenant, ("running", "paused"), session)):
-            if await self._send(self._own(row), note):
+        note = SteeringNote(MESSAGE.dump(root.redactor.message(message)))
+        for row in rows:
+            if await self._send(row, note, self._owner_for(tenant, row.run_id)):
                 return self.resume(row.run_id, tenant=tenant)
         raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
 
@@ -194,8 +311,8 @@ class Runner(Operations, Generic[In, Out]):
         new_id = fork_id or secrets.token_hex(8)
 
         async def begin() -> RunStart:
-            original = self._own(await self._find(tenant, run_id))
-            return RunStart(await record_fork(self.store, original, at, new_id), 0, WORKING)
+            original, owner = self._own(await self._find(tenant, run_id)), self._owner_for(tenant, new_id)
+            return RunStart(await record_fork(self.store, original, at, new_id, owner), 0, WORKING if owner else ())
 
         return self._handle(tenant, new_id, begin)
 
@@ -203,27 +320,45 @@ class Runner(Operations, Generic[In, Out]):
         return super().attach(run_id, after=after, tenant=tenant)
 
     async def recover(self) -> list[Run[Out]]:
-        """Continue this root's runs that nobody is driving, in all tenants, and wake its paused ones when due."""
-        self._wakes_since = 0.0
-        rows = await self.store.runs(RunFilter(None, WORKING, root=self.root.name, unowned=True, limit=1 << 30))
-        return [self.resume(row.run_id, tenant=row.tenant) for row in reversed(rows) if row.job is None]
+        """Continue the runs of these roots that nobody is driving, in all tenants, and give those.
 
-    def run_sync(self, input: In, **options: Unpack[RunOptions]) -> Result[Out]:
+        Others that are unfinished just now are taken up later: when they are answered or due, or their owner has died.
+        """
+        await self.store.keep(self._require_open()[1][0].claimant.owner)
+        served = {(root, each.version) for each in await self.workers() if not each.draining for root in each.roots}
+        found = []
+        for root in self.roots:
+            where = RunFilter(None, WORKING, root=root, limit=1 << 30)
+            unowned = {row.key for row in await self.store.runs(replace(where, unowned=True))}
+            for row in reversed(await self.store.runs(where)):
+                if row.job is None and (row.version in (None, self._version) or (root, row.version) not in served):
+                    run = self._handle(row.tenant, row.run_id, partial(self._continue, row))
+                    run.task.add_done_callback(error_of)
+                    found += [run] if row.key in unowned else []
+        return found
+
+    async def _continue(self, row: RunRow) -> RunStart:
+        return RunStart(row, row.cursor, WORKING if self._owner_for(row.tenant, row.run_id) else ())
+
+    def run_sync(self, input: In, *, root: str | None = None, **options: Unpack[RunOptions]) -> Result[Out]:
         """For a script: open the Runner, make one run, and close it."""
 
         async def once() -> Result[Out]:
             async with self:
-                return await self.run(input, **options)
+                return await self.run(input, root=root, **options)
 
         with suppress(RuntimeError):
             asyncio.get_running_loop()
             raise InvalidInput("An event loop is running here. Use `async with runner:` and `await runner.run(...)`.")
         return asyncio.run(once())
 
+    async def _receiver(self, root: str) -> Runnable[Any, Any] | RegisteredRoot:
+        return self.roots[root] if root in self.roots else await super()._receiver(root)
+
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
-        if row.root != self.root.name:
+        if row.root not in self.roots:
             return await super()._checker_for(row)
-        return AnswerChecker(self.root.redactor, self._catalog.answer_checks())
+        return AnswerChecker(self.roots[row.root].redactor, self._catalog.answer_checks(row.root))
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
@@ -231,45 +366,40 @@ class Runner(Operations, Generic[In, Out]):
             self._require_open()[1][0].pickled(registered)
         return registered
 
+    def _owner_for(self, tenant: str, run_id: str, only_here: bool = False) -> str | None:
+        """Who here is to claim a run by name. A worker leaves that to the claim loops, which route and share out."""
+        claimant = self.link(tenant, run_id).claimant
+        by_name = claimant.state == "open" or (only_here and claimant.state == "working")
+        return claimant.owner if by_name and self._runs_here else None
+
     async def _start(self, new: NewRun, on_busy: OnBusy, callbacks: Registered = ()) -> RunStart:
-        link = self.link(new.tenant, new.run_id)
-        while not (row := await link.ask(Coordinator.start, new, link.pickled(callbacks))):
-            if row := await self.store.find(new.tenant, new.run_id):
-                await require_same(self.store, new, self._own(row))
-                break
-            for holder in await self.store.runs(RunFilter(new.tenant, session=new.session, unfinished=True)):
-                if on_busy == "supersede":
-                    await self.cancel(holder.run_id, tenant=new.tenant, reason="A newer turn superseded the run.")
-                elif holder.status != "queued":
-                    raise SessionBusy(
-                        f"Session {new.session!r} is held by run {holder.run_id} ({holder.status}). "
-                        'Resume or cancel it, or set on_busy (--on-busy) to "queue" or "supersede".'
-                    )
-        return RunStart(row, 0, WORKING, callbacks)
+        row = await self._record(new, on_busy, callbacks)
+        return RunStart(row, 0, WORKING if self._owner_for(new.tenant, new.run_id, bool(callbacks)) else (), callbacks)
+
+    async def _queue_again(self, failed: RunRow) -> None:
+        queued = await self.store.claim(failed.key, None, ["failed"])
+        if not queued and (await self._find(failed.tenant, failed.run_id)).epoch == failed.epoch:
+            raise Conflict(f"Session {failed.session} has moved on since run {failed.run_id} failed. Start a new run.")
+        self._nudge(failed, None)
 
     def _own(self, row: RunRow) -> RunRow:
-        if row.root != self.root.name:
-            raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, and this Runner runs {self.root.name!r}.")
+        if row.root not in self.roots:
+            names = ", ".join(map(repr, self.roots))
+            raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, and this Runner runs {names}.")
         return row
 
-    def _wake(self, tenant: str, run_id: str) -> None:
-        self.resume(run_id, tenant=tenant).task.add_done_callback(_log_failure)
 
-    async def _wake_when_due(self) -> None:
-        """Act on the deadlines and expiries of runs that paused while this Runner was open."""
-        while True:
-            await asyncio.sleep(WAKE_POLL_SECONDS)
-            where = RunFilter(None, ["paused"], root=self.root.name, updated_since=self._wakes_since)
-            with suppress(StoreError):
-                for row in await self.store.runs(replace(where, due_by=time.time())):
-                    self._wake(row.tenant, row.run_id)
+def _by_name(roots: Sequence[Any]) -> dict[str, Runnable[Any, Any]]:
+    for root in roots:
+        if not isinstance(root, Runnable):
+            fix = " Add .compile() to it." if hasattr(root, "compile") else ""
+            raise DefinitionError(f"A Runner runs an agent or a compiled graph, not this {type(root).__name__}.{fix}")
+    named = {root.name: root for root in roots}
+    if not named or len(named) < len(roots):
+        raise DefinitionError("A Runner needs at least one root, and each root needs a name of its own.")
+    return named
 
 
 def _check_host(host: str, address: str | None) -> None:
     if host not in ("ray", "local") or (address and host == "local"):
         raise DefinitionError('host is "ray" or "local", and only "ray" takes an address.')
-
-
-def _log_failure(task: "asyncio.Task[Any]") -> None:
-    if not task.cancelled() and task.exception():
-        logger.warning("A run could not be woken: %s", task.exception())

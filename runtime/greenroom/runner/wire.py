@@ -9,7 +9,7 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from inspect import isawaitable
 from itertools import count
@@ -25,7 +25,7 @@ from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, S
 from greenroom.core.placement import Call, Placement
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import Failure, HostError
-from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
+from greenroom.stores.protocol import Claimant, NewRun, RunRow, UsageByAgent
 from greenroom.workspace.files import ChangeFile, ReadFiles
 
 P = ParamSpec("P")
@@ -41,12 +41,16 @@ _REPLY, _ERROR, _CANCEL = "=", "!", "x"
 
 @dataclass(slots=True)
 class Settings:
-    """A coordinator's settings. `owner` names it in the store. Without a `root`, runs can be cancelled but not run."""
+    """A coordinator's settings. Without `roots`, runs can be queued and cancelled but not run.
+
+    `drain` is how many seconds effects in progress get to finish when the Runner stops.
+    """
 
     store: str
-    owner: str
-    root: Placement | None
+    claimant: Claimant
+    roots: dict[str, Placement] = field(default_factory=dict)
     can_kill: bool = False
+    drain: float = 0
 
 
 @dataclass(slots=True)
@@ -110,7 +114,7 @@ WIRE_TYPES: tuple[type, ...] = (
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {
-    kind: (code, attrgetter(*("packed" if field.name == "payload" else field.name for field in fields(kind))))
+    kind: (code, attrgetter(*("packed" if each.name == "payload" else each.name for each in fields(kind))))
     for code, kind in enumerate(WIRE_TYPES)
 }
 
@@ -125,13 +129,11 @@ class Services(Protocol):
 class ToCaller(Services, Protocol):
     """What a coordinator asks of the caller."""
 
-    def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...
+    def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
+        """With no items, the run has moved in another process."""
 
     def ended(self, row: RunRow, cursor: int) -> None:
         """The run that was claimed as `row` has an ending at `cursor`."""
-
-    def wake(self, tenant: str, run_id: str) -> None:
-        """This run has been answered from within, and needs a driver."""
 
     async def start_worker(self, name: str, placement: Placement) -> None: ...
 

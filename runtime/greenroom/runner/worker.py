@@ -35,9 +35,9 @@ _Serve = Callable[[Assignment, "_TaskJournal"], Coroutine[Any, Any, None]]
 
 @dataclass
 class Catalog:
-    """The definitions under a root, parents first. Each worker gets them once."""
+    """The definitions under a Runner's roots, parents first. Each worker gets them once."""
 
-    root: Runnable[Any, Any]
+    roots: dict[str, Runnable[Any, Any]]
     deps: Callable[[], Any] | None = None
     migrate: Migration | None = None
     callbacks: Registered = ()
@@ -45,18 +45,19 @@ class Catalog:
     def __post_init__(self) -> None:
         # An actor that gets definitions by value has not run the program's register_ calls.
         self.joiners, self.mergers = JOINERS, MERGERS
-        self.definitions = self.root.tree()
+        self._trees = {name: root.tree() for name, root in self.roots.items()}
+        self.definitions = list({id(each): each for tree in self._trees.values() for each in tree}.values())
         # What any worker can serve, given its `uid`.
         self.units = {
             each.uid: each for each in self.definitions if isinstance(each, Runnable | ToolsNode | ToolDiscovery)
         }
 
-    def answer_checks(self) -> list[AnswerCheck]:
-        return [check for definition in self.definitions for check in definition.answer_checks()]
+    def answer_checks(self, root: str) -> list[AnswerCheck]:
+        return [check for definition in self._trees[root] for check in definition.answer_checks()]
 
     def placements(self) -> list[Placement]:
         found = (each for definition in self.definitions for each in definition.placements())
-        return list(dict.fromkeys([self.root.placement, *found]))
+        return list(dict.fromkeys([*(root.placement for root in self.roots.values()), *found]))
 
 
 class Worker(ToWorker):
@@ -67,7 +68,10 @@ class Worker(ToWorker):
     ) -> None:
         self._dispatcher = CallbackDispatcher(catalog.callbacks, serialise)
         self._name, self._placement, self._catalog = name, placement, catalog
-        self._recorder, self._program = Recorder(catalog.root.redactor, catalog.migrate), Program(catalog.root, deps)
+        self._roots = {
+            name: (Recorder(root.redactor, catalog.migrate), Program(root, deps))
+            for name, root in catalog.roots.items()
+        }
         self._tasks: dict[int, _TaskJournal] = {}
         self._mailbox: Mailbox | None = None
         self._connected = asyncio.Event()
@@ -138,7 +142,7 @@ class Worker(ToWorker):
         unit = self._catalog.units[call.unit]
         takes: Coder[Any] = unit.request_codec
         gives: Coder[Any] = unit.reply_codec
-        shared = self._recorder, self._program, self._dispatcher, self._resources
+        shared = *self._roots[run.root], self._dispatcher, self._resources
         env = Environment(run, unpack(run.values), journal, *shared)
         callbacks = self._dispatcher.unpack(call.callbacks) if call.callbacks else self._catalog.callbacks
         seen = call.agent, None, callbacks, unpack(call.outputs) if call.outputs else {}, call.must_finish

@@ -31,7 +31,7 @@ def create_app(
     requests_per_minute: int = REQUESTS_PER_MINUTE,
     tracebacks: bool = False,
 ) -> FastAPI:
-    """`keys` gives each API key's tenant. The app's lifespan opens the Runner, unless it is open, and recovers runs."""
+    """`keys` gives each API key's tenant. The app's lifespan opens the Runner, unless it is open, and has it work."""
     require_whole("max_body_bytes", max_body_bytes, 1, InvalidInput)
     require_whole("requests_per_minute", requests_per_minute, 1, InvalidInput)
     app: FastAPI = FastAPIOffline(

@@ -33,6 +33,7 @@ class Turn(_Body):
     run_id: Name | None = Field(None, description="An id used before gives that run again, so a retry is safe.")
     values: dict[str, Any] | None = None
     on_busy: OnBusy = "reject"
+    root: Name | None = Field(None, description="Which of the server's roots to run. The default is its first.")
 
 
 class ApproveAnswer(_Body):

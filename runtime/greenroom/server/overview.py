@@ -48,8 +48,8 @@ async def read_usage(tenant: Tenant, runner: OpenRunner) -> Usage:
 
 
 @router.get("/root")
-async def read_root(tenant: Tenant, runner: OpenRunner) -> Root:
-    """The agent or graph that this server runs, and the tenant of the key."""
-    root = runner.root
+async def read_root(tenant: Tenant, runner: OpenRunner, name: str | None = None) -> Root:
+    """An agent or graph that this server runs, by default its first, and the tenant of the key."""
+    root = runner.root_named(name)
     schema = None if root.kind == "agent" else root.request_codec.schema
     return Root(root.name, root.kind, tenant, schema, Outline.of(root))

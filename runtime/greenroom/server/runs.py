@@ -46,9 +46,15 @@ async def start_run(
     """Replies once the run is on record. With `Accept: text/event-stream`, replies with its events."""
     if {turn.run_id, turn.session} & {".", ".."}:
         raise InvalidInput("A URL cannot name a run or a session called '.' or '..'. Choose another name.")
-    request = _request(runner.root, turn.input)
+    request = _request(runner.root_named(turn.root), turn.input)
     run = runner.run(
-        request, run_id=turn.run_id, session=turn.session, tenant=tenant, values=turn.values, on_busy=turn.on_busy
+        request,
+        root=turn.root,
+        run_id=turn.run_id,
+        session=turn.session,
+        tenant=tenant,
+        values=turn.values,
+        on_busy=turn.on_busy,
     )
     run.task.add_done_callback(log_failure)
     await run.recorded()

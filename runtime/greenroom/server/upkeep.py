@@ -1,4 +1,4 @@
-"""What a server does besides answering: it keeps its Runner open, and takes over runs whose owner died."""
+"""What a server does besides answering: it keeps its Runner open and working."""
 
 import asyncio
 import logging
@@ -7,9 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from greenroom.runner.runner import Runner
-from greenroom.schema.errors import Conflict, GreenroomError, InvalidInput, StoreError
+from greenroom.schema.errors import Conflict, GreenroomError, InvalidInput
 
-RECOVER_SECONDS = 3.0
 logger = logging.getLogger("greenroom")
 
 
@@ -21,28 +20,8 @@ async def kept_up(runner: Runner[Any, Any]) -> AsyncIterator[None]:
             _ = runner.store
         except GreenroomError:
             await cleanup.enter_async_context(runner)
-        recovering = asyncio.create_task(_keep_recovering(runner))
-        try:
+        async with runner.working():
             yield
-        finally:
-            recovering.cancel()
-            await asyncio.wait([recovering])
-
-
-async def _keep_recovering(runner: Runner[Any, Any]) -> None:
-    """Once is not enough: a dead owner's runs are free only when its lease has run out."""
-    following: dict[tuple[str, str], asyncio.Task[Any]] = {}
-    while True:
-        following = {name: task for name, task in following.items() if not task.done()}
-        try:
-            for run in await runner.recover():
-                run.task.add_done_callback(log_failure)
-                # A queued run has no owner either, so each round finds it again.
-                if following.setdefault((run.tenant, run.id), run.task) is not run.task:
-                    run.task.cancel()
-        except StoreError as error:
-            logger.warning("Runs could not be recovered, and will be tried again: %s", error)
-        await asyncio.sleep(RECOVER_SECONDS)
 
 
 def log_failure(task: asyncio.Task[Any]) -> None:

@@ -4,6 +4,8 @@ A statement takes parameters as ? or as ?1, ?2, and may use these words, which e
 
     {now}          the database's Unix time
     {lock}         at the end of a SELECT, keeps other writers from its rows
+    {lock_or_skip} the same, but leaves out rows that another writer has locked
+    {each}(...)    a table of a JSON array's items, in the column `value`
     {result}(...)  selected in a batch, hands those values to the caller
     {refuse}       selected in a batch, undoes the whole batch
     {bytes}        the type of a binary column
@@ -54,6 +56,12 @@ class Database(Protocol):
 
         No other batch that names one of these (tenant, session) pairs runs at the same time.
         """
+
+    async def notify(self, text: str) -> None:
+        """Pass this to every process that is listening just now, if the database can."""
+
+    async def listen(self, heard: Callable[[str], None]) -> None:
+        """Listen until cancelled, or until the connection is lost."""
 
     async def close(self) -> None: ...
 

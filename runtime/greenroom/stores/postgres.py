@@ -3,6 +3,7 @@
 A transaction whose connection is lost is made again, even if it may have committed: all are safe to repeat.
 """
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ T = TypeVar("T")
 _DIALECT = {
     "now": "date_part('epoch', clock_timestamp())",
     "lock": "FOR UPDATE",
+    "lock_or_skip": "FOR UPDATE SKIP LOCKED",
+    "each": "json_array_elements_text",
     "result": "ROW",
     "refuse": "1",
     "key": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
@@ -172,6 +175,22 @@ class Postgres:
             return await self._attempt(self._pool, lambda connection: connection.transact(work))
         except _Refused:
             return None
+
+    async def notify(self, text: str) -> None:
+        await self.read(lambda reader: reader.rows("SELECT pg_notify('greenroom', ?)", text))
+
+    async def listen(self, heard: Callable[[str], None]) -> None:
+        """Any role can listen, so a notification holds nothing but the keys of runs."""
+        try:
+            connection, lost = await asyncpg.connect(**self._arguments), asyncio.Event()
+            try:
+                connection.add_termination_listener(lambda _: lost.set())
+                await connection.add_listener("greenroom", lambda *notification: heard(notification[-1]))
+                await lost.wait()
+            finally:
+                connection.terminate()
+        except _FAILURES as error:
+            raise self._explain(error) from None
 
     async def _attempt(self, pool: Any, work: Callable[[_Connection], Awaitable[T]]) -> T:
         if pool.is_closing():

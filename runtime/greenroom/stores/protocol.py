@@ -1,14 +1,14 @@
 """What the Runner needs from a store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.journal.inbox import Answer, InterruptRecord, Note
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import Conflict
-from greenroom.schema.events import RunStatus
+from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.usage import Usage
 
 LEASE_SECONDS = 12.0
@@ -22,6 +22,7 @@ class NewRun:
     """A run to be recorded. `created` is its first record, which holds its input and settings.
 
     A fork starts with `inherited` records after it, and with the `answers` to the interrupts among them.
+    With `queue`, it waits its turn in a busy session. One that is `submitted` waits for a worker.
     """
 
     tenant: str
@@ -33,6 +34,9 @@ class NewRun:
     queue: bool = False
     inherited: list[Record] = field(default_factory=list)
     answers: dict[str, bytes] = field(default_factory=dict)
+    version: str | None = None
+    deadline: float | None = None
+    submitted: bool = False
 
 
 @dataclass(slots=True)
@@ -41,6 +45,7 @@ class RunRow:
 
     `inbox_count` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending.
     A `stuck` run has failed because the code changed. It keeps its session, so that it stays resumable.
+    `version` is that of the code that started it.
     """
 
     key: int
@@ -59,6 +64,8 @@ class RunRow:
     wake_at: float | None
     stuck: bool
     usage: UsageByAgent
+    version: str | None = None
+    readers: int = 0
 
 
 @dataclass(slots=True)
@@ -127,12 +134,57 @@ class RunFilter:
     session: str | None = None
     root: str | None = None
     job: str | None = None
-    due_by: float | None = None
-    updated_since: float | None = None
     unowned: bool = False
     unfinished: bool = False
     before: int | None = None
     limit: int = 100
+
+
+@dataclass(slots=True)
+class Claimant:
+    """A coordinator, as the store knows it.
+
+    One that is "open" claims the runs that it keeps, and one that is "working" any run of its roots.
+    The other two states are what these become when their Runner stops.
+    """
+
+    owner: str
+    name: str = ""
+    roots: Sequence[str] = ()
+    version: str | None = None
+    max_runs: int = 0
+    state: Literal["open", "working", "closing", "draining"] = "open"
+
+
+@dataclass(frozen=True, slots=True)
+class RootInfo:
+    """What workers have registered of a root. `schema` is the JSON Schema of a graph's input."""
+
+    name: str
+    kind: StepKind
+    schema: dict[str, Any]
+    redacts: bool
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSummary:
+    """A live worker in a listing. `running` counts its runs at work, in all tenants."""
+
+    name: str
+    roots: tuple[str, ...]
+    version: str | None
+    running: int
+    max_runs: int
+    draining: bool
+
+
+@dataclass(frozen=True, slots=True)
+class VersionSummary:
+    """How many unfinished runs of a root, in all tenants, one version of its code started."""
+
+    root: str
+    version: str | None
+    runs: int
 
 
 class Store(Protocol):
@@ -144,23 +196,78 @@ class Store(Protocol):
         None stands for a run whose id is taken or whose session is busy, a Conflict for one in another root's session.
         """
 
-    async def claim(self, run: int, owner: str, statuses: Sequence[RunStatus]) -> RunRow | None:
-        """Take a run in a new epoch, unless another owner's lease is alive or its session is busy."""
+    async def claim(
+        self, run: int, owner: str | None, statuses: Sequence[RunStatus], version: str | None = None
+    ) -> RunRow | None:
+        """Take a run in a new epoch, unless another owner's lease is alive or its session has moved on.
+
+        A queued run stays queued until its turn has come. With no `owner`, the run is left for a worker.
+        """
+
+    async def ready(self, claimant: Claimant, limit: int) -> list[RunRow]:
+        """Runs that have work and that the claimant may take: new, answered, due and orphaned ones.
+
+        A worker gets the oldest of every tenant, root and priority, which may come to more than `limit`.
+        """
+
+    async def ready_among(self, claimant: Claimant, runs: Collection[int]) -> list[RunRow]:
+        """Those of these runs that have work and no other live owner, and the turns queued ahead of them."""
+
+    async def take(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
+        """Claim those of these ready runs that nobody has claimed since, without waiting for any rival."""
+
+    async def keep(self, owner: str, run: int | None = None) -> None:
+        """Make a paused run this owner's to take up, or all those of its roots that nobody else would take."""
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]: ...
 
     async def renew(self, owner: str) -> None: ...
 
-    async def release(self, owner: str, run: int | None = None) -> None:
-        """Let others claim one of this owner's runs, or all of them, without waiting out the lease."""
+    async def release(self, owner: str, runs: Sequence[int] | None = None, retry_at: float | None = None) -> None:
+        """Let others claim some of this owner's runs, or all of them, without waiting out the lease.
 
-    async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
-        """The epoch and inbox count of each run that this owner holds."""
+        They are not ready until `retry_at`.
+        """
 
-    async def answer(self, run: int, answers: Mapping[str, Answer]) -> None:
-        """Record all the answers or none. Raises Conflict if one differs from an earlier answer."""
+    async def owned(self, owner: str) -> dict[int, tuple[int, int, int]]:
+        """The epoch, inbox count and count of readers of each run that this owner holds."""
 
-    async def send(self, run: int, note: Note) -> bool:
+    async def register(self, claimant: Claimant) -> None:
+        """Record a claimant, or its new state. It counts while its lease is alive."""
+
+    async def workers(self) -> list[WorkerSummary]: ...
+
+    async def versions(self) -> list[VersionSummary]: ...
+
+    async def save_roots(self, roots: Sequence[RootInfo], version: str | None) -> None: ...
+
+    async def roots(self) -> dict[str, RootInfo]: ...
+
+    async def at_rest(self, runs: Collection[int]) -> list[int]:
+        """Those of these runs that are neither queued nor running."""
+
+    async def add_reader(self, run: int) -> None:
+        """Ask the run's owners to save its text as it comes."""
+
+    async def save_text(self, text: Sequence[tuple[int, bytes]], over: Sequence[int]) -> None:
+        """Delete the live text of the runs that are `over`, and add packed text to others."""
+
+    async def live_text(self, run: int, after: int) -> list[tuple[int, Any]]:
+        """What was saved, unpacked, each with the number to read on from."""
+
+    async def announce(self, runs: Sequence[int] = ()) -> None:
+        """Tell listeners that these runs have moved or, with none, that there is work. It may be lost."""
+
+    async def listen(self, heard: Callable[[Sequence[int]], None]) -> None:
+        """Pass on what is announced, until cancelled or cut off."""
+
+    async def answer(self, run: int, answers: Mapping[str, Answer], owner: str | None = None) -> None:
+        """Record all the answers or none. Raises Conflict if one differs from an earlier answer.
+
+        A paused run is set aside for `owner`, who is about to claim it.
+        """
+
+    async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         """Leave a note, such as a cancel, for the run's present or next owner. False if it had already ended."""
 
     async def inbox(self, run: int) -> Inbox: ...
@@ -180,7 +287,7 @@ class Store(Protocol):
         """The sum over a tenant's runs, or over those of one session."""
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
-        """Newest first; with `due_by`, soonest due first."""
+        """Newest first."""
 
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
         """Unanswered interrupts with their run ids, oldest first."""

@@ -26,7 +26,7 @@ from greenroom.stores.rows import (
 
 T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
-    created_at, updated_at, wake_at, stuck, usage"""
+    created_at, updated_at, wake_at, stuck, usage, version, readers"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
@@ -35,8 +35,8 @@ _USAGE_ROWS = 2000
 
 
 def run_row(row: Row) -> RunRow:
-    *columns, stuck, usage = row
-    return RunRow(*columns, bool(stuck), read_checked(usage))  # type: ignore[call-arg]
+    *columns, stuck, usage, version, readers = row
+    return RunRow(*columns, bool(stuck), read_checked(usage), version, readers)  # type: ignore[call-arg]
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
@@ -126,14 +126,12 @@ class SqlQueries:
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         condition, parameters = _condition(where)
-        # Ordering by when they are due lets the database use that index.
-        order = "id DESC" if where.due_by is None else "wake_at"
-        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY {order} LIMIT ?"
+        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY id DESC LIMIT ?"
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 
-    async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
-        rows = await self._rows("SELECT id, epoch, inbox_count FROM runs WHERE owner = ?", owner)
-        return {run: (epoch, inbox_count) for run, epoch, inbox_count in rows}
+    async def owned(self, owner: str) -> dict[int, tuple[int, int, int]]:
+        rows = await self._rows("SELECT id, epoch, inbox_count, readers FROM runs WHERE owner = ?", owner)
+        return {run: (epoch, inbox_count, readers) for run, epoch, inbox_count, readers in rows}
 
     async def inbox(self, run: int) -> Inbox:
         async def work(reader: Reader) -> Inbox:
@@ -230,8 +228,6 @@ def _condition(where: RunFilter) -> tuple[str, list[Any]]:
         "session = ?": where.session,
         "root = ?": where.root,
         "job_id = ?": where.job,
-        "wake_at <= ?": where.due_by,
-        "updated_at >= ?": where.updated_since,
         "runs.id < ?": where.before,
     }
     clauses = [clause for clause, value in tests.items() if value is not None]

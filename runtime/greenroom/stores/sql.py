@@ -8,45 +8,37 @@ from greenroom.core.journal.inbox import Answer, Note, pack_entry, unpack_answer
 from greenroom.core.journal.records import Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
+from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED, SqlClaims
 from greenroom.stores.database import Batch, Row, marks
 from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, Verdict, Write
-from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row, with_retries
+from greenroom.stores.queries import IS_UNFINISHED
 from greenroom.stores.rows import RowWriter, add_checksum, check_checksum, well_formed
 from greenroom.stores.tables import RUN_TABLES
 
-_LOCK_RUN = "SELECT id FROM runs WHERE id = ? {lock}"
-_NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
+_NEXT_TURN, _HOLDER, _QUEUED = (each.format(tenant="?1", session="?4") for each in (NEXT_TURN, HOLDER, QUEUED))
 _SESSION_ROOT = "(SELECT root FROM runs s WHERE s.tenant = ?1 AND s.session = ?4 ORDER BY turn DESC LIMIT 1)"
 # Epoch 0 marks a row as this batch's own, and not an earlier run with the same id, until the batch's last statement.
-_INSERT_RUN = f"""INSERT INTO runs (tenant, run_id, root, session, job_id, status, owner, created_at, updated_at,
-        usage, epoch, inbox_count, cursor, stuck, turn)
-    SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, ?9, 0, 0, 0, 0,
-        CASE WHEN ?6 = 'running' THEN {_NEXT_TURN.format(tenant="?1", session="?4")} END
-    WHERE COALESCE({_SESSION_ROOT}, ?3) = ?3 ON CONFLICT DO NOTHING"""
+_INSERT_RUN = f"""INSERT INTO runs (tenant, run_id, root, session, job_id, status, owner, keeper, created_at,
+        updated_at, usage, epoch, inbox_count, cursor, stuck, turn, wake_at, version, priority)
+    SELECT ?1, ?2, ?3, ?4, ?5, CASE WHEN waits THEN 'queued' ELSE 'running' END, CASE WHEN NOT waits THEN ?7 END, ?7,
+        ?8, ?8, ?9, 0, 0, 0, 0, CASE WHEN NOT waits THEN {_NEXT_TURN} END,
+        CASE WHEN waits THEN CAST(?11 AS DOUBLE PRECISION) END, ?12, ?13
+    FROM (SELECT busy, busy OR ?6 = 1 AS waits FROM (
+        SELECT CAST(?4 AS TEXT) IS NOT NULL AND (EXISTS ({_HOLDER}) OR EXISTS ({_QUEUED})) AS busy) b) w
+    WHERE (?10 = 1 OR NOT busy) AND COALESCE({_SESSION_ROOT}, ?3) = ?3 ON CONFLICT DO NOTHING"""
 _IS_NEW = "tenant = ? AND run_id = ? AND epoch = 0"
-_REPORT_NEW = f"SELECT {{result}}(tenant, run_id, id, root) FROM runs WHERE {_IS_NEW}"
+_REPORT_NEW = f"SELECT {{result}}(tenant, run_id, id, status) FROM runs WHERE {_IS_NEW}"
 _REPORT_OTHER_ROOT = f"""SELECT {{result}}(CAST(?1 AS TEXT), CAST(?2 AS TEXT), CAST(NULL AS BIGINT), {_SESSION_ROOT})
     WHERE {_SESSION_ROOT} <> ?3 AND NOT EXISTS (SELECT 1 FROM runs WHERE tenant = ?1 AND run_id = ?2)"""
-# Another run holds the session, has taken a later turn, or is ahead in the queue and still wanted.
-_SESSION_IS_TAKEN = f"""EXISTS (SELECT 1 FROM runs s
-    WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.id <> runs.id
-    AND (s.status IN ('running', 'paused') OR s.stuck = 1 OR s.turn > runs.turn
-        OR (runs.status = 'queued' AND s.status = 'queued' AND s.id < runs.id
-            AND {OWNER_IS_ALIVE.format(runs="s")})))"""
-_REQUIRE_CLAIMABLE = f"""SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM runs
-    WHERE id = ? AND ? LIKE '% ' || status || ' %' AND (owner = ? OR NOT {OWNER_IS_ALIVE.format(runs="runs")})
-    AND (status <> 'failed' OR NOT {_SESSION_IS_TAKEN}))"""
-_BEGIN_TURN = f"""UPDATE runs SET status = 'running', stuck = 0,
-    turn = COALESCE(turn, {_NEXT_TURN.format(tenant="runs.tenant", session="runs.session")})
-    WHERE id = ? AND (status <> 'queued' OR NOT {_SESSION_IS_TAKEN})"""
 _REQUIRE_OWNED = """SELECT {refuse} WHERE NOT EXISTS (SELECT 1 FROM runs
     WHERE id = ?1 AND epoch = ?2 AND (?3 = 0 OR (cursor <> ?3 AND inbox_count = ?4)) {lock})"""
 _SAVE_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?, ?)
     ON CONFLICT (run, scope) DO UPDATE SET round = excluded.round, body = excluded.body"""
 _SETTLE = """UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = ?, usage = ?, wake_at = ?, stuck = ?
     WHERE id = ?"""
-# A paused run with something in its inbox has work to do, so recovery finds it even if the sender dies now.
-_DELIVER = """UPDATE runs SET inbox_count = inbox_count + 1,
+# A paused run with something in its inbox has work to do, so it is found even if the sender dies now.
+_DELIVER = """UPDATE runs SET inbox_count = inbox_count + 1, retry_at = NULL,
+    owner = CASE WHEN status = 'paused' THEN ? ELSE owner END,
     status = CASE WHEN status = 'paused' THEN 'running' ELSE status END WHERE id = ?"""
 _REQUIRE_OPEN = """SELECT {refuse}
     WHERE NOT EXISTS (SELECT 1 FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL)"""
@@ -58,7 +50,7 @@ _NO_USAGE = add_checksum(pack({}))
 _PRUNED_PER_BATCH = 200
 
 
-class SqlStore(SqlQueries):
+class SqlStore(SqlClaims):
     """A Store in SQL. See greenroom.stores.protocol.Store for what each method promises."""
 
     async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
@@ -68,23 +60,13 @@ class SqlStore(SqlQueries):
         batch = _creation(owner, list(firsts.values()))
         reports = await self._write(batch, [(run.tenant, run.session) for run in runs]) or ()
         outcomes: dict[tuple[str, str], RunRow | Conflict] = {}
-        for tenant, run_id, key, root in reports:
+        # A run that was recorded reports its status, and one that was not reports its session's root.
+        for tenant, run_id, key, detail in reports:
             run = firsts[tenant, run_id]
-            outcomes[tenant, run_id] = _other_root(run, root) if key is None else _new_row(key, run, owner)
+            outcomes[tenant, run_id] = _other_root(run, detail) if key is None else _new_row(key, run, detail, owner)
+        if any(run.submitted for run in runs):
+            await self.announce()
         return [outcomes.pop((run.tenant, run.run_id), None) for run in runs]
-
-    async def claim(self, run: int, owner: str, statuses: Sequence[RunStatus]) -> RunRow | None:
-        sessions = await self._rows("SELECT tenant, session FROM runs WHERE id = ?", run)
-        batch: Batch = [
-            # With the locks held first, the statements below see whatever a rival has just committed.
-            (_LOCK_RUN, [(run,)]),
-            (_REQUIRE_CLAIMABLE, [(run, f" {' '.join(statuses)} ", owner)]),
-            ("UPDATE runs SET owner = ?, epoch = epoch + 1, wake_at = NULL WHERE id = ?", [(owner, run)]),
-            (_BEGIN_TURN, [(run,)]),
-            (f"SELECT {{result}}({RUN_COLUMNS}) FROM runs WHERE id = ?", [(run,)]),
-        ]
-        claimed = await self._write(batch, [(tenant, session) for tenant, session in sessions])
-        return run_row(claimed[0]) if claimed else None
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
         # Nearly every write is accepted, so the rows are read only after a batch that assumed so has refused.
@@ -100,26 +82,19 @@ class SqlStore(SqlQueries):
             ON CONFLICT (owner) DO UPDATE SET expires_at = excluded.expires_at"""
         await self._write([(statement, [(owner, LEASE_SECONDS)])])
 
-    async def release(self, owner: str, run: int | None = None) -> None:
-        let_go = "UPDATE runs SET owner = NULL, epoch = epoch + 1 WHERE owner = ?"
-        if run is not None:
-            await self._write([(f"{let_go} AND id = ?", [(owner, run)])])
-            return
-        lock = "SELECT id FROM runs WHERE owner = ? ORDER BY id {lock}"
-        forget = "DELETE FROM owners WHERE owner = ? OR expires_at < {now} - 3600"
-        await self._write([(statement, [(owner,)]) for statement in (lock, let_go, forget)])
-
-    async def answer(self, run: int, answers: Mapping[str, Answer]) -> None:
+    async def answer(self, run: int, answers: Mapping[str, Answer], owner: str | None = None) -> None:
         while new := await self._unanswered(run, answers):
             given = [(add_checksum(pack_entry(answers[interrupt])), run, interrupt) for interrupt in new]
             batch: Batch = [
-                (_LOCK_RUN, [(run,)]),
+                (LOCK_RUN, [(run,)]),
                 (_REQUIRE_OPEN, [(run, interrupt) for interrupt in new]),
                 ("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", given),
-                (_DELIVER, [(run,)]),
+                (_DELIVER, [(owner, run)]),
             ]
             if await self._write(batch) is not None:
-                return
+                break
+        if owner is None:
+            await self.announce()
 
     async def _unanswered(self, run: int, answers: Mapping[str, Answer]) -> list[str]:
         """Those of the answered interrupts that are still open. The others must have the same answer already."""
@@ -134,14 +109,17 @@ class SqlStore(SqlQueries):
                 raise Conflict(f"Interrupt {interrupt} already has another answer ({first.kind}), which stands.")
         return [interrupt for interrupt in answers if earlier[interrupt] is None]
 
-    async def send(self, run: int, note: Note) -> bool:
+    async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         insert = "INSERT INTO notes SELECT id, ?, inbox_count, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING"
         batch: Batch = [
-            (_DELIVER, [(run,)]),
+            (_DELIVER, [(owner, run)]),
             (insert, [(uuid4().hex, add_checksum(pack_entry(note)), run)]),
             ("SELECT {result}(status) FROM runs WHERE id = ?", [(run,)]),
         ]
-        return any(status in WORKING for (status,) in await self._write(batch) or ())
+        delivered = any(status in WORKING for (status,) in await self._write(batch) or ())
+        if owner is None:
+            await self.announce()
+        return delivered
 
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         await self._write([(_SAVE_JOB, [(tenant, job, "open" if total is None else "ended", total, at)])])
@@ -175,9 +153,6 @@ class SqlStore(SqlQueries):
     async def _count(self, batch: Batch, sessions: Sequence[tuple[str, str]] = ()) -> int:
         return sum(count for (count,) in await self._write(batch, sessions) or ())
 
-    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
-        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
-
     async def close(self) -> None:
         await self._database.close()
 
@@ -189,7 +164,9 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     interrupts: list[Row] = []
     for run in runs:
         name, writer = (run.tenant, run.run_id), RowWriter()
-        rows.append((*name, run.root, run.session, run.job, _status(run), owner, run.created.at, _NO_USAGE))
+        start = int(run.submitted), None if run.submitted else owner, run.created.at, _NO_USAGE
+        order = int(run.queue), run.deadline, run.version, int(run.job is not None)
+        rows.append((*name, run.root, run.session, run.job, *start, *order))
         for record in (run.created, *run.inherited):
             # The run has no key yet: the statements find it by name.
             writer.add(0, record)
@@ -210,13 +187,10 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     ]
 
 
-def _status(run: NewRun) -> RunStatus:
-    return "queued" if run.queue else "running"
-
-
-def _new_row(key: int, run: NewRun, owner: str | None) -> RunRow:
+def _new_row(key: int, run: NewRun, status: RunStatus, owner: str | None) -> RunRow:
     identity, at = (run.tenant, run.run_id, run.root, run.session, run.job), run.created.at
-    return RunRow(key, *identity, _status(run), owner, 1, 0, 0, at, at, None, False, {})
+    owner, wake_at = (None, run.deadline) if status == "queued" else (owner, None)
+    return RunRow(key, *identity, status, owner, 1, 0, 0, at, at, wake_at, False, {}, run.version)
 
 
 def _other_root(run: NewRun, root: str) -> Conflict:

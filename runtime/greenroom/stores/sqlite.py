@@ -27,6 +27,8 @@ T = TypeVar("T")
 _DIALECT = {
     "now": "((julianday('now') - 2440587.5) * 86400)",
     "lock": "",
+    "lock_or_skip": "",
+    "each": "json_each",
     "result": "result",
     "refuse": "RAISE(ABORT, 'refused')",
     "key": "INTEGER PRIMARY KEY AUTOINCREMENT",
@@ -215,6 +217,12 @@ class Sqlite:
                 await sqlite.execute_fetchall(_insert(staged, width, len(part)), part)
             await sqlite.execute_fetchall(f"INSERT INTO {view.name} SELECT * FROM {staged} ORDER BY rowid")
             await sqlite.execute_fetchall(f"DELETE FROM {staged}")
+
+    async def notify(self, text: str) -> None:
+        """SQLite has no notifications. Other processes find out when they next look."""
+
+    async def listen(self, heard: Callable[[str], None]) -> None:
+        await asyncio.Event().wait()
 
     def _add_result(self, ticket: int, *row: Any) -> None:
         # A cancelled caller's statement runs all the same, with nobody to take its results.

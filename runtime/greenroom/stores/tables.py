@@ -13,18 +13,21 @@ TABLES = {
     "greenroom": "format BIGINT NOT NULL",
     # An owner's lease on all its runs and permits.
     "owners": "owner TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL",
-    # The roots whose runs an owner claims as a worker, and the version of its code.
-    "workers": "owner TEXT NOT NULL, root TEXT NOT NULL, version TEXT, PRIMARY KEY (owner, root)",
+    # The roots that an owner has the code of. The shards of one Runner share a `name`.
+    "workers": """owner TEXT NOT NULL, root TEXT NOT NULL, version TEXT, name TEXT NOT NULL, max_runs BIGINT NOT NULL,
+        state TEXT NOT NULL, PRIMARY KEY (owner, root)""",
     # What a process without the code needs to submit a run.
-    "roots": """root TEXT PRIMARY KEY, version TEXT, input_schema {bytes} NOT NULL, redacts BIGINT NOT NULL,
-        updated_at DOUBLE PRECISION NOT NULL""",
+    "roots": """root TEXT PRIMARY KEY, version TEXT, kind TEXT NOT NULL, input_schema {bytes} NOT NULL,
+        redacts BIGINT NOT NULL, updated_at DOUBLE PRECISION NOT NULL""",
     # `wake_at` is the earliest of a run's deadline, expiries and waits. `job_row` is the key of its row in a job.
+    # No worker takes it before `retry_at`. `readers` counts those who have read it from another process.
     "runs": """id {key}, tenant TEXT NOT NULL, run_id TEXT NOT NULL, root TEXT NOT NULL, session TEXT, job_id TEXT,
         status TEXT NOT NULL, owner TEXT, epoch BIGINT NOT NULL, inbox_count BIGINT NOT NULL, cursor BIGINT NOT NULL,
         created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL, usage {bytes} NOT NULL,
         turn BIGINT, wake_at DOUBLE PRECISION, stuck BIGINT NOT NULL,
         version TEXT, parent BIGINT, priority BIGINT NOT NULL DEFAULT 0,
-        job_row TEXT, job_position BIGINT, sample BIGINT NOT NULL DEFAULT 0, UNIQUE (tenant, run_id)""",
+        job_row TEXT, job_position BIGINT, sample BIGINT NOT NULL DEFAULT 0,
+        keeper TEXT, retry_at DOUBLE PRECISION, readers BIGINT NOT NULL DEFAULT 0, UNIQUE (tenant, run_id)""",
     "journal": """run BIGINT NOT NULL, seq BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL,
         record {bytes} NOT NULL, PRIMARY KEY (run, seq)""",
     "snapshots": """run BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL, body {bytes} NOT NULL,
@@ -34,6 +37,8 @@ TABLES = {
         notified BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (run, id)""",
     "notes": """run BIGINT NOT NULL, id TEXT NOT NULL, inbox_count BIGINT NOT NULL, body {bytes} NOT NULL,
         PRIMARY KEY (run, id)""",
+    # Replies on their way to readers in other processes. They are deleted when the run leaves its owner.
+    "live_text": "id {key}, run BIGINT NOT NULL, body {bytes} NOT NULL",
     # In the order of `inbox_count`. `consumed_by` is the seq of the record that received the signal.
     "signals": """run BIGINT NOT NULL, id TEXT NOT NULL, name TEXT NOT NULL, inbox_count BIGINT NOT NULL,
         body {bytes} NOT NULL, consumed_by BIGINT, PRIMARY KEY (run, id)""",
@@ -63,7 +68,10 @@ TABLES = {
     # Runs that are gone from `runs`, and whose other rows are still to be deleted.
     "pruned": "run BIGINT PRIMARY KEY",
 }
-RUN_TABLES = ("journal", "snapshots", "large_values", "interrupts", "notes", "signals", "waits", "scores", "blob_uses")
+RUN_TABLES = (
+    *("journal", "snapshots", "large_values", "interrupts", "notes", "live_text"),
+    *("signals", "waits", "scores", "blob_uses"),
+)
 _TENANT_TABLES = ("jobs", "refused_rows", "schedules", "rate_limits", "permits", "memory_files", "blobs")
 
 INDEXES = (
@@ -74,10 +82,13 @@ INDEXES = (
         for index in (
             "session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL",
             "owned_runs ON runs (owner) WHERE owner IS NOT NULL",
-            "ready_runs ON runs (root, tenant, priority, id) WHERE owner IS NULL AND status IN ('queued', 'running')",
+            "ready_runs ON runs (root, priority, tenant, id) WHERE owner IS NULL AND status IN ('queued', 'running')",
+            "kept_runs ON runs (keeper) WHERE owner IS NULL AND status IN ('queued', 'running')",
+            "queued_turns ON runs (tenant, session, id) WHERE session IS NOT NULL AND status = 'queued'",
             "due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
             "job_runs ON runs (tenant, job_id, status, id) WHERE job_id IS NOT NULL",
             "child_runs ON runs (parent) WHERE parent IS NOT NULL",
+            "run_text ON live_text (run, id)",
             "scope_records ON journal (run, scope, round)",
             "open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
             "unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL",

@@ -53,6 +53,9 @@ _ALTERATIONS = (
     "runs ADD COLUMN job_row TEXT",
     "runs ADD COLUMN job_position BIGINT",
     "runs ADD COLUMN sample BIGINT NOT NULL DEFAULT 0",
+    "runs ADD COLUMN keeper TEXT",
+    "runs ADD COLUMN retry_at DOUBLE PRECISION",
+    "runs ADD COLUMN readers BIGINT NOT NULL DEFAULT 0",
     "interrupts ADD COLUMN notified BIGINT NOT NULL DEFAULT 0",
 )
 # Format 1 did not say whether a job had reached the end of its rows. To assume so could make it repeat them.

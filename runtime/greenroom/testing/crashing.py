@@ -20,7 +20,7 @@ from greenroom.stores.protocol import Store, Verdict, Write
 T = TypeVar("T")
 Side = Literal["before", "after"]
 _CRASHED = "The process has crashed."
-_WHOLE_WRITES = ("create", "claim", "answer", "send")
+_WHOLE_WRITES = ("create", "claim", "take", "answer", "send")
 
 
 class Point(NamedTuple):
@@ -173,9 +173,9 @@ class _MortalStore:
         if not self._process.crashed:
             await self._store.renew(owner)
 
-    async def release(self, owner: str, run: int | None = None) -> None:
+    async def release(self, owner: str, *which: Any) -> None:
         if not self._process.crashed:
-            await self._store.release(owner, run)
+            await self._store.release(owner, *which)
 
     async def close(self) -> None:
         # This stands for the time in which a dead owner's lease runs out.
@@ -203,7 +203,7 @@ class _MortalHost(LocalHost):
 
 class _MortalRunner(Runner):
     def __init__(self, process: Process, root: Runnable[Any, Any], store: Path, deps: Callable[[], Any] | None) -> None:
-        super().__init__(root, store=store, host="local", deps=deps)
+        super().__init__(root, store=store, host="local", deps=deps, drain=5)
         self._process = process
 
     async def _open_store(self) -> Store:

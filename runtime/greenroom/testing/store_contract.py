@@ -55,7 +55,7 @@ class StoreContract:
         await a.renew("a")
         row = await _start(a, "r")
         assert await b.claim(row.key, "b", WORKING) is None
-        assert await b.owned("a") == {row.key: (row.epoch, 0)}
+        assert await b.owned("a") == {row.key: (row.epoch, 0, 0)}
         assert await b.runs(RunFilter(None, unowned=True)) == []
         await a.release("a")
         assert await b.claim(row.key, "b", WORKING)

@@ -51,7 +51,7 @@ async def inbox(
 def _print_run(screen: Screen, program: Program | None, root: str, interrupts: list[Interrupt]) -> None:
     screen.results.print(Text.assemble((f"Run {interrupts[0].run_id}", "bold"), (f"  {one_line(root)}\n", "dim")))
     for each in interrupts:
-        if program and program.runner.root.name == root:
+        if program and root in program.runner.roots:
             screen.results.print(card_with_commands(each, program), end="\n\n")
         else:
             screen.results.print(card_with_flags(each), end="\n\n")

@@ -1,6 +1,4 @@
-import asyncio
 import os
-import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -9,12 +7,13 @@ from typer import Option
 from greenroom.cli import options
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
+from greenroom.cli.stopping import stop_requests
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
 
 
 async def serve(
-    target: options.Target,
+    targets: options.Targets,
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 is any free port.")] = 8700,
     bind: Annotated[str, Option(metavar="IP", help="The address to listen on.")] = "127.0.0.1",
     keys: Annotated[
@@ -23,12 +22,16 @@ async def serve(
     rate: Annotated[int, Option(min=1, metavar="N", help="Requests a minute, for each tenant.")] = 6000,
     max_body: Annotated[int, Option(min=1, metavar="BYTES", help="The largest request body.")] = 1 << 20,
     tracebacks: Annotated[bool, Option("--tracebacks", help="Send the tracebacks of failures to clients.")] = False,
+    no_worker: Annotated[bool, Option("--no-worker", help="Only queue runs, for other processes to work on.")] = False,
+    code_version: options.CodeVersion = None,
+    drain: options.Drain = None,
+    max_runs: options.MaxRuns = None,
     store: options.Store = None,
     host: options.Host = None,
     address: options.Address = None,
     tenant: options.Tenant = DEFAULT_TENANT,
 ) -> None:
-    """Serve a program over HTTP, with a console."""
+    """Serve programs over HTTP, with a console, and work on their runs."""
     from greenroom.server import create_app, serving
     from greenroom.server.access import new_key
 
@@ -36,7 +39,10 @@ async def serve(
         raise InvalidInput("--keys names the tenants. Leave out --tenant.")
     token = new_key()
     tenants = _read_keys(keys) if keys else {token: tenant}
-    screen, program = Screen(), Program(target, store, host, address, tenant)
+    screen, program = Screen(), Program(targets, store, host, address, tenant)
+    program.runner = program.runner.elsewhere(
+        version=code_version, drain=drain, max_runs=max_runs, worker=False if no_worker else None
+    )
     app = create_app(
         program.runner,
         tenants,
@@ -45,15 +51,18 @@ async def serve(
         requests_per_minute=rate,
         tracebacks=tracebacks,
     )
-    async with program.opened(screen), serving(app, bind=bind, port=port) as url:
-        stopping = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        screen.note(f"Serving {program.runner.root.name}. The API is described at {url}/docs. Ctrl-C stops.")
-        if bind not in ("127.0.0.1", "::1", "localhost"):
-            screen.note("This is plain HTTP. Put a TLS proxy in front of it, or keys cross the network in the clear.")
-        screen.write(f"{url}/" if keys else f"{url}/#token={token}")
-        await stopping.wait()
+    with stop_requests() as stopping:
+        async with program.opened(screen), serving(app, bind=bind, port=port) as url:
+            names = ", ".join(program.runner.roots)
+            screen.note(f"Serving {names}. The API is described at {url}/docs. Ctrl-C stops.")
+            if bind not in ("127.0.0.1", "::1", "localhost"):
+                screen.note(
+                    "This is plain HTTP. Put a TLS proxy in front of it, or keys cross the network in the clear."
+                )
+            screen.write(f"{url}/" if keys else f"{url}/#token={token}")
+            await stopping.wait()
+            # HTTP goes on meanwhile, so that open streams see their tools finish.
+            await program.drain(screen)
 
 
 def _read_keys(path: Path) -> dict[str, str]:

@@ -31,6 +31,7 @@ class RunIdentity:
     session: str | None = None
     version: str | None = None
     values: bytes = b"\x80"
+    root: str = ""
 
     def interrupt_id(self, address: str, key: str) -> str:
         return digest(self.salt, address, key, size=6).hex()

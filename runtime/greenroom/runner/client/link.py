@@ -14,6 +14,7 @@ from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
 from greenroom.core.journal.protocol import Request, Service
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
+from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.limits.limiter import loop_limiter
 from greenroom.limits.relay import PermitService
 from greenroom.runner.coordinator.service import Coordinator
@@ -37,8 +38,8 @@ class Link(ToCaller):
 
     _permits: Service
 
-    def __init__(self, host: Host, settings: Settings, on_wake: Callable[[str, str], object]) -> None:
-        self._host, self._settings, self._on_wake = host, settings, on_wake
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self._host, self._settings, self.claimant = host, settings, settings.claimant
         self._mailbox = Mailbox()
         self._restarting = asyncio.Lock()
         self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS_A_MINUTE)
@@ -47,6 +48,7 @@ class Link(ToCaller):
         self._readers: dict[tuple[str, str], list[Reader]] = {}
         self._on_ended: Callable[[RunRow, int], None] | None = None
         self._connected = self._closed = False
+        self._standing_by: asyncio.Task[None] | None = None
 
     async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
         """Start the coordinator and the `first` workers side by side, so that their faults show now."""
@@ -91,8 +93,27 @@ class Link(ToCaller):
         self._on_ended = to
         self.tell(Coordinator.report_endings)
 
+    def stand_by(self) -> "asyncio.Task[None]":
+        """Replace a dead coordinator even while no caller waits on it. The task fails when that is given up."""
+        if self._standing_by is None or self._standing_by.done():
+            self._standing_by = asyncio.create_task(self.ask(Coordinator.stand_by))
+            self._standing_by.add_done_callback(error_of)
+        return self._standing_by
+
+    async def work(self, working: bool) -> None:
+        """A successor to the coordinator starts in the state that is kept here."""
+        if self.claimant.state in ("open", "working"):
+            self.claimant.state = "working" if working else "open"
+            await self.ask(Coordinator.work, working)
+
+    async def drain(self) -> None:
+        self.claimant.state = "closing"
+        with suppress(Disconnected):
+            await self._mailbox.ask(Coordinator.drain)
+
     async def close(self) -> None:
-        self._closed = True
+        self._closed, self.claimant.state = True, "closing"
+        await cancel_and_wait([self._standing_by] if self._standing_by else [])
         try:
             if self._connected:
                 with suppress(Disconnected):
@@ -139,9 +160,6 @@ class Link(ToCaller):
     def ended(self, row: RunRow, cursor: int) -> None:
         if self._on_ended:
             self._on_ended(row, cursor)
-
-    def wake(self, tenant: str, run_id: str) -> None:
-        self._on_wake(tenant, run_id)
 
     async def start_worker(self, name: str, placement: Placement) -> None:
         await self._host.start_worker(name, placement)

@@ -1,38 +1,54 @@
 """What can be done with stored runs without their code."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
 from os import PathLike
-from typing import Any, NoReturn, Self, get_args
+from typing import Any, NoReturn, Self, Unpack, get_args
 from uuid import uuid4
 from zlib import crc32
 
 from greenroom.agents.history import history_of
+from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import ROOT_SCOPE
+from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
-from greenroom.core.options import require_seconds, require_whole
+from greenroom.core.options import require_known, require_seconds, require_whole
 from greenroom.core.signals import cancel_and_wait
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.link import Link
 from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
+from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run, require_same
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import LocalHost
 from greenroom.runner.wire import Settings
-from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, RunNotFound
+from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, Misfit, RunNotFound, SessionBusy
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
-from greenroom.stores.protocol import WORKING, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
+from greenroom.stores.protocol import (
+    WORKING,
+    Claimant,
+    NewRun,
+    RunFilter,
+    RunRow,
+    SessionSummary,
+    Settlement,
+    Store,
+    VersionSummary,
+    WorkerSummary,
+    Write,
+)
 from greenroom.stores.queries import past_of
 from greenroom.workspace.files import stored_files
 
@@ -41,9 +57,7 @@ _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 
 
 class Operations:
-    """A client of a store, which lists, reads, answers, cancels and prunes runs with no Ray. A Runner is one too."""
-
-    _output_codec: Coder[Any] = PLAIN
+    """A client of a store, which submits, lists, reads, answers and cancels runs with no Ray. A Runner is one too."""
 
     def __init__(self, store: str | PathLike[str] | None = None) -> None:
         # Where the store is, whether or not it exists yet.
@@ -79,7 +93,7 @@ class Operations:
         return await open_store(self.location)
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
-        link = Link(LocalHost(None, self._open_store), Settings(self.location, uuid4().hex, None), lambda *_: None)
+        link = Link(LocalHost(None, self._open_store), Settings(self.location, Claimant(uuid4().hex)))
         cleanup.push_async_callback(link.close)
         await link.open((), ())
         return [link]
@@ -98,6 +112,34 @@ class Operations:
             raise GreenroomError("Open the Runner first: `async with Runner(agent) as runner:`, or use run_sync.")
         return self._opened
 
+    def output_codec(self, root: str) -> Coder[Any]:
+        """Without a root's code, its output is plain data."""
+        return PLAIN
+
+    def submit(self, root: str, input: Any, **options: Unpack[RunOptions]) -> Run[Any]:
+        """Queue a run for the workers of the root with this name. It takes the options of `Runner.run`."""
+        tenant = check_run_options("submit", options)
+        check_names(tenant=tenant, root=root)
+        if options.get("callbacks"):
+            raise InvalidInput("A submitted run takes no callbacks. Give them to the Runner of its workers.")
+        options["run_id"] = run_id = options.get("run_id") or secrets.token_hex(8)
+
+        async def begin() -> RunStart:
+            new = replace(new_run(await self._receiver(root), None, input, options), submitted=True)
+            return RunStart(await self._record(new, options.get("on_busy", "reject")), 0, ())
+
+        run = self._handle(tenant, run_id, begin)
+        run.task.add_done_callback(run.warn_if_unrecorded)
+        return run
+
+    async def workers(self) -> list[WorkerSummary]:
+        """The workers that are alive, for all tenants."""
+        return await self.store.workers()
+
+    async def versions(self) -> list[VersionSummary]:
+        """The versions of code that unfinished runs still need, in all tenants."""
+        return await self.store.versions()
+
     def attach(self, run_id: str, *, after: int = 0, tenant: str = DEFAULT_TENANT) -> Run[Any]:
         """Follow a run from a cursor, wherever it is running, without taking it over."""
         if not isinstance(after, int) or after < 0:
@@ -109,7 +151,7 @@ class Operations:
         return self._handle(tenant, run_id, begin)
 
     async def answer(self, run_id: str, answers: Mapping[str, Any], *, tenant: str = DEFAULT_TENANT) -> None:
-        """Record answers, all or none. The run's owner takes them up; if it has none, `resume` does."""
+        """Record answers, all or none. The run's owner takes them up; if it has none, a worker or its Runner does."""
         await self._answer(await self._find(tenant, run_id), answers)
 
     async def cancel(
@@ -231,10 +273,35 @@ class Operations:
 
     def _handle(self, tenant: str, run_id: str, begin: Callable[[], Awaitable[RunStart]]) -> Run[Any]:
         self._require_open()
-        run: Run[Any] = Run(self, tenant, run_id, self._output_codec, begin)
+        run: Run[Any] = Run(self, tenant, run_id, begin)
         self._following.add(run.task)
         run.task.add_done_callback(self._following.discard)
         return run
+
+    async def _receiver(self, root: str) -> Runnable[Any, Any] | RegisteredRoot:
+        if root in (roots := await self.store.roots()):
+            return RegisteredRoot(roots[root])
+        known = f"The roots in this store: {', '.join(roots)}." if roots else "Check the store."
+        raise InvalidInput(f"No worker has ever served {root!r}. Start one with `greenroom worker`. {known}")
+
+    async def _record(self, new: NewRun, on_busy: OnBusy, callbacks: Registered = ()) -> RunRow:
+        """Put a new run in the store, or find the same one there."""
+        link = self.link(new.tenant, new.run_id)
+        while not (row := await link.ask(Coordinator.start, new, link.pickled(callbacks))):
+            if row := await self.store.find(new.tenant, new.run_id):
+                if row.root != new.root:
+                    raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, not {new.root!r}. Choose a new run_id.")
+                await require_same(self.store, new, row)
+                break
+            holders = await self.store.runs(RunFilter(new.tenant, session=new.session, unfinished=True))
+            if holders and on_busy != "supersede":
+                raise SessionBusy(
+                    f"Session {new.session!r} is held by run {holders[-1].run_id} ({holders[-1].status}). "
+                    'Resume or cancel it, or set on_busy (--on-busy) to "queue" or "supersede".'
+                )
+            for holder in holders:
+                await self.cancel(holder.run_id, tenant=new.tenant, reason="A newer turn superseded the run.")
+        return row
 
     async def _find(self, tenant: str, run_id: str) -> RunRow:
         check_names(tenant=tenant, run_id=run_id)
@@ -247,10 +314,10 @@ class Operations:
         (created,) = await self.store.records(row.key, limit=1)
         return AnswerChecker(Redactor((_refuse_text,) if created.read(Created).redacted else ()))
 
-    async def _answer(self, row: RunRow, answers: Mapping[str, Any]) -> None:
+    async def _answer(self, row: RunRow, answers: Mapping[str, Any], owner: str | None = None) -> None:
         inbox, checker = await self.store.inbox(row.key), await self._checker_for(row)
-        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts))
-        self._nudge(row)
+        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts), owner)
+        self._nudge(row, owner)
 
     async def _cancel_failed(self, row: RunRow, reason: str) -> None:
         """Add an ending without claiming the run, whose session may have moved on. A run that has changed is left."""
@@ -262,15 +329,15 @@ class Operations:
         settlement = Settlement("cancelled", ending, row.usage, row.inbox_count)
         await self.store.commit([Write(row.key, row.epoch, withdrawn=withdrawn, settlement=settlement)])
 
-    async def _send(self, row: RunRow, note: Note) -> bool:
+    async def _send(self, row: RunRow, note: Note, owner: str | None = None) -> bool:
         """False if the run had already ended."""
-        sent = await self.store.send(row.key, note)
-        self._nudge(row)
+        sent = await self.store.send(row.key, note, owner)
+        self._nudge(row, owner)
         return sent
 
-    def _nudge(self, row: RunRow) -> None:
+    def _nudge(self, row: RunRow, owner: str | None) -> None:
         """An owner in this process need not wait for its next look at the inbox."""
-        self.link(row.tenant, row.run_id).tell(Coordinator.nudge, row.tenant, row.run_id)
+        self.link(row.tenant, row.run_id).tell(Coordinator.nudge, row.tenant, row.run_id, owner is None)
 
 
 def _after(timeout: float | None) -> float | None:
@@ -283,6 +350,14 @@ def _refuse_text(_: str) -> str:
         "This run's text is redacted, which needs its code. Leave out the reason, value or arguments, "
         "or send them through its Runner, as `greenroom resume` does."
     )
+
+
+def check_run_options(method: str, options: RunOptions) -> str:
+    """Return the tenant."""
+    require_known(method, options, RunOptions.__annotations__, InvalidInput)
+    tenant = options.get("tenant", DEFAULT_TENANT)
+    check_names(tenant=tenant, run_id=options.get("run_id"), session=options.get("session"))
+    return tenant
 
 
 def check_names(*, tenant: str, **optional: str | None) -> None:

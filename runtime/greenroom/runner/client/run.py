@@ -130,6 +130,8 @@ class Client(Protocol):
 
     def link(self, tenant: str, run_id: str) -> Link: ...
 
+    def output_codec(self, root: str) -> Coder[Any]: ...
+
     async def cancel(
         self, run_id: str, *, tenant: str, mode: CancelMode, timeout: float | None, reason: str
     ) -> Result[Any]: ...
@@ -140,11 +142,10 @@ class Client(Protocol):
 class Run(Generic[Out]):
     """A handle on a run, which is already started and carries on whether or not anyone awaits it or reads it."""
 
-    def __init__(
-        self, client: Client, tenant: str, run_id: str, codec: Coder[Any], begin: Callable[[], Awaitable[RunStart]]
-    ) -> None:
+    def __init__(self, client: Client, tenant: str, run_id: str, begin: Callable[[], Awaitable[RunStart]]) -> None:
         self.id, self.tenant = run_id, tenant
-        self._client, self._codec = client, codec
+        self._client = client
+        self._feeds: set[_Feed] = set()
         self._begun: asyncio.Future[RunStart] = asyncio.ensure_future(begin())
         self._owned_elsewhere = self._heeded = False
         self.task = asyncio.create_task(self._follow())
@@ -165,6 +166,11 @@ class Run(Generic[Out]):
             logger.warning("Run %s stopped with its Runner. Write `await runner.run(...)`, or resume it.", self.id)
         elif not self._heeded and (error := self.task.exception()):
             logger.error("Run %s was never awaited, and raised: %s", self.id, error)
+
+    def warn_if_unrecorded(self, _: object) -> None:
+        """The same for a submitted run, which needs no caller once it is on record."""
+        if (error := error_of(self.task)) and not self._heeded and (not self._begun.done() or error_of(self._begun)):
+            logger.error("Run %s may not be queued (%r). Write `await run.recorded()`.", self.id, error)
 
     async def recorded(self) -> None:
         """Wait until the input or the answers are in the store, where they survive any crash."""
@@ -198,10 +204,12 @@ class Run(Generic[Out]):
             self._owned_elsewhere = False
             ending = await link.ask(Coordinator.drive, self.tenant, self.id, claim, callbacks)
             if ending := ending or await self._stored_ending(claim):
-                return Result.of(self.id, ending, self._codec)
+                return Result.of(self.id, ending, self._client.output_codec(begun.row.root))
             # One request tries a failed or paused run once. From here on, it only waits or takes over.
             claim, self._owned_elsewhere = WORKING if claim else (), True
-            await asyncio.sleep(POLL_SECONDS)
+            for feed in self._feeds:
+                feed.wake()
+            await link.ask(Coordinator.follow, self.tenant, self.id, begun.row.key, bool(claim), callbacks)
 
     async def _stored_ending(self, claim: Sequence[RunStatus]) -> Ending | None:
         store = self._client.store
@@ -232,6 +240,7 @@ class Run(Generic[Out]):
         feed, link = _Feed(), self._client.link(self.tenant, self.id)
         link.add_reader(self.tenant, self.id, feed.offer)
         self.task.add_done_callback(feed.wake)
+        self._feeds.add(feed)
         try:
             begun = await self._start()
             reader = EventReader(self.id, begun.after)
@@ -240,7 +249,10 @@ class Run(Generic[Out]):
             behind = not (begun.row.epoch == 1 and isinstance(first, Record) and first.seq == 1)
             while not (self.task.done() and reader.cursor >= self.task.result().cursor):
                 items = feed.take()
-                if behind or (not items and (self.task.done() or self._owned_elsewhere)):
+                if self._owned_elsewhere and not self.task.done():
+                    # Text first, so that the records which are read next include all that it follows.
+                    items, behind = [*items, *await feed.saved_text(self._client.store, begun.row.key)], True
+                if behind or (not items and self.task.done()):
                     stored = await self._client.store.records(begun.row.key, reader.cursor, RECORDS_PER_READ)
                     behind = len(stored) == RECORDS_PER_READ
                     items = [*stored, *([] if behind else items)]
@@ -252,9 +264,10 @@ class Run(Generic[Out]):
                     if isinstance(item, Delta) or position == reader.cursor:
                         for event in reader.hear(item) if isinstance(item, Delta) else reader.read(item):
                             yield event
-                if not (items or behind or self.task.done()):
+                if (self._owned_elsewhere or not items) and not (behind or self.task.done()):
                     behind = not await feed.wait(POLL_SECONDS if self._owned_elsewhere else 1.0)
         finally:
+            self._feeds.remove(feed)
             self.task.remove_done_callback(feed.wake)
             link.remove_reader(self.tenant, self.id, feed.offer)
 
@@ -265,6 +278,16 @@ class _Feed:
     def __init__(self) -> None:
         self.items: list[Record | Delta] = []
         self._arrived = asyncio.Event()
+        self._text_read: int | None = None
+
+    async def saved_text(self, store: Store, run: int) -> list[Delta]:
+        """What an owner in another process has saved since the last call. The first call asks it to."""
+        if self._text_read is None:
+            await store.add_reader(run)
+            self._text_read = 0
+        if saved := await store.live_text(run, self._text_read):
+            self._text_read = saved[-1][0]
+        return [Delta(*fields) for _, deltas in saved for fields in deltas]
 
     def offer(self, items: Sequence[Record | Delta]) -> None:
         if len(self.items) > READER_BUFFER:

@@ -7,20 +7,23 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict, get_args
 
-from pydantic import ValidationError
+from pydantic import BaseModel, PydanticUserError, ValidationError
+from pydantic_core import to_jsonable_python
 
+from greenroom.agents.base import BaseAgent
 from greenroom.agents.history import history_of
 from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE, digest, scope_key, segment
 from greenroom.core.callbacks.handlers import Callback
-from greenroom.core.codec import MESSAGES, PLAIN, IllTyped, explain, json_form, pack
+from greenroom.core.codec import MESSAGES, PLAIN, Codec, Coder, IllTyped, explain, json_form, pack, plain_data
 from greenroom.core.journal.protocol import DEFAULT_TENANT, RunIdentity
 from greenroom.core.journal.recorder import Recorder
 from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Stopped, to_data
-from greenroom.runner.client.operations import check_names
-from greenroom.schema.errors import Conflict, InvalidInput
+from greenroom.core.options import violation
+from greenroom.redaction.redactor import Redactor
+from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput
 from greenroom.schema.usage import Limits, Usage
-from greenroom.stores.protocol import NewRun, RunRow, Store
+from greenroom.stores.protocol import NewRun, RootInfo, RunRow, Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.files import checked_files, files_after, opening_records
 
@@ -42,10 +45,40 @@ class RunOptions(TypedDict, total=False):
     callbacks: Sequence[Callback] | None
 
 
-def new_run(root: Runnable[Any, Any], version: str | None, input: Any, options: RunOptions) -> NewRun:
+class RegisteredRoot:
+    """A root whose code is elsewhere, which checks input against what its workers registered."""
+
+    def __init__(self, info: RootInfo) -> None:
+        if info.redacts:
+            raise InvalidInput(
+                f"{info.name!r} redacts its input, which needs its code. Submit through a Runner or a server of it."
+            )
+        self.name, self.kind, self.redactor, self._schema = info.name, info.kind, Redactor(), info.schema
+        self.request_codec: Coder[Any] = BaseAgent.request_codec if info.kind == "agent" else self
+
+    def dump(self, value: Any) -> Any:
+        # A model's own type knows which of its aliases can be read back.
+        data = Codec[Any](type(value)).dump(value) if isinstance(value, BaseModel) else plain_data(value)
+        if problem := violation(self._schema, to_jsonable_python(json_form(data))):
+            raise IllTyped(problem)
+        return data
+
+    def load(self, data: Any) -> Any:
+        return data
+
+
+def root_info(root: Runnable[Any, Any]) -> RootInfo:
+    try:
+        schema = {} if root.kind == "agent" else root.request_codec.schema
+    except (PydanticUserError, DefinitionError):
+        # JSON cannot describe this type, so only the run itself checks its input.
+        schema = {}
+    return RootInfo(root.name, root.kind, schema, bool(root.redactor.rules))
+
+
+def new_run(root: Runnable[Any, Any] | RegisteredRoot, version: str | None, input: Any, options: RunOptions) -> NewRun:
     tenant, run_id, session = options.get("tenant", DEFAULT_TENANT), options.get("run_id"), options.get("session")
     on_busy, values, files = options.get("on_busy", "reject"), options.get("values"), options.get("files")
-    check_names(tenant=tenant, run_id=run_id, session=session)
     if on_busy not in get_args(OnBusy):
         raise InvalidInput(f"on_busy is one of {', '.join(get_args(OnBusy))}.")
     if not isinstance(values, Mapping | None):
@@ -68,7 +101,9 @@ def new_run(root: Runnable[Any, Any], version: str | None, input: Any, options: 
     created = Record(ROOT_SCOPE, 0, segment(root.name), "run", about.phase, pack(to_data(about)), seq=1, at=now)
     opening = opening_records(created, texts) if texts else []
     queue = on_busy == "queue" and session is not None
-    return NewRun(tenant, run_id or secrets.token_hex(8), root.name, created, session, queue=queue, inherited=opening)
+    run = NewRun(tenant, run_id or secrets.token_hex(8), root.name, created, session, queue=queue, inherited=opening)
+    run.version, run.deadline = version, about.deadline
+    return run
 
 
 def _unix_time(deadline: object, now: float) -> float | None:
@@ -97,8 +132,8 @@ def checked_limits(limits: Limits | None) -> Limits | None:
     return limits
 
 
-async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> RunRow:
-    """Store the fork, with no owner yet. Making the same fork again gives the same run.
+async def record_fork(store: Store, original: RunRow, at: int, run_id: str, owner: str | None = None) -> RunRow:
+    """Store the fork, set aside for `owner` or left for a worker. Making the same fork again gives the same run.
 
     It holds copies, so the original can be pruned.
     """
@@ -117,6 +152,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
         about.files, about.files_digest = about.files + len(found), None
     new = NewRun(original.tenant, run_id, original.root, replace(created, payload=about, at=time.time()))
     new.inherited += opening_records(new.created, found)
+    new.version, new.submitted = original.version, owner is None
     given = {each.id: each.packed_answer for each in (await store.inbox(original.key)).interrupts}
     for record in _Prefix(records).inherited():
         if record.phase == "interrupt":
@@ -128,7 +164,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str) -> R
         # What the original spent stays on its own bill.
         usage = record.usage and Spending(record.usage.agent, Usage().counts())
         new.inherited.append(replace(record, seq=len(new.inherited) + 2, usage=usage, losses=0))
-    (made,) = await store.create(None, [new])
+    (made,) = await store.create(owner, [new])
     row = made if isinstance(made, RunRow) else await store.find(original.tenant, run_id)
     if row is None or (await store.records(row.key, limit=1))[0].read(Created).forked_from != origin:
         raise Conflict(f"Run {run_id} exists, and is not this fork. Choose a new fork_id.")

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -265,7 +265,7 @@ class Pools:
                 spare_cores -= max(0, change - len(draining))
                 self._grow(pool)
 
-    def retire_idle(self, keep: Placement | None) -> None:
+    def retire_idle(self, keep: Collection[Placement]) -> None:
         """An idle worker also gives way when it holds resources and another pool is waiting for some."""
         now = time.monotonic()
         starved = any(pool.holds_resources and pool.queue and not pool.free_worker() for pool in self._pools.values())
@@ -276,7 +276,7 @@ class Pools:
                 staying = sum(bool(each.mailbox) and not each.stopping for each in pool.workers)
                 # A worker that was slow to find a new coordinator may already have been replaced.
                 surplus = not pool.isolated and staying > pool.wanted()
-                stale = pool.placement != keep and now - worker.idle_since > patience
+                stale = pool.placement not in keep and now - worker.idle_since > patience
                 if not worker.tasks and (unwanted or surplus or stale or worker.draining):
                     self._retire(worker)
 

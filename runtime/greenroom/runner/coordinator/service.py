@@ -5,11 +5,10 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 from greenroom.core.addresses import ROOT_SCOPE, segment
 from greenroom.core.callbacks.handlers import PickledCallbacks
@@ -27,13 +26,15 @@ from greenroom.core.journal.inbox import (
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
-from greenroom.core.signals import cancel_and_wait
+from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.core.steps.step import MAX_LOSSES, unknown_outcome_key
 from greenroom.limits.relay import CoordinatorPermits
+from greenroom.runner.coordinator.claims import ClaimLoop
 from greenroom.runner.coordinator.ledger import Ledger, RunName, Subscriptions, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools
+from greenroom.runner.coordinator.remote import Broadcast, Followers
 from greenroom.runner.coordinator.tasks import Tasks, WorkerConnection
-from greenroom.runner.wire import Ending, Mailbox, Settings, ToCaller
+from greenroom.runner.wire import Delta, Ending, Mailbox, Settings, ToCaller
 from greenroom.schema.errors import (
     Conflict,
     DeadlinePassed,
@@ -44,13 +45,14 @@ from greenroom.schema.errors import (
     StoreError,
 )
 from greenroom.schema.events import RunStatus
-from greenroom.stores.protocol import LEASE_SECONDS, NewRun, RunRow, Store
+from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, Store
 
-QUEUE_POLL_SECONDS = 0.1
-# How long an effect in progress gets to finish when its Runner closes.
-CLOSE_GRACE_SECONDS = 5.0
 logger = logging.getLogger("greenroom")
 INBOX_POLL_SECONDS = 0.2
+# How long a run that is held here but not at work is left to the caller who may be about to ask for it.
+UNATTENDED_SECONDS = 1.0
+# How long the claim loops leave a run alone that could not be read or written.
+RETRY_SECONDS = 30.0
 
 
 class ActiveRun:
@@ -76,14 +78,15 @@ class ActiveRun:
         self._escalate_at: float | None = None
         self._pause_by: float | None = None
         self._notes_read = 0
-        self._closing = False
+        self._closing, self._grace = False, 0.0
 
     async def drive(self) -> Ending | None:
-        """Work until the run ends or pauses. None if the Runner closed first."""
+        """Work until the run ends or pauses. None if the Runner closed first, or it is not yet the run's turn."""
         if self.ledger.row.inbox_count or self._last:
             await self.read_inbox(first=True)
         await self.keep_time()
-        await self._wait_for_turn()
+        if self.ledger.row.status == "queued" and not self._cancel:
+            return None
         inbox_count, outcome = self.inbox_count, await self._run_root()
         while True:
             await self.tasks.drained()
@@ -110,15 +113,6 @@ class ActiveRun:
             if ended.status == "paused" or (read is not None and read < len(self.tasks.steering)):
                 outcome = await self._run_root()
 
-    async def _wait_for_turn(self) -> None:
-        while (row := self.ledger.row).status == "queued" and not (self._cancel or self._closing):
-            assert row.owner is not None
-            if not (claimed := await self._store.claim(row.key, row.owner, ["queued"])):
-                raise Superseded
-            self.ledger.row = claimed
-            if claimed.status == "queued":
-                await asyncio.sleep(QUEUE_POLL_SECONDS)
-
     async def _run_root(self) -> Record | None:
         """The root's outcome, trying again when its worker dies."""
         self.tasks.pausing |= self._root is None
@@ -131,7 +125,7 @@ class ActiveRun:
             call = Call(self._root.uid, self._root, pack(self._created.input, limit=None), callbacks=self._callbacks)
             if outcome := (await self.tasks.dispatch(None, self._last, call)).outcome:
                 return outcome
-        self.tasks.stop(self._address, CLOSE_GRACE_SECONDS if self._closing else 0)
+        self.tasks.stop(self._address, self._grace)
         return None
 
     def _intent(self) -> Record:
@@ -215,9 +209,10 @@ class ActiveRun:
         if mode == "now":
             self.tasks.stop(self._address)
 
-    def close(self) -> None:
-        self._closing = True
-        self.tasks.stop(self._address, CLOSE_GRACE_SECONDS)
+    def close(self, grace: float) -> None:
+        """Start nothing more, and give the effects in progress this many seconds."""
+        self._closing, self._grace = True, grace
+        self.tasks.stop(self._address, grace)
 
 
 class Coordinator:
@@ -225,38 +220,67 @@ class Coordinator:
 
     def __init__(self, settings: Settings, store: Store, caller: Mailbox) -> None:
         self._settings, self._store, self._caller = settings, store, caller
-        self._writer, self._pools = Writer(store, settings.owner), Pools(caller, settings.can_kill)
+        self._claimant, self._owner = replace(settings.claimant), settings.claimant.owner
+        self._writer, self._pools = Writer(store, self._owner), Pools(caller, settings.can_kill)
         self._active: dict[RunName, tuple[ActiveRun, asyncio.Task[Ending | None]]] = {}
-        self._claiming: WeakValueDictionary[RunName, asyncio.Lock] = WeakValueDictionary()
         self._subscriptions = Subscriptions(caller)
-        self._abandoned: dict[RunName, int] = {}
+        self._claims = ClaimLoop(self._claimant, store, self._is_here, self._load)
+        self._followers = Followers(store, lambda name: caller.tell(ToCaller.publish, *name, ()))
+        self._broadcast = Broadcast(store)
+        # The callbacks of runs that have yet to be claimed.
+        self._callbacks: dict[RunName, PickledCallbacks] = {}
+        # Runs to release, each with whether something went wrong with it.
+        self._leaving: dict[RunName, tuple[int, bool]] = {}
+        self._idle_since: dict[int, float] = {}
+        self._registering = asyncio.Lock()
         self._background: set[asyncio.Task[None]] = set()
         self._permits = CoordinatorPermits(caller)
-        self._closed = self._reports_endings = False
+        self._reports_endings = self._listening = False
 
     @classmethod
     async def open(cls, settings: Settings, caller: Mailbox, store: Store) -> Self:
         """The coordinator takes over `store`, and closes it."""
         try:
-            await store.renew(settings.owner)
+            await store.renew(settings.claimant.owner)
+            if settings.roots:
+                await store.register(settings.claimant)
         except BaseException:
             await store.close()
             raise
         caller.handler = self = cls(settings, store, caller)
-        self._spawn(self._writer.run())
-        self._spawn(self._every(LEASE_SECONDS / 6, partial(store.renew, settings.owner)))
+        for loop in self._writer, self._claims, self._followers, self._broadcast:
+            self._spawn(loop.run())
+        self._spawn(self._every(LEASE_SECONDS / 6, partial(store.renew, self._owner)))
         self._spawn(self._every(INBOX_POLL_SECONDS, self._upkeep))
+        if settings.claimant.state == "working":
+            self._listen()
         return self
+
+    @property
+    def _closed(self) -> bool:
+        return self._claimant.state in ("closing", "draining")
 
     def admit_worker(self, mailbox: Mailbox) -> None:
         mailbox.handler = WorkerConnection(mailbox, self._pools, self._store, self._permits)
 
     async def start(self, run: NewRun, callbacks: PickledCallbacks) -> RunRow | None:
-        """Record a run and begin it. None if its id is taken or its session is busy."""
-        async with self._claiming.setdefault((run.tenant, run.run_id), asyncio.Lock()):
-            row = await asyncio.shield(self._writer.create(run))
-            if row:
-                self._activate(row, run.created, [run.created, *run.inherited], None, callbacks)
+        """Record a run, and begin it unless it has to wait. None if its id is taken or its session is busy."""
+        name, shares = (run.tenant, run.run_id), self._claims.shares
+        async with self._claims.lock(name):
+            # Callbacks exist only here, so a run that has some is not left to another worker.
+            is_full = self._claimant.state == "working" and not (callbacks or shares.admits(run))
+            run.submitted |= is_full or self._closed or run.root not in self._settings.roots
+            if not run.submitted:
+                shares.add(run)
+            try:
+                row = await asyncio.shield(self._writer.create(run))
+                if row and row.owner:
+                    self._activate(row, run.created, [run.created, *run.inherited], None, callbacks)
+                elif row:
+                    self._expect(name, callbacks)
+            finally:
+                if name not in self._active:
+                    shares.remove(name)
         return row
 
     async def drive(
@@ -264,7 +288,7 @@ class Coordinator:
     ) -> Ending | None:
         """Claim a run whose status is in `claim`, and wait for its ending. None if it is not ours."""
         name = tenant, run_id
-        async with self._claiming.setdefault(name, asyncio.Lock()):
+        async with self._claims.lock(name):
             # An ending that is already on its way to the store has not seen the caller's answers.
             while name in self._active and self._active[name][0].settling:
                 await asyncio.wait([self._active[name][1]], timeout=0.01)
@@ -275,17 +299,44 @@ class Coordinator:
             ending = self._active[name][1]
         return await asyncio.shield(ending)
 
-    def nudge(self, tenant: str, run_id: str) -> None:
-        """There is something new in this run's inbox."""
+    async def follow(self, tenant: str, run_id: str, key: int, wanted: bool, callbacks: PickledCallbacks) -> None:
+        """Wait until a run is at work here, or has paused or ended elsewhere. If `wanted`, claim it when it is free."""
+        if (name := (tenant, run_id)) in self._active:
+            return
+        self._listen()
+        if wanted:
+            self._claims.wanted[key] += 1
+            self._expect(name, callbacks)
+        try:
+            await self._followers.wait(name, key)
+        finally:
+            if wanted:
+                self._callbacks.pop(name, None)
+                self._claims.unwant(key)
+
+    async def work(self, working: bool) -> None:
+        """Begin or cease to claim every run of the roots."""
+        if not self._closed:
+            self._claimant.state = "working" if working else "open"
+            self._listen()
+            await self._register()
+
+    async def stand_by(self) -> None:
+        """Never returns, so that the caller notices this coordinator's death though it waits for no run."""
+        await asyncio.shield(self._caller.closed)
+
+    def nudge(self, tenant: str, run_id: str, claim: bool = True) -> None:
+        """There is something new in this run's inbox. Without `claim`, the caller will ask for the run itself."""
         if active := self._active.get((tenant, run_id)):
             self._spawn(active[0].read_inbox())
+        elif claim:
+            self._claims.wake()
 
     def watch(self, tenant: str, run_id: str, watching: bool) -> None:
         name = tenant, run_id
         self._subscriptions.watch(name, watching)
         if active := self._active.get(name):
-            active[0].tasks.subscription = self._subscriptions.number(name)
-            active[0].tasks.send_updates()
+            self._subscribe(active[0].tasks)
 
     def report_endings(self) -> None:
         """From now on, tell the caller whenever a run has `ended`."""
@@ -307,67 +358,136 @@ class Coordinator:
         """This worker has died or fallen silent, though its connection may not show it."""
         self._pools.dismiss(worker)
 
+    async def drain(self) -> None:
+        """Start nothing more, let effects in progress finish, and release each run as soon as its own have."""
+        if not self._closed:
+            self._claimant.state = "draining" if self._claimant.state == "working" else "closing"
+            self._spawn(self._register())
+            for run, _ in self._active.values():
+                run.close(self._settings.drain)
+        while self._active:
+            await asyncio.wait([ending for _, ending in self._active.values()])
+        await self._pools.settle()
+        # If the store is out of reach, the lease runs out by itself.
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(3):
+                await self._broadcast.flush()
+                await self._store.release(self._owner)
+
     async def close(self) -> None:
         """Stop all work so that it can be resumed."""
-        self._closed = True
-        for run, _ in self._active.values():
-            run.close()
-        await asyncio.gather(*(ending for _, ending in self._active.values()), return_exceptions=True)
-        await self._pools.settle()
-        await cancel_and_wait(list(self._background))
         try:
-            # If the store is out of reach, the lease runs out by itself.
-            with suppress(StoreError, TimeoutError):
-                await asyncio.wait_for(self._store.release(self._settings.owner), 3)
+            await self.drain()
         finally:
+            await cancel_and_wait(list(self._background))
             await self._store.close()
+
+    async def _register(self) -> None:
+        async with self._registering:
+            await self._store.register(self._claimant)
+        self._claims.wake()
+
+    def _listen(self) -> None:
+        """Only workers and followers spend a connection on this."""
+
+        async def listen() -> None:
+            while True:
+                # Meanwhile everything is still found by asking.
+                with suppress(StoreError):
+                    await self._store.listen(lambda keys: self._followers.hear(keys) if keys else self._claims.wake())
+                await asyncio.sleep(1)
+
+        if not self._listening:
+            self._listening = True
+            self._spawn(listen())
+
+    def _expect(self, name: RunName, callbacks: PickledCallbacks) -> None:
+        if callbacks:
+            self._callbacks[name] = callbacks
+        self._claims.wake()
+
+    def _is_here(self, name: RunName) -> bool:
+        return name in self._active or name in self._leaving
 
     async def _claim(self, name: RunName, statuses: Sequence[RunStatus], callbacks: PickledCallbacks) -> None:
         found = await self._store.find(*name)
         if self._closed or not found or found.status not in statuses:
             return
-        if row := await self._store.claim(found.key, self._settings.owner, statuses):
-            self._abandoned[name] = row.key
-            latest = await self._store.records(row.key, after=max(row.cursor - 1, 0))
-            created = latest[0] if latest[0].seq == 1 else (await self._store.records(row.key, limit=1))[0]
-            last = next((each for each in reversed(latest) if each.kind == "run" and each.seq > 1), None)
-            self._activate(row, created, [each for each in latest if each.seq > row.cursor], last, callbacks)
+        # A queued run is the claim loop's to take in its turn, unless it has been sent something, such as a cancel.
+        if found.status == "queued" and not found.inbox_count:
+            return
+        if row := await self._store.claim(found.key, self._owner, statuses, self._claimant.version):
+            await self._load(row, callbacks)
+
+    async def _load(self, row: RunRow, callbacks: PickledCallbacks | None = None) -> None:
+        """Begin work on a run that has just been claimed."""
+        self._leaving[name := (row.tenant, row.run_id)] = row.key, True
+        latest = await self._store.records(row.key, after=max(row.cursor - 1, 0))
+        created = latest[0] if latest[0].seq == 1 else (await self._store.records(row.key, limit=1))[0]
+        last = next((each for each in reversed(latest) if each.kind == "run" and each.seq > 1), None)
+        expected = self._callbacks.pop(name, {})
+        self._activate(row, created, [each for each in latest if each.seq > row.cursor], last, callbacks or expected)
 
     def _activate(
         self, row: RunRow, created: Record, recent: list[Record], last: Record | None, callbacks: PickledCallbacks
     ) -> None:
         name, about = (row.tenant, row.run_id), created.read(Created)
-        identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, about.version, pack(about.values or {}))
-        ledger = Ledger(row, self._writer, partial(self._subscriptions.publish, name))
+        version = row.version if about.version is None else about.version
+        values = pack(about.values or {})
+        identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, version, values, row.root)
+        ledger = Ledger(row, self._writer, partial(self._publish, row))
         ledger.recall(recent)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
-        tasks.subscription = self._subscriptions.number(name)
+        self._subscribe(tasks)
         ledger.broken.add_done_callback(lambda _: tasks.fence())
-        run = ActiveRun(tasks, self._store, self._settings.root, about, last, callbacks)
-        self._abandoned.pop(name, None)
-        self._active[name] = run, asyncio.create_task(self._drive(name, run))
+        run = ActiveRun(tasks, self._store, self._settings.roots.get(row.root), about, last, callbacks)
+        self._leaving.pop(name, None)
+        self._active[name] = run, (driving := asyncio.create_task(self._drive(name, run)))
+        # An error is logged there, since nobody need be waiting for the run.
+        driving.add_done_callback(error_of)
+        self._claims.shares.add(row)
+        self._followers.settle(row.key)
         self._subscriptions.publish(name, [created] if row.epoch == 1 else [])
         if self._closed:
-            run.close()
+            run.close(self._settings.drain)
+
+    def _subscribe(self, tasks: Tasks) -> None:
+        """The number changes whenever a reader joins, here or in another process."""
+        row = tasks.ledger.row
+        tasks.subscription = self._subscriptions.number((row.tenant, row.run_id)) + (row.readers << 32)
+        tasks.send_updates()
+
+    def _publish(self, row: RunRow, items: Sequence[Record | Delta]) -> None:
+        self._subscriptions.publish((row.tenant, row.run_id), items)
+        if row.readers:
+            self._broadcast.publish(row.key, items)
 
     async def _drive(self, name: RunName, run: ActiveRun) -> Ending | None:
+        row = run.ledger.row
         try:
-            if (ending := await run.drive()) and self._reports_endings:
-                self._caller.tell(ToCaller.ended, run.ledger.row, ending.record.seq)
+            if (ending := await run.drive()) is None:
+                self._leaving[name] = row.key, False
+            elif self._reports_endings:
+                self._caller.tell(ToCaller.ended, row, ending.record.seq)
             return ending
         except Exception as error:
             run.ledger.fail(error)
             if not isinstance(error, Superseded):
-                self._abandoned[name] = run.ledger.row.key
+                self._leaving[name] = row.key, True
+                logger.warning("Run %s was set aside: %s", row.run_id, error)
                 raise
             for record in run.ledger.refused:
                 if record.phase == "done" and record.kind in ("tool", "node", "step"):
-                    self._settle_late(run.ledger.row, run.tasks.run, record)
+                    self._settle_late(row, run.tasks.run, record)
             return None
         finally:
             del self._active[name]
             run.tasks.left.set()
             self._pools.forget_strays(run.tasks.run)
+            self._claims.left(row)
+            # A worker's run that was not begun here may well be awaited in another process.
+            if row.readers or (row.epoch > 1 and self._claimant.state == "working"):
+                self._broadcast.left(row)
 
     def _settle_late(self, row: RunRow, run: RunIdentity, outcome: Record) -> None:
         """An outcome that came too late for the journal still answers the question of what happened."""
@@ -375,29 +495,44 @@ class Coordinator:
         async def settle() -> None:
             interrupt = run.interrupt_id(outcome.address, unknown_outcome_key(outcome.attempt))
             await self._store.answer(row.key, {interrupt: LateOutcome(outcome.read(Done))})
-            self._caller.tell(ToCaller.wake, row.tenant, row.run_id)
+            await self.drive(row.tenant, row.run_id, WORKING if self._claimant.state == "open" else (), {})
 
         self._spawn(settle())
 
     async def _upkeep(self) -> None:
-        self._pools.retire_idle(keep=self._settings.root)
-        for name, key in list(self._abandoned.items()):
-            async with self._claiming.setdefault(name, asyncio.Lock()):
-                if name in self._abandoned:
-                    await self._store.release(self._settings.owner, key)
-                    del self._abandoned[name]
+        self._pools.retire_idle(keep=self._settings.roots.values())
+        await self._release_leavers()
         runs = [(run, run.ledger.row) for run, _ in self._active.values() if not run.settling]
-        owned = await self._store.owned(self._settings.owner) if runs else {}
+        owned = await self._store.owned(self._owner) if runs or self._settings.roots else {}
+        idle, now = owned.keys() - {run.ledger.row.key for run, _ in self._active.values()}, time.monotonic()
+        self._idle_since = {key: self._idle_since.get(key, now) for key in idle}
+        self._claims.unattended = {key for key, since in self._idle_since.items() if now - since > UNATTENDED_SECONDS}
         for run, row in runs:
             if run.settling:
                 continue
-            epoch, inbox_count = owned.get(row.key, (None, 0))
-            if epoch != row.epoch and row.status != "queued":
+            epoch, inbox_count, readers = owned.get(row.key, (None, 0, 0))
+            if epoch != row.epoch:
                 run.ledger.fail(Superseded())
                 continue
+            if readers > row.readers:
+                row.readers = readers
+                self._subscribe(run.tasks)
             if inbox_count > run.inbox_count:
                 await run.read_inbox()
             await run.keep_time()
+
+    async def _release_leavers(self) -> None:
+        for faulty, retry_at in (False, None), (True, time.time() + RETRY_SECONDS):
+            async with AsyncExitStack() as locks:
+                names = [name for name, (_, is_faulty) in self._leaving.items() if is_faulty == faulty]
+                names = [name for name in names if not self._claims.lock(name).locked()]
+                for name in names:
+                    await locks.enter_async_context(self._claims.lock(name))
+                # A caller may have claimed some again meanwhile.
+                if leavers := {name: self._leaving[name][0] for name in names if name in self._leaving}:
+                    await self._store.release(self._owner, list(leavers.values()), retry_at)
+                    for name in leavers:
+                        del self._leaving[name]
 
     async def _every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
         while True:

@@ -1,0 +1,171 @@
+"""The claim loop: the one way in which a coordinator finds runs that have work."""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, suppress
+from itertools import count
+from weakref import WeakValueDictionary
+
+from greenroom.runner.coordinator.ledger import RunName
+from greenroom.schema.errors import StoreError
+from greenroom.stores.protocol import Claimant, NewRun, RunRow, Store
+
+logger = logging.getLogger("greenroom")
+# How often the store is asked unprompted. Nothing announces a time that has come, and SQLite announces nothing.
+POLL_SECONDS = 0.1
+# Taking a backlog in small parts lets other workers have their share of it.
+RUNS_PER_CLAIM = 32
+# A tenant, and whether the runs are rows of jobs.
+Lane = tuple[str, bool]
+
+
+class Shares:
+    """A coordinator's runs at work, and whose turn it is for the room that is left."""
+
+    def __init__(self, max_runs: int) -> None:
+        self._max_runs = max_runs
+        self._at_work: dict[RunName, Lane] = {}
+        self._load: Counter[Lane] = Counter()
+        self._served: dict[Lane, int] = {}
+        self._turns = count(1)
+
+    @property
+    def room(self) -> int:
+        return max(0, self._max_runs - len(self._at_work))
+
+    def admits(self, run: RunRow | NewRun) -> bool:
+        """The last tenth is for lanes with nothing at work, so that they need not wait for a long run to end."""
+        return self.room > (self._max_runs // 10 if self._load[_lane(run)] else 0)
+
+    def add(self, run: RunRow | NewRun) -> None:
+        if (name := (run.tenant, run.run_id)) not in self._at_work:
+            self._at_work[name] = lane = _lane(run)
+            self._load[lane] += 1
+
+    def remove(self, name: RunName) -> None:
+        if lane := self._at_work.pop(name, None):
+            self._load[lane] -= 1
+            if not self._load[lane]:
+                del self._load[lane]
+
+    def choose(self, ready: Iterable[RunRow], limit: int) -> list[RunRow]:
+        """Add runs while there is room: by tenant, then by lane, whichever has the least at work or waited longest."""
+        lanes: dict[Lane, deque[RunRow]] = {}
+        for row in sorted(ready, key=lambda each: each.key):
+            lanes.setdefault(_lane(row), deque()).append(row)
+        tenants = {tenant for tenant, _ in lanes}
+        self._served = {lane: turn for lane, turn in self._served.items() if lane[0] in tenants}
+        chosen: list[RunRow] = []
+        while lanes and self.room and len(chosen) < limit:
+            queue = lanes[lane := min(lanes, key=self._rank)]
+            if self.admits(row := queue.popleft()):
+                self.add(row)
+                self._served[lane] = next(self._turns)
+                chosen.append(row)
+            if not queue:
+                del lanes[lane]
+        return chosen
+
+    def _rank(self, lane: Lane) -> tuple[int, ...]:
+        other = lane[0], not lane[1]
+        load, served = self._load[lane], self._served.get(lane, 0)
+        return load + self._load[other], max(served, self._served.get(other, 0)), load, served, lane[1]
+
+
+def _lane(run: RunRow | NewRun) -> Lane:
+    return run.tenant, run.job is not None
+
+
+class ClaimLoop:
+    """The loop that claims new, answered, due and orphaned runs, and hands each to `begin`.
+
+    Runs that are `wanted` have been asked for by name, and are claimed whatever their version and the room left.
+    """
+
+    def __init__(
+        self,
+        claimant: Claimant,
+        store: Store,
+        is_here: Callable[[RunName], bool],
+        begin: Callable[[RunRow], Awaitable[None]],
+    ) -> None:
+        self._claimant, self._store, self._is_here, self._begin = claimant, store, is_here, begin
+        self.shares = Shares(claimant.max_runs)
+        self.wanted: Counter[int] = Counter()
+        # Held in the store but not at work: left by the coordinator before this one, or set aside and then forgotten.
+        self.unattended: set[int] = set()
+        self._locks: WeakValueDictionary[RunName, asyncio.Lock] = WeakValueDictionary()
+        self._due = asyncio.Event()
+        self._has_backlog = False
+
+    def lock(self, name: RunName) -> asyncio.Lock:
+        """Held from before a run is claimed until it is at work."""
+        return self._locks.setdefault(name, asyncio.Lock())
+
+    def wake(self) -> None:
+        self._due.set()
+
+    def unwant(self, key: int) -> None:
+        self.wanted[key] -= 1
+        if not self.wanted[key]:
+            del self.wanted[key]
+
+    def left(self, row: RunRow) -> None:
+        """A run has made room, and perhaps way for its session's next turn."""
+        self.shares.remove((row.tenant, row.run_id))
+        if self._has_backlog or (row.session and (self.wanted or self._claimant.state == "working")):
+            self.wake()
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._due.wait()
+            self._due.clear()
+            try:
+                await self._claim()
+            except StoreError as error:
+                logger.warning("Runs could not be claimed, and will be tried again: %s", error)
+                await asyncio.sleep(1)
+
+    async def _claim(self) -> None:
+        claimant, store, shares = self._claimant, self._store, self.shares
+        limit = min(shares.room, RUNS_PER_CLAIM) if claimant.roots else 0
+        keys = self.wanted.keys() | self.unattended
+        wanted = await store.ready_among(claimant, keys) if keys else []
+        ready = await store.ready(claimant, limit) if limit else []
+        self._has_backlog = bool(ready) or not shares.room
+        if claimant.state not in ("open", "working"):
+            return
+        for row in (wanted := self._free(wanted)):
+            shares.add(row)
+        taken = {row.key for row in wanted}
+        if chosen := wanted + shares.choose((row for row in self._free(ready) if row.key not in taken), limit):
+            await self._take(chosen)
+
+    def _free(self, rows: Iterable[RunRow]) -> list[RunRow]:
+        named = ((row, (row.tenant, row.run_id)) for row in rows)
+        return [row for row, name in named if not (self._is_here(name) or self.lock(name).locked())]
+
+    async def _take(self, rows: Sequence[RunRow]) -> None:
+        names = [(row.tenant, row.run_id) for row in rows]
+        async with AsyncExitStack() as locks:
+            for name in names:
+                await locks.enter_async_context(self.lock(name))
+            try:
+                # Whoever was already in line for a lock has had it first.
+                absent = [row for row, name in zip(rows, names, strict=True) if not self._is_here(name)]
+                taken = await self._store.take(self._claimant, absent)
+                self.unattended -= {row.key for row in rows}
+                for outcome in await asyncio.gather(*map(self._begin, taken), return_exceptions=True):
+                    if outcome is not None:
+                        logger.error("A run could not be read, and will be tried again: %s", outcome)
+            finally:
+                for name in names:
+                    if not self._is_here(name):
+                        self.shares.remove(name)
+        # A rival may have won them all, with more behind. That rival will look again, so this one need not spin.
+        if taken:
+            self.wake()

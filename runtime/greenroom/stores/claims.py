@@ -1,0 +1,232 @@
+"""The part of the SQL store that decides who works on which run.
+
+A run's `owner` is at work on it. Its `keeper` is its latest owner, or the one that started or resumed it.
+"""
+
+import json
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from greenroom.core.codec import pack
+from greenroom.schema.errors import StoreError
+from greenroom.schema.events import RunStatus
+from greenroom.stores.database import Batch, Row
+from greenroom.stores.protocol import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
+from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row, with_retries
+from greenroom.stores.rows import add_checksum, read_checked
+
+NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
+# Each of these is worded as its index is, so that its cost does not grow with the session.
+HOLDER = """SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session}
+    AND s.session IS NOT NULL AND (s.status IN ('running', 'paused') OR s.stuck = 1)"""
+QUEUED = "SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session} AND s.status = 'queued'"
+LOCK_RUN = "SELECT id FROM runs WHERE id = ? {lock}"
+_NEXT_TURN, _HOLDER, _QUEUED = (
+    each.format(tenant="runs.tenant", session="runs.session") for each in (NEXT_TURN, HOLDER, QUEUED)
+)
+_HAS_TURN = f"""(runs.status <> 'queued' OR runs.session IS NULL
+    OR NOT (EXISTS ({_HOLDER}) OR EXISTS ({_QUEUED} AND s.id < runs.id)))"""
+# A stuck run has kept its session. Any other failed run has given it up to whatever came next.
+_SESSION_MOVED_ON = f"""(runs.stuck = 0 AND (EXISTS ({_HOLDER}) OR EXISTS ({_QUEUED})
+    OR EXISTS (SELECT 1 FROM runs s
+        WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.turn > runs.turn)))"""
+_OWNER_IS_ALIVE = OWNER_IS_ALIVE.format(runs="runs")
+_REQUIRE_CLAIMABLE = f"""SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM runs
+    WHERE id = ? AND ? LIKE '% ' || status || ' %' AND (owner = ? OR NOT {_OWNER_IS_ALIVE})
+    AND (status <> 'failed' OR NOT {_SESSION_MOVED_ON}))"""
+# These three take a run's key and the claimant, then the epoch that the claimant saw.
+_TAKE = "UPDATE runs SET owner = ?2, keeper = ?2, epoch = epoch + 1, retry_at = NULL WHERE id = "
+_TAKE_IF_FREE = f"""{_TAKE} (SELECT id FROM runs WHERE id = ?1 AND epoch = ?3
+    AND (owner = ?2 OR NOT {_OWNER_IS_ALIVE}) AND status IN ('queued', 'running', 'paused') {{lock_or_skip}})"""
+_IS_TAKEN = "id = ?1 AND owner = ?2 AND epoch = CAST(?3 AS BIGINT) + 1"
+_BEGIN_TURN = f"""UPDATE runs SET status = 'running', stuck = 0, wake_at = NULL, turn = COALESCE(turn, {_NEXT_TURN}),
+    version = CASE WHEN status = 'queued' THEN COALESCE(version, {{version}}) ELSE version END
+    WHERE {{chosen}} AND {_HAS_TURN}"""
+
+# What follows takes the claimant as ?1, the time as ?2, and then a worker's roots and version.
+_ALIVE = "workers w JOIN owners o ON o.owner = w.owner AND o.expires_at > {now}"
+_IS_WAITING = "runs.owner IS NULL AND runs.status IN ('queued', 'running')"
+_HAS_WORK = f"(runs.status IN ('queued', 'running') AND {_HAS_TURN} OR runs.wake_at <= ?2)"
+_IS_DUE = "runs.wake_at <= ?2 AND runs.owner IS NULL"
+_IS_RESTED = "(runs.retry_at IS NULL OR runs.retry_at <= ?2)"
+# A job that is going through its rows takes up the answered ones itself, within its own concurrency.
+_IS_FOR_ITS_JOB = """(runs.job_id IS NOT NULL AND runs.status = 'running' AND EXISTS (SELECT 1 FROM jobs j
+    WHERE j.tenant = runs.tenant AND j.job_id = runs.job_id AND j.state = 'open'))"""
+_IS_KEPT = f"""EXISTS (SELECT 1 FROM {_ALIVE} WHERE w.owner = runs.keeper
+    AND (w.state = 'open' AND w.owner <> ?1 OR w.state = 'working' AND {_IS_FOR_ITS_JOB}))"""
+_FITS_VERSION = f"""(runs.version IS NULL OR runs.version = ?4 OR NOT EXISTS (SELECT 1 FROM {_ALIVE}
+    WHERE w.root = runs.root AND w.version = runs.version AND w.state = 'working'))"""
+_MAY_TAKE = f"{_IS_RESTED} AND {_FITS_VERSION} AND NOT {_IS_KEPT}"
+_ITS_OWN = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
+        SELECT id FROM runs WHERE keeper = ?1 AND {_IS_WAITING} AND {_HAS_TURN} AND NOT {_IS_FOR_ITS_JOB}
+        UNION ALL SELECT id FROM runs WHERE {_IS_DUE} AND keeper = ?1)
+    AND {_IS_RESTED} ORDER BY id LIMIT ?3"""
+_DUE_OR_ORPHANED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
+        SELECT id FROM runs WHERE {_IS_DUE}
+        UNION ALL SELECT id FROM runs WHERE owner > '' AND owner <> ?1 AND NOT {_OWNER_IS_ALIVE})
+    AND root IN (SELECT value FROM {{each}}(?3)) AND {_HAS_WORK} AND {_MAY_TAKE} ORDER BY id LIMIT ?5"""
+# A lane is one tenant's waiting runs of one root and priority. Hopping along the index finds each in one step.
+_NEXT_TENANT = f"""(SELECT tenant FROM runs WHERE {_IS_WAITING}
+    AND runs.root = l.root AND runs.priority = l.priority AND runs.tenant > l.tenant ORDER BY tenant LIMIT 1)"""
+_LANE = f"""FROM runs WHERE {_IS_WAITING} AND runs.root = {{root}} AND runs.priority = {{priority}}
+    AND runs.tenant = {{tenant}} AND {_HAS_TURN}"""
+_HEADS_OF_LANES = f"""WITH RECURSIVE lanes (root, priority, tenant) AS (
+        SELECT value, p.priority, CAST('' AS TEXT) FROM {{each}}(?3), (SELECT 0 AS priority UNION ALL SELECT 1) p
+        UNION ALL SELECT root, priority, {_NEXT_TENANT} FROM lanes l WHERE l.tenant IS NOT NULL)
+    SELECT root, priority, tenant, (SELECT id {_LANE.format(root="l.root", priority="l.priority", tenant="l.tenant")}
+        AND {_MAY_TAKE} ORDER BY runs.root, runs.priority, runs.tenant, id LIMIT 1) FROM lanes l WHERE l.tenant > ''"""
+_FRONT_OF_LANE = f"""SELECT {RUN_COLUMNS} {_LANE.format(root="?3", priority="?5", tenant="?6")}
+    AND {_MAY_TAKE} ORDER BY id LIMIT ?7"""
+_KEYS = "SELECT CAST(value AS BIGINT) FROM {each}(?3)"
+# The turns that are queued ahead of a wanted one must run first, even if whoever queued them has gone.
+_WANTED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN ({_KEYS})
+        AND {_HAS_WORK} AND {_IS_RESTED} AND (owner = ?1 OR NOT {_OWNER_IS_ALIVE})
+    UNION SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
+            SELECT (SELECT MIN(s.id) FROM runs s WHERE s.tenant = r.tenant AND s.session = r.session
+                AND s.status = 'queued') FROM runs r WHERE r.id IN ({_KEYS}) AND r.status = 'queued')
+        AND {_HAS_TURN} AND {_MAY_TAKE} AND NOT {_OWNER_IS_ALIVE}"""
+_REGISTER = """INSERT INTO workers VALUES (?, ?, ?, ?, ?, ?)
+    ON CONFLICT (owner, root) DO UPDATE SET state = excluded.state"""
+_SAVE_ROOT = """INSERT INTO roots VALUES (?, ?, ?, ?, ?, {now}) ON CONFLICT (root) DO UPDATE SET
+    version = excluded.version, kind = excluded.kind, input_schema = excluded.input_schema,
+    redacts = excluded.redacts, updated_at = excluded.updated_at"""
+# A notification holds 8,000 bytes.
+_KEYS_PER_NOTIFICATION = 300
+
+
+class SqlClaims(SqlQueries):
+    """The methods of a Store that find, claim and release runs, and that tell other processes about them."""
+
+    async def claim(
+        self, run: int, owner: str | None, statuses: Sequence[RunStatus], version: str | None = None
+    ) -> RunRow | None:
+        sessions = await self._rows("SELECT tenant, session FROM runs WHERE id = ?", run)
+        batch: Batch = [
+            # With the locks held first, the statements below see whatever a rival has just committed.
+            (LOCK_RUN, [(run,)]),
+            (_REQUIRE_CLAIMABLE, [(run, f" {' '.join(statuses)} ", owner)]),
+            (f"{_TAKE} ?1", [(run, owner)]),
+            (_BEGIN_TURN.format(chosen="id = ?1", version="?2"), [(run, version)]),
+            (f"SELECT {{result}}({RUN_COLUMNS}) FROM runs WHERE id = ?", [(run,)]),
+        ]
+        claimed = await self._write(batch, [(tenant, session) for tenant, session in sessions])
+        if claimed and owner is None:
+            await self.announce()
+        return run_row(claimed[0]) if claimed else None
+
+    async def ready(self, claimant: Claimant, limit: int) -> list[RunRow]:
+        asker = claimant.owner, time.time()
+        if claimant.state != "working":
+            return [run_row(row) for row in await self._rows(_ITS_OWN, *asker, limit)]
+        worker = *asker, json.dumps(list(claimant.roots)), claimant.version
+        rows = await self._rows(_DUE_OR_ORPHANED, *worker, limit)
+        lanes = [lane for lane in await self._rows(_HEADS_OF_LANES, *worker) if lane[-1] is not None]
+        if len(lanes) >= limit:
+            statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_WAITING} AND id IN ({_KEYS.replace('?3', '?')})"
+            rows += await self._rows(statement, json.dumps([lane[-1] for lane in lanes]))
+        else:
+            for root, priority, tenant, _ in lanes:
+                share = -(-limit // len(lanes))
+                rows += await self._rows(_FRONT_OF_LANE, *asker, root, claimant.version, priority, tenant, share)
+        return list({row[0]: run_row(row) for row in rows}.values())
+
+    async def ready_among(self, claimant: Claimant, runs: Collection[int]) -> list[RunRow]:
+        rows = await self._rows(_WANTED, claimant.owner, time.time(), json.dumps(list(runs)), claimant.version)
+        return [run_row(row) for row in rows]
+
+    async def take(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
+        seen = [(row.key, claimant.owner, row.epoch) for row in runs]
+        batch: Batch = [
+            (_TAKE_IF_FREE, seen),
+            (_BEGIN_TURN.format(chosen=_IS_TAKEN, version="?4"), [(*each, claimant.version) for each in seen]),
+            (f"SELECT {{result}}({RUN_COLUMNS}) FROM runs WHERE {_IS_TAKEN}", seen),
+        ]
+        return [run_row(row) for row in await self._write(batch) or ()]
+
+    async def keep(self, owner: str, run: int | None = None) -> None:
+        if run is not None:
+            statement = "UPDATE runs SET keeper = ?1 WHERE id = ?2 AND status = 'paused'"
+            await self._write([(statement, [(owner, run)])])
+            return
+        statement = f"""UPDATE runs SET keeper = ?1 WHERE id IN (SELECT id FROM runs WHERE status = 'paused'
+            AND root IN (SELECT root FROM workers WHERE owner = ?1) AND NOT {_IS_KEPT} AND NOT EXISTS (SELECT 1
+                FROM {_ALIVE} WHERE w.root = runs.root AND w.state = 'working') {{lock_or_skip}})"""
+        await self._write([(statement, [(owner,)])])
+
+    async def release(self, owner: str, runs: Sequence[int] | None = None, retry_at: float | None = None) -> None:
+        let_go = "UPDATE runs SET owner = NULL, epoch = epoch + 1, retry_at = ? WHERE owner = ?"
+        if runs is not None:
+            await self._write([(f"{let_go} AND id = ?", [(retry_at, owner, run) for run in sorted(runs)])])
+        else:
+            batch: Batch = [
+                ("SELECT id FROM runs WHERE owner = ? ORDER BY id {lock}", [(owner,)]),
+                (let_go, [(retry_at, owner)]),
+                ("DELETE FROM owners WHERE owner = ? OR expires_at < {now} - 3600", [(owner,)]),
+                ("DELETE FROM workers WHERE owner = ? OR owner NOT IN (SELECT owner FROM owners)", [(owner,)]),
+            ]
+            await self._write(batch)
+        await self.announce()
+
+    async def register(self, claimant: Claimant) -> None:
+        about = claimant.version, claimant.name, claimant.max_runs, claimant.state
+        await self._write([(_REGISTER, [(claimant.owner, root, *about) for root in claimant.roots])])
+
+    async def workers(self) -> list[WorkerSummary]:
+        statement = f"""SELECT w.name, w.owner, w.root, w.version, w.state, w.max_runs,
+                (SELECT COUNT(*) FROM runs WHERE runs.owner = w.owner AND runs.root = w.root)
+            FROM {_ALIVE} WHERE w.state IN ('working', 'draining') ORDER BY w.name, w.root"""
+        return [_worker(list(rows)) for _, rows in groupby(await self._rows(statement), lambda row: row[0])]
+
+    async def versions(self) -> list[VersionSummary]:
+        statement = f"""SELECT root, version, COUNT(*) FROM runs WHERE {IS_UNFINISHED.format(runs="runs")}
+            GROUP BY root, version ORDER BY root, MIN(id)"""
+        return [VersionSummary(*row) for row in await self._rows(statement)]
+
+    async def save_roots(self, roots: Sequence[RootInfo], version: str | None) -> None:
+        rows = [(each.name, version, each.kind, add_checksum(pack(each.schema)), int(each.redacts)) for each in roots]
+        await self._write([(_SAVE_ROOT, sorted(rows))])
+
+    async def roots(self) -> dict[str, RootInfo]:
+        rows = await self._rows("SELECT root, kind, input_schema, redacts FROM roots ORDER BY root")
+        return {name: RootInfo(name, kind, read_checked(schema), bool(redacts)) for name, kind, schema, redacts in rows}
+
+    async def at_rest(self, runs: Collection[int]) -> list[int]:
+        statement = """SELECT CAST(value AS BIGINT) FROM {each}(?) WHERE NOT EXISTS
+            (SELECT 1 FROM runs WHERE runs.id = CAST(value AS BIGINT) AND status IN ('queued', 'running'))"""
+        return [key for (key,) in await self._rows(statement, json.dumps(list(runs)))]
+
+    async def add_reader(self, run: int) -> None:
+        await self._write([("UPDATE runs SET readers = readers + 1 WHERE id = ?", [(run,)])])
+
+    async def save_text(self, text: Sequence[tuple[int, bytes]], over: Sequence[int]) -> None:
+        batch: Batch = [
+            ("DELETE FROM live_text WHERE run = ?", [(run,) for run in over]),
+            ("INSERT INTO live_text (run, body) VALUES (?, ?)", [(run, add_checksum(body)) for run, body in text]),
+        ]
+        await self._write(batch)
+
+    async def live_text(self, run: int, after: int) -> list[tuple[int, Any]]:
+        rows = await self._rows("SELECT id, body FROM live_text WHERE run = ? AND id > ? ORDER BY id", run, after)
+        return [(number, read_checked(body)) for number, body in rows]
+
+    async def announce(self, runs: Sequence[int] = ()) -> None:
+        # Apart from the write that it tells of, since PostgreSQL commits transactions that notify one at a time.
+        with suppress(StoreError):
+            for start in range(0, len(runs) or 1, _KEYS_PER_NOTIFICATION):
+                await self._database.notify(" ".join(map(str, runs[start : start + _KEYS_PER_NOTIFICATION])))
+
+    async def listen(self, heard: Callable[[Sequence[int]], None]) -> None:
+        await self._database.listen(lambda text: heard([int(key) for key in text.split() if key.isdecimal()]))
+
+    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
+        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
+
+
+def _worker(rows: Sequence[Row]) -> WorkerSummary:
+    """From a row for each root of each of its shards."""
+    name, _, _, version, state, _, _ = rows[0]
+    roots, bounds = tuple(dict.fromkeys(row[2] for row in rows)), {row[1]: row[5] for row in rows}
+    return WorkerSummary(name, roots, version, sum(row[6] for row in rows), sum(bounds.values()), state == "draining")
