@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from greenroom.core.journal.inbox import InterruptRecord
-from greenroom.stores.database import Batch, Reader, Row, marks
+from greenroom.stores.database import Batch, Reader, marks
 from greenroom.stores.protocol import LEASE_SECONDS, Lease, LimitUse, Notice
-from greenroom.stores.queries import IS_UNFINISHED, SqlQueries, with_retries
+from greenroom.stores.queries import IS_UNFINISHED, SqlQueries
 from greenroom.stores.rows import RECORD_COLUMNS, read_records
 
 # A charge may come at the very end of its second, so that second counts for 61.
@@ -83,6 +83,3 @@ class SqlLeases(SqlQueries):
         await self._write(
             [(f"{statement} AND notified > 0", sorted((each.run, each.interrupt.id) for each in notices))]
         )
-
-    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
-        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)

@@ -11,7 +11,7 @@ from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
-from greenroom.stores.database import Database, Reader, Row, Unavailable, marks
+from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, marks
 from greenroom.stores.protocol import WORKING, Inbox, RunFilter, RunRow, SessionSummary, Store, StoredRun
 from greenroom.stores.rows import (
     RECORD_COLUMNS,
@@ -27,7 +27,7 @@ from greenroom.stores.rows import (
 
 T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
-    created_at, updated_at, wake_at, stuck, usage"""
+    created_at, updated_at, wake_at, stuck, usage, version, readers"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
@@ -39,8 +39,8 @@ _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'ru
 
 
 def run_row(row: Row) -> RunRow:
-    *columns, stuck, usage = row
-    return RunRow(*columns, bool(stuck), read_checked(usage))  # type: ignore[call-arg]
+    *columns, stuck, usage, version, readers = row
+    return RunRow(*columns, bool(stuck), read_checked(usage), version, readers)  # type: ignore[call-arg]
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
@@ -62,7 +62,7 @@ async def past_of(store: Store, row: RunRow, scope: int) -> Past:
 
 
 class SqlQueries:
-    """The methods of a Store that only read. `patience` is how many seconds to wait for the database."""
+    """The methods of a Store that only read, and the base of the rest. It waits `patience` seconds for the database."""
 
     def __init__(self, database: Database, patience: float) -> None:
         self._database, self._patience = database, patience
@@ -151,14 +151,12 @@ class SqlQueries:
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         condition, parameters = _condition(where)
-        # Ordering by when they are due lets the database use that index.
-        order = "id DESC" if where.due_by is None else "wake_at"
-        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY {order} LIMIT ?"
+        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY id DESC LIMIT ?"
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 
-    async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
-        rows = await self._rows("SELECT id, epoch, inbox_count FROM runs WHERE owner = ?", owner)
-        return {run: (epoch, inbox_count) for run, epoch, inbox_count in rows}
+    async def owned(self, owner: str) -> dict[int, tuple[int, int, int]]:
+        rows = await self._rows("SELECT id, epoch, inbox_count, readers FROM runs WHERE owner = ?", owner)
+        return {run: (epoch, inbox_count, readers) for run, epoch, inbox_count, readers in rows}
 
     async def inbox(self, run: int) -> Inbox:
         async def work(reader: Reader) -> Inbox:
@@ -230,6 +228,9 @@ class SqlQueries:
         except Damaged:
             return await with_retries(lambda: self._database.read(work), self._patience)
 
+    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
+        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
+
     async def _rows(self, statement: str, *parameters: Any) -> list[Row]:
         return list(await self._read(lambda reader: reader.rows(statement, *parameters)))
 
@@ -260,8 +261,6 @@ def _condition(where: RunFilter) -> tuple[str, list[Any]]:
         "session = ?": where.session,
         "root = ?": where.root,
         "job_id = ?": where.job,
-        "wake_at <= ?": where.due_by,
-        "updated_at >= ?": where.updated_since,
         "runs.id < ?": where.before,
     }
     clauses = [clause for clause, value in tests.items() if value is not None]

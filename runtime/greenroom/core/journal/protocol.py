@@ -32,6 +32,7 @@ class RunIdentity:
     session: str | None = None
     version: str | None = None
     values: bytes = b"\x80"
+    root: str = ""
     trace: RunTrace | None = None
 
     def interrupt_id(self, address: str, key: str) -> str:

@@ -13,6 +13,7 @@ from uuid import uuid4
 from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
+from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.runner.client.monitor import Monitor
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import Host
@@ -33,8 +34,8 @@ Reader = Callable[[Sequence[Record | Delta]], None]
 class Link(ToCaller):
     """The caller's connection to one coordinator. When that dies, it starts another."""
 
-    def __init__(self, host: Host, settings: Settings, on_wake: Callable[[str, str], object]) -> None:
-        self._host, self._settings, self._on_wake = host, settings, on_wake
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self._host, self._settings, self.claimant = host, settings, settings.claimant
         self._mailbox = Mailbox()
         self._restarting = asyncio.Lock()
         self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS_A_MINUTE)
@@ -43,6 +44,7 @@ class Link(ToCaller):
         self._readers: dict[tuple[str, str], list[Reader]] = {}
         self.monitor = Monitor()
         self._connected = self._closed = False
+        self._standing_by: asyncio.Task[None] | None = None
 
     async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
         """Start the coordinator and the `first` workers side by side, so that their faults show now."""
@@ -88,8 +90,27 @@ class Link(ToCaller):
         if self.monitor.observers:
             self.tell(Coordinator.observe, any(each.makes_spans for each in self.monitor.observers))
 
+    def stand_by(self) -> "asyncio.Task[None]":
+        """Replace a dead coordinator even while no caller waits on it. The task fails when that is given up."""
+        if self._standing_by is None or self._standing_by.done():
+            self._standing_by = asyncio.create_task(self.ask(Coordinator.stand_by))
+            self._standing_by.add_done_callback(error_of)
+        return self._standing_by
+
+    async def work(self, working: bool) -> None:
+        """A successor to the coordinator starts in the state that is kept here."""
+        if self.claimant.state in ("open", "working"):
+            self.claimant.state = "working" if working else "open"
+            await self.ask(Coordinator.work, working)
+
+    async def drain(self) -> None:
+        self.claimant.state = "closing"
+        with suppress(Disconnected):
+            await self._mailbox.ask(Coordinator.drain)
+
     async def close(self) -> None:
-        self._closed = True
+        self._closed, self.claimant.state = True, "closing"
+        await cancel_and_wait([self._standing_by] if self._standing_by else [])
         try:
             if self._connected:
                 with suppress(Disconnected):
@@ -130,9 +151,6 @@ class Link(ToCaller):
 
     def report(self, report: Report) -> None:
         self.monitor.receive(report)
-
-    def wake(self, tenant: str, run_id: str) -> None:
-        self._on_wake(tenant, run_id)
 
     async def start_worker(self, name: str, placement: Placement) -> None:
         await self._host.start_worker(name, placement)

@@ -72,7 +72,9 @@ class Monitor:
 
     @asynccontextmanager
     async def opened(self, store: Store, roots: Sequence[str]) -> AsyncIterator[None]:
-        self._store, self._notifier = store, self._on_interrupt and Notifier(store, roots, self._on_interrupt)
+        """`roots` are those whose runs this Runner works on."""
+        self._store = store
+        self._notifier = Notifier(store, roots, self._on_interrupt) if self._on_interrupt and roots else None
         counting = asyncio.create_task(self._keep_counting())
         try:
             yield
@@ -93,7 +95,11 @@ class Monitor:
                 if run_log.isEnabledFor(level := logging.ERROR if status == "failed" else logging.INFO):
                     spent = sum((Usage(*counts) for counts in usage.values()), Usage())
                     fields = {"run_id": row.run_id, "tenant": row.tenant, "root": row.root, "session": row.session}
-                    fields |= {"error": error.code, "address": error.address or None, "reason": error.message} if error else {}
+                    fields |= (
+                        {"error": error.code, "address": error.address or None, "reason": error.message}
+                        if error
+                        else {}
+                    )
                     age = round(time.time() - row.created_at, 3)
                     _log(level, f"run_{status}", **fields, seconds=age, tokens=spent.tokens)
             case Crashed(role, name, runs):
