@@ -211,12 +211,13 @@ async def test_a_traceparent_header_decides_a_runs_trace_and_its_sampling(runner
 
 
 @local
-async def test_a_server_without_its_store_is_alive_but_not_ready(runner_for):
+@pytest.mark.parametrize("cause", ["no store", "draining"])
+async def test_a_server_can_be_alive_but_not_ready(runner_for, cause):
     async def statuses():
         return [(await http.get(f"{url}/{path}")).status for path in ("healthz", "readyz")]
 
     runner = runner_for(desk())
     async with serving(create_app(runner, {KEY: "acme"})) as url, aiohttp.ClientSession() as http:
         assert await statuses() == [200, 200]
-        await runner.store.close()
+        await (runner.drain() if cause == "draining" else runner.store.close())
         assert await statuses() == [200, 503]

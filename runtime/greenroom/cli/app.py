@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import typer
+from typer.core import TyperGroup
 
 from greenroom.cli.commands import (
     answer,
@@ -22,6 +23,7 @@ from greenroom.cli.commands import (
     show,
     workers,
 )
+from greenroom.cli.environment import read_environment
 from greenroom.cli.exits import ExitCode
 from greenroom.cli.screen import Screen
 from greenroom.schema.errors import GreenroomError
@@ -38,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Carry out a command line, by default the process's own, and return its exit code."""
     app = typer.Typer(
         help="Run durable trees of LLM agents, and answer them when they pause.",
-        epilog="Exit codes: 0 completed, 1 failed, 2 refused, 3 paused, 4 cancelled, 130 interrupted.",
+        epilog="Exit codes: 0 completed, 1 failed, 2 refused, 3 paused, 4 cancelled, 130 interrupted.\n\n"
+        "Options can be set in the environment: --store is GREENROOM_STORE.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -46,8 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for panel, commands in COMMANDS.items():
         for command in commands:
             app.command(rich_help_panel=panel)(_blocking(command))
+    group = cast(TyperGroup, typer.main.get_command(app))
+    read_environment(group)
     try:
-        app(arguments, prog_name="greenroom")
+        group(arguments, prog_name="greenroom")
     except SystemExit as leaving:
         if not isinstance(leaving.code, int):
             raise

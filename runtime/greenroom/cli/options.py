@@ -23,6 +23,8 @@ Drain = Annotated[
 MaxRuns = Annotated[
     int | None, Option(min=1, metavar="N", help="How many runs may be at work.", show_default=str(MAX_RUNS))
 ]
+LogLevel = Annotated[Literal["info", "warning", "error"], Option(help="The least that is logged, as JSON on stderr.")]
+Bind = Annotated[str, Option(metavar="IP", help="The address to listen on.")]
 RunId = Annotated[str, Argument(metavar="RUN_ID", help="As listed by 'greenroom runs'.")]
 Store = Annotated[
     str | None,

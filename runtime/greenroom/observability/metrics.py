@@ -1,13 +1,15 @@
 """Prometheus counters, gauges and histograms for one Runner."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, start_http_server
 
 from greenroom.core.journal.records import Ended
 from greenroom.observability.timeline import TimedStep, Timelines
 from greenroom.runner.client.monitor import NewRecords, Observer
+from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import RunStatus
 from greenroom.stores.protocol import UNFINISHED
 
@@ -61,6 +63,19 @@ class Metrics(Observer):
 
     def text(self) -> str:
         return generate_latest(self.registry).decode()
+
+    @contextmanager
+    def served(self, bind: str, port: int) -> Iterator[str]:
+        """Serve the metrics to anyone for the length of the block, and give their URL."""
+        try:
+            server, _ = start_http_server(port, bind, self.registry)
+        except OSError as error:
+            raise InvalidInput(f"Cannot listen on {bind}, port {port} ({error.strerror}). Choose another.") from None
+        with server:
+            try:
+                yield f"http://{f'[{bind}]' if ':' in bind else bind}:{server.server_port}/metrics"
+            finally:
+                server.shutdown()
 
     def _count(self, step: TimedStep) -> None:
         name = [self._bounded(step.kind, _name_of(step))] if self.names and step.kind != "run" else []

@@ -21,7 +21,9 @@ async def read_health() -> str:
 
 @router.get("/readyz", responses={503: {"description": "Send requests elsewhere for now."}})
 async def read_readiness(runner: OpenRunner) -> PlainTextResponse:
-    """The server can take requests: its Runner is open, and its store answers."""
+    """The server can take requests: it is not stopping, and its store answers."""
+    if runner.draining:
+        return PlainTextResponse("The server is stopping.", 503)
     try:
         async with asyncio.timeout(STORE_SECONDS):
             await runner.store.find(DEFAULT_TENANT, "")

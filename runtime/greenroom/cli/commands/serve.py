@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from typer import Option
 from greenroom.cli import options
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
+from greenroom.cli.service_log import service_log
 from greenroom.cli.stopping import stop_requests
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
@@ -15,7 +17,7 @@ from greenroom.schema.errors import InvalidInput
 async def serve(
     targets: options.Targets,
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 is any free port.")] = 8700,
-    bind: Annotated[str, Option(metavar="IP", help="The address to listen on.")] = "127.0.0.1",
+    bind: options.Bind = "127.0.0.1",
     keys: Annotated[
         Path | None, Option(metavar="FILE", help="Lines of 'KEY TENANT'.", show_default="a new token for --tenant")
     ] = None,
@@ -26,6 +28,7 @@ async def serve(
     code_version: options.CodeVersion = None,
     drain: options.Drain = None,
     max_runs: options.MaxRuns = None,
+    log_level: options.LogLevel = "info",
     store: options.Store = None,
     host: options.Host = None,
     address: options.Address = None,
@@ -35,10 +38,11 @@ async def serve(
     from greenroom.server import create_app, serving
     from greenroom.server.access import new_key
 
-    if keys and tenant != DEFAULT_TENANT:
-        raise InvalidInput("--keys names the tenants. Leave out --tenant.")
+    given = _given_keys(keys)
+    if given and tenant != DEFAULT_TENANT:
+        raise InvalidInput("The keys name the tenants. Leave out --tenant.")
     token = new_key()
-    tenants = _read_keys(keys) if keys else {token: tenant}
+    tenants = given or {token: tenant}
     screen, program = Screen(), Program(targets, store, host, address, tenant)
     program.runner = program.runner.elsewhere(
         version=code_version, drain=drain, max_runs=max_runs, worker=False if no_worker else None
@@ -51,7 +55,7 @@ async def serve(
         requests_per_minute=rate,
         tracebacks=tracebacks,
     )
-    with stop_requests() as stopping:
+    with service_log(log_level), stop_requests() as stopping:
         async with program.opened(screen), serving(app, bind=bind, port=port) as url:
             names = ", ".join(program.runner.roots)
             screen.note(f"Serving {names}. The API is described at {url}/docs. Ctrl-C stops.")
@@ -59,34 +63,43 @@ async def serve(
                 screen.note(
                     "This is plain HTTP. Put a TLS proxy in front of it, or keys cross the network in the clear."
                 )
-            screen.write(f"{url}/" if keys else f"{url}/#token={token}")
+            screen.write(f"{url}/" if given else f"{url}/#token={token}")
             await stopping.wait()
             # HTTP goes on meanwhile, so that open streams see their tools finish.
             await program.drain(screen)
 
 
-def _read_keys(path: Path) -> dict[str, str]:
-    """An error names the line, and never the key on it."""
-    from greenroom.server.access import check_key
-
+def _given_keys(path: Path | None) -> dict[str, str] | None:
+    # Taken out, so that actors and the commands that tools start do not inherit it.
+    listed = os.environ.pop("GREENROOM_API_KEYS", None)
+    if path and listed is not None:
+        raise InvalidInput("Give the keys with --keys or in GREENROOM_API_KEYS, not both.")
+    if path is None:
+        return None if listed is None else _parse_keys(re.split("[,\n]", listed), "entry", "GREENROOM_API_KEYS")
     try:
-        lines = path.read_text("utf-8-sig").splitlines()
+        return _parse_keys(path.read_text("utf-8-sig").splitlines(), "line", str(path))
     except (OSError, UnicodeDecodeError) as error:
         raise InvalidInput(f"Cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8 text')}.") from None
+
+
+def _parse_keys(entries: list[str], unit: str, source: str) -> dict[str, str]:
+    """An error names the entry, and never the key in it."""
+    from greenroom.server.access import check_key
+
     tenants: dict[str, str] = {}
-    for number, line in enumerate(lines, 1):
-        match line.strip().split(maxsplit=1):
+    for number, entry in enumerate(entries, 1):
+        match entry.strip().split(maxsplit=1):
             case []:
                 pass
             case [first, *_] if first.startswith("#"):
                 pass
             case [key, _] if key in tenants:
-                raise InvalidInput(f"Line {number} of {path} repeats a key. Give each tenant its own.")
+                raise InvalidInput(f"{unit.title()} {number} of {source} repeats a key. Give each tenant its own.")
             case [key, tenant]:
-                check_key(key, f"The key on line {number} of {path}")
+                check_key(key, f"The key on {unit} {number} of {source}")
                 tenants[key] = tenant
             case _:
-                raise InvalidInput(f"Line {number} of {path} must be a key, then its tenant.")
+                raise InvalidInput(f"{unit.title()} {number} of {source} must be a key, then its tenant.")
     if not tenants:
-        raise InvalidInput(f"{path} has no keys. Write a line of 'KEY TENANT' for each.")
+        raise InvalidInput(f"{source} has no keys. Write one {unit} of 'KEY TENANT' for each.")
     return tenants

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Annotated
 
 from rich.table import Table
@@ -15,12 +16,14 @@ from greenroom.cli.exits import ExitCode
 from greenroom.cli.parsing import piped_text, value_for, values_from
 from greenroom.cli.program import Program, command_line, where_flags
 from greenroom.cli.screen import Screen
+from greenroom.cli.service_log import service_log
 from greenroom.cli.stopping import stop_requests
 from greenroom.cli.stored import existing_store
 from greenroom.cli.watching import watch
 from greenroom.cli.wording import one_line, prose
 from greenroom.core.codec import MAX_VALUE_BYTES
 from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.observability import collect_metrics
 
 # Wide enough for any row, so that a name is never clipped or split.
 _WIDTH = 4096
@@ -32,6 +35,11 @@ async def worker(
     code_version: options.CodeVersion = None,
     drain: options.Drain = None,
     max_runs: options.MaxRuns = None,
+    metrics_port: Annotated[
+        int | None, Option(min=0, max=65535, metavar="N", help="Serve Prometheus metrics here, with no key.")
+    ] = None,
+    bind: options.Bind = "127.0.0.1",
+    log_level: options.LogLevel = "info",
     store: options.Store = None,
     host: options.Host = None,
     address: options.Address = None,
@@ -39,7 +47,10 @@ async def worker(
     """Work on every run of these programs, in all tenants, until stopped."""
     screen, program = Screen(), Program(targets, store, host, address, DEFAULT_TENANT)
     program.runner = runner = program.runner.elsewhere(version=code_version, drain=drain, max_runs=max_runs)
-    with stop_requests() as stopping:
+    with service_log(log_level), stop_requests() as stopping, ExitStack() as cleanup:
+        if metrics_port is not None:
+            url = cleanup.enter_context(collect_metrics(runner).served(bind, metrics_port))
+            screen.note(f"Metrics are at {url}")
         async with program.opened(screen):
             screen.note(f"Working on {', '.join(runner.roots)}. Ctrl-C stops.")
             working = asyncio.create_task(runner.work())
