@@ -1,6 +1,6 @@
 """The program that the files in this folder deploy. Put your own in its place."""
 
-from greenroom import Agent, Context, Limits, Message, Runner, tool
+from greenroom import Agent, Context, Limits, Message, Runner, ToolCall, tool
 from greenroom.testing import ScriptedModel, call
 
 
@@ -10,7 +10,7 @@ def refund(ctx: Context, order_id: str) -> str:
     return f"Refunded {order_id} for {ctx.tenant}."
 
 
-def script(messages: list[Message]) -> object:
+def script(messages: list[Message]) -> str | ToolCall:
     results = messages[-1].tool_results
     return results[0].text if results else call("refund", order_id="A-1042")
 

@@ -137,7 +137,7 @@ class Link(ToCaller):
             if len(self._restarts) == MAX_RESTARTS_A_MINUTE and time.monotonic() - self._restarts[0] < 60:
                 raise HostError(self._trouble)
             self._restarts.append(time.monotonic())
-            self.report(Crashed("runner", self._settings.owner))
+            self.report(Crashed("runner", self.claimant.name))
             try:
                 await self._connect()
                 self._trouble = _KEEPS_DYING
