@@ -23,7 +23,7 @@ async def begin(seconds: float) -> float:
     return began
 
 
-clock = Chain(float, float).then(begin, idempotent=True).compile(name="clock")
+clock = Chain(float, float, name="clock").then(begin, idempotent=True).compile()
 
 
 async def _waits(operations: Operations) -> list[float]:

@@ -42,6 +42,7 @@ from greenroom import LoopAgent, SequentialAgent, break_loop, transfer_to_parent
 repairs = Agent("repairs", model, description="Repairs.")
 """,
     "docs/runs.md": LEAD,
+    "docs/workers.md": LEAD,
     "docs/serving.md": f"{LEAD}\nkey = 'a-key-that-is-long-enough-to-be-accepted'",
     "docs/stores.md": f"""{MODEL}
 from datetime import timedelta

@@ -27,7 +27,7 @@ async def hold(text: str) -> str:
     await effects.wait_for("release")
     return text
 
-holder = Chain(str, str).then(hold).compile(name="holder")
+holder = Chain(str, str, name="holder").then(hold).compile()
 greeter = Agent("greeter", ScriptedModel("Hello."))
 
 async def main():

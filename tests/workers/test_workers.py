@@ -39,7 +39,7 @@ def noting(effects, label="", *, held=()):
             await effects.wait_for("release")
         return label + text
 
-    return Chain(str, str).then(note, idempotent=True).compile(name="notes")
+    return Chain(str, str, name="notes").then(note, idempotent=True).compile()
 
 
 def asking(label):
@@ -72,7 +72,7 @@ async def double(order: Order) -> Order:
     return Order(count=2 * order.count)
 
 
-DOUBLER = Chain(Order, Order).then(double).compile(name="doubler")
+DOUBLER = Chain(Order, Order, name="doubler").then(double).compile()
 
 
 async def test_several_roots_share_a_runner_but_not_their_types_rules_or_sessions(runner_for):
@@ -264,7 +264,7 @@ async def test_draining_finishes_effects_starts_nothing_and_hands_each_run_over_
         async def second(text: str) -> str:
             return f"{label} ended {text}"
 
-        return Chain(str, str).then(first).then(second).compile(name="steps")
+        return Chain(str, str, name="steps").then(first).then(second).compile()
 
     async with runner_of(program("old"), location, drain=60) as old, old.working():
         quick, slow = old.run("quick"), old.run("slow")

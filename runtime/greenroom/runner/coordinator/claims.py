@@ -55,8 +55,8 @@ class Shares:
         lanes: dict[Lane, deque[RunRow]] = {}
         for row in sorted(ready, key=lambda each: each.key):
             lanes.setdefault(_lane(row), deque()).append(row)
-        tenants = {tenant for tenant, _ in lanes}
-        self._served = {lane: turn for lane, turn in self._served.items() if lane[0] in tenants}
+        if tenants := {tenant for tenant, _ in lanes}:
+            self._served = {lane: turn for lane, turn in self._served.items() if lane[0] in tenants}
         chosen: list[RunRow] = []
         while lanes and self.room and len(chosen) < limit:
             queue = lanes[lane := min(lanes, key=self._rank)]
