@@ -58,6 +58,7 @@ class Deploy:
                 await asyncio.sleep(1.5 * self._seconds)
                 for number, process in enumerate(old, 1):
                     await (self._worker("v2", number) if number < len(old) else self._web())
+                    print(f"Stopping process {number} of {len(old)}, after {self.counts['runs']} runs.", file=sys.stderr)
                     process.send_signal(self._stop_with)
                     self.counts["unclean exits"] += await process.wait() not in (0, -signal.SIGKILL)
                 await asyncio.sleep(self._seconds / 2)
@@ -98,9 +99,12 @@ class Deploy:
         return process
 
     async def _load(self, users: asyncio.TaskGroup) -> None:
+        # Bounded, so that a slow machine is not buried.
+        room = asyncio.Semaphore(int(4 + 2 * self._seconds))
         while True:
+            await room.acquire()
             self.counts["runs"] += 1
-            users.create_task(self._use(f"run-{self.counts['runs']}"))
+            users.create_task(self._use(f"run-{self.counts['runs']}")).add_done_callback(lambda _: room.release())
             await asyncio.sleep(max(0.3, self._seconds / 40))
 
     async def _use(self, run_id: str) -> None:

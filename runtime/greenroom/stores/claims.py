@@ -193,10 +193,13 @@ class SqlClaims(SqlQueries):
         rows = await self._rows("SELECT root, kind, input_schema, redacts FROM roots ORDER BY root")
         return {name: RootInfo(name, kind, read_checked(schema), bool(redacts)) for name, kind, schema, redacts in rows}
 
-    async def at_rest(self, runs: Collection[int]) -> list[int]:
-        statement = """SELECT CAST(value AS BIGINT) FROM {each}(?) WHERE NOT EXISTS
-            (SELECT 1 FROM runs WHERE runs.id = CAST(value AS BIGINT) AND status IN ('queued', 'running'))"""
-        return [key for (key,) in await self._rows(statement, json.dumps(list(runs)))]
+    async def progress(self, runs: Collection[int]) -> dict[int, int | None]:
+        statement = """SELECT CAST(value AS BIGINT), CASE WHEN runs.status = 'running' THEN
+                (SELECT MAX(seq) FROM journal WHERE run = runs.id)
+                + COALESCE((SELECT MAX(t.id) FROM live_text t WHERE t.run = runs.id), 0) END
+            FROM {each}(?) LEFT JOIN runs ON runs.id = CAST(value AS BIGINT)
+            WHERE runs.id IS NULL OR runs.status <> 'queued' AND (runs.status <> 'running' OR runs.readers > 0)"""
+        return dict(map(tuple, await self._rows(statement, json.dumps(list(runs)))))
 
     async def add_reader(self, run: int) -> None:
         await self._write([("UPDATE runs SET readers = readers + 1 WHERE id = ?", [(run,)])])

@@ -243,8 +243,11 @@ class Store(Protocol):
 
     async def roots(self) -> dict[str, RootInfo]: ...
 
-    async def at_rest(self, runs: Collection[int]) -> list[int]:
-        """Those of these runs that are neither queued nor running."""
+    async def progress(self, runs: Collection[int]) -> dict[int, int | None]:
+        """None for each of these runs that has paused or ended. Any other that has readers gives a number.
+
+        That number changes with each new record or piece of live text.
+        """
 
     async def add_reader(self, run: int) -> None:
         """Ask the run's owners to save its text as it comes."""

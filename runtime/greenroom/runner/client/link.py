@@ -14,7 +14,7 @@ from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
 from greenroom.core.journal.protocol import Request, Service
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
-from greenroom.core.signals import cancel_and_wait, error_of
+from greenroom.core.signals import error_of
 from greenroom.limits.limiter import loop_limiter
 from greenroom.limits.relay import PermitService
 from greenroom.runner.coordinator.service import Coordinator
@@ -100,6 +100,15 @@ class Link(ToCaller):
             self._standing_by.add_done_callback(error_of)
         return self._standing_by
 
+    async def follow(self, tenant: str, run_id: str, key: int, wanted: bool, callbacks: PickledCallbacks) -> None:
+        try:
+            await self.ask(Coordinator.follow, tenant, run_id, key, wanted, callbacks)
+        except HostError:
+            if self._closed:
+                # Nothing has gone wrong with the run. Its handle is about to be cancelled, with the Runner's others.
+                await asyncio.Event().wait()
+            raise
+
     async def work(self, working: bool) -> None:
         """A successor to the coordinator starts in the state that is kept here."""
         if self.claimant.state in ("open", "working"):
@@ -113,7 +122,8 @@ class Link(ToCaller):
 
     async def close(self) -> None:
         self._closed, self.claimant.state = True, "closing"
-        await cancel_and_wait([self._standing_by] if self._standing_by else [])
+        if self._standing_by:
+            self._standing_by.cancel()
         try:
             if self._connected:
                 with suppress(Disconnected):

@@ -26,8 +26,8 @@ from greenroom.stores.protocol import WORKING, RunRow, Store, UsageByAgent
 
 Out = TypeVar("Out", covariant=True, default=Any)
 logger = logging.getLogger("greenroom")
-# How often the store is read for a run that another Runner owns.
-POLL_SECONDS = 0.1
+# How long a reader that has heard nothing waits before it looks in the store.
+SILENCE_SECONDS = 1.0
 READER_BUFFER = 2048
 RECORDS_PER_READ = 500
 
@@ -209,7 +209,7 @@ class Run(Generic[Out]):
             claim, self._owned_elsewhere = WORKING if claim else (), True
             for feed in self._feeds:
                 feed.wake()
-            await link.ask(Coordinator.follow, self.tenant, self.id, begun.row.key, bool(claim), callbacks)
+            await link.follow(self.tenant, self.id, begun.row.key, bool(claim), callbacks)
 
     async def _stored_ending(self, claim: Sequence[RunStatus]) -> Ending | None:
         store = self._client.store
@@ -265,7 +265,7 @@ class Run(Generic[Out]):
                         for event in reader.hear(item) if isinstance(item, Delta) else reader.read(item):
                             yield event
                 if (self._owned_elsewhere or not items) and not (behind or self.task.done()):
-                    behind = not await feed.wait(POLL_SECONDS if self._owned_elsewhere else 1.0)
+                    behind = not await feed.wait(SILENCE_SECONDS)
         finally:
             self._feeds.remove(feed)
             self.task.remove_done_callback(feed.wake)

@@ -26,6 +26,7 @@ class Followers:
         self._store, self._moved = store, moved
         self._waiting: dict[int, tuple[RunName, set[asyncio.Future[None]]]] = {}
         self._announced: set[int] = set()
+        self._progress: dict[int, int] = {}
         self._due = asyncio.Event()
 
     async def wait(self, name: RunName, key: int) -> None:
@@ -38,6 +39,7 @@ class Followers:
             waiters.remove(waiter)
             if not waiters:
                 del self._waiting[key]
+                self._progress.pop(key, None)
 
     def settle(self, key: int, error: StoreError | None = None) -> None:
         for waiter in self._waiting[key][1] if key in self._waiting else ():
@@ -45,7 +47,6 @@ class Followers:
 
     def hear(self, keys: Sequence[int]) -> None:
         for key in self._waiting.keys() & keys:
-            self._moved(self._waiting[key][0])
             self._announced.add(key)
             self._due.set()
 
@@ -61,11 +62,18 @@ class Followers:
                 # The more there are, the less often, so that a long queue does not keep the store busy.
                 keys, poll_at = set(self._waiting), clock() + POLL_SECONDS * (1 + len(self._waiting) // 1000)
             try:
-                for key in await self._store.at_rest(keys) if keys else ():
-                    self.settle(key)
+                for key, progress in (await self._store.progress(keys)).items() if keys else ():
+                    self._note(key, progress)
             except StoreError as error:
                 for key in keys:
                     self.settle(key, error)
+
+    def _note(self, key: int, progress: int | None) -> None:
+        if progress is None:
+            self.settle(key)
+        elif key in self._waiting and self._progress.get(key) != progress:
+            self._progress[key] = progress
+            self._moved(self._waiting[key][0])
 
 
 class Broadcast:
