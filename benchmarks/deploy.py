@@ -58,7 +58,9 @@ class Deploy:
                 await asyncio.sleep(1.5 * self._seconds)
                 for number, process in enumerate(old, 1):
                     await (self._worker("v2", number) if number < len(old) else self._web())
-                    print(f"Stopping process {number} of {len(old)}, after {self.counts['runs']} runs.", file=sys.stderr)
+                    print(
+                        f"Stopping process {number} of {len(old)}, after {self.counts['runs']} runs.", file=sys.stderr
+                    )
                     process.send_signal(self._stop_with)
                     self.counts["unclean exits"] += await process.wait() not in (0, -signal.SIGKILL)
                 await asyncio.sleep(self._seconds / 2)

@@ -17,6 +17,7 @@ from greenroom.core.journal import records
 from greenroom.core.journal.inbox import (
     CancelMode,
     CancelNote,
+    DeadlineNote,
     LateOutcome,
     LimitsNote,
     PauseNote,
@@ -176,6 +177,8 @@ class ActiveRun:
                     self.tasks.steering = [*self.tasks.steering, pack(message)]
                 case LimitsNote(limits):
                     self.ledger.limit(limits)
+                case DeadlineNote(at):
+                    self._created = replace(self._created, deadline=at)
                 case CancelNote(mode, reason, escalate_at):
                     self.cancel(Failure.cancelled(reason), mode, escalate_at)
                 case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
@@ -469,6 +472,7 @@ class Coordinator:
                 self._leaving[name] = row.key, False
             elif self._reports_endings:
                 self._caller.tell(ToCaller.ended, row, ending.record.seq)
+            run.tasks.paused = ending is not None and ending.record.read(Ended).status == "paused"
             return ending
         except Exception as error:
             run.ledger.fail(error)
