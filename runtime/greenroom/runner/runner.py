@@ -10,6 +10,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Ma
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from copy import copy
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 from importlib import import_module
 from os import PathLike
@@ -21,7 +22,7 @@ from typing_extensions import TypeVar
 from greenroom.compose.runnable import Runnable
 from greenroom.core.callbacks.handlers import Callback, Registered, register
 from greenroom.core.codec import MESSAGE, PLAIN, Coder
-from greenroom.core.journal.inbox import LimitsNote, SteeringNote
+from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
@@ -38,6 +39,7 @@ from greenroom.runner.client.submit import (
     RegisteredRoot,
     RunOptions,
     checked_limits,
+    deadline_at,
     new_run,
     record_fork,
     root_info,
@@ -240,11 +242,13 @@ class Runner(Operations, Generic[In, Out]):
         *,
         tenant: str = DEFAULT_TENANT,
         limits: Limits | None = None,
+        deadline: datetime | timedelta | None = None,
         callbacks: Sequence[Callback] | None = None,
     ) -> Run[Out]:
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
         registered = self._sendable(callbacks)
         checked_limits(limits)
+        ends_at = deadline_at(deadline, time.time())
 
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
@@ -253,13 +257,15 @@ class Runner(Operations, Generic[In, Out]):
                 await self._answer(row, answers, owner)
             if limits:
                 await self._send(row, LimitsNote(limits), owner)
+            if ends_at is not None:
+                await self._send(row, DeadlineNote(ends_at), owner)
             if owner is None:
                 if row.status == "failed":
                     await self._queue_again(row)
                 return RunStart(row, row.cursor, ())
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
-            if row.status == "paused" and not (answers or limits):
+            if row.status == "paused" and not (answers or limits or ends_at):
                 await self.store.keep(owner, row.key)
             due = row.wake_at and row.wake_at <= time.time()
             return RunStart(row, row.cursor, UNFINISHED if due else WORKING, registered)

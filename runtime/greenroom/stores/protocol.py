@@ -15,6 +15,7 @@ LEASE_SECONDS = 12.0
 WORKING: tuple[RunStatus, ...] = ("queued", "running")
 UNFINISHED: tuple[RunStatus, ...] = (*WORKING, "paused")
 UsageByAgent = dict[str, list[int]]
+Listing = Literal["runs", "interrupts", "sessions", "jobs"]
 _UNBOUNDED = 2**63 - 1
 
 
@@ -125,10 +126,19 @@ class SessionSummary:
     updated_at: float
     usage: Usage
 
+    @property
+    def cursor(self) -> str:
+        """Its place in the listing, which stays put when the session has another turn."""
+        return f"{self.updated_at!r}:{self.session}"
+
 
 @dataclass(frozen=True, slots=True)
 class RunFilter:
-    """A choice of runs to list. A tenant of None is for the Runner's own upkeep, which covers all of them."""
+    """A choice of runs to list. A tenant of None is for the Runner's own upkeep, which covers all of them.
+
+    `text` is looked for in the names of sessions and jobs. For runs it only narrows the choice, to those whose
+    id, session or stored input may hold it. `after_interrupt` is a run's id and an interrupt's.
+    """
 
     tenant: str | None
     status: Sequence[RunStatus] = ()
@@ -139,6 +149,10 @@ class RunFilter:
     unfinished: bool = False
     before: int | None = None
     limit: int = 100
+    created_since: float | None = None
+    created_before: float | None = None
+    text: str | None = None
+    after_interrupt: tuple[str, str] | None = None
 
 
 @dataclass(slots=True)
@@ -290,8 +304,11 @@ class Store(Protocol):
 
     async def roots(self) -> dict[str, RootInfo]: ...
 
-    async def at_rest(self, runs: Collection[int]) -> list[int]:
-        """Those of these runs that are neither queued nor running."""
+    async def progress(self, runs: Collection[int]) -> dict[int, int | None]:
+        """None for each of these runs that has paused or ended. Any other that has readers gives a number.
+
+        That number changes with each new record or piece of live text.
+        """
 
     async def add_reader(self, run: int) -> None:
         """Ask the run's owners to save its text as it comes."""
@@ -324,11 +341,14 @@ class Store(Protocol):
     async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
         """Those of these runs that exist, by id."""
 
-    async def jobs(self, tenant: str) -> dict[str, dict[RunStatus, int]]:
-        """For each job, newest first, how many of its runs have each status."""
+    async def jobs(self, where: RunFilter, before: str | None = None) -> dict[str, dict[RunStatus, int]]:
+        """For each job with a chosen run, newest first, how many of all its runs have each status."""
 
-    async def sessions(self, tenant: str, limit: int) -> list[SessionSummary]:
-        """The most recently updated first."""
+    async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
+        """Those with a chosen run, the most recently updated first."""
+
+    async def count(self, listing: Listing, where: RunFilter) -> int:
+        """How long a listing is, over all its pages."""
 
     async def usage(self, tenant: str, session: str | None) -> Usage:
         """The sum over a tenant's runs, or over those of one session, up to their latest records."""

@@ -24,6 +24,9 @@ async def serve(
     rate: Annotated[int, Option(min=1, metavar="N", help="Requests a minute, for each tenant.")] = 6000,
     max_body: Annotated[int, Option(min=1, metavar="BYTES", help="The largest request body.")] = 1 << 20,
     tracebacks: Annotated[bool, Option("--tracebacks", help="Send the tracebacks of failures to clients.")] = False,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Let pages from this origin call the API. Repeatable.")
+    ] = None,
     no_worker: Annotated[bool, Option("--no-worker", help="Only queue runs, for other processes to work on.")] = False,
     code_version: options.CodeVersion = None,
     drain: options.Drain = None,
@@ -54,6 +57,7 @@ async def serve(
         max_body_bytes=max_body,
         requests_per_minute=rate,
         tracebacks=tracebacks,
+        allowed_origins=allow_origin or (),
     )
     with service_log(log_level), stop_requests() as stopping:
         async with program.opened(screen), serving(app, bind=bind, port=port) as url:

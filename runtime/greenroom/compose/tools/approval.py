@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse, overriding, require_returned
+from greenroom.components.tools.near_misses import json_in, unquoted
 from greenroom.context import Context
 from greenroom.core.codec import Codec, OwnCodec, json_form, plain_data
 from greenroom.core.frame import Frame
@@ -53,7 +54,7 @@ async def admit(
     try:
         if cut_short:
             raise ToolError("The reply hit its token limit before this call was complete. Make it shorter.")
-        arguments = _parse(call.arguments)
+        arguments = read_arguments(call.arguments, tool)
         if tool is None:
             raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(tools) or 'none'}.")
         rewriters = overriding(hooks, ToolHooks.before_tool)
@@ -117,14 +118,31 @@ def _require_fit(frame: Frame, request: ToolRequest, tool: Tool | None) -> None:
             raise frame.misfit(f"the paused call no longer fits the tool {tool.name!r} ({error})") from None
 
 
-def _parse(text: str) -> dict[str, Any]:
+def read_arguments(text: str, tool: Tool | None) -> dict[str, Any]:
+    """Near misses are repaired here, so that hooks, the person who approves and the tool see the same arguments."""
     try:
-        arguments = from_json(text or "{}", allow_inf_nan=False)
+        try:
+            arguments = from_json(text.strip() or "{}", allow_inf_nan=False)
+        except ValueError:
+            arguments = from_json(json_in(text), allow_inf_nan=False)
     except (ValueError, TypeError) as error:
         raise ToolError(f"The arguments are not valid JSON: {error}.") from None
+    if tool and not _is_plain(arguments, tool.parameters.get("properties")):
+        arguments = unquoted(arguments, {"type": "object", **tool.parameters})
     if not isinstance(arguments, dict):
         raise ToolError("The arguments must be a JSON object.")
     return arguments
+
+
+def _is_plain(arguments: Any, properties: Any) -> bool:
+    """Whether it has only numbers, and text where text is declared. Most calls do, and need no repair."""
+    match arguments, properties:
+        case dict(), dict():
+            others = (name for name, value in arguments.items() if isinstance(value, str | list | dict))
+            return all(
+                isinstance(each := properties.get(name), dict) and each.get("type") == "string" for name in others
+            )
+    return False
 
 
 def _as_decided(frame: Frame, request: ToolRequest, tool: Tool | None) -> ToolRequest:

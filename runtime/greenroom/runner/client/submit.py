@@ -97,7 +97,7 @@ def new_run(root: Runnable[Any, Any] | RegisteredRoot, version: str | None, inpu
     )
     about.traceparent = current_traceparent()
     about.values = redactor.data(PLAIN.dump(dict(values))) if values else None
-    about.deadline, about.redacted = _unix_time(options.get("deadline"), now), bool(redactor.rules)
+    about.deadline, about.redacted = deadline_at(options.get("deadline"), now), bool(redactor.rules)
     if texts := {} if files is None else {path: redactor.text(text) for path, text in checked_files(files).items()}:
         about.files, about.files_digest = len(texts), digest(sorted(texts.items()), size=16)
     created = Record(ROOT_SCOPE, 0, segment(root.name), "run", about.phase, pack(to_data(about)), seq=1, at=now)
@@ -108,7 +108,7 @@ def new_run(root: Runnable[Any, Any] | RegisteredRoot, version: str | None, inpu
     return run
 
 
-def _unix_time(deadline: object, now: float) -> float | None:
+def deadline_at(deadline: object, now: float) -> float | None:
     match deadline:
         case None:
             return None
