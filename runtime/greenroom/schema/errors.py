@@ -72,9 +72,22 @@ class HostError(GreenroomError, code="host"):
 class ModelError(GreenroomError, code="model"):
     """A model call failed, after any retries."""
 
+    # False if the fault is known to lie with the server or the settings.
+    blames_request = True
+
 
 class ModelUnavailable(ModelError, code="model_unavailable"):
     """No request would succeed: the key, URL or model name is wrong, or the server is down."""
+
+    blames_request = False
+
+
+class ContextOverflow(ModelError, code="context_overflow"):
+    """The prompt is too long for the model. `window` is the most tokens that it takes, if the provider said."""
+
+    def __init__(self, message: str, window: int | None = None) -> None:
+        super().__init__(message)
+        self.window = window
 
 
 class ReplyLost(GreenroomError, code="reply_lost"):

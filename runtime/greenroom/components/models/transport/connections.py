@@ -1,109 +1,105 @@
-"""Sending a request through the openai package's aiohttp client. Importing this module is slow.
-
-`AsyncOpenAI.post` would double the cost of a request, rebuilding its options, URL and headers each time,
-and would add this process's OPENAI_* headers whatever the server. So requests go to its HTTP client.
-"""
+"""The HTTP connections that the vendors' SDKs share on each event loop. Importing this module is slow."""
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx2
-import openai
 
-from greenroom.components.models.transport.endpoint import Endpoint
-from greenroom.components.models.transport.failures import CHECK_SERVER, CHECK_URL, RequestFailed
+from greenroom.components.models.transport.failures import RequestFailed
 
-# The transport translates most of aiohttp's errors, not all.
 NETWORK_ERRORS = (httpx2.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-_NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-
-_HEADERS = {
-    "content-type": "application/json",
-    "accept": "application/json",
-    "accept-encoding": "identity",
-    "user-agent": f"AsyncOpenAI/Python {openai.__version__}",
-}
-_EXTENSIONS = {"timeout": {"connect": 20.0}}
+NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _KEEPALIVE_SECONDS = 4.0
+_CONNECT_SECONDS = 20.0
+_LONGEST_ERROR = 1 << 20
 
-# A loop, and whether the server is on this machine.
-_Key = tuple[asyncio.AbstractEventLoop, bool]
-_clients: dict[_Key, tuple[httpx2.AsyncClient, AsyncGenerator[httpx2.AsyncClient, None]]] = {}
-
-
-class _ModelURL(httpx2.URL):
-    """A model's URL, whose query may hold a key."""
+_clients: dict[asyncio.AbstractEventLoop, tuple[httpx2.AsyncClient, AsyncGenerator[httpx2.AsyncClient, None]]] = {}
 
 
-def _hide_query(record: logging.LogRecord) -> bool:
-    if isinstance(record.args, tuple):
-        record.args = tuple(str(arg).partition("?")[0] if isinstance(arg, _ModelURL) else arg for arg in record.args)
-    return True
+async def http_client() -> httpx2.AsyncClient:
+    """This loop's client. It keeps no cookies, and follows no redirect, which would carry headers elsewhere."""
+    if (loop := asyncio.get_running_loop()) not in _clients:
+        keeper = _keep_client(loop)
+        _clients[loop] = (await anext(keeper), keeper)
+    return _clients[loop][0]
 
 
-# httpx2 logs the URL of each request.
-logging.getLogger("httpx2").addFilter(_hide_query)
-
-
-async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
-    """Return once the headers arrive. The caller closes the response."""
-    url = _url(endpoint.url, path)
-    request = httpx2.Request("POST", url, headers=_headers(endpoint), content=body, extensions=_EXTENSIONS)
-    request.url = url  # Request made a plain copy.
-    key = (asyncio.get_running_loop(), url.scheme == "http" and url.host in ("127.0.0.1", "localhost", "::1"))
-    if key not in _clients:
-        keeper = _keep_client(key)
-        _clients[key] = (await anext(keeper), keeper)
-    try:
-        return await _clients[key][0].send(request, stream=True)
-    except NETWORK_ERRORS as error:
-        detail = str(error) or type(error).__name__
-        failure = RequestFailed("cannot be reached", CHECK_SERVER, detail, retryable=True, unavailable=True)
-        failure.connected = not isinstance(error.__cause__ or error, _NEVER_CONNECTED)
-        raise failure from None
-
-
-async def _keep_client(key: _Key) -> AsyncGenerator[httpx2.AsyncClient, None]:
+async def _keep_client(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[httpx2.AsyncClient, None]:
     """A loop closes its suspended async generators when it shuts down, and so closes this client."""
-    _, local = key
     try:
-        # A proxy cannot reach this machine's loopback, and a redirect would carry custom headers elsewhere.
-        client = openai.DefaultAioHttpClient(trust_env=not local, follow_redirects=False)
-    except (ValueError, OSError, ImportError, httpx2.InvalidURL) as error:
-        mend = "Check the *_PROXY and SSL_CERT_* variables."
+        pool = _Pool()
+    except OSError as error:
+        mend = "Check the SSL_CERT_* variables."
         raise RequestFailed("cannot be called", mend, str(error), unavailable=True) from None
-    for transport in filter(None, [client._transport, *client._mounts.values()]):
-        _open_session(transport)
+    no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+    client = httpx2.AsyncClient(transport=pool, cookies=no_cookies, follow_redirects=False, trust_env=False)
+    client.headers.clear()
     try:
         yield client
     finally:
-        del _clients[key]
-        await client.aclose()
+        del _clients[loop]
+        await pool.aclose()
 
 
-def _open_session(transport: Any) -> None:
-    """The transport's own session would keep a cookie set for one tenant's key, and send it with another's."""
-    connector = aiohttp.TCPConnector(ssl=transport.ssl_context, limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
-    transport.client = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+class _Body(httpx2.AsyncByteStream):
+    """The body of an aiohttp response."""
+
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        if self._response.status < 300:
+            async for received in self._response.content.iter_any():
+                yield received
+            return
+        # The SDK reads an error's body whole. One that is cut or endless must not hide its status.
+        with suppress(*NETWORK_ERRORS):
+            async for received in self._response.content.iter_any():
+                yield received
+                if self._response.content.total_bytes > _LONGEST_ERROR:
+                    return
+
+    async def aclose(self) -> None:
+        self._response.release()
 
 
-@lru_cache(maxsize=256)
-def _url(base_url: str, path: str) -> _ModelURL:
-    base, mark, query = base_url.partition("?")
-    try:
-        return _ModelURL(base.rstrip("/") + path + mark + query)
-    except (httpx2.InvalidURL, ValueError):
-        raise RequestFailed("has no valid URL", CHECK_URL, unavailable=True) from None
+class _Pool(httpx2.AsyncBaseTransport):
+    """A pool of aiohttp connections, as a transport for httpx2.
+
+    The SDKs' own aiohttp transports would keep a cookie set for one tenant's key, and send it with another's.
+    """
+
+    def __init__(self) -> None:
+        connector = aiohttp.TCPConnector(ssl=httpx2.create_ssl_context(), limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
+        self._session = aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=timeout, auto_decompress=False
+        )
+        self._proxy_for = lru_cache(maxsize=256)(_proxy_for)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        url = request.url
+        response = await self._session.post(
+            str(url),
+            headers=request.headers.multi_items(),
+            data=request.content,
+            allow_redirects=False,
+            proxy=self._proxy_for(url.scheme, url.host),
+        )
+        return httpx2.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+
+    async def aclose(self) -> None:
+        await self._session.close()
 
 
-def _headers(endpoint: Endpoint) -> dict[str, str]:
-    headers = _HEADERS | endpoint.headers
-    if endpoint.api_key:
-        headers["authorization"] = f"Bearer {endpoint.api_key}"
-    elif endpoint.host == "api.openai.com" and "authorization" not in headers:
-        raise RequestFailed("needs a key", "Set OPENAI_API_KEY, or pass api_key.", unavailable=True)
-    return headers
+def _proxy_for(scheme: str, host: str) -> str | None:
+    # A proxy cannot reach this machine's loopback.
+    if (scheme == "http" and host in ("127.0.0.1", "localhost", "::1")) or proxy_bypass(host):
+        return None
+    proxy = getproxies().get(scheme) or getproxies().get("all")
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
