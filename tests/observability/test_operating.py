@@ -142,6 +142,30 @@ async def test_each_ending_and_each_crash_is_one_line_of_json(runner_for, caplog
     assert "down" in lines[1]["reason"] and lines[2]["runs"] == [{"tenant": "default", "run_id": "cut"}]
 
 
+@local
+async def test_a_run_that_changes_hands_is_logged_and_no_step_is_counted_twice(runner_for, caplog):
+    caplog.set_level(logging.INFO, "greenroom.runs")
+    entered = asyncio.Event()
+
+    @tool(idempotent=True)
+    async def wait() -> None:
+        """Wait, the first time."""
+        if not entered.is_set():
+            entered.set()
+            await asyncio.Future()
+
+    first, second = (runner_for(desk(call("wait"), tools=[wait]), drain=0) for _ in range(2))
+    counts = [collect_metrics(each).registry.get_sample_value for each in (first, second)]
+    async with first:
+        await first.run("Hi", run_id="r").recorded()
+        await entered.wait()
+    async with second:
+        await second.resume("r")
+    assert [value("greenroom_model_calls_total", {"outcome": "done"}) for value in counts] == [2, 2]
+    events = [each.fields["event"] for each in caplog.records if each.name == "greenroom.runs"]
+    assert events == ["run_taken_over", "run_completed"]
+
+
 async def test_spans_usage_and_gauges_appear_while_a_run_works(location):
     go = asyncio.Event()
 

@@ -38,6 +38,13 @@ class Settled:
 
 
 @dataclass(slots=True)
+class TakenOver:
+    """A run goes on here, after its last owner crashed or stopped in the middle of it."""
+
+    row: RunRow
+
+
+@dataclass(slots=True)
 class Crashed:
     """An actor has died. `runs` has the tenant and id of each run that it was working on, where that is known."""
 
@@ -46,4 +53,4 @@ class Crashed:
     runs: Sequence[Sequence[str]] = ()
 
 
-Report = Progressed | Raised | Settled | Crashed
+Report = Progressed | Raised | Settled | TakenOver | Crashed

@@ -288,7 +288,7 @@ def _spent(rows: Iterable[Row]) -> Usage:
 
 def _spent_in_records(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a record."""
-    return Usage(*map(sum, zip(*filter(None, (usage_in(row[-1]) for row in rows)), strict=True)))
+    return sum((Usage(*counts) for row in rows if (counts := usage_in(row[-1]))), Usage())
 
 
 def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:

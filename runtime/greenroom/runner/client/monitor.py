@@ -14,7 +14,7 @@ from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.core.journal.records import Asked, Record
 from greenroom.core.signals import cancel_and_wait
 from greenroom.runner.client.notifier import Notifier, OnInterrupt
-from greenroom.runner.reports import Crashed, Progressed, Raised, Report, Settled
+from greenroom.runner.reports import Crashed, Progressed, Raised, Report, Settled, TakenOver
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
@@ -94,7 +94,7 @@ class Monitor:
             case Settled(row, status, error, usage):
                 if run_log.isEnabledFor(level := logging.ERROR if status == "failed" else logging.INFO):
                     spent = sum((Usage(*counts) for counts in usage.values()), Usage())
-                    fields = {"run_id": row.run_id, "tenant": row.tenant, "root": row.root, "session": row.session}
+                    fields = _named(row)
                     fields |= (
                         {"error": error.code, "address": error.address or None, "reason": error.message}
                         if error
@@ -102,6 +102,8 @@ class Monitor:
                     )
                     age = round(time.time() - row.created_at, 3)
                     _log(level, f"run_{status}", **fields, seconds=age, tokens=spent.tokens)
+            case TakenOver(row):
+                _log(logging.INFO, "run_taken_over", **_named(row))
             case Crashed(role, name, runs):
                 cut_short = [{"tenant": tenant, "run_id": run_id} for tenant, run_id in runs]
                 _log(logging.ERROR, "actor_crashed", role=role, name=name, runs=cut_short or None)
@@ -159,6 +161,10 @@ class Monitor:
                 observer.see(new)
             except Exception:
                 logger.exception("An observer of run %r failed.", new.row.run_id)
+
+
+def _named(row: RunRow) -> dict[str, str | None]:
+    return {"run_id": row.run_id, "tenant": row.tenant, "root": row.root, "session": row.session}
 
 
 def _log(level: int, event: str, **fields: Any) -> None:

@@ -37,6 +37,7 @@ from greenroom.runner.coordinator.pools import Pools
 from greenroom.runner.coordinator.remote import Broadcast, Followers
 from greenroom.runner.coordinator.reporter import Reporter
 from greenroom.runner.coordinator.tasks import Tasks, WorkerConnection
+from greenroom.runner.reports import TakenOver
 from greenroom.runner.wire import Delta, Ending, Mailbox, Settings, ToCaller
 from greenroom.schema.errors import (
     Conflict,
@@ -452,6 +453,9 @@ class Coordinator:
         self._claims.shares.add(row)
         self._followers.settle(row.key)
         self._reporter.follow(ledger, driving)
+        # A fork begins with a copy of a start that is older than itself.
+        if last and last.phase == "started" and last.at >= created.at:
+            self._caller.tell(ToCaller.report, TakenOver(row))
         self._subscriptions.publish(name, [created] if row.epoch == 1 else [])
         if self._closed:
             run.close(self._settings.drain)
