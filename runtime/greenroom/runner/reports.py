@@ -39,9 +39,10 @@ class Settled:
 
 @dataclass(slots=True)
 class TakenOver:
-    """A run goes on here, after its last owner crashed or stopped in the middle of it."""
+    """A run goes on here, after its last owner crashed or stopped in the middle of it, at `cursor`."""
 
     row: RunRow
+    cursor: int
 
 
 @dataclass(slots=True)

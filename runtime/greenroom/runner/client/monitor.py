@@ -102,8 +102,8 @@ class Monitor:
                     )
                     age = round(time.time() - row.created_at, 3)
                     _log(level, f"run_{status}", **fields, seconds=age, tokens=spent.tokens)
-            case TakenOver(row):
-                _log(logging.INFO, "run_taken_over", **_named(row))
+            case TakenOver(row, cursor):
+                _log(logging.INFO, "run_taken_over", **_named(row), cursor=cursor)
             case Crashed(role, name, runs):
                 cut_short = [{"tenant": tenant, "run_id": run_id} for tenant, run_id in runs]
                 _log(logging.ERROR, "actor_crashed", role=role, name=name, runs=cut_short or None)

@@ -455,7 +455,7 @@ class Coordinator:
         self._reporter.follow(ledger, driving)
         # A fork begins with a copy of a start that is older than itself.
         if last and last.phase == "started" and last.at >= created.at:
-            self._caller.tell(ToCaller.report, TakenOver(row))
+            self._caller.tell(ToCaller.report, TakenOver(row, ledger.seq))
         self._subscriptions.publish(name, [created] if row.epoch == 1 else [])
         if self._closed:
             run.close(self._settings.drain)
