@@ -93,7 +93,7 @@ class Monitor:
                 self._notifier.add(Notice(row.key, row.tenant, row.run_id, raised))
             case Settled(row, status, error, usage):
                 if run_log.isEnabledFor(level := logging.ERROR if status == "failed" else logging.INFO):
-                    spent = sum((Usage(*counts) for counts in usage.values()), Usage())
+                    spent = sum((Usage.of(counts) for counts in usage.values()), Usage())
                     fields = _named(row)
                     fields |= (
                         {"error": error.code, "address": error.address or None, "reason": error.message}

@@ -7,14 +7,14 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import count, zip_longest
+from itertools import count
 
 from greenroom.core.journal.inbox import InterruptRecord, within
 from greenroom.core.journal.records import Asked, Ended, Record, Snapshot
 from greenroom.limits.budget import Budget
 from greenroom.runner.wire import Delta, Mailbox, ToCaller, resolve, resolved
 from greenroom.schema.errors import Conflict, Misfit
-from greenroom.schema.usage import Limits
+from greenroom.schema.usage import Limits, add_counts
 from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, UsageByAgent, Verdict, Write
 
 # How long a record that nobody waits for may wait for company.
@@ -214,9 +214,7 @@ class Ledger:
         if self.budget:
             self.budget.settle(record)
         if record.usage:
-            # Usage that was stored before a counter existed is shorter.
-            pairs = zip_longest(self.usage.get(record.usage.agent, ()), record.usage.counts, fillvalue=0)
-            self.usage[record.usage.agent] = list(map(sum, pairs))
+            self.usage[record.usage.agent] = add_counts(self.usage.get(record.usage.agent, ()), record.usage.counts)
 
     def _batch(self) -> Batch:
         if self._open is None:
