@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -152,7 +153,7 @@ class Deploy:
             self.counts["rejoined streams"] += 1
 
 
-def _without_text(events: list[tuple[int, str]]) -> list[tuple[int, str]]:
+def _without_text(events: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
     return [each for each in events if each[1] not in ("text", "retracted")]
 
 
