@@ -26,6 +26,7 @@ _DIALECT = {
     "lock": "FOR UPDATE",
     "lock_or_skip": "FOR UPDATE SKIP LOCKED",
     "each": "json_array_elements_text",
+    "lock_blob_uses": "LOCK TABLE blob_uses IN SHARE ROW EXCLUSIVE MODE",
     "result": "ROW",
     "refuse": "1",
     "key": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",

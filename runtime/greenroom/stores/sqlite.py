@@ -29,6 +29,7 @@ _DIALECT = {
     "lock": "",
     "lock_or_skip": "",
     "each": "json_each",
+    "lock_blob_uses": "SELECT 1",
     "result": "result",
     "refuse": "RAISE(ABORT, 'refused')",
     "key": "INTEGER PRIMARY KEY AUTOINCREMENT",

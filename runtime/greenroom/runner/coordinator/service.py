@@ -498,7 +498,9 @@ class Coordinator:
 
         async def settle() -> None:
             interrupt = run.interrupt_id(outcome.address, unknown_outcome_key(outcome.attempt))
-            await self._store.answer(row.key, {interrupt: LateOutcome(outcome.read(Done))})
+            # An answer cannot carry the blobs that a model's request refers to.
+            done = replace(outcome.read(Done), requests=None)
+            await self._store.answer(row.key, {interrupt: LateOutcome(done)})
             await self.drive(row.tenant, row.run_id, WORKING if self._claimant.state == "open" else (), {})
 
         self._spawn(settle())
