@@ -103,7 +103,7 @@ from greenroom.schema.messages import (
     ToolSpec,
 )
 from greenroom.schema.usage import Limits, Price, Usage
-from greenroom.stores.protocol import SessionSummary
+from greenroom.stores.protocol import SessionSummary, VersionSummary, WorkerSummary
 
 __all__ = [
     "END",
@@ -224,6 +224,8 @@ __all__ = [
     "Toolset",
     "UnstorableValue",
     "Usage",
+    "VersionSummary",
+    "WorkerSummary",
     "Workflow",
     "break_loop",
     "chat_model",

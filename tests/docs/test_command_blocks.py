@@ -47,7 +47,7 @@ def test_an_evaluation_is_reported_by_topic(block, shell):
         "from greenroom import Agent\nfrom greenroom.testing import ScriptedModel\n"
         "solver = Agent('solver', ScriptedModel(lambda _: '42'))\n"
     )
-    assert "returns" in shell.run(block.text)
+    assert "returns" in shell.run(block.using("correct\n", "correct --host local\n").text)
     assert len((shell.folder / "train.jsonl").read_text().splitlines()) == 4
 
 
