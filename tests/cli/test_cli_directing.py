@@ -54,3 +54,18 @@ def test_chat_keeps_its_commands_from_the_model(cli, monkeypatch):
 def test_version_and_help(cli):
     assert cli("--version").out == f"greenroom {version('greenroom')}\n"
     assert "<bool>" not in cli("--help").out + cli("run", "--help").out
+
+
+def test_files_are_attached(cli):
+    Path("a.txt").write_text("Rates")
+    Path("b.png").write_bytes(b"\x89PNG\r\n\x1a\n\0")
+    Path("c.bin").write_bytes(b"\0\1")
+    assert cli.run("echo", "Hi", "--attach", "a.txt", "--attach", "b.png").out == "Hi\n\n[Attached: a.txt]\nRates\n"
+    assert [cli.run("echo", "Hi", "--attach", name).code for name in ("c.bin", "none")] == [2, 2]
+
+
+def test_an_approval_is_given_for_the_session(cli):
+    cli.run("refunds", "Refund them", "--run-id", "r", "--session", "s")
+    assert cli.resume("refunds", "r", "--always").code == 2
+    assert cli("answer", "--approve", "--always", "--yes").code == cli.resume("refunds", "r").code == 0
+    assert "approved for the session" in cli("show", "r").out

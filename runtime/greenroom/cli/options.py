@@ -31,6 +31,9 @@ Tenant = Annotated[str, Option(metavar="NAME", help="Whose runs these are.", ric
 Session = Annotated[str | None, Option(metavar="NAME", help="The conversation to continue or begin.")]
 OnBusy = Annotated[BusyRule, Option(help="What to do if another run holds the session.")]
 Values = Annotated[list[str] | None, Option("--value", metavar="KEY=TEXT", help="An entry of ctx.values. Repeatable.")]
+Attach = Annotated[
+    list[str] | None, Option(metavar="FILE", help="Send an image, a PDF or a text file with the message. Repeatable.")
+]
 MaxModelCalls = Annotated[int | None, _limit("model calls")]
 MaxToolCalls = Annotated[int | None, _limit("tool calls")]
 MaxTokens = Annotated[int | None, _limit("tokens")]

@@ -3,17 +3,23 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from greenroom.agents.middleware.saved_text import read_saved
 from greenroom.cli.wording import seconds_in
+from greenroom.components.media import media_of
 from greenroom.compose.runnable import Runnable
 from greenroom.core.codec import MAX_VALUE_BYTES, explain
 from greenroom.core.options import violation
-from greenroom.schema.errors import InvalidInput
+from greenroom.schema.errors import DefinitionError, FileError, InvalidInput
+from greenroom.schema.messages import Content, Text
 from greenroom.schema.usage import Limits
+
+MAX_ATTACHED_BYTES = 8_000_000
 
 
 def pairs(flag: str, given: Iterable[str] | None, form: str) -> list[tuple[str, str]]:
@@ -50,6 +56,16 @@ def piped_text(data: bytes) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidInput("The input is not UTF-8 text. Convert it first.") from None
+
+
+def attachment(name: str) -> Content:
+    path = Path(name).expanduser()
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_ATTACHED_BYTES:
+            raise FileError(f"It is not a file of at most {MAX_ATTACHED_BYTES:,} bytes.")
+        return media_of(path.name, path.read_bytes()) or Text(f"\n\n[Attached: {path.name}]\n{read_saved(path)}")
+    except (OSError, FileError, DefinitionError) as error:
+        raise InvalidInput(f"{name} cannot be attached as an image, a PDF or text. {error}") from None
 
 
 def input_for(root: Runnable[Any, Any], text: str) -> Any:

@@ -17,7 +17,7 @@ from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, R
 
 _LATER = object()
 _CHOICES = {
-    "approval": ("approve", "edit", "reject", "later"),
+    "approval": ("approve", "session-wide approve", "edit", "reject", "later"),
     "breakpoint": ("approve", "later"),
     "unknown_outcome": ("try again", "completed", "reject", "later"),
 }
@@ -74,6 +74,8 @@ async def _ask(keyboard: Keyboard, interrupt: Interrupt) -> Any:
     match await _choose(keyboard, _CHOICES[interrupt.kind]):
         case "approve":
             return Approve()
+        case "session-wide approve":
+            return Approve(always=True)
         case "edit":
             proposed = literal(interrupt.info["arguments"])
             return Approve(edited_arguments(await keyboard.line("  approve with: ", proposed)))

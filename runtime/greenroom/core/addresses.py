@@ -7,8 +7,10 @@ from urllib.parse import unquote
 ROOT_SCOPE = 0
 # Changes to the workspace are indexed here, whichever step made them.
 FILES_SCOPE = 1
+# So are changes to what the runtime remembers for a session.
+FACTS_SCOPE = 8
 # For each of those, the scope of a run's snapshot of what the session's earlier runs came to.
-SESSION_SNAPSHOT_SCOPES = {ROOT_SCOPE: 2, FILES_SCOPE: 3}
+SESSION_SNAPSHOT_SCOPES = {ROOT_SCOPE: 2, FILES_SCOPE: 3, FACTS_SCOPE: 9}
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
 
 

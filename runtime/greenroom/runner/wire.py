@@ -26,7 +26,9 @@ from greenroom.core.placement import Call, Placement
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import Failure, HostError
 from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
+from greenroom.workspace.facts import UseFact
 from greenroom.workspace.files import ChangeFile, ReadFiles
+from greenroom.workspace.memory import ChangeNote, ReadNotes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,6 +109,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+    *(UseFact, ReadNotes, ChangeNote),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {

@@ -46,10 +46,23 @@ class CompositeInterrupt:
 
 @dataclass(frozen=True, slots=True)
 class Approve:
-    """Let a gated call run, with `arguments` in place of the model's if given. Also passes a breakpoint."""
+    """Let a gated call run, with `arguments` in place of the model's if given. Also passes a breakpoint.
+
+    With `always`, the same agent's later calls of that tool with those arguments need no approval in this session.
+    """
 
     kind: ClassVar[Literal["approve"]] = "approve"
     arguments: dict[str, Any] | None = None
+    by: str | None = None
+    always: bool = field(default=False, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class StandingApproval:
+    """The `Approve(always=True)` that let a later call through: the interrupt that it answered, and who gave it."""
+
+    run_id: str
+    interrupt_id: str
     by: str | None = None
 
 

@@ -102,9 +102,10 @@ class ApproveAnswer(_Body):
     kind: Literal["approve"]
     arguments: dict[str, Any] | None = None
     by: By = None
+    always: bool = Field(False, strict=True, description="Also approve the same call later in this session.")
 
     def answer(self) -> Approve:
-        return Approve(self.arguments, self.by)
+        return Approve(self.arguments, self.by, always=self.always)
 
 
 class RejectAnswer(_Body):

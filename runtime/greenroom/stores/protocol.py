@@ -149,6 +149,28 @@ class RunFilter:
     after_interrupt: tuple[str, str] | None = None
 
 
+@dataclass(slots=True)
+class StoredNotes:
+    """The memory of one tenant and scope. Each change to any of its notes raises `revision`."""
+
+    revision: int
+    notes: dict[str, str]
+
+
+@dataclass(slots=True)
+class NoteWrite:
+    """A note's new text, worked out from its scope at `revision`. Empty text deletes the note.
+
+    The writer's run gets an empty snapshot of the scope `receipt` with it, by which a later attempt knows it is done.
+    """
+
+    scope: str
+    revision: int
+    name: str
+    text: str
+    receipt: int
+
+
 class Store(Protocol):
     """Where runs are kept. Every write is atomic, is safe to repeat, and raises StoreError if the store fails."""
 
@@ -212,6 +234,13 @@ class Store(Protocol):
 
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         """Record that a job is going through its rows or, with their `total`, that it has reached their end."""
+
+    async def memory(self, tenant: str, scope: str) -> StoredNotes: ...
+
+    async def write_note(self, run: RunRow, write: NoteWrite) -> bool:
+        """False, with nothing written, if the scope's revision or the run's epoch has moved."""
+
+    async def clear_memory(self, tenant: str, scope: str) -> None: ...
 
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
         """Delete finished runs, a whole session or job at a time, and return how many.

@@ -9,9 +9,9 @@ from greenroom.core.journal.records import Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Batch, Row, marks
-from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, Verdict, Write
+from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, NoteWrite, RunRow, StoredNotes, Verdict, Write
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row, with_retries
-from greenroom.stores.rows import RowWriter, add_checksum, check_checksum, well_formed
+from greenroom.stores.rows import RowWriter, add_checksum, check_checksum, read_checked, well_formed
 from greenroom.stores.tables import RUN_TABLES
 
 _LOCK_RUN = "SELECT id FROM runs WHERE id = ? {lock}"
@@ -53,6 +53,13 @@ _REQUIRE_OPEN = """SELECT {refuse}
 _SAVE_JOB = """INSERT INTO jobs (tenant, job_id, state, total, updated_at) VALUES (?, ?, ?, ?, ?)
     ON CONFLICT (tenant, job_id)
     DO UPDATE SET state = excluded.state, total = excluded.total, updated_at = excluded.updated_at"""
+_IN_MEMORY = "tenant = ? AND scope = ?"
+# This comes first in a batch, so it also keeps other writers from the scope.
+_RAISE_REVISION = """INSERT INTO memory_files VALUES (?, ?, '', ?, 1, {now}) ON CONFLICT (tenant, scope, path)
+    DO UPDATE SET revision = memory_files.revision + 1, updated_at = excluded.updated_at"""
+_REQUIRE_REVISION = f"""SELECT {{refuse}}
+    WHERE NOT EXISTS (SELECT 1 FROM memory_files WHERE {_IN_MEMORY} AND path = '' AND revision = ?)"""
+_NO_TEXT = add_checksum(pack(""))
 _IS_KEPT = f"({IS_UNFINISHED.format(runs='runs')} OR runs.updated_at >= ?3)"
 _NO_USAGE = add_checksum(pack({}))
 _PRUNED_PER_BATCH = 200
@@ -145,6 +152,28 @@ class SqlStore(SqlQueries):
 
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         await self._write([(_SAVE_JOB, [(tenant, job, "open" if total is None else "ended", total, at)])])
+
+    async def memory(self, tenant: str, scope: str) -> StoredNotes:
+        rows = await self._rows(f"SELECT path, body, revision FROM memory_files WHERE {_IN_MEMORY}", tenant, scope)
+        notes = dict(sorted((name, read_checked(body)) for name, body, _ in rows if name))
+        return StoredNotes(max((revision for *_, revision in rows), default=0), notes)
+
+    async def write_note(self, run: RunRow, write: NoteWrite) -> bool:
+        scope, revision = (run.tenant, write.scope), write.revision + 1
+        note = (*scope, write.name, add_checksum(pack(write.text)), revision)
+        batch: Batch = [
+            (_RAISE_REVISION, [(*scope, _NO_TEXT)]),
+            (_REQUIRE_REVISION, [(*scope, revision)]),
+            (_REQUIRE_OWNED, [(run.key, run.epoch, 0, 0)]),
+            (f"DELETE FROM memory_files WHERE {_IN_MEMORY} AND path = ?", [note[:3]]),
+            ("INSERT INTO memory_files VALUES (?, ?, ?, ?, ?, {now})", [note] if write.text else []),
+            (_SAVE_SNAPSHOT, [(run.key, write.receipt, 0, _NO_TEXT)]),
+        ]
+        return await self._write(batch) is not None
+
+    async def clear_memory(self, tenant: str, scope: str) -> None:
+        delete = f"DELETE FROM memory_files WHERE {_IN_MEMORY} AND path <> ''"
+        await self._write([(_RAISE_REVISION, [(tenant, scope, _NO_TEXT)]), (delete, [(tenant, scope)])])
 
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
         if job is not None:

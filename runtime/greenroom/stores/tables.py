@@ -55,6 +55,7 @@ TABLES = {
     # An owner's share of a limit on concurrent requests.
     "permits": """tenant TEXT NOT NULL, name TEXT NOT NULL, owner TEXT NOT NULL, held BIGINT NOT NULL,
         PRIMARY KEY (tenant, name, owner)""",
+    # The row whose path is '' holds the revision of its whole scope.
     "memory_files": """tenant TEXT NOT NULL, scope TEXT NOT NULL, path TEXT NOT NULL, body {bytes} NOT NULL,
         revision BIGINT NOT NULL, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, scope, path)""",
     # Binary files and the parts that model requests share, once for each tenant, and the runs that refer to them.

@@ -4,6 +4,7 @@ from greenroom.agents.middleware.agents_md import AgentsMd
 from greenroom.agents.middleware.audit import AuditLog
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.agents.middleware.files import FileTools
+from greenroom.agents.middleware.memory import Memory
 from greenroom.agents.middleware.offload import OffloadResults
 from greenroom.agents.middleware.recovery import Failover, RetryModel
 from greenroom.agents.middleware.redact import Redact
@@ -18,6 +19,7 @@ __all__ = [
     "AuditLog",
     "Failover",
     "FileTools",
+    "Memory",
     "Middleware",
     "ModelRequest",
     "OffloadResults",

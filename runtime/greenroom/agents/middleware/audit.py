@@ -59,11 +59,13 @@ class AuditLog(Middleware):
         await self._write(ctx, "error", facts, {"message": failure.message})
 
     async def _write_decision(self, call: ToolUse, ctx: Context, *kinds: str) -> None:
-        answer = decision_on(ctx.frame)
+        answer = Approve(by=call.standing.by, always=True) if call.standing else decision_on(ctx.frame)
         if answer and answer.kind in kinds:
             by = answer.by if isinstance(answer, Approve | Reject) else None
             facts: Entry = {"tool": call.name, "call_id": call.id, "decision": answer.kind, "by": by}
             facts["edited"] = isinstance(answer, Approve) and answer.arguments is not None
+            if isinstance(answer, Approve) and answer.always:
+                facts |= {"always": True, "standing": to_jsonable_python(call.standing)}
             reason = answer.reason if isinstance(answer, Reject) else None
             await self._write(ctx, "approval", facts, {"arguments": call.arguments, "reason": reason})
 

@@ -5,12 +5,16 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
 
+from greenroom.agents.middleware.ignore_rules import IgnoreRules
+from greenroom.components.media import media_of
 from greenroom.core.functions import call_anywhere
 from greenroom.schema.errors import FileError, FileMissing
+from greenroom.schema.messages import File, Image
 from greenroom.workspace.table import MAX_FILE_CHARS, checked_text, clean_path, edited
 
 T = TypeVar("T")
@@ -35,51 +39,70 @@ class Directory:
         return clean_path(path)
 
     async def read(self, path: str) -> str:
-        return await self._at(path, lambda file: _load(file)[0])
+        return await self._at(path, lambda file: _decode(_bytes_of(file))[0])
 
-    async def write(self, path: str, text: str) -> None:
-        def write(file: Path) -> None:
+    async def view(self, path: str) -> tuple[str | Image | File, str]:
+        """What a model can be shown of a file, and the file's version."""
+
+        def view(file: Path) -> tuple[str | Image | File, str]:
+            data = _bytes_of(file)
+            return media_of(file.name, data) or _decode(data)[0], _version(data)
+
+        return await self._at(path, view)
+
+    async def write(self, path: str, text: str, seen: str | None = None) -> str:
+        """Returns the new version. A file that is no longer at the version `seen` is left as it is."""
+
+        def write(file: Path) -> str:
             self._require_changeable(file)
             data = _encode(checked_text(text), "utf-8")
             if file.exists() and not file.is_file():
                 raise FileError("It is not a file. Name a file.")
             file.parent.mkdir(parents=True, exist_ok=True)
             with _locked(file.parent):
+                # It already has the new version if a crash came after this write.
+                if seen and file.exists() and _version_on_disk(file) not in (seen, _version(data)):
+                    raise FileError("It has changed since you last saw it. Read it again, and keep those changes.")
                 _replace(file, data)
+            return _version(data)
 
-        await self._at(path, write)
+        return await self._at(path, write)
 
-    async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
-        def edit(file: Path) -> None:
+    async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> tuple[str, str]:
+        """Returns the file's versions before and after."""
+
+        def edit(file: Path) -> tuple[str, str]:
             self._require_changeable(file)
             with _locked(file.parent):
-                text, encoding = _load(file)
-                _replace(file, _encode(edited(text, old, new, replace_all), encoding))
+                text, encoding = _decode(before := _bytes_of(file))
+                _replace(file, after := _encode(edited(text, old, new, replace_all), encoding))
+            return _version(before), _version(after)
 
-        await self._at(path, edit)
+        return await self._at(path, edit)
 
     async def entries(self, path: str) -> list[str]:
         """What is directly in a folder. A folder's name ends with a slash."""
         return await self._at(path, lambda folder: sorted(e.name + "/" * e.is_dir() for e in self._inside(folder)))
 
     async def walk(self, path: str) -> list[str]:
-        """The files at or below a path. Links to folders are not followed."""
+        """The files at or below a path."""
+        return await self._at(path, lambda start: [path] if start.is_file() else self.files_below(start, path))
 
-        def walk(start: Path) -> list[str]:
-            if start.is_file():
-                return [path]
-            found, folders = [], [(start, f"{path}/" if path else "")]
-            for folder, prefix in folders:
-                for entry in self._inside(folder):
-                    if entry.is_file():
-                        found.append(prefix + entry.name)
-                    elif entry.is_dir(follow_symlinks=False) and _is_walked(entry):
-                        folders.append((Path(entry), f"{prefix}{entry.name}/"))
-                if len(found) + len(folders) > MAX_WALKED:
-                    raise FileError(f"It holds over {MAX_WALKED:,} files. Search a folder inside it.")
-            return sorted(found)
-
-        return await self._at(path, walk)
+    def files_below(self, start: Path, path: str = "") -> list[str]:
+        """Those that are not ignored, with `path` standing for `start`. Links to folders are not followed."""
+        found, folders = [], [(start, f"{path}/" if path else "", IgnoreRules.above(start, self.root))]
+        for folder, prefix, outer in folders:
+            rules = outer.inside(folder)
+            for entry in self._inside(folder):
+                if rules.ignores(Path(entry), entry.is_dir(follow_symlinks=False)):
+                    continue
+                if entry.is_file():
+                    found.append(prefix + entry.name)
+                elif entry.is_dir(follow_symlinks=False) and _is_walked(entry):
+                    folders.append((Path(entry), f"{prefix}{entry.name}/", rules))
+            if len(found) + len(folders) > MAX_WALKED:
+                raise FileError(f"It holds over {MAX_WALKED:,} files. Search a folder inside it.")
+        return sorted(found)
 
     def _require_changeable(self, file: Path) -> None:
         if protected := _PROTECTED.intersection(part.casefold() for part in file.relative_to(self.root).parts):
@@ -114,11 +137,23 @@ def _is_walked(folder: os.DirEntry[str]) -> bool:
     return folder.name not in UNWALKED and os.access(folder, os.R_OK | os.X_OK)
 
 
-def _load(file: Path) -> tuple[str, str]:
-    """The text and its encoding. A byte order mark stays in the text, so that an edit keeps it."""
+def _version(data: bytes) -> str:
+    return sha256(data).hexdigest()
+
+
+def _version_on_disk(file: Path) -> str:
+    with file.open("rb") as opened:
+        return file_digest(opened, "sha256").hexdigest()
+
+
+def _bytes_of(file: Path) -> bytes:
     if file.stat().st_size > MAX_FILE_CHARS or not file.is_file():
         raise FileError(f"It is not a file of at most {MAX_FILE_CHARS:,} bytes.")
-    data = file.read_bytes()
+    return file.read_bytes()
+
+
+def _decode(data: bytes) -> tuple[str, str]:
+    """The text and its encoding. A byte order mark stays in the text, so that an edit keeps it."""
     for encoding in [name for mark, name in _BOMS.items() if data.startswith(mark)] or ["utf-8", "cp1252"]:
         try:
             if "\0" not in (text := data.decode(encoding)):

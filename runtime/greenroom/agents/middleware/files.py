@@ -19,6 +19,8 @@ from greenroom.core.functions import call_anywhere
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Placement
 from greenroom.schema.errors import FileError, FileMissing
+from greenroom.schema.messages import Content, Text
+from greenroom.workspace.facts import Fact
 from greenroom.workspace.files import Workspace
 from greenroom.workspace.table import clean_path
 
@@ -67,8 +69,8 @@ class FileTools(Middleware):
 
     async def read_file(
         self, ctx: Context, path: str, offset: Position = 1, limit: Position = 2000, column: Position = 1
-    ) -> str:
-        """Read a text file. Each line is shown after its number and a tab, which are not part of the file.
+    ) -> str | list[Content]:
+        """Read a text file, an image or a PDF. Each line follows its number and a tab, which are not part of the file.
 
         Args:
             offset: The first line to show.
@@ -77,15 +79,28 @@ class FileTools(Middleware):
         """
         files, path = await self._locate(ctx, path)
         async with _explaining_absence(path, ctx):
-            text = await _read(files, path, ctx)
-        return file_views.page(text, offset, limit, column, self._max_chars)
+            found, version = await files.view(path) if isinstance(files, Directory) else (await files.read(path), "")
+        shown: str | list[Content]
+        if isinstance(found, str):
+            shown = file_views.page(await _screened(found, ctx), offset, limit, column, self._max_chars)
+        elif ctx.frame.env.recorder.redactor:
+            raise FileError(f"{path!r} is not text, so private details in it could not be hidden. It is not shown.")
+        else:
+            shown = [Text(f"{path} ({found.media_type})"), found]
+        if isinstance(files, Directory):
+            await _version_seen(files, path, ctx).set(version)
+        return shown
 
     async def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create a file and its folders, or replace a whole file. To change part of one, use edit_file."""
         files, path = await self._locate(ctx, path)
         if ctx.frame.env.recorder.redactor and isinstance(files, Directory):
             await _require_nothing_hidden(files, path, ctx)
-        await files.write(path, content)
+        if isinstance(files, Directory):
+            seen = _version_seen(files, path, ctx)
+            await seen.set(await files.write(path, content, await seen.get()))
+        else:
+            await files.write(path, content)
         return f"Wrote {path}."
 
     async def edit_file(self, ctx: Context, path: str, old: str, new: str, replace_all: bool = False) -> str:
@@ -97,11 +112,17 @@ class FileTools(Middleware):
         """
         files, path = await self._locate(ctx, path)
         async with _explaining_absence(path, ctx):
-            await files.edit(path, old, new, replace_all)
+            if isinstance(files, Directory):
+                before, after = await files.edit(path, old, new, replace_all)
+                # An edit keeps what others have changed, but does not show it.
+                if await (seen := _version_seen(files, path, ctx)).get() in (before, None):
+                    await seen.set(after)
+            else:
+                await files.edit(path, old, new, replace_all)
         return f"Edited {path}."
 
     async def glob(self, ctx: Context, pattern: Pattern, path: str = ".") -> str:
-        """Find files by name.
+        """Find files by name. What git ignores is skipped, unless `path` names it.
 
         Args:
             pattern: Such as docs/**/*.{md,txt}. One with no slash, such as *.py, matches at any depth.
@@ -114,7 +135,7 @@ class FileTools(Middleware):
     async def grep(
         self, ctx: Context, pattern: Pattern, path: str = ".", glob: Pattern | None = None, ignore_case: bool = False
     ) -> str:
-        """Find the lines that match a regular expression, as path:line: text.
+        """Find the lines that match a regular expression, as path:line: text. Ignored files are skipped, as in glob.
 
         Args:
             pattern: RE2 syntax, which has no lookaround or backreferences.
@@ -134,7 +155,7 @@ class FileTools(Middleware):
             if note or room < 0:
                 break
             try:
-                text = await _read(files, each, ctx)
+                text = await _screened(await files.read(each), ctx)
             except FileError:
                 skipped += 1
                 continue
@@ -166,9 +187,15 @@ async def _explaining_absence(path: str, ctx: Context) -> AsyncIterator[None]:
         ) from None
 
 
-async def _read(files: Workspace | Directory, path: str, ctx: Context) -> str:
+def _version_seen(files: Directory, path: str, ctx: Context) -> Fact:
+    """Each invocation has its own, as it has its own history. A root's address is the same in every turn."""
+    invocation = ctx.address.rsplit("/", 2)[0]
+    return Fact(ctx.frame, "version seen", invocation, str(files.root / path))
+
+
+async def _screened(text: str, ctx: Context) -> str:
     """Screened whole, since a page or an excerpt could hold just part of a match."""
-    text, redactor = await files.read(path), ctx.frame.env.recorder.redactor
+    redactor = ctx.frame.env.recorder.redactor
     return await call_anywhere(redactor.text, text) if redactor else text
 
 

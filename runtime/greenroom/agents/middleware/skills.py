@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
+from greenroom.agents.middleware.directory import UNWALKED
 from greenroom.agents.middleware.saved_text import read_saved
 from greenroom.components.tools.base import ToolError
 from greenroom.components.tools.function import FunctionTool
@@ -14,6 +15,7 @@ from greenroom.schema.errors import DefinitionError
 
 _MAX_BYTES = 20_000_000
 _MANIFEST = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
+_MAX_DEPTH = 6
 _NOT_CONTENT = ("node_modules", "__pycache__")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
 _PREFACE = (
@@ -27,10 +29,16 @@ class _Skill:
     description: str
     body: str
     files: dict[str, str]
+    # Whether the model may choose it. If not, a user must ask for it.
+    offered: bool
+
+    @property
+    def guidance(self) -> str:
+        return self.body + (f"\n\nFiles that load_skill can read: {', '.join(self.files)}" if self.files else "")
 
 
 class Skills(Middleware):
-    """Each path is a folder with a SKILL.md, or a folder of such folders. They are read when this is built."""
+    """Each path is a folder with a SKILL.md, or has such folders below it. They are read when this is built."""
 
     def __init__(self, *paths: str | os.PathLike[str]) -> None:
         self._skills: dict[str, _Skill] = {}
@@ -44,8 +52,15 @@ class Skills(Middleware):
         self.tools = [FunctionTool(self.load_skill, idempotent=True)]
 
     async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
-        listing = "\n".join(f"- {name}: {skill.description}" for name, skill in self._skills.items())
-        setup.instruction = f"{setup.instruction}\n\n{_PREFACE}\n{listing}".lstrip()
+        listing = "\n".join(f"- {name}: {skill.description}" for name, skill in self._skills.items() if skill.offered)
+        parts = [setup.instruction, f"{_PREFACE}\n{listing}" if listing else ""]
+        # Only a root hears from a person. What a sub-agent is asked was written by a model.
+        said = [each.text for each in setup.messages if each.role == "user" and ctx.frame.is_root]
+        commands = {word for text in said for word in text.split(maxsplit=1)[:1]}
+        for name, skill in self._skills.items():
+            if f"/{name}" in commands:
+                parts.append(f"With /{name}, the user asks you to follow the skill {name}:\n{skill.guidance}")
+        setup.instruction = "\n\n".join(filter(None, parts))
 
     async def load_skill(self, name: str, file: str | None = None) -> str:
         """Read a skill's guidance, or one of the files that come with it.
@@ -54,20 +69,30 @@ class Skills(Middleware):
             name: The skill, as listed in your instructions.
             file: A file that the skill lists. Leave it out to read the guidance.
         """
-        if (skill := self._skills.get(name)) is None:
-            raise ToolError(f"There is no skill {name!r}. The skills are: {', '.join(self._skills)}.")
-        listing = ", ".join(skill.files)
-        if not file or file == "SKILL.md":
-            return skill.body + (f"\n\nFiles that load_skill can read: {listing}" if listing else "")
+        skill, file = self._skills.get(name), None if file == "SKILL.md" else file
+        if skill is None or not (skill.offered or file):
+            offered = ", ".join(name for name, each in self._skills.items() if each.offered)
+            raise ToolError(f"There is no skill {name!r}. The skills are: {offered or 'none'}.")
+        if not file:
+            return skill.guidance
         if (text := skill.files.get(file.removeprefix("./"))) is None:
-            raise ToolError(f"The skill {name!r} has no text file {file!r}. It has: {listing or 'none'}.")
+            raise ToolError(f"The skill {name!r} has no text file {file!r}. It has: {', '.join(skill.files) or 'none'}.")
         return text
 
 
 def _manifests(folder: Path) -> list[Path]:
-    found = sorted(folder.glob(_MANIFEST)) or sorted(folder.glob(f"*/{_MANIFEST}"))
+    """The search stops at each skill, whose folders are its own. Skills are often linked in, so it follows links."""
+    found: list[Path] = []
+    folders, seen = [folder], set()
+    for each in folders:
+        if (real := os.path.realpath(each)) in seen:
+            continue
+        seen.add(real)
+        found += (own := sorted(each.glob(_MANIFEST)))
+        if not own and len(each.relative_to(folder).parts) < _MAX_DEPTH:
+            folders += sorted(inner for inner in each.glob("*/") if inner.name not in UNWALKED)
     if not found:
-        raise DefinitionError(f"There is no SKILL.md in {folder.absolute()} or in the folders directly under it.")
+        raise DefinitionError(f"There is no SKILL.md in {folder.absolute()} or in the folders below it.")
     return found
 
 
@@ -81,7 +106,8 @@ def _read_skill(manifest: Path) -> tuple[str, _Skill]:
         raise DefinitionError(f"{manifest} must start with a `description: ...` line between two `---` lines.")
     files = _text_files(folder)
     files.pop(manifest.name, None)
-    return fields.get("name") or folder.name, _Skill(fields["description"], parts[2].strip(), files)
+    offered = fields.get("disable-model-invocation", "").lower() not in ("true", "yes", "on")
+    return fields.get("name") or folder.name, _Skill(fields["description"], parts[2].strip(), files, offered)
 
 
 def _fields(front_matter: str) -> dict[str, str]:

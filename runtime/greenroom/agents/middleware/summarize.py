@@ -5,6 +5,7 @@ from copy import copy
 from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
+from greenroom.agents.middleware.plan import carried_plan
 from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, tokens_in
 from greenroom.components.models.base import ChatModel, ModelSource, model_from, require_model_source
 from greenroom.context import Context
@@ -48,7 +49,8 @@ class Summarize(Middleware):
             return None
         assert self.model is not None
         summary = await self._summary(old, await model_from("Summarize", self.model, ctx), ctx)
-        return [*kept, Message.user(_HEADING + summary), *messages[cut:]]
+        plan = carried_plan(old, messages[cut:], self._share(_SUMMARY))
+        return [*kept, Message.user(_HEADING + summary, *plan), *messages[cut:]]
 
     def _share(self, share: float) -> int:
         return int(self.context_tokens * share)

@@ -26,6 +26,7 @@ _KINDS: dict[str, tuple[InterruptKind, ...]] = {
 
 async def answer(
     approve: Annotated[bool, Option("--approve", help="Let the calls run.")] = False,
+    always: Annotated[bool, Option("--always", help="With --approve, also let the same calls run later in the session.")] = False,
     reject: Annotated[bool, Option("--reject", help="Refuse the calls.")] = False,
     retry: Annotated[bool, Option("--retry", help="Run again the steps whose outcome is unknown.")] = False,
     value: Annotated[str | None, Option(metavar="TEXT", help="Answer the questions, in text or JSON.")] = None,
@@ -48,18 +49,20 @@ async def answer(
         raise InvalidAnswer(f"{flags[0]} goes with --kind {' or '.join(kinds)}.")
     if reason and not reject:
         raise InvalidAnswer("--reason goes with --reject.")
+    if always and not approve:
+        raise InvalidAnswer("--always goes with --approve.")
 
     def answer_to(interrupt: Interrupt) -> Any:
         if value is not None:
             return value_for(interrupt.schema, value)
-        return Approve(by=by) if approve else Reject(reason, by) if reject else Retry()
+        return Approve(by=by, always=always) if approve else Reject(reason, by) if reject else Retry()
 
     screen, refused = Screen(as_json), []
     async with existing_store(store) as operations:
         # Only these are answered: one that arrives while the question is on the screen has not been seen.
         chosen = await operations.interrupts(job=job, tool=tool, kind=kind or kinds[0], tenant=tenant, limit=limit)
         if chosen and not yes:
-            await _confirm(screen, chosen, flags[0])
+            await _confirm(screen, chosen, flags[0] + " --always" * always)
         for each in chosen:
             try:
                 await operations.answer(each.run_id, {each.id: answer_to(each)}, tenant=tenant)

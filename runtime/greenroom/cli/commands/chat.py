@@ -9,19 +9,24 @@ from contextlib import suppress
 from greenroom.cli import options
 from greenroom.cli.driving import drive
 from greenroom.cli.exits import ExitCode
-from greenroom.cli.parsing import piped_text, values_from
+from greenroom.cli.parsing import attachment, piped_text, values_from
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.core.codec import MAX_VALUE_BYTES
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
+from greenroom.schema.messages import Message
 
 STDIN_POLL_SECONDS = 0.05
-HELP = "Each line is a turn. /exit, /quit or Ctrl-D leaves. To send a word that starts with /, put a space before it."
+HELP = (
+    "Each line is a turn. /attach FILE sends a file with the next one. /exit, /quit or Ctrl-D leaves. "
+    "To send a word that starts with /, put a space before it."
+)
 
 
 async def chat(
     target: options.Target,
+    attach: options.Attach = None,
     session: options.Session = None,
     on_busy: options.OnBusy = "reject",
     values: options.Values = None,
@@ -37,19 +42,29 @@ async def chat(
     if root.kind != "agent":
         raise InvalidInput(f"{root.name!r} is not an agent, so it keeps no conversation. Use `greenroom run`.")
     session = session or f"chat-{secrets.token_hex(4)}"
+    attached = [attachment(name) for name in attach or ()]
     async with program.opened(screen):
         if screen.attended:
             screen.note(f"Talking to {root.name} in session {session}. /exit leaves.")
         async for line in _typed_lines(screen) if screen.attended else _piped_lines():
             if line.rstrip() in ("/exit", "/quit"):
                 break
+            if line.split()[:1] == ["/attach"] and line.startswith("/"):
+                try:
+                    attached.append(attachment(line.removeprefix("/attach").strip()))
+                except InvalidInput as error:
+                    if not screen.attended:
+                        raise
+                    screen.error(str(error))
+                continue
             if is_command := re.fullmatch(r"/[a-z?]+\s*", line):
                 screen.note(
                     HELP if line.rstrip() in ("/help", "/?") else f"There is no command {line.rstrip()}. {HELP}"
                 )
             if is_command or not line.strip():
                 continue
-            turn = program.runner.run(line, session=session, tenant=tenant, values=entries, on_busy=on_busy)
+            message, attached = Message.user(line, *attached), []
+            turn = program.runner.run(message, session=session, tenant=tenant, values=entries, on_busy=on_busy)
             code = await drive(screen, program, turn, prompt=True)
             # A paused turn holds the session. A script's next line would build on a turn that failed.
             if code == ExitCode.PAUSED or (code and not screen.attended):

@@ -28,6 +28,7 @@ async def resume(
     run_id: options.RunId,
     approve: Annotated[Many, _flag("ID", "Let a call run, or pass a breakpoint.")] = None,
     edit: Annotated[Many, _flag("ID=JSON", "Let a call run with these arguments instead.")] = None,
+    always: Annotated[bool, Option("--always", help="With --approve, also let the same calls run later in the session.", rich_help_panel="Answers")] = False,
     reject: Annotated[Many, _flag("ID", "Refuse a call, or give up on one whose outcome is unknown.")] = None,
     reason: Annotated[str, _flag("TEXT", "What the model is told of each rejection.")] = "",
     answer: Annotated[Many, _flag("ID=VALUE", "Answer a question, in text or JSON.")] = None,
@@ -48,6 +49,8 @@ async def resume(
     """Answer a paused run, or continue one that failed or was interrupted."""
     if reason and not reject:
         raise InvalidAnswer("--reason goes with --reject ID.")
+    if always and not (approve or edit):
+        raise InvalidAnswer("--always goes with --approve ID or --edit ID=JSON.")
     limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens)
     ends = time_from("--deadline", deadline)
     screen, program = Screen(as_json), Program(target, store, host, address, tenant)
@@ -62,9 +65,9 @@ async def resume(
         found = pairs(flag, given, form)
         return [(id, value_for(known[id].schema if id in known else {}, text)) for id, text in found]
 
-    edits = [(id, Approve(edited_arguments(text), by)) for id, text in pairs("--edit", edit, "ID=JSON")]
+    edits = [(id, Approve(edited_arguments(text), by, always=always)) for id, text in pairs("--edit", edit, "ID=JSON")]
     by_flag: dict[str, list[tuple[str, Any]]] = {
-        "approve": [*((id, Approve(by=by)) for id in approve or ()), *edits],
+        "approve": [*((id, Approve(by=by, always=always)) for id in approve or ()), *edits],
         "reject": [(id, Reject(reason, by)) for id in reject or ()],
         "answer": typed("--answer", answer, "ID=VALUE"),
         "retry": [(id, Retry()) for id in retry or ()],

@@ -17,6 +17,7 @@ from greenroom.core.options import require_seconds, violation
 from greenroom.core.placement import AnswerCheck, Definition, Placement
 from greenroom.core.steps.step import Effect
 from greenroom.schema.errors import DefinitionError, GreenroomError
+from greenroom.schema.interrupts import StandingApproval
 from greenroom.schema.messages import Audio, Content, File, Image, Text, ToolResult, ToolSpec
 
 Approval = bool | Callable[..., bool | Awaitable[bool]]
@@ -148,6 +149,8 @@ class ToolUse:
     id: str
     name: str
     arguments: dict[str, Any]
+    # The earlier answer that approved this call, if nobody was asked.
+    standing: StandingApproval | None = None
 
 
 class ToolHooks:

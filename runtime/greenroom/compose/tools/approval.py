@@ -1,5 +1,6 @@
 """Deciding whether a tool call may run, and with which arguments."""
 
+import json
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from pydantic_core import from_json
 
 from greenroom.components.tools.base import Tool, ToolError, ToolHooks, ToolUse, overriding, require_returned
 from greenroom.context import Context
+from greenroom.core.addresses import name_of
 from greenroom.core.codec import Codec, OwnCodec, json_form, plain_data
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import Answer, InterruptRecord
@@ -17,8 +19,9 @@ from greenroom.core.journal.records import Asked, Started, ToolRequest
 from greenroom.core.steps.interrupts import ask, asked, expiry, last_asked
 from greenroom.core.steps.step import Step
 from greenroom.schema.errors import InvalidAnswer
-from greenroom.schema.interrupts import Approve, Reject
+from greenroom.schema.interrupts import Approve, Reject, StandingApproval
 from greenroom.schema.messages import ToolCall
+from greenroom.workspace.facts import Fact
 
 _APPROVAL = "approval"
 
@@ -48,7 +51,7 @@ async def admit(
             _require_fit(frame, request, tool)
         return request
     if frame.env.journal.interrupts and (raised := asked(frame, _APPROVAL)):
-        return _as_decided(frame, ToolRequest(call.id, call.name, raised.asked.info["arguments"], position), tool)
+        return await _as_answered(frame, ToolRequest(call.id, call.name, raised.asked.info["arguments"], position), tool)
     arguments: dict[str, Any] = {}
     try:
         if cut_short:
@@ -71,7 +74,27 @@ async def admit(
     arguments = arguments if verdict.arguments is None else verdict.arguments
     request = ToolRequest(call.id, call.name, arguments, position, verdict.refusal)
     gated = verdict.gated or (verdict.gated is None and tool.options.approval)
-    return _as_decided(frame, request, tool) if gated and not verdict.refusal else request
+    if verdict.refusal or not gated:
+        return request
+    if standing := await _standing_approval(frame, tool, arguments).get():
+        return replace(request, approval="approved", standing=StandingApproval(*json.loads(standing)))
+    return await _as_answered(frame, request, tool)
+
+
+def _standing_approval(frame: Frame, tool: Tool, arguments: dict[str, Any]) -> Fact:
+    """Tools in different places may share a name, so the place counts. A fork has another id, and so inherits none."""
+    run, place = frame.env.run, [name_of(each) for each in frame.address.split("/")]
+    call = tool.name, json.dumps(arguments, sort_keys=True, default=repr)
+    return Fact(frame, "approval", run.session or run.run_id, frame.agent, place, call)
+
+
+async def _as_answered(frame: Frame, request: ToolRequest, tool: Tool | None) -> ToolRequest:
+    request, raised = _as_decided(frame, request, tool), last_asked(frame, _APPROVAL)
+    if tool and request.approval and raised and isinstance(answer := raised.answer, Approve) and answer.always:
+        given = json.dumps([frame.env.run.run_id, raised.id, answer.by])
+        arguments = tool.check(request.arguments) if request.approval == "edited" else request.arguments
+        await _standing_approval(frame, tool, arguments).set(given)
+    return request
 
 
 async def _judge(call: ToolUse, tool: Tool, rewriters: Sequence[ToolHooks], frame: Frame) -> _Verdict:

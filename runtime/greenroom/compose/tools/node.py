@@ -174,7 +174,7 @@ class ToolsNode(Definition):
     ) -> ToolResult:
         for hooks in () if request.refusal else reversed(overriding(self._hooks, ToolHooks.wrap_tool)):
             # A copy, so that no wrapper can change what was approved.
-            use = ToolUse(request.call_id, request.name, deepcopy(request.arguments))
+            use = ToolUse(request.call_id, request.name, deepcopy(request.arguments), request.standing)
             call_next = partial(hooks.wrap_tool, use, call_next, Context(frame))
         try:
             result = _own(request, await call_next(), "wrap_tool")
@@ -188,7 +188,7 @@ class ToolsNode(Definition):
 
     async def _review(self, request: ToolRequest, result: ToolResult, frame: Frame) -> ToolResult:
         for hooks in overriding(self._hooks, ToolHooks.after_tool):
-            use = ToolUse(request.call_id, request.name, deepcopy(request.arguments))
+            use = ToolUse(request.call_id, request.name, deepcopy(request.arguments), request.standing)
             result = _own(request, await hooks.after_tool(use, result, Context(frame)) or result, "after_tool")
         return result
 

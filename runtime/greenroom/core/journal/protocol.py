@@ -17,7 +17,7 @@ from greenroom.schema.errors import Failure, NeedsRunner
 T = TypeVar("T")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
-ServiceName = Literal["workspace", "budget", "permits"]
+ServiceName = Literal["workspace", "facts", "memory", "budget", "permits"]
 DEFAULT_TENANT = "default"
 
 

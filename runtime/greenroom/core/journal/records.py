@@ -15,7 +15,7 @@ from greenroom.core.addresses import SESSION_SNAPSHOT_SCOPES
 from greenroom.core.codec import pack, unpack
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
-from greenroom.schema.interrupts import InterruptKind
+from greenroom.schema.interrupts import InterruptKind, StandingApproval
 from greenroom.schema.messages import ToolSpec
 from greenroom.schema.usage import Limits
 
@@ -65,6 +65,7 @@ class ToolRequest:
     approval: Literal["approved", "edited"] | None = None
     # A toolset's name and listing. It travels to the actor that runs the tool, and is not stored.
     origin: tuple[str, ToolSpec] | None = None
+    standing: StandingApproval | None = None
 
 
 @dataclass(slots=True)

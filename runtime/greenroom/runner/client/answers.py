@@ -51,8 +51,10 @@ class AnswerChecker:
 
     def _typed(self, asked: Asked, answer: Any) -> Answer:
         match asked.kind, answer:
-            case "approval" | "breakpoint", Approve(arguments, by):
-                return Approve(None if arguments is None else self._fitted(asked, arguments), _name(by))
+            case "approval" | "breakpoint", Approve(arguments, by, always=always):
+                if always is not False and (always is not True or asked.kind != "approval"):
+                    raise InvalidAnswer("always is True or False, and only a tool call can be approved always.")
+                return Approve(None if arguments is None else self._fitted(asked, arguments), _name(by), always=always)
             case "approval" | "unknown_outcome", Reject(reason, by):
                 return Reject(str(reason) and self.redactor.text(str(reason)), _name(by))
             case "unknown_outcome", Retry():
@@ -117,6 +119,7 @@ class Decision:
     arguments: dict[str, Any] | None = None
     reason: str | None = None
     value: Any = None
+    always: bool = False
 
 
 async def decisions_in(store: Store, row: RunRow) -> list[Decision]:

@@ -266,6 +266,16 @@ class Operations:
         """The workspace, by path, as this run has left it so far."""
         return await stored_files(self.store, await self._find(tenant, run_id))
 
+    async def memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
+        """The notes that `Memory` keeps for this scope, by name."""
+        check_names(tenant=tenant, scope=scope)
+        return (await self.store.memory(tenant, scope)).notes
+
+    async def clear_memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> None:
+        """Delete a scope's notes. The runs that wrote or read them keep their records until they are pruned."""
+        check_names(tenant=tenant, scope=scope)
+        await self.store.clear_memory(tenant, scope)
+
     async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
         """The root agent's messages as far as this run got, after those of its session's earlier runs."""
         row = await self._find(tenant, run_id)

@@ -16,7 +16,7 @@ from greenroom.core.callbacks.handlers import Callback
 from greenroom.core.codec import MESSAGES, PLAIN, IllTyped, explain, json_form, pack
 from greenroom.core.journal.protocol import DEFAULT_TENANT, RunIdentity
 from greenroom.core.journal.recorder import Recorder
-from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Stopped, to_data
+from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Started, Stopped, to_data
 from greenroom.runner.client.operations import check_names
 from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Limits, Usage
@@ -147,6 +147,8 @@ class _Prefix:
         gated: set[str] = set()
         for record in records:
             if record.phase == "interrupt" and record.read(Asked).kind == "approval":
+                gated.add(record.address)
+            if record.phase == "started" and (call := record.read(Started).tool) and call.standing:
                 gated.add(record.address)
             if record.phase in ("interrupt", "event", "retracted", "file"):
                 continue

@@ -18,7 +18,9 @@ from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, T
 from greenroom.schema.errors import Failure, RunCancelled
 from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of
+from greenroom.workspace.facts import StoredFacts
 from greenroom.workspace.files import StoredWorkspace
+from greenroom.workspace.memory import MemoryService
 
 # How long a cancelled step gets to stop and say how far it came.
 GRACE_SECONDS = 1.5
@@ -37,6 +39,7 @@ class Tasks:
         self.steering: list[bytes] = []
         self._store = store
         self._workspace: StoredWorkspace | None = None
+        self._facts: StoredFacts | None = None
         self.unstopped: list[str] = []
         self._tasks: dict[str, Task] = {}
         self._working = 0
@@ -48,6 +51,12 @@ class Tasks:
         if name == "budget":
             assert self.ledger.budget is not None
             return self.ledger.budget
+        if name == "memory":
+            return MemoryService(self._store, self.ledger.row)
+        if name == "facts":
+            self._facts = self._facts or StoredFacts(self._store, self.ledger)
+            await self._facts.load()
+            return self._facts
         self._workspace = self._workspace or StoredWorkspace(self._store, self.ledger)
         await self._workspace.load()
         return self._workspace

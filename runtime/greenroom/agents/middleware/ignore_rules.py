@@ -1,0 +1,59 @@
+"""Which files a search of a real folder passes over."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from greenroom.agents.middleware.saved_text import read_saved
+from greenroom.schema.errors import DefinitionError
+
+# These hold keys, whether or not the project has thought to ignore them.
+_ALWAYS = (".env", ".env.*", "!.env.example")
+_RULE_FILES = (".git/info/exclude", ".gitignore", ".ignore")
+
+
+@dataclass(frozen=True)
+class IgnoreRules:
+    """The gitignore patterns in force in a folder, by the folder that they are relative to, innermost first.
+
+    `named` is where the search began. It was asked for, so no pattern that covers all of it applies.
+    """
+
+    named: Path
+    layers: tuple[tuple[Path, Any], ...] = ()
+
+    @classmethod
+    def above(cls, named: Path, root: Path) -> Self:
+        """Those from outside `named`, up to the top of the repository that `root` is in, or else up to `root`."""
+        top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
+        rules = cls(named)._with(top, _ALWAYS)
+        for folder in reversed(named.parents):
+            rules = rules.inside(folder) if folder.is_relative_to(top) else rules
+        return rules
+
+    def inside(self, folder: Path) -> Self:
+        lines = []
+        for name in _RULE_FILES:
+            with suppress(DefinitionError):
+                lines += read_saved(folder / name).split("\n")
+        return self._with(folder, lines) if lines else self
+
+    def ignores(self, path: Path, is_folder: bool) -> bool:
+        for folder, spec in self.layers:
+            relative = str(path)[len(str(folder)) :].lstrip("/") + "/" * is_folder
+            if (ignored := spec.check_file(relative).include) is not None:
+                return bool(ignored)
+        return False
+
+    def _with(self, folder: Path, lines: Iterable[str]) -> Self:
+        from pathspec import GitIgnoreSpec
+
+        named, kept = f"{self.named.relative_to(folder)}/" if folder in self.named.parents else None, []
+        for line in lines:
+            # Git too passes over a line that it cannot read.
+            with suppress(Exception):
+                spec = GitIgnoreSpec.from_lines([line], backend="re2")
+                kept += [] if named and spec.match_file(named) else spec.patterns
+        return type(self)(self.named, ((folder, GitIgnoreSpec(kept, backend="re2")), *self.layers))

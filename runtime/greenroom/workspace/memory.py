@@ -1,0 +1,79 @@
+"""Notes that outlast sessions. Runs of any process share them, so they live in the store and in no coordinator."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from greenroom.core.addresses import scope_key
+from greenroom.core.journal.protocol import Request
+from greenroom.schema.errors import Conflict, Failure, FileError, FileMissing
+from greenroom.stores.protocol import NoteWrite, RunRow, Store
+from greenroom.workspace.table import edited
+
+MAX_NOTES = 100
+MAX_NOTE_CHARS = 8_000
+
+
+@dataclass(slots=True)
+class ReadNotes(Request[dict[str, str]]):
+    """A request for all the notes of a scope."""
+
+    service = "memory"
+    scope: str
+
+
+@dataclass(slots=True)
+class ChangeNote(Request[Failure | None]):
+    """A request to replace `old` in a note, or with None to add to it. The step at `address` does so only once."""
+
+    service = "memory"
+    scope: str
+    address: str
+    name: str
+    old: str | None
+    new: str
+
+
+@dataclass
+class MemoryService:
+    """The notes of a run's tenant, as the run's owner reads and changes them."""
+
+    store: Store
+    run: RunRow
+
+    async def serve(self, request: ReadNotes | ChangeNote) -> dict[str, str] | Failure | None:
+        if isinstance(request, ReadNotes):
+            return (await self.store.memory(self.run.tenant, request.scope)).notes
+        receipt, refused_at = scope_key(f"{request.address}/(memory)"), None
+        while True:
+            # In this order, an earlier attempt that lands between the two reads is seen or moves the revision.
+            found = await self.store.memory(self.run.tenant, request.scope)
+            if (await self.store.scope(self.run.key, receipt))[0]:
+                return None
+            if found.revision == refused_at:
+                raise Conflict("Another Runner has taken this run over.")
+            try:
+                text = _changed(found.notes, request)
+            except FileError as error:
+                return Failure.of(error)
+            write = NoteWrite(request.scope, found.revision, request.name, text, receipt)
+            if await self.store.write_note(self.run, write):
+                return None
+            refused_at = found.revision
+
+
+def note_in(notes: Mapping[str, str], name: str) -> str:
+    if name not in notes:
+        raise FileMissing(f"There is no note {name!r}. The notes are: {', '.join(notes) or 'none'}.")
+    return notes[name]
+
+
+def _changed(notes: Mapping[str, str], change: ChangeNote) -> str:
+    if change.old is None:
+        text = f"{notes.get(change.name, '')}\n{change.new}".strip()
+    else:
+        text = edited(note_in(notes, change.name), change.old, change.new, False).strip()
+    if len(text) > MAX_NOTE_CHARS:
+        raise FileError(f"A note holds at most {MAX_NOTE_CHARS:,} characters. Shorten it, or start another.")
+    if change.name not in notes and len(notes) >= MAX_NOTES:
+        raise FileError(f"There are {MAX_NOTES} notes, which is the most. Add to one of them, or empty one.")
+    return text
