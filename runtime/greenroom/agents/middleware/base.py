@@ -8,8 +8,9 @@ from typing import Any
 
 from greenroom.components.models.base import ChatModel
 from greenroom.components.tools.base import Tool, ToolHooks
-from greenroom.components.tools.toolset import ToolLike
+from greenroom.components.tools.toolset import ToolLike, split_tools
 from greenroom.context import Context
+from greenroom.core.functions import layers_of
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import Message, ToolSpec
 
@@ -88,13 +89,30 @@ class Middleware(ToolHooks):
         return None
 
 
+def tools_of(middleware: Sequence[Middleware], agent: str) -> list[ToolLike]:
+    """The tools that middleware add. Their names are fixed, so a clash is settled by leaving a middleware out."""
+    added: list[ToolLike] = []
+    owners: dict[str, str] = {}
+    for each in middleware:
+        kind = type(each).__name__
+        tools, toolsets = split_tools(each.tools, kind)
+        if shared := next((name for name in tools if name in owners), None):
+            raise DefinitionError(
+                f"Agent {agent!r} has two middleware that add the tool {shared!r} ({owners[shared]} and {kind}). "
+                "Keep one that covers both uses, or give the other to a sub-agent."
+            )
+        owners |= dict.fromkeys(tools, kind)
+        added += [*tools.values(), *toolsets.values()]
+    return added
+
+
 _HOOKS = [name for name, _ in inspect.getmembers(Middleware, inspect.iscoroutinefunction)]
 _PLAIN_HOOKS = ("check", "for_invocation", "screen")
 
 
 def _check_method(owner: str, name: str, method: Callable[..., Any]) -> None:
     """A guard that is never called looks just like one that lets everything through."""
-    is_async = inspect.iscoroutinefunction(method) or inspect.iscoroutinefunction(inspect.unwrap(method))
+    is_async = any(map(inspect.iscoroutinefunction, layers_of(method)))
     if name in _HOOKS:
         if not is_async:
             raise DefinitionError(f"{owner}.{name} is awaited. Write `async def {name}`.")
