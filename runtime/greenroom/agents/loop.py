@@ -223,7 +223,9 @@ class AgentLoop:
             system = self._system if same else [Message.system(request.instruction)] if request.instruction else []
             return await ask(request.model.bind_tools(request.tools), [*system, *request.messages])
 
-        reply = await call_from(0, ModelRequest(setup.model, setup.instruction, tuple(messages), self._model.tools))
+        left = self._agent.max_iterations - self.conversation.iterations
+        request = ModelRequest(setup.model, setup.instruction, tuple(messages), self._model.tools, left)
+        reply = await call_from(0, request)
         for middleware in self._reviewers:
             changed = await middleware.after_model(reply, ctx)
             require_returned(middleware, "after_model", changed, Message | None, "a Message or None")

@@ -69,7 +69,7 @@ def card(interrupt: Interrupt) -> Text:
 
 def card_with_decision(decision: Decision) -> Text:
     words = _DECIDED[decision.kind] + " for the session" * decision.always
-    words += (f" by {one_line(str(decision.by))}" if decision.by else "")
+    words += f" by {one_line(str(decision.by))}" if decision.by else ""
     if decision.arguments is not None:
         words += f", edited to {arguments_in_full(decision.arguments)}"
     elif decision.reason:

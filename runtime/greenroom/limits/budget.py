@@ -1,11 +1,21 @@
 """One budget for a run's whole tree."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from greenroom.core.journal.protocol import Reservation
+from greenroom.core.journal.protocol import Request, Reservation
 from greenroom.core.journal.records import OUTCOMES, Record
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.usage import Limits, Usage
+
+
+@dataclass(slots=True)
+class CallsLeft(Request[int]):
+    """A request for how many more model calls that use `counts` each the budget allows, up to `most`."""
+
+    service = "budget"
+    counts: Sequence[int]
+    most: int
 
 
 class Budget:
@@ -18,7 +28,24 @@ class Budget:
         self.limits, self._spent = limits, spent
         self._reserved: dict[str, Usage] = {}
 
-    async def serve(self, request: Reservation) -> None:
+    async def serve(self, request: Reservation | CallsLeft) -> int | None:
+        if isinstance(request, CallsLeft):
+            return self._calls_left(request)
+        self._reserve(request)
+        return None
+
+    def _calls_left(self, request: CallsLeft) -> int:
+        used = Usage(*map(sum, zip(*self._spent.values(), *self._reserved.values(), strict=True)))
+        each, left = Usage(*request.counts), [request.most]
+        for name in "model_calls", "tokens":
+            if (limit := getattr(self.limits, name)) is not None and getattr(each, name):
+                left.append(int((limit - (getattr(used, name) or 0)) // getattr(each, name)))
+        if self.limits.tool_calls is not None:
+            # Every reply but the last makes a tool call.
+            left.append(self.limits.tool_calls - used.tool_calls + 1)
+        return min(left)
+
+    def _reserve(self, request: Reservation) -> None:
         """This replaces the step's earlier reservation, which an attempt that died may have left."""
         self._reserved.pop(request.address, None)
         wanted = Usage(*request.counts)

@@ -23,6 +23,7 @@ from greenroom.core.journal.inbox import CancelMode, InterruptRecord
 from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
 from greenroom.core.placement import Call, Placement
+from greenroom.limits.budget import CallsLeft
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import Failure, HostError
 from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
@@ -109,7 +110,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
-    *(UseFact, ReadNotes, ChangeNote),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {

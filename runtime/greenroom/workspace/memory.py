@@ -15,10 +15,11 @@ MAX_NOTE_CHARS = 8_000
 
 @dataclass(slots=True)
 class ReadNotes(Request[dict[str, str]]):
-    """A request for all the notes of a scope."""
+    """A request for the notes of a scope. If a `name` is given, the others come without their text."""
 
     service = "memory"
     scope: str
+    name: str | None
 
 
 @dataclass(slots=True)
@@ -42,7 +43,8 @@ class MemoryService:
 
     async def serve(self, request: ReadNotes | ChangeNote) -> dict[str, str] | Failure | None:
         if isinstance(request, ReadNotes):
-            return (await self.store.memory(self.run.tenant, request.scope)).notes
+            notes = (await self.store.memory(self.run.tenant, request.scope)).notes
+            return {name: text if request.name in (name, None) else "" for name, text in notes.items()}
         receipt, refused_at = scope_key(f"{request.address}/(memory)"), None
         while True:
             # In this order, an earlier attempt that lands between the two reads is seen or moves the revision.

@@ -1,6 +1,7 @@
 """The middleware protocol."""
 
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -33,6 +34,8 @@ class ModelRequest:
     instruction: str
     messages: Sequence[Message]
     tools: Sequence[ToolSpec]
+    # How many replies `max_iterations` still allows, this one included.
+    iterations_left: int = sys.maxsize
 
 
 class Middleware(ToolHooks):

@@ -44,7 +44,7 @@ class Memory(Middleware):
 
     async def read_memory(self, ctx: Context, name: Name) -> str:
         """Read one of your notes, as it is now."""
-        return note_in(await self._notes(ctx), name)
+        return note_in(await self._notes(ctx, name), name)
 
     async def add_memory(self, ctx: Context, name: Name, text: NoteText) -> str:
         """Add lines to the end of a note, or start a note.
@@ -75,8 +75,8 @@ class Memory(Middleware):
             rows.append(f"## {name}\n{text if room >= 0 else '(Read this one with read_memory.)'}")
         return "\n\n".join(["these notes:", *sorted(rows)]) if rows else "no notes."
 
-    async def _notes(self, ctx: Context) -> dict[str, str]:
-        return await ctx.frame.env.journal.request(ReadNotes(await self._scope_for(ctx)))
+    async def _notes(self, ctx: Context, name: str | None = None) -> dict[str, str]:
+        return await ctx.frame.env.journal.request(ReadNotes(await self._scope_for(ctx), name))
 
     async def _scope_for(self, ctx: Context) -> str:
         if callable(self._scope):

@@ -25,10 +25,7 @@ class OffloadResults(Middleware):
         self._each, self._total = result_tokens * BYTES_PER_TOKEN, reply_tokens * BYTES_PER_TOKEN
 
     def check(self, middleware: Sequence[Middleware], tools: Collection[str]) -> None:
-        if "read_file" not in tools:
-            raise DefinitionError("OffloadResults leaves files for read_file. Add FileTools() to the middleware.")
-        if any(isinstance(each, Summarize) for each in middleware[: middleware.index(self)]):
-            raise DefinitionError("Put OffloadResults before Summarize, or large results are summarised, not saved.")
+        require_readable(self, middleware, tools)
 
     # Not wrap_tool: only here are siblings seen together, and a result that is the agent's output stays whole.
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
@@ -48,6 +45,15 @@ class OffloadResults(Middleware):
             for result, size in zip(results, sizes, strict=True)
         ]
         return replace(message, content=tuple(fitted))
+
+
+def require_readable(mover: Middleware, middleware: Sequence[Middleware], tools: Collection[str]) -> None:
+    """Refuse an agent in which the results that `mover` saves could not be read, or would be summarised first."""
+    name = type(mover).__name__
+    if "read_file" not in tools:
+        raise DefinitionError(f"{name} leaves files for read_file. Add FileTools() to the middleware.")
+    if any(isinstance(each, Summarize) for each in middleware[: middleware.index(mover)]):
+        raise DefinitionError(f"Put {name} before Summarize, or results are summarised, not saved.")
 
 
 def _fair_share(sizes: Sequence[int], room: int) -> int:
@@ -78,12 +84,19 @@ async def _move_together(results: Sequence[ToolResult], ctx: Context) -> tuple[T
 
 async def _save(text: str, ctx: Context) -> str:
     """Says where the text went. To fail here would fail every later turn of the session too."""
+    if path := await save_result(text, ctx):
+        return f"are in {path}: use read_file or grep"
+    return "could not be saved, as the workspace has no room for them"
+
+
+async def save_result(text: str, ctx: Context) -> str | None:
+    """The path of the copy, or None if the workspace has no room."""
     path = f"results/{digest(text, size=8).hex()}.txt"
     try:
         await ctx.files.write(path, text)
     except FileError:
-        return "could not be saved, as the workspace has no room for them"
-    return f"are in {path}: use read_file or grep"
+        return None
+    return path
 
 
 def _saying(result: ToolResult, text: str) -> ToolResult:

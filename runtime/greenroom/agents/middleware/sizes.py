@@ -1,6 +1,6 @@
 """How much of a model's context something takes, with no tokenizer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from greenroom.schema.messages import Block, Media, Message, ProviderBlock, Reasoning, Text, ToolCall, ToolResult
 
@@ -15,6 +15,19 @@ def bytes_in(text: str) -> int:
 
 def tokens_in(messages: Iterable[Message]) -> int:
     return sum(_FRAMING + sum(map(_block_tokens, message.content)) for message in messages)
+
+
+def request_tokens(messages: Sequence[Message]) -> int:
+    """The provider's last count, which covers the tools too, corrects an estimate that is low."""
+    estimate = tokens_in(messages)
+    for position in reversed(range(len(messages))):
+        if messages[position].role == "assistant":
+            usage = messages[position].usage
+            # The usage of several attempts is a sum.
+            if usage and usage.model_calls <= 1:
+                return max(estimate, usage.input_tokens + tokens_in(messages[position:]))
+            break
+    return estimate
 
 
 def _block_tokens(block: Block) -> int:

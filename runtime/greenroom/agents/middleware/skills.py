@@ -83,7 +83,9 @@ class Skills(Middleware):
         if not file:
             return skill.guidance
         if (text := skill.files.get(file.removeprefix("./"))) is None:
-            raise ToolError(f"The skill {name!r} has no text file {file!r}. It has: {', '.join(skill.files) or 'none'}.")
+            raise ToolError(
+                f"The skill {name!r} has no text file {file!r}. It has: {', '.join(skill.files) or 'none'}."
+            )
         return text
 
 

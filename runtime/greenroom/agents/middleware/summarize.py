@@ -6,7 +6,7 @@ from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.plan import carried_plan
-from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, tokens_in
+from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, request_tokens, tokens_in
 from greenroom.components.models.base import ChatModel, ModelSource, model_from, require_model_source
 from greenroom.context import Context
 from greenroom.core.options import require_whole
@@ -40,7 +40,7 @@ class Summarize(Middleware):
         return own
 
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
-        if _request_tokens([*self._system, *messages]) <= self._share(_TRIGGER):
+        if request_tokens([*self._system, *messages]) <= self._share(_TRIGGER):
             return None
         cut = self._start_of_recent(messages)
         old, kept = messages[:cut], self._kept_verbatim(messages[:cut])
@@ -98,19 +98,6 @@ class Summarize(Middleware):
                 raise ModelError("The model wrote an empty summary, so history was left as it is.")
             notes = head_and_tail(reply.text.strip(), self._share(_SUMMARY) * BYTES_PER_TOKEN, "\n[...]\n")
         return notes
-
-
-def _request_tokens(messages: Sequence[Message]) -> int:
-    """The provider's last count, which covers the tools too, corrects an estimate that is low."""
-    estimate = tokens_in(messages)
-    for position in reversed(range(len(messages))):
-        if messages[position].role == "assistant":
-            usage = messages[position].usage
-            # The usage of several attempts is a sum.
-            if usage and usage.model_calls <= 1:
-                return max(estimate, usage.input_tokens + tokens_in(messages[position:]))
-            break
-    return estimate
 
 
 def _lines(message: Message) -> Iterator[str]:

@@ -8,6 +8,8 @@ from typing_extensions import TypeForm
 from greenroom.agents.agent import Agent, Instruction
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.middleware import AgentSetup, FileTools, Middleware, OffloadResults, Summarize
+from greenroom.agents.middleware.clear import ClearResults
+from greenroom.agents.middleware.reminders import NoticeLoops, WrapUp
 from greenroom.agents.prebuilt.task_tool import TaskTool
 from greenroom.agents.prebuilt.todos import write_todos
 from greenroom.components.models.base import ModelSource
@@ -119,12 +121,15 @@ def _with_defaults(
     given: Sequence[Middleware], workspace: FolderSource | None, context_tokens: int
 ) -> list[Middleware]:
     """A given middleware takes the place of the default of its class. The others follow."""
-    summarize = Summarize(context_tokens=context_tokens)
+    summarize = next((each for each in given if isinstance(each, Summarize)), Summarize(context_tokens=context_tokens))
     result_tokens = max(min(context_tokens // 12, 10_000), 100)
     defaults = [
         FileTools(workspace, max_chars=result_tokens * 2),
         OffloadResults(result_tokens=result_tokens, reply_tokens=context_tokens // 5),
+        ClearResults(context_tokens=summarize.context_tokens),
         summarize,
+        NoticeLoops(),
+        WrapUp(),
     ]
     kit = [next((each for each in given if isinstance(each, type(default))), default) for default in defaults]
     return [*kit, *(each for each in given if each not in kit)]

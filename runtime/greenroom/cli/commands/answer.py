@@ -26,7 +26,7 @@ _KINDS: dict[str, tuple[InterruptKind, ...]] = {
 
 async def answer(
     approve: Annotated[bool, Option("--approve", help="Let the calls run.")] = False,
-    always: Annotated[bool, Option("--always", help="With --approve, also let the same calls run later in the session.")] = False,
+    always: Annotated[bool, Option("--always", help="Approve the same calls for the rest of the session.")] = False,
     reject: Annotated[bool, Option("--reject", help="Refuse the calls.")] = False,
     retry: Annotated[bool, Option("--retry", help="Run again the steps whose outcome is unknown.")] = False,
     value: Annotated[str | None, Option(metavar="TEXT", help="Answer the questions, in text or JSON.")] = None,

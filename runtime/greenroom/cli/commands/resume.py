@@ -28,7 +28,14 @@ async def resume(
     run_id: options.RunId,
     approve: Annotated[Many, _flag("ID", "Let a call run, or pass a breakpoint.")] = None,
     edit: Annotated[Many, _flag("ID=JSON", "Let a call run with these arguments instead.")] = None,
-    always: Annotated[bool, Option("--always", help="With --approve, also let the same calls run later in the session.", rich_help_panel="Answers")] = False,
+    always: Annotated[
+        bool,
+        Option(
+            "--always",
+            help="Approve the same calls for the rest of the session.",
+            rich_help_panel="Answers",
+        ),
+    ] = False,
     reject: Annotated[Many, _flag("ID", "Refuse a call, or give up on one whose outcome is unknown.")] = None,
     reason: Annotated[str, _flag("TEXT", "What the model is told of each rejection.")] = "",
     answer: Annotated[Many, _flag("ID=VALUE", "Answer a question, in text or JSON.")] = None,

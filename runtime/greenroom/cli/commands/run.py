@@ -40,7 +40,9 @@ async def run(
     request, entries = input_for(program.runner.root, text), values_from(values)
     if attach:
         if program.runner.root.kind != "agent":
-            raise InvalidInput(f"--attach is for agents. Give {program.runner.root.name!r} the file's name in its input.")
+            raise InvalidInput(
+                f"--attach is for agents. Give {program.runner.root.name!r} the file's name in its input."
+            )
         request = Message.user(text, *map(attachment, attach))
     limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens)
     ends = time_from("--deadline", deadline)

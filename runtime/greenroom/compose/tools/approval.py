@@ -52,7 +52,9 @@ async def admit(
             _require_fit(frame, request, tool)
         return request
     if frame.env.journal.interrupts and (raised := asked(frame, _APPROVAL)):
-        return await _as_answered(frame, ToolRequest(call.id, call.name, raised.asked.info["arguments"], position), tool)
+        return await _as_answered(
+            frame, ToolRequest(call.id, call.name, raised.asked.info["arguments"], position), tool
+        )
     arguments: dict[str, Any] = {}
     try:
         if cut_short:

@@ -150,6 +150,8 @@ class _Prefix:
                 gated.add(record.address)
             if record.phase == "started" and (call := record.read(Started).tool) and call.standing:
                 gated.add(record.address)
+            if record.phase == "started" and (call := record.read(Started).tool) and call.standing:
+                gated.add(record.address)
             if record.phase in ("interrupt", "event", "retracted", "file"):
                 continue
             self._latest[record.address] = record

@@ -1,0 +1,89 @@
+"""Telling a model what it cannot see for itself: that it is going in circles, or is about to be stopped.
+
+A reminder ends one request and is not kept, so the history stays what was really said.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from greenroom.agents.middleware.base import Middleware, ModelRequest
+from greenroom.agents.middleware.sizes import request_tokens
+from greenroom.components.models.step import calls_set_off
+from greenroom.context import Context
+from greenroom.core.options import require_whole
+from greenroom.limits.budget import CallsLeft
+from greenroom.schema.messages import Message
+from greenroom.schema.usage import Usage
+
+_LONGEST_CYCLE = 3
+_LOOPING = (
+    "[You have made the same calls to {tools} {times} times in a row, with the same results. Unless you are waiting "
+    "for something to change, try another way, or stop and say what is in the way.]"
+)
+_WRAP_UP = (
+    "[This run is about to reach a limit. Start no more work. Give your best answer now, from what you have, "
+    "and say plainly what is unfinished or unchecked.]"
+)
+
+
+class NoticeLoops(Middleware):
+    """Middleware that tells the model when the same calls have had the same results `repeats` times in a row."""
+
+    def __init__(self, *, repeats: int = 3) -> None:
+        require_whole("repeats of NoticeLoops", repeats, 2)
+        self._repeats = repeats
+
+    async def wrap_model(
+        self, request: ModelRequest, call_next: Callable[[ModelRequest], Awaitable[Message]], ctx: Context
+    ) -> Message:
+        rounds = _latest_rounds(request.messages, self._repeats * _LONGEST_CYCLE)
+        for length in range(1, min(len(rounds) // self._repeats, _LONGEST_CYCLE) + 1):
+            if rounds[: length * self._repeats] == rounds[:length] * self._repeats:
+                tools = ", ".join(sorted({name for calls in rounds[:length] for name, _, _ in calls}))
+                return await call_next(_reminded(request, _LOOPING.format(tools=tools, times=self._repeats)))
+        return await call_next(request)
+
+
+class WrapUp(Middleware):
+    """Middleware that asks for the model's best answer once the limits leave room for only `calls` model calls."""
+
+    def __init__(self, *, calls: int = 2) -> None:
+        require_whole("calls of WrapUp", calls, 0)
+        self._calls = calls
+
+    async def wrap_model(
+        self, request: ModelRequest, call_next: Callable[[ModelRequest], Awaitable[Message]], ctx: Context
+    ) -> Message:
+        # Before any tool has run, there is nothing to answer from.
+        is_working = any(each.role == "tool" for each in request.messages[-2:])
+        if is_working and max(await _calls_left(request, ctx), 1) <= self._calls:
+            ctx.emit({"wrap_up": ctx.frame.agent})
+            request = _reminded(request, _WRAP_UP)
+        return await call_next(request)
+
+
+async def _calls_left(request: ModelRequest, ctx: Context) -> int:
+    if not (journal := ctx.frame.env.journal).limited:
+        return request.iterations_left
+    prompt = request_tokens([Message.system(request.instruction), *request.messages])
+    usage = Usage(prompt, request.model.max_tokens or 0, model_calls=1)
+    return await journal.request(CallsLeft(usage.counts(), request.iterations_left))
+
+
+def _latest_rounds(messages: Sequence[Message], most: int) -> list[list[tuple[str, str, object]]]:
+    """Newest first, the name, arguments and result of each call, back to the last thing that anyone else said."""
+    rounds: list[list[tuple[str, str, object]]] = []
+    for results, reply in islice(zip(messages[::-2], messages[-2::-2], strict=False), most):
+        if results.role != "tool":
+            break
+        pairs = zip(reply.tool_calls, results.tool_results, strict=False)
+        rounds.append([(call.name, call.arguments, result.content) for call, result in pairs])
+    return rounds
+
+
+def _reminded(request: ModelRequest, text: str) -> ModelRequest:
+    # A provider acts on an approval only while that ends the history.
+    if calls_set_off(request.messages):
+        return request
+    return replace(request, messages=(*request.messages, Message.user(text)))
