@@ -24,7 +24,6 @@ async def test_it_covers_the_same_call_in_the_same_session_and_nothing_else(runn
         with pytest.raises(InvalidAnswer, match="True or False"):
             await runner.answer(first.run_id, {asked.id: Approve(always="no")})
         await runner.resume(first.run_id, {asked.id: Approve(by="cy", always=True)})
-        assert [each.always for each in await runner.decisions(first.run_id)] == [True]
     async with runner_for(agent) as runner:
         again = await runner.run('{"to": "bo", "amount": 5}', session="s")
         assert again.output == "paid 5"

@@ -34,7 +34,6 @@ class Fact:
         return await self._journal.request(UseFact(self._key))
 
     async def set(self, value: str) -> None:
-        """It is durable by the time that the caller's next record is."""
         await self._journal.request(UseFact(self._key, value))
 
 
@@ -71,6 +70,13 @@ class StoredFacts(FactService):
             _, own = await self._store.scope(self._run.row.key, FACTS_SCOPE)
             self._values = found | {change.path: change.text for change in (each.read(FileChange) for each in own)}
             self._loaded = True
+
+    async def serve(self, request: UseFact) -> str | None:
+        value = await super().serve(request)
+        if request.value is not None:
+            # A tool can outlive this coordinator, and its result must not outlive the fact.
+            await self._run.durable()
+        return value
 
     def _record(self, change: FileChange) -> None:
         self._run.append(Record.of(FACTS_SCOPE, "", "decision", change))

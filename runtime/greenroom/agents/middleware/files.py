@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -18,6 +18,7 @@ from greenroom.context import Context
 from greenroom.core.functions import call_anywhere
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Placement
+from greenroom.core.signals import Halt
 from greenroom.schema.errors import FileError, FileMissing
 from greenroom.schema.messages import Content, Text
 from greenroom.workspace.facts import Fact
@@ -115,8 +116,10 @@ class FileTools(Middleware):
             if isinstance(files, Directory):
                 before, after = await files.edit(path, old, new, replace_all)
                 # An edit keeps what others have changed, but does not show it.
-                if await (seen := _version_seen(files, path, ctx)).get() in (before, None):
-                    await seen.set(after)
+                # If the coordinator is lost now, the edit's result is worth more than its version.
+                with suppress(Halt):
+                    if await (seen := _version_seen(files, path, ctx)).get() in (before, None):
+                        await seen.set(after)
             else:
                 await files.edit(path, old, new, replace_all)
         return f"Edited {path}."

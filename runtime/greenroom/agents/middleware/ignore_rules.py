@@ -50,7 +50,8 @@ class IgnoreRules:
     def _with(self, folder: Path, lines: Iterable[str]) -> Self:
         from pathspec import GitIgnoreSpec
 
-        named, kept = f"{self.named.relative_to(folder)}/" if folder in self.named.parents else None, []
+        named = f"{self.named.relative_to(folder)}/" if folder in self.named.parents else None
+        kept: list[Any] = []
         for line in lines:
             # Git too passes over a line that it cannot read.
             with suppress(Exception):
