@@ -64,6 +64,14 @@ def test_files_are_attached(cli):
     assert [cli.run("echo", "Hi", "--attach", name).code for name in ("c.bin", "none")] == [2, 2]
 
 
+def test_chat_sends_a_file_with_the_next_turn_only(cli, monkeypatch):
+    Path("my notes").write_text("Rates")
+    Path("typed").write_text("/attach my notes\none\ntwo\n")
+    with open("typed") as typed:
+        monkeypatch.setattr("sys.stdin", typed)
+        assert cli("chat", cli.target("echo"), "--host", "local").out.endswith("[Attached: my notes]\nRates+two\n")
+
+
 def test_an_approval_is_given_for_the_session(cli):
     cli.run("refunds", "Refund them", "--run-id", "r", "--session", "s")
     assert cli.resume("refunds", "r", "--always").code == 2

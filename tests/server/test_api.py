@@ -128,6 +128,20 @@ async def test_a_bare_answer_is_shown_the_shape(served):
         assert (await api.get("/api/runs/r"))["decisions"][0]["value"] == {"count": 2}
 
 
+async def test_a_call_is_approved_for_the_session(served):
+    model = ScriptedModel(call("refund", amount=5), call("refund", amount=5), "done")
+    async with served(Agent("clerk", model, tools=[refund])) as url:
+        api = Client(url)
+        await api.turn("Refund", run_id="r")
+        (waiting,) = (await api.get("/api/runs/r"))["interrupts"]
+        for always, status in ("no", 422), (True, 202):
+            answers = {waiting["id"]: {"kind": "approve", "always": always}}
+            await api.post("/api/runs/r/answers", {"answers": answers}, status)
+        await api.get("/api/runs/r/events")
+        run = await api.get("/api/runs/r")
+        assert (run["output"], [each["always"] for each in run["decisions"]]) == ("done", [True])
+
+
 async def test_what_does_not_exist_or_is_another_tenants_is_404(served):
     async with served(clerk()) as url:
         owner, other = Client(url), Client(url, "bolt-key-0123456789")
