@@ -5,7 +5,7 @@ from itertools import count, pairwise
 
 import pytest
 
-from greenroom import Agent, ClearResults, DeepAgent, DefinitionError, Limits, Summarize
+from greenroom import Agent, ClearResults, DeepAgent, DefinitionError, Limits, Price, Summarize
 from greenroom.testing import ScriptedModel, call
 from support import last_results
 
@@ -67,12 +67,15 @@ async def test_a_loop_is_pointed_out(host, pages, told_after):
     assert await DeepAgent("lead", ScriptedModel(script), tools=[fetch]).invoke("go") == str(told_after)
 
 
-@pytest.mark.parametrize("limits", [None, Limits(model_calls=5), Limits(tool_calls=3), Limits(tokens=20_000)])
+@pytest.mark.parametrize(
+    "limits", [None, Limits(model_calls=5), Limits(tool_calls=3), Limits(tokens=20_000), Limits(cost=0.05)]
+)
 async def test_near_a_limit_it_gives_its_best_answer(runner_for, limits):
     def script(messages):
         return "so far" if "best answer" in messages[-1].text else call("fetch", page=len(messages))
 
-    lead = DeepAgent("lead", ScriptedModel(script), tools=[fetch], max_iterations=1000 if limits else 5)
+    model = ScriptedModel(script, price=Price(input=3, output=15))
+    lead = DeepAgent("lead", model, tools=[fetch], max_iterations=1000 if limits else 5)
     async with runner_for(lead) as runner:
         run = runner.run("go", limits=limits)
         assert [event.data async for event in run if event.type == "custom"] == [{"wrap_up": "lead"}]

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from greenroom.core.journal.protocol import Request, Reservation
 from greenroom.core.journal.records import OUTCOMES, Record
 from greenroom.schema.errors import LimitReached
-from greenroom.schema.usage import Limits, Usage
+from greenroom.schema.usage import Counts, Limits, Usage, add_counts, in_dollars
 
 
 @dataclass(slots=True)
 class CallsLeft(Request[int]):
-    """A request for how many more model calls that use `counts` each the budget allows, up to `most`."""
+    """A request for how many more model calls the budget allows, up to `most`.
+
+    Each `reserves` room for its longest reply, but leaves only what it `uses` to the next.
+    """
 
     service = "budget"
-    counts: Sequence[int]
+    reserves: Sequence[int]
+    uses: Sequence[int]
     most: int
 
 
@@ -26,7 +30,7 @@ class Budget:
 
     def __init__(self, limits: Limits, spent: Mapping[str, Sequence[int]]) -> None:
         self.limits, self._spent = limits, spent
-        self._reserved: dict[str, Usage] = {}
+        self._reserved: dict[str, Counts] = {}
 
     async def serve(self, request: Reservation | CallsLeft) -> int | None:
         if isinstance(request, CallsLeft):
@@ -35,11 +39,15 @@ class Budget:
         return None
 
     def _calls_left(self, request: CallsLeft) -> int:
-        used = Usage(*map(sum, zip(*self._spent.values(), *self._reserved.values(), strict=True)))
-        each, left = Usage(*request.counts), [request.most]
-        for name in "model_calls", "tokens":
-            if (limit := getattr(self.limits, name)) is not None and getattr(each, name):
-                left.append(int((limit - (getattr(used, name) or 0)) // getattr(each, name)))
+        used = Counts(*add_counts(request.reserves, *self._spent.values(), *self._reserved.values()))
+        each, limits, left = Counts(*request.uses), self.limits, [request.most]
+        for limit, taken, by_each in (
+            (limits.model_calls, used.model_calls, 1),
+            (limits.tokens, Usage.of(used).tokens, Usage.of(each).tokens),
+            (limits.cost, in_dollars(used.picodollars), in_dollars(each.picodollars)),
+        ):
+            if limit is not None and by_each:
+                left.append(1 + int((float(limit) - float(taken)) // float(by_each)))
         if self.limits.tool_calls is not None:
             # Every reply but the last makes a tool call.
             left.append(self.limits.tool_calls - used.tool_calls + 1)
@@ -48,18 +56,27 @@ class Budget:
     def _reserve(self, request: Reservation) -> None:
         """This replaces the step's earlier reservation, which an attempt that died may have left."""
         self._reserved.pop(request.address, None)
-        wanted = Usage(*request.counts)
-        total = sum([*(Usage(*each) for each in self._spent.values()), *self._reserved.values()], wanted)
+        wanted = Counts(*request.counts)
+        total = Counts(*add_counts(wanted, *self._spent.values(), *self._reserved.values()))
         for name in "model_calls", "tool_calls", "tokens":
             limit = getattr(self.limits, name)
-            if limit is not None and getattr(wanted, name) and getattr(total, name) > limit:
+            if limit is not None and getattr(Usage.of(wanted), name) and getattr(Usage.of(total), name) > limit:
+                raise _reached(name, f"{limit} {name.replace('_', ' ')}")
+        if self.limits.cost is not None and wanted.model_calls:
+            if wanted.priced_calls < wanted.model_calls:
                 raise LimitReached(
-                    f"The run reached its limit of {limit} {name.replace('_', ' ')}. "
-                    f"To go on, resume it with limits=Limits({name}=...)."
+                    f"The run has a limit on cost, but the price of the model at {request.address} is not known. "
+                    "Give the model price=Price(input=..., output=...), in dollars for a million tokens."
                 )
+            if in_dollars(total.picodollars) > self.limits.cost:
+                raise _reached("cost", f"${self.limits.cost:f}")
         self._reserved[request.address] = wanted
 
     def settle(self, record: Record) -> None:
         """The record says what was really used."""
         if record.usage or record.phase in OUTCOMES:
             self._reserved.pop(record.address, None)
+
+
+def _reached(name: str, limit: str) -> LimitReached:
+    return LimitReached(f"The run reached its limit of {limit}. To go on, resume it with limits=Limits({name}=...).")

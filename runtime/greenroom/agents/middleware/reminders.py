@@ -8,13 +8,12 @@ from dataclasses import replace
 from itertools import islice
 
 from greenroom.agents.middleware.base import Middleware, ModelRequest
-from greenroom.agents.middleware.sizes import request_tokens
+from greenroom.components.models.metering import expected_usage
 from greenroom.components.models.step import calls_set_off
 from greenroom.context import Context
 from greenroom.core.options import require_whole
 from greenroom.limits.budget import CallsLeft
 from greenroom.schema.messages import Message
-from greenroom.schema.usage import Usage
 
 _LONGEST_CYCLE = 3
 _LOOPING = (
@@ -66,9 +65,9 @@ class WrapUp(Middleware):
 async def _calls_left(request: ModelRequest, ctx: Context) -> int:
     if not (journal := ctx.frame.env.journal).limited:
         return request.iterations_left
-    prompt = request_tokens([Message.system(request.instruction), *request.messages])
-    usage = Usage(prompt, request.model.max_tokens or 0, model_calls=1)
-    return await journal.request(CallsLeft(usage.counts(), request.iterations_left))
+    most = expected_usage(request.model, [Message.system(request.instruction), *request.messages])
+    latest = next((each.usage for each in reversed(request.messages) if each.usage), most)
+    return await journal.request(CallsLeft(most.counts(), latest.counts(), request.iterations_left))
 
 
 def _latest_rounds(messages: Sequence[Message], most: int) -> list[list[tuple[str, str, object]]]:

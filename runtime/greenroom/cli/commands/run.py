@@ -26,6 +26,7 @@ async def run(
     max_model_calls: options.MaxModelCalls = None,
     max_tool_calls: options.MaxToolCalls = None,
     max_tokens: options.MaxTokens = None,
+    max_cost: options.MaxCost = None,
     deadline: options.Deadline = None,
     no_prompt: options.NoPrompt = False,
     as_json: options.Json = False,
@@ -44,7 +45,7 @@ async def run(
                 f"--attach is for agents. Give {program.runner.root.name!r} the file's name in its input."
             )
         request = Message.user(text, *map(attachment, attach))
-    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens)
+    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens, cost=max_cost)
     ends = time_from("--deadline", deadline)
     async with program.opened(screen):
         started = program.runner.run(
