@@ -106,7 +106,7 @@ from greenroom.schema.messages import (
     ToolSpec,
 )
 from greenroom.schema.usage import Limits, Price, Usage
-from greenroom.stores.protocol import SessionSummary
+from greenroom.stores.protocol import SessionSummary, VersionSummary, WorkerSummary
 
 __all__ = [
     "END",
@@ -228,6 +228,8 @@ __all__ = [
     "Toolset",
     "UnstorableValue",
     "Usage",
+    "VersionSummary",
+    "WorkerSummary",
     "Workflow",
     "WrapUp",
     "break_loop",

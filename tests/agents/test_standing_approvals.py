@@ -55,4 +55,4 @@ async def test_no_crash_loses_it():
         return Approve(always=True)
 
     model = ScriptedModel(call("pay", amount=5), call("pay", amount=5), "done")
-    await check_crashes(Agent("a", model, tools=[pay]), "go", answer=answer)
+    assert await check_crashes(Agent("a", model, tools=[pay]), "go", answer=answer)

@@ -62,7 +62,7 @@ async def test_a_resumed_run_keeps_the_notes_that_it_began_with(store):
 async def test_no_crash_makes_a_change_twice():
     steps = [call("add_memory", name="n", text="a"), call("read_memory", name="n")]
     model = ScriptedModel(lambda said: last_results(said) if len(said) > 4 else steps[len(said) // 2 - 1])
-    await check_crashes(Agent("a", model, middleware=[Memory()]), "go")
+    assert await check_crashes(Agent("a", model, middleware=[Memory()]), "go")
 
 
 async def test_it_needs_a_store():

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
@@ -24,7 +24,9 @@ from greenroom.cli.commands import (
     runs,
     serve,
     show,
+    workers,
 )
+from greenroom.cli.environment import read_environment
 from greenroom.cli.exits import ExitCode
 from greenroom.cli.screen import Screen
 from greenroom.schema.errors import GreenroomError
@@ -32,6 +34,7 @@ from greenroom.schema.errors import GreenroomError
 Command = Callable[..., Coroutine[Any, Any, ExitCode | None]]
 COMMANDS: dict[str, list[Command]] = {
     "Run a program": [run.run, chat.chat, resume.resume, fork.fork, job.job, serve.serve, graph.graph],
+    "Run on workers": [workers.worker, workers.submit, workers.workers],
     "Work with stored runs": [
         runs.runs,
         show.show,
@@ -78,7 +81,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Carry out a command line, by default the process's own, and return its exit code."""
     app = typer.Typer(
         help="Run durable trees of LLM agents, and answer them when they pause.",
-        epilog="Exit codes: 0 completed, 1 failed, 2 refused, 3 paused, 4 cancelled, 130 interrupted.",
+        epilog="Exit codes: 0 completed, 1 failed, 2 refused, 3 paused, 4 cancelled, 130 interrupted.\n\n"
+        "Options can be set in the environment: --store is GREENROOM_STORE.",
         cls=_Group,
         callback=_options,
         no_args_is_help=True,
@@ -88,8 +92,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for panel, commands in COMMANDS.items():
         for command in commands:
             app.command(cls=_Command, rich_help_panel=panel)(_blocking(command))
+    group = cast(TyperGroup, typer.main.get_command(app))
+    read_environment(group)
     try:
-        app(arguments, prog_name="greenroom")
+        group(arguments, prog_name="greenroom")
     except SystemExit as leaving:
         if not isinstance(leaving.code, int):
             raise

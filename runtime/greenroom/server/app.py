@@ -13,12 +13,13 @@ from greenroom.core.options import require_whole
 from greenroom.observability import collect_metrics
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
-from greenroom.server import agui, console, metrics, overview, runs
+from greenroom.server import agui, console, metrics, overview, probes, runs
 from greenroom.server.access import Access
 from greenroom.server.bodies import ErrorBody
 from greenroom.server.errors import handle_errors
 from greenroom.server.intake import Intake
 from greenroom.server.queries import TOTAL_HEADER
+from greenroom.server.tracing import JoinTrace
 from greenroom.server.upkeep import kept_up
 
 MAX_BODY_BYTES = 1 << 20
@@ -35,7 +36,7 @@ def create_app(
     tracebacks: bool = False,
     allowed_origins: Sequence[str] = (),
 ) -> FastAPI:
-    """`keys` gives each API key's tenant. The app's lifespan opens the Runner, unless it is open, and recovers runs."""
+    """`keys` gives each API key's tenant. The app's lifespan opens the Runner, unless it is open, and has it work."""
     require_whole("max_body_bytes", max_body_bytes, 1, InvalidInput)
     require_whole("requests_per_minute", requests_per_minute, 1, InvalidInput)
     app: FastAPI = FastAPIOffline(
@@ -52,11 +53,13 @@ def create_app(
         collect_metrics(runner)
     app.state.max_body_bytes = max_body_bytes
     app.add_middleware(Intake, max_body_bytes=max_body_bytes)
+    app.add_middleware(JoinTrace)
     _allow(app, allowed_origins)
     handle_errors(app)
     app.include_router(runs.router)
     app.include_router(overview.router)
     app.include_router(metrics.router)
+    app.include_router(probes.router)
     app.include_router(agui.router)
     app.include_router(console.router)
     return app

@@ -72,6 +72,7 @@ class Turn(_Body):
     limits: Limits | None = None
     deadline: Deadline | None = None
     on_busy: OnBusy = "reject"
+    root: Name | None = Field(None, description="Which of the server's roots to run. The default is its first.")
 
 
 class Resume(_Body):
