@@ -2,7 +2,7 @@
 
 import pytest
 from stored_formats import FIXTURES, load
-from stored_shop import books, diary, shop
+from stored_shop import FIXTURE, books, butler, diary, shop
 
 from greenroom import Approve, Runner
 
@@ -40,3 +40,10 @@ async def test_a_recapped_session_and_a_job_go_on(store):
         assert (await runner.run("sat", session="week", tenant="diary")).output == "fri sat"
         job = runner.map(["row"], job_id="job", tenant="diary")
         assert [item.result.output async for item in job] == ["row"] and job.progress.reused == 1
+
+
+async def test_notes_and_standing_approvals_go_on(location):
+    await load(FIXTURE, location)
+    async with Runner(butler(), store=location, host="local") as runner:
+        assert (await runner.run("ring", session="hall", tenant="house")).output == "done"
+        assert await runner.memory("butler", tenant="house") == {"bell": "rung\nrung\nrung"}

@@ -11,7 +11,7 @@ from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Sna
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Approve, Reject
-from greenroom.stores.protocol import WORKING, NewRun, RunFilter, RunRow, Settlement, Store, Write
+from greenroom.stores.protocol import WORKING, NewRun, NoteWrite, RunFilter, RunRow, Settlement, Store, Write
 
 Pair = tuple[Store, Store]
 _RACES = 10
@@ -246,6 +246,18 @@ class StoreContract:
             (row,) = await a.create("a", [new])
             assert isinstance(row, RunRow) and await a.commit([_ending(row, "completed")]) == ["written"]
             await asyncio.gather(a.prune("t", 50), *(read_until_gone(new) for _ in range(4)))
+
+    async def test_a_note_changes_only_from_its_latest_revision_and_for_a_runs_owner(self, stores: Pair) -> None:
+        a, b = stores
+        rows = [await _start(a, name) for name in "xy"]
+        for revision in range(_RACES):
+            writes = [NoteWrite("s", revision, "n", row.run_id, 100 + revision) for row in rows]
+            won = await asyncio.gather(a.write_note(rows[0], writes[0]), b.write_note(rows[1], writes[1]))
+            assert [bool((await a.scope(row.key, 100 + revision))[0]) for row in rows] == list(won)
+            assert sum(won) == 1 and (await b.memory("t", "s")).notes == {"n": "x" if won[0] else "y"}
+        await a.release("a")
+        assert not await a.write_note(rows[0], NoteWrite("s", _RACES, "n", "late", 200))
+        assert (await b.memory("t", "s")).revision == _RACES
 
     async def test_a_closed_store_says_so(self, stores: Pair) -> None:
         await stores[0].close()

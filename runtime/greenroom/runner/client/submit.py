@@ -20,7 +20,7 @@ from greenroom.core.callbacks.handlers import Callback
 from greenroom.core.codec import MESSAGES, PLAIN, Codec, Coder, IllTyped, explain, json_form, pack, plain_data
 from greenroom.core.journal.protocol import DEFAULT_TENANT, RunIdentity
 from greenroom.core.journal.recorder import Recorder
-from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Stopped, to_data
+from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Started, Stopped, to_data
 from greenroom.core.options import violation
 from greenroom.core.tracing import current_traceparent
 from greenroom.redaction.redactor import Redactor
@@ -191,6 +191,10 @@ class _Prefix:
         gated: set[str] = set()
         for record in records:
             if record.phase == "interrupt" and record.read(Asked).kind == "approval":
+                gated.add(record.address)
+            if record.phase == "started" and (call := record.read(Started).tool) and call.standing:
+                gated.add(record.address)
+            if record.phase == "started" and (call := record.read(Started).tool) and call.standing:
                 gated.add(record.address)
             if record.phase in ("interrupt", "event", "retracted", "file"):
                 continue
