@@ -539,6 +539,7 @@ class Coordinator:
                     await self._store.release(self._owner, list(leavers.values()), retry_at)
                     for name in leavers:
                         del self._leaving[name]
+                        self._claims.shares.remove(name)
 
     async def _every(self, seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
         while True:
