@@ -28,7 +28,8 @@ Message Middleware Misfit ModelError ModelProfile ModelRequest ModelUnavailable 
 OpenAIEmbedder OpenAIResponses Operations OutcomeLost ParallelAgent PlanExecuteAgent ProviderBlock RateLimit Reasoning
 Price RecordedRequest
 Redact Reject ReplyLost Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary Runnable
-Runner SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
+Runner SequentialAgent SessionBusy SessionSummary
+    VersionSummary WorkerSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
 Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec
 ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
 AnthropicChat ChatRequest ContextOverflow GeminiChat Quirks RequestFailed chat_model
