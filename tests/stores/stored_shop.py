@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated
 from unittest.mock import patch
 
-from greenroom import Agent, Approve, Chain, Context, InvalidInput, Limits, Middleware, Operations, Runner, tool
+from greenroom import Agent, Approve, Chain, Context, InvalidInput, Limits, Memory, Middleware, Operations, Runner, tool
 from greenroom.stores.tables import FORMAT
 from greenroom.testing import ScriptedModel, call
 
@@ -84,7 +84,23 @@ def diary():
     return Agent("diary", model, middleware=[LastTwo()])
 
 
+def butler():
+    """An agent with a memory, whose one gated call is approved for the session."""
+
+    @tool(approval=True)
+    def ring() -> str:
+        return "rung"
+
+    calls = [call("ring"), call("add_memory", name="bell", text="rung")]
+    model = ScriptedModel(lambda said: "done" if said[-1].role == "tool" else calls)
+    return Agent("butler", model, tools=[ring], middleware=[Memory()])
+
+
 async def write_other_tenants(path):
+    async with Runner(butler(), store=path, host="local") as runner:
+        (asked,) = (await runner.run("ring", run_id="asked", session="hall", tenant="house")).interrupts
+        await runner.resume("asked", {asked.id: Approve(always=True)}, tenant="house")
+        await runner.run("ring", run_id="unasked", session="hall", tenant="house")
     async with Runner(books(), store=path, host="local") as runner:
         options = {"tenant": "books", "values": {"year": "MMXX"}, "limits": Limits(tool_calls=1)}
         for run_id in "waiting", "answered", "cancelled":

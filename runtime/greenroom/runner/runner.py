@@ -28,9 +28,10 @@ from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
 from greenroom.core.signals import error_of
 from greenroom.runner.client.answers import AnswerChecker
-from greenroom.runner.client.events import Backlog, Observer
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
+from greenroom.runner.client.monitor import Monitor, Observer
+from greenroom.runner.client.notifier import OnInterrupt
 from greenroom.runner.client.operations import Operations, check_names, check_run_options
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.submit import (
@@ -82,6 +83,8 @@ class Runner(Operations, Generic[In, Out]):
         shards: int | None = None,
         drain: float = DRAIN_SECONDS,
         max_runs: int = MAX_RUNS,
+        limits: Limits | None = None,
+        on_interrupt: OnInterrupt | None = None,
     ) -> None:
         self.roots = _by_name(list(root) if isinstance(root, list | tuple) else [root])
         # The one that is meant when none is named.
@@ -90,12 +93,14 @@ class Runner(Operations, Generic[In, Out]):
         _check_host(host, address)
         if deps is not None and not callable(deps):
             raise DefinitionError("deps is a factory, which each actor calls: write deps=lambda: ...")
+        if on_interrupt is not None and not callable(on_interrupt):
+            raise DefinitionError("on_interrupt is a function, which is given each Interrupt.")
         super().__init__(store)
         shard_count(shards, host, self.location)
         self._shards, self._host, self._address = shards, host, address
         self._catalog = Catalog(self.roots, deps, migrate, register(callbacks))
         self._runs_here = True
-        self.observers: tuple[Observer, ...] = ()
+        self._limits, self.monitor = checked_limits(limits), Monitor(on_interrupt=on_interrupt)
 
     def _configure(self, version: str | None, drain: float, max_runs: int) -> None:
         if not isinstance(version, str | None):
@@ -126,6 +131,7 @@ class Runner(Operations, Generic[In, Out]):
         Operations.__init__(moved, store or self.location)
         moved._host = host or ("ray" if address else self._host)
         moved._address = address or self._address
+        moved.monitor = self.monitor.copy()
         moved._runs_here = self._runs_here if worker is None else worker
         moved._configure(
             version or self._version,
@@ -136,7 +142,7 @@ class Runner(Operations, Generic[In, Out]):
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
         self._drained = asyncio.Event()
-        self._backlog = Backlog(store, lambda: self.observers)
+        await cleanup.enter_async_context(self.monitor.opened(store, list(self.roots) if self._runs_here else []))
         if not self._runs_here:
             return await super()._open_links(store, cleanup)
         hosts: list[Host]
@@ -149,30 +155,29 @@ class Runner(Operations, Generic[In, Out]):
         placements = {each.name: each.placement for each in self.roots.values()}
         claimants = [Claimant(uuid4().hex, name, list(self.roots), self._version, share) for _ in hosts]
         links = [
-            Link(host, Settings(self.location, claimant, placements, on_ray, self._drain))
+            Link(host, Settings(self.location, claimant, placements, on_ray, self._drain, self._limits))
             for host, claimant in zip(hosts, claimants, strict=True)
         ]
+        for link in links:
+            link.monitor = self.monitor
         cleanup.enter_context(draining_on_sigterm(lambda: on_all(link.drain() for link in links)))
         cleanup.callback(self._drained.set)
-        cleanup.push_async_callback(self._backlog.close)
         cleanup.push_async_callback(lambda: on_all(link.close() for link in links))
         shared = [each for each in self._catalog.placements() if each.role != "isolated"]
         first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]
         await on_all(link.open(first, shared[: len(first) + WARM_POOLS]) for link in links)
         for link in links:
             link.stand_by()
-        for link in links if self.observers else ():
-            link.report_endings(self._backlog.add)
         return links
 
     def _local_host(self) -> Host:
         return LocalHost(self._catalog, self._open_store)
 
     def observe(self, observer: Observer) -> None:
-        """Show `observer` the new records of each run that this Runner brings to a pause or an end."""
-        self.observers += (observer,)
+        """Show `observer` the records of each run that this Runner works on, as they commit."""
+        self.monitor.observers += (observer,)
         for link in self._opened[1] if self._opened else ():
-            link.report_endings(self._backlog.add)
+            link.observe()
 
     def root_named(self, name: str | None) -> Runnable[Any, Any]:
         """The first root, for None."""

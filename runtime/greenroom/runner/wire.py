@@ -14,7 +14,7 @@ from functools import partial
 from inspect import isawaitable
 from itertools import count
 from operator import attrgetter
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_args
 
 import msgpack
 import uvloop
@@ -23,10 +23,16 @@ from greenroom.core.journal.inbox import CancelMode, InterruptRecord
 from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
 from greenroom.core.placement import Call, Placement
+from greenroom.core.tracing import RunTrace
+from greenroom.limits.budget import CallsLeft
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
+from greenroom.runner.reports import Report
 from greenroom.schema.errors import Failure, HostError
+from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import Claimant, NewRun, RunRow, UsageByAgent
+from greenroom.workspace.facts import UseFact
 from greenroom.workspace.files import ChangeFile, ReadFiles
+from greenroom.workspace.memory import ChangeNote, ReadNotes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,6 +57,8 @@ class Settings:
     roots: dict[str, Placement] = field(default_factory=dict)
     can_kill: bool = False
     drain: float = 0
+    # The budget of a run that has none of its own.
+    limits: Limits | None = None
 
 
 @dataclass(slots=True)
@@ -111,6 +119,8 @@ WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+    *(RunTrace, *get_args(Report)),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {
@@ -126,14 +136,13 @@ class Services(Protocol):
         """Permits belong to a connection, so a request for one names no task."""
 
 
-class ToCaller(Services, Protocol):
+class ToCaller(Protocol):
     """What a coordinator asks of the caller."""
 
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
         """With no items, the run has moved in another process."""
 
-    def ended(self, row: RunRow, cursor: int) -> None:
-        """The run that was claimed as `row` has an ending at `cursor`."""
+    def report(self, report: Report) -> None: ...
 
     async def start_worker(self, name: str, placement: Placement) -> None: ...
 

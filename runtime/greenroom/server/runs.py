@@ -234,6 +234,8 @@ async def _reply(
 async def _detail(runner: Runner[Any, Any], tenant: str, run_id: str, tracebacks: bool) -> Response:
     stored = await _stored(runner, tenant, run_id)
     summary, ending = RunSummary.of(stored.row), stored.ending and stored.ending.read(Ended)
+    if summary.status == "running":
+        summary = replace(summary, usage=(await runner.summary(run_id, tenant=tenant)).usage)
     return Json(
         RunDetail(
             **{field.name: getattr(summary, field.name) for field in fields(summary)},

@@ -15,7 +15,7 @@ from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Batch, Row
 from greenroom.stores.protocol import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
-from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row, with_retries
+from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
 from greenroom.stores.rows import add_checksum, read_checked
 
 NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
@@ -223,9 +223,6 @@ class SqlClaims(SqlQueries):
 
     async def listen(self, heard: Callable[[Sequence[int]], None]) -> None:
         await self._database.listen(lambda text: heard([int(key) for key in text.split() if key.isdecimal()]))
-
-    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
-        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
 
 
 def _worker(rows: Sequence[Row]) -> WorkerSummary:

@@ -16,6 +16,7 @@ WORKING: tuple[RunStatus, ...] = ("queued", "running")
 UNFINISHED: tuple[RunStatus, ...] = (*WORKING, "paused")
 UsageByAgent = dict[str, list[int]]
 Listing = Literal["runs", "interrupts", "sessions", "jobs"]
+_UNBOUNDED = 2**63 - 1
 
 
 @dataclass(slots=True)
@@ -201,6 +202,74 @@ class VersionSummary:
     runs: int
 
 
+@dataclass(slots=True)
+class LimitUse:
+    """How a rate limit stands at the store's time `now`.
+
+    `requests` and `tokens` are the last minute's. `others` has, for each other holder, how many requests it has in
+    flight and how many it would like to have.
+    """
+
+    now: float
+    requests: int
+    tokens: int
+    blocked_until: float
+    others: list[tuple[int, int]]
+
+
+@dataclass(slots=True)
+class Lease:
+    """A holder's claim on a rate limit. It is refused if the LimitUse has gone past one of the `most_` fields.
+
+    `requests` and `tokens` are charged to `second`, and `refunds` are tokens given back to earlier seconds.
+    """
+
+    name: str
+    holder: str
+    second: int
+    requests: int = 0
+    tokens: int = 0
+    refunds: dict[int, int] = field(default_factory=dict)
+    blocked_until: float = 0
+    held: int = 0
+    wanted: int = 0
+    most_requests: int = _UNBOUNDED
+    most_tokens: int = _UNBOUNDED
+    most_held: int = _UNBOUNDED
+
+
+@dataclass(slots=True)
+class Notice:
+    """An interrupt that `on_interrupt` is to be told of. `run` is its run's key."""
+
+    run: int
+    tenant: str
+    run_id: str
+    interrupt: InterruptRecord
+
+
+@dataclass(slots=True)
+class StoredNotes:
+    """The memory of one tenant and scope. Each change to any of its notes raises `revision`."""
+
+    revision: int
+    notes: dict[str, str]
+
+
+@dataclass(slots=True)
+class NoteWrite:
+    """A note's new text, worked out from its scope at `revision`. Empty text deletes the note.
+
+    The writer's run gets an empty snapshot of the scope `receipt` with it, by which a later attempt knows it is done.
+    """
+
+    scope: str
+    revision: int
+    name: str
+    text: str
+    receipt: int
+
+
 class Store(Protocol):
     """Where runs are kept. Every write is atomic, is safe to repeat, and raises StoreError if the store fails."""
 
@@ -304,7 +373,7 @@ class Store(Protocol):
         """How long a listing is, over all its pages."""
 
     async def usage(self, tenant: str, session: str | None) -> Usage:
-        """The sum over a tenant's runs, or over those of one session."""
+        """The sum over a tenant's runs, or over those of one session, up to their latest records."""
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         """Newest first."""
@@ -326,10 +395,37 @@ class Store(Protocol):
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         """Record that a job is going through its rows or, with their `total`, that it has reached their end."""
 
+    async def memory(self, tenant: str, scope: str) -> StoredNotes: ...
+
+    async def write_note(self, run: RunRow, write: NoteWrite) -> bool:
+        """False, with nothing written, if the scope's revision or the run's epoch has moved."""
+
+    async def clear_memory(self, tenant: str, scope: str) -> None: ...
+
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
         """Delete finished runs, a whole session or job at a time, and return how many.
 
         A job that has not reached the end of its rows stays, unless it is `job`: then only that one goes.
         """
+
+    async def limit_use(self, name: str, holder: str) -> LimitUse: ...
+
+    async def lease(self, lease: Lease) -> bool:
+        """False if it is refused. Its `held` and `wanted` replace the holder's earlier ones, and last for one lease."""
+
+    async def due_notices(self, roots: Sequence[str], limit: int) -> list[Notice]:
+        """The open interrupts of these roots that nobody has been told of, and that nobody has claimed."""
+
+    async def claim_notices(self, notices: Sequence[Notice]) -> list[Notice]:
+        """Those that were unclaimed. They are now the caller's, for one lease."""
+
+    async def keep_notices(self, notices: Sequence[Notice], *, delivered: bool) -> None:
+        """Renew the lease on claimed notices, or record that they have been delivered."""
+
+    async def usage_so_far(self, runs: Sequence[int]) -> dict[int, Usage]:
+        """For those of these runs that are at work, their usage up to their latest record."""
+
+    async def count_unfinished(self) -> dict[RunStatus, int]:
+        """Over all tenants. A run with work to do that nobody owns counts as queued."""
 
     async def close(self) -> None: ...

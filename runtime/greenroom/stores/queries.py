@@ -12,7 +12,7 @@ from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
-from greenroom.stores.database import Database, Reader, Row, Unavailable, marks
+from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, marks
 from greenroom.stores.protocol import WORKING, Inbox, Listing, RunFilter, RunRow, SessionSummary, Store, StoredRun
 from greenroom.stores.rows import (
     RECORD_COLUMNS,
@@ -23,6 +23,7 @@ from greenroom.stores.rows import (
     read_blobs,
     read_checked,
     read_records,
+    usage_in,
     well_formed,
 )
 
@@ -40,6 +41,9 @@ _MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(sessi
         AND {position}(j.record, CAST(? AS {bytes})) > 0)
     OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = runs.id AND {position}(v.body, CAST(? AS {bytes})) > 0))"""
 _USAGE_ROWS = 2000
+# The records whose usage is not yet in their run's row.
+_SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused')
+    AND status = 'running' AND j.run = runs.id AND j.seq > runs.cursor"""
 
 
 def run_row(row: Row) -> RunRow:
@@ -66,7 +70,7 @@ async def past_of(store: Store, row: RunRow, scope: int) -> Past:
 
 
 class SqlQueries:
-    """The methods of a Store that only read. `patience` is how many seconds to wait for the database."""
+    """The methods of a Store that only read, and the base of the rest. It waits `patience` seconds for the database."""
 
     def __init__(self, database: Database, patience: float) -> None:
         self._database, self._patience = database, patience
@@ -120,6 +124,12 @@ class SqlQueries:
             jobs.setdefault(job, {})[status] = count
         return jobs
 
+    async def count_unfinished(self) -> dict[RunStatus, int]:
+        statement = f"""SELECT CASE WHEN status = 'running' AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
+            THEN 'queued' ELSE status END, COUNT(*) FROM runs
+            WHERE status IN ('queued', 'running', 'paused') GROUP BY 1"""
+        return dict(map(tuple, await self._rows(statement)))
+
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
         condition, parameters = _groups("session", where)
         older = "" if before is None else "HAVING MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?)"
@@ -142,7 +152,22 @@ class SqlQueries:
         }
         return int((await self._rows(f"SELECT {counted[listing]} {condition}", *parameters))[0][0])
 
+    async def usage_so_far(self, runs: Sequence[int]) -> dict[int, Usage]:
+        found = {}
+        for run in runs:
+            if rows := await self._rows(f"SELECT runs.usage, j.record {_SINCE_ENDING} AND runs.id = ?", run):
+                found[run] = _spent([rows[0][:1]]) + _spent_in_records(rows)
+        return found
+
     async def usage(self, tenant: str, session: str | None) -> Usage:
+        # In this order, a run that ends between the two reads is counted short for a moment, and never twice.
+        ended = await self._usage_at_endings(tenant, session)
+        condition, parameters = _condition(RunFilter(tenant, session=session))
+        return ended + _spent_in_records(
+            await self._rows(f"SELECT j.record {_SINCE_ENDING} AND {condition}", *parameters)
+        )
+
+    async def _usage_at_endings(self, tenant: str, session: str | None) -> Usage:
         if session is not None:
             return _spent(await self._rows("SELECT usage FROM runs WHERE tenant = ? AND session = ?", tenant, session))
         # Usage is packed, so it is added up here, in pages that leave the store and the loop free between them.
@@ -243,6 +268,9 @@ class SqlQueries:
         except Damaged:
             return await with_retries(lambda: self._database.read(work), self._patience)
 
+    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
+        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
+
     async def _rows(self, statement: str, *parameters: Any) -> list[Row]:
         return list(await self._read(lambda reader: reader.rows(statement, *parameters)))
 
@@ -260,6 +288,11 @@ def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
     by_agent = (counts for row in rows for counts in read_checked(row[-1]).values())
     return Usage.of(*by_agent)
+
+
+def _spent_in_records(rows: Iterable[Row]) -> Usage:
+    """The sum of rows that end with a record."""
+    return sum((Usage.of(counts) for row in rows if (counts := usage_in(row[-1]))), Usage())
 
 
 def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:

@@ -217,7 +217,7 @@ class Operations:
         where = _chosen(tenant, filters, text, limit)
         where = replace(where, before=(await self._find(tenant, before)).key if before else None)
         rows = await (self.store.runs(where) if text is None else runs_with_text(self.store, tenant, where, text))
-        return [RunSummary.of(row) for row in rows]
+        return await self._summaries(rows)
 
     async def jobs(
         self,
@@ -258,12 +258,18 @@ class Operations:
         return await self.store.count(listing, replace(_chosen(tenant, filters), unfinished=listing == "interrupts"))
 
     async def usage(self, *, tenant: str = DEFAULT_TENANT, session: str | None = None) -> Usage:
-        """What a tenant's stored runs have used, or one session's, each as of its latest pause or end."""
+        """What a tenant's stored runs have used, or one session's, so far."""
         check_names(tenant=tenant, session=session)
         return await self.store.usage(tenant, session)
 
     async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
-        return RunSummary.of(await self._find(tenant, run_id))
+        return (await self._summaries([await self._find(tenant, run_id)]))[0]
+
+    async def _summaries(self, rows: list[RunRow]) -> list[RunSummary]:
+        live = await self.store.usage_so_far([row.key for row in rows if row.status == "running"])
+        return [
+            replace(RunSummary.of(row), usage=live[row.key]) if row.key in live else RunSummary.of(row) for row in rows
+        ]
 
     async def interrupts(
         self,
@@ -310,6 +316,16 @@ class Operations:
     async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
         """The workspace, by path, as this run has left it so far."""
         return await stored_files(self.store, await self._find(tenant, run_id))
+
+    async def memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
+        """The notes that `Memory` keeps for this scope, by name."""
+        check_names(tenant=tenant, scope=scope)
+        return (await self.store.memory(tenant, scope)).notes
+
+    async def clear_memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> None:
+        """Delete a scope's notes. The runs that wrote or read them keep their records until they are pruned."""
+        check_names(tenant=tenant, scope=scope)
+        await self.store.clear_memory(tenant, scope)
 
     async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
         """The root agent's messages as far as this run got, after those of its session's earlier runs."""

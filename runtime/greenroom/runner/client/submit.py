@@ -20,8 +20,9 @@ from greenroom.core.callbacks.handlers import Callback
 from greenroom.core.codec import MESSAGES, PLAIN, Codec, Coder, IllTyped, explain, json_form, pack, plain_data
 from greenroom.core.journal.protocol import DEFAULT_TENANT, RunIdentity
 from greenroom.core.journal.recorder import Recorder
-from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Stopped, to_data
+from greenroom.core.journal.records import Asked, Created, Ended, Record, Spending, Started, Stopped, to_data
 from greenroom.core.options import violation
+from greenroom.core.tracing import current_traceparent
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput
 from greenroom.schema.usage import Limits, Usage
@@ -96,6 +97,7 @@ def new_run(root: Runnable[Any, Any] | RegisteredRoot, version: str | None, inpu
     about = Created(
         root.kind, stored_input, secrets.token_urlsafe(12), None, version, checked_limits(options.get("limits"))
     )
+    about.traceparent = current_traceparent()
     about.values = redactor.data(PLAIN.dump(dict(values))) if values else None
     about.deadline, about.redacted = deadline_at(options.get("deadline"), now), bool(redactor.rules)
     if texts := {} if files is None else {path: redactor.text(text) for path, text in checked_files(files).items()}:
@@ -148,6 +150,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str, owne
     created, *records = stored
     origin = original.run_id, at
     about = replace(created.read(Created), salt=secrets.token_urlsafe(12), deadline=None, forked_from=origin)
+    about.traceparent = current_traceparent()
     if about.kind == "agent":
         about.input = MESSAGES.dump(history_of(await past_of(store, original, ROOT_SCOPE))) + about.input
     if found := files_after(await past_of(store, original, FILES_SCOPE)):
@@ -186,6 +189,10 @@ class _Prefix:
         gated: set[str] = set()
         for record in records:
             if record.phase == "interrupt" and record.read(Asked).kind == "approval":
+                gated.add(record.address)
+            if record.phase == "started" and (call := record.read(Started).tool) and call.standing:
+                gated.add(record.address)
+            if record.phase == "started" and (call := record.read(Started).tool) and call.standing:
                 gated.add(record.address)
             if record.phase in ("interrupt", "event", "retracted", "file"):
                 continue

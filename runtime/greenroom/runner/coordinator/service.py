@@ -29,12 +29,15 @@ from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
 from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.core.steps.step import MAX_LOSSES, unknown_outcome_key
-from greenroom.limits.relay import CoordinatorPermits
+from greenroom.limits.leases import Leases
+from greenroom.limits.limiter import Limiter
 from greenroom.runner.coordinator.claims import ClaimLoop
 from greenroom.runner.coordinator.ledger import Ledger, RunName, Subscriptions, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools
 from greenroom.runner.coordinator.remote import Broadcast, Followers
+from greenroom.runner.coordinator.reporter import Reporter
 from greenroom.runner.coordinator.tasks import Tasks, WorkerConnection
+from greenroom.runner.reports import TakenOver
 from greenroom.runner.wire import Delta, Ending, Mailbox, Settings, ToCaller
 from greenroom.schema.errors import (
     Conflict,
@@ -237,8 +240,9 @@ class Coordinator:
         self._idle_since: dict[int, float] = {}
         self._registering = asyncio.Lock()
         self._background: set[asyncio.Task[None]] = set()
-        self._permits = CoordinatorPermits(caller)
-        self._reports_endings = self._listening = False
+        self._permits = Limiter(Leases(store))
+        self._reporter = Reporter(caller)
+        self._listening = False
 
     @classmethod
     async def open(cls, settings: Settings, caller: Mailbox, store: Store) -> Self:
@@ -341,9 +345,9 @@ class Coordinator:
         if active := self._active.get(name):
             self._subscribe(active[0].tasks)
 
-    def report_endings(self) -> None:
-        """From now on, tell the caller whenever a run has `ended`."""
-        self._reports_endings = True
+    def observe(self, traced: bool) -> None:
+        """From now on, report how far each run has got. If `traced`, the caller makes spans of that."""
+        self._reporter.observed, self._reporter.traced = True, traced
 
     def warm(self, placements: Sequence[Placement]) -> None:
         self._pools.warm(placements)
@@ -352,10 +356,6 @@ class Coordinator:
         """The share of a core that each worker wanted in the last second, and the room for more workers."""
         if not self._closed:
             self._pools.rescale(loads, spare_cores)
-
-    def note_throttling(self, endpoint: str) -> None:
-        """This model endpoint is throttling, so calls to it need a permit."""
-        self._permits.note_throttling(endpoint)
 
     def dismiss(self, worker: str) -> None:
         """This worker has died or fallen silent, though its connection may not show it."""
@@ -371,6 +371,7 @@ class Coordinator:
         while self._active:
             await asyncio.wait([ending for _, ending in self._active.values()])
         await self._pools.settle()
+        await self._permits.close()
         # If the store is out of reach, the lease runs out by itself.
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(3):
@@ -438,6 +439,7 @@ class Coordinator:
         version = row.version if about.version is None else about.version
         values = pack(about.values or {})
         identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, version, values, row.root)
+        identity.trace, about.limits = self._reporter.trace(row, about), about.limits or self._settings.limits
         ledger = Ledger(row, self._writer, partial(self._publish, row))
         ledger.recall(recent)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
@@ -450,6 +452,10 @@ class Coordinator:
         driving.add_done_callback(error_of)
         self._claims.shares.add(row)
         self._followers.settle(row.key)
+        self._reporter.follow(ledger, driving)
+        # A fork begins with a copy of a start that is older than itself.
+        if last and last.phase == "started" and last.at >= created.at:
+            self._caller.tell(ToCaller.report, TakenOver(row, ledger.seq))
         self._subscriptions.publish(name, [created] if row.epoch == 1 else [])
         if self._closed:
             run.close(self._settings.drain)
@@ -470,8 +476,6 @@ class Coordinator:
         try:
             if (ending := await run.drive()) is None:
                 self._leaving[name] = row.key, False
-            elif self._reports_endings:
-                self._caller.tell(ToCaller.ended, row, ending.record.seq)
             run.tasks.paused = ending is not None and ending.record.read(Ended).status == "paused"
             return ending
         except Exception as error:
