@@ -20,21 +20,18 @@ MODULES = [
     "greenroom.testing",
 ]
 NAMES = """
-END START Agent AgentSetup AgentTool AgentsMd Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
-ChatTemplate Chunk Completed CompositeInterrupt Conflict Context DeadlinePassed DeepAgent DefinitionError Document
-Event Expired Failover Failure File FileError FileMissing FileTools Graph GreenroomError HostError Image Interrupt
-InvalidAnswer InvalidInput Job JobHalted JobItem JobSummary LimitReached Limits LoopAgent MCPServer MCPUnavailable
-Message Middleware Misfit ModelError ModelProfile ModelRequest ModelUnavailable NeedsRunner OffloadResults OpenAIChat
-OpenAIEmbedder OpenAIResponses Operations OutcomeLost ParallelAgent PlanExecuteAgent ProviderBlock RateLimit Reasoning
-Price RecordedRequest
-Redact Reject ReplyLost Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary Runnable
-Runner SequentialAgent SessionBusy SessionSummary
-    VersionSummary WorkerSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
+Agent AgentSetup AgentTool AgentsMd AnthropicChat Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
+ChatRequest ChatTemplate Chunk ClearResults Completed CompositeInterrupt Conflict Context ContextOverflow DeadlinePassed
+DeepAgent DefinitionError Document END Event Expired Failover Failure File FileError FileMissing FileTools GeminiChat
+Graph GreenroomError HostError Image Interrupt InvalidAnswer InvalidInput Job JobHalted JobItem JobSummary LimitReached
+Limits LoopAgent MCPServer MCPUnavailable Memory Message Middleware Misfit ModelError ModelProfile ModelRequest
+ModelUnavailable NeedsRunner NoticeLoops OffloadResults OpenAIChat OpenAIEmbedder OpenAIResponses Operations OutcomeLost
+ParallelAgent PlanExecuteAgent Price ProviderBlock Quirks RateLimit Reasoning RecordedRequest Redact Reject ReplyLost
+RequestFailed Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary Runnable Runner START
+SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
 Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec
-ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
-AnthropicChat ChatRequest ContextOverflow GeminiChat Quirks RequestFailed chat_model
-ClearResults Memory NoticeLoops WrapUp
-register_merger shell_tool tool transfer_to_parent
+ToolUse ToolsNode Toolset UnstorableValue Usage VersionSummary WorkerSummary Workflow WrapUp break_loop chat_model
+exit_flow mermaid python_tool register_joiner register_merger shell_tool tool transfer_to_parent
 """
 TESTING_NAMES = """
 Attempts CrashReport Drop Finish HttpError KeepAlive Raw ReceivedRequest Reply ScriptedModel ScriptedServer
