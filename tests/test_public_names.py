@@ -27,7 +27,8 @@ InvalidAnswer InvalidInput Job JobHalted JobItem JobSummary LimitReached Limits 
 Message Middleware Misfit ModelError ModelProfile ModelRequest ModelUnavailable NeedsRunner OffloadResults OpenAIChat
 OpenAIEmbedder OpenAIResponses Operations OutcomeLost ParallelAgent PlanExecuteAgent ProviderBlock RateLimit Reasoning
 Redact Reject ReplyLost Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary Runnable
-Runner SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
+Runner Sandbox
+SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
 Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec
 ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
 register_merger shell_tool tool transfer_to_parent

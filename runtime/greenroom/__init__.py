@@ -52,6 +52,7 @@ from greenroom.runner.client.job import Job, JobItem
 from greenroom.runner.client.operations import Operations
 from greenroom.runner.client.run import JobSummary, Result, Run, RunSummary
 from greenroom.runner.runner import Runner
+from greenroom.sandbox.sandbox import Sandbox
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import (
@@ -180,6 +181,7 @@ __all__ = [
     "RunSummary",
     "Runnable",
     "Runner",
+    "Sandbox",
     "SequentialAgent",
     "SessionBusy",
     "SessionSummary",

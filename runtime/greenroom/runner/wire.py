@@ -26,7 +26,7 @@ from greenroom.core.placement import Call, Placement
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import Failure, HostError
 from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
-from greenroom.workspace.files import ChangeFile, ReadFiles
+from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -106,7 +106,7 @@ class Ending:
 WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
-    *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+    *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {

@@ -21,7 +21,7 @@ class Outcome:
     output: Any
     error: Failure | None
     history: list[Message]
-    files: dict[str, str]
+    files: dict[str, str | bytes]
 
     @classmethod
     async def of(cls, runner: Runner, result: Result[Any]) -> Self:

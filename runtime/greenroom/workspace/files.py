@@ -5,6 +5,7 @@ Changes are made one at a time in the one live copy, and stored as records in th
 
 import asyncio
 import builtins
+import secrets
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,13 +19,16 @@ from greenroom.core.journal.protocol import Request
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.step import Step
-from greenroom.schema.errors import Failure, FileError, InvalidInput
+from greenroom.schema.errors import Conflict, Failure, FileError, InvalidInput
 from greenroom.stores.protocol import RunRow, Store
 from greenroom.stores.queries import past_of
-from greenroom.workspace.table import FileTable, checked_text, clean_path, file_path
+from greenroom.workspace.table import OFFLOADED, Entry, FileTable, Saved, checked_text, clean_path, file_path
 
 # What was read, and whether the reader saw the files as they now are.
 Found = tuple[str | Sequence[str] | Failure, bool]
+# The next cursor; whether these are all the entries; the entries, with None for one that is no more; and the change
+# that is on record at the address.
+LayerNews = tuple[str, bool, Mapping[str, Sequence[Any] | None], FileChange | None]
 
 
 class Workspace:
@@ -96,11 +100,24 @@ class ReadFiles(Request[Found]):
 
 @dataclass(slots=True)
 class ChangeFile(Request[Failure | None]):
-    """A request for the change at an address, which is made only once."""
+    """A request for the change at an address, which is made only once.
+
+    It is turned down, and not recorded, unless each `expected` path has that fingerprint.
+    """
 
     service = "workspace"
     address: str
     change: FileChange
+    expected: Mapping[str, bytes] | None = None
+
+
+@dataclass(slots=True)
+class ReadLayer(Request[LayerNews]):
+    """A sandbox's request for what has changed since its `cursor`, before it does the work at `address`."""
+
+    service = "workspace"
+    cursor: str
+    address: str
 
 
 class WorkspaceService:
@@ -114,21 +131,48 @@ class WorkspaceService:
         self._positions: dict[str, int] = {}
         self._made_by: dict[str, list[str]] = defaultdict(list)
         self._rewound: tuple[list[int], FileTable] | None = None
+        # A cursor into another service's log means nothing here.
+        self._id = secrets.token_hex(8)
 
-    async def serve(self, request: ReadFiles | ChangeFile) -> Found | Failure | None:
+    async def serve(self, request: ReadFiles | ChangeFile | ReadLayer) -> Found | LayerNews | Failure | None:
+        if isinstance(request, ReadLayer):
+            return self._news(request)
         if isinstance(request, ChangeFile):
-            return self._change(request.address, request.change)
+            return self._clash(request) or self._change(request.address, request.change)
         table = self._view(request.step, request.made)
         try:
             return table.paths(request.path) if request.listing else table.read(request.path), table is self._table
         except FileError as error:
             return Failure.of(error), table is self._table
 
+    def _news(self, request: ReadLayer) -> LayerNews:
+        if request.address in self._positions:
+            return "", False, {}, self._log[self._positions[request.address]]
+        source, _, position = request.cursor.partition(":")
+        if is_whole := source != self._id:
+            paths = set(self._table.entries())
+        else:
+            paths = {path for change in self._log[int(position) :] for path in change.entries or [change.path]}
+        entries = {path: self._table.entry(path) for path in paths if path and not OFFLOADED.fullmatch(path)}
+        rows = {path: [*each] if each else None for path, each in entries.items()}
+        return f"{self._id}:{len(self._log)}", is_whole, rows, None
+
+    def _clash(self, request: ChangeFile) -> Failure | None:
+        if request.address not in self._positions:
+            for path, expected in (request.expected or {}).items():
+                # Two agents may well make the same folder.
+                wanted = Entry(*(request.change.entries or {})[path]).fingerprint
+                if (entry := self._table.entry(path)) and entry.fingerprint not in (expected, wanted):
+                    return Failure(Conflict.code, f"Another agent changed {path!r} meanwhile. Try again.")
+        return None
+
     def _change(self, address: str, change: FileChange) -> Failure | None:
         if address not in self._positions:
             try:
                 self._table.apply(change)
             except FileError as error:
+                if change.op == "layer":
+                    return Failure.of(error)
                 change = replace(change, text="", old="", refused=Failure.of(error))
             self._note(address, change)
             self._record(address, change)
@@ -192,7 +236,7 @@ class StoredWorkspace(WorkspaceService):
                 self._note(record.address, record.read(FileChange))
             self._table, self._loaded = FileTable([*self._found, *self._log]), True
 
-    async def serve(self, request: ReadFiles | ChangeFile) -> Found | Failure | None:
+    async def serve(self, request: ReadFiles | ChangeFile | ReadLayer) -> Found | LayerNews | Failure | None:
         reply = await super().serve(request)
         # A tool can outlive this coordinator, so it must hear of nothing that could still be lost.
         await self._run.durable()
@@ -216,7 +260,7 @@ def checked_files(files: Mapping[str, str]) -> dict[str, str]:
     return table.texts
 
 
-def opening_records(created: Record, files: Mapping[str, str]) -> list[Record]:
+def opening_records(created: Record, files: Saved) -> list[Record]:
     """The records, right after a run's first, that put these files in. They belong to no step."""
     records = [Record.of(FILES_SCOPE, "", "decision", change) for change in _writes_of(files)]
     for seq, record in enumerate(records, created.seq + 1):
@@ -224,15 +268,22 @@ def opening_records(created: Record, files: Mapping[str, str]) -> list[Record]:
     return records
 
 
-def _writes_of(files: Mapping[str, str]) -> list[FileChange]:
-    return [FileChange("write", path, text) for path, text in files.items()]
+def _writes_of(files: Saved) -> list[FileChange]:
+    return [
+        FileChange("write", path, each) if isinstance(each, str) else FileChange("layer", "", entries={path: each})
+        for path, each in files.items()
+    ]
 
 
-def files_after(past: Past) -> dict[str, str]:
+def files_after(past: Past) -> Saved:
+    return _table_after(past).saved()
+
+
+def _table_after(past: Past) -> FileTable:
     earlier = _writes_of(unpack(past.session_snapshot)) if past.session_snapshot else []
-    return FileTable([*earlier, *(record.read(FileChange) for turn in past.turns for record in turn)]).texts
+    return FileTable([*earlier, *(record.read(FileChange) for turn in past.turns for record in turn)])
 
 
-async def stored_files(store: Store, row: RunRow) -> dict[str, str]:
+async def stored_files(store: Store, row: RunRow) -> FileTable:
     past, (_, own) = await past_of(store, row, FILES_SCOPE), await store.scope(row.key, FILES_SCOPE)
-    return dict(sorted(files_after(replace(past, turns=[*past.turns, own])).items()))
+    return _table_after(replace(past, turns=[*past.turns, own]))

@@ -2,8 +2,12 @@
 
 import posixpath
 import re
+import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from hashlib import blake2b
+from typing import NamedTuple
 
 from greenroom.core.journal.records import FileChange
 from greenroom.schema.errors import FileError, FileMissing
@@ -12,6 +16,41 @@ MAX_PATH_CHARS = 1024
 MAX_FILE_CHARS = 8_000_000
 MAX_WORKSPACE_CHARS = 64_000_000
 MAX_FILES = 10_000
+OFFLOADED = re.compile(r"results/[0-9a-f]{16}\.txt")
+# The states of a sandbox's shells are kept with the files, under names that no file can have.
+SHELLS = "/shells/"
+_PLAIN_FILE = stat.S_IFREG | 0o644
+
+
+class Entry(NamedTuple):
+    """What a sandbox has at a path: a file, a folder, a link to `data`, or with mode 0, nothing.
+
+    `original` is the fingerprint of what its folder had there.
+    """
+
+    mode: int
+    data: bytes = b""
+    original: bytes = b""
+
+    @property
+    def fingerprint(self) -> bytes:
+        return blake2b(self.data, digest_size=16, salt=b"%d" % self.mode).digest() if self.mode else b""
+
+    @property
+    def text(self) -> str | None:
+        with suppress(UnicodeDecodeError):
+            if stat.S_ISREG(self.mode) and b"\0" not in self.data:
+                return self.data.decode()
+        return None
+
+
+# A workspace in few bytes: by path, a text or the fields of an Entry.
+Saved = Mapping[str, str | list[int | bytes]]
+
+
+def is_file_path(path: str) -> bool:
+    """Whether it names something inside a folder, in the one spelling."""
+    return {"", ".", ".."}.isdisjoint(path.split("/"))
 
 
 def clean_path(path: str) -> str:
@@ -63,10 +102,12 @@ def edited(text: str, old: str, new: str, replace_all: bool) -> str:
 
 
 class FileTable:
-    """A workspace's files, by path."""
+    """A workspace's files, by path. `texts` has the text files, and `entries` all else that a sandbox has changed."""
 
     def __init__(self, recorded: Iterable[FileChange] = ()) -> None:
         self.texts: dict[str, str] = {}
+        # A text file's content is only in `texts`.
+        self._entries: dict[str, Entry] = {}
         self._chars = 0
         self._files_below = Counter[str]()
         for change in recorded:
@@ -74,14 +115,39 @@ class FileTable:
 
     def read(self, path: str) -> str:
         if path not in self.texts:
+            if path in self._entries and self._entries[path].mode:
+                raise FileError(f"{path!r} is not a text file.")
             raise FileMissing(f"There is no file {path!r}. List the files to see what exists.")
         return self.texts[path]
 
     def paths(self, prefix: str) -> list[str]:
         return sorted(path for path in self.texts if path.startswith(prefix))
 
+    def entry(self, path: str) -> Entry | None:
+        entry = self._entries.get(path)
+        if path not in self.texts:
+            return entry
+        return (entry or Entry(_PLAIN_FILE))._replace(data=self.texts[path].encode(errors="replace"))
+
+    def entries(self) -> dict[str, Entry]:
+        return {path: each for path in sorted({*self.texts, *self._entries}) if (each := self.entry(path))}
+
+    def contents(self) -> dict[str, str | bytes]:
+        """The files, with bytes for those that are not text."""
+        files = {path: e.data for path, e in self._entries.items() if stat.S_ISREG(e.mode) and is_file_path(path)}
+        return dict(sorted({**files, **self.texts}.items()))
+
+    def saved(self) -> Saved:
+        """What the session's next run starts with. Of the shells, only the root agent's goes on."""
+        kept = [path for path in self._entries if not (path.startswith(SHELLS) and "/" in path[len(SHELLS) :])]
+        return {**self.texts, **{path: [*each] for path in kept if (each := self.entry(path))}}
+
     def apply(self, change: FileChange) -> None:
         """Make the whole change, or raise FileError and make none of it."""
+        if change.op == "layer":
+            self._admit_layer({path: Entry(*row) for path, row in (change.entries or {}).items()})
+            self.replay(change)
+            return
         path, text = change.path, self._outcome(change)
         if text is not None:
             self._admit(path, text)
@@ -89,7 +155,10 @@ class FileTable:
 
     def replay(self, change: FileChange) -> None:
         """Make a change that is on record. Limits do not apply to the past."""
-        if not change.refused:
+        if change.op == "layer":
+            for path, row in (change.entries or {}).items():
+                self._put_entry(path, Entry(*row))
+        elif not change.refused:
             self._put(change.path, self._outcome(change))
 
     def _outcome(self, change: FileChange) -> str | None:
@@ -111,7 +180,31 @@ class FileTable:
         if is_new and self._files_below[path]:
             raise FileError(f"{path!r} is a folder. Name a file in it.")
 
+    def _admit_layer(self, entries: Mapping[str, Entry]) -> None:
+        growth = sum(len(each.data) - len((self.entry(path) or Entry(0)).data) for path, each in entries.items())
+        new = sum(each.mode and path not in self.texts and path not in self._entries for path, each in entries.items())
+        is_crowded = new and new + len({*self.texts, *(p for p, e in self._entries.items() if e.mode)}) > MAX_FILES
+        if is_crowded or (growth > 0 and self._chars + growth > MAX_WORKSPACE_CHARS):
+            raise FileError(
+                f"A sandbox keeps at most {MAX_FILES:,} changed files and {MAX_WORKSPACE_CHARS:,} bytes. "
+                "Delete some, or use /tmp."
+            )
+
+    def _put_entry(self, path: str, entry: Entry) -> None:
+        # The first original stands, even if the folder has changed since, unless the folder has taken our version.
+        if path in self._entries and (old := self.entry(path)) and old.fingerprint != entry.original:
+            entry = entry._replace(original=old.original)
+        self._put(path, text := entry.text if is_file_path(path) else None)
+        self._entries.pop(path, None)
+        if entry.mode or entry.original:
+            self._entries[path] = entry = entry if text is None else entry._replace(data=b"")
+            self._chars += len(entry.data)
+
     def _put(self, path: str, text: str | None) -> None:
+        if old := self._entries.get(path):
+            mode = 0 if text is None else old.mode if stat.S_ISREG(old.mode) else _PLAIN_FILE
+            self._entries[path] = Entry(mode, b"", old.original)
+            self._chars -= len(old.data)
         if gained := (text is not None) - (path in self.texts):
             for folder in _folders_above(path):
                 self._files_below[folder] += gained

@@ -40,7 +40,7 @@ class Directory:
     async def write(self, path: str, text: str) -> None:
         def write(file: Path) -> None:
             self._require_changeable(file)
-            data = _encode(checked_text(text), "utf-8")
+            data = encode(checked_text(text), "utf-8")
             if file.exists() and not file.is_file():
                 raise FileError("It is not a file. Name a file.")
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ class Directory:
             self._require_changeable(file)
             with _locked(file.parent):
                 text, encoding = _load(file)
-                _replace(file, _encode(edited(text, old, new, replace_all), encoding))
+                _replace(file, encode(edited(text, old, new, replace_all), encoding))
 
         await self._at(path, edit)
 
@@ -118,7 +118,10 @@ def _load(file: Path) -> tuple[str, str]:
     """The text and its encoding. A byte order mark stays in the text, so that an edit keeps it."""
     if file.stat().st_size > MAX_FILE_CHARS or not file.is_file():
         raise FileError(f"It is not a file of at most {MAX_FILE_CHARS:,} bytes.")
-    data = file.read_bytes()
+    return decode(file.read_bytes())
+
+
+def decode(data: bytes) -> tuple[str, str]:
     for encoding in [name for mark, name in _BOMS.items() if data.startswith(mark)] or ["utf-8", "cp1252"]:
         try:
             if "\0" not in (text := data.decode(encoding)):
@@ -128,7 +131,7 @@ def _load(file: Path) -> tuple[str, str]:
     raise FileError("It is not a text file.")
 
 
-def _encode(text: str, encoding: str) -> bytes:
+def encode(text: str, encoding: str) -> bytes:
     try:
         return text.encode(encoding)
     except UnicodeEncodeError as error:

@@ -1,6 +1,5 @@
 """The file tools, over the workspace or a real directory."""
 
-import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -12,18 +11,20 @@ from pydantic import Field
 from greenroom.agents.middleware import file_views
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.directory import Directory
+from greenroom.agents.middleware.sandbox_files import SandboxFiles
 from greenroom.components.tools.folder import Folder, FolderSource
 from greenroom.components.tools.function import FunctionTool
 from greenroom.context import Context
 from greenroom.core.functions import call_anywhere
 from greenroom.core.options import require_whole
 from greenroom.core.placement import Placement
+from greenroom.sandbox.sandbox import Sandbox, SandboxTool
 from greenroom.schema.errors import FileError, FileMissing
 from greenroom.workspace.files import Workspace
-from greenroom.workspace.table import clean_path
+from greenroom.workspace.table import OFFLOADED, clean_path
 
 SEARCH_SECONDS = 20.0
-_OFFLOADED = re.compile(r"results/[0-9a-f]{16}\.txt")
+Files = Workspace | Directory | SandboxFiles
 Position = Annotated[int, Field(ge=1)]
 Pattern = Annotated[str, Field(min_length=1, max_length=file_views.MAX_PATTERN_CHARS)]
 
@@ -34,20 +35,22 @@ class _PinnedTool(FunctionTool[..., object]):
 
 
 class FileTools(Middleware):
-    """Adds ls, read_file, write_file, edit_file, glob and grep: over `ctx.files`, or over the directory `root`.
+    """Adds ls, read_file, write_file, edit_file, glob and grep: over `ctx.files`, a directory or a Sandbox.
 
     A fixed `root` serves only the default tenant. For others, give a function of the Context.
     A result holds `max_chars` characters at most, and a line on how to get the rest.
     """
 
-    def __init__(self, root: FolderSource | None = None, *, max_chars: int = 16_000) -> None:
+    def __init__(self, root: FolderSource | Sandbox | None = None, *, max_chars: int = 16_000) -> None:
         require_whole("max_chars of FileTools", max_chars, 200)
-        self.folder = None if root is None else Folder(root, "The workspace")
+        self.sandbox = root if isinstance(root, Sandbox) else None
+        self.folder = None if root is None or isinstance(root, Sandbox) else Folder(root, "The workspace")
         self._max_chars = max_chars
-        make = _PinnedTool if self.folder else FunctionTool
+        make = _PinnedTool if self.folder else SandboxTool if self.sandbox else FunctionTool
         repeatable: list[Callable[..., object]] = [self.ls, self.read_file, self.write_file, self.glob, self.grep]
         # The workspace knows an edit that it has made already. A directory does not.
-        self.tools = [*(make(each, idempotent=True) for each in repeatable), make(self.edit_file, idempotent=not root)]
+        edit = make(self.edit_file, idempotent=not self.folder)
+        self.tools = [*(make(each, idempotent=True) for each in repeatable), edit]
 
     async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
         if self.folder:
@@ -56,7 +59,7 @@ class FileTools(Middleware):
     async def ls(self, ctx: Context, path: str = ".") -> str:
         """List the files and folders directly in a folder. Paths are relative to the workspace."""
         files, path = await self._locate(ctx, path)
-        if isinstance(files, Directory):
+        if not isinstance(files, Workspace):
             names = await files.entries(path)
         else:
             if (paths := await _walk(files, path)) == [path]:
@@ -83,7 +86,7 @@ class FileTools(Middleware):
     async def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create a file and its folders, or replace a whole file. To change part of one, use edit_file."""
         files, path = await self._locate(ctx, path)
-        if ctx.frame.env.recorder.redactor and isinstance(files, Directory):
+        if ctx.frame.env.recorder.redactor and not isinstance(files, Workspace):
             await _require_nothing_hidden(files, path, ctx)
         await files.write(path, content)
         return f"Wrote {path}."
@@ -144,13 +147,16 @@ class FileTools(Middleware):
         note += f"\n(Files skipped as binary, too large or unreadable: {skipped}.)" if skipped else ""
         return file_views.listing(rows, self._max_chars, "(No lines match.)") + note
 
-    async def _locate(self, ctx: Context, path: str) -> tuple[Workspace | Directory, str]:
-        if self.folder is None:
+    async def _locate(self, ctx: Context, path: str) -> tuple[Files, str]:
+        if self.sandbox:
+            directory: Directory | SandboxFiles = SandboxFiles(self.sandbox, ctx)
+        elif self.folder:
+            directory = Directory(await self.folder.path_for(ctx))
+        else:
             return ctx.files, clean_path(path)
-        directory = Directory(await self.folder.path_for(ctx))
         path = directory.relative(path)
         # Offloaded results stay in the store, out of the user's directory.
-        return ctx.files if _OFFLOADED.fullmatch(path) else directory, path
+        return ctx.files if OFFLOADED.fullmatch(path) else directory, path
 
 
 @asynccontextmanager
@@ -166,13 +172,13 @@ async def _explaining_absence(path: str, ctx: Context) -> AsyncIterator[None]:
         ) from None
 
 
-async def _read(files: Workspace | Directory, path: str, ctx: Context) -> str:
+async def _read(files: Files, path: str, ctx: Context) -> str:
     """Screened whole, since a page or an excerpt could hold just part of a match."""
     text, redactor = await files.read(path), ctx.frame.env.recorder.redactor
     return await call_anywhere(redactor.text, text) if redactor else text
 
 
-async def _require_nothing_hidden(files: Directory, path: str, ctx: Context) -> None:
+async def _require_nothing_hidden(files: Files, path: str, ctx: Context) -> None:
     """A model can write back only what it was shown."""
     try:
         text = await files.read(path)
@@ -182,8 +188,8 @@ async def _require_nothing_hidden(files: Directory, path: str, ctx: Context) -> 
         raise FileError(f"{path!r} holds text that is hidden from you, which replacing it would lose. Use edit_file.")
 
 
-async def _walk(files: Workspace | Directory, path: str) -> list[str]:
-    if isinstance(files, Directory):
+async def _walk(files: Files, path: str) -> list[str]:
+    if not isinstance(files, Workspace):
         return await files.walk(path)
     found = [each for each in await files.list(path) if not path or each == path or each.startswith(f"{path}/")]
     if path and not found:

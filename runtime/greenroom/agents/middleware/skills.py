@@ -8,9 +8,10 @@ from pathlib import Path
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.saved_text import read_saved
-from greenroom.components.tools.base import ToolError
+from greenroom.components.tools.base import ToolError, legal_name
 from greenroom.components.tools.function import FunctionTool
 from greenroom.context import Context
+from greenroom.sandbox.sandbox import Sandbox
 from greenroom.schema.errors import DefinitionError
 
 _MAX_BYTES = 20_000_000
@@ -31,9 +32,12 @@ class _Skill:
 
 
 class Skills(Middleware):
-    """Each path is a folder with a SKILL.md, or a folder of such folders. They are read when this is built."""
+    """Each path is a folder with a SKILL.md, or a folder of such folders. They are read when this is built.
 
-    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+    With a `sandbox`, commands can run the skills' scripts. A DeepAgent gives its own.
+    """
+
+    def __init__(self, *paths: str | os.PathLike[str], sandbox: Sandbox | None = None) -> None:
         self._skills: dict[str, _Skill] = {}
         problems = []
         for manifest in (each for path in paths for each in _manifests(Path(path).expanduser())):
@@ -49,6 +53,12 @@ class Skills(Middleware):
         for problem in problems:
             warnings.warn(f"A skill was left out. {problem}", stacklevel=2)
         self.tools = [FunctionTool(self.load_skill, idempotent=True)]
+        if sandbox:
+            self.install(sandbox)
+
+    def install(self, sandbox: Sandbox) -> None:
+        for name, skill in self._skills.items():
+            sandbox.include(f"/skills/{legal_name(name)}", skill.files)
 
     async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
         listing = "\n".join(f"- {name}: {skill.description}" for name, skill in self._skills.items())

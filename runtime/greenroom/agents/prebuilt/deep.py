@@ -7,14 +7,16 @@ from typing_extensions import TypeForm
 
 from greenroom.agents.agent import Agent, Instruction
 from greenroom.agents.base import BaseAgent, Out
-from greenroom.agents.middleware import AgentSetup, FileTools, Middleware, OffloadResults, Summarize
+from greenroom.agents.middleware import AgentSetup, FileTools, Middleware, OffloadResults, Skills, Summarize
 from greenroom.agents.prebuilt.task_tool import TaskTool
 from greenroom.agents.prebuilt.todos import write_todos
 from greenroom.components.models.base import ModelSource
 from greenroom.components.tools.folder import FolderSource
+from greenroom.components.tools.shell import CommandTool
 from greenroom.components.tools.toolset import ToolLike
 from greenroom.compose.tools.node import ToolSource
 from greenroom.context import Context
+from greenroom.sandbox.sandbox import Sandbox, SandboxTool
 from greenroom.schema.errors import DefinitionError
 
 GENERAL = "general"
@@ -52,6 +54,8 @@ class _Role(Middleware):
 class DeepAgent(Agent[Out]):
     """An Agent with `write_todos`, `task` and the file tools. `workspace` is the `root` of its FileTools.
 
+    A `sandbox` adds its own tools, and the file tools then work in it.
+
     `task` reaches `subagents`, and a general one that has this agent's model, instruction, tools and middleware
     but cannot delegate. A sub-agent named "general" takes its place.
     """
@@ -66,6 +70,7 @@ class DeepAgent(Agent[Out]):
         subagents: Sequence[BaseAgent[Any]] = (),
         tools: ToolSource = (),
         workspace: FolderSource | None = None,
+        sandbox: Sandbox | None = None,
         output_type: TypeForm[Out] = str,  # type: ignore[assignment]
         middleware: Sequence[Middleware] = (),
         context_tokens: int = 128_000,
@@ -76,7 +81,15 @@ class DeepAgent(Agent[Out]):
             raise DefinitionError(f"The subagents and the middleware of {name!r} are lists.")
         if workspace is not None and any(isinstance(each, FileTools) for each in middleware):
             raise DefinitionError(f"{name!r} has both a workspace and FileTools. Give the directory to FileTools.")
-        kit = _with_defaults(middleware, workspace, context_tokens)
+        if not isinstance(sandbox, Sandbox | None):
+            raise DefinitionError(f"The sandbox of {name!r} is a Sandbox, such as Sandbox({sandbox!r}).")
+        if sandbox and workspace is not None:
+            raise DefinitionError(f"{name!r} has both a workspace and a sandbox. Give the folder to the Sandbox.")
+        kit = _with_defaults(middleware, sandbox or workspace, context_tokens)
+        commands = sandbox.tools if sandbox else []
+        for each in kit:
+            if sandbox and isinstance(each, Skills):
+                each.install(sandbox)
         shared: dict[str, Any] = {
             "instruction": instruction,
             "tools": tools,
@@ -88,7 +101,7 @@ class DeepAgent(Agent[Out]):
                 GENERAL,
                 model,
                 description="Has your tools and your files, but cannot delegate.",
-                middleware=[_Role(_WORKER), *kit],
+                middleware=[_Role(_WORKER, commands), *kit],
                 **shared,
             )
         ]
@@ -100,9 +113,25 @@ class DeepAgent(Agent[Out]):
             model,
             description=description,
             output_type=output_type,
-            middleware=[_Role(_LEAD, [write_todos, task]), *kit],
+            middleware=[_Role(_LEAD, [write_todos, task, *commands]), *kit],
             **shared,
         )
+        _require_one_place(self, next(each for each in kit if isinstance(each, FileTools)))
+
+
+def _require_one_place(agent: Agent[Any], files: FileTools) -> None:
+    """A file that the model has written must be there for its commands."""
+    for tool in agent.tools_node.fixed.values():
+        if isinstance(tool, CommandTool) and not files.folder:
+            raise DefinitionError(
+                f"{tool.name!r} runs in a real folder, where the file tools of {agent.name!r} do not work. "
+                "Give that folder as workspace= too, or use sandbox=Sandbox(folder) in place of both."
+            )
+        if isinstance(tool, SandboxTool) and not files.sandbox:
+            raise DefinitionError(
+                f"{tool.name!r} runs in a sandbox, where the file tools of {agent.name!r} do not work. "
+                "Give the Sandbox as sandbox=, and to any FileTools of your own."
+            )
 
 
 def _require_folders(lead: str, agents: Sequence[BaseAgent[Any]]) -> None:
@@ -116,7 +145,7 @@ def _require_folders(lead: str, agents: Sequence[BaseAgent[Any]]) -> None:
 
 
 def _with_defaults(
-    given: Sequence[Middleware], workspace: FolderSource | None, context_tokens: int
+    given: Sequence[Middleware], workspace: FolderSource | Sandbox | None, context_tokens: int
 ) -> list[Middleware]:
     """A given middleware takes the place of the default of its class. The others follow."""
     summarize = Summarize(context_tokens=context_tokens)

@@ -33,15 +33,15 @@ def shell_tool(root: FolderSource, **options: Unpack[CommandOptions]) -> Tool:
     A fixed `root` serves only the default tenant. For others, give a function of the Context.
     `timeout` is in seconds (120) and `max_output` in bytes (20,000). `env` adds to the few variables inherited.
     """
-    return _CommandTool("shell", root, **options)
+    return CommandTool("shell", root, **options)
 
 
 def python_tool(root: FolderSource, **options: Unpack[CommandOptions]) -> Tool:
     """As `shell_tool`, for Python `code`, which runs in a new process of this interpreter."""
-    return _CommandTool("python", root, **options)
+    return CommandTool("python", root, **options)
 
 
-class _CommandTool(Tool):
+class CommandTool(Tool):
     def __init__(
         self,
         language: Literal["shell", "python"],

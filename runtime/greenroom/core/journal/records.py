@@ -273,16 +273,22 @@ class Emitted:
 
 @dataclass(slots=True)
 class FileChange:
-    """One change to the workspace, or its refusal. A binary file is named by the hash of its content, in `blob`."""
+    """One change to the workspace, or its refusal. A binary file is named by the hash of its content, in `blob`.
+
+    A "layer" is all that one call changed in a sandbox, with the call's result in `text` and `failed`.
+    """
 
     phase: ClassVar[Phase] = "file"
-    op: Literal["write", "edit", "delete"]
+    op: Literal["write", "edit", "delete", "layer"]
     path: str
     text: str = ""
     old: str = ""
     replace_all: bool = False
     blob: bytes | None = None
     refused: Failure | None = None
+    # By path: the mode, the content, and the fingerprint of what the sandbox's folder has there.
+    entries: dict[str, list[Any]] | None = None
+    failed: bool = False
 
 
 Body = Created | Started | Done | Failed | Suspended | Stopped | Ended | Asked | Retracted | Emitted | FileChange

@@ -42,6 +42,7 @@ from greenroom.stores import locate, open_store
 from greenroom.stores.protocol import WORKING, Listing, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
 from greenroom.stores.queries import past_of
 from greenroom.workspace.files import stored_files
+from greenroom.workspace.table import OFFLOADED, Entry, is_file_path
 
 MAX_NAME_LENGTH = 256
 _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
@@ -262,9 +263,14 @@ class Operations:
             and (text is None or text in each.text or any(text in result.text for result in each.tool_results))
         ]
 
-    async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
-        """The workspace, by path, as this run has left it so far."""
-        return await stored_files(self.store, await self._find(tenant, run_id))
+    async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str | bytes]:
+        """The workspace, by path, as this run has left it so far. A sandbox's binary files are bytes."""
+        return (await stored_files(self.store, await self._find(tenant, run_id))).contents()
+
+    async def changes(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, Entry]:
+        """The workspace as changes to a folder: with modes, links and deletions, and without offloaded results."""
+        entries = (await stored_files(self.store, await self._find(tenant, run_id))).entries()
+        return {path: each for path, each in entries.items() if is_file_path(path) and not OFFLOADED.fullmatch(path)}
 
     async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
         """The root agent's messages as far as this run got, after those of its session's earlier runs."""

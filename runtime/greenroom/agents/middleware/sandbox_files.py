@@ -1,0 +1,73 @@
+"""A sandbox's files, with the operations that the file tools need."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from greenroom.agents.middleware.directory import UNWALKED, decode, encode
+from greenroom.context import Context
+from greenroom.sandbox.layer import Outcome
+from greenroom.sandbox.protocol import HOME, Box
+from greenroom.sandbox.sandbox import Sandbox
+from greenroom.schema.errors import FileError, FileMissing
+from greenroom.workspace.table import MAX_FILE_CHARS, checked_text, clean_path, edited
+
+T = TypeVar("T")
+
+
+class SandboxFiles:
+    """The files as the shell sees them, for one tool call."""
+
+    def __init__(self, sandbox: Sandbox, ctx: Context) -> None:
+        self._sandbox, self._ctx, self._is_current = sandbox, ctx, False
+
+    def relative(self, path: str) -> str:
+        """An absolute path means what it does to the shell, except that "/" is the workspace."""
+        if f"{path}/".startswith(f"{HOME}/"):
+            return clean_path(path.removeprefix(HOME))
+        return "/" * path.startswith("/") + clean if (clean := clean_path(path)) else ""
+
+    async def read(self, path: str) -> str:
+        return decode(await self._look(path, lambda box: box.read(path, MAX_FILE_CHARS)))[0]
+
+    async def entries(self, path: str) -> list[str]:
+        return sorted(filter(str.isprintable, await self._look(path, lambda box: box.names(path, None))))
+
+    async def walk(self, path: str) -> list[str]:
+        return sorted(filter(str.isprintable, await self._look(path, lambda box: box.names(path, list(UNWALKED)))))
+
+    async def write(self, path: str, text: str) -> None:
+        data = encode(checked_text(text), "utf-8")
+        await self._change(path, lambda box: box.write(path, data))
+
+    async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
+        async def edit(box: Box) -> None:
+            text, encoding = decode(await box.read(path, MAX_FILE_CHARS))
+            await box.write(path, encode(edited(text, old, new, replace_all), encoding))
+
+        await self._change(path, edit)
+
+    async def _look(self, path: str, work: Callable[[Box], Awaitable[T]]) -> T:
+        update, self._is_current = not self._is_current, True
+        with self._sandbox.layer(self._ctx) as layer:
+            return await layer.look(self._ctx.frame, lambda box: _explained(path, work(box)), update=update)
+
+    async def _change(self, path: str, work: Callable[[Box], Awaitable[None]]) -> None:
+        async def change(box: Box) -> Outcome:
+            await _explained(path, work(box))
+            return Outcome()
+
+        with self._sandbox.layer(self._ctx) as layer:
+            outcome = await layer.change(self._ctx.frame, change, repeatable=True)
+        if outcome.failed:
+            raise FileError(outcome.text)
+
+
+async def _explained(path: str, work: Awaitable[T]) -> T:
+    try:
+        return await work
+    except FileError:
+        raise
+    except FileNotFoundError:
+        raise FileMissing(f"There is no file {path!r}. List the files to see what exists.") from None
+    except OSError as error:
+        raise FileError(f"{path!r}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""A confined place for a model's commands, whose files are part of the run's workspace."""
