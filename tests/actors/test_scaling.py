@@ -14,8 +14,8 @@ AGENT = Agent("lead", ScriptedModel("Done"))
 on_a_cluster = pytest.mark.skipif(not os.environ.get("CI") and not can_isolate(), reason="needs network namespaces")
 
 
-def play(scenario, folder):
-    command = loopback_only([sys.executable, Path(__file__).with_name("programs") / "scaling.py", scenario])
+def play(scenario, folder, program="scaling.py"):
+    command = loopback_only([sys.executable, Path(__file__).with_name("programs") / program, scenario])
     subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}, check=True)
 
 
@@ -30,6 +30,12 @@ def test_a_saturated_pool_grows_onto_a_node_that_joins(tmp_path):
 @pytest.mark.slow
 def test_two_shards_share_the_runs_and_outlive_a_node(tmp_path):
     play("sharding", tmp_path)
+
+
+@on_a_cluster
+@pytest.mark.slow
+def test_each_row_of_a_job_has_its_own_sandbox_on_any_node(tmp_path):
+    play("", tmp_path, "sandboxes.py")
 
 
 @pytest.mark.parametrize(("shards", "mend"), [(2, "postgresql://"), (0, "whole number"), ("2", "whole number")])

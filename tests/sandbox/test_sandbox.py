@@ -3,6 +3,8 @@
 import os
 import random
 import socket
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -10,7 +12,7 @@ import pytest
 
 from greenroom import Agent, Approve, Context, DeepAgent, DefinitionError, Redact, Sandbox, Skills, shell_tool
 from greenroom.testing import ScriptedModel, call, check_crashes
-from support import last_results, until
+from support import until
 
 local = pytest.mark.parametrize("host", ["local"], indirect=True)
 
@@ -173,6 +175,30 @@ async def test_a_crash_at_any_commit_repeats_no_command():
     await check_crashes(DeepAgent("coder", model, sandbox=Sandbox()), "go")
 
 
+async def test_a_lost_command_that_had_the_network_is_not_run_again(store, tmp_path):
+    program = f"""
+from greenroom import Agent, Runner, Sandbox
+from greenroom.testing import ScriptedModel, call
+model = ScriptedModel(call("shell", command="touch begun; sleep 60"), "Done")
+agent = Agent("coder", model, tools=Sandbox(network=True, approval=False).tools)
+print(Runner(agent, host="local", store={store!r}).run_sync("Go", run_id="r").interrupts[0].kind)
+"""
+    command, env = [sys.executable, "-c", program], os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, env=env) as first:
+        try:
+            await until(lambda: list(tmp_path.glob("*/layer-*/upper/begun")))
+            below = psutil.Process(first.pid).children(recursive=True)
+        finally:
+            first.kill()
+    assert subprocess.check_output(command, env=env, text=True) == "unknown_outcome\n"
+    await until(lambda: not any(map(is_alive, below)))
+
+
+def is_alive(process):
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
 @local
 async def test_a_fork_branches_the_files(runner_for):
     model = in_turn(
@@ -207,11 +233,12 @@ async def test_a_change_that_clashes_with_another_is_undone(runner_for, tmp_path
         (signals / "go").touch()
 
     slow = sh("echo mine | tee a > b; bash -c 'until [ -e /signals/go ]; do sleep 0.01; done'")
-    model = ScriptedModel([slow, call("meddle")], sh("ls; cat a"), last_results)
+    model = ScriptedModel([slow, call("meddle")], sh("ls; cat a"), "Done")
     async with runner_for(Agent("coder", model, tools=[Sandbox(mounts={"/signals": signals}).shell, meddle])) as runner:
         result = await runner.run("go")
-        assert "Another agent changed 'a'" in (await runner.messages(result.run_id))[2].tool_results[0].text
-    assert result.output == "a\ntheirs"
+        said = [each.text for message in await runner.messages(result.run_id) for each in message.tool_results]
+    assert "Another agent changed 'a'" in said[0]
+    assert said[-1] == "a\ntheirs"
 
 
 def waiting_for(text):
@@ -222,7 +249,9 @@ def waiting_for(text):
 @local
 async def test_redacted_text_reaches_neither_the_model_nor_the_store(runner_for, project):
     (project / "who").write_text("ada@example.com")
-    said, files = await play(runner_for, Sandbox(project), sh("cat who"), sh("cp who copy"), middleware=[Redact(r"\w+@\S+")])
+    said, files = await play(
+        runner_for, Sandbox(project), sh("cat who"), sh("cp who copy"), middleware=[Redact(r"\w+@\S+")]
+    )
     assert "ada@" not in said[0]
     assert "cannot be stored" in said[1]
     assert files == {}

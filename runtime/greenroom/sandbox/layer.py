@@ -118,7 +118,7 @@ class Layer:
     def _hold(self, path: str, entry: Entry | None) -> None:
         self._held.pop(path, None)
         self.notes.pop(path, None)
-        if entry:
+        if entry and (entry.mode or entry.original):
             self._held[path] = entry.fingerprint
             if not is_file_path(path):
                 self.notes[path] = entry

@@ -74,7 +74,8 @@ class Thread:
         if latest.status in UNFINISHED:
             raise SessionBusy(f"Run {latest.run_id} of this thread is {latest.status}. Finish it before you edit.")
         history = await runner.messages(previous.run_id, tenant=tenant) if previous else []
-        files = await runner.files(previous.run_id, tenant=tenant) if previous else None
+        found = await runner.files(previous.run_id, tenant=tenant) if previous else {}
+        files = {path: text for path, text in found.items() if isinstance(text, str)}
         branch = self._branch_prefix + digest(run_id, size=8).hex()
         return runner.run([*history, *said], run_id=run_id, session=branch, tenant=tenant, files=files)
 

@@ -37,6 +37,7 @@ from greenroom.server.queries import Filtered, Limit, Wait, page, page_headers, 
 from greenroom.server.streams import event_stream
 from greenroom.server.upkeep import log_failure
 from greenroom.stores.protocol import StoredRun
+from greenroom.workspace.table import as_bytes
 
 router = APIRouter(prefix="/api", tags=["Runs"], dependencies=[Depends(require_known_query)])
 CLAIM_POLL_SECONDS = 0.02
@@ -124,7 +125,7 @@ async def list_files(
     }
     paths = [path for path in files if path > after]
     return Json(
-        [FileSummary(path, len(files[path].encode())) for path in paths[:limit]],
+        [FileSummary(path, len(as_bytes(files[path]))) for path in paths[:limit]],
         headers=page_headers(request, len(files), after=paths[limit - 1] if len(paths) > limit else None),
     )
 

@@ -48,6 +48,10 @@ class Entry(NamedTuple):
 Saved = Mapping[str, str | list[int | bytes]]
 
 
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode() if isinstance(content, str) else content
+
+
 def is_file_path(path: str) -> bool:
     """Whether it names something inside a folder, in the one spelling."""
     return {"", ".", ".."}.isdisjoint(path.split("/"))
@@ -135,7 +139,7 @@ class FileTable:
     def contents(self) -> dict[str, str | bytes]:
         """The files, with bytes for those that are not text."""
         files = {path: e.data for path, e in self._entries.items() if stat.S_ISREG(e.mode) and is_file_path(path)}
-        return dict(sorted({**files, **self.texts}.items()))
+        return {path: self.texts[path] if path in self.texts else files[path] for path in sorted({*files, *self.texts})}
 
     def saved(self) -> Saved:
         """What the session's next run starts with. Of the shells, only the root agent's goes on."""

@@ -1,5 +1,6 @@
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,30 +12,42 @@ from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import counted, harmless
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import InvalidInput
+from greenroom.workspace.table import Entry, as_bytes
 
 
 async def files(
     run_id: options.RunId,
     path: Annotated[str | None, Argument(metavar="[PATH]", help="Only this file, which is printed.")] = None,
     out: Annotated[Path | None, Option(metavar="FOLDER", help="Save the files here. Nothing is overwritten.")] = None,
+    diff: Annotated[bool, Option("--diff", help="Show what --apply would change.")] = False,
+    apply: Annotated[bool, Option("--apply", help="Show the changes, ask, and make them in the folder.")] = False,
+    folder: Annotated[Path, Option("--folder", metavar="FOLDER", help="For --diff and --apply.")] = Path(),
+    yes: Annotated[bool, Option("--yes", help="Apply without asking.")] = False,
     as_json: options.Json = False,
     store: options.Store = None,
     tenant: options.Tenant = DEFAULT_TENANT,
 ) -> None:
-    """List, print or save the files that a run has left."""
+    """List, print, save or apply the files that a run has left."""
     screen = Screen(as_json)
+    if diff or apply:
+        if path is not None or out is not None or as_json:
+            raise InvalidInput("--diff and --apply cover all of a run's files. Leave out PATH, --out and --json.")
+        async with existing_store(store) as operations:
+            changes = await operations.changes(run_id, tenant=tenant)
+        await _patch(screen, changes, folder, apply=apply, yes=yes)
+        return
     async with existing_store(store) as operations:
         texts = await operations.files(run_id, tenant=tenant)
     if path is not None:
         if path not in texts:
             raise InvalidInput(f"Run {run_id} has no file {path!r}. Leave out the path to list its files.")
         texts = {path: texts[path]}
-    contents = {name: text.encode() for name, text in texts.items()}
+    contents = {name: as_bytes(text) for name, text in texts.items()}
     if out is not None:
         _save(contents, out)
         screen.note(f"Saved {counted(len(contents), 'file')} in {out}.")
     if as_json:
-        text = {} if path is None else {"text": texts[path]}
+        text = {"text": texts[path]} if path is not None and isinstance(texts[path], str) else {}
         screen.write_json([{"path": name, "size": len(data), **text} for name, data in contents.items()])
     elif path is None or out is not None:
         for name, data in contents.items():
@@ -42,10 +55,41 @@ async def files(
         if not contents:
             screen.note("No files.")
     elif sys.stdout.isatty():
-        screen.write(harmless(texts[path].removesuffix("\n")))
+        if isinstance(content := texts[path], bytes):
+            raise InvalidInput(f"{path!r} is not text. Redirect it to a file, or save it with --out.")
+        screen.write(harmless(content.removesuffix("\n")))
     else:
         sys.stdout.buffer.write(contents[path])
         sys.stdout.buffer.flush()
+
+
+async def _patch(screen: Screen, changes: Mapping[str, Entry], folder: Path, *, apply: bool, yes: bool) -> None:
+    from greenroom.sandbox.patch import Patch
+
+    try:
+        patch = Patch(changes, folder)
+        if not patch.changes:
+            screen.note(f"Nothing to change in {patch.folder}.")
+            return
+        text = patch.diff().removesuffix("\n")
+        screen.write(harmless(text) if apply or sys.stdout.isatty() else text)
+        if apply:
+            patch.check()
+            plan = f"{counted(len(patch.changes), 'change')} to {patch.folder}"
+            if not yes and not await _agreed(screen, f"Apply {plan}? [y/N] "):
+                raise InvalidInput(f"Nothing was applied. Add --yes to apply {plan}.")
+            patch.apply()
+            screen.note(f"Applied {plan}.")
+    except (PermissionError, FileNotFoundError, FileExistsError) as error:
+        raise InvalidInput(f"Stopped at {error.filename}: {error.strerror}. Fix that, and run this again.") from None
+
+
+async def _agreed(screen: Screen, question: str) -> bool:
+    from greenroom.cli.prompts import Keyboard
+
+    with suppress(EOFError):
+        return screen.attended and (await Keyboard().line(question)).strip().lower() in ("y", "yes")
+    return False
 
 
 def _save(contents: Mapping[str, bytes], folder: Path) -> None:

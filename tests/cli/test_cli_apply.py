@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from greenroom import Agent, Runner, Sandbox
+from greenroom.testing import ScriptedModel, call
+
+
+def work(command):
+    for name in "project/src", "project/.git", "outside":
+        Path(name).mkdir(parents=True)
+    for name in "project/a", "project/src/b":
+        Path(name).write_text("old\n")
+    model = ScriptedModel(call("shell", command=command), "Done")
+    Runner(Agent("coder", model, tools=Sandbox("project").tools), host="local").run_sync("Go", run_id="r")
+
+
+def test_every_kind_of_change_is_shown_and_then_applied(cli):
+    work("echo new > a; chmod +x a; rm -r src; printf '\\0\\377' > src; ln -s a link; mkdir empty; touch .git/config")
+    os.chmod("project/a", 0o600)
+    asked = cli("files", "r", "--folder", "project", "--apply")
+    assert (asked.code, "--yes" in asked.err, Path("project/a").read_text()) == (2, True, "old\n")
+    assert {"+new", "link: nothing -> link to 'a'", "src: binary, 0 -> 2 bytes"} <= set(asked.out.splitlines())
+    assert cli("files", "r", "--folder", "project", "--apply", "--yes").code == 0
+    assert [Path("project", name).read_bytes() for name in ("link", "src")] == [b"new\n", b"\0\xff"]
+    assert os.stat("project/a").st_mode & 0o777 == 0o700
+    assert os.listdir("project/empty") == os.listdir("project/.git") == []
+    assert cli("files", "r", "--folder", "project", "--diff").out == ""
+    assert cli("files", "r", "--out", "saved").code == 0
+    assert Path("saved/src").read_bytes() == b"\0\xff"
+
+
+@pytest.mark.parametrize(
+    ("command", "meanwhile"),
+    [
+        ("echo new > a", lambda: Path("project/a").write_text("mine")),
+        ("rm a", lambda: Path("project/a").write_text("mine")),
+        ("echo new > c", lambda: Path("project/c").write_text("mine")),
+        ("rm -r src", lambda: Path("project/src/mine").touch()),
+        ("echo new > src/c", lambda: (os.rename("project/src", "moved"), os.symlink("../outside", "project/src"))),
+    ],
+)
+def test_nothing_is_applied_if_the_folder_changed_underneath(cli, command, meanwhile):
+    work(f"{command}; touch 0")
+    meanwhile()
+    refused = cli("files", "r", "--folder", "project", "--apply", "--yes")
+    assert (refused.code, "Nothing was applied" in refused.err) == (2, True)
+    assert not Path("project/0").exists()
+    assert os.listdir("outside") == []
