@@ -26,11 +26,13 @@ Event Expired Failover Failure File FileError FileMissing FileTools Graph Greenr
 InvalidAnswer InvalidInput Job JobHalted JobItem JobSummary LimitReached Limits LoopAgent MCPServer MCPUnavailable
 Message Middleware Misfit ModelError ModelProfile ModelRequest ModelUnavailable NeedsRunner OffloadResults OpenAIChat
 OpenAIEmbedder OpenAIResponses Operations OutcomeLost ParallelAgent PlanExecuteAgent ProviderBlock RateLimit Reasoning
+Price RecordedRequest
 Redact Reject ReplyLost Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary Runnable
 Runner Sandbox
 SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize
 Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec
 ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
+AnthropicChat ChatRequest ContextOverflow GeminiChat Quirks RequestFailed chat_model
 register_merger shell_tool tool transfer_to_parent
 """
 TESTING_NAMES = """

@@ -1,7 +1,7 @@
 """The routes that start, read and direct runs."""
 
 import asyncio
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -9,6 +9,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from greenroom.components.models.requests import RecordedRequest
 from greenroom.core.journal.records import Created, Ended
 from greenroom.runner.client.answers import decisions_in
 from greenroom.runner.client.operations import check_names
@@ -136,6 +137,16 @@ async def read_file(run_id: PathName, path: PathName, tenant: Tenant, runner: Op
     if (text := (await runner.files(run_id, tenant=tenant)).get(path)) is None:
         raise RunNotFound(f"Run {run_id} has no file {path[:300]!r}. Take a path from its list of files.")
     return PlainTextResponse(text, headers={"X-Content-Type-Options": "nosniff"})
+
+
+@router.get("/runs/{run_id}/requests", response_model=list[RecordedRequest])
+async def read_requests(
+    run_id: PathName, address: str, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks
+) -> Response:
+    """What the model step at `address` asked. Its events give the address."""
+    requests = await runner.requests(run_id, address=address, tenant=tenant)
+    # Each request holds a whole conversation, so a subtree's could be far larger than the run.
+    return Json([replace(each, error=shown(each.error, tracebacks)) for each in requests if each.address == address])
 
 
 @router.post("/runs/{run_id}/answers", status_code=202, response_model=Resumed, responses=_WAITED)

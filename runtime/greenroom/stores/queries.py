@@ -20,6 +20,7 @@ from greenroom.stores.rows import (
     check_checksum,
     damaged,
     expand,
+    read_blobs,
     read_checked,
     read_records,
     well_formed,
@@ -198,6 +199,9 @@ class SqlQueries:
 
         return await self._read(work)
 
+    async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+        return await self._read(lambda reader: read_blobs(reader, tenant, run, hashes))
+
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
         async def work(reader: Reader) -> tuple[Snapshot | None, list[Record]]:
             snapshot = None
@@ -257,7 +261,7 @@ async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple
 def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
     by_agent = (counts for row in rows for counts in read_checked(row[-1]).values())
-    return Usage(*map(sum, zip(*by_agent, strict=True)))
+    return Usage.of(*by_agent)
 
 
 def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:

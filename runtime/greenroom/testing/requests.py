@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from greenroom.components.models.history import BRIDGE
 from greenroom.schema.messages import (
     Audio,
     Block,
@@ -19,7 +20,6 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
 )
-from greenroom.testing.responses_input import as_chat_messages
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ReceivedRequest:
     @property
     def history(self) -> list[dict[str, Any]]:
         """The messages in the form of Chat Completions, whichever API was called."""
-        return as_chat_messages(self.body["input"]) if "input" in self.body else list(self.body["messages"])
+        return list(self.body["messages"])
 
     @cached_property
     def messages(self) -> list[Message]:
@@ -49,7 +49,7 @@ class ReceivedRequest:
                 earlier = messages.pop().tool_results if messages and messages[-1].role == "tool" else []
                 result = ToolResult(call_id, names.get(call_id, ""), _content(sent["content"]))
                 messages.append(Message.tool(*earlier, result))
-            else:
+            elif sent["role"] != "assistant" or sent.get("content") != BRIDGE.text:  # The script did not say that.
                 messages.append(_message(sent))
                 names |= {call.id: call.name for call in messages[-1].tool_calls}
         return messages

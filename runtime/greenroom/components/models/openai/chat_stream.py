@@ -1,16 +1,18 @@
 """Reading a Chat Completions stream into chunks, in the many ways that servers write it."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from pydantic_core import from_json
 
 from greenroom.components.models.transport.failures import MISSHAPEN, malformed, reported
-from greenroom.schema.chunks import Chunk
+from greenroom.schema.chunks import Chunk, ReplyDetails
 from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
-from greenroom.schema.usage import Usage
+from greenroom.schema.usage import Usage, as_dollars
 
 _OPEN, _CLOSE = "<think>", "</think>"
 
@@ -66,6 +68,8 @@ class CallDraft:
     arguments: list[str] = field(default_factory=list)
     provider: dict[str, Any] = field(default_factory=dict)
     named_again: bool = False
+    # Its arguments so far are "{}", which some servers send ahead of the real ones.
+    placeholder: bool = False
 
 
 class CallTracker:
@@ -99,7 +103,10 @@ class CallTracker:
         call.id, call.name = call.id or call_id, call.name or str(name)
         if call_id:
             self._by_id[call_id] = call
-        if arguments:
+        if not call.arguments and re.fullmatch(r"\s*\{\s*\}\s*", arguments):
+            # Held back for good: a call with no arguments is given "{}" when the chunks are joined.
+            call.placeholder, arguments = True, ""
+        elif arguments:
             call.arguments.append(arguments)
         call.provider |= extras
         return call, arguments
@@ -110,6 +117,9 @@ class CallTracker:
             call = self._by_id.get(call_id)
         if call is None or (name and call.name and name != call.name):
             return None
+        # With no id to say that it is the same call, a named fragment after "{}" may be a second call.
+        if call.placeholder and not call.arguments and name and not call_id and index is None:
+            return self._open(call.name)
         # Neither index nor id tells two calls to one tool apart, but a second object of arguments does.
         if (name or call.named_again) and arguments.startswith("{") and _is_whole(call.arguments):
             return self._open(call.name)
@@ -132,6 +142,12 @@ def _is_whole(arguments: list[str]) -> bool:
 
 # Block indexes. The API has no order of its own: a message has one reasoning, one text, and its calls.
 _REASONING, _TEXT, _FIRST_CALL = range(3)
+_REASONS = {
+    "stop": r"stop|stop_sequence|eos|eos_token|end|end_turn|complete|tool_calls?|tool_use|function_call",
+    "length": r"length|model_length|max_tokens|model_context_window_exceeded",
+    "content_filter": r"content_filter.*|safety|recitation|prohibited_content|sensitive|guardrail_intervened",
+    "refusal": r"refusal",
+}
 
 
 class DeltaReader:
@@ -140,8 +156,13 @@ class DeltaReader:
     def __init__(self) -> None:
         self.ended = False
         self._finish_reason: str | None = None
+        self._refused = False
         self._usage: Usage | None = None
         self._provider: dict[str, Any] = {}
+        self._model = ""
+        self._logprobs: list[float] = []
+        self._token_ids: list[int] = []
+        self._prompt_token_ids: list[int] = []
         self._reasoning_field: str | None = None
         self._tags = ThinkTags()
         self._calls = CallTracker()
@@ -150,7 +171,7 @@ class DeltaReader:
 
     @property
     def complete(self) -> bool:
-        return self._finish_reason is not None
+        return self.ended or self._finish_reason is not None
 
     def read(self, events: list[bytes]) -> Chunk | None:
         try:
@@ -170,7 +191,12 @@ class DeltaReader:
         with_provider = (_FIRST_CALL + call.position for call in self._calls.calls if call.provider)
         for index in (*with_provider, *(self._half_characters or ())):
             self._unsent.setdefault(index, [])
-        return Chunk(self._take_parts(), self._finish_reason, self._usage, self._provider or None)
+        reason = _neutral(self._finish_reason or "stop")
+        if reason in ("stop", "tool_calls"):
+            reason = "refusal" if self._refused else "tool_calls" if self._calls.calls else "stop"
+        ids = self._token_ids or None, self._prompt_token_ids or None
+        details = ReplyDetails(self._model or None, self._logprobs or None, *ids)
+        return Chunk(self._take_parts(), reason, self._usage, self._provider or None, details=details)
 
     def _parse(self, data: bytes) -> Any:
         try:
@@ -185,12 +211,19 @@ class DeltaReader:
             raise reported(event.get("error") or event)
         if usage := event.get("usage"):
             # Totals only grow, as in join_chunks, so it does not matter which reports share a read.
-            self._usage = Usage(*map(max, (self._usage or Usage()).counts(), _usage(usage).counts()))
+            self._usage = Usage.highest([self._usage, _usage(usage)]) if self._usage else _usage(usage)
+        self._model = self._model or str(event.get("model") or "")
+        if ids := event.get("prompt_token_ids"):
+            self._prompt_token_ids = [*map(int, ids)]
         if not (choices := event.get("choices")):
             return
         choice = choices[0]
         if choice.get("index"):
             return
+        if logprobs := choice.get("logprobs"):
+            self._logprobs += (float(token["logprob"]) for token in logprobs.get("content") or ())
+        if ids := choice.get("token_ids"):
+            self._token_ids += map(int, ids)
         if delta := choice.get("delta"):
             self._read_delta(delta)
         elif whole := choice.get("message"):  # The server does not stream.
@@ -211,6 +244,7 @@ class DeltaReader:
             if len(delta) == 1:
                 return
         if refusal := delta.get("refusal"):
+            self._refused = True
             self._say(refusal)
         # A server that fills several of these repeats one text in them.
         reasoning = delta.get("reasoning_content") or delta.get("reasoning")
@@ -273,6 +307,11 @@ class DeltaReader:
         return ToolCall(call.id, call.name, text, (self.ended and call.provider) or None)
 
 
+def _neutral(reason: str) -> str:
+    """A reason that is not known here stays as it is, and so does not count as a whole reply."""
+    return next((neutral for neutral, pattern in _REASONS.items() if re.fullmatch(pattern, reason.lower())), reason)
+
+
 def _add_detail(details: list[dict[str, Any]], fragment: dict[str, Any]) -> None:
     """A signature covers a detail's whole text, so its fragments must go back as one."""
     last = details[-1] if details else {}
@@ -286,10 +325,25 @@ def _add_detail(details: list[dict[str, Any]], fragment: dict[str, Any]) -> None
 
 
 def _usage(counts: dict[str, Any]) -> Usage:
-    cached = (counts.get("prompt_tokens_details") or {}).get("cached_tokens")
+    cache = counts.get("prompt_tokens_details") or {}
+    prompt, completion = int(counts.get("prompt_tokens") or 0), int(counts.get("completion_tokens") or 0)
+    reasoning = int((counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
+    # Gemini and xAI leave thinking out of the completion, and count it only in the total.
+    unlisted = max(int(counts.get("total_tokens") or 0) - prompt - completion, 0) if prompt else 0
     return Usage(
-        int(counts.get("prompt_tokens") or 0),
-        int(counts.get("completion_tokens") or 0),
-        int(cached or counts.get("prompt_cache_hit_tokens") or 0),
-        int((counts.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0),
+        prompt,
+        completion + unlisted,
+        int(cache.get("cached_tokens") or counts.get("prompt_cache_hit_tokens") or 0),
+        max(reasoning, unlisted),
+        cache_write_tokens=int(cache.get("cache_write_tokens") or 0),
+        cost=_cost(counts),
     )
+
+
+def _cost(counts: dict[str, Any]) -> Decimal | None:
+    """OpenRouter's figure. With a key of one's own that is only its fee, and the provider's bill is given apart."""
+    cost = as_dollars(counts.get("cost"))
+    if cost is None or not counts.get("is_byok"):
+        return cost
+    upstream = as_dollars((counts.get("cost_details") or {}).get("upstream_inference_cost"))
+    return None if upstream is None else cost + upstream

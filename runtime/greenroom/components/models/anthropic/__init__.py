@@ -1,0 +1,1 @@
+"""Claude, through Anthropic's Messages API. `chat` is the model."""
