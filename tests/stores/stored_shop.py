@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated
 from unittest.mock import patch
 
-from greenroom import Agent, Approve, Chain, Context, InvalidInput, Limits, Middleware, Runner, tool
+from greenroom import Agent, Approve, Chain, Context, InvalidInput, Limits, Middleware, Runner, Sandbox, tool
 from greenroom.stores.tables import FORMAT
 from greenroom.testing import ScriptedModel, call
 
@@ -84,6 +84,14 @@ def diary():
     return Agent("diary", model, middleware=[LastTwo()])
 
 
+def coder():
+    """An agent that runs each message as a command in a sandbox."""
+    model = ScriptedModel(
+        lambda said: said[-1].tool_results[0].text if said[-1].role == "tool" else call("shell", command=said[-1].text)
+    )
+    return Agent("coder", model, tools=Sandbox().tools)
+
+
 async def write_other_tenants(path):
     async with Runner(books(), store=path, host="local") as runner:
         options = {"tenant": "books", "values": {"year": "MMXX"}, "limits": Limits(tool_calls=1)}
@@ -99,6 +107,10 @@ async def write_other_tenants(path):
                 await runner.run(day, run_id=day, session="week", tenant="diary")
             async for _ in runner.map(["row"], job_id="job", tenant="diary"):
                 pass
+        async with Runner(coder(), store=path, host="local") as runner:
+            # A plain PATH keeps the folders of the machine that wrote this out of the shell's state.
+            for command in "seq 300 > n; printf '\\0' > b", "ln -s b l; : > n", "export A=1", "cd /usr":
+                await runner.run(f"{command}; export PATH=/usr/bin:/bin", session="work", tenant="coder")
 
 
 async def write_fixture():

@@ -2,7 +2,7 @@
 
 import pytest
 from stored_formats import FIXTURES, load
-from stored_shop import books, diary, shop
+from stored_shop import books, coder, diary, shop
 
 from greenroom import Approve, Runner
 
@@ -40,3 +40,11 @@ async def test_a_recapped_session_and_a_job_go_on(store):
         assert (await runner.run("sat", session="week", tenant="diary")).output == "fri sat"
         job = runner.map(["row"], job_id="job", tenant="diary")
         assert [item.result.output async for item in job] == ["row"] and job.progress.reused == 1
+
+
+async def test_a_sandbox_is_rebuilt(location):
+    await load(FIXTURES[-1], location)
+    async with Runner(coder(), store=location, host="local") as runner:
+        result = await runner.run("echo $A $PWD $(wc -c < /workspace/l)", session="work", tenant="coder")
+        assert result.output == "1 /usr 1\n"
+        assert await runner.files(result.run_id, tenant="coder") == {"b": b"\0", "n": ""}
