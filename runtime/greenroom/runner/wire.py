@@ -9,12 +9,12 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from inspect import isawaitable
 from itertools import count
 from operator import attrgetter
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_args
 
 import msgpack
 import uvloop
@@ -23,9 +23,12 @@ from greenroom.core.journal.inbox import CancelMode, InterruptRecord
 from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
 from greenroom.core.placement import Call, Placement
+from greenroom.core.tracing import RunTrace
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
+from greenroom.runner.reports import Report
 from greenroom.schema.errors import Failure, HostError
-from greenroom.stores.protocol import NewRun, RunRow, UsageByAgent
+from greenroom.schema.usage import Limits
+from greenroom.stores.protocol import Claimant, NewRun, RunRow, UsageByAgent
 from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer
 
 P = ParamSpec("P")
@@ -41,12 +44,18 @@ _REPLY, _ERROR, _CANCEL = "=", "!", "x"
 
 @dataclass(slots=True)
 class Settings:
-    """A coordinator's settings. `owner` names it in the store. Without a `root`, runs can be cancelled but not run."""
+    """A coordinator's settings. Without `roots`, runs can be queued and cancelled but not run.
+
+    `drain` is how many seconds effects in progress get to finish when the Runner stops.
+    """
 
     store: str
-    owner: str
-    root: Placement | None
+    claimant: Claimant
+    roots: dict[str, Placement] = field(default_factory=dict)
     can_kill: bool = False
+    drain: float = 0
+    # The budget of a run that has none of its own.
+    limits: Limits | None = None
 
 
 @dataclass(slots=True)
@@ -107,10 +116,11 @@ WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+    *(RunTrace, *get_args(Report)),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {
-    kind: (code, attrgetter(*("packed" if field.name == "payload" else field.name for field in fields(kind))))
+    kind: (code, attrgetter(*("packed" if each.name == "payload" else each.name for each in fields(kind))))
     for code, kind in enumerate(WIRE_TYPES)
 }
 
@@ -122,16 +132,13 @@ class Services(Protocol):
         """Permits belong to a connection, so a request for one names no task."""
 
 
-class ToCaller(Services, Protocol):
+class ToCaller(Protocol):
     """What a coordinator asks of the caller."""
 
-    def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None: ...
+    def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
+        """With no items, the run has moved in another process."""
 
-    def ended(self, row: RunRow, cursor: int) -> None:
-        """The run that was claimed as `row` has an ending at `cursor`."""
-
-    def wake(self, tenant: str, run_id: str) -> None:
-        """This run has been answered from within, and needs a driver."""
+    def report(self, report: Report) -> None: ...
 
     async def start_worker(self, name: str, placement: Placement) -> None: ...
 

@@ -59,7 +59,8 @@ async def start_run(
 ) -> Response:
     """Replies once the run is on record. With `Accept: text/event-stream`, replies with its events."""
     options = dict(turn)
-    run = await _recorded(runner.run(input_for(runner.root, options.pop("input")), tenant=tenant, **options))
+    request = input_for(runner.root_named(turn.root), options.pop("input"))
+    run = await _recorded(runner.run(request, tenant=tenant, **options))
     if "text/event-stream" not in accept:
         return await _reply(runner, run, Accepted(run.id), wait, tracebacks)
     stream = event_stream(runner, tenant, run.id, 0, tracebacks)
@@ -234,6 +235,8 @@ async def _reply(
 async def _detail(runner: Runner[Any, Any], tenant: str, run_id: str, tracebacks: bool) -> Response:
     stored = await _stored(runner, tenant, run_id)
     summary, ending = RunSummary.of(stored.row), stored.ending and stored.ending.read(Ended)
+    if summary.status == "running":
+        summary = replace(summary, usage=(await runner.summary(run_id, tenant=tenant)).usage)
     return Json(
         RunDetail(
             **{field.name: getattr(summary, field.name) for field in fields(summary)},
