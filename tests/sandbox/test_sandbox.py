@@ -75,7 +75,6 @@ async def test_the_shell_python_and_the_file_tools_share_a_private_copy(runner_f
     assert (project / "src/a.txt").read_text() == "one\n"
 
 
-@local
 async def test_a_command_sees_only_what_it_was_given(runner_for, project, tmp_path, monkeypatch):
     (secret := tmp_path / "secret").write_text("hidden-word")
     (project / ".env").write_text("hidden-word")
@@ -91,6 +90,7 @@ async def test_a_command_sees_only_what_it_was_given(runner_for, project, tmp_pa
             call("read_file", path="link"),
             sh(f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"),
             sh("cat /data/given; touch /data/new"),
+            sh("compgen -e | grep -v PWD"),
         )
     assert "hidden-word" not in "".join(said)
     assert said[0].count("No such file") == 4
@@ -98,6 +98,7 @@ async def test_a_command_sees_only_what_it_was_given(runner_for, project, tmp_pa
     assert "refused" in said[2]
     assert "given" in said[3]
     assert "Read-only" in said[3]
+    assert set(said[4].split()) <= {"HOME", "LANG", "PATH", "PYTHONDONTWRITEBYTECODE", "SHLVL", "TERM"}
 
 
 @local
@@ -288,3 +289,8 @@ def test_tools_that_would_see_different_files_are_refused(tmp_path):
     for options in {"tools": [shell_tool(tmp_path)]}, {"tools": Sandbox().tools}:
         with pytest.raises(DefinitionError, match="file tools of 'coder' do not work"):
             DeepAgent("coder", ScriptedModel("Done"), **options)
+
+
+async def test_it_works_without_a_runner(project):
+    agent = Agent("coder", in_turn(go=[sh("echo two >> src/a.txt"), sh("cat src/a.txt")]), tools=Sandbox(project).tools)
+    assert [(await agent.invoke("go")).split("\x1e")[-1] for _ in range(2)] == ["one\ntwo"] * 2

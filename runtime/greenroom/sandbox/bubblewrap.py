@@ -48,7 +48,7 @@ class Bubblewrap:
                 command = await asyncio.to_thread(_prepare, spec, held)
                 pipe = subprocess.PIPE
                 process = await asyncio.create_subprocess_exec(
-                    *command, stdin=pipe, stdout=pipe, stderr=pipe, env={}, limit=_MAX_REPLY_BYTES, process_group=0
+                    *command, stdin=pipe, stdout=pipe, stderr=pipe, limit=_MAX_REPLY_BYTES, start_new_session=True
                 )
             except OSError as error:
                 raise BoxLost(f"The sandbox cannot start ({error}). {_INSTALL}") from None
@@ -133,7 +133,7 @@ def _prepare(spec: BoxSpec, held: ExitStack) -> list[str]:
     }
     options: list[str | Path] = [shutil.which("bwrap") or "bwrap", "--unshare-all", *["--share-net"] * spec.network]
     options += ["--unshare-user", "--disable-userns", "--cap-drop", "ALL", "--hostname", "sandbox"]
-    options += ["--die-with-parent", "--new-session", "--as-pid-1", "--bind", scratch, "/tmp"]
+    options += ["--die-with-parent", "--new-session", "--as-pid-1", "--clearenv", "--bind", scratch, "/tmp"]
     # Under root, a writable /proc would let a command change the kernel's settings.
     options += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
     options += ["--size", str(_SHARED_MEMORY_BYTES), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"]

@@ -293,6 +293,8 @@ def main() -> None:
     if os.getpid() != 1:
         sys.exit("This runs only as the first process of a sandbox.")
     limits = json.loads(sys.argv[1])
+    # Not every event loop closes the host's files when it starts a process.
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     # Commands run as the same user. This keeps them from tracing this process, or opening its pipes.
     ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
