@@ -294,3 +294,13 @@ def test_tools_that_would_see_different_files_are_refused(tmp_path):
 async def test_it_works_without_a_runner(project):
     agent = Agent("coder", in_turn(go=[sh("echo two >> src/a.txt"), sh("cat src/a.txt")]), tools=Sandbox(project).tools)
     assert [(await agent.invoke("go")).split("\x1e")[-1] for _ in range(2)] == ["one\ntwo"] * 2
+
+
+@local
+async def test_searches_skip_ignored_files_unless_they_are_named(runner_for):
+    make = sh(
+        "mkdir -p out sub; touch out/a.py sub/{b,c}.py .env.local; echo out/ > .gitignore; echo c.py > sub/.ignore"
+    )
+    searches = call("glob", pattern="{*.py,.env*}"), call("glob", pattern="*.py", path="out")
+    said, _ = await play(runner_for, Sandbox(), make, *searches)
+    assert said[1:] == ["sub/b.py", "out/a.py"]

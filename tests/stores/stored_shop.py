@@ -18,6 +18,7 @@ from greenroom import (
     Context,
     InvalidInput,
     Limits,
+    Memory,
     Middleware,
     Operations,
     Runner,
@@ -104,7 +105,23 @@ def coder():
     return Agent("coder", model, tools=Sandbox().tools)
 
 
+def butler():
+    """An agent with a memory, whose one gated call is approved for the session."""
+
+    @tool(approval=True)
+    def ring() -> str:
+        return "rung"
+
+    calls = [call("ring"), call("add_memory", name="bell", text="rung")]
+    model = ScriptedModel(lambda said: "done" if said[-1].role == "tool" else calls)
+    return Agent("butler", model, tools=[ring], middleware=[Memory()])
+
+
 async def write_other_tenants(path):
+    async with Runner(butler(), store=path, host="local") as runner:
+        (asked,) = (await runner.run("ring", run_id="asked", session="hall", tenant="house")).interrupts
+        await runner.resume("asked", {asked.id: Approve(always=True)}, tenant="house")
+        await runner.run("ring", run_id="unasked", session="hall", tenant="house")
     async with Runner(books(), store=path, host="local") as runner:
         options = {"tenant": "books", "values": {"year": "MMXX"}, "limits": Limits(tool_calls=1)}
         for run_id in "waiting", "answered", "cancelled":

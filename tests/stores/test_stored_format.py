@@ -2,7 +2,7 @@
 
 import pytest
 from stored_formats import FIXTURES, load
-from stored_shop import books, coder, diary, shop
+from stored_shop import FIXTURE, books, butler, coder, diary, shop
 
 from greenroom import Approve, Runner
 
@@ -43,8 +43,15 @@ async def test_a_recapped_session_and_a_job_go_on(store):
 
 
 async def test_a_sandbox_is_rebuilt(location):
-    await load(FIXTURES[-1], location)
+    await load(FIXTURE, location)
     async with Runner(coder(), store=location, host="local") as runner:
         result = await runner.run("echo $A $PWD $(wc -c < /workspace/l)", session="work", tenant="coder")
         assert result.output == "1 /usr 1\n"
         assert await runner.files(result.run_id, tenant="coder") == {"b": b"\0", "n": ""}
+
+
+async def test_notes_and_standing_approvals_go_on(location):
+    await load(FIXTURE, location)
+    async with Runner(butler(), store=location, host="local") as runner:
+        assert (await runner.run("ring", session="hall", tenant="house")).output == "done"
+        assert await runner.memory("butler", tenant="house") == {"bell": "rung\nrung\nrung"}

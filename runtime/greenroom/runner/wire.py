@@ -24,12 +24,15 @@ from greenroom.core.journal.protocol import Channel, Request, Reservation, RunId
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
 from greenroom.core.placement import Call, Placement
 from greenroom.core.tracing import RunTrace
+from greenroom.limits.budget import CallsLeft
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.runner.reports import Report
 from greenroom.schema.errors import Failure, HostError
 from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import Claimant, NewRun, RunRow, UsageByAgent
+from greenroom.workspace.facts import UseFact
 from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer
+from greenroom.workspace.memory import ChangeNote, ReadNotes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -117,6 +120,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {

@@ -1,14 +1,20 @@
 """A sandbox's files, with the operations that the file tools need."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import TypeVar
 
 from greenroom.agents.middleware.directory import UNWALKED, decode, encode
+from greenroom.agents.middleware.ignore_rules import RULE_FILES, unignored
+from greenroom.components.media import media_of
 from greenroom.context import Context
+from greenroom.core.functions import call_anywhere
 from greenroom.sandbox.layer import Outcome
 from greenroom.sandbox.protocol import HOME, Box
 from greenroom.sandbox.sandbox import Sandbox
 from greenroom.schema.errors import FileError, FileMissing
+from greenroom.schema.messages import File, Image
 from greenroom.workspace.table import MAX_FILE_CHARS, checked_text, clean_path, edited
 
 T = TypeVar("T")
@@ -29,11 +35,25 @@ class SandboxFiles:
     async def read(self, path: str) -> str:
         return decode(await self._look(path, lambda box: box.read(path, MAX_FILE_CHARS)))[0]
 
+    async def view(self, path: str) -> tuple[str | Image | File, str]:
+        """As for a directory, but with no version."""
+        data = await self._look(path, lambda box: box.read(path, MAX_FILE_CHARS))
+        return media_of(PurePosixPath(path).name, data) or decode(data)[0], ""
+
     async def entries(self, path: str) -> list[str]:
         return sorted(filter(str.isprintable, await self._look(path, lambda box: box.names(path, None))))
 
     async def walk(self, path: str) -> list[str]:
-        return sorted(filter(str.isprintable, await self._look(path, lambda box: box.names(path, list(UNWALKED)))))
+        found = sorted(filter(str.isprintable, await self._look(path, lambda box: box.names(path, list(UNWALKED)))))
+        if found == [path]:
+            return found
+        start, rule_files = PurePosixPath(path), {}
+        above = {str(folder / name) for folder in (start, *start.parents) for name in RULE_FILES}
+        for each in above.union(each for each in found if each.endswith(RULE_FILES)):
+            with suppress(FileError):
+                rule_files[each] = await self.read(each)
+        kept: list[str] = await call_anywhere(unignored, found, path, rule_files)
+        return kept
 
     async def write(self, path: str, text: str) -> None:
         data = encode(checked_text(text), "utf-8")

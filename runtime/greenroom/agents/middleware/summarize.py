@@ -5,7 +5,8 @@ from copy import copy
 from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
-from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, tokens_in
+from greenroom.agents.middleware.plan import carried_plan
+from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, request_tokens, tokens_in
 from greenroom.components.models.base import ChatModel, ModelSource, model_from, model_source
 from greenroom.context import Context
 from greenroom.core.options import require_whole
@@ -50,7 +51,7 @@ class Summarize(Middleware):
         return own
 
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
-        if _request_tokens([*self._system, *messages]) <= self._share(_TRIGGER):
+        if request_tokens([*self._system, *messages]) <= self._share(_TRIGGER):
             return None
         return await self._shortened(messages, ctx)
 
@@ -77,7 +78,8 @@ class Summarize(Middleware):
             return None
         assert self.model is not None
         summary = await self._summary(old, await model_from("Summarize", self.model, ctx), ctx)
-        return [*kept, Message.user(_HEADING + summary), *messages[cut:]]
+        plan = carried_plan(old, messages[cut:], self._share(_SUMMARY))
+        return [*kept, Message.user(_HEADING + summary, *plan), *messages[cut:]]
 
     def _share(self, share: float) -> int:
         return int(self._room * share)
@@ -140,19 +142,6 @@ async def _notes(model: ChatModel, earlier: str, piece: str, tokens: int, ctx: C
 
 def _identity(model: ChatModel) -> tuple[str, str]:
     return model.name, str(model.endpoints[0])
-
-
-def _request_tokens(messages: Sequence[Message]) -> int:
-    """The provider's last count, which covers the tools too, corrects an estimate that is low."""
-    estimate = tokens_in(messages)
-    for position in reversed(range(len(messages))):
-        if messages[position].role == "assistant":
-            usage = messages[position].usage
-            # The usage of several attempts is a sum.
-            if usage and usage.model_calls <= 1:
-                return max(estimate, usage.input_tokens + tokens_in(messages[position:]))
-            break
-    return estimate
 
 
 def _lines(message: Message) -> Iterator[str]:
