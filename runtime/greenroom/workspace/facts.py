@@ -68,7 +68,8 @@ class StoredFacts(FactService):
             if snapshot := past.new_session_snapshot(lambda: found):
                 self._run.save(snapshot)
             _, own = await self._store.scope(self._run.row.key, FACTS_SCOPE)
-            self._values = found | {change.path: change.text for change in (each.read(FileChange) for each in own)}
+            self._values = {key: str(value) for key, value in found.items()}
+            self._values |= {change.path: change.text for change in (each.read(FileChange) for each in own)}
             self._loaded = True
 
     async def serve(self, request: UseFact) -> str | None:
