@@ -382,14 +382,6 @@ async def test_the_variables_go_only_to_the_server_that_they_name(monkeypatch, v
     assert "secret" not in str([request.headers for request in other.requests])
 
 
-async def test_an_mcp_servers_token_is_masked_in_results_and_errors():
-    shop = {"type": "url", "name": "shop", "url": "https://example.com/mcp", "authorization_token": "shop-token"}
-    quoted = ProviderBlock("mcp_tool_result", {"tool_use_id": "m", "content": "Bad token shop-token"})
-    assert "Bad token ***" in repr(await generate([quoted, "Sorry."], options={"mcp_servers": [shop]}))
-    with pytest.raises(ModelError, match=r"Bad token \*\*\*"):
-        await generate(HttpError(400, "Bad token shop-token"), options={"mcp_servers": [shop]})
-
-
 async def test_a_client_is_made_in_the_actor_and_does_not_retry_by_itself(runner_for):
     with ScriptedServer(Attempts(HttpError(500), "ok"), api_key="right-key") as server:
         factory = partial(anthropic.AsyncAnthropic, base_url=server.url.removesuffix("/v1"))
@@ -426,6 +418,8 @@ async def test_a_clouds_client_puts_the_model_in_its_url():
         ({"cache": True}, '"5m"'),
         ({"max_tokens": None}, "max_tokens"),
         ({"hosted_tools": [{"name": "f"}]}, "agent's tools"),
+        ({"options": {"mcp_servers": [{"type": "url", "name": "shop"}]}}, "repeat their effects"),
+        ({"hosted_tools": [{"type": "mcp_toolset", "mcp_server_name": "shop"}]}, "repeat their effects"),
         ({"options": {"system": "Hi."}}, "instruction"),
     ],
 )

@@ -389,6 +389,8 @@ async def test_a_key_that_was_given_to_the_client_is_not_quoted():
         ({"base_url": "http://127.0.0.1:1/?key=secret"}, "cannot have a query"),
         ({"thinking": True}, "thinking is a level"),
         ({"hosted_tools": {"googleSearch": {}}}, "hosted_tools is a list"),
+        ({"hosted_tools": [{"mcpServers": [{"name": "shop"}]}]}, "repeat their effects"),
+        ({"hosted_tools": [{"mcp_servers": [{"name": "shop"}]}]}, "repeat their effects"),
         ({"options": {"temperature": 0}}, "generationConfig"),
     ],
 )

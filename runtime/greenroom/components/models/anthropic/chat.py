@@ -4,16 +4,15 @@ import importlib
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal
 
 from greenroom.components.models.anthropic.request import cites, request_fields
 from greenroom.components.models.anthropic.service import QUIRKS, SERVICE
 from greenroom.components.models.base import ChatModel, ChatRequest
-from greenroom.components.models.openai.request_json import check_options, dump
+from greenroom.components.models.openai.request_json import check_no_hosted_mcp, check_options, dump
 from greenroom.components.models.schemas import Schema, strict_schema
-from greenroom.components.models.transport.endpoint import ApiKey, Service, secrets_in_url, show_urls
+from greenroom.components.models.transport.endpoint import ApiKey, Service, show_urls
 from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.core.extras import needing_extra
 from greenroom.limits.rate_limit import RateLimit
@@ -73,6 +72,7 @@ class AnthropicChat(ChatModel):
                 'hosted_tools is a list such as [{"type": "web_search_20250305", "name": "web_search"}]. '
                 "Functions go in the agent's tools."
             )
+        check_no_hosted_mcp(self._options, *hosted_tools)
         if cache not in ("5m", "1h", None):
             raise DefinitionError('cache is "5m", "1h" or None.')
         if max_tokens is None:
@@ -82,17 +82,12 @@ class AnthropicChat(ChatModel):
                 "client is a function that makes the client, such as lambda: AsyncAnthropicBedrock(). "
                 "Give the URL and the key to that client, not to AnthropicChat."
             )
-        secrets = tuple(
-            secret
-            for server in self._options.get("mcp_servers") or ()
-            for secret in (server.get("authorization_token") or "", *secrets_in_url(server.get("url") or ""))
-        )
         endpoints = (Service() if client else SERVICE).endpoints(base_url, api_key, headers)
         if any("?" in endpoint.url for endpoint in endpoints):
             raise DefinitionError("base_url cannot have a query. Pass a client that has default_query.")
         self.configure(
             model,
-            [replace(endpoint, secrets=endpoint.secrets + secrets) for endpoint in endpoints],
+            endpoints,
             max_tokens=max_tokens,
             rate_limit=rate_limit,
             max_retries=max_retries,
@@ -146,7 +141,7 @@ class AnthropicChat(ChatModel):
             # A signature also covers what the history cannot show to have changed, such as the hosted tools, or the
             # thinking before it was redacted. That must not end the session.
             events = await send(signed=False)
-        async with aclosing(stream_reply(events, request.endpoint.secrets)) as chunks:
+        async with aclosing(stream_reply(events)) as chunks:
             async for chunk in chunks:
                 yield chunk
 

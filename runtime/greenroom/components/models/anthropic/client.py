@@ -1,7 +1,6 @@
 """Sending a request through Anthropic's SDK. Importing this module is slow."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -37,16 +36,16 @@ _STATUSES = {"authentication_error": 401, "billing_error": 402, "permission_erro
 _clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncGenerator[Clients, None]]] = {}
 
 
-async def stream_reply(events: Events, secrets: tuple[str, ...]) -> AsyncGenerator[Chunk, None]:
-    """The chunks of an accepted request. `secrets` are masked, since the servers behind hosted tools may quote them."""
-    reader, redact = MessageReader(), Endpoint(secrets=secrets).redact
+async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
+    """The chunks of an accepted request."""
+    reader = MessageReader()
     async with events:
         if events.response.headers.get("content-type", "").startswith("text/html"):
             raise RequestFailed("answered with something other than a reply", CHECK_URL, unavailable=True)
         yield Chunk()
         try:
             async for event in events:
-                if chunk := reader.read(json.loads(redact(json.dumps(event))) if secrets else event):
+                if chunk := reader.read(event):
                     yield chunk
                     if chunk.finish_reason:
                         break

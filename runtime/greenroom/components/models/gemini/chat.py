@@ -10,7 +10,7 @@ from typing import Any
 
 from greenroom.components.models.base import ChatModel, ChatRequest
 from greenroom.components.models.gemini.request import Json, conversation
-from greenroom.components.models.openai.request_json import check_options, dump
+from greenroom.components.models.openai.request_json import check_no_hosted_mcp, check_options, dump
 from greenroom.components.models.quirks import Quirks
 from greenroom.components.models.schemas import Schema, strict_schema
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, Service, show_urls
@@ -97,6 +97,7 @@ class GeminiChat(ChatModel):
             raise DefinitionError(
                 'hosted_tools is a list such as [{"googleSearch": {}}]. Functions go in the agent\'s tools.'
             )
+        check_no_hosted_mcp(*hosted_tools)
         self._client, self._hosted_tools = client, [dict(tool) for tool in hosted_tools]
         self._options = dict(options or {})
         check_options(self._options | {"hosted_tools": self._hosted_tools}, _RESERVED_OPTIONS)

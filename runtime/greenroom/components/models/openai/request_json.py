@@ -41,3 +41,12 @@ def check_options(options: Mapping[str, Any], reserved: Mapping[str, str]) -> No
         dump(options)
     except ModelError as error:
         raise DefinitionError(str(error)) from None
+
+
+def check_no_hosted_mcp(*settings: Mapping[str, Any]) -> None:
+    """For an API that calls MCP servers with no approval, so that nothing could record a call before it is made."""
+    if any(each.keys() & {"mcp_servers", "mcpServers"} or each.get("type") == "mcp_toolset" for each in settings):
+        raise DefinitionError(
+            "This provider calls MCP servers without approval, so a retry or a resume could repeat their effects. "
+            "Put an MCPServer in the agent's tools instead."
+        )
