@@ -14,7 +14,7 @@ import pytest
 from greenroom import ModelError, StoreError
 from greenroom.components.models.openai.chat_stream import DeltaReader
 from greenroom.components.models.openai.responses_stream import EventReader
-from greenroom.components.models.transport.events import EventSplitter
+from greenroom.components.models.transport.connections import EventSplitter
 from greenroom.components.models.transport.failures import RequestFailed, refused
 from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.schema.chunks import join_chunks

@@ -10,7 +10,7 @@ from typing import Any, Self
 from greenroom.components.models.history import adapt_history, is_private
 from greenroom.components.models.metering import closing_chunk
 from greenroom.components.models.quirks import Quirks
-from greenroom.components.models.schemas import Schema, adapt_tools
+from greenroom.components.models.request_json import Schema, adapt_tools
 from greenroom.components.models.step import calls_set_off, model_step
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.route import Route, check_settings

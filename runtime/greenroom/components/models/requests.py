@@ -95,7 +95,8 @@ class RequestWriter:
             stored_setup = None if base and base.setup == setup else setup
         if base:
             history, digests = _edit(base, messages)
-            history = [self._shrunk(item) if isinstance(item, dict) else item for item in history]
+            if len(pack(history, limit=None)) >= SHARED_STRING_BYTES:
+                history = [self._shrunk(item) if isinstance(item, dict) else item for item in history]
         else:
             history, digests = self._whole(messages)
         digest = _hash(setup_digest + b"".join(digests))

@@ -10,8 +10,7 @@ from typing import Any, Literal
 from greenroom.components.models.anthropic.request import cites, request_fields
 from greenroom.components.models.anthropic.service import QUIRKS, SERVICE
 from greenroom.components.models.base import ChatModel, ChatRequest
-from greenroom.components.models.openai.request_json import check_no_hosted_mcp, check_options, dump
-from greenroom.components.models.schemas import Schema, strict_schema
+from greenroom.components.models.request_json import Schema, check_no_hosted_mcp, check_options, dump, strict_schema
 from greenroom.components.models.transport.endpoint import ApiKey, Service, show_urls
 from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.core.extras import needing_extra

@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import anthropic
-from cachetools import LRUCache
+import httpx2
 from pydantic_core import from_json
 
 from greenroom.components.models.anthropic.service import environment_headers
 from greenroom.components.models.anthropic.stream import MessageReader
-from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client, loop_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
@@ -28,12 +29,10 @@ from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 
 Events = anthropic.AsyncStream[object]
-Clients = LRUCache[object, anthropic.AsyncAnthropic]
 
 _DRAIN_SECONDS = 0.1
 # An error event has a type in place of a status.
 _STATUSES = {"authentication_error": 401, "billing_error": 402, "permission_error": 403, "not_found_error": 404}
-_clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncGenerator[Clients, None]]] = {}
 
 
 async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
@@ -70,34 +69,37 @@ async def post(endpoint: Endpoint, body: bytes) -> Events:
     """Return once the headers of a successful response arrive."""
     if endpoint.host == "api.anthropic.com" and not endpoint.api_key and "authorization" not in endpoint.headers:
         raise RequestFailed("needs a key", "Set ANTHROPIC_API_KEY, or pass api_key.", unavailable=True)
-    clients, key = await _loop_clients(), (endpoint.url, endpoint.api_key)
-    if key not in clients:
-        clients[key] = anthropic.AsyncAnthropic(
-            # Given no key, the SDK would look for credentials itself, and send them to any server.
-            api_key=endpoint.api_key or "unused",
-            base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
-            http_client=await http_client(),
-            timeout=None,
-            open_telemetry=False,
-        )
-    client = clients[key]
+    client = _shared_client(endpoint.url, endpoint.api_key, await http_client())
     # The SDK would add ANTHROPIC_CUSTOM_HEADERS whatever the server. The endpoint has them if they belong to it.
     headers: dict[str, Any] = dict.fromkeys([*environment_headers(), "authorization"], anthropic.omit)
     headers |= endpoint.headers | (client.auth_headers if endpoint.api_key else {})
     return await _send(client, headers, content=body)
 
 
+@lru_cache(maxsize=1024)
+def _shared_client(url: str, api_key: str, http: httpx2.AsyncClient) -> anthropic.AsyncAnthropic:
+    return anthropic.AsyncAnthropic(
+        # Given no key, the SDK would look for credentials itself, and send them to any server.
+        api_key=api_key or "unused",
+        base_url=url.rstrip("/").removesuffix("/v1"),
+        http_client=http,
+        timeout=None,
+        open_telemetry=False,
+    )
+
+
 async def post_with(factory: Callable[[], Any], headers: dict[str, str], body: bytes) -> Events:
     """As `post`, through the user's own client."""
-    clients = await _loop_clients()
-    if factory not in clients:
+
+    async def make() -> Any:
         made = await call_anywhere(factory)
         if not (hasattr(made, "messages") and hasattr(made, "__aenter__")):
             raise DefinitionError(
                 f"client must return an async client, such as AsyncAnthropicBedrock(), not {type(made).__name__}."
             )
-        clients.setdefault(factory, made)
-    client = clients[factory]
+        return made
+
+    client = await loop_client((anthropic.AsyncAnthropic, factory), make, lambda made: made.close())
     try:
         # The clouds' clients move fields of the body into the URL, so they need it parsed.
         return await _send(client, headers, body=from_json(body))
@@ -118,21 +120,3 @@ async def _send(client: anthropic.AsyncAnthropic, headers: dict[str, Any], **pay
         raise refused(error.status_code, error.response.headers, error.body) from None
     except anthropic.APIConnectionError as error:
         raise unreachable(error) from None
-
-
-async def _loop_clients() -> Clients:
-    if (loop := asyncio.get_running_loop()) not in _clients:
-        keeper = _keep_clients(loop)
-        _clients[loop] = (await anext(keeper), keeper)
-    return _clients[loop][0]
-
-
-async def _keep_clients(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[Clients, None]:
-    """A loop closes its suspended async generators when it shuts down, and so closes these clients."""
-    clients: Clients = LRUCache(1024)
-    try:
-        yield clients
-    finally:
-        del _clients[loop]
-        for client in list(clients.values()):
-            await client.close()

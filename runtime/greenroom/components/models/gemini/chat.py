@@ -10,9 +10,8 @@ from typing import Any
 
 from greenroom.components.models.base import ChatModel, ChatRequest
 from greenroom.components.models.gemini.request import Json, conversation
-from greenroom.components.models.openai.request_json import check_no_hosted_mcp, check_options, dump
 from greenroom.components.models.quirks import Quirks
-from greenroom.components.models.schemas import Schema, strict_schema
+from greenroom.components.models.request_json import Schema, check_no_hosted_mcp, check_options, dump, strict_schema
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, Service, show_urls
 from greenroom.core.extras import needing_extra
 from greenroom.limits.rate_limit import RateLimit

@@ -8,15 +8,13 @@ from functools import lru_cache
 from typing import Any
 
 import httpx2
-from cachetools import LRUCache
 from google import genai
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.genai import errors, types
 
 from greenroom.components.models.gemini.reply import ReplyReader
-from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client, loop_client, read_events
 from greenroom.components.models.transport.endpoint import Endpoint
-from greenroom.components.models.transport.events import read_events
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
     MISSHAPEN,
@@ -31,9 +29,6 @@ from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 
 _Factory = Callable[[], object]
-_Clients = LRUCache[_Factory, genai.Client]
-
-_made: dict[asyncio.AbstractEventLoop, tuple[_Clients, AsyncGenerator[_Clients, None]]] = {}
 
 
 async def stream_reply(
@@ -100,8 +95,7 @@ class _Events(httpx2.AsyncByteStream):
         self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        labelled = "event-stream" in self._response.headers.get("content-type", "")
-        async for events in read_events(self._response.aiter_bytes(), labelled):
+        async for events in read_events(self._response):
             yield b"".join(b"data: %s\n\n" % b" ".join(event.splitlines()) for event in events)
 
     async def aclose(self) -> None:
@@ -129,27 +123,14 @@ def _shared_client(http: httpx2.AsyncClient) -> genai.Client:
 
 async def _client_from(factory: _Factory) -> genai.Client:
     """One client for each event loop, so that its connections and access token are reused."""
-    if (loop := asyncio.get_running_loop()) not in _made:
-        keeper = _keep_clients(loop)
-        _made[loop] = (await anext(keeper), keeper)
-    clients = _made[loop][0]
-    if factory not in clients:
+
+    async def make() -> genai.Client:
         client = await call_anywhere(factory)
         if not isinstance(client, genai.Client):
             raise DefinitionError(f"client must return a google.genai.Client, not {type(client).__name__}.")
-        clients.setdefault(factory, client)
-    return clients[factory]
+        return client
 
-
-async def _keep_clients(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[_Clients, None]:
-    """A loop closes its suspended async generators when it shuts down, and so closes these clients."""
-    clients: _Clients = LRUCache(256)
-    try:
-        yield clients
-    finally:
-        del _made[loop]
-        for client in clients.values():
-            await client.aio.aclose()
+    return await loop_client((genai.Client, factory), make, lambda client: client.aio.aclose())
 
 
 def _no_credentials(error: GoogleAuthError) -> RequestFailed:

@@ -11,8 +11,7 @@ from greenroom.components.models.base import ChatModel, ChatRequest
 from greenroom.components.models.history import cached_by_identity, legal_name
 from greenroom.components.models.openai.chat_stream import DeltaReader
 from greenroom.components.models.openai.providers import OPENAI, Dialect, EchoReasoning, chat_dialect, dialect_named
-from greenroom.components.models.openai.request_json import check_options, dump, media_url, request_body
-from greenroom.components.models.schemas import Schema, strict_schema
+from greenroom.components.models.request_json import Schema, check_options, dump, media_url, request_body, strict_schema
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, show_urls
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk

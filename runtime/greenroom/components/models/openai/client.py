@@ -1,7 +1,6 @@
 """Sending a request through AsyncOpenAI. Importing this module is slow."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from threading import Lock
@@ -12,25 +11,36 @@ import httpx2
 import openai
 from cachetools import LRUCache, cached
 
-from greenroom.components.models.openai.providers import environment_headers
-from greenroom.components.models.transport.connections import NETWORK_ERRORS, NEVER_CONNECTED, http_client
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, NEVER_CONNECTED, http_client, read_events
 from greenroom.components.models.transport.endpoint import Endpoint
-from greenroom.components.models.transport.events import read_events
 from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, disconnected, refused, unreachable
 from greenroom.schema.chunks import Chunk
 
 _DRAIN_SECONDS = 0.1
 
 
+class _Client(openai.AsyncOpenAI):
+    """A client that sends only its endpoint's headers.
+
+    The SDK would add this process's OPENAI_* headers whatever the server, and statistics that cost time on every call.
+    """
+
+    endpoint_headers: dict[str, Any]
+
+    @property
+    def default_headers(self) -> dict[str, Any]:
+        return self.endpoint_headers
+
+
 @cached(
     LRUCache(1024), lambda endpoint, http: (http, endpoint.url, endpoint.api_key, *endpoint.headers.items()), Lock()
 )
-def _client(endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[openai.AsyncOpenAI, openai.RequestOptions]:
+def _client(endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[_Client, str, openai.RequestOptions]:
     if endpoint.host == "api.openai.com" and not endpoint.api_key and "authorization" not in endpoint.headers:
         raise RequestFailed("needs a key", "Set OPENAI_API_KEY, or pass api_key.", unavailable=True)
     base, _, query = endpoint.url.partition("?")
     try:
-        client = openai.AsyncOpenAI(
+        client = _Client(
             api_key=endpoint.api_key or "unused",
             base_url=base.rstrip("/") + "/",
             default_query=dict(parse_qsl(query, keep_blank_values=True)),
@@ -40,41 +50,22 @@ def _client(endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[openai.AsyncO
         )
     except (httpx2.InvalidURL, ValueError):
         raise RequestFailed("has no valid URL", CHECK_URL, unavailable=True) from None
-    if query:
-        _with_query.add(str(client.base_url))
-    # The SDK would add this process's OPENAI_* headers whatever the server. The endpoint has those that belong to it.
-    headers: dict[str, Any] = dict.fromkeys(environment_headers(), openai.omit)
-    # Nor are its statistics sent, since every header costs time on every call.
-    statistics = [name for name in client.default_headers if name.startswith("X-Stainless")]
-    headers |= dict.fromkeys([*statistics, "x-stainless-retry-count", "x-stainless-read-timeout"], openai.omit)
-    headers |= {"authorization": openai.omit, "accept-encoding": "identity", **endpoint.headers}
+    usual = {"accept": "application/json", "content-type": "application/json", "accept-encoding": "identity"}
+    client.endpoint_headers = usual | {"user-agent": client.user_agent} | endpoint.headers
+    headers: dict[str, Any] = dict.fromkeys(["x-stainless-retry-count", "x-stainless-read-timeout"], openai.omit)
     if endpoint.api_key:
-        headers["authorization"] = client.auth_headers["Authorization"]
-    return client, {"headers": headers, "security": {"bearer_auth": True}}
-
-
-# The base URLs whose query may hold a key.
-_with_query: set[str] = set()
-
-
-def _hide_query(record: logging.LogRecord) -> bool:
-    if _with_query and isinstance(record.args, tuple):
-        bases = tuple(_with_query)
-        record.args = tuple(str(arg).partition("?")[0] if str(arg).startswith(bases) else arg for arg in record.args)
-    return True
-
-
-# httpx2 logs the URL of each request.
-logging.getLogger("httpx2").addFilter(_hide_query)
+        client.endpoint_headers.pop("authorization", None)
+    else:
+        headers["authorization"] = endpoint.headers.get("authorization", openai.omit)
+    return client, str(client.base_url), {"headers": headers, "security": {"bearer_auth": True}}
 
 
 async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
     """Return once the headers of a successful response arrive. The caller closes it."""
-    client, options = _client(endpoint, await http_client())
+    client, base, options = _client(endpoint, await http_client())
     try:
         # The SDK is slow to join a relative path.
-        url = f"{client.base_url}{path}"
-        return await client.post(url, content=body, cast_to=httpx2.Response, stream=True, options=options)
+        return await client.post(base + path, content=body, cast_to=httpx2.Response, stream=True, options=options)
     except openai.APIStatusError as error:
         raise refused(error.status_code, error.response.headers, error.body) from None
     except (openai.APIConnectionError, *NETWORK_ERRORS) as error:
@@ -104,8 +95,7 @@ async def stream_reply(
 ) -> AsyncGenerator[Chunk, None]:
     """One attempt's chunks."""
     response = await post(endpoint, path, body)
-    labelled = "event-stream" in response.headers.get("content-type", "")
-    async with aclosing(response), aclosing(read_events(response.aiter_bytes(), labelled)) as reads:
+    async with aclosing(response), aclosing(read_events(response)) as reads:
         yield Chunk()
         try:
             async for events in reads:

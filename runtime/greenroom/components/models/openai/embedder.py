@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from greenroom.components.models.openai.providers import OPENAI
-from greenroom.components.models.openai.request_json import check_options, dump
+from greenroom.components.models.request_json import check_options, dump
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, show_urls
 from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, reported
 from greenroom.components.models.transport.route import Route, check_settings

@@ -13,10 +13,9 @@ from pydantic_core import from_json
 from greenroom.components.models.base import ChatModel, ChatRequest
 from greenroom.components.models.history import cached_by_identity
 from greenroom.components.models.openai.providers import OPENAI, Dialect, dialect_named, responses_dialect
-from greenroom.components.models.openai.request_json import check_options, dump, media_url, request_body
 from greenroom.components.models.openai.responses_items import is_approval, is_approval_request, item_of
 from greenroom.components.models.openai.responses_stream import EventReader
-from greenroom.components.models.schemas import Schema, strict_schema
+from greenroom.components.models.request_json import Schema, check_options, dump, media_url, request_body, strict_schema
 from greenroom.components.models.step import calls_set_off
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, secrets_in_url, show_urls
 from greenroom.limits.rate_limit import RateLimit

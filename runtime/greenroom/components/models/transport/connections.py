@@ -1,49 +1,93 @@
-"""The HTTP connections that the vendors' SDKs share on each event loop. Importing this module is slow."""
+"""The HTTP connections that the vendors' SDKs share, and the events that arrive on them. Slow to import."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from codecs import BOM_UTF8
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any, TypeVar
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx2
+from cachetools import LRUCache
 
-from greenroom.components.models.transport.failures import RequestFailed
+from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, too_large
+from greenroom.core.codec import MAX_VALUE_BYTES
 
 NETWORK_ERRORS = (httpx2.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _KEEPALIVE_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
 _LONGEST_ERROR = 1 << 20
+# Media in base64 is larger than its data.
+LONGEST_EVENT = 2 * MAX_VALUE_BYTES
 
-_clients: dict[asyncio.AbstractEventLoop, tuple[httpx2.AsyncClient, AsyncGenerator[httpx2.AsyncClient, None]]] = {}
+Client = TypeVar("Client")
+# Each client, and how to close it.
+_Kept = LRUCache[Hashable, tuple[Any, Callable[[], Awaitable[object]]]]
+
+_kept: dict[asyncio.AbstractEventLoop, tuple[_Kept, AsyncGenerator[_Kept, None]]] = {}
+
+
+async def loop_client(
+    key: Hashable, make: Callable[[], Awaitable[Client]], close: Callable[[Client], Awaitable[object]]
+) -> Client:
+    """This event loop's client for the key. It is made on first use, and closed when the loop shuts down."""
+    if (loop := asyncio.get_running_loop()) not in _kept:
+        keeper = _keep_clients(loop)
+        _kept[loop] = (await anext(keeper), keeper)
+    clients = _kept[loop][0]
+    if key not in clients:
+        made = await make()
+        clients.setdefault(key, (made, partial(close, made)))
+    client: Client = clients[key][0]
+    return client
+
+
+async def _keep_clients(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[_Kept, None]:
+    """A loop closes its suspended async generators when it shuts down, and so closes these clients."""
+    clients: _Kept = LRUCache(1024)
+    try:
+        yield clients
+    finally:
+        del _kept[loop]
+        await asyncio.gather(*(close() for _, close in list(clients.values())), return_exceptions=True)
 
 
 async def http_client() -> httpx2.AsyncClient:
     """This loop's client. It keeps no cookies, and follows no redirect, which would carry headers elsewhere."""
-    if (loop := asyncio.get_running_loop()) not in _clients:
-        keeper = _keep_client(loop)
-        _clients[loop] = (await anext(keeper), keeper)
-    return _clients[loop][0]
+    return await loop_client(_DirectClient, _open_client, _DirectClient.aclose)
 
 
-async def _keep_client(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[httpx2.AsyncClient, None]:
-    """A loop closes its suspended async generators when it shuts down, and so closes this client."""
+async def _open_client() -> "_DirectClient":
     try:
-        pool = _Pool()
+        return _DirectClient(_Pool())
     except OSError as error:
         mend = "Check the SSL_CERT_* variables."
         raise RequestFailed("cannot be called", mend, str(error), unavailable=True) from None
-    no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
-    client = httpx2.AsyncClient(transport=pool, cookies=no_cookies, follow_redirects=False, trust_env=False)
-    client.headers.clear()
-    try:
-        yield client
-    finally:
-        del _clients[loop]
-        await pool.aclose()
+
+
+class _DirectClient(httpx2.AsyncClient):
+    """A client that hands each request straight to its pool.
+
+    The usual steps between are slow, and none is wanted: cookies, redirects, and a log of URLs, which may hold keys.
+    """
+
+    def __init__(self, pool: "_Pool") -> None:
+        super().__init__(transport=pool, cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])), trust_env=False)
+        self._pool = pool
+
+    def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
+        body = httpx2.ByteStream(given["content"])
+        return httpx2.Request(method, url, params=given["params"], headers=given["headers"], stream=body)
+
+    async def send(self, request: httpx2.Request, *, stream: bool = False, **_: Any) -> httpx2.Response:
+        response = await self._pool.handle_async_request(request)
+        if not stream:
+            await response.aread()
+        return response
 
 
 class _Body(httpx2.AsyncByteStream):
@@ -51,6 +95,7 @@ class _Body(httpx2.AsyncByteStream):
 
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
+        self.is_event_stream = "event-stream" in response.headers.get("content-type", "")
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         if self._response.status < 300:
@@ -77,21 +122,21 @@ class _Pool(httpx2.AsyncBaseTransport):
     def __init__(self) -> None:
         connector = aiohttp.TCPConnector(ssl=httpx2.create_ssl_context(), limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
-        self._session = aiohttp.ClientSession(
-            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=timeout, auto_decompress=False
-        )
+        self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=timeout)
         self._proxy_for = lru_cache(maxsize=256)(_proxy_for)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         url = request.url
         response = await self._session.post(
             str(url),
-            headers=request.headers.multi_items(),
-            data=request.content,
+            headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
+            data=await request.aread(),
             allow_redirects=False,
             proxy=self._proxy_for(url.scheme, url.host),
         )
-        return httpx2.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+        # aiohttp decompresses the body.
+        headers = [header for header in response.raw_headers if header[0].lower() != b"content-encoding"]
+        return httpx2.Response(response.status, headers=headers, stream=_Body(response), request=request)
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -103,3 +148,63 @@ def _proxy_for(scheme: str, host: str) -> str | None:
         return None
     proxy = getproxies().get(scheme) or getproxies().get("all")
     return proxy if not proxy or "://" in proxy else f"http://{proxy}"
+
+
+class EventSplitter:
+    """A parser of server-sent events.
+
+    It turns bytes, however they were cut, into the `data` of each event.
+
+    It never decodes: as text, a line would also end at a U+2028 inside a JSON string.
+    """
+
+    def __init__(self) -> None:
+        self._unended: list[bytes] = []
+        self._data: list[bytes] = []
+        self._after_cr = False
+
+    def feed(self, received: bytes) -> list[bytes]:
+        if self._after_cr:
+            received = received.removeprefix(b"\n")
+        self._after_cr = received.endswith(b"\r")
+        lines = received.splitlines()
+        rest = lines.pop() if lines and not received.endswith((b"\n", b"\r")) else b""
+        if lines and self._unended:
+            lines[0] = b"".join([*self._unended, lines[0]])
+            self._unended = []
+        if rest:
+            self._unended.append(rest)
+        events = []
+        for line in lines:
+            if not line:
+                if data := b"\n".join(self._data).strip():
+                    events.append(data)
+                self._data = []
+            elif line.startswith((b"data:", BOM_UTF8 + b"data:")):
+                self._data.append(line.partition(b":")[2])
+        return events
+
+    def finish(self) -> list[bytes]:
+        """Some servers leave out the blank line after their last event."""
+        return self.feed(b"\n\n\n")
+
+
+async def read_events(response: httpx2.Response) -> AsyncGenerator[list[bytes], None]:
+    """The events of each network read. A body that is not labelled as a stream may be one, or one JSON object."""
+    assert isinstance(response.stream, _Body)
+    splitter, pending = EventSplitter(), 0
+    unframed = None if response.stream.is_event_stream else bytearray()
+    async for received in response.stream:
+        if events := splitter.feed(received):
+            unframed, pending = None, 0
+            yield events
+        elif (pending := pending + len(received)) > LONGEST_EVENT:
+            raise too_large()
+        elif unframed is not None:
+            unframed += received
+    if events := splitter.finish():
+        yield events
+    elif unframed is not None:
+        if not unframed.lstrip().startswith(b"{"):
+            raise RequestFailed("answered with something other than a reply", CHECK_URL, unavailable=True)
+        yield [bytes(unframed)]
