@@ -382,6 +382,23 @@ async def test_the_variables_go_only_to_the_server_that_they_name(monkeypatch, v
     assert "secret" not in str([request.headers for request in other.requests])
 
 
+@pytest.mark.parametrize("own_client", [False, True])
+@pytest.mark.parametrize("endless", ["line", "arguments", "citations"])
+async def test_what_is_held_back_from_the_reply_is_bounded_too(endless, own_client, monkeypatch):
+    monkeypatch.setattr("greenroom.components.models.anthropic.client.LONGEST_EVENT", 50_000)
+    arguments = {"type": "input_json_delta", "partial_json": "x" * 1000}
+    citation = {"type": "citations_delta", "citation": {"cited_text": "x" * 1000}}
+    script = {
+        "line": Raw(b"event: message_start\ndata: " + b"x" * 100_000),
+        "arguments": events(*block(0, {"type": "server_tool_use"}, *[arguments] * 1000), *ending()),
+        "citations": events(*block(0, {"type": "text", "text": "ok"}, *[citation] * 1000), *ending()),
+    }[endless]
+    with ScriptedServer(script) as server:
+        factory = partial(anthropic.AsyncAnthropic, base_url=server.url.removesuffix("/v1"), api_key="made-up")
+        with pytest.raises(ModelError, match="cannot be stored"):
+            await (AnthropicChat(NAME, client=factory) if own_client else claude(server)).generate([HI])
+
+
 async def test_a_client_is_made_in_the_actor_and_does_not_retry_by_itself(runner_for):
     with ScriptedServer(Attempts(HttpError(500), "ok"), api_key="right-key") as server:
         factory = partial(anthropic.AsyncAnthropic, base_url=server.url.removesuffix("/v1"))

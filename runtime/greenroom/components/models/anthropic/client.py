@@ -1,7 +1,7 @@
 """Sending a request through Anthropic's SDK. Importing this module is slow."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from greenroom.components.models.anthropic.service import environment_headers
 from greenroom.components.models.anthropic.stream import MessageReader
-from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client, loop_client
+from greenroom.components.models.transport.connections import LONGEST_EVENT, NETWORK_ERRORS, http_client, loop_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
@@ -22,6 +22,7 @@ from greenroom.components.models.transport.failures import (
     malformed,
     refused,
     reported,
+    too_large,
     unreachable,
 )
 from greenroom.core.functions import call_anywhere
@@ -35,9 +36,31 @@ _DRAIN_SECONDS = 0.1
 _STATUSES = {"authentication_error": 401, "billing_error": 402, "permission_error": 403, "not_found_error": 404}
 
 
+class _BoundedBody(httpx2.AsyncByteStream):
+    """A response's body, which fails if too much arrives while the reply does not grow.
+
+    The SDK holds an event until it ends, and the reader holds a hosted call until it is whole.
+    """
+
+    def __init__(self, response: httpx2.Response) -> None:
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        self._stream, self.held = response.stream, 0
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for received in self._stream:
+            self.held += len(received)
+            if self.held > LONGEST_EVENT:
+                raise too_large()
+            yield received
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
 async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
     """The chunks of an accepted request."""
     reader = MessageReader()
+    events.response.stream = body = _BoundedBody(events.response)
     async with events:
         if events.response.headers.get("content-type", "").startswith("text/html"):
             raise RequestFailed("answered with something other than a reply", CHECK_URL, unavailable=True)
@@ -45,6 +68,8 @@ async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
         try:
             async for event in events:
                 if chunk := reader.read(event):
+                    if chunk.parts:
+                        body.held = 0
                     yield chunk
                     if chunk.finish_reason:
                         break
@@ -55,7 +80,7 @@ async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
         except ValueError:
             raise malformed() from None
         # Only a response that was read to its end leaves a connection that can be reused.
-        with suppress(anthropic.APIError, ValueError, *NETWORK_ERRORS):
+        with suppress(anthropic.APIError, RequestFailed, ValueError, *NETWORK_ERRORS):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 await anext(events, None)
 
