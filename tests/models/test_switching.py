@@ -142,6 +142,25 @@ async def test_no_generated_history_is_refused(parties, first, second):
                 disturb(random, history)
 
 
+@pytest.mark.parametrize("name", PROVIDERS)
+async def test_calls_and_results_that_do_not_pair_are_repaired_and_no_result_is_lost(parties, name):
+    for seed in range(15):
+        random = Random(seed)
+        history, outputs = [Message.user("Hi")], []
+        for _ in range(random.randint(1, 6)):
+            ids = random.choices(["a", "b", "abcdefghi"], k=random.randint(1, 3))
+            results = [ToolResult(id, "f", (Text(f"<{len(outputs) + n}>"),)) for n, id in enumerate(ids)]
+            calls = Message.assistant(*(ToolCall(id, "f", "{}") for id in ids))
+            history.append(random.choice([calls, Message.tool(*results), Message.user("Well?")]))
+            outputs += [result.text for result in history[-1].tool_results]
+        await parties[name].answer(random, history, TOOLS, 0)
+        sent = parties[name].server.requests[-1]
+        assert all(str(sent.body).count(output) == 1 for output in outputs)
+        made = [call.id for message in sent.messages for call in message.tool_calls]
+        assert made == [result.call_id for message in sent.messages for result in message.tool_results]
+        assert len(set(made)) == len(made) == sum(len(message.tool_calls) for message in history)
+
+
 async def test_signed_thinking_goes_back_only_while_what_it_followed_is_unchanged():
     with ScriptedServer(lambda _: [Reasoning("Signed."), "Said."]) as server:
         model, hi = AnthropicChat("claude-sonnet-4-5", base_url=server.url, api_key="made-up"), Message.user("Hi")

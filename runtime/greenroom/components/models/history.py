@@ -40,6 +40,7 @@ Value = TypeVar("Value")
 BRIDGE = Message.assistant("(I have the tool results.)")
 CONTINUE = Message.user("Continue.")
 
+_NO_RESULT = "This call has no result. It may or may not have taken effect."
 _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _TEXTUAL = re.compile(r"text/.*|.*[/+](json|xml|yaml|csv|javascript|toml|sql)")
 _LONGEST_INLINED = 100_000
@@ -79,13 +80,17 @@ def adapt_history(messages: Sequence[Message], tools: Sequence[ToolSpec], quirks
 
     An assistant message that this host did not write keeps only plain text and calls. No message or text block is
     blank. Calls have legal, distinct ids, legal names and a JSON object as arguments. Media has an accepted
-    `media_type`, and either `data` or a remote `url`. The roles are in a legal order.
+    `media_type`, and either `data` or a remote `url`. The roles are in a legal order, and each call has one result,
+    in the message after it.
     """
     fit, taken = _fitter(quirks, host), set[str]()
     fitted: list[Message] = []
     renamed: dict[str, str] = {}
-    for message in messages:
-        turns, ids, illegal_ids = fit(message)
+    fits = list(map(fit, messages))
+    if not _is_paired(fits):
+        messages = _paired(messages)
+        fits = list(map(fit, messages))
+    for message, (turns, ids, illegal_ids, _) in zip(messages, fits, strict=True):
         if message.role == "assistant":
             renamed = {}
             if illegal_ids or not taken.isdisjoint(ids):
@@ -122,6 +127,43 @@ class _Fitted(NamedTuple):
     turns: tuple[Message, ...] | None
     call_ids: tuple[str, ...]
     illegal_ids: tuple[str, ...]
+    answered_ids: tuple[str, ...]
+
+
+def _is_paired(fits: Sequence[_Fitted]) -> bool:
+    awaited: tuple[str, ...] = ()
+    for _, ids, _, answered in fits:
+        if answered != awaited or (len(ids) > 1 and len(set(ids)) < len(ids)):
+            return False
+        awaited = ids
+    return not awaited
+
+
+def _paired(messages: Sequence[Message]) -> list[Message]:
+    """A result goes to the latest message that awaits one with its id. If none does, it is told as text."""
+    turns: list[tuple[Message, list[ToolResult]]] = []
+    awaited: dict[str, list[tuple[list[ToolResult], int]]] = {}
+    for message in messages:
+        if message.role == "tool":
+            for result in message.tool_results:
+                if places := awaited.get(result.call_id):
+                    results, position = places.pop(0)
+                    results[position] = replace(result, call_id=results[position].call_id)
+                else:
+                    turns.append((Message.user(f"An earlier call to {result.name} returned:\n", *result.content), []))
+            continue
+        calls = message.tool_calls if message.role == "assistant" else []
+        awaited |= {call.id: [] for call in calls}
+        results, blocks = [], []
+        for block in message.content if calls else ():
+            if isinstance(block, ToolCall):
+                (places := awaited[block.id]).append((results, len(results)))
+                if len(places) > 1:
+                    block = replace(block, id=digest(block.id, len(places), size=5).hex()[:9])
+                results.append(ToolResult.error(block, _NO_RESULT))
+            blocks.append(block)
+        turns.append((replace(message, content=tuple(blocks)) if calls else message, results))
+    return [each for turn, results in turns for each in ([turn, Message.tool(*results)] if results else [turn])]
 
 
 @lru_cache(maxsize=64)
@@ -141,9 +183,10 @@ def _fit(message: Message, quirks: Quirks, host: str) -> _Fitted:
         blank = (Text("(no text)"),) if message.role == "user" else ()
         turns = [replace(message, content=_content(message.content, accepted, quirks) or blank)]
     kept = tuple(turn for turn in turns if _says_something(turn))
-    ids = tuple(call.id for call in message.tool_calls)
+    ids = tuple(call.id for call in message.tool_calls if message.role == "assistant")
+    answered = tuple(result.call_id for result in message.tool_results if message.role == "tool")
     illegal_ids = () if own else tuple(given for given in ids if not re.fullmatch(quirks.call_ids, given))
-    return _Fitted(None if kept == (message,) else kept, ids, illegal_ids)
+    return _Fitted(None if kept == (message,) else kept, ids, illegal_ids, answered)
 
 
 def _origin(message: Message, quirks: Quirks) -> dict[str, Any]:
@@ -167,6 +210,8 @@ def _assistant(message: Message, own: bool, quirks: Quirks) -> Message:
             blocks += [Text(block.text)] if block.text.strip() else []
         elif isinstance(block, Media):
             blocks.append(Text(f"[{block.type} left out]"))
+    if tuple(blocks) == message.content and (own or not (message.provider or message.finish_reason == "pause")):
+        return message
     if own:
         return replace(message, content=tuple(blocks))
     finish_reason = None if message.finish_reason == "pause" else message.finish_reason
@@ -192,7 +237,12 @@ def _results(message: Message, quirks: Quirks) -> list[Message]:
             attached += Text(f"From the call to {result.name}:"), *media
             content = tuple(block for block in content if isinstance(block, Text)) or (Text("See the next message."),)
         name = legal_name(result.name, quirks)
-        results.append(replace(result, name=name, content=content or (Text("(no output)"),)))
+        content = content or (Text("(no output)"),)
+        results.append(
+            result if (name, content) == (result.name, result.content) else replace(result, name=name, content=content)
+        )
+    if tuple(results) == message.content:
+        return [message]
     return [replace(message, content=tuple(results)), Message.user(*attached)]
 
 
@@ -247,11 +297,6 @@ def _in_order(messages: list[Message], quirks: Quirks) -> list[Message]:
     for message in messages:
         if message.role == "system" and quirks.one_system:
             continue
-        if message.role == "tool" and last == "user" and ordered[-2:-1] and _follows_results(ordered):
-            # One reply's results came in several messages, with media between them.
-            place = -2 if ordered[-2] is BRIDGE else -1
-            ordered[place - 1] = Message.tool(*ordered[place - 1].tool_results, *message.tool_results)
-            continue
         if message.role == "user" and last == "tool" and not quirks.user_after_tool:
             ordered.append(BRIDGE)
         elif message.role == "assistant" and not last and quirks.alternates:
@@ -261,10 +306,6 @@ def _in_order(messages: list[Message], quirks: Quirks) -> list[Message]:
     if not last or (quirks.alternates and last == "assistant" and ordered[-1].finish_reason != "pause"):
         ordered.append(CONTINUE)
     return ordered
-
-
-def _follows_results(ordered: list[Message]) -> bool:
-    return ordered[-2] is BRIDGE or ordered[-2].role == "tool"
 
 
 def _joined(messages: list[Message]) -> list[Message]:
