@@ -2,8 +2,8 @@
 
 import pytest
 
-from greenroom import Agent, OpenAIChat, Runner, Summarize
-from greenroom.testing import HttpError, ScriptedServer, call
+from greenroom import Agent, Message, OpenAIChat, Runner, Summarize
+from greenroom.testing import Finish, HttpError, ScriptedServer, call
 
 WINDOW = 3000
 
@@ -94,3 +94,15 @@ async def test_what_no_summary_can_shorten_fails_at_once(middleware, runner_for)
         async with runner_for(reader(server, *middleware)) as runner:
             assert (await runner.run("word " * 5000)).error.code == "context_overflow"
     assert provider.refusals == 1
+
+
+async def test_a_summary_that_is_cut_off_is_used_as_far_as_it_got(runner_for):
+    def script(messages):
+        return ["The notes beg", Finish("length")] if "Transcript:" in messages[-1].text else "Done."
+
+    with ScriptedServer(script) as server:
+        async with runner_for(reader(server, Summarize(context_tokens=1000))) as runner:
+            result = await runner.run(
+                [Message.assistant("old " * 600), Message.assistant("old " * 200), Message.user("Next?")], session="s"
+            )
+            assert result.output == "Done." and (await runner.history("s"))[0].text.endswith("The notes beg")

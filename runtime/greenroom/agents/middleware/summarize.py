@@ -1,14 +1,17 @@
 """Replacing old history with a summary before it outgrows the model's context."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from copy import copy
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware
 from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, tokens_in
 from greenroom.components.models.base import ChatModel, ModelSource, model_from, model_source
 from greenroom.context import Context
 from greenroom.core.options import require_whole
+from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import ContextOverflow, ModelError
 from greenroom.schema.messages import Media, Message, Text, ToolCall, ToolResult
 
@@ -125,15 +128,34 @@ class Summarize(Middleware):
         return notes
 
 
+class SummaryModel(ChatModel):
+    """A model with no tools, whose text is used as far as it got if `max_tokens` cuts it off."""
+
+    def __init__(self, model: ChatModel) -> None:
+        self._model = model.bind_tools([])
+        self.name, self.endpoints = model.name, model.endpoints
+        self.max_tokens, self.price = model.max_tokens, model.price
+
+    def request_settings(self) -> Mapping[str, Any]:
+        return self._model.request_settings()
+
+    async def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
+        has_text = False
+        async with aclosing(self._model.stream(messages)) as chunks:
+            async for chunk in chunks:
+                has_text = (has_text and not chunk.restart) or bool(chunk.text.strip())
+                yield replace(chunk, finish_reason="stop") if has_text and chunk.finish_reason == "length" else chunk
+
+
 async def _notes(model: ChatModel, earlier: str, piece: str, tokens: int, ctx: Context) -> str:
-    # A summary that is cut off at max_tokens fails the run, so it is asked to be well short of that.
+    # A summary that is cut off at max_tokens loses its end, so it is asked to be well short of that.
     words = min(tokens, model.max_tokens or tokens, 3000) // 2
     instruction = Message.system(_INSTRUCTION.format(words=words))
     opening = f"Earlier notes:\n{earlier}\n\n" if earlier else ""
     request = [instruction, Message.user(f"{opening}Transcript:\n{piece}")]
     # An empty reply is replayed like any other, so each resume after a failure allows one more.
     for _ in range(ctx.frame.scope.generation + 1):
-        if notes := (await model.bind_tools([]).generate(request)).text.strip():
+        if notes := (await SummaryModel(model).generate(request)).text.strip():
             return head_and_tail(notes, tokens * BYTES_PER_TOKEN, "\n[...]\n")
     raise ModelError("The model wrote an empty summary, so history was left as it is.")
 
