@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from dataclasses import dataclass
 from itertools import count
 
 import pytest
@@ -24,8 +25,9 @@ from greenroom import (
     RequestFailed,
     Text,
     ToolSpec,
+    Usage,
 )
-from greenroom.components.models.transport import events, route
+from greenroom.components.models.transport import route
 from greenroom.components.models.transport.failures import unreachable
 from greenroom.testing import Attempts, Finish, HttpError, Raw, ScriptedModel, ScriptedServer
 
@@ -224,3 +226,17 @@ async def test_a_subclass_that_implements_only_stream_still_works(runner_for):
             yield Chunk(((0, Text(messages[-1].text.upper())),))
 
     assert await outcome(runner_for, Streaming()) == "GO"
+
+
+async def test_a_model_that_implements_only_stream_keeps_its_fields_and_its_own_counts(runner_for):
+    @dataclass
+    class Wordy(ChatModel):
+        name: str
+        words: int
+
+        async def stream(self, messages):
+            yield Chunk(((0, Text("word " * self.words)),), usage=Usage(3, 2))
+
+    assert (await Wordy("wordy", 100).generate(HI)).usage == Usage(3, 2, model_calls=1)
+    async with runner_for(Agent("a", Wordy("wordy", 100))) as runner:
+        assert (await runner.run("hi")).usage == Usage(3, 2, model_calls=1)

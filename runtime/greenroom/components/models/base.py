@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from greenroom.components.models.history import adapt_history, is_private
 from greenroom.components.models.metering import closing_chunk
@@ -51,13 +51,22 @@ class ChatRequest:
     output_schema: Schema | None = None
 
 
+class _Unnamed:
+    """The name of a model that sets none. A plain default would become that of a dataclass subclass's field."""
+
+    def __get__(self, model: object, _: type) -> str:
+        if model is None:
+            raise AttributeError("name")
+        return ""
+
+
 class ChatModel:
     """A chat model. A subclass implements `attempt`, and gets retries, rate limits, balancing and size limits.
 
     It is sent to actors, so it opens its clients on first use.
     """
 
-    name: str = ""
+    name: str = cast(str, _Unnamed())
     tools: Sequence[ToolSpec] = ()
     # The one of `tools` that takes a typed answer.
     output_tool: str | None = None
@@ -153,9 +162,9 @@ class ChatModel:
         if (frame := current_frame.get()) is None:
             chunks: list[Chunk] = []
             async for chunk in self.stream(messages):
-                closing = closing_chunk(self, messages, chunks) if chunk.restart else None
+                closing = closing_chunk(self, messages, chunks, ended=False) if chunk.restart else None
                 chunks += filter(None, [closing, chunk])
-            return join_chunks(filter(None, [*chunks, closing_chunk(self, messages, chunks)]))
+            return join_chunks(filter(None, [*chunks, closing_chunk(self, messages, chunks, ended=True)]))
         asked = digest(MESSAGES.adapter.dump_python(list(messages), exclude_none=True), size=6)
         call = DurableCall(frame, CallId(f"generate:{asked.hex()}", digest(self.name, size=8)))
         step = model_step(call.frame, self, messages, replace(call.intent, speaker=f"{frame.agent}:generate"))

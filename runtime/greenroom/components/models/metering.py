@@ -37,13 +37,16 @@ def expected_usage(model: Metered, messages: Sequence[Message]) -> Usage:
     return replace(usage, cost=max(price.of(usage), price.of(replace(usage, cache_write_tokens=prompt))))
 
 
-def closing_chunk(model: Metered, messages: Sequence[Message], chunks: Sequence[Chunk]) -> Chunk | None:
-    """The chunk that completes the last attempt's usage, unless its provider has said all that can be known."""
+def closing_chunk(model: Metered, messages: Sequence[Message], chunks: Sequence[Chunk], *, ended: bool) -> Chunk | None:
+    """The chunk that completes the last attempt's usage, unless its provider has said all that can be known.
+
+    `ended`: the stream ran to its end. A model that implements `stream` itself need not give a finish reason.
+    """
     if not (attempt := last_attempt(chunks)):
         return None
     usage = reported = attempt_usage(attempt)
     # A reply that was cut off may have reported only its prompt.
-    if not usage.tokens or not any(chunk.finish_reason for chunk in reversed(attempt)):
+    if not usage.tokens or not (ended or any(chunk.finish_reason for chunk in reversed(attempt))):
         said = Message("assistant", tuple(block for chunk in attempt for _, block in chunk.parts))
         prompt = usage.input_tokens or _prompt_tokens(model, messages)
         usage = replace(usage, input_tokens=prompt, output_tokens=max(usage.output_tokens, estimate_tokens([said])))

@@ -140,7 +140,7 @@ class _ModelCall:
             self._shown = join_chunks(self._chunks)
             _require_whole(self._shown)
         except BaseException as error:
-            if closing := closing_chunk(model, messages, self._chunks):
+            if closing := closing_chunk(model, messages, self._chunks, ended=False):
                 self._chunks.append(closing)
             self._draft.partial = self._charge(model, self._shown or _salvage(self._chunks)).text
             lost = isinstance(error, ReplyLost) or (self._chunks and isinstance(error, Exception))
@@ -167,7 +167,7 @@ class _ModelCall:
                     if chunk.details and request:
                         self._requests.note(request, model, chunk.details)
                     if chunk.restart:
-                        await self._close_attempt(model, messages)
+                        await self._close_attempt(model, messages, ended=False)
                         self._retract()
                     self._chunks.append(chunk)
                     for _, block in chunk.parts:
@@ -180,11 +180,11 @@ class _ModelCall:
             if request:
                 request.window = overflow.window
             raise
-        await self._close_attempt(model, messages)
+        await self._close_attempt(model, messages, ended=True)
 
-    async def _close_attempt(self, model: Streamer, messages: Sequence[Message]) -> None:
+    async def _close_attempt(self, model: Streamer, messages: Sequence[Message], *, ended: bool) -> None:
         """Estimates and prices travel as a chunk, so a reader who joins the stream gets the recorded reply."""
-        if closing := closing_chunk(model, messages, self._chunks):
+        if closing := closing_chunk(model, messages, self._chunks, ended=ended):
             self._chunks.append(closing)
             if outlet := self._frame.scope.streams.outlet:
                 await outlet.send(closing)
