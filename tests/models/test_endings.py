@@ -27,7 +27,7 @@ from greenroom import (
     ToolSpec,
     Usage,
 )
-from greenroom.components.models.transport import route
+from greenroom.components.models.transport import connections, route
 from greenroom.components.models.transport.failures import unreachable
 from greenroom.testing import Attempts, Finish, HttpError, Raw, ScriptedModel, ScriptedServer
 
@@ -174,8 +174,8 @@ async def test_too_many_tools_are_refused_before_any_request():
 
 @pytest.mark.parametrize("piece", [delta(content="again " * 50), b"x" * 300], ids=["text", "one line"])
 async def test_an_endless_reply_is_cut_and_not_retried(monkeypatch, piece):
-    for module in route, events:
-        monkeypatch.setattr(module, "MAX_VALUE_BYTES", 1000)
+    monkeypatch.setattr(route, "MAX_VALUE_BYTES", 1000)
+    monkeypatch.setattr(connections, "LONGEST_EVENT", 2000)
     with ScriptedServer(Attempts([Raw(piece)] * 20, "ok")) as server, pytest.raises(ModelError, match="be stored"):
         await OpenAIChat("m", base_url=server.url).generate(HI)
 

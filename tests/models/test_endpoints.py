@@ -139,10 +139,11 @@ async def test_a_key_in_the_query_is_sent_but_not_logged(caplog):
     async def answer(request):
         return web.json_response({"choices": [{"message": {"content": request.query["key"]}}]})
 
-    caplog.set_level(logging.INFO, "httpx2")
+    for logger in "httpx2", "openai":
+        caplog.set_level(logging.DEBUG, logger)
     async with RawTestServer(answer) as server:
         assert (await OpenAIChat("m", base_url=f"{server.make_url('/v1')}?key={KEY}").generate(HI)).text == KEY
-    assert "/v1/chat/completions" in caplog.text and KEY not in caplog.text
+    assert caplog.text and KEY not in caplog.text
 
 
 async def test_a_password_in_the_url_is_sent_but_not_shown(caplog):

@@ -49,15 +49,18 @@ async def test_attempts_and_exceptions(scripted):
         await scripted(ModelError("boom")).generate(HI)
 
 
-async def test_what_the_real_api_refuses_is_refused(scripted):
-    model, asked = scripted(lambda _: "ok"), ToolCall("a", "f", "{}")
+async def test_calls_and_results_that_do_not_pair_are_refused():
+    model, asked = ScriptedModel(lambda _: "ok"), ToolCall("a", "f", "{}")
     result = ToolResult.error(asked, "no")
     with pytest.raises(ModelError, match="not followed by a result"):
         await model.generate([*HI, Message.assistant(asked), *HI])
     with pytest.raises(ModelError, match="no open tool call"):
         await model.generate([*HI, Message.assistant(asked), Message.tool(result, result)])
+
+
+async def test_an_illegal_tool_name_is_refused(scripted):
     with pytest.raises(ModelError, match="Invalid tool name"):
-        await model.bind_tools([ToolSpec("kb.search", "", {})]).generate(HI)
+        await scripted("ok").bind_tools([ToolSpec("kb.search", "", {})]).generate(HI)
 
 
 async def test_words_requests_and_unused_replies_can_be_seen():

@@ -198,6 +198,7 @@ def offering(**parameters):
     ("provider", "messages", "fields", "complaint"),
     [
         (None, [USER, {"role": "assistant", "content": ""}, USER], {}, "needs content"),
+        (None, [*looped()[:2], USER], {}, "not followed by a result"),
         (None, [USER], offering(), "needs properties"),
         (None, [USER], offering(properties={"a": {"type": "array"}}), "needs items"),
         (

@@ -159,7 +159,7 @@ def _paired(messages: Sequence[Message]) -> list[Message]:
             if isinstance(block, ToolCall):
                 (places := awaited[block.id]).append((results, len(results)))
                 if len(places) > 1:
-                    block = replace(block, id=digest(block.id, len(places), size=5).hex()[:9])
+                    block = replace(block, id=digest("again", block.id, len(places), size=5).hex()[:9])
                 results.append(ToolResult.error(block, _NO_RESULT))
             blocks.append(block)
         turns.append((replace(message, content=tuple(blocks)) if calls else message, results))
