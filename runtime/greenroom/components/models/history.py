@@ -43,6 +43,7 @@ CONTINUE = Message.user("Continue.")
 _NO_RESULT = "This call has no result. It may or may not have taken effect."
 _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _TEXTUAL = re.compile(r"text/.*|.*[/+](json|xml|yaml|csv|javascript|toml|sql)")
+_to_json = json.JSONEncoder(allow_nan=False).encode
 _LONGEST_INLINED = 100_000
 _DEFAULT_TYPES = {"image": "image/png", "audio": "audio/wav", "file": "application/pdf"}
 _SIGNATURES = {
@@ -222,7 +223,7 @@ def _valid_arguments(call: ToolCall) -> str:
     """Servers check the history too, so a bad call, whose result says what was wrong, goes back valid."""
     try:
         parsed = from_json(call.arguments)
-        json.dumps(parsed, allow_nan=False)  # Besides NaN, a number such as 1e999 cannot be written again.
+        _to_json(parsed)  # Besides NaN, a number such as 1e999 cannot be written again.
         return call.arguments if isinstance(parsed, dict) else "{}"
     except (ValueError, TypeError):
         return "{}"

@@ -45,8 +45,6 @@ def _client(endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[_Client, str,
             base_url=base.rstrip("/") + "/",
             default_query=dict(parse_qsl(query, keep_blank_values=True)),
             http_client=http,
-            max_retries=0,
-            timeout=None,
         )
     except (httpx2.InvalidURL, ValueError):
         raise RequestFailed("has no valid URL", CHECK_URL, unavailable=True) from None
@@ -57,7 +55,10 @@ def _client(endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[_Client, str,
         client.endpoint_headers.pop("authorization", None)
     else:
         headers["authorization"] = endpoint.headers.get("authorization", openai.omit)
-    return client, str(client.base_url), {"headers": headers, "security": {"bearer_auth": True}}
+    # On each call the SDK would copy the defaults of these, and draw a random key that it does not send.
+    options: openai.RequestOptions = {"params": {}, "max_retries": 0, "timeout": None, "idempotency_key": ""}
+    options["headers"], options["security"] = headers, {"bearer_auth": True}
+    return client, str(client.base_url), options
 
 
 async def post(endpoint: Endpoint, path: str, body: bytes) -> httpx2.Response:
