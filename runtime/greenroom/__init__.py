@@ -7,9 +7,12 @@ from greenroom.agents.middleware import (
     AgentSetup,
     AgentsMd,
     AuditLog,
+    ClearResults,
     Failover,
     FileTools,
+    Memory,
     ModelRequest,
+    NoticeLoops,
     OffloadResults,
     Redact,
     RetryModel,
@@ -17,6 +20,7 @@ from greenroom.agents.middleware import (
     Summarize,
     ToolSearch,
     ToolUse,
+    WrapUp,
 )
 from greenroom.agents.middleware.base import Middleware
 from greenroom.agents.prebuilt.deep import DeepAgent
@@ -102,7 +106,7 @@ from greenroom.schema.messages import (
     ToolSpec,
 )
 from greenroom.schema.usage import Limits, Price, Usage
-from greenroom.stores.protocol import SessionSummary
+from greenroom.stores.protocol import SessionSummary, VersionSummary, WorkerSummary
 
 __all__ = [
     "END",
@@ -123,6 +127,7 @@ __all__ = [
     "ChatRequest",
     "ChatTemplate",
     "Chunk",
+    "ClearResults",
     "Completed",
     "CompositeInterrupt",
     "Conflict",
@@ -157,6 +162,7 @@ __all__ = [
     "LoopAgent",
     "MCPServer",
     "MCPUnavailable",
+    "Memory",
     "Message",
     "Middleware",
     "Misfit",
@@ -165,6 +171,7 @@ __all__ = [
     "ModelRequest",
     "ModelUnavailable",
     "NeedsRunner",
+    "NoticeLoops",
     "OffloadResults",
     "OpenAIChat",
     "OpenAIEmbedder",
@@ -221,7 +228,10 @@ __all__ = [
     "Toolset",
     "UnstorableValue",
     "Usage",
+    "VersionSummary",
+    "WorkerSummary",
     "Workflow",
+    "WrapUp",
     "break_loop",
     "chat_model",
     "exit_flow",

@@ -1,11 +1,25 @@
 """One budget for a run's whole tree."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from greenroom.core.journal.protocol import Reservation
+from greenroom.core.journal.protocol import Request, Reservation
 from greenroom.core.journal.records import OUTCOMES, Record
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.usage import Counts, Limits, Usage, add_counts, in_dollars
+
+
+@dataclass(slots=True)
+class CallsLeft(Request[int]):
+    """A request for how many more model calls the budget allows, up to `most`.
+
+    Each `reserves` room for its longest reply, but leaves only what it `uses` to the next.
+    """
+
+    service = "budget"
+    reserves: Sequence[int]
+    uses: Sequence[int]
+    most: int
 
 
 class Budget:
@@ -18,7 +32,28 @@ class Budget:
         self.limits, self._spent = limits, spent
         self._reserved: dict[str, Counts] = {}
 
-    async def serve(self, request: Reservation) -> None:
+    async def serve(self, request: Reservation | CallsLeft) -> int | None:
+        if isinstance(request, CallsLeft):
+            return self._calls_left(request)
+        self._reserve(request)
+        return None
+
+    def _calls_left(self, request: CallsLeft) -> int:
+        used = Counts(*add_counts(request.reserves, *self._spent.values(), *self._reserved.values()))
+        each, limits, left = Counts(*request.uses), self.limits, [request.most]
+        for limit, taken, by_each in (
+            (limits.model_calls, used.model_calls, 1),
+            (limits.tokens, Usage.of(used).tokens, Usage.of(each).tokens),
+            (limits.cost, in_dollars(used.picodollars), in_dollars(each.picodollars)),
+        ):
+            if limit is not None and by_each:
+                left.append(1 + int((float(limit) - float(taken)) // float(by_each)))
+        if self.limits.tool_calls is not None:
+            # Every reply but the last makes a tool call.
+            left.append(self.limits.tool_calls - used.tool_calls + 1)
+        return min(left)
+
+    def _reserve(self, request: Reservation) -> None:
         """This replaces the step's earlier reservation, which an attempt that died may have left."""
         self._reserved.pop(request.address, None)
         wanted = Counts(*request.counts)

@@ -72,6 +72,7 @@ class Turn(_Body):
     limits: Limits | None = None
     deadline: Deadline | None = None
     on_busy: OnBusy = "reject"
+    root: Name | None = Field(None, description="Which of the server's roots to run. The default is its first.")
 
 
 class Resume(_Body):
@@ -102,9 +103,10 @@ class ApproveAnswer(_Body):
     kind: Literal["approve"]
     arguments: dict[str, Any] | None = None
     by: By = None
+    always: bool = Field(False, strict=True, description="Also approve the same call later in this session.")
 
     def answer(self) -> Approve:
-        return Approve(self.arguments, self.by)
+        return Approve(self.arguments, self.by, always=self.always)
 
 
 class RejectAnswer(_Body):

@@ -12,7 +12,7 @@ from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
-from greenroom.stores.database import Database, Reader, Row, Unavailable, marks
+from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, marks
 from greenroom.stores.protocol import WORKING, Inbox, Listing, RunFilter, RunRow, SessionSummary, Store, StoredRun
 from greenroom.stores.rows import (
     RECORD_COLUMNS,
@@ -23,12 +23,13 @@ from greenroom.stores.rows import (
     read_blobs,
     read_checked,
     read_records,
+    usage_in,
     well_formed,
 )
 
 T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
-    created_at, updated_at, wake_at, stuck, usage"""
+    created_at, updated_at, wake_at, stuck, usage, version, readers"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
@@ -40,11 +41,14 @@ _MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(sessi
         AND {position}(j.record, CAST(? AS {bytes})) > 0)
     OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = runs.id AND {position}(v.body, CAST(? AS {bytes})) > 0))"""
 _USAGE_ROWS = 2000
+# The records whose usage is not yet in their run's row.
+_SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused')
+    AND status = 'running' AND j.run = runs.id AND j.seq > runs.cursor"""
 
 
 def run_row(row: Row) -> RunRow:
-    *columns, stuck, usage = row
-    return RunRow(*columns, bool(stuck), read_checked(usage))  # type: ignore[call-arg]
+    *columns, stuck, usage, version, readers = row
+    return RunRow(*columns, bool(stuck), read_checked(usage), version, readers)  # type: ignore[call-arg]
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
@@ -66,7 +70,7 @@ async def past_of(store: Store, row: RunRow, scope: int) -> Past:
 
 
 class SqlQueries:
-    """The methods of a Store that only read. `patience` is how many seconds to wait for the database."""
+    """The methods of a Store that only read, and the base of the rest. It waits `patience` seconds for the database."""
 
     def __init__(self, database: Database, patience: float) -> None:
         self._database, self._patience = database, patience
@@ -120,6 +124,12 @@ class SqlQueries:
             jobs.setdefault(job, {})[status] = count
         return jobs
 
+    async def count_unfinished(self) -> dict[RunStatus, int]:
+        statement = f"""SELECT CASE WHEN status = 'running' AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
+            THEN 'queued' ELSE status END, COUNT(*) FROM runs
+            WHERE status IN ('queued', 'running', 'paused') GROUP BY 1"""
+        return dict(map(tuple, await self._rows(statement)))
+
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
         condition, parameters = _groups("session", where)
         older = "" if before is None else "HAVING MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?)"
@@ -142,7 +152,22 @@ class SqlQueries:
         }
         return int((await self._rows(f"SELECT {counted[listing]} {condition}", *parameters))[0][0])
 
+    async def usage_so_far(self, runs: Sequence[int]) -> dict[int, Usage]:
+        found = {}
+        for run in runs:
+            if rows := await self._rows(f"SELECT runs.usage, j.record {_SINCE_ENDING} AND runs.id = ?", run):
+                found[run] = _spent([rows[0][:1]]) + _spent_in_records(rows)
+        return found
+
     async def usage(self, tenant: str, session: str | None) -> Usage:
+        # In this order, a run that ends between the two reads is counted short for a moment, and never twice.
+        ended = await self._usage_at_endings(tenant, session)
+        condition, parameters = _condition(RunFilter(tenant, session=session))
+        return ended + _spent_in_records(
+            await self._rows(f"SELECT j.record {_SINCE_ENDING} AND {condition}", *parameters)
+        )
+
+    async def _usage_at_endings(self, tenant: str, session: str | None) -> Usage:
         if session is not None:
             return _spent(await self._rows("SELECT usage FROM runs WHERE tenant = ? AND session = ?", tenant, session))
         # Usage is packed, so it is added up here, in pages that leave the store and the loop free between them.
@@ -154,19 +179,17 @@ class SqlQueries:
 
     async def runs(self, where: RunFilter) -> list[RunRow]:
         condition, parameters = _condition(where)
-        # Ordering by when they are due lets the database use that index.
-        order = "id DESC" if where.due_by is None else "wake_at"
         if where.tenant is not None and where.session is None and where.job is None:
             condition += " AND id > 0"
         if where.text is not None:
             condition += f" AND {_MAY_HOLD_TEXT}"
             parameters += [where.text, where.text, where.text.encode(), where.text.encode()]
-        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY {order} LIMIT ?"
+        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY id DESC LIMIT ?"
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 
-    async def owned(self, owner: str) -> dict[int, tuple[int, int]]:
-        rows = await self._rows("SELECT id, epoch, inbox_count FROM runs WHERE owner = ?", owner)
-        return {run: (epoch, inbox_count) for run, epoch, inbox_count in rows}
+    async def owned(self, owner: str) -> dict[int, tuple[int, int, int]]:
+        rows = await self._rows("SELECT id, epoch, inbox_count, readers FROM runs WHERE owner = ?", owner)
+        return {run: (epoch, inbox_count, readers) for run, epoch, inbox_count, readers in rows}
 
     async def inbox(self, run: int) -> Inbox:
         async def work(reader: Reader) -> Inbox:
@@ -245,6 +268,9 @@ class SqlQueries:
         except Damaged:
             return await with_retries(lambda: self._database.read(work), self._patience)
 
+    async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
+        return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
+
     async def _rows(self, statement: str, *parameters: Any) -> list[Row]:
         return list(await self._read(lambda reader: reader.rows(statement, *parameters)))
 
@@ -262,6 +288,11 @@ def _spent(rows: Iterable[Row]) -> Usage:
     """The sum of rows that end with a run's usage."""
     by_agent = (counts for row in rows for counts in read_checked(row[-1]).values())
     return Usage.of(*by_agent)
+
+
+def _spent_in_records(rows: Iterable[Row]) -> Usage:
+    """The sum of rows that end with a record."""
+    return sum((Usage.of(counts) for row in rows if (counts := usage_in(row[-1]))), Usage())
 
 
 def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:
@@ -283,8 +314,6 @@ def _condition(where: RunFilter) -> tuple[str, list[Any]]:
         "session = ?": where.session,
         "root = ?": where.root,
         "job_id = ?": where.job,
-        "wake_at <= ?": where.due_by,
-        "updated_at >= ?": where.updated_since,
         "created_at >= ?": where.created_since,
         "created_at < ?": where.created_before,
         "runs.id < ?": where.before,

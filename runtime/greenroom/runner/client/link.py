@@ -11,16 +11,15 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from uuid import uuid4
 
 from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
-from greenroom.core.journal.protocol import Request, Service
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
-from greenroom.limits.limiter import loop_limiter
-from greenroom.limits.relay import PermitService
+from greenroom.core.signals import error_of
+from greenroom.runner.client.monitor import Monitor
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import Host
+from greenroom.runner.reports import Crashed, Report
 from greenroom.runner.wire import Delta, Disconnected, Mailbox, Settings, ToCaller
 from greenroom.schema.errors import DefinitionError, HostError
-from greenroom.stores.protocol import RunRow
 from greenroom.stores.urls import is_url
 
 P = ParamSpec("P")
@@ -35,18 +34,17 @@ Reader = Callable[[Sequence[Record | Delta]], None]
 class Link(ToCaller):
     """The caller's connection to one coordinator. When that dies, it starts another."""
 
-    _permits: Service
-
-    def __init__(self, host: Host, settings: Settings, on_wake: Callable[[str, str], object]) -> None:
-        self._host, self._settings, self._on_wake = host, settings, on_wake
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self._host, self._settings, self.claimant = host, settings, settings.claimant
         self._mailbox = Mailbox()
         self._restarting = asyncio.Lock()
         self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS_A_MINUTE)
         # What callers are told once the restarts are used up.
         self._trouble = _KEEPS_DYING
         self._readers: dict[tuple[str, str], list[Reader]] = {}
-        self._on_ended: Callable[[RunRow, int], None] | None = None
+        self.monitor = Monitor()
         self._connected = self._closed = False
+        self._standing_by: asyncio.Task[None] | None = None
 
     async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
         """Start the coordinator and the `first` workers side by side, so that their faults show now."""
@@ -87,12 +85,42 @@ class Link(ToCaller):
             del self._readers[tenant, run_id]
             self.tell(Coordinator.watch, tenant, run_id, False)
 
-    def report_endings(self, to: Callable[[RunRow, int], None]) -> None:
-        self._on_ended = to
-        self.tell(Coordinator.report_endings)
+    def observe(self) -> None:
+        """Let the coordinator know what the monitor's observers need."""
+        if self.monitor.observers:
+            self.tell(Coordinator.observe, any(each.makes_spans for each in self.monitor.observers))
+
+    def stand_by(self) -> "asyncio.Task[None]":
+        """Replace a dead coordinator even while no caller waits on it. The task fails when that is given up."""
+        if self._standing_by is None or self._standing_by.done():
+            self._standing_by = asyncio.create_task(self.ask(Coordinator.stand_by))
+            self._standing_by.add_done_callback(error_of)
+        return self._standing_by
+
+    async def follow(self, tenant: str, run_id: str, key: int, wanted: bool, callbacks: PickledCallbacks) -> None:
+        try:
+            await self.ask(Coordinator.follow, tenant, run_id, key, wanted, callbacks)
+        except HostError:
+            if self._closed:
+                # Nothing has gone wrong with the run. Its handle is about to be cancelled, with the Runner's others.
+                await asyncio.Event().wait()
+            raise
+
+    async def work(self, working: bool) -> None:
+        """A successor to the coordinator starts in the state that is kept here."""
+        if self.claimant.state in ("open", "working"):
+            self.claimant.state = "working" if working else "open"
+            await self.ask(Coordinator.work, working)
+
+    async def drain(self) -> None:
+        self.claimant.state = "closing"
+        with suppress(Disconnected):
+            await self._mailbox.ask(Coordinator.drain)
 
     async def close(self) -> None:
-        self._closed = True
+        self._closed, self.claimant.state = True, "closing"
+        if self._standing_by:
+            self._standing_by.cancel()
         try:
             if self._connected:
                 with suppress(Disconnected):
@@ -104,12 +132,9 @@ class Link(ToCaller):
     async def _connect(self) -> None:
         mailbox = Mailbox()
         mailbox.handler = self
-        self._permits = PermitService(loop_limiter(), mailbox.closed)
         await self._host.start_coordinator(self._settings, mailbox)
         self._mailbox, self._connected = mailbox, True
-        loop_limiter().keep_informed(lambda name: mailbox.tell(Coordinator.note_throttling, name), mailbox.closed)
-        if self._on_ended:
-            self.tell(Coordinator.report_endings)
+        self.observe()
         for name in self._readers:
             self.tell(Coordinator.watch, *name, True)
 
@@ -122,6 +147,7 @@ class Link(ToCaller):
             if len(self._restarts) == MAX_RESTARTS_A_MINUTE and time.monotonic() - self._restarts[0] < 60:
                 raise HostError(self._trouble)
             self._restarts.append(time.monotonic())
+            self.report(Crashed("runner", self.claimant.name))
             try:
                 await self._connect()
                 self._trouble = _KEEPS_DYING
@@ -129,19 +155,12 @@ class Link(ToCaller):
                 self._trouble = str(error)
                 raise
 
-    def request(self, task: int | None, request: Request[R]) -> Awaitable[R]:
-        return self._permits.serve(request)
-
     def publish(self, tenant: str, run_id: str, items: Sequence[Record | Delta]) -> None:
         for reader in self._readers.get((tenant, run_id), ()):
             reader(items)
 
-    def ended(self, row: RunRow, cursor: int) -> None:
-        if self._on_ended:
-            self._on_ended(row, cursor)
-
-    def wake(self, tenant: str, run_id: str) -> None:
-        self._on_wake(tenant, run_id)
+    def report(self, report: Report) -> None:
+        self.monitor.receive(report)
 
     async def start_worker(self, name: str, placement: Placement) -> None:
         await self._host.start_worker(name, placement)

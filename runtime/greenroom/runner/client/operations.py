@@ -1,6 +1,7 @@
 """What can be done with stored runs without their code."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
@@ -14,12 +15,14 @@ from zlib import crc32
 
 from greenroom.agents.history import history_of
 from greenroom.components.models.requests import RecordedRequest, blobs_of, read_requests
+from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import ROOT_SCOPE, is_within
+from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
-from greenroom.core.options import require_seconds, require_whole
+from greenroom.core.options import require_known, require_seconds, require_whole
 from greenroom.core.signals import cancel_and_wait
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
@@ -33,15 +36,29 @@ from greenroom.runner.client.listing import (
     session_position,
 )
 from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
+from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run, require_same
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import LocalHost
 from greenroom.runner.wire import Settings
-from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, RunNotFound
+from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, Misfit, RunNotFound, SessionBusy
 from greenroom.schema.interrupts import Interrupt, InterruptKind
 from greenroom.schema.messages import Message, Role
 from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
-from greenroom.stores.protocol import WORKING, Listing, RunFilter, RunRow, SessionSummary, Settlement, Store, Write
+from greenroom.stores.protocol import (
+    WORKING,
+    Claimant,
+    Listing,
+    NewRun,
+    RunFilter,
+    RunRow,
+    SessionSummary,
+    Settlement,
+    Store,
+    VersionSummary,
+    WorkerSummary,
+    Write,
+)
 from greenroom.stores.queries import past_of
 from greenroom.workspace.files import stored_files
 
@@ -50,9 +67,7 @@ _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 
 
 class Operations:
-    """A client of a store, which lists, reads, answers, cancels and prunes runs with no Ray. A Runner is one too."""
-
-    _output_codec: Coder[Any] = PLAIN
+    """A client of a store, which submits, lists, reads, answers and cancels runs with no Ray. A Runner is one too."""
 
     def __init__(self, store: str | PathLike[str] | None = None) -> None:
         # Where the store is, whether or not it exists yet.
@@ -88,7 +103,7 @@ class Operations:
         return await open_store(self.location)
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
-        link = Link(LocalHost(None, self._open_store), Settings(self.location, uuid4().hex, None), lambda *_: None)
+        link = Link(LocalHost(None, self._open_store), Settings(self.location, Claimant(uuid4().hex)))
         cleanup.push_async_callback(link.close)
         await link.open((), ())
         return [link]
@@ -107,6 +122,34 @@ class Operations:
             raise GreenroomError("Open the Runner first: `async with Runner(agent) as runner:`, or use run_sync.")
         return self._opened
 
+    def output_codec(self, root: str) -> Coder[Any]:
+        """Without a root's code, its output is plain data."""
+        return PLAIN
+
+    def submit(self, root: str, input: Any, **options: Unpack[RunOptions]) -> Run[Any]:
+        """Queue a run for the workers of the root with this name. It takes the options of `Runner.run`."""
+        tenant = check_run_options("submit", options)
+        check_names(tenant=tenant, root=root)
+        if options.get("callbacks"):
+            raise InvalidInput("A submitted run takes no callbacks. Give them to the Runner of its workers.")
+        options["run_id"] = run_id = options.get("run_id") or secrets.token_hex(8)
+
+        async def begin() -> RunStart:
+            new = replace(new_run(await self._receiver(root), None, input, options), submitted=True)
+            return RunStart(await self._record(new, options.get("on_busy", "reject")), 0, ())
+
+        run = self._handle(tenant, run_id, begin)
+        run.task.add_done_callback(run.warn_if_unrecorded)
+        return run
+
+    async def workers(self) -> list[WorkerSummary]:
+        """The workers that are alive, for all tenants."""
+        return await self.store.workers()
+
+    async def versions(self) -> list[VersionSummary]:
+        """The versions of code that unfinished runs still need, in all tenants."""
+        return await self.store.versions()
+
     def attach(self, run_id: str, *, after: int = 0, tenant: str = DEFAULT_TENANT) -> Run[Any]:
         """Follow a run from a cursor, wherever it is running, without taking it over."""
         if not isinstance(after, int) or after < 0:
@@ -118,7 +161,7 @@ class Operations:
         return self._handle(tenant, run_id, begin)
 
     async def answer(self, run_id: str, answers: Mapping[str, Any], *, tenant: str = DEFAULT_TENANT) -> None:
-        """Record answers, all or none. The run's owner takes them up; if it has none, `resume` does."""
+        """Record answers, all or none. The run's owner takes them up; if it has none, a worker or its Runner does."""
         await self._answer(await self._find(tenant, run_id), answers)
 
     async def cancel(
@@ -174,7 +217,7 @@ class Operations:
         where = _chosen(tenant, filters, text, limit)
         where = replace(where, before=(await self._find(tenant, before)).key if before else None)
         rows = await (self.store.runs(where) if text is None else runs_with_text(self.store, tenant, where, text))
-        return [RunSummary.of(row) for row in rows]
+        return await self._summaries(rows)
 
     async def jobs(
         self,
@@ -215,12 +258,18 @@ class Operations:
         return await self.store.count(listing, replace(_chosen(tenant, filters), unfinished=listing == "interrupts"))
 
     async def usage(self, *, tenant: str = DEFAULT_TENANT, session: str | None = None) -> Usage:
-        """What a tenant's stored runs have used, or one session's, each as of its latest pause or end."""
+        """What a tenant's stored runs have used, or one session's, so far."""
         check_names(tenant=tenant, session=session)
         return await self.store.usage(tenant, session)
 
     async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
-        return RunSummary.of(await self._find(tenant, run_id))
+        return (await self._summaries([await self._find(tenant, run_id)]))[0]
+
+    async def _summaries(self, rows: list[RunRow]) -> list[RunSummary]:
+        live = await self.store.usage_so_far([row.key for row in rows if row.status == "running"])
+        return [
+            replace(RunSummary.of(row), usage=live[row.key]) if row.key in live else RunSummary.of(row) for row in rows
+        ]
 
     async def interrupts(
         self,
@@ -268,6 +317,16 @@ class Operations:
         """The workspace, by path, as this run has left it so far."""
         return await stored_files(self.store, await self._find(tenant, run_id))
 
+    async def memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
+        """The notes that `Memory` keeps for this scope, by name."""
+        check_names(tenant=tenant, scope=scope)
+        return (await self.store.memory(tenant, scope)).notes
+
+    async def clear_memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> None:
+        """Delete a scope's notes. The runs that wrote or read them keep their records until they are pruned."""
+        check_names(tenant=tenant, scope=scope)
+        await self.store.clear_memory(tenant, scope)
+
     async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
         """The root agent's messages as far as this run got, after those of its session's earlier runs."""
         row = await self._find(tenant, run_id)
@@ -295,10 +354,35 @@ class Operations:
 
     def _handle(self, tenant: str, run_id: str, begin: Callable[[], Awaitable[RunStart]]) -> Run[Any]:
         self._require_open()
-        run: Run[Any] = Run(self, tenant, run_id, self._output_codec, begin)
+        run: Run[Any] = Run(self, tenant, run_id, begin)
         self._following.add(run.task)
         run.task.add_done_callback(self._following.discard)
         return run
+
+    async def _receiver(self, root: str) -> Runnable[Any, Any] | RegisteredRoot:
+        if root in (roots := await self.store.roots()):
+            return RegisteredRoot(roots[root])
+        known = f"The roots in this store: {', '.join(roots)}." if roots else "Check the store."
+        raise InvalidInput(f"No worker has ever served {root!r}. Start one with `greenroom worker`. {known}")
+
+    async def _record(self, new: NewRun, on_busy: OnBusy, callbacks: Registered = ()) -> RunRow:
+        """Put a new run in the store, or find the same one there."""
+        link = self.link(new.tenant, new.run_id)
+        while not (row := await link.ask(Coordinator.start, new, link.pickled(callbacks))):
+            if row := await self.store.find(new.tenant, new.run_id):
+                if row.root != new.root:
+                    raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, not {new.root!r}. Choose a new run_id.")
+                await require_same(self.store, new, row)
+                break
+            holders = await self.store.runs(RunFilter(new.tenant, session=new.session, unfinished=True))
+            if holders and on_busy != "supersede":
+                raise SessionBusy(
+                    f"Session {new.session!r} is held by run {holders[-1].run_id} ({holders[-1].status}). "
+                    'Resume or cancel it, or set on_busy (--on-busy) to "queue" or "supersede".'
+                )
+            for holder in holders:
+                await self.cancel(holder.run_id, tenant=new.tenant, reason="A newer turn superseded the run.")
+        return row
 
     async def _find(self, tenant: str, run_id: str) -> RunRow:
         check_names(tenant=tenant, run_id=run_id)
@@ -311,10 +395,10 @@ class Operations:
         (created,) = await self.store.records(row.key, limit=1)
         return AnswerChecker(Redactor((_refuse_text,) if created.read(Created).redacted else ()))
 
-    async def _answer(self, row: RunRow, answers: Mapping[str, Any]) -> None:
+    async def _answer(self, row: RunRow, answers: Mapping[str, Any], owner: str | None = None) -> None:
         inbox, checker = await self.store.inbox(row.key), await self._checker_for(row)
-        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts))
-        self._nudge(row)
+        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts), owner)
+        self._nudge(row, owner)
 
     async def _cancel_failed(self, row: RunRow, reason: str) -> None:
         """Add an ending without claiming the run, whose session may have moved on. A run that has changed is left."""
@@ -326,15 +410,15 @@ class Operations:
         settlement = Settlement("cancelled", ending, row.usage, row.inbox_count)
         await self.store.commit([Write(row.key, row.epoch, withdrawn=withdrawn, settlement=settlement)])
 
-    async def _send(self, row: RunRow, note: Note) -> bool:
+    async def _send(self, row: RunRow, note: Note, owner: str | None = None) -> bool:
         """False if the run had already ended."""
-        sent = await self.store.send(row.key, note)
-        self._nudge(row)
+        sent = await self.store.send(row.key, note, owner)
+        self._nudge(row, owner)
         return sent
 
-    def _nudge(self, row: RunRow) -> None:
+    def _nudge(self, row: RunRow, owner: str | None) -> None:
         """An owner in this process need not wait for its next look at the inbox."""
-        self.link(row.tenant, row.run_id).tell(Coordinator.nudge, row.tenant, row.run_id)
+        self.link(row.tenant, row.run_id).tell(Coordinator.nudge, row.tenant, row.run_id, owner is None)
 
 
 def _chosen(tenant: str, filters: Filters, text: str | None = None, limit: int = 0) -> RunFilter:
@@ -354,6 +438,14 @@ def _refuse_text(_: str) -> str:
         "This run's text is redacted, which needs its code. Leave out the reason, value or arguments, "
         "or send them through its Runner, as `greenroom resume` does."
     )
+
+
+def check_run_options(method: str, options: RunOptions) -> str:
+    """Return the tenant."""
+    require_known(method, options, RunOptions.__annotations__, InvalidInput)
+    tenant = options.get("tenant", DEFAULT_TENANT)
+    check_names(tenant=tenant, run_id=options.get("run_id"), session=options.get("session"))
+    return tenant
 
 
 def check_names(*, tenant: str, **optional: str | None) -> None:
