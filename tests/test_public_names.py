@@ -32,7 +32,7 @@ Runner SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError S
 Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec
 ToolUse ToolsNode Toolset UnstorableValue Usage Workflow break_loop exit_flow mermaid python_tool register_joiner
 AnthropicChat ChatRequest ContextOverflow GeminiChat Quirks RequestFailed chat_model
-ClearResults Memory NoticeLoops WrapUp
+ClearResults Memory NoticeLoops WrapUp VersionSummary WorkerSummary
 register_merger shell_tool tool transfer_to_parent
 """
 TESTING_NAMES = """
