@@ -382,12 +382,21 @@ async def test_the_variables_go_only_to_the_server_that_they_name(monkeypatch, v
     assert "secret" not in str([request.headers for request in other.requests])
 
 
-async def test_an_mcp_servers_token_is_masked_in_results_and_errors():
-    shop = {"type": "url", "name": "shop", "url": "https://example.com/mcp", "authorization_token": "shop-token"}
-    quoted = ProviderBlock("mcp_tool_result", {"tool_use_id": "m", "content": "Bad token shop-token"})
-    assert "Bad token ***" in repr(await generate([quoted, "Sorry."], options={"mcp_servers": [shop]}))
-    with pytest.raises(ModelError, match=r"Bad token \*\*\*"):
-        await generate(HttpError(400, "Bad token shop-token"), options={"mcp_servers": [shop]})
+@pytest.mark.parametrize("own_client", [False, True])
+@pytest.mark.parametrize("endless", ["line", "arguments", "citations"])
+async def test_what_is_held_back_from_the_reply_is_bounded_too(endless, own_client, monkeypatch):
+    monkeypatch.setattr("greenroom.components.models.anthropic.client.LONGEST_EVENT", 50_000)
+    arguments = {"type": "input_json_delta", "partial_json": "x" * 1000}
+    citation = {"type": "citations_delta", "citation": {"cited_text": "x" * 1000}}
+    script = {
+        "line": Raw(b"event: message_start\ndata: " + b"x" * 100_000),
+        "arguments": events(*block(0, {"type": "server_tool_use"}, *[arguments] * 1000), *ending()),
+        "citations": events(*block(0, {"type": "text", "text": "ok"}, *[citation] * 1000), *ending()),
+    }[endless]
+    with ScriptedServer(script) as server:
+        factory = partial(anthropic.AsyncAnthropic, base_url=server.url.removesuffix("/v1"), api_key="made-up")
+        with pytest.raises(ModelError, match="cannot be stored"):
+            await (AnthropicChat(NAME, client=factory) if own_client else claude(server)).generate([HI])
 
 
 async def test_a_client_is_made_in_the_actor_and_does_not_retry_by_itself(runner_for):
@@ -426,6 +435,8 @@ async def test_a_clouds_client_puts_the_model_in_its_url():
         ({"cache": True}, '"5m"'),
         ({"max_tokens": None}, "max_tokens"),
         ({"hosted_tools": [{"name": "f"}]}, "agent's tools"),
+        ({"options": {"mcp_servers": [{"type": "url", "name": "shop"}]}}, "repeat their effects"),
+        ({"hosted_tools": [{"type": "mcp_toolset", "mcp_server_name": "shop"}]}, "repeat their effects"),
         ({"options": {"system": "Hi."}}, "instruction"),
     ],
 )

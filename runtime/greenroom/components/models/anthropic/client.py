@@ -1,19 +1,19 @@
 """Sending a request through Anthropic's SDK. Importing this module is slow."""
 
 import asyncio
-import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import anthropic
-from cachetools import LRUCache
+import httpx2
 from pydantic_core import from_json
 
 from greenroom.components.models.anthropic.service import environment_headers
 from greenroom.components.models.anthropic.stream import MessageReader
-from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client
+from greenroom.components.models.transport.connections import LONGEST_EVENT, NETWORK_ERRORS, http_client, loop_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
@@ -22,6 +22,7 @@ from greenroom.components.models.transport.failures import (
     malformed,
     refused,
     reported,
+    too_large,
     unreachable,
 )
 from greenroom.core.functions import call_anywhere
@@ -29,24 +30,46 @@ from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 
 Events = anthropic.AsyncStream[object]
-Clients = LRUCache[object, anthropic.AsyncAnthropic]
 
 _DRAIN_SECONDS = 0.1
 # An error event has a type in place of a status.
 _STATUSES = {"authentication_error": 401, "billing_error": 402, "permission_error": 403, "not_found_error": 404}
-_clients: dict[asyncio.AbstractEventLoop, tuple[Clients, AsyncGenerator[Clients, None]]] = {}
 
 
-async def stream_reply(events: Events, secrets: tuple[str, ...]) -> AsyncGenerator[Chunk, None]:
-    """The chunks of an accepted request. `secrets` are masked, since the servers behind hosted tools may quote them."""
-    reader, redact = MessageReader(), Endpoint(secrets=secrets).redact
+class _BoundedBody(httpx2.AsyncByteStream):
+    """A response's body, which fails if too much arrives while the reply does not grow.
+
+    The SDK holds an event until it ends, and the reader holds a hosted call until it is whole.
+    """
+
+    def __init__(self, response: httpx2.Response) -> None:
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        self._stream, self.held = response.stream, 0
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for received in self._stream:
+            self.held += len(received)
+            if self.held > LONGEST_EVENT:
+                raise too_large()
+            yield received
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+async def stream_reply(events: Events) -> AsyncGenerator[Chunk, None]:
+    """The chunks of an accepted request."""
+    reader = MessageReader()
+    events.response.stream = body = _BoundedBody(events.response)
     async with events:
         if events.response.headers.get("content-type", "").startswith("text/html"):
             raise RequestFailed("answered with something other than a reply", CHECK_URL, unavailable=True)
         yield Chunk()
         try:
             async for event in events:
-                if chunk := reader.read(json.loads(redact(json.dumps(event))) if secrets else event):
+                if chunk := reader.read(event):
+                    if chunk.parts:
+                        body.held = 0
                     yield chunk
                     if chunk.finish_reason:
                         break
@@ -57,7 +80,7 @@ async def stream_reply(events: Events, secrets: tuple[str, ...]) -> AsyncGenerat
         except ValueError:
             raise malformed() from None
         # Only a response that was read to its end leaves a connection that can be reused.
-        with suppress(anthropic.APIError, ValueError, *NETWORK_ERRORS):
+        with suppress(anthropic.APIError, RequestFailed, ValueError, *NETWORK_ERRORS):
             async with asyncio.timeout(_DRAIN_SECONDS):
                 await anext(events, None)
 
@@ -71,34 +94,37 @@ async def post(endpoint: Endpoint, body: bytes) -> Events:
     """Return once the headers of a successful response arrive."""
     if endpoint.host == "api.anthropic.com" and not endpoint.api_key and "authorization" not in endpoint.headers:
         raise RequestFailed("needs a key", "Set ANTHROPIC_API_KEY, or pass api_key.", unavailable=True)
-    clients, key = await _loop_clients(), (endpoint.url, endpoint.api_key)
-    if key not in clients:
-        clients[key] = anthropic.AsyncAnthropic(
-            # Given no key, the SDK would look for credentials itself, and send them to any server.
-            api_key=endpoint.api_key or "unused",
-            base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
-            http_client=await http_client(),
-            timeout=None,
-            open_telemetry=False,
-        )
-    client = clients[key]
+    client = _shared_client(endpoint.url, endpoint.api_key, await http_client())
     # The SDK would add ANTHROPIC_CUSTOM_HEADERS whatever the server. The endpoint has them if they belong to it.
     headers: dict[str, Any] = dict.fromkeys([*environment_headers(), "authorization"], anthropic.omit)
     headers |= endpoint.headers | (client.auth_headers if endpoint.api_key else {})
     return await _send(client, headers, content=body)
 
 
+@lru_cache(maxsize=1024)
+def _shared_client(url: str, api_key: str, http: httpx2.AsyncClient) -> anthropic.AsyncAnthropic:
+    return anthropic.AsyncAnthropic(
+        # Given no key, the SDK would look for credentials itself, and send them to any server.
+        api_key=api_key or "unused",
+        base_url=url.rstrip("/").removesuffix("/v1"),
+        http_client=http,
+        timeout=None,
+        open_telemetry=False,
+    )
+
+
 async def post_with(factory: Callable[[], Any], headers: dict[str, str], body: bytes) -> Events:
     """As `post`, through the user's own client."""
-    clients = await _loop_clients()
-    if factory not in clients:
+
+    async def make() -> Any:
         made = await call_anywhere(factory)
         if not (hasattr(made, "messages") and hasattr(made, "__aenter__")):
             raise DefinitionError(
                 f"client must return an async client, such as AsyncAnthropicBedrock(), not {type(made).__name__}."
             )
-        clients.setdefault(factory, made)
-    client = clients[factory]
+        return made
+
+    client = await loop_client((anthropic.AsyncAnthropic, factory), make, lambda made: made.close())
     try:
         # The clouds' clients move fields of the body into the URL, so they need it parsed.
         return await _send(client, headers, body=from_json(body))
@@ -119,21 +145,3 @@ async def _send(client: anthropic.AsyncAnthropic, headers: dict[str, Any], **pay
         raise refused(error.status_code, error.response.headers, error.body) from None
     except anthropic.APIConnectionError as error:
         raise unreachable(error) from None
-
-
-async def _loop_clients() -> Clients:
-    if (loop := asyncio.get_running_loop()) not in _clients:
-        keeper = _keep_clients(loop)
-        _clients[loop] = (await anext(keeper), keeper)
-    return _clients[loop][0]
-
-
-async def _keep_clients(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[Clients, None]:
-    """A loop closes its suspended async generators when it shuts down, and so closes these clients."""
-    clients: Clients = LRUCache(1024)
-    try:
-        yield clients
-    finally:
-        del _clients[loop]
-        for client in list(clients.values()):
-            await client.close()
