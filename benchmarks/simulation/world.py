@@ -49,7 +49,7 @@ class Effect:
 
 
 class World:
-    """It is no dataclass, so that a step that captures it does not take it for input."""
+    """The ledger of effects outside the runtime, and the operator who answers interrupts."""
 
     def __init__(self) -> None:
         self.reset()

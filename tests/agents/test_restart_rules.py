@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, HttpUrl
 from scenes import caller, local_only, refund_tool
 
-from greenroom import Agent, Approve, AuditLog, Chain, Completed, Context, Reject, Retry, StepFailed, tool
+from greenroom import Agent, Approve, AuditLog, BaseAgent, Chain, Completed, Context, Reject, Retry, StepFailed, tool
 from greenroom.testing import ScriptedModel, call
 from support import until
 
@@ -316,6 +316,28 @@ async def test_what_was_there_before_the_run_is_no_input(runner_for):
     async with runner_for(node(book), deps=lambda: {"bank": Bank([]), "clients": {"bank": Bank([])}}) as runner:
         result, doubts = await see_through(runner, runner.run("go"))
     assert (result.status, doubts, held, bank.charges) == ("completed", [], ["room"], ["card"])
+
+
+async def test_a_client_that_an_agent_holds_is_no_input(runner_for):
+    class Mailer:
+        def __init__(self):
+            self.sent = 0
+
+    def send(mailer) -> None:
+        mailer.sent += 1
+
+    class Clerk(BaseAgent):
+        def __init__(self):
+            super().__init__("clerk")
+            self.clients = {"mail": Mailer()}
+
+        async def run(self, messages, ctx):
+            await ctx.step("send", send, self.clients["mail"])
+            return await ctx.ask("Go on?")
+
+    async with runner_for(clerk := Clerk()) as runner:
+        result, doubts = await see_through(runner, runner.run("go"))
+    assert (result.output, doubts, clerk.clients["mail"].sent) == ("yes", [], 1)
 
 
 SECRET = "hush-hush-0123456789"

@@ -33,6 +33,7 @@ _SCALARS = str, bytes, bytearray, Number, date, time, timedelta, UUID, PurePath,
 _SECRET_NAME = re.compile("key|token|secret|passw|pwd|credential|^pin$|_pin$", re.IGNORECASE)
 _SHORTEST_SECRET, _SHOWN_CHARS, _SHOWN_FIELDS = 8, 200, 6
 _DEPS_DEPTH, _DEPS_WIDTH = 4, 100
+_NOT_THE_USERS = "greenroom.", "builtins", "functools", "abc"
 
 
 class _Place(str):
@@ -132,13 +133,16 @@ class Program:
 
     @cached_property
     def _places(self) -> dict[int, tuple[str, object]]:
-        """By id: the changeable objects in the program's variables and deps, each with the name that it is held by."""
+        """By id: the changeable objects in the program's variables, definitions and deps, each with the name that it is held by."""
         functions = [each for each in self._reached if type(each) is FunctionType]
         held = [each for m in {id(f.__globals__): f.__globals__ for f in functions}.values() for each in m.items()]
         for function in functions:
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 held += [(name, each) for each in gc.get_referents(cell)]
-        level, places = [("deps", self.deps)], dict[int, tuple[str, object]]()
+        # The user's own agents, tools and middleware hold clients as the deps do.
+        own = (each for each in self._reached if not type(each).__module__.startswith(_NOT_THE_USERS))
+        level = [("deps", self.deps), *((str(getattr(each, "name", type(each).__name__)), each) for each in own)]
+        places: dict[int, tuple[str, object]] = {}
         for depth in range(_DEPS_DEPTH + 1):
             # Deps come first, as they are the same wherever the run goes on.
             named = level if depth < _DEPS_DEPTH else held
