@@ -115,6 +115,6 @@ async def test_an_agent_tool_reads_the_history_without_storing_it_again(runner_f
     reader = says("reader", lambda messages: f"{transcript(messages).count('zebra')} {messages[-1].text}")
     script = lambda messages: last_results(messages) if len(messages) > 8 else call("reader", request="count")  # noqa: E731
     async with runner_for(says("lead", script, tools=[reader.as_tool(history=True)])) as runner:
-        assert (await runner.run("zebra" + " and so on" * 1000)).output == "1 count"
+        assert (await runner.run("zebra" + " and so on" * 2000)).output == "1 count"
     with closing(sqlite3.connect(store)) as database:
         assert "".join(database.iterdump()).count(b"zebra".hex().upper()) == 1
