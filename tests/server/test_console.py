@@ -6,7 +6,8 @@ import re
 import shutil
 import threading
 from contextlib import asynccontextmanager
-from typing import Literal
+from decimal import Decimal
+from typing import Any, Literal
 
 import pytest
 from fastapi import FastAPI
@@ -248,6 +249,52 @@ async def test_runs_are_paged_and_filtered_and_chats_are_kept_apart(runner_for):
             await expect(rows).to_have_count(count)
         await page.get_by_label("Status").select_option("failed")
         await expect(rows).to_have_count(0)
+
+
+async def test_a_form_changes_only_the_value_that_was_edited(runner_for):
+    paid = []
+
+    @tool(approval=True)
+    def pay(amount: Decimal, extra: Any, note: str, copies: int = 1) -> str:
+        """Pay."""
+        paid.append((str(amount), repr(extra), note, copies))
+        return "Paid."
+
+    request = call("pay", amount=1, extra={"rate": 1.0}, note="a\r\nb", copies=2)
+    async with console(runner := runner_for(Agent("lead", ScriptedModel(request, "Done."), tools=[pay]))) as page:
+        run = await runner.run("Go", tenant="acme")
+        await visit(page, "Inbox")
+        await page.get_by_label("amount").fill("12345678901234567890.123456789")
+        await page.get_by_label("copies").fill("")
+        await press(page, "Approve")
+        await expect(page.get_by_text("Fill in copies.")).to_be_visible()
+        await page.get_by_label("copies").fill("3")
+        await page.get_by_label("note").fill('"a\\r\\nc"')
+        await press(page, "Approve")
+        await expect(page.get_by_text("You approved this")).to_be_visible()
+        assert (await runner.attach(run.run_id, tenant="acme")).output == "Done."
+    assert paid == [("12345678901234567890.123456789", "{'rate': 1.0}", "a\r\nc", 3)]
+
+
+async def test_a_turn_whose_reply_was_lost_is_sent_once_and_its_typed_answer_is_shown(runner_for):
+    class Verdict(BaseModel):
+        word: str
+
+    async def lose_the_reply(route):
+        await route.fetch()
+        await route.abort()
+
+    lead = Agent("lead", ScriptedModel(lambda _: call("final_answer", word="guilty")), output_type=Verdict)
+    async with console(runner := runner_for(lead)) as page:
+        await visit(page, "Chat")
+        await page.route(re.compile("api/runs$"), lose_the_reply, times=1)
+        await (box := page.get_by_label("Message")).fill("Well?")
+        await box.press("Enter")
+        await expect(page.locator(".composer .problem")).not_to_be_empty()
+        await box.press("Enter")
+        await expect(box).to_have_value("")
+        await expect(page.get_by_text('"word": "guilty"')).to_be_visible()
+        assert len(await runner.runs(tenant="acme")) == 1
 
 
 async def test_invisible_characters_are_spelled_out_before_approval(runner_for):

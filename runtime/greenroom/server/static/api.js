@@ -4,13 +4,16 @@ const KEY = `greenroom:${location.pathname}`;
 const POLL_MS = 2000;
 const changes = new EventTarget();
 
-export const useKey = (key) => sessionStorage.setItem(KEY, key);
+// A key is printable ASCII. What else is pasted with it, such as curly quotes, no header could hold.
+export const useKey = (key) => sessionStorage.setItem(KEY, key.replace(/[^!-~]/g, ""));
 export const runPath = (id) => `runs/${encodeURIComponent(id)}`;
 
-/** JSON.parse, except that an integer past 2^53, such as an account number, keeps its digits. */
+/** JSON.parse, except that each number is written again just as it came: 1.0, or an account number past 2^53. */
 export const parse = (text) =>
-  JSON.parse(text, (_, value, context) =>
-    Number.isInteger(value) && !Number.isSafeInteger(value) && context ? JSON.rawJSON(context.source) : value,
+  JSON.parse(text, (_, value, { source } = {}) =>
+    typeof value === "number" && source && source !== String(value)
+      ? Object.assign(Object(value), { toJSON: () => JSON.rawJSON(source), toString: () => source })
+      : value,
   );
 
 async function request(path, options) {

@@ -8,13 +8,26 @@ import { Steps } from "./steps.js";
 
 const TURNS = 20;
 const sessionLink = (session) => `#/chat/${encodeURIComponent(session)}`;
-const newSession = () => `chat-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(36)}`;
+const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+const newSession = () => `chat-${newId()}`;
+
+/** Starts runs. Sending the same thing again after a lost reply reaches the run that the first try started. */
+function sender() {
+  let [last, run_id] = [];
+  return async (body) => {
+    if (last !== JSON.stringify(body)) [last, run_id] = [JSON.stringify(body), newId()];
+    const started = await post("runs", { ...body, run_id });
+    last = null;
+    return started;
+  };
+}
 
 function turn(id, signal) {
   const [asked, replies, waiting] = [h("p.bubble.user"), h("div.replies"), h("div.cards")];
   const [status, problem, steps, lines] = [h("span", { role: "status" }), h("p.problem"), new Steps(), new Map()];
   let reading = Promise.resolve();
-  let queued = false;
+  const answer = h("p.bubble", { hidden: true });
+  let [queued, hasEnded] = [false, false];
 
   // In order, and at most one waiting: a long history replays many events at once.
   function refresh() {
@@ -25,6 +38,10 @@ function turn(id, signal) {
         queued = false;
         const run = await get(runPath(id));
         asked.textContent = said(run.input);
+        // A typed answer, or a tool's direct result, is in no reply's text.
+        const output = run.status === "completed" && run.output != null ? said(run.output) : "";
+        answer.textContent = typeof run.output === "string" && !hasEnded ? "" : output;
+        answer.hidden = !answer.textContent || [...replies.children].some((each) => each.textContent === output);
         problem.textContent = run.error?.message ?? "";
         status.replaceChildren(badge(run.status));
         showInterrupts(waiting, run.interrupts);
@@ -48,16 +65,17 @@ function turn(id, signal) {
       const bubble = line(step, "p.bubble");
       [bubble.textContent, bubble.dataset.agent] = [step.text, step.agent];
     }
+    hasEnded = event.type === "end";
     if (event.type === "end" || event.type === "interrupt" || event.attempt > 1) refresh();
     if (following) scrollTo(0, document.body.scrollHeight);
   });
-  return h("section.turn", {}, asked, replies, waiting, problem, h("small", {}, status, " ", runLink(id)));
+  return h("section.turn", {}, asked, replies, answer, waiting, problem, h("small", {}, status, " ", runLink(id)));
 }
 
 function starter(root) {
-  const input = fields(root.input_schema, undefined, "Input");
+  const [input, submit] = [fields(root.input_schema, undefined, "Input"), sender()];
   async function start() {
-    location.hash = `#/${runPath((await post("runs", { input: input.read() })).run_id)}`;
+    location.hash = `#/${runPath((await submit({ input: input.read() })).run_id)}`;
   }
   const button = h("div.actions", {}, h("button.primary", {}, "Start"));
   return [h("h1", {}, `Start ${root.name}`), form("form.card.padded", start, input.element, button)];
@@ -73,9 +91,12 @@ export function chatView({ root, id, signal }) {
     box.form.requestSubmit();
   }
   const box = h("textarea", { "aria-label": "Message", placeholder: "Message", rows: 1, required: true, autofocus: true, onkeydown });
+  const submit = sender();
   async function send() {
-    await post("runs", { input: box.value, session });
-    box.value = "";
+    const input = box.value;
+    await submit({ input, session });
+    // What was typed meanwhile stays.
+    if (box.value.startsWith(input)) box.value = box.value.slice(input.length);
     if (!signal.aborted) history.replaceState(null, "", sessionLink(session));
   }
   repeat(signal, async () => {

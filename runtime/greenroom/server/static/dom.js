@@ -22,7 +22,7 @@ export const badge = (status) => h("span.badge", { "data-status": status }, stat
 export const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 export const fact = (title, value) => h("div.fact", {}, h("h3", {}, title), h("pre", {}, shown(value)));
 export const when = (at) =>
-  new Date(typeof at === "number" ? at * 1000 : at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  new Date(typeof at === "string" ? at : at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 export const tokens = (usage) => (usage.input_tokens + usage.output_tokens).toLocaleString();
 export const textOf = (content) => content.map((block) => (block.type === "text" ? block.text : "")).join("");
 export const runLink = (id) => h("a.id", { href: `#/runs/${encodeURIComponent(id)}` }, id);

@@ -19,12 +19,12 @@ function control(schema, value, label) {
   const choices = schema.enum ?? (schema.type === "boolean" ? [true, false] : null);
   if (choices) {
     const wording = (choice) => (typeof choice === "boolean" ? (choice ? "Yes" : "No") : String(choice));
-    const options = choices.map((each, at) => h("option", { value: at, selected: each === value }, wording(each)));
+    const options = choices.map((each, at) => h("option", { value: at, selected: literal(each) === literal(value ?? null) }, wording(each)));
     const input = h("select", {}, h("option", { value: "" }, "Choose…"), options);
     return { input, read: () => choices[input.value] };
   }
-  if (schema.type === "string" && String(value).search(INVISIBLE) < 0) {
-    const input = h("textarea", { rows: 1 }, value ?? "");
+  if (schema.type === "string" && String(value).search(INVISIBLE) < 0 && !String(value).includes("\r")) {
+    const input = h("textarea", { rows: 1 }, String(value ?? ""));
     return { input, read: () => input.value };
   }
   const numeric = schema.type === "number" || schema.type === "integer";
@@ -47,18 +47,20 @@ function field(declared, root, given, label, required) {
   const outer = resolve(declared, root);
   const kinds = (outer.anyOf ?? [outer]).map((each) => resolve(each, root));
   const solid = kinds.filter((each) => each.type !== "null");
-  // A Decimal is a number or a string, and is easier to edit without its quotes.
-  const textual = typeof given === "string" && solid.every((each) => ["number", "string"].includes(each.type));
+  // A Decimal is a number or a string. It is easier to edit without its quotes, and only as text keeps every digit.
+  const scalar = solid.every((each) => ["number", "string"].includes(each.type));
+  const textual = scalar && typeof given === "string";
+  const exact = (typed) => (scalar && solid.length > 1 && typed instanceof Number && `${typed}`.length > 15 ? `${typed}` : typed);
   const schema = solid.length === 1 ? solid[0] : textual ? { type: "string" } : {};
   const { input, read: readInput } = control(schema, given === undefined ? outer.default : given, label);
   const first = input.value;
   const edited = () => input.value !== first;
   function read() {
     if (!edited() && (given !== undefined || !required)) return given;
-    if (input.value !== "") return readInput();
+    if (input.value !== "") return exact(readInput());
     if (solid.length < kinds.length) return null;
     if (schema.type === "string" && !schema.enum) return "";
-    if (!required) return undefined;
+    if (!required && given === undefined) return undefined;
     input.focus();
     throw new Error(`Fill in ${label}.`);
   }
