@@ -36,7 +36,7 @@ ClearResults Memory NoticeLoops WrapUp
 register_merger shell_tool tool transfer_to_parent
 """
 TESTING_NAMES = """
-Attempts CrashReport Drop Finish HttpError KeepAlive Raw ReceivedRequest Reply ScriptedModel ScriptedServer
+Attempts Clock CrashReport Drop Finish HttpError KeepAlive Raw ReceivedRequest Reply ScriptedModel ScriptedServer
 StoreContract Truncate Wait call check_crashes
 """
 

@@ -18,14 +18,16 @@ from greenroom.core.codec.unions import require_distinct
 from greenroom.core.frame import Frame, Pending, current_frame, met_pause
 from greenroom.core.functions import Undefined, call_anywhere, hints_of, result_type
 from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord
+from greenroom.core.journal.protocol import SendSignal
 from greenroom.core.journal.records import Asked, Emitted
 from greenroom.core.options import require_seconds
 from greenroom.core.placement import Definition
 from greenroom.core.signals import Paused
+from greenroom.core.steps import waits
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.interrupts import ask, expiry, load_answer
 from greenroom.core.steps.step import Effect, Step, call_function
-from greenroom.schema.errors import DefinitionError, Expired
+from greenroom.schema.errors import DefinitionError, Expired, NeedsRunner
 from greenroom.workspace.files import Workspace
 
 T = TypeVar("T")
@@ -209,6 +211,39 @@ class Context(Generic[Deps, State]):
         step = Step(call.frame, "step", codec_for(result_type(hints)), work, effect, call.intent)
         return Pending("step", partial(call.perform, step), tracker.unawaited)
 
+    def sleep(self, when: waits.When, *, key: str | int | None = None) -> Coroutine[Any, Any, None]:
+        """Wait for so many seconds, for a timedelta or until a datetime. Then the function restarts, as after `ask`."""
+        here = self._here
+        work = partial(waits.sleep, here, waits.time_of(when), key)
+        return Pending("sleep", partial(here.scope.tracker.track, work), here.scope.tracker.unawaited)
+
+    def receive(
+        self, name: str, kind: TypeForm[T], *, timeout: waits.When | None = None, key: str | int | None = None
+    ) -> Coroutine[Any, Any, T]:
+        """The next message of this name that fits the type. Raises Expired at the timeout. The function restarts."""
+        waits.require_name("A message's name", name)
+        here, until = self._here, None if timeout is None else waits.time_of(timeout)
+        work = partial(waits.receive, here, name, codec_for(kind), until, key)
+        return Pending("receive", partial(here.scope.tracker.track, work), here.scope.tracker.unawaited)
+
+    def send(
+        self, run_id: str, name: str, value: Any = None, *, id: str | None = None, key: Any = None
+    ) -> Coroutine[Any, Any, None]:
+        """Send a message to a run of this tenant, once. It is a step, and `key` is as for `step`."""
+        return self.step("send", _send, run_id, name, value, id, key=key, idempotent=True)
+
+    def sleep_sync(self, when: waits.When, **options: Any) -> None:
+        """`sleep`, for a function that is not async."""
+        self._wait(lambda: self.sleep(when, **options))
+
+    def receive_sync(self, name: str, kind: TypeForm[T], **options: Any) -> T:
+        """`receive`, for a function that is not async."""
+        return self._wait(lambda: self.receive(name, kind, **options))
+
+    def send_sync(self, run_id: str, name: str, value: Any = None, **options: Any) -> None:
+        """`send`, for a function that is not async."""
+        self._wait(lambda: self.send(run_id, name, value, **options))
+
     def ask_sync(self, info: Any, answer: TypeForm[T] = str, **options: Any) -> T:  # type: ignore[assignment]
         """`ask`, for a function that is not async."""
         return self._wait(lambda: self.ask(info, answer, **options))
@@ -230,6 +265,16 @@ class Context(Generic[Deps, State]):
 
     def _on_loop(self) -> bool:
         return asyncio._get_running_loop() is self._loop
+
+
+async def _send(ctx: Context, run_id: str, name: str, value: Any, id: str | None) -> None:
+    env = ctx.frame.env
+    if not env.journal.durable:
+        raise NeedsRunner("ctx.send needs a store with runs in it. Run this with Runner(...).")
+    waits.require_name("run_id", run_id)
+    signal = waits.new_signal(name, value, ctx.idempotency_key if id is None else id, env.recorder.redactor)
+    if refusal := await env.journal.request(SendSignal(run_id, signal)):
+        raise refusal.exception()
 
 
 def _raised_at(frame: Frame) -> list[InterruptRecord]:

@@ -30,6 +30,12 @@ def test_a_fork_is_listed_and_lists_are_filtered(cli):
     assert first.json + rest.json == cli("inbox", "--json").json[:3]
 
 
+def test_a_message_is_sent_once(cli):
+    cli.run("refunds", "Refund them", "--run-id", "r")
+    first, second = (cli("send", "r", "n", '{"a": 1}', "--id", "x").out for _ in range(2))
+    assert ("Sent" in first, "already" in second, cli("send", "r", "n", "not json").code) == (True, True, 2)
+
+
 def test_files_are_listed_printed_and_saved(cli, tmp_path):
     Runner(Agent("a", ScriptedModel("ok")), host="local").run_sync("Hi", run_id="r", files={"a": "é\r\n", "d/b": "b"})
     assert cli("files", "r", "--json").json == [{"path": "a", "size": 4}, {"path": "d/b", "size": 1}]

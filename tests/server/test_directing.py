@@ -34,6 +34,23 @@ async def test_messages_and_media_reach_the_model(served):
     ]
 
 
+async def test_a_message_reaches_a_waiting_run(served):
+    @tool
+    async def listen(ctx: Context) -> int:
+        """Wait for a number."""
+        return await ctx.receive("n", int)
+
+    async with served(Agent("a", ScriptedModel(call("listen"), "ok"), tools=[listen])) as url:
+        client, message = Client(url), {"name": "n", "value": 7, "id": "first"}
+        await client.post("/api/runs", {"input": "Hi", "run_id": "r"}, 202)
+        while (await client.get("/api/runs/r"))["status"] != "waiting":
+            await asyncio.sleep(0.01)
+        await client.post("/api/runs/r/messages", message, 202)
+        assert (await client.get("/api/runs/r?wait=30"))["output"] == "ok"
+        await client.post("/api/runs/r/messages", message, 202)
+        await client.post("/api/runs/r/messages", message | {"id": "second"}, 409)
+
+
 async def test_what_does_not_fit_starts_nothing(served):
     inputs = [[], 5, user(), {"role": "system", "content": "x"}, user(IMAGE | {"data": "!"}), [user(IMAGE)] * 101]
     bodies = [

@@ -262,7 +262,7 @@ CREATE TABLE waits (run BIGINT NOT NULL, address TEXT NOT NULL, signal TEXT, wak
 CREATE TABLE workers (owner TEXT NOT NULL, root TEXT NOT NULL, version TEXT, name TEXT NOT NULL, max_runs BIGINT NOT NULL,
         state TEXT NOT NULL, PRIMARY KEY (owner, root));
 CREATE UNIQUE INDEX session_holder ON runs (tenant, session)
-        WHERE session IS NOT NULL AND (status IN ('running', 'paused') OR stuck = 1);
+        WHERE session IS NOT NULL AND (status IN ('running', 'paused', 'waiting') OR stuck = 1);
 CREATE INDEX session_turns ON runs (tenant, session, turn) WHERE session IS NOT NULL;
 CREATE INDEX tenant_runs ON runs (tenant, id) WHERE id > 0;
 CREATE INDEX owned_runs ON runs (owner) WHERE owner IS NOT NULL;
@@ -276,7 +276,7 @@ CREATE INDEX run_text ON live_text (run, id);
 CREATE INDEX scope_records ON journal (run, scope, round);
 CREATE INDEX open_interrupts ON interrupts (run, seq) WHERE answer IS NULL;
 CREATE INDEX due_notices ON interrupts (run) WHERE answer IS NULL AND notified >= 0;
-CREATE INDEX unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused');
+CREATE INDEX unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused', 'waiting');
 CREATE INDEX unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL;
 CREATE INDEX blob_users ON blob_uses (hash);
 DELETE FROM "sqlite_sequence";

@@ -14,7 +14,7 @@ from greenroom.cli.watching import watch
 from greenroom.cli.wording import as_data, one_line, path_of, prose, spending
 from greenroom.runner.client.run import Result, Run
 from greenroom.schema.errors import GreenroomError, LimitReached
-from greenroom.stores.protocol import WORKING
+from greenroom.stores.protocol import UNDER_WAY
 
 
 async def drive(screen: Screen, program: Program, run: Run[Any], *, prompt: bool) -> ExitCode:
@@ -28,7 +28,7 @@ async def drive(screen: Screen, program: Program, run: Run[Any], *, prompt: bool
                 break
             screen.notes.print()
             # The Runner takes answers up by itself, and a run that has failed since must not be tried again.
-            if (await program.runner.summary(run.id, tenant=program.tenant)).status in WORKING:
+            if (await program.runner.summary(run.id, tenant=program.tenant)).status in UNDER_WAY:
                 run = program.runner.resume(run.id, tenant=program.tenant)
             else:
                 run = program.runner.attach(run.id, after=result.cursor, tenant=program.tenant)

@@ -23,6 +23,13 @@ def log_line(event: Event, limit: int | None = None) -> Text | None:
             verb, style, detail = "returned", "green", event.result.text
         case "interrupt":
             verb, style, detail = "paused", "yellow", f"{event.interrupt.kind} {event.interrupt.id}"
+        case "waiting":
+            aside = f" (one was set aside: {event.set_aside})" if event.set_aside else ""
+            verb, style, detail = (
+                "waits",
+                "cyan",
+                f"for the message {event.name}{aside}" if event.name else "for a time",
+            )
         case "custom" if (plan := plan_in(event.data)) is not None:
             heading = Text.assemble((path, "bold"), " ", ("planned", "cyan"), " ", progress(plan))
             return Text("\n  ").join([heading, *(todo.line() for todo in plan)])

@@ -15,6 +15,7 @@ STATUS_STYLES = {
     "queued": "dim",
     "running": "cyan",
     "paused": "yellow",
+    "waiting": "cyan",
     "completed": "green",
     "failed": "red",
     "cancelled": "magenta",

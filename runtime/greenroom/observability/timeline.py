@@ -12,7 +12,7 @@ from greenroom.schema.errors import Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.usage import Usage
 
-_ENDINGS = {"completed": "done", "paused": "paused", "failed": "failed", "cancelled": "stopped"}
+_ENDINGS = {"completed": "done", "paused": "paused", "waiting": "paused", "failed": "failed", "cancelled": "stopped"}
 
 
 @dataclass

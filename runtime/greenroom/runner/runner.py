@@ -5,7 +5,6 @@ import math
 import os
 import secrets
 import socket
-import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from copy import copy
@@ -20,6 +19,7 @@ from uuid import uuid4
 from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
+from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Callback, Registered, register
 from greenroom.core.codec import MESSAGE, PLAIN, Coder
 from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
@@ -249,7 +249,7 @@ class Runner(Operations, Generic[In, Out]):
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
         registered = self._sendable(callbacks)
         checked_limits(limits)
-        ends_at = deadline_at(deadline, time.time())
+        ends_at = deadline_at(deadline, clock.now())
 
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
@@ -266,9 +266,9 @@ class Runner(Operations, Generic[In, Out]):
                 return RunStart(row, row.cursor, ())
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
-            if row.status == "paused" and not (answers or limits or ends_at):
+            if row.status in ("paused", "waiting") and not (answers or limits or ends_at):
                 await self.store.keep(owner, row.key)
-            due = row.wake_at and row.wake_at <= time.time()
+            due = row.wake_at and row.wake_at <= clock.now()
             return RunStart(row, row.cursor, UNFINISHED if due else WORKING, registered)
 
         return self._handle(tenant, run_id, begin)
@@ -308,7 +308,7 @@ class Runner(Operations, Generic[In, Out]):
     async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""
         check_names(tenant=tenant, session=session)
-        rows = await self.store.runs(RunFilter(tenant, ("running", "paused"), session))
+        rows = await self.store.runs(RunFilter(tenant, ("running", "waiting", "paused"), session))
         root = self.roots[self._own(rows[0]).root] if rows else self.root
         if not root.steerable and (rows or len(self.roots) == 1):
             raise InvalidInput(f"Only an Agent can be steered, and {root.name!r} is a {type(root).__name__}.")

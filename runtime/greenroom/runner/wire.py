@@ -19,8 +19,8 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_arg
 import msgpack
 import uvloop
 
-from greenroom.core.journal.inbox import CancelMode, InterruptRecord
-from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
+from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity, SendSignal
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
 from greenroom.core.placement import Call, Placement
 from greenroom.core.tracing import RunTrace
@@ -113,6 +113,7 @@ class Ending:
     record: Record
     usage: UsageByAgent
     open_interrupts: list[InterruptRecord]
+    is_waiting: bool = False
 
 
 WIRE_TYPES: tuple[type, ...] = (
@@ -120,7 +121,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
-    *(UseFact, ReadNotes, ChangeNote, CallsLeft),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {

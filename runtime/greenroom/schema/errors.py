@@ -107,7 +107,7 @@ class JobHalted(GreenroomError, code="job_halted"):
 
 
 class Expired(GreenroomError, code="expired"):
-    """Nobody answered a question in time."""
+    """No answer or message came in time."""
 
 
 class RunPaused(GreenroomError, code="paused"):

@@ -7,7 +7,7 @@ from greenroom.schema.errors import Failure
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.messages import Message, ToolResult
 
-RunStatus = Literal["queued", "running", "paused", "completed", "failed", "cancelled"]
+RunStatus = Literal["queued", "running", "waiting", "paused", "completed", "failed", "cancelled"]
 StepKind = Literal["run", "agent", "graph", "model", "tool", "node", "step", "decision"]
 
 
@@ -94,6 +94,16 @@ class Interrupted(_Event):
 
 
 @dataclass(frozen=True, slots=True)
+class Waiting(_Event):
+    """A step waits for the message `name`, or `until` a Unix time. `set_aside` is why the last message did not fit."""
+
+    name: str | None
+    until: float | None
+    set_aside: str | None
+    type: Literal["waiting"] = field(default="waiting", repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Custom(_Event):
     """What `ctx.emit` sent."""
 
@@ -120,6 +130,7 @@ Event = (
     | ToolCalled
     | ToolReturned
     | Interrupted
+    | Waiting
     | Custom
     | Ended
 )

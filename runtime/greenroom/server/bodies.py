@@ -84,6 +84,12 @@ class Steer(_Body):
     input: Any = Field(description="Text, or one user message.", examples=["Only the blue ones"])
 
 
+class Send(_Body):
+    name: str = Field(description="The name that the run gives to `ctx.receive`.", examples=["payment"])
+    value: Any = None
+    id: str | None = Field(None, description="A message with this id is delivered only once, so a retry is safe.")
+
+
 class Fork(_Body):
     at: int = Field(ge=1, le=MAX_CURSOR, description="The cursor of one of the run's events, or 1 for its start.")
     fork_id: NewName | None = Field(None, description="An id used before gives that fork again, so a retry is safe.")

@@ -28,6 +28,7 @@ from greenroom.server.bodies import (
     Resume,
     Resumed,
     RunDetail,
+    Send,
     Steer,
     Turn,
 )
@@ -156,6 +157,13 @@ async def answer_run(
     """Record answers to any of the run's interrupts, all or none, and carry on."""
     answers = {id: each.answer() for id, each in body.answers.items()}
     return await _reply(runner, *await _resume(runner, tenant, run_id, answers, body), wait, tracebacks)
+
+
+@router.post("/runs/{run_id}/messages", status_code=202, response_model=Accepted)
+async def send_message(run_id: PathName, body: Send, tenant: Tenant, runner: OpenRunner) -> Accepted:
+    """Send a message for the run's `ctx.receive`. Replies once it is on record."""
+    await runner.send(run_id, body.name, body.value, id=body.id, tenant=tenant)
+    return Accepted(run_id)
 
 
 @router.post("/runs/{run_id}/resume", status_code=202, response_model=Resumed, responses=_WAITED)

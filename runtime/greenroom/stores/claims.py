@@ -4,12 +4,12 @@ A run's `owner` is at work on it. Its `keeper` is its latest owner, or the one t
 """
 
 import json
-import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
+from greenroom.core import clock
 from greenroom.core.codec import pack
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
@@ -21,7 +21,7 @@ from greenroom.stores.rows import add_checksum, read_checked
 NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
 # Each of these is worded as its index is, so that its cost does not grow with the session.
 HOLDER = """SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session}
-    AND s.session IS NOT NULL AND (s.status IN ('running', 'paused') OR s.stuck = 1)"""
+    AND s.session IS NOT NULL AND (s.status IN ('running', 'paused', 'waiting') OR s.stuck = 1)"""
 QUEUED = "SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session} AND s.status = 'queued'"
 LOCK_RUN = "SELECT id FROM runs WHERE id = ? {lock}"
 _NEXT_TURN, _HOLDER, _QUEUED = (
@@ -40,7 +40,8 @@ _REQUIRE_CLAIMABLE = f"""SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM runs
 # These three take a run's key and the claimant, then the epoch that the claimant saw.
 _TAKE = "UPDATE runs SET owner = ?2, keeper = ?2, epoch = epoch + 1, retry_at = NULL WHERE id = "
 _TAKE_IF_FREE = f"""{_TAKE} (SELECT id FROM runs WHERE id = ?1 AND epoch = ?3
-    AND (owner = ?2 OR NOT {_OWNER_IS_ALIVE}) AND status IN ('queued', 'running', 'paused') {{lock_or_skip}})"""
+    AND (owner = ?2 OR NOT {_OWNER_IS_ALIVE})
+    AND status IN ('queued', 'running', 'paused', 'waiting') {{lock_or_skip}})"""
 _IS_TAKEN = "id = ?1 AND owner = ?2 AND epoch = CAST(?3 AS BIGINT) + 1"
 _BEGIN_TURN = f"""UPDATE runs SET status = 'running', stuck = 0, wake_at = NULL, turn = COALESCE(turn, {_NEXT_TURN}),
     version = CASE WHEN status = 'queued' THEN COALESCE(version, {{version}}) ELSE version END
@@ -118,7 +119,7 @@ class SqlClaims(SqlQueries):
         return run_row(claimed[0]) if claimed else None
 
     async def ready(self, claimant: Claimant, limit: int) -> list[RunRow]:
-        asker = claimant.owner, time.time()
+        asker = claimant.owner, clock.now()
         if claimant.state != "working":
             return [run_row(row) for row in await self._rows(_ITS_OWN, *asker, limit)]
         worker = *asker, json.dumps(list(claimant.roots)), claimant.version
@@ -134,7 +135,7 @@ class SqlClaims(SqlQueries):
         return list({row[0]: run_row(row) for row in rows}.values())
 
     async def ready_among(self, claimant: Claimant, runs: Collection[int]) -> list[RunRow]:
-        rows = await self._rows(_WANTED, claimant.owner, time.time(), json.dumps(list(runs)), claimant.version)
+        rows = await self._rows(_WANTED, claimant.owner, clock.now(), json.dumps(list(runs)), claimant.version)
         return [run_row(row) for row in rows]
 
     async def take(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
@@ -148,10 +149,11 @@ class SqlClaims(SqlQueries):
 
     async def keep(self, owner: str, run: int | None = None) -> None:
         if run is not None:
-            statement = "UPDATE runs SET keeper = ?1 WHERE id = ?2 AND status = 'paused'"
+            statement = "UPDATE runs SET keeper = ?1 WHERE id = ?2 AND status IN ('paused', 'waiting')"
             await self._write([(statement, [(owner, run)])])
             return
-        statement = f"""UPDATE runs SET keeper = ?1 WHERE id IN (SELECT id FROM runs WHERE status = 'paused'
+        statement = f"""UPDATE runs SET keeper = ?1 WHERE id IN (SELECT id FROM runs
+            WHERE status IN ('paused', 'waiting')
             AND root IN (SELECT root FROM workers WHERE owner = ?1) AND NOT {_IS_KEPT} AND NOT EXISTS (SELECT 1
                 FROM {_ALIVE} WHERE w.root = runs.root AND w.state = 'working') {{lock_or_skip}})"""
         await self._write([(statement, [(owner,)])])
@@ -194,11 +196,12 @@ class SqlClaims(SqlQueries):
         return {name: RootInfo(name, kind, read_checked(schema), bool(redacts)) for name, kind, schema, redacts in rows}
 
     async def progress(self, runs: Collection[int]) -> dict[int, int | None]:
-        statement = """SELECT CAST(value AS BIGINT), CASE WHEN runs.status = 'running' THEN
+        statement = """SELECT CAST(value AS BIGINT), CASE WHEN runs.status IN ('running', 'waiting') THEN
                 (SELECT MAX(seq) FROM journal WHERE run = runs.id)
                 + COALESCE((SELECT MAX(t.id) FROM live_text t WHERE t.run = runs.id), 0) END
             FROM {each}(?) LEFT JOIN runs ON runs.id = CAST(value AS BIGINT)
-            WHERE runs.id IS NULL OR runs.status <> 'queued' AND (runs.status <> 'running' OR runs.readers > 0)"""
+            WHERE runs.id IS NULL OR runs.status <> 'queued'
+                AND (runs.status NOT IN ('running', 'waiting') OR runs.readers > 0)"""
         return dict(map(tuple, await self._rows(statement, json.dumps(list(runs)))))
 
     async def add_reader(self, run: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from greenroom.core.addresses import ROOT_SCOPE
-from greenroom.core.journal.inbox import Answer, InterruptRecord, Note
+from greenroom.core.journal.inbox import Answer, InterruptRecord, Note, Signal
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import Conflict
 from greenroom.schema.events import RunStatus, StepKind
@@ -13,7 +13,10 @@ from greenroom.schema.usage import Usage
 
 LEASE_SECONDS = 12.0
 WORKING: tuple[RunStatus, ...] = ("queued", "running")
-UNFINISHED: tuple[RunStatus, ...] = (*WORKING, "paused")
+# A run with one of these has no result yet, and needs no person to get on.
+UNDER_WAY: tuple[RunStatus, ...] = (*WORKING, "waiting")
+UNFINISHED: tuple[RunStatus, ...] = (*UNDER_WAY, "paused")
+MAX_UNREAD_SIGNALS = 1000
 UsageByAgent = dict[str, list[int]]
 Listing = Literal["runs", "interrupts", "sessions", "jobs"]
 _UNBOUNDED = 2**63 - 1
@@ -373,6 +376,15 @@ class Store(Protocol):
 
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         """Leave a note, such as a cancel, for the run's present or next owner. False if it had already ended."""
+
+    async def signal(self, run: int, signal: Signal) -> bool:
+        """Put a message in a run's mailbox. False if it has had one with this id.
+
+        Otherwise it raises Conflict if the run has ended, or has MAX_UNREAD_SIGNALS unread.
+        """
+
+    async def receive(self, run: int, interrupt: str, name: str) -> bool:
+        """Make the oldest unread message of this name the answer to an open wait. False if either is missing."""
 
     async def inbox(self, run: int) -> Inbox: ...
 

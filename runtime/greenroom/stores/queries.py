@@ -15,7 +15,7 @@ from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, marks
 from greenroom.stores.protocol import (
-    WORKING,
+    UNDER_WAY,
     Inbox,
     Listing,
     RunFilter,
@@ -43,7 +43,10 @@ T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
     created_at, updated_at, wake_at, stuck, usage, version, readers"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
-IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused') OR {runs}.stuck = 1)"
+IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR {runs}.stuck = 1)"
+# The `notified` of an interrupt that is a wait.
+HIDDEN = -2
+_NEEDS_ANSWER = f"i.answer IS NULL AND i.notified <> {HIDDEN}"
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
 _RUN_KEY = "(SELECT r.id FROM runs r WHERE r.tenant = ? AND r.run_id = ?)"
@@ -54,7 +57,7 @@ _MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(sessi
     OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = runs.id AND {position}(v.body, CAST(? AS {bytes})) > 0))"""
 _USAGE_ROWS = 2000
 # The records whose usage is not yet in their run's row.
-_SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused')
+_SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused', 'waiting')
     AND status = 'running' AND j.run = runs.id AND j.seq > runs.cursor"""
 
 
@@ -96,7 +99,7 @@ class SqlQueries:
             statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE tenant = ? AND run_id IN {marks(len(run_ids))}"
             rows = [run_row(row) for row in await reader.rows(statement, tenant, *run_ids)]
             wanted = [(row.key, 1) for row in rows] + [
-                (row.key, row.cursor) for row in rows if row.status not in WORKING
+                (row.key, row.cursor) for row in rows if row.status not in UNDER_WAY
             ]
             if not wanted:
                 return {}
@@ -157,7 +160,7 @@ class SqlQueries:
     async def count_unfinished(self) -> dict[RunStatus, int]:
         statement = f"""SELECT CASE WHEN status = 'running' AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
             THEN 'queued' ELSE status END, COUNT(*) FROM runs
-            WHERE status IN ('queued', 'running', 'paused') GROUP BY 1"""
+            WHERE status IN ('queued', 'running', 'paused', 'waiting') GROUP BY 1"""
         return dict(map(tuple, await self._rows(statement)))
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
@@ -176,7 +179,7 @@ class SqlQueries:
         condition, parameters = _condition(where)
         counted = {
             "runs": "COUNT(*) FROM runs WHERE",
-            "interrupts": "COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND i.answer IS NULL AND",
+            "interrupts": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_NEEDS_ANSWER} AND",
             "sessions": "COUNT(DISTINCT session) FROM runs WHERE session IS NOT NULL AND",
             "jobs": "COUNT(DISTINCT job_id) FROM runs WHERE job_id IS NOT NULL AND",
         }
@@ -241,7 +244,7 @@ class SqlQueries:
             run_id, interrupt = where.after_interrupt
             condition += f" AND (i.run, i.seq) > ({_RUN_KEY}, {_INTERRUPT_SEQ})"
             parameters += [where.tenant, run_id, where.tenant, run_id, interrupt]
-        rest = f"i.answer IS NULL AND {condition} ORDER BY i.run, i.seq LIMIT ?"
+        rest = f"{_NEEDS_ANSWER} AND {condition} ORDER BY i.run, i.seq LIMIT ?"
         return await self._read(lambda reader: _interrupts(reader, rest, *parameters, where.limit))
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answer, Note, pack_entry, unpack_answer, unsigned
+from greenroom.core.journal.inbox import Answer, Note, Signal, pack_entry, unpack_answer, unsigned
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
@@ -13,6 +13,8 @@ from greenroom.stores.database import Batch, Row, marks
 from greenroom.stores.leases import SqlLeases
 from greenroom.stores.protocol import (
     LEASE_SECONDS,
+    MAX_UNREAD_SIGNALS,
+    UNFINISHED,
     WORKING,
     NewRun,
     NoteWrite,
@@ -22,7 +24,7 @@ from greenroom.stores.protocol import (
     Verdict,
     Write,
 )
-from greenroom.stores.queries import IS_UNFINISHED
+from greenroom.stores.queries import HIDDEN, IS_UNFINISHED
 from greenroom.stores.rows import IS_OWN_VALUE, RowWriter, add_checksum, check_checksum, read_checked, well_formed
 from greenroom.stores.tables import RUN_TABLES
 
@@ -49,10 +51,21 @@ _SETTLE = """UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = 
     WHERE id = ?"""
 # A paused run with something in its inbox has work to do, so it is found even if the sender dies now.
 _DELIVER = """UPDATE runs SET inbox_count = inbox_count + 1, retry_at = NULL,
-    owner = CASE WHEN status = 'paused' THEN ? ELSE owner END,
-    status = CASE WHEN status = 'paused' THEN 'running' ELSE status END WHERE id = ?"""
+    owner = CASE WHEN status IN ('paused', 'waiting') THEN ? ELSE owner END,
+    status = CASE WHEN status IN ('paused', 'waiting') THEN 'running' ELSE status END WHERE id = ?"""
 _REQUIRE_OPEN = """SELECT {refuse}
     WHERE NOT EXISTS (SELECT 1 FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL)"""
+_SAME_SIGNAL = "SELECT 1 FROM signals WHERE run = ?1 AND id = ?2"
+_REQUIRE_MAILBOX = f"""SELECT {{refuse}} WHERE EXISTS ({_SAME_SIGNAL})
+    OR NOT EXISTS (SELECT 1 FROM runs WHERE id = ?1 AND status IN ('queued', 'running', 'paused', 'waiting'))
+    OR (SELECT COUNT(*) FROM signals WHERE run = ?1 AND consumed_by IS NULL) >= {MAX_UNREAD_SIGNALS}"""
+_ADD_SIGNAL = "INSERT INTO signals (run, id, name, inbox_count, body) SELECT id, ?, ?, inbox_count, ? FROM runs"
+# These take a run's key, a signal's name and an interrupt's id.
+_OLDEST_UNREAD = """FROM signals s WHERE s.run = ?1 AND s.name = ?2 AND s.consumed_by IS NULL
+    ORDER BY s.inbox_count LIMIT 1"""
+_ANSWER_WAIT = f"UPDATE interrupts SET answer = (SELECT s.body {_OLDEST_UNREAD}) WHERE run = ?1 AND id = ?3"
+_CONSUME = f"""UPDATE signals SET consumed_by = (SELECT i.seq FROM interrupts i WHERE i.run = ?1 AND i.id = ?3)
+    WHERE run = ?1 AND id = (SELECT s.id {_OLDEST_UNREAD})"""
 _SAVE_JOB = """INSERT INTO jobs (tenant, job_id, state, total, updated_at) VALUES (?, ?, ?, ?, ?)
     ON CONFLICT (tenant, job_id)
     DO UPDATE SET state = excluded.state, total = excluded.total, updated_at = excluded.updated_at"""
@@ -146,6 +159,33 @@ class SqlStore(SqlClaims, SqlLeases):
         if owner is None:
             await self.announce()
         return delivered
+
+    async def signal(self, run: int, signal: Signal) -> bool:
+        batch: Batch = [
+            (LOCK_RUN, [(run,)]),
+            (_REQUIRE_MAILBOX, [(run, signal.id)]),
+            (_DELIVER, [(None, run)]),
+            (f"{_ADD_SIGNAL} WHERE id = ?", [(signal.id, signal.name, add_checksum(signal.answer), run)]),
+        ]
+        if await self._write(batch) is not None:
+            await self.announce()
+            return True
+        if await self._rows(_SAME_SIGNAL, run, signal.id):
+            return False
+        if any(status in UNFINISHED for (status,) in await self._rows("SELECT status FROM runs WHERE id = ?", run)):
+            raise Conflict(f"The run has {MAX_UNREAD_SIGNALS} unread messages. Send more once it has received some.")
+        raise Conflict("The run has ended, and takes no more messages.")
+
+    async def receive(self, run: int, interrupt: str, name: str) -> bool:
+        batch: Batch = [
+            (LOCK_RUN, [(run,)]),
+            (_REQUIRE_OPEN, [(run, interrupt)]),
+            (f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 {_OLDEST_UNREAD})", [(run, name)]),
+            (_ANSWER_WAIT, [(run, name, interrupt)]),
+            (_CONSUME, [(run, name, interrupt)]),
+            (_DELIVER, [(None, run)]),
+        ]
+        return await self._write(batch) is not None
 
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         await self._write([(_SAVE_JOB, [(tenant, job, "open" if total is None else "ended", total, at)])])
@@ -305,7 +345,8 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         for record in write.records:
             writer.add(write.run, record)
             if record.phase == "interrupt":
-                interrupts.append((write.run, record.read(Asked).id, record.seq))
+                asked = record.read(Asked)
+                interrupts.append((write.run, asked.id, record.seq, HIDDEN if asked.wait else 0))
         for snapshot in write.snapshots:
             body = add_checksum(writer.shrink(write.run, snapshot.body)[0])
             snapshots[write.run, snapshot.scope] = write.run, snapshot.scope, snapshot.round, body
@@ -323,7 +364,7 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         ("INSERT INTO journal VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", writer.journal),
         ("INSERT INTO large_values VALUES (?, ?, ?) ON CONFLICT DO NOTHING", writer.large_values()),
         *_blob_writes("id = ?{0}", writer.blobs()),
-        ("INSERT INTO interrupts (run, id, seq) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", interrupts),
+        ("INSERT INTO interrupts (run, id, seq, notified) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", interrupts),
         (_SAVE_SNAPSHOT, list(snapshots.values())),
         ("DELETE FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL", withdrawn),
         (_SETTLE, endings),

@@ -34,6 +34,7 @@ TABLES = {
         PRIMARY KEY (run, scope)""",
     "large_values": "run BIGINT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (run, hash)",
     # `notified` is -1 once `on_interrupt` has been told. Until then it is the end of the last claim to tell it, or 0.
+    # A wait is kept here too. Nobody is told of it or shown it, and its `notified` is -2.
     "interrupts": """run BIGINT NOT NULL, id TEXT NOT NULL, seq BIGINT NOT NULL, answer {bytes},
         notified BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (run, id)""",
     "notes": """run BIGINT NOT NULL, id TEXT NOT NULL, inbox_count BIGINT NOT NULL, body {bytes} NOT NULL,
@@ -80,7 +81,7 @@ _TENANT_TABLES = ("jobs", "refused_rows", "schedules", "rate_limits", "permits",
 
 INDEXES = (
     """CREATE UNIQUE INDEX IF NOT EXISTS session_holder ON runs (tenant, session)
-        WHERE session IS NOT NULL AND (status IN ('running', 'paused') OR stuck = 1)""",
+        WHERE session IS NOT NULL AND (status IN ('running', 'paused', 'waiting') OR stuck = 1)""",
     *(
         f"CREATE INDEX IF NOT EXISTS {index}"
         for index in (
@@ -98,7 +99,7 @@ INDEXES = (
             "scope_records ON journal (run, scope, round)",
             "open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
             "due_notices ON interrupts (run) WHERE answer IS NULL AND notified >= 0",
-            "unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused')",
+            "unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused', 'waiting')",
             "unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL",
             "blob_users ON blob_uses (hash)",
         )

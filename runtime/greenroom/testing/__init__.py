@@ -1,5 +1,6 @@
 """Stand-ins for a real model, in process and over HTTP, and a check that a program survives crashes."""
 
+from greenroom.testing.clock import Clock
 from greenroom.testing.crash_check import CrashReport, check_crashes
 from greenroom.testing.replies import (
     Attempts,
@@ -20,6 +21,7 @@ from greenroom.testing.store_contract import StoreContract
 
 __all__ = [
     "Attempts",
+    "Clock",
     "CrashReport",
     "Drop",
     "Finish",

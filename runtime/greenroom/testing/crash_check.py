@@ -1,7 +1,8 @@
 """Checking that an agent or graph comes to the same end wherever it crashes."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -11,8 +12,10 @@ from typing import Any, get_args
 
 from greenroom.compose.runnable import Runnable
 from greenroom.core.functions import call_here
+from greenroom.core.journal.inbox import TimedOut
+from greenroom.runner.client.run import Result, Run
 from greenroom.runner.runner import Runner
-from greenroom.schema.errors import InvalidInput
+from greenroom.schema.errors import Conflict, InvalidAnswer, InvalidInput
 from greenroom.schema.interrupts import Approve, Interrupt
 from greenroom.testing.crashing import Point, Process, Side
 from greenroom.testing.outcomes import Outcome, effect_differences
@@ -21,6 +24,7 @@ Root = Runnable[Any, Any]
 MAX_ANSWERS = 1000
 # How many crashes a report names for each finding.
 _EXAMPLES = 2
+_POLL_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -87,12 +91,14 @@ async def check_crashes(
     deps: Callable[[], Any] | None = None,
     values: Mapping[str, Any] | None = None,
     files: Mapping[str, str] | None = None,
+    messages: Sequence[tuple[str, Any]] = (),
 ) -> CrashReport:
     """Run `root` undisturbed, then crash and recover it before and after each write to the store, and compare.
 
     `root` may be a function, which builds it anew for each Runner. `answer` gives the answer to an interrupt, or
     None to approve it or to leave an unknown outcome open. `effects` is the list or dict in which your fakes note
-    what they do. It is emptied before each run, and no two of its values may be equal.
+    what they do. It is emptied before each run, and no two of its values may be equal. `messages` are names
+    and values to send to the run at its start. Any sleep or timeout that it then waits for is skipped.
     """
     if not isinstance(effects, list | dict | None):
         raise InvalidInput("effects is the list or dict in which your tools note what they do.")
@@ -100,8 +106,25 @@ async def check_crashes(
         raise InvalidInput("root is an agent, a compiled graph, or a function that returns one.")
     with TemporaryDirectory(prefix="greenroom-") as folder:
         options = {"values": values, "files": files}
-        check = _Check(root, input, options, answer, [] if effects is None else effects, deps, Path(folder))
+        check = _Check(root, input, options, answer, [] if effects is None else effects, deps, Path(folder), messages)
         return await check.report()
+
+
+async def _skipping_time(runner: Runner, run: Run[Any]) -> Result[Any]:
+    """The run's result. Whenever it is waiting, its earliest timer goes off."""
+    await run.recorded()
+    while not (await asyncio.wait([run.task], timeout=_POLL_SECONDS))[0]:
+        row = await runner.store.find(run.tenant, run.id)
+        if row and row.status == "waiting":
+            inbox = await runner.store.inbox(row.key)
+            waits = [each.asked for each in inbox.interrupts if each.is_open]
+            if inbox.inbox_count != row.inbox_count or not waits:
+                continue
+            if not (timers := [(each.expires_at, each.id) for each in waits if each.expires_at is not None]):
+                raise InvalidInput("The run waits for a message that never comes. Give it in messages=.")
+            with suppress(Conflict, InvalidAnswer):
+                await runner.store.answer(row.key, {min(timers)[1]: TimedOut()})
+    return await run
 
 
 @dataclass
@@ -113,6 +136,7 @@ class _Check:
     effects: list[Any] | dict[Any, Any]
     deps: Callable[[], Any] | None
     folder: Path
+    messages: Sequence[tuple[str, Any]]
 
     async def report(self) -> CrashReport:
         stores = (self.folder / f"{number}.db" for number in count())
@@ -158,12 +182,18 @@ class _Check:
 
     async def _see_through(self, unknown: dict[str, Interrupt], runner: Runner) -> Outcome:
         """Interrupts are answered one at a time, so that some branches stay paused while others run."""
-        result = await runner.run(self.input, run_id="check", session="check", **self.options)
+        run = runner.run(self.input, run_id="check", session="check", **self.options)
+        await run.recorded()
+        for number, (name, value) in enumerate(self.messages):
+            # The run may end without needing them all.
+            with suppress(Conflict):
+                await runner.send(run.id, name, value, id=str(number))
+        result = await _skipping_time(runner, run)
         for _ in range(MAX_ANSWERS):
             unknown |= {each.id: each for each in result.interrupts if each.kind == "unknown_outcome"}
             if result.status != "paused" or not (answers := await self._first_answer(result.interrupts)):
                 return await Outcome.of(runner, result)
-            result = await runner.resume(result.run_id, answers)
+            result = await _skipping_time(runner, runner.resume(result.run_id, answers))
         raise InvalidInput(f"The run is still paused after {MAX_ANSWERS} answers. Give answers that let it end.")
 
     async def _first_answer(self, interrupts: tuple[Interrupt, ...]) -> dict[str, Any]:

@@ -91,6 +91,15 @@ class SteeringNote:
     message: Any
 
 
+@dataclass(slots=True)
+class Signal:
+    """A message for `ctx.receive`. `answer` is its value, packed as the answer to a wait."""
+
+    id: str
+    name: str
+    answer: bytes
+
+
 Answer = Approve | Reject | Answered | Retry | Confirmed | TimedOut | LateOutcome
 Note = CancelNote | PauseNote | LimitsNote | DeadlineNote | SteeringNote
 
@@ -106,6 +115,10 @@ class InterruptRecord:
     @property
     def is_open(self) -> bool:
         return self.packed_answer is None
+
+    @property
+    def needs_person(self) -> bool:
+        return self.is_open and not self.asked.wait
 
     @property
     def asked(self) -> Asked:

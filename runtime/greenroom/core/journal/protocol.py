@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar, cast
 
 from greenroom.core.addresses import ROOT_SCOPE, digest, scope_key
-from greenroom.core.journal.inbox import CancelMode, InterruptRecord, within
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal, within
 from greenroom.core.journal.records import Asked, Past, Record, Snapshot
 from greenroom.core.placement import Call
 from greenroom.core.signals import Halt
@@ -18,7 +18,7 @@ from greenroom.schema.errors import Failure, NeedsRunner
 T = TypeVar("T")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
-ServiceName = Literal["workspace", "facts", "memory", "budget", "permits"]
+ServiceName = Literal["workspace", "facts", "memory", "budget", "permits", "signals"]
 DEFAULT_TENANT = "default"
 
 
@@ -62,6 +62,15 @@ class Reservation(Request[None]):
     service = "budget"
     address: str
     counts: Sequence[int]
+
+
+@dataclass(slots=True)
+class SendSignal(Request[Failure | None]):
+    """A message for another run of the same tenant. The reply is why it was refused, if it was."""
+
+    service = "signals"
+    run_id: str
+    signal: Signal
 
 
 @dataclass
@@ -224,7 +233,8 @@ class MemoryJournal(Journal):
 
     def append(self, record: Record) -> None:
         if isinstance(asked := record.payload, Asked):
-            message = f"{record.address} needs an answer ({asked.kind}). Run it with Runner(...), which can pause."
+            need = "has to wait" if asked.wait else f"needs an answer ({asked.kind})"
+            message = f"{record.address} {need}. Run it with Runner(...), which can pause."
             raise Halt(Failure(NeedsRunner.code, message, record.address))
         # Nothing tries the root again, or a step that is done.
         if record.scope != ROOT_SCOPE:

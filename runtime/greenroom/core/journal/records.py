@@ -226,7 +226,7 @@ class Ended:
     """The end of one stretch of work on a run. `steering` holds every message that was sent to it."""
 
     phase: ClassVar[Phase] = "ended"
-    status: Literal["completed", "paused", "failed", "cancelled"]
+    status: Literal["completed", "paused", "waiting", "failed", "cancelled"]
     value: Any = None
     error: Failure | None = None
     fallback: bool = False

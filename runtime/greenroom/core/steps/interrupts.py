@@ -1,6 +1,5 @@
 """Raising an interrupt, and finding its answer on the way back."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, count, takewhile
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from greenroom.core import clock
 from greenroom.core.codec import PLAIN, SHOWN, Coder, explain
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import Answer, InterruptRecord
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def expiry(seconds: float | None) -> float | None:
-    return None if seconds is None else time.time() + seconds
+    return None if seconds is None else clock.now() + seconds
 
 
 def asked(frame: Frame, key: str) -> InterruptRecord | None:
@@ -46,7 +46,8 @@ def raise_interrupt(frame: Frame, question: Asked) -> InterruptRecord:
     info, state = env.recorder.dump(SHOWN, question.info), env.recorder.dump(PLAIN, question.state)
     question = replace(question, id=env.run.interrupt_id(frame.address, question.key), info=info, state=state)
     env.journal.append(record := frame.record("decision", question))
-    env.journal.unannounced.add(question.id)
+    if not question.wait:
+        env.journal.unannounced.add(question.id)
     raised = env.journal.interrupts[question.id] = InterruptRecord(question.id, record)
     return raised
 

@@ -1,6 +1,5 @@
 """Answers to interrupts: checking them, and reading back who decided what. Any process can do this."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
+from greenroom.core import clock
 from greenroom.core.codec import PLAIN, Codec, explain, json_form, pack, plain_data
 from greenroom.core.journal import inbox
 from greenroom.core.journal.inbox import Answer, AnswerKind, InterruptRecord
@@ -38,13 +38,13 @@ class AnswerChecker:
         """The answers as they are to be stored, or InvalidAnswer."""
         if not isinstance(answers, Mapping):
             raise InvalidAnswer("Give answers by interrupt id: {interrupt.id: Approve()}.")
-        known, accepted = {each.id: each for each in raised}, {}
+        known, accepted = {each.id: each for each in raised if not each.asked.wait}, {}
         for interrupt_id, answer in answers.items():
             if interrupt_id not in known:
-                still_open = ", ".join(each.id for each in raised if each.is_open) or "none"
+                still_open = ", ".join(each.id for each in raised if each.needs_person) or "none"
                 raise InvalidAnswer(f"Run {run_id} has no interrupt {interrupt_id!r}. Its open ones: {still_open}.")
             asked = known[interrupt_id].asked
-            if known[interrupt_id].is_open and (asked.expires_at or float("inf")) <= time.time():
+            if known[interrupt_id].is_open and (asked.expires_at or float("inf")) <= clock.now():
                 raise InvalidAnswer(f"Interrupt {interrupt_id} has expired. Resume the run without an answer to it.")
             accepted[interrupt_id] = self._typed(asked, answer)
         return accepted
@@ -126,7 +126,7 @@ async def decisions_in(store: Store, row: RunRow) -> list[Decision]:
     """In the order in which the interrupts were raised."""
     decisions = []
     for raised in (await store.inbox(row.key)).interrupts:
-        if answer := raised.answer:
+        if (answer := raised.answer) and not raised.asked.wait:
             # A late outcome is the step's own record, which the run's events show.
             details = {} if isinstance(answer, inbox.LateOutcome) else to_data(answer)
             decisions.append(Decision(raised.interrupt(row.run_id), answer.kind, **details))

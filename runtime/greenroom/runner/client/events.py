@@ -56,6 +56,10 @@ class EventReader:
         self.cursor = record.seq
         place, kind = (record.address, record.seq, record.at), record.kind
         match body:
+            case records.Asked(wait=wait, info=info) if wait:
+                yield events.Waiting(*place, wait.signal, wait.until, info and info["refused"])
+            case records.Ended(status="waiting"):
+                pass
             case records.Asked():
                 yield events.Interrupted(*place, InterruptRecord(body.id, record).interrupt(self._run_id))
             case records.Emitted(value):

@@ -177,7 +177,7 @@ class Job(Generic[Out]):
         definition = definition_digest(self._root, self._version)
         changed = earlier.definition not in (None, definition) and not self._options.get("continue_changed")
         # Where every row failed, as with a misspelt model, there are no results to mix.
-        with_results = RunFilter(self.tenant, ("completed", "paused"), job=self.id, limit=1)
+        with_results = RunFilter(self.tenant, ("completed", "paused", "waiting"), job=self.id, limit=1)
         if changed and await self._store.runs(with_results):
             raise Conflict(
                 f"The instructions, models, tools or version of {self._root.name!r} have changed since job {self.id} "

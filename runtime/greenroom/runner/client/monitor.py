@@ -53,7 +53,7 @@ class Observer:
         """It is called on a thread, so that a slow observer holds up no run."""
 
     def count(self, unfinished: Mapping[RunStatus, int]) -> None:
-        """How many runs the whole store holds that are queued, running and paused."""
+        """How many runs the whole store holds that are queued, running, waiting and paused."""
 
 
 class Monitor:

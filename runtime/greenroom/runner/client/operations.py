@@ -16,6 +16,7 @@ from zlib import crc32
 from greenroom.agents.history import history_of
 from greenroom.components.models.requests import RecordedRequest, blobs_of, read_requests
 from greenroom.compose.runnable import Runnable
+from greenroom.core import clock
 from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import PLAIN, Coder
@@ -24,6 +25,7 @@ from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import require_known, require_seconds, require_whole
 from greenroom.core.signals import cancel_and_wait
+from greenroom.core.steps.waits import new_signal
 from greenroom.jobs.export import Conversation, conversations
 from greenroom.jobs.report import JobReport, report_of
 from greenroom.redaction.redactor import Redactor
@@ -166,6 +168,16 @@ class Operations:
         """Record answers, all or none. The run's owner takes them up; if it has none, a worker or its Runner does."""
         await self._answer(await self._find(tenant, run_id), answers)
 
+    async def send(
+        self, run_id: str, name: str, value: Any = None, *, id: str | None = None, tenant: str = DEFAULT_TENANT
+    ) -> bool:
+        """Send a message for the run's `ctx.receive(name)`. False if it has already been sent one with this `id`."""
+        row = await self._find(tenant, run_id)
+        signal = new_signal(name, value, uuid4().hex if id is None else id, (await self._checker_for(row)).redactor)
+        is_new = await self.store.signal(row.key, signal)
+        self._nudge(row, None)
+        return is_new
+
     async def cancel(
         self,
         run_id: str,
@@ -194,15 +206,20 @@ class Operations:
         return await self._handle(tenant, run_id, begin)
 
     async def pause(self, run_id: str, *, tenant: str = DEFAULT_TENANT, timeout: float | None = None) -> Result[Any]:
-        """Bring a running run to a breakpoint, which `Approve()` passes. Any other run is left as it is."""
+        """Bring a running or waiting run to a breakpoint, which `Approve()` passes. Any other run is left as it is."""
         escalate_at = _after(timeout)
 
         async def begin() -> RunStart:
             row = await self._find(tenant, run_id)
-            if row.status != "running":
+            if row.status not in ("running", "waiting"):
                 return RunStart(row, 0, ())
-            await self._send(row, PauseNote(row.cursor, escalate_at))
-            return RunStart(row, 0, WORKING)
+            while True:
+                await self._send(row, PauseNote(row.cursor, escalate_at))
+                # A run that began to wait just before the note came would take it for an old one.
+                seen, row = row.cursor, await self._find(tenant, run_id)
+                endings = await self.store.records(row.key, row.cursor - 1, 1) if row.cursor != seen else []
+                if not any(each.read(Ended).status == "waiting" for each in endings):
+                    return RunStart(row, 0, WORKING)
 
         return await self._handle(tenant, run_id, begin)
 
@@ -297,7 +314,7 @@ class Operations:
         where = replace(_chosen(tenant, filters, text, limit), unfinished=True)
         if run_id is not None:
             inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
-            found = (raised.interrupt(run_id) for raised in inbox.interrupts if raised.is_open)
+            found = (raised.interrupt(run_id) for raised in inbox.interrupts if raised.needs_person)
             return [each for each in found if matches(each, kind, tool, text)]
         if after is not None:
             run, _, interrupt = after.rpartition(":")
@@ -441,7 +458,7 @@ def _chosen(tenant: str, filters: Filters, text: str | None = None, limit: int =
 
 def _after(timeout: float | None) -> float | None:
     require_seconds("timeout", timeout, InvalidInput)
-    return None if timeout is None else time.time() + timeout
+    return None if timeout is None else clock.now() + timeout
 
 
 def _refuse_text(_: str) -> str:

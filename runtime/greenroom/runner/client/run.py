@@ -22,7 +22,7 @@ from greenroom.schema.errors import Conflict, Failure, HostError, Misfit, RunNot
 from greenroom.schema.events import Event, RunStatus
 from greenroom.schema.interrupts import CompositeInterrupt, Interrupt
 from greenroom.schema.usage import Usage
-from greenroom.stores.protocol import WORKING, RunRow, Store, UsageByAgent
+from greenroom.stores.protocol import UNDER_WAY, WORKING, RunRow, Store, UsageByAgent
 
 Out = TypeVar("Out", covariant=True, default=Any)
 logger = logging.getLogger("greenroom")
@@ -54,7 +54,8 @@ class Result(Generic[Out]):
     @classmethod
     def of(cls, run_id: str, ending: Ending, codec: Coder[Any]) -> Self:
         record, body = ending.record, ending.record.read(Ended)
-        interrupts = tuple(raised.interrupt(run_id) for raised in ending.open_interrupts)
+        interrupts = tuple(raised.interrupt(run_id) for raised in ending.open_interrupts if raised.needs_person)
+        assert body.status != "waiting"
         by_agent = {agent: Usage.of(counts) for agent, counts in ending.usage.items()}
         details = by_agent, tuple(body.unstopped or ()), record.seq, record.address, body.value, codec
         return cls(run_id, body.status, interrupts, body.error, total(ending.usage), *details)
@@ -204,7 +205,8 @@ class Run(Generic[Out]):
         while True:
             self._owned_elsewhere = False
             ending = await link.ask(Coordinator.drive, self.tenant, self.id, claim, callbacks)
-            if ending := ending or await self._stored_ending(claim):
+            ending = ending or await self._stored_ending(claim)
+            if ending and not ending.is_waiting:
                 return Result.of(self.id, ending, self._client.output_codec(begun.row.root))
             # One request tries a failed or paused run once. From here on, it only waits or takes over.
             claim, self._owned_elsewhere = WORKING if claim else (), True
@@ -216,7 +218,7 @@ class Run(Generic[Out]):
         store = self._client.store
         if (row := await store.find(self.tenant, self.id)) is None:
             raise RunNotFound(f"Run {self.id} has been pruned.")
-        if row.status in WORKING:
+        if row.status in UNDER_WAY:
             return None
         if row.status == "failed" and "failed" in claim and row.epoch == self._begun.result().row.epoch:
             raise Conflict(f"Session {row.session} has moved on since run {self.id} failed. Start a new run.")

@@ -15,6 +15,7 @@ from greenroom.agents.base import BaseAgent
 from greenroom.agents.history import history_of
 from greenroom.components.models.requests import blobs_of
 from greenroom.compose.runnable import Runnable
+from greenroom.core import clock
 from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE, digest, scope_key, segment
 from greenroom.core.callbacks.handlers import Callback
 from greenroom.core.codec import MESSAGES, PLAIN, Codec, Coder, IllTyped, explain, json_form, pack, plain_data
@@ -95,7 +96,7 @@ def new_run(
         raise InvalidInput(f"{root.name!r} cannot take this input. {error}") from None
     except ValidationError as error:
         raise InvalidInput(f"Once redacted, the input no longer fits its type: {explain(error)}") from None
-    now = time.time()
+    now = clock.now()
     about = Created(
         root.kind, stored_input, secrets.token_urlsafe(12), None, version, checked_limits(options.get("limits"))
     )

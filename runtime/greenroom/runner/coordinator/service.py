@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+from greenroom.core import clock
 from greenroom.core.addresses import ROOT_SCOPE, segment
 from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack, unpack
@@ -82,6 +82,8 @@ class ActiveRun:
         self._escalate_at: float | None = None
         self._pause_by: float | None = None
         self._notes_read = 0
+        # For each wait, the inbox count at which the mailbox had nothing for it.
+        self._looked: dict[str, int] = {}
         self._closing, self._grace = False, 0.0
 
     async def drive(self) -> Ending | None:
@@ -100,21 +102,23 @@ class ActiveRun:
                 return None
             if ended.status == "paused" and self.tasks.pausing:
                 self._hold()
+            if is_paused := ended.status == "paused":
+                ended.status = await self._pause_status()
             if ended.status in ("completed", "cancelled"):
                 self.ledger.withdraw(self._address)
             # An agent that ended by itself has counted what it read, and makes one more call if more has come.
             read = body.steered if isinstance(body, Done) and not body.fallback else None
-            if ended.status != "paused" and read is None:
+            if not is_paused and read is None:
                 # The session keeps what it was sent, whether or not the agent got to read it.
                 inbox_count, ended.steering = self.inbox_count, [unpack(each) for each in self.tasks.steering] or None
             ending = replace(outcome or self._intent(), phase=ended.phase, payload=ended)
             self.settling = True
-            if await self.ledger.settle(ending, inbox_count, self._wake_at() if ended.status == "paused" else None):
-                return Ending(ending, self.ledger.usage, self.ledger.open_interrupts())
+            if await self.ledger.settle(ending, inbox_count, self._wake_at() if is_paused else None):
+                return Ending(ending, self.ledger.usage, self.ledger.open_interrupts(), ended.status == "waiting")
             self.settling = False
             await self.read_inbox()
             inbox_count = self.inbox_count
-            if ended.status == "paused" or (read is not None and read < len(self.tasks.steering)):
+            if is_paused or (read is not None and read < len(self.tasks.steering)):
                 outcome = await self._run_root()
 
     async def _run_root(self) -> Record | None:
@@ -151,6 +155,15 @@ class ActiveRun:
             return None
         died = Failure(HostError.code, "The root's actor kept dying. See Ray's logs, then resume the run.")
         return Ended("failed", error=(outcome and records.error_in(outcome)) or died)
+
+    async def _pause_status(self) -> Literal["paused", "waiting"]:
+        """A wait that can end already is ended here. That moves the inbox count, so the run goes on at once."""
+        raised = self.ledger.open_interrupts()
+        if not any(each.asked.wait for each in raised):
+            return "paused"
+        await self.ledger.durable()
+        await self.keep_time()
+        return "paused" if any(each.needs_person for each in raised) else "waiting"
 
     def _hold(self) -> None:
         """A pause from outside is one breakpoint on the whole run."""
@@ -189,8 +202,8 @@ class ActiveRun:
         self.tasks.send_updates()
 
     async def keep_time(self) -> None:
-        """Act on a deadline, a cancel's timeout or an interrupt's expiry that has come."""
-        now, deadline = time.time(), self._created.deadline
+        """Act on a deadline, a cancel's timeout, an interrupt's expiry or an awaited message that has come."""
+        now, deadline = clock.now(), self._created.deadline
         if deadline is not None and now >= deadline:
             self.cancel(Failure(DeadlinePassed.code, "The run passed its deadline."), "now", None)
         if self._cancel and self._escalate_at is not None and now >= self._escalate_at:
@@ -198,10 +211,23 @@ class ActiveRun:
         if self._pause_by is not None and now >= self._pause_by:
             self.tasks.stop(self._address)
         for raised in self.ledger.open_interrupts():
-            if (raised.asked.expires_at or math.inf) <= now:
+            asked = raised.asked
+            if asked.wait and asked.wait.signal and await self._receive(raised.id, asked.wait.signal):
+                await self.read_inbox()
+            elif asked.expires_at is not None and asked.expires_at <= now:
                 with suppress(Conflict, InvalidAnswer):
                     await self._store.answer(self.ledger.row.key, {raised.id: TimedOut()})
                 await self.read_inbox()
+
+    async def _receive(self, wait: str, name: str) -> bool:
+        """Whether the mailbox had a message for this wait."""
+        if (inbox_count := self.inbox_count) == self._looked.get(wait, 0):
+            return False
+        # The wait must be in the store first. If the ledger has broken, `drive` deals with that.
+        await asyncio.gather(self.ledger.durable(), return_exceptions=True)
+        received = await self._store.receive(self.ledger.row.key, wait, name)
+        self._looked[wait] = inbox_count
+        return received
 
     def cancel(self, reason: Failure, mode: CancelMode, escalate_at: float | None) -> None:
         """A further cancel can only bring the end nearer."""
@@ -477,7 +503,7 @@ class Coordinator:
         try:
             if (ending := await run.drive()) is None:
                 self._leaving[name] = row.key, False
-            run.tasks.paused = ending is not None and ending.record.read(Ended).status == "paused"
+            run.tasks.paused = ending is not None and ending.record.read(Ended).status in ("paused", "waiting")
             return ending
         except Exception as error:
             run.ledger.fail(error)
@@ -533,7 +559,7 @@ class Coordinator:
             await run.keep_time()
 
     async def _release_leavers(self) -> None:
-        for faulty, retry_at in (False, None), (True, time.time() + RETRY_SECONDS):
+        for faulty, retry_at in (False, None), (True, clock.now() + RETRY_SECONDS):
             async with AsyncExitStack() as locks:
                 names = [name for name, (_, is_faulty) in self._leaving.items() if is_faulty == faulty]
                 names = [name for name in names if not self._claims.lock(name).locked()]

@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.journal.inbox import CancelMode
-from greenroom.core.journal.protocol import Request, RunIdentity, Service, ServiceName
-from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
+from greenroom.core.journal.protocol import Request, RunIdentity, SendSignal, Service, ServiceName
+from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped
 from greenroom.core.placement import Call, Placement
 from greenroom.limits.limiter import Limiter, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
-from greenroom.schema.errors import Failure, RunCancelled
-from greenroom.stores.protocol import Store
+from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
+from greenroom.stores.protocol import RunRow, Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.facts import StoredFacts
 from greenroom.workspace.files import StoredWorkspace
@@ -25,6 +25,25 @@ from greenroom.workspace.memory import MemoryService
 # How long a cancelled step gets to stop and say how far it came.
 GRACE_SECONDS = 1.5
 R = TypeVar("R")
+
+
+class SignalService:
+    """The carrier of one run's messages to others, which it looks for only in that run's tenant."""
+
+    def __init__(self, store: Store, sender: RunRow) -> None:
+        self._store, self._sender = store, sender
+
+    async def serve(self, request: SendSignal) -> Failure | None:
+        if (row := await self._store.find(self._sender.tenant, request.run_id)) is None:
+            return Failure(RunNotFound.code, f"There is no run {request.run_id!r} in this tenant.")
+        # The sender has applied its own root's rules, and does not have another's.
+        if row.root != self._sender.root and (await self._store.records(row.key, limit=1))[0].read(Created).redacted:
+            return Failure(InvalidInput.code, f"{row.root!r} redacts its input. Send the message through its Runner.")
+        try:
+            await self._store.signal(row.key, request.signal)
+        except Conflict as refusal:
+            return Failure.of(refusal)
+        return None
 
 
 class Tasks:
@@ -53,6 +72,8 @@ class Tasks:
             return self.ledger.budget
         if name == "memory":
             return MemoryService(self._store, self.ledger.row)
+        if name == "signals":
+            return SignalService(self._store, self.ledger.row)
         if name == "facts":
             self._facts = self._facts or StoredFacts(self._store, self.ledger)
             await self._facts.load()

@@ -3,7 +3,7 @@
 import { get, repeat } from "./api.js";
 import { badge, h, reconcile, runLink, tokens, when } from "./dom.js";
 
-const STATUSES = ["completed", "running", "paused", "failed", "cancelled", "queued"];
+const STATUSES = ["completed", "running", "waiting", "paused", "failed", "cancelled", "queued"];
 const PAGE = 50;
 
 function jobCard({ job_id, counts }) {

@@ -1,0 +1,78 @@
+"""Waiting for a time or a message. A wait is an interrupt that nobody is shown, and that the run's owner answers."""
+
+from datetime import datetime, timedelta
+from math import isfinite
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from greenroom.core import clock
+from greenroom.core.codec import Codec, plain_data
+from greenroom.core.frame import Frame
+from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord, Signal, pack_entry
+from greenroom.core.journal.records import Asked, Wait
+from greenroom.core.steps.interrupts import ask, asked, load_answer
+from greenroom.redaction.redactor import Redactor
+from greenroom.schema.errors import DefinitionError, Expired, InvalidInput, UnstorableValue
+
+T = TypeVar("T")
+# Seconds or a span from now, or a moment.
+When = float | timedelta | datetime
+MAX_MESSAGE_BYTES = 256 << 10
+_MAX_NAME_LENGTH = 256
+
+
+def time_of(when: When) -> float:
+    """As Unix time. One that has passed is due at once."""
+    if isinstance(when, datetime) and when.tzinfo:
+        return when.timestamp()
+    seconds = when.total_seconds() if isinstance(when, timedelta) else when
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not isfinite(seconds):
+        raise InvalidInput("A time to wait is a number of seconds, a timedelta, or a datetime with a time zone.")
+    return clock.now() + seconds
+
+
+def require_name(label: str, name: object) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
+        raise InvalidInput(f"{label} must be text of 1 to {_MAX_NAME_LENGTH} printable characters.")
+
+
+def new_signal(name: str, value: Any, id: str, redactor: Redactor) -> Signal:
+    """A message as it is to be stored, or InvalidInput."""
+    require_name("A message's name", name)
+    require_name("A message's id", id)
+    try:
+        data = Codec[Any](type(value)).dump(value) if isinstance(value, BaseModel) else plain_data(value)
+        answer = pack_entry(Answered(redactor.data(data)))
+    except (UnstorableValue, TypeError, ValueError) as error:
+        raise InvalidInput(f"The message {name!r} cannot be stored: {error}") from None
+    if len(answer) > MAX_MESSAGE_BYTES:
+        raise InvalidInput(f"The message {name!r} is over {MAX_MESSAGE_BYTES >> 10} KiB. Send where to find the data.")
+    return Signal(id, name, answer)
+
+
+async def sleep(frame: Frame, until: float, key: object) -> None:
+    ask(frame, _question(frame, Wait(until), {}, key), lambda answer, raised: None)
+
+
+async def receive(frame: Frame, name: str, codec: Codec[T], until: float | None, key: object) -> T:
+    def accept(answer: Answer, raised: InterruptRecord) -> T:
+        if not isinstance(answer, Answered):
+            raise Expired(f"No message {name!r} came in time.")
+        return load_answer(frame, codec, answer.value, same_schema=raised.asked.schema == codec.schema)
+
+    return ask(frame, _question(frame, Wait(until, name), codec.schema, key), accept)
+
+
+def _question(frame: Frame, wait: Wait, schema: dict[str, Any], key: object) -> Asked:
+    """A wait is known by its count, and not by its time, which a restart may work out differently."""
+    calls = frame.scope.calls
+    if calls.saved and key is None:
+        raise DefinitionError("A function that skips ahead with ctx.saved must give each sleep and receive a key=.")
+    if not isinstance(key, str | int | None):
+        raise DefinitionError("The key of a sleep or a receive is text or a whole number.")
+    name = f"{calls.count(frame.address, f'wait:{(wait.signal, key)!r}')}/0"
+    if first := asked(frame, name):
+        # A message that is set aside does not put off the timeout.
+        wait = Wait(first.asked.expires_at, wait.signal)
+    return Asked(name, "question", None, schema, expires_at=wait.until, wait=wait)
