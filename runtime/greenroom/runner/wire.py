@@ -31,7 +31,7 @@ from greenroom.schema.errors import Failure, HostError
 from greenroom.schema.usage import Limits
 from greenroom.stores.protocol import Claimant, NewRun, RunRow, UsageByAgent
 from greenroom.workspace.facts import UseFact
-from greenroom.workspace.files import ChangeFile, ReadFiles
+from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer
 from greenroom.workspace.memory import ChangeNote, ReadNotes
 
 P = ParamSpec("P")
@@ -119,7 +119,7 @@ class Ending:
 WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
-    *(Reservation, ReadFiles, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+    *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
     *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal),
 )

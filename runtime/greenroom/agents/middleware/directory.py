@@ -39,14 +39,14 @@ class Directory:
         return clean_path(path)
 
     async def read(self, path: str) -> str:
-        return await self._at(path, lambda file: _decode(_bytes_of(file))[0])
+        return await self._at(path, lambda file: decode(_bytes_of(file))[0])
 
     async def view(self, path: str) -> tuple[str | Image | File, str]:
         """What a model can be shown of a file, and the file's version."""
 
         def view(file: Path) -> tuple[str | Image | File, str]:
             data = _bytes_of(file)
-            return media_of(file.name, data) or _decode(data)[0], _version(data)
+            return media_of(file.name, data) or decode(data)[0], _version(data)
 
         return await self._at(path, view)
 
@@ -55,7 +55,7 @@ class Directory:
 
         def write(file: Path) -> str:
             self._require_changeable(file)
-            data = _encode(checked_text(text), "utf-8")
+            data = encode(checked_text(text), "utf-8")
             if file.exists() and not file.is_file():
                 raise FileError("It is not a file. Name a file.")
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -74,8 +74,8 @@ class Directory:
         def edit(file: Path) -> tuple[str, str]:
             self._require_changeable(file)
             with _locked(file.parent):
-                text, encoding = _decode(before := _bytes_of(file))
-                _replace(file, after := _encode(edited(text, old, new, replace_all), encoding))
+                text, encoding = decode(before := _bytes_of(file))
+                _replace(file, after := encode(edited(text, old, new, replace_all), encoding))
             return _version(before), _version(after)
 
         return await self._at(path, edit)
@@ -152,7 +152,7 @@ def _bytes_of(file: Path) -> bytes:
     return file.read_bytes()
 
 
-def _decode(data: bytes) -> tuple[str, str]:
+def decode(data: bytes) -> tuple[str, str]:
     """The text and its encoding. A byte order mark stays in the text, so that an edit keeps it."""
     for encoding in [name for mark, name in _BOMS.items() if data.startswith(mark)] or ["utf-8", "cp1252"]:
         try:
@@ -163,7 +163,7 @@ def _decode(data: bytes) -> tuple[str, str]:
     raise FileError("It is not a text file.")
 
 
-def _encode(text: str, encoding: str) -> bytes:
+def encode(text: str, encoding: str) -> bytes:
     try:
         return text.encode(encoding)
     except UnicodeEncodeError as error:

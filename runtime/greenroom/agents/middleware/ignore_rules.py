@@ -1,8 +1,9 @@
 """Which files a search of a real folder passes over."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from greenroom.schema.errors import DefinitionError
 
 # These hold keys, whether or not the project has thought to ignore them.
 _ALWAYS = (".env", ".env.*", "!.env.example")
-_RULE_FILES = (".git/info/exclude", ".gitignore", ".ignore")
+RULE_FILES = (".git/info/exclude", ".gitignore", ".ignore")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class IgnoreRules:
 
     def inside(self, folder: Path) -> Self:
         lines = []
-        for name in _RULE_FILES:
+        for name in RULE_FILES:
             with suppress(DefinitionError):
                 lines += read_saved(folder / name).split("\n")
         return self._with(folder, lines) if lines else self
@@ -58,3 +59,20 @@ class IgnoreRules:
                 spec = GitIgnoreSpec.from_lines([line], backend="re2")
                 kept += [] if named and spec.match_file(named) else spec.patterns
         return type(self)(self.named, ((folder, GitIgnoreSpec(kept, backend="re2")), *self.layers))
+
+
+def unignored(paths: Iterable[str], named: str, rule_files: Mapping[str, str]) -> list[str]:
+    """The same rules, for files below `named` that are not on this disk. `rule_files` has texts by their path."""
+    root, start = Path("/"), Path("/", named)
+
+    @cache
+    def rules_in(folder: Path) -> IgnoreRules | None:
+        outer = IgnoreRules(start)._with(root, _ALWAYS) if folder == root else rules_in(folder.parent)
+        if outer is None or (start in folder.parents and outer.ignores(folder, True)):
+            return None
+        texts = [rule_files.get(str((folder / name).relative_to(root)), "") for name in RULE_FILES]
+        return outer._with(folder, "\n".join(texts).split("\n")) if any(texts) else outer
+
+    return [
+        each for each in paths if (rules := rules_in((root / each).parent)) and not rules.ignores(root / each, False)
+    ]
