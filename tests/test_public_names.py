@@ -28,7 +28,8 @@ LimitReached Limits LoopAgent MCPServer MCPUnavailable Memory Message Middleware
 ModelRequest ModelUnavailable NeedsRunner NoticeLoops OffloadResults OpenAIChat OpenAIEmbedder OpenAIResponses
 Operations OutcomeLost ParallelAgent PlanExecuteAgent Price ProviderBlock Quirks RateLimit Reasoning RecordedRequest
 Redact Reject ReplyLost RequestFailed Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary
-Runnable Runner START Sandbox ScoreSummary SequentialAgent SessionBusy SessionSummary Skills StepFailed StoreError
+Runnable Runner START Sandbox Schedule ScoreSummary SequentialAgent SessionBusy SessionSummary Skills StepFailed
+StoreError
 StoredValue Stream StreamCopy Summarize Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant
 ToolOptions ToolResult ToolSearch ToolSpec ToolUse ToolsNode Toolset UnstorableValue Usage VersionSummary WorkerSummary
 Workflow WrapUp break_loop chat_model exit_flow mermaid python_tool register_joiner register_merger shell_tool tool

@@ -61,6 +61,7 @@ from greenroom.limits.rate_limit import RateLimit
 from greenroom.runner.client.job import Job, JobItem
 from greenroom.runner.client.operations import Operations
 from greenroom.runner.client.run import JobSummary, Result, Run, RunSummary
+from greenroom.runner.client.schedule import Schedule
 from greenroom.runner.runner import Runner
 from greenroom.sandbox.sandbox import Sandbox
 from greenroom.schema.chunks import Chunk
@@ -205,6 +206,7 @@ __all__ = [
     "Runnable",
     "Runner",
     "Sandbox",
+    "Schedule",
     "ScoreSummary",
     "SequentialAgent",
     "SessionBusy",

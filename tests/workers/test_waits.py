@@ -109,6 +109,52 @@ async def test_a_waiting_run_can_be_paused_and_cancelled(store, clock):
         assert (await runner.cancel("r")).status == (await run).status == "cancelled"
 
 
+async def test_a_sleep_beside_a_question_is_a_pause_and_then_a_wait(store, clock):
+    async def check(_: int, ctx: Context) -> str:
+        return await ctx.ask("Go on?")
+
+    both = Chain(name="both").parallel({"nap": nap, "check": check}).compile()
+    async with Runner(both, store=store, host="local") as runner:
+        (question,) = (await runner.run(1, run_id="r")).interrupts
+        run = runner.resume("r", {question.id: "yes"})
+        await run.recorded()
+        await clock.until_waiting(runner, "r")
+        clock.advance(timedelta(days=1))
+        assert (await run).output == {"nap": "awake", "check": "yes"}
+
+
+async def test_a_message_reaches_one_branch_while_another_works(store):
+    heard = asyncio.Event()
+
+    async def listen(_: int, ctx: Context) -> int:
+        number = await ctx.receive("n", int)
+        heard.set()
+        return number
+
+    async def work(_: int, ctx: Context) -> None:
+        await ctx.send(ctx.run_id, "n", 5)
+        await heard.wait()
+
+    both = Chain(name="both").parallel({"listen": listen, "work": work}).compile()
+    async with Runner(both, store=store, host="local") as runner:
+        assert (await runner.run(1)).output == {"listen": 5, "work": None}
+
+
+async def test_a_fork_keeps_a_message_that_kept_work_rests_on(store):
+    async def note(count: int, ctx: Context) -> list[int]:
+        return [await ctx.step("note", abs, await ctx.receive("n", int)) for _ in range(count)]
+
+    async with Runner(root(note), store=store, host="local") as runner:
+        run = runner.run(2, run_id="r")
+        await run.recorded()
+        await runner.send("r", "n", 1)
+        await runner.send("r", "n", 2)
+        _, second = [each.cursor async for each in run if each.type == "waiting"]
+        await (fork := runner.fork("r", at=second - 1)).recorded()
+        await runner.send(fork.id, "n", 9)
+        assert ((await run).output, (await fork).output) == ([1, 2], [1, 9])
+
+
 async def test_a_job_waits_for_its_sleeping_rows(store):
     async def doze(row: int, ctx: Context) -> int:
         await ctx.sleep(0.3)

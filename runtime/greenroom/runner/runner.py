@@ -26,7 +26,7 @@ from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
-from greenroom.core.signals import error_of
+from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
@@ -35,6 +35,7 @@ from greenroom.runner.client.monitor import Monitor, Observer
 from greenroom.runner.client.notifier import OnInterrupt
 from greenroom.runner.client.operations import Operations, check_names, check_run_options
 from greenroom.runner.client.run import Result, Run, RunStart
+from greenroom.runner.client.schedule import Schedule, Ticker
 from greenroom.runner.client.submit import (
     OnBusy,
     RegisteredRoot,
@@ -86,6 +87,7 @@ class Runner(Operations, Generic[In, Out]):
         max_runs: int = MAX_RUNS,
         limits: Limits | None = None,
         on_interrupt: OnInterrupt | None = None,
+        schedules: Sequence[Schedule] = (),
     ) -> None:
         self.roots = _by_name(list(root) if isinstance(root, list | tuple) else [root])
         # The one that is meant when none is named.
@@ -102,6 +104,21 @@ class Runner(Operations, Generic[In, Out]):
         self._catalog = Catalog(self.roots, deps, migrate, register(callbacks))
         self._runs_here = True
         self._limits, self.monitor = checked_limits(limits), Monitor(on_interrupt=on_interrupt)
+        self._schedules = self._filled_in(schedules)
+
+    def _filled_in(self, schedules: Sequence[Schedule]) -> list[Schedule]:
+        """With their roots and names. A mistake shows now, and not at the first tick."""
+        if not isinstance(schedules, Sequence) or not all(isinstance(each, Schedule) for each in schedules):
+            raise DefinitionError('schedules is a list: schedules=[Schedule("0 9 * * *", input)].')
+        named: dict[tuple[str, str], Schedule] = {}
+        for each in schedules:
+            root = self.root_named(each.root)
+            schedule = replace(each, root=root.name, name=(name := each.name or root.name))
+            check_names(tenant=each.tenant, name=schedule.run_id(0))
+            new_run(root, self._version, each.input, {})
+            if named.setdefault((each.tenant, name), schedule) is not schedule:
+                raise DefinitionError(f"Two schedules are named {name!r}. Give each a name= of its own.")
+        return list(named.values())
 
     def _configure(self, version: str | None, drain: float, max_runs: int) -> None:
         if not isinstance(version, str | None):
@@ -209,12 +226,23 @@ class Runner(Operations, Generic[In, Out]):
             yield
             return
         await store.save_roots([root_info(each) for each in self.roots.values()], self._version)
+        ticking = []
         try:
             await on_all(link.work(True) for link in links)
+            for schedule in self._schedules:
+                await (ticker := Ticker(schedule, store, self._start_tick)).advance()
+                ticking.append(asyncio.create_task(ticker.run()))
             yield
         finally:
+            await cancel_and_wait(ticking)
             with suppress(GreenroomError):
                 await on_all(link.work(False) for link in links)
+
+    async def _start_tick(self, schedule: Schedule, run_id: str) -> None:
+        """It is queued like a submitted run, so any worker may take it."""
+        options = RunOptions(run_id=run_id, tenant=schedule.tenant)
+        new = new_run(self.root_named(schedule.root), None, schedule.input, options)
+        await self._record(replace(new, submitted=True), "reject")
 
     async def drain(self) -> None:
         """Start nothing more, let effects in progress finish, and release the runs. They can still be read."""

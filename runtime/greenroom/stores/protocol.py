@@ -291,6 +291,17 @@ class NoteWrite:
     receipt: int
 
 
+@dataclass(frozen=True, slots=True)
+class StoredSchedule:
+    """A schedule, as the store knows it. Its input stays with the workers' code."""
+
+    tenant: str
+    root: str
+    id: str
+    cron: str
+    zone: str
+
+
 class Store(Protocol):
     """Where runs are kept. Every write is atomic, is safe to repeat, and raises StoreError if the store fails."""
 
@@ -451,6 +462,9 @@ class Store(Protocol):
 
         A job that has not reached the end of its rows stays, unless it is `job`: then only that one goes.
         """
+
+    async def next_tick(self, schedule: StoredSchedule, upcoming: float, passed: float | None = None) -> float:
+        """A schedule's next tick. It becomes `upcoming` if the schedule is new, or if it is still `passed`."""
 
     async def limit_use(self, name: str, holder: str) -> LimitUse: ...
 

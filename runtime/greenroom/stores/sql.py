@@ -21,6 +21,7 @@ from greenroom.stores.protocol import (
     RunRow,
     StoredJob,
     StoredNotes,
+    StoredSchedule,
     Verdict,
     Write,
 )
@@ -186,6 +187,16 @@ class SqlStore(SqlClaims, SqlLeases):
             (_DELIVER, [(None, run)]),
         ]
         return await self._write(batch) is not None
+
+    async def next_tick(self, schedule: StoredSchedule, upcoming: float, passed: float | None = None) -> float:
+        name, chosen = (schedule.tenant, schedule.root, schedule.id), "tenant = ? AND root = ? AND id = ?"
+        new = *name, schedule.cron, schedule.zone, _NO_TEXT, upcoming
+        batch: Batch = [
+            ("INSERT INTO schedules VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", [new]),
+            (f"UPDATE schedules SET next_at = ? WHERE {chosen} AND next_at = ?", [(upcoming, *name, passed)]),
+        ]
+        await self._write(batch)
+        return float((await self._rows(f"SELECT next_at FROM schedules WHERE {chosen}", *name))[0][0])
 
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         await self._write([(_SAVE_JOB, [(tenant, job, "open" if total is None else "ended", total, at)])])

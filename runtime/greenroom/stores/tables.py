@@ -55,7 +55,7 @@ TABLES = {
     "scores": "run BIGINT NOT NULL, name TEXT NOT NULL, value DOUBLE PRECISION NOT NULL, PRIMARY KEY (run, name)",
     # The short columns of a scored run's row, which a report groups by.
     "labels": "run BIGINT PRIMARY KEY, body {bytes} NOT NULL",
-    # Whoever moves `next_at` on starts that tick's run.
+    # `next_at` is moved on once that tick's run is on record. `input` is reserved.
     "schedules": """tenant TEXT NOT NULL, root TEXT NOT NULL, id TEXT NOT NULL, cron TEXT NOT NULL, zone TEXT NOT NULL,
         input {bytes} NOT NULL, next_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, root, id)""",
     # What was charged to a limit in one second. The tenant is '' for a limit that all tenants share.

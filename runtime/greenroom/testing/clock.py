@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.01
 
 
 class Clock:
-    """A clock that a test can put forward. In its `with` block, waits, expiries and deadlines go by it.
+    """A clock that a test can put forward. In its `with` block, waits, schedules and deadlines go by it.
 
     It holds for this process, so the Runner needs `host="local"`.
     """
