@@ -308,6 +308,8 @@ async def upgrade(
         *(f"ALTER TABLE {alteration}" for alteration in _ALTERATIONS),
         *(f"CREATE TABLE {table} ({TABLES[table]})" for table in _NEW_TABLES),
         *(statement for table in _NEW_TABLES for statement in protect(table)),
+        # It now covers waiting runs too.
+        "DROP INDEX session_holder",
         *INDEXES,
         _ADD_JOBS,
         f"UPDATE greenroom SET format = {FORMAT}",
