@@ -53,14 +53,16 @@ async def database(postgres_url):
         columns = {}
         for table, column, kind in await owner.fetch(
             """SELECT table_name, column_name, data_type FROM information_schema.columns
-            WHERE table_schema = 'greenroom' ORDER BY ordinal_position"""
+            WHERE table_schema = 'greenroom' AND is_identity = 'NO' ORDER BY ordinal_position"""
         ):
             columns.setdefault(table, {})[column] = FILLERS.get(kind)
         tables = {name: "run" if "run" in columns[name] else "tenant" for name in columns.keys() - OF_NO_TENANT}
         for table in tables:
             if not await owner.fetch(f"SELECT FROM {table}"):
                 row = columns[table] | {tables[table]: "id" if tables[table] == "run" else "tenant"}
-                await owner.execute(f"INSERT INTO {table} SELECT {', '.join(row.values())} FROM runs")
+                await owner.execute(
+                    f"INSERT INTO {table} ({', '.join(row)}) SELECT {', '.join(row.values())} FROM runs"
+                )
         keys = dict(await owner.fetch("SELECT tenant, id FROM runs"))
         yield SimpleNamespace(
             admin=admin, owner=owner, connect=connect, roles=roles, urls=urls, runs=runs, tables=tables, keys=keys
