@@ -5,7 +5,6 @@ import math
 import os
 import secrets
 import socket
-import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from copy import copy
@@ -20,13 +19,14 @@ from uuid import uuid4
 from typing_extensions import TypeVar
 
 from greenroom.compose.runnable import Runnable
+from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Callback, Registered, register
 from greenroom.core.codec import MESSAGE, PLAIN, Coder
 from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
-from greenroom.core.signals import error_of
+from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
@@ -35,6 +35,7 @@ from greenroom.runner.client.monitor import Monitor, Observer
 from greenroom.runner.client.notifier import OnInterrupt
 from greenroom.runner.client.operations import Operations, check_names, check_run_options
 from greenroom.runner.client.run import Result, Run, RunStart
+from greenroom.runner.client.schedule import Schedule, Ticker
 from greenroom.runner.client.submit import (
     OnBusy,
     RegisteredRoot,
@@ -86,6 +87,7 @@ class Runner(Operations, Generic[In, Out]):
         max_runs: int = MAX_RUNS,
         limits: Limits | None = None,
         on_interrupt: OnInterrupt | None = None,
+        schedules: Sequence[Schedule] = (),
     ) -> None:
         self.roots = _by_name(list(root) if isinstance(root, list | tuple) else [root])
         # The one that is meant when none is named.
@@ -102,6 +104,21 @@ class Runner(Operations, Generic[In, Out]):
         self._catalog = Catalog(self.roots, deps, migrate, register(callbacks))
         self._runs_here = True
         self._limits, self.monitor = checked_limits(limits), Monitor(on_interrupt=on_interrupt)
+        self._schedules = self._filled_in(schedules)
+
+    def _filled_in(self, schedules: Sequence[Schedule]) -> list[Schedule]:
+        """With their roots and names. A mistake shows now, and not at the first tick."""
+        if not isinstance(schedules, Sequence) or not all(isinstance(each, Schedule) for each in schedules):
+            raise DefinitionError('schedules is a list: schedules=[Schedule("0 9 * * *", input)].')
+        named: dict[tuple[str, str], Schedule] = {}
+        for each in schedules:
+            root = self.root_named(each.root)
+            schedule = replace(each, root=root.name, name=(name := each.name or root.name))
+            check_names(tenant=each.tenant, name=schedule.run_id(0))
+            new_run(root, self._version, each.input, {})
+            if named.setdefault((each.tenant, name), schedule) is not schedule:
+                raise DefinitionError(f"Two schedules are named {name!r}. Give each a name= of its own.")
+        return list(named.values())
 
     def _configure(self, version: str | None, drain: float, max_runs: int) -> None:
         if not isinstance(version, str | None):
@@ -209,12 +226,23 @@ class Runner(Operations, Generic[In, Out]):
             yield
             return
         await store.save_roots([root_info(each) for each in self.roots.values()], self._version)
+        ticking = []
         try:
             await on_all(link.work(True) for link in links)
+            for schedule in self._schedules:
+                await (ticker := Ticker(schedule, store, self._start_tick)).advance()
+                ticking.append(asyncio.create_task(ticker.run()))
             yield
         finally:
+            await cancel_and_wait(ticking)
             with suppress(GreenroomError):
                 await on_all(link.work(False) for link in links)
+
+    async def _start_tick(self, schedule: Schedule, run_id: str) -> None:
+        """It is queued like a submitted run, so any worker may take it."""
+        options = RunOptions(run_id=run_id, tenant=schedule.tenant)
+        new = new_run(self.root_named(schedule.root), None, schedule.input, options)
+        await self._record(replace(new, submitted=True), "reject")
 
     async def drain(self) -> None:
         """Start nothing more, let effects in progress finish, and release the runs. They can still be read."""
@@ -249,7 +277,7 @@ class Runner(Operations, Generic[In, Out]):
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
         registered = self._sendable(callbacks)
         checked_limits(limits)
-        ends_at = deadline_at(deadline, time.time())
+        ends_at = deadline_at(deadline, clock.now())
 
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
@@ -266,9 +294,9 @@ class Runner(Operations, Generic[In, Out]):
                 return RunStart(row, row.cursor, ())
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
-            if row.status == "paused" and not (answers or limits or ends_at):
+            if row.status in ("paused", "waiting") and not (answers or limits or ends_at):
                 await self.store.keep(owner, row.key)
-            due = row.wake_at and row.wake_at <= time.time()
+            due = row.wake_at and row.wake_at <= clock.now()
             return RunStart(row, row.cursor, UNFINISHED if due else WORKING, registered)
 
         return self._handle(tenant, run_id, begin)
@@ -308,7 +336,7 @@ class Runner(Operations, Generic[In, Out]):
     async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""
         check_names(tenant=tenant, session=session)
-        rows = await self.store.runs(RunFilter(tenant, ("running", "paused"), session))
+        rows = await self.store.runs(RunFilter(tenant, ("running", "waiting", "paused"), session))
         root = self.roots[self._own(rows[0]).root] if rows else self.root
         if not root.steerable and (rows or len(self.roots) == 1):
             raise InvalidInput(f"Only an Agent can be steered, and {root.name!r} is a {type(root).__name__}.")

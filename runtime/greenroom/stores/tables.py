@@ -34,6 +34,7 @@ TABLES = {
         PRIMARY KEY (run, scope)""",
     "large_values": "run BIGINT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (run, hash)",
     # `notified` is -1 once `on_interrupt` has been told. Until then it is the end of the last claim to tell it, or 0.
+    # A wait is kept here too. Nobody is told of it or shown it, and its `notified` is -2.
     "interrupts": """run BIGINT NOT NULL, id TEXT NOT NULL, seq BIGINT NOT NULL, answer {bytes},
         notified BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (run, id)""",
     "notes": """run BIGINT NOT NULL, id TEXT NOT NULL, inbox_count BIGINT NOT NULL, body {bytes} NOT NULL,
@@ -54,7 +55,7 @@ TABLES = {
     "scores": "run BIGINT NOT NULL, name TEXT NOT NULL, value DOUBLE PRECISION NOT NULL, PRIMARY KEY (run, name)",
     # The short columns of a scored run's row, which a report groups by.
     "labels": "run BIGINT PRIMARY KEY, body {bytes} NOT NULL",
-    # Whoever moves `next_at` on starts that tick's run.
+    # `next_at` is moved on once that tick's run is on record. `input` is reserved.
     "schedules": """tenant TEXT NOT NULL, root TEXT NOT NULL, id TEXT NOT NULL, cron TEXT NOT NULL, zone TEXT NOT NULL,
         input {bytes} NOT NULL, next_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, root, id)""",
     # What was charged to a limit in one second. The tenant is '' for a limit that all tenants share.
@@ -80,7 +81,7 @@ _TENANT_TABLES = ("jobs", "refused_rows", "schedules", "rate_limits", "permits",
 
 INDEXES = (
     """CREATE UNIQUE INDEX IF NOT EXISTS session_holder ON runs (tenant, session)
-        WHERE session IS NOT NULL AND (status IN ('running', 'paused') OR stuck = 1)""",
+        WHERE session IS NOT NULL AND (status IN ('running', 'paused', 'waiting') OR stuck = 1)""",
     *(
         f"CREATE INDEX IF NOT EXISTS {index}"
         for index in (
@@ -98,7 +99,7 @@ INDEXES = (
             "scope_records ON journal (run, scope, round)",
             "open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
             "due_notices ON interrupts (run) WHERE answer IS NULL AND notified >= 0",
-            "unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused')",
+            "unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused', 'waiting')",
             "unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL",
             "blob_users ON blob_uses (hash)",
         )
