@@ -28,7 +28,8 @@ from greenroom.core.journal.records import (
 )
 from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt, Paused
-from greenroom.core.steps.identity import CallMatcher, Program
+from greenroom.core.steps.identity import Program
+from greenroom.core.steps.matching import CallMatcher
 from greenroom.core.streams import Pipe
 from greenroom.schema.errors import DefinitionError, Failure, Misfit
 from greenroom.schema.events import StepKind

@@ -10,8 +10,8 @@ from greenroom.core.addresses import is_within
 from greenroom.core.frame import Frame
 from greenroom.core.journal.recorder import own_copy
 from greenroom.core.journal.records import CallId, Started
-from greenroom.core.steps.identity import RecordedCall
 from greenroom.core.steps.interrupts import asked, raise_interrupt
+from greenroom.core.steps.matching import RecordedCall
 from greenroom.core.steps.step import Outcome, Step, unknown_outcome_key
 
 T = TypeVar("T")
