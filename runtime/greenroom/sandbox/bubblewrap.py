@@ -146,6 +146,8 @@ def _prepare(spec: BoxSpec, held: ExitStack) -> list[str]:
         **{f"/etc/{name}": settings / name for name in own_settings},
         "/run/greenroom/base": base,
         "/run/greenroom/upper": upper,
+        # Disk use is measured here, as Python itself may be mounted under /tmp.
+        "/run/greenroom/tmp": scratch,
         _SUPERVISOR: Path(__file__).with_name("supervisor.py"),
         **{inside: _unpacked(archive, held) for inside, archive in spec.included.items()},
         **spec.mounts,

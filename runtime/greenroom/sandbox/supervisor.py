@@ -133,7 +133,9 @@ class Supervisor:
         found = processes()
         used = {"processes": len(found), "memory": sum(memory for _, _, memory in found.values())}
         if time.monotonic() > self._measured_at + DISK_SECONDS:
-            used["disk"] = sum(max(each.st_blocks * 512, 512) for top in (UPPER, "/tmp") for _, each in walk(top))
+            used["disk"] = sum(
+                max(each.st_blocks * 512, 512) for top in (UPPER, "/run/greenroom/tmp") for _, each in walk(top)
+            )
             self._measured_at = time.monotonic()
         if limit := next((name for name, amount in used.items() if amount > self._limits[name]), ""):
             for command in self._commands.values():
