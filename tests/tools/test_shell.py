@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from greenroom import Agent, Approve, DefinitionError, Reject, python_tool, shell_tool
+from greenroom.core.reaper import reap
 from greenroom.testing import ScriptedModel, call
 from support import Effects, last_results, until
 
@@ -36,6 +37,15 @@ def survivors(folder):
     pids = [int(each) for each in (folder / "pids").read_text().split()]
     assert len(pids) == 3
     return [p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]
+
+
+def test_a_family_whose_leader_has_died_is_ended_whole(tmp_path):
+    env = {**os.environ, "GREENROOM_TEST_FAMILY": "1"}
+    subprocess.run(["sh", "-c", FAMILY], cwd=tmp_path, env=env, start_new_session=True, check=True)
+    assert len(survivors(tmp_path)) == 3
+    reap("GREENROOM_TEST_FAMILY", 0)
+    psutil.wait_procs(survivors(tmp_path), timeout=20)
+    assert not survivors(tmp_path)
 
 
 async def test_a_command_is_gated_limited_and_leaves_nothing_behind(runner_for, tmp_path):
@@ -96,6 +106,7 @@ async def test_rejected_code_never_runs(runner_for, tmp_path):
 async def test_a_command_dies_with_a_killed_program(tmp_path):
     program = f"""
 from greenroom import Agent, Runner, shell_tool
+from greenroom.core.reaper import reap
 from greenroom.testing import ScriptedModel, call
 model = ScriptedModel(call("shell", command={FAMILY.replace("env -i", "")!r} + "wait"))
 Runner(Agent("operator", model, tools=[shell_tool(".", approval=False)]), host="local").run_sync("go")
@@ -122,6 +133,7 @@ async def test_a_killed_program_leaves_no_orphan_of_a_command(tmp_path):
     program = f"""
 import asyncio
 from greenroom import Agent, shell_tool
+from greenroom.core.reaper import reap
 from greenroom.testing import ScriptedModel, call
 model = ScriptedModel(call("shell", command={FAMILY + "wait"!r}), "Done.")
 asyncio.run(Agent("operator", model, tools=[shell_tool(".", approval=False)]).invoke("go"))

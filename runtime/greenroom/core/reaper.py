@@ -30,8 +30,9 @@ class Reaper:
         read_end, write_end = os.pipe()
         self._pipe = os.fdopen(write_end, "wb", buffering=0)
         os.register_at_fork(after_in_child=self._pipe.close)
+        reaping = sys.executable, "-P", __file__, self.marker, str(group), str(os.getsid(0))
         subprocess.run(
-            ["sh", "-c", _WAIT_THEN_RUN, "sh", sys.executable, "-P", __file__, self.marker, str(group)],
+            ["sh", "-c", _WAIT_THEN_RUN, "sh", *reaping],
             stdin=read_end,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -57,14 +58,17 @@ def _own_reaper() -> Reaper:
     return Reaper()
 
 
-def reap(marker: str, group: int) -> None:
+def reap(marker: str, group: int, own_session: int | None = None) -> None:
+    own_session = os.getsid(0) if own_session is None else own_session
     give_up_at = time.monotonic() + _GIVE_UP_SECONDS
     while family := [each for each in psutil.process_iter() if _belongs(each, marker, group)]:
         for member in [member for process in family for member in (*descendants(process.pid), process)]:
-            # An orphan that has cleared its environment is known only by the group that a member leads.
+            # An orphan that has cleared its environment is known only by its group. That is the family's if a member
+            # leads it, or if it is in a session which one of them started, and whose leader may have died.
             with suppress(OSError):
-                if os.getpgid(member.pid) == member.pid != os.getpgrp():
-                    os.killpg(member.pid, signal.SIGKILL)
+                theirs = os.getpgid(member.pid)
+                if (theirs == member.pid or os.getsid(member.pid) != own_session) and theirs != os.getpgrp():
+                    os.killpg(theirs, signal.SIGKILL)
             with suppress(psutil.Error):
                 member.kill()
         if time.monotonic() > give_up_at:
@@ -86,4 +90,4 @@ def _belongs(process: psutil.Process, marker: str, group: int) -> bool:
 
 
 if __name__ == "__main__":
-    reap(sys.argv[1], int(sys.argv[2]))
+    reap(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
