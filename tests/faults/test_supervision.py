@@ -120,7 +120,7 @@ async def test_a_thawed_owner_writes_nothing_but_its_outcome_settles_the_questio
         with sqlite3.connect(store) as database:
             database.execute("BEGIN IMMEDIATE")
             os.kill(frozen := pid_of("runner"), signal.SIGSTOP)
-            database.execute("UPDATE owners SET expires_at = 0 WHERE id IN (SELECT owner FROM runs)")
+            database.execute("UPDATE owners SET expires_at = 0 WHERE owner IN (SELECT owner FROM runs)")
         try:
             paused = await fresh.resume(first.id)
             effects.add("release a")

@@ -335,7 +335,7 @@ async def test_200_sessions_of_five_tenants_share_nothing(served, runner_for, ho
         responses.append(shown := await api.post("/api/ag-ui", asked, 200))
         assert shown[-1]["outcome"]["type"] == "interrupt"
         records = await runner.store.records((await runner.store.find(tenant, name)).key)
-        assert marked(str([heard, inbox, rest, responses, [each.read() for each in records]])) == [tenant]
+        assert marked(str([heard, inbox, rest, responses, [each.body for each in records]])) == [tenant]
 
     def marked(text):
         return [tenant for tenant in tenants if tenant in text]

@@ -248,6 +248,7 @@ async def test_execution_waits_for_a_slow_store(runner_for, monkeypatch):
         return (slow_commit if rounds else commit)(self, writes)
 
     monkeypatch.setattr(SqlStore, "commit", first_is_free)
+    monkeypatch.setattr("greenroom.agents.misses.MAX_MISSES", 2500)
     async with runner_for(Agent("clerk", ScriptedModel(reply), max_iterations=2500)) as runner:
         run = runner.run("go")
         await until(has_stalled)

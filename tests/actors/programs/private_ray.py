@@ -20,7 +20,7 @@ async def linger(marker: str) -> str:
 async def main():
     agent = Agent("lead", ScriptedModel(call("linger", marker=sys.argv[1])), tools=[linger])
     signal.signal(signal.SIGTERM, own_handler := lambda *_: sys.exit(1))
-    async with Runner(agent) as runner:
+    async with Runner(agent, drain=1) as runner:
         assert signal.getsignal(signal.SIGTERM) is own_handler
         await runner.run("Go", run_id="interrupted")
 
