@@ -6,7 +6,6 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
-from dataclasses import is_dataclass
 from datetime import date, time, timedelta
 from enum import Enum
 from functools import cached_property, partial
@@ -21,6 +20,7 @@ from pydantic import BaseModel
 
 from greenroom.core.addresses import digest
 from greenroom.core.codec import MAX_VALUE_DEPTH
+from greenroom.core.codec.conversion import has_fields
 from greenroom.core.journal.records import CALLEE, CallId
 from greenroom.core.placement import Definition
 from greenroom.redaction.redactor import Redactor
@@ -116,7 +116,7 @@ class Program:
             return mark(self.input_of(value))
         if hasattr(type(value), "tolist"):
             return mark(value.tolist())
-        if not _is_record(value) and (place := self._places.get(id(value))):
+        if not has_fields(value) and (place := self._places.get(id(value))):
             return place[0]
         if fields := _fields_of(value):
             return type(value).__name__, mark(fields)
@@ -162,10 +162,6 @@ class Program:
         return found
 
 
-def _is_record(value: Any) -> bool:
-    return isinstance(value, BaseModel) or is_dataclass(type(value))
-
-
 def _members(value: Any) -> Mapping[Any, Any]:
     """The entries of a dict, or the attributes of an object."""
     if isinstance(value, dict | BaseModel):
@@ -177,7 +173,7 @@ def _members(value: Any) -> Mapping[Any, Any]:
 
 def _fields_of(value: Any) -> Mapping[Any, Any]:
     """The same, without the private and inner parts of an object, which in a client change with use."""
-    if isinstance(value, dict) or _is_record(value):
+    if isinstance(value, dict) or has_fields(value):
         return _members(value)
     return {name: each for name, each in _members(value).items() if name[0] != "_" and _is_flat(each)}
 
