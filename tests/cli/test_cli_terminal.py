@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 from functools import partial
+from random import Random
 
 import pexpect
 import pytest
@@ -118,6 +119,22 @@ async def test_the_tree_streams_text_and_drops_what_is_retracted(store):
         frames = await frames_of(Agent("lead", OpenAIChat("any", base_url=server.url)), store)
     assert any("first try" in frame for frame in frames) and any("second try" in frame for frame in frames)
     assert not any("first" in frame and "second" in frame for frame in frames)
+
+
+async def test_the_calls_of_a_reply_are_shown_in_its_order_whichever_starts_first(store):
+    async def count(number: int) -> int:
+        return number
+
+    model = ScriptedModel([call("count", number=number) for number in range(12)], "Done.")
+    async with Runner(Agent("lead", model, tools=[count]), store=store, host="local") as runner:
+        events = [event async for event in runner.run("go")]
+    calls = [event for event in events if event.type == "tool_call"]
+    for seed in range(5):
+        tree, console = RunTree(), Console(file=io.StringIO(), height=40)
+        for event in [events[0], *Random(seed).sample(calls, len(calls))]:
+            tree.take(event)
+        console.print(tree)
+        assert re.findall(r"number=(\d+)", console.file.getvalue()) == [str(number) for number in range(12)]
 
 
 async def test_the_tree_fits_the_terminal(store):

@@ -1,8 +1,9 @@
 """A run as a tree of agents and tools that fits the terminal."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -143,9 +144,20 @@ class RunTree:
         holder = self._top if node.parent is self._top else node
         for line in plan_lines(node.plan, room // 2):
             yield holder, Text.assemble((indent + ("│  " if node.children else "   "), "dim"), line)
-        for position, child in enumerate(node.children.values(), 1):
+        for position, child in enumerate(_in_order(node.children.values()), 1):
             branch, trunk = ("└─ ", "   ") if position == len(node.children) else ("├─ ", "│  ")
             yield from self._rows(console, child, indent + branch, indent + trunk, room)
+
+
+def _in_order(nodes: Iterable[_Node]) -> Iterator[_Node]:
+    """The calls of one reply keep its order, whichever of them started first."""
+
+    def reply(node: _Node) -> str:
+        above = node.address.rpartition("/")[0]
+        return above if name_of(above) == "tools" else node.address
+
+    for _, calls in groupby(nodes, reply):
+        yield from sorted(calls, key=lambda call: int(call.address.rpartition("/")[2].partition("#")[2] or 0))
 
 
 def _label(node: _Node, width: int) -> Text:

@@ -10,7 +10,6 @@ An agent's calls after its first need only the first two. A first call is cut in
 content alone, so that the runs of a session, and of a job, share whatever they have in common.
 """
 
-import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -23,6 +22,7 @@ from greenroom.components.models.transport.endpoint import Endpoint, secrets_in_
 from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.core.frame import Frame, LastRequest
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Done, Record, StoredRequest, error_in, requests_in
+from greenroom.redaction.secret_names import SECRET_NAME
 from greenroom.schema.chunks import ReplyDetails
 from greenroom.schema.errors import Failure
 from greenroom.schema.messages import Message, ToolSpec
@@ -31,7 +31,6 @@ _HASH_BYTES = 16
 # A message of this size gets a blob to itself. Smaller items share one, about four at a time.
 _LARGE_BYTES, _PAGE_ITEMS, _LONGEST_PAGE = 512, 4, 16
 _BLOB = "blob"
-_SECRET_NAME = re.compile(r"key|secret|token(?!s|_id)|password|auth|credential|header|connection", re.IGNORECASE)
 _HIDDEN = "***"
 
 ReadBlobs = Callable[[Sequence[bytes]], Awaitable[Mapping[bytes, bytes]]]
@@ -209,7 +208,7 @@ def _without_secrets(value: Any, endpoints: Sequence[Endpoint], is_secret: bool 
     """Some servers take credentials in the body. Text goes if a name above it suggests one, or if it quotes one."""
     if isinstance(value, Mapping):
         return {
-            name: _without_secrets(each, endpoints, is_secret or bool(_SECRET_NAME.search(str(name))))
+            name: _without_secrets(each, endpoints, is_secret or bool(SECRET_NAME.search(str(name))))
             for name, each in value.items()
         }
     if isinstance(value, list | tuple):

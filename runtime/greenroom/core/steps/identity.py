@@ -2,7 +2,6 @@
 
 import gc
 import json
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
@@ -24,10 +23,10 @@ from greenroom.core.codec.conversion import has_fields
 from greenroom.core.journal.records import CALLEE, CallId
 from greenroom.core.placement import Definition
 from greenroom.redaction.redactor import Redactor
+from greenroom.redaction.secret_names import SECRET_NAME
 from greenroom.schema.errors import DefinitionError
 
 _SCALARS = str, bytes, bytearray, Number, date, time, timedelta, UUID, PurePath, Enum, range
-_SECRET_NAME = re.compile("key|token|secret|passw|pwd|credential|^pin$|_pin$", re.IGNORECASE)
 _SHORTEST_SECRET, _SHOWN_CHARS, _SHOWN_FIELDS = 8, 200, 6
 _DEPS_DEPTH, _DEPS_WIDTH = 4, 100
 _NOT_THE_USERS = "greenroom.", "builtins", "functools", "abc"
@@ -186,7 +185,7 @@ def _is_flat(value: Any) -> bool:
 def _shown(label: str, value: Any, mark: bytes, masked: bool, hidden: bool) -> Any:
     """What the store keeps of an argument for a person to read. Two that differ never look the same."""
     tag = f"<{mark[:4].hex()}>"
-    if hidden or (masked and _SECRET_NAME.search(label)):
+    if hidden or (masked and SECRET_NAME.search(label)):
         return tag
     if value is None or type(value) in (bool, float) or (type(value) is int and value.bit_length() < 64):
         return value
