@@ -55,6 +55,7 @@ from greenroom.context import Context
 from greenroom.core.callbacks.handlers import Callback, RunInfo, StreamCopy
 from greenroom.core.journal.recorder import StoredValue
 from greenroom.core.signals import OutcomeLost
+from greenroom.core.steps.children import Child
 from greenroom.core.streams import Stream, register_joiner, register_merger
 from greenroom.jobs.report import JobReport, ScoreSummary
 from greenroom.limits.rate_limit import RateLimit
@@ -129,6 +130,7 @@ __all__ = [
     "ChatModel",
     "ChatRequest",
     "ChatTemplate",
+    "Child",
     "Chunk",
     "ClearResults",
     "Completed",

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypedDict, Unpack, cast, get_origin, overload
 from pydantic import BaseModel
 from typing_extensions import TypeForm, TypeVar
 
-from greenroom.core.addresses import digest, is_within
+from greenroom.core.addresses import digest, is_within, tag_of
 from greenroom.core.codec import PLAIN, SHOWN, Codec, json_form, plain_data
 from greenroom.core.codec.unions import require_distinct
 from greenroom.core.frame import Frame, Pending, current_frame, met_pause
@@ -23,14 +23,16 @@ from greenroom.core.journal.records import Asked, Emitted
 from greenroom.core.options import require_seconds
 from greenroom.core.placement import Definition
 from greenroom.core.signals import Paused
-from greenroom.core.steps import waits
+from greenroom.core.steps import children, waits
 from greenroom.core.steps.calls import DurableCall
+from greenroom.core.steps.children import Child, Spawnable
 from greenroom.core.steps.interrupts import ask, expiry, load_answer
 from greenroom.core.steps.step import Effect, Step, call_function
 from greenroom.schema.errors import DefinitionError, Expired, NeedsRunner
 from greenroom.workspace.files import Workspace
 
 T = TypeVar("T")
+In = TypeVar("In")
 Deps = TypeVar("Deps", covariant=True, default=Any)
 State = TypeVar("State", covariant=True, default=Any)
 codec_for: Callable[[Any], Codec[Any]] = lru_cache(maxsize=1024)(Codec)
@@ -57,6 +59,11 @@ class Context(Generic[Deps, State]):
     @property
     def run_id(self) -> str:
         return self.frame.env.run.run_id
+
+    @property
+    def parent_id(self) -> str | None:
+        """The id of the run that spawned this one."""
+        return self.frame.env.run.parent
 
     @property
     def session(self) -> str | None:
@@ -231,6 +238,19 @@ class Context(Generic[Deps, State]):
     ) -> Coroutine[Any, Any, None]:
         """Send a message to a run of this tenant, once. It is a step, and `key` is as for `step`."""
         return self.step("send", _send, run_id, name, value, id, key=key, idempotent=True)
+
+    def spawn(self, definition: Spawnable[In, T], input: In, *, key: Any = None) -> Coroutine[Any, Any, Child[T]]:
+        """Start an agent or a graph as a child run, once, and return without waiting for it. `key` is as for `step`."""
+        return children.spawn(self, definition, input, key)
+
+    def child(self, id: str, output: TypeForm[T]) -> Child[T]:
+        """A handle on a child that any step of this run has spawned, given the type of its output."""
+        waits.require_name("A child's id", id)
+        return Child(self, tag_of(id), codec_for(output))
+
+    def spawn_sync(self, definition: Spawnable[In, T], input: In, *, key: Any = None) -> Child[T]:
+        """`spawn`, for a function that is not async."""
+        return self._wait(lambda: self.spawn(definition, input, key=key))
 
     def sleep_sync(self, when: waits.When, **options: Any) -> None:
         """`sleep`, for a function that is not async."""

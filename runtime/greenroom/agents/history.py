@@ -66,6 +66,9 @@ class Conversation:
         self.iterations = self.steered = 0
         # By `output_key`, what the agents that this one transferred to gave.
         self.outputs: dict[str, Any] = {}
+        # Once it has started background tasks: those whose ending it has heard, and whether it must hear of another.
+        self.heard: list[str] | None = None
+        self.is_owed = False
 
     def commit(self, node: str) -> None:
         """The nodes never run at once, so they change this directly."""
@@ -76,12 +79,14 @@ class Conversation:
             "messages": EDIT.dump(edit_between(self._given, self.messages)),
             "counts": counts,
             "outputs": self.outputs,
+            "tasks": [self.heard, self.is_owed],
         }
 
     def restore(self, data: Any, frame: Frame) -> None:
         self.messages = apply_edit(self._given, EDIT.load(data["messages"]))
         self.iterations, self.steered = data["counts"]
         self.outputs = data["outputs"]
+        self.heard, self.is_owed = data.get("tasks", (None, False))
 
 
 def require_paired(messages: Sequence[Message], editor: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
+from greenroom.agents import background
 from greenroom.agents.attribution import attributed
 from greenroom.agents.flow_agent import Report, as_text
 from greenroom.agents.history import (
@@ -33,7 +34,7 @@ from greenroom.compose.run.scheduler import END, START, Arrivals, Node, Plan, Sc
 from greenroom.compose.tools.node import ToolsNode, own_text
 from greenroom.context import Context
 from greenroom.core.addresses import is_within, segment
-from greenroom.core.codec import MESSAGES, Codec, explain, unpack
+from greenroom.core.codec import MESSAGES, PLAIN, Codec, explain, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import SafePoint
 from greenroom.core.journal.records import Action, Role, Started, requests_in
@@ -47,6 +48,7 @@ _STEERING, _MIDDLEWARE, _REMINDER = (segment("history", number) for number in (1
 _REPORT = segment("history", 1)
 # Calls are numbered from 1, so that of a tool with the same name is never at this address.
 _ASK_AGAIN = segment("history", 0)
+_NEWS, _BULLETIN, _OWED = (segment("history", number) for number in (-1, -2, -3))
 _MAX_OVERFLOWS = 4
 
 
@@ -126,7 +128,7 @@ class AgentLoop:
 
     async def _result(self, _: Arrivals) -> Any:
         assert self._output is not None
-        if self._frame.env.run.session and self._frame.is_root:
+        if self._frame.is_root and (self._frame.env.run.session or self._frame.env.run.parent):
             self._frame.scope.outcome.done.steered = self.conversation.steered
         Report(outputs=self.conversation.outputs, action=self._action).file(self._frame)
         return self._output[0]
@@ -141,6 +143,8 @@ class AgentLoop:
         if self._is_steered(frame):
             before, messages = len(messages), await _edit(frame.at(_STEERING), messages, self._add_steering, "steering")
             steered += len(messages) - before
+        if (heard := conversation.heard) is not None:
+            messages, heard = await self._with_news(frame, messages, heard)
         if self._editors:
             messages = await _edit(frame.at(_MIDDLEWARE), messages, self._before_model)
         messages = await self._with_reply(frame, messages)
@@ -149,7 +153,29 @@ class AgentLoop:
         if not reply.tool_calls and reply.finish_reason != "pause" and (fault := self._take_answer(messages)):
             messages = await _edit(frame.at(_REMINDER), messages, partial(_add_reminder, fault))
         conversation.messages, conversation.steered = messages, steered
+        conversation.heard, conversation.is_owed = heard, False
         conversation.iterations += 1
+        await self._hold_back(frame)
+
+    async def _with_news(
+        self, node: Frame, messages: list[Message], heard: list[str]
+    ) -> tuple[list[Message], list[str]]:
+        """The history with the endings of background tasks that are new to it, and all that it has then heard."""
+        # A provider acts on an approval only while that ends the history.
+        if calls_set_off(messages):
+            return messages, heard
+        work = partial(background.news, self._frame.address, heard, self.conversation.is_owed)
+        if not (endings := await Step(node.at(_NEWS), "decision", PLAIN, work).perform()):
+            return messages, heard
+        add = partial(_add_message, background.bulletin(endings))
+        return await _edit(node.at(_BULLETIN), messages, add), [*heard, *endings]
+
+    async def _hold_back(self, node: Frame) -> None:
+        """An output does not count while a background task is unaccounted for. The next model call waits for it."""
+        if self._output and (heard := self.conversation.heard) is not None:
+            work = partial(background.is_owed, self._frame.address, heard)
+            if await Step(node.at(_OWED), "decision", PLAIN, work).perform():
+                self._output, self._action, self.conversation.is_owed = None, None, True
 
     async def _with_reply(self, node: Frame, messages: list[Message]) -> list[Message]:
         """The history and the model's reply to it. A history that the model refuses as too long is shortened first."""
@@ -196,6 +222,9 @@ class AgentLoop:
             if isinstance(tool := tools.get(call.name), ConversationTool):
                 tools = tools | {call.name: tool.within(said)}
         results = await self._agent.tools_node.answer(frame, self.conversation.messages[-1], tools)
+        for call in said[-1].tool_calls if self.conversation.heard is None else ():
+            if isinstance(tool := tools.get(call.name), background.BackgroundTool) and tool.goes_on(call):
+                self.conversation.heard = []
         direct = [
             (tool, own_text(each))
             for each in results.tool_results
@@ -214,6 +243,7 @@ class AgentLoop:
         for tool, text in () if is_ambiguous else direct:
             if self._finish(text) and isinstance(tool, ActionTool):
                 self._action = tool.action
+        await self._hold_back(frame)
 
     async def _transfer(self, frame: Frame) -> None:
         """The other agent either sends the turn back with a report, or gives the output in this one's place."""
@@ -319,6 +349,10 @@ class AgentLoop:
 async def _add_reminder(fault: str, messages: Sequence[Message], _: Frame) -> Sequence[Message]:
     how = f"Give your answer by calling the tool {OutputTool.name}, or, if you lack that tool, as JSON alone."
     return [*messages, Message.user(f"{how} Your reply was not taken: {fault}")]
+
+
+async def _add_message(text: str, messages: Sequence[Message], _: Frame) -> Sequence[Message]:
+    return [*messages, Message.user(text)]
 
 
 async def _ask_again(messages: Sequence[Message], _: Frame) -> Sequence[Message]:

@@ -9,8 +9,11 @@ ROOT_SCOPE = 0
 FILES_SCOPE = 1
 # So are changes to what the runtime remembers for a session.
 FACTS_SCOPE = 8
-# For each of those, the scope of a run's snapshot of what the session's earlier runs came to.
+# And so is the news of a run's children.
+CHILDREN_SCOPE = 10
+# For the first three, the scope of a run's snapshot of what the session's earlier runs came to.
 SESSION_SNAPSHOT_SCOPES = {ROOT_SCOPE: 2, FILES_SCOPE: 3, FACTS_SCOPE: 9}
+_LONGEST_PARENT = 200
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23"})
 
 
@@ -35,6 +38,15 @@ def scope_key(address: str) -> int:
     if not below_root:
         return ROOT_SCOPE
     return int.from_bytes(digest(below_root, size=8), signed=True)
+
+
+def child_id(parent: str, tag: str) -> str:
+    """A child's run id. Its tag is a digest of the address of the step that spawned it."""
+    return f"{parent if len(parent) < _LONGEST_PARENT else digest(parent, size=12).hex()}.{tag}"
+
+
+def tag_of(child: str) -> str:
+    return child.rpartition(".")[2]
 
 
 def digest(*parts: object, size: int) -> bytes:

@@ -29,6 +29,7 @@ from greenroom.core.options import require_known, require_whole
 from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
+from greenroom.runner.client.fork import record_fork
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.monitor import Monitor, Observer
@@ -43,7 +44,6 @@ from greenroom.runner.client.submit import (
     checked_limits,
     deadline_at,
     new_run,
-    record_fork,
     root_info,
 )
 from greenroom.runner.host import Host, LocalHost
@@ -172,8 +172,9 @@ class Runner(Operations, Generic[In, Out]):
         name, share = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}", -(-self._max_runs // len(hosts))
         placements = {each.name: each.placement for each in self.roots.values()}
         claimants = [Claimant(uuid4().hex, name, list(self.roots), self._version, share) for _ in hosts]
+        shared_settings = placements, on_ray, self._drain, self._limits, self._catalog.child_placements()
         links = [
-            Link(host, Settings(self.location, claimant, placements, on_ray, self._drain, self._limits))
+            Link(host, Settings(self.location, claimant, *shared_settings))
             for host, claimant in zip(hosts, claimants, strict=True)
         ]
         for link in links:
@@ -204,7 +205,7 @@ class Runner(Operations, Generic[In, Out]):
         return self.root if name is None else self.roots[name]
 
     def output_codec(self, root: str) -> Coder[Any]:
-        return self.roots[root].reply_codec if root in self.roots else PLAIN
+        return found.reply_codec if (found := self._catalog.definition(root)) else PLAIN
 
     async def work(self) -> None:
         """Serve every run of these roots, in all tenants, until this is cancelled or the Runner stops."""
@@ -282,6 +283,8 @@ class Runner(Operations, Generic[In, Out]):
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
             owner = self._owner_for(tenant, run_id, bool(registered or row.job))
+            if row.parent is not None and (limits or row.status == "failed"):
+                raise InvalidInput(f"Run {run_id} is a child. Resume the top of its tree, which has the budget.")
             if answers:
                 await self._answer(row, answers, owner)
             if limits:
@@ -294,7 +297,7 @@ class Runner(Operations, Generic[In, Out]):
                 return RunStart(row, row.cursor, ())
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
-            if row.status in ("paused", "waiting") and not (answers or limits or ends_at):
+            if row.status in ("paused", "waiting") and not (row.parent or answers or limits or ends_at):
                 await self.store.keep(owner, row.key)
             due = row.wake_at and row.wake_at <= clock.now()
             return RunStart(row, row.cursor, UNFINISHED if due else WORKING, registered)
@@ -402,9 +405,9 @@ class Runner(Operations, Generic[In, Out]):
         return self.roots[root] if root in self.roots else await super()._receiver(root)
 
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
-        if row.root not in self.roots:
+        if row.top_root not in self.roots:
             return await super()._checker_for(row)
-        return AnswerChecker(self.roots[row.root].redactor, self._catalog.answer_checks(row.root))
+        return AnswerChecker(self.roots[row.top_root].redactor, self._catalog.answer_checks(row.root))
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
@@ -429,7 +432,7 @@ class Runner(Operations, Generic[In, Out]):
         self._nudge(failed, None)
 
     def _own(self, row: RunRow) -> RunRow:
-        if row.root not in self.roots:
+        if row.top_root not in self.roots:
             names = ", ".join(map(repr, self.roots))
             raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, and this Runner runs {names}.")
         return row

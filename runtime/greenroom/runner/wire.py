@@ -23,6 +23,7 @@ from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
 from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity, SendSignal
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
 from greenroom.core.placement import Call, Placement
+from greenroom.core.steps import children
 from greenroom.core.tracing import RunTrace
 from greenroom.limits.budget import CallsLeft
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
@@ -59,6 +60,8 @@ class Settings:
     drain: float = 0
     # The budget of a run that has none of its own.
     limits: Limits | None = None
+    # By path, where a child runs if that is not with the root of its tree.
+    children: dict[str, Placement] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -122,6 +125,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
     *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal),
+    *(children.ChildState, *children.REQUESTS),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
+from greenroom.core.addresses import name_of
 from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered, Serialise
 from greenroom.core.codec import Coder, unpack
 from greenroom.core.frame import Environment, Frame, Scope
@@ -24,8 +25,9 @@ from greenroom.core.steps.step import attempt
 from greenroom.core.streams import JOINERS, MERGERS
 from greenroom.limits.permits import WorkerPermits, worker_permits
 from greenroom.runner.coordinator.tasks import WorkerConnection
+from greenroom.runner.definitions import Spawnables
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker
-from greenroom.schema.errors import Failure, GreenroomError, HostError
+from greenroom.schema.errors import Failure, GreenroomError, HostError, Misfit
 
 T = TypeVar("T")
 MAX_UNCOMMITTED = 256
@@ -50,9 +52,21 @@ class Catalog:
         self.units = {
             each.uid: each for each in self.definitions if isinstance(each, Runnable | ToolsNode | ToolDiscovery)
         }
+        self.spawnables = {name: Spawnables(root, list(self.roots.values())) for name, root in self.roots.items()}
+
+    def definition(self, root: str) -> Runnable[Any, Any] | None:
+        """What a run with this root runs. A child's root is a path."""
+        with suppress(KeyError):
+            return self.roots.get(root) or self.spawnables[name_of(root.partition("/")[0])].at(root)
+        return None
 
     def answer_checks(self, root: str) -> list[AnswerCheck]:
-        return [check for definition in self._trees[root] for check in definition.answer_checks()]
+        tree = self._trees.get(root) or (found.tree() if (found := self.definition(root)) else [])
+        return [check for definition in tree for check in definition.answer_checks()]
+
+    def child_placements(self) -> dict[str, Placement]:
+        declared = (each for spawnables in self.spawnables.values() for each in spawnables.declared.items())
+        return {path: each.placement for path, each in declared if each.has_own_actor or each in self.roots.values()}
 
     def placements(self) -> list[Placement]:
         found = (each for definition in self.definitions for each in definition.placements())
@@ -138,7 +152,11 @@ class Worker(ToWorker):
 
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
-        unit = self._catalog.units[call.unit]
+        if (unit := self._catalog.units.get(call.unit) or self._catalog.definition(call.unit)) is None:
+            gone = f"The child {call.unit!r} no longer exists. Resume the run with the code that started it."
+            outcome = intent.then(Stopped(error=Failure(Misfit.code, gone)))
+            journal.mailbox.tell(WorkerConnection.finish, assignment.task, outcome)
+            return
         takes: Coder[Any] = unit.request_codec
         gives: Coder[Any] = unit.reply_codec
         shared = *self._roots[run.root], self._dispatcher, self._resources
@@ -239,6 +257,9 @@ class _TaskJournal(Journal):
         with suppress(GreenroomError):
             return await self.mailbox.ask(WorkerConnection.run_left, self._task)
         return self.mailbox.closed.done()
+
+    def path_of(self, definition: Any) -> str:
+        return self._catalog.spawnables[self.assignment.run.root].path_of(definition)
 
     def workers_for(self, uid: str) -> "_TaskJournal | None":
         return self if uid in self._catalog.units else None

@@ -100,7 +100,19 @@ class Waiting(_Event):
     name: str | None
     until: float | None
     set_aside: str | None
+    # Or it waits for any of the child runs with these ids to end.
+    children: tuple[str, ...] = ()
     type: Literal["waiting"] = field(default="waiting", repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class ChildChanged(_Event):
+    """The child that the step at this address spawned has begun or stopped work. Its own events are under `run_id`."""
+
+    run_id: str
+    name: str
+    status: RunStatus
+    type: Literal["child"] = field(default="child", repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +143,7 @@ Event = (
     | ToolReturned
     | Interrupted
     | Waiting
+    | ChildChanged
     | Custom
     | Ended
 )

@@ -13,6 +13,7 @@ from greenroom.core import clock
 from greenroom.core.codec import pack
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
+from greenroom.stores.children import LINEAGE
 from greenroom.stores.database import Batch, Row
 from greenroom.stores.protocol import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
@@ -23,7 +24,7 @@ NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {te
 HOLDER = """SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session}
     AND s.session IS NOT NULL AND (s.status IN ('running', 'paused', 'waiting') OR s.stuck = 1)"""
 QUEUED = "SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session} AND s.status = 'queued'"
-LOCK_RUN = "SELECT id FROM runs WHERE id = ? {lock}"
+LOCK_RUN = f"SELECT id FROM runs WHERE id IN {LINEAGE.format(run='?')} ORDER BY id {{lock}}"
 _NEXT_TURN, _HOLDER, _QUEUED = (
     each.format(tenant="runs.tenant", session="runs.session") for each in (NEXT_TURN, HOLDER, QUEUED)
 )

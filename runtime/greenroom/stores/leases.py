@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from greenroom.core.journal.inbox import InterruptRecord
+from greenroom.stores.children import LINEAGE
 from greenroom.stores.database import Batch, Reader, marks
 from greenroom.stores.protocol import LEASE_SECONDS, Lease, LimitUse, Notice
 from greenroom.stores.queries import IS_UNFINISHED, SqlQueries
@@ -29,6 +30,7 @@ _FORGET_HOLDERS = "DELETE FROM permits WHERE tenant = '' AND name = ? AND (owner
 _HOLD = f"INSERT INTO permits VALUES ('', ?, ?, ?, ?, {{now}} + {LEASE_SECONDS})"
 
 _IS_UNCLAIMED = "notified >= 0 AND notified < {now}"
+_TOP_ROOT = f"(SELECT t.root FROM runs t WHERE t.parent IS NULL AND t.id IN {LINEAGE.format(run='runs.id')})"
 _DUE_NOTICES = f"""SELECT {RECORD_COLUMNS}, i.id, runs.tenant, runs.run_id
     FROM interrupts i CROSS JOIN runs CROSS JOIN journal j
     WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq AND i.answer IS NULL AND {_IS_UNCLAIMED}
@@ -60,7 +62,7 @@ class SqlLeases(SqlQueries):
 
     async def due_notices(self, roots: Sequence[str], limit: int) -> list[Notice]:
         async def work(reader: Reader) -> list[Notice]:
-            rows = await reader.rows(f"{_DUE_NOTICES} AND runs.root IN {marks(len(roots))} LIMIT ?", *roots, limit)
+            rows = await reader.rows(f"{_DUE_NOTICES} AND {_TOP_ROOT} IN {marks(len(roots))} LIMIT ?", *roots, limit)
             records = await read_records(reader, rows)
             return [
                 Notice(run, tenant, run_id, InterruptRecord(interrupt, record))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from greenroom.core.addresses import ROOT_SCOPE
+from greenroom.core.addresses import ROOT_SCOPE, name_of
 from greenroom.core.journal.inbox import Answer, InterruptRecord, Note, Signal
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import Conflict
@@ -28,6 +28,7 @@ class NewRun:
 
     A fork starts with `inherited` records after it, and with the `answers` to the interrupts among them.
     With `queue`, it waits its turn in a busy session. One that is `submitted` waits for a worker.
+    A child is refused, with all beside it, unless its `parent` has that epoch. That is 0 for one made along with it.
     """
 
     tenant: str
@@ -42,6 +43,8 @@ class NewRun:
     version: str | None = None
     deadline: float | None = None
     submitted: bool = False
+    parent: str | None = None
+    parent_epoch: int = 0
 
 
 @dataclass(slots=True)
@@ -50,7 +53,7 @@ class RunRow:
 
     `inbox_count` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending.
     A `stuck` run has failed because the code changed. It keeps its session, so that it stays resumable.
-    `version` is that of the code that started it.
+    `version` is that of the code that started it. A child's `root` is a path, which starts at the root of its tree.
     """
 
     key: int
@@ -71,6 +74,13 @@ class RunRow:
     usage: UsageByAgent
     version: str | None = None
     readers: int = 0
+    parent: str | None = None
+    has_children: bool = False
+
+    @property
+    def top_root(self) -> str:
+        """The root whose code the run needs."""
+        return self.root if self.parent is None else name_of(self.root.partition("/")[0])
 
 
 @dataclass(slots=True)
@@ -331,6 +341,18 @@ class Store(Protocol):
     async def take(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
         """Claim those of these ready runs that nobody has claimed since, without waiting for any rival."""
 
+    async def take_children(self, parent: RunRow, children: Sequence[RunRow]) -> list[RunRow] | None:
+        """Put to work, in a new epoch, those that are still as they were read. None if the parent's epoch has moved."""
+
+    async def children(self, run: int, *, running: bool = False) -> list[RunRow]:
+        """Oldest first. Whatever is sent to a child is also counted in the inbox of each run above it."""
+
+    async def descendants(self, run: int) -> list[RunRow]:
+        """Oldest first."""
+
+    async def lineage(self, run: int) -> list[RunRow]:
+        """From the top of a run's tree down to the run."""
+
     async def keep(self, owner: str, run: int | None = None) -> None:
         """Make a paused run this owner's to take up, or all those of its roots that nobody else would take."""
 
@@ -384,6 +406,9 @@ class Store(Protocol):
 
         A paused run is set aside for `owner`, who is about to claim it.
         """
+
+    async def answer_tree(self, answers: Mapping[int, Mapping[str, Answer]], owner: str | None = None) -> None:
+        """The same for several runs of one tree, by their keys."""
 
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         """Leave a note, such as a cancel, for the run's present or next owner. False if it had already ended."""
@@ -458,7 +483,7 @@ class Store(Protocol):
     async def clear_memory(self, tenant: str, scope: str) -> None: ...
 
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
-        """Delete finished runs, a whole session or job at a time, and return how many.
+        """Delete finished runs, a whole tree, session or job at a time, and return how many.
 
         A job that has not reached the end of its rows stays, unless it is `job`: then only that one goes.
         """

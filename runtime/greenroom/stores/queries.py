@@ -41,7 +41,9 @@ from greenroom.stores.rows import (
 
 T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
-    created_at, updated_at, wake_at, stuck, usage, version, readers"""
+    created_at, updated_at, wake_at, stuck, usage, version, readers,
+    (SELECT p.run_id FROM runs p WHERE p.id = runs.parent),
+    CASE WHEN EXISTS (SELECT 1 FROM runs c WHERE c.parent = runs.id) THEN 1 ELSE 0 END"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR {runs}.stuck = 1)"
 # The `notified` of an interrupt that is a wait.
@@ -62,8 +64,9 @@ _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'ru
 
 
 def run_row(row: Row) -> RunRow:
-    *columns, stuck, usage, version, readers = row
-    return RunRow(*columns, bool(stuck), read_checked(usage), version, readers)  # type: ignore[call-arg]
+    *columns, stuck, usage, version, readers, parent, has_children = row
+    rest = version, readers, parent, bool(has_children)
+    return RunRow(*columns, bool(stuck), read_checked(usage), *rest)  # type: ignore[call-arg]
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
@@ -158,7 +161,8 @@ class SqlQueries:
         return list(found.values())
 
     async def count_unfinished(self) -> dict[RunStatus, int]:
-        statement = f"""SELECT CASE WHEN status = 'running' AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
+        statement = f"""SELECT CASE WHEN status = 'running' AND parent IS NULL
+            AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
             THEN 'queued' ELSE status END, COUNT(*) FROM runs
             WHERE status IN ('queued', 'running', 'paused', 'waiting') GROUP BY 1"""
         return dict(map(tuple, await self._rows(statement)))
@@ -204,7 +208,8 @@ class SqlQueries:
         if session is not None:
             return _spent(await self._rows("SELECT usage FROM runs WHERE tenant = ? AND session = ?", tenant, session))
         # Usage is packed, so it is added up here, in pages that leave the store and the loop free between them.
-        statement = "SELECT run_id, usage FROM runs WHERE tenant = ? AND run_id > ? ORDER BY run_id LIMIT ?"
+        statement = """SELECT run_id, usage FROM runs
+            WHERE tenant = ? AND run_id > ? AND parent IS NULL ORDER BY run_id LIMIT ?"""
         total, after = Usage(), ""
         while rows := await self._rows(statement, tenant, after, _USAGE_ROWS):
             total, after = total + _spent(rows), rows[-1][0]

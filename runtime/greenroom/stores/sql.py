@@ -8,6 +8,7 @@ from greenroom.core.journal.inbox import Answer, Note, Signal, pack_entry, unpac
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
+from greenroom.stores.children import DESCENDANTS, LINEAGE, SqlChildren, adoption
 from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED, SqlClaims
 from greenroom.stores.database import Batch, Row, marks
 from greenroom.stores.leases import SqlLeases
@@ -51,9 +52,11 @@ _SAVE_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?, ?)
 _SETTLE = """UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = ?, usage = ?, wake_at = ?, stuck = ?
     WHERE id = ?"""
 # A paused run with something in its inbox has work to do, so it is found even if the sender dies now.
-_DELIVER = """UPDATE runs SET inbox_count = inbox_count + 1, retry_at = NULL,
-    owner = CASE WHEN status IN ('paused', 'waiting') THEN ? ELSE owner END,
-    status = CASE WHEN status IN ('paused', 'waiting') THEN 'running' ELSE status END WHERE id = ?"""
+# So have the runs above it.
+_DELIVER = f"""UPDATE runs SET inbox_count = inbox_count + 1, retry_at = NULL,
+    owner = CASE WHEN status IN ('paused', 'waiting') AND parent IS NULL THEN ?1 ELSE owner END,
+    status = CASE WHEN status IN ('paused', 'waiting') THEN 'running' ELSE status END
+    WHERE id IN {LINEAGE.format(run="?2")}"""
 _REQUIRE_OPEN = """SELECT {refuse}
     WHERE NOT EXISTS (SELECT 1 FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL)"""
 _SAME_SIGNAL = "SELECT 1 FROM signals WHERE run = ?1 AND id = ?2"
@@ -90,7 +93,7 @@ _NO_USAGE = add_checksum(pack({}))
 _PRUNED_PER_BATCH = 200
 
 
-class SqlStore(SqlClaims, SqlLeases):
+class SqlStore(SqlClaims, SqlChildren, SqlLeases):
     """A Store in SQL. See greenroom.stores.protocol.Store for what each method promises."""
 
     async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
@@ -123,13 +126,17 @@ class SqlStore(SqlClaims, SqlLeases):
         await self._write([(statement, [(owner, LEASE_SECONDS)])])
 
     async def answer(self, run: int, answers: Mapping[str, Answer], owner: str | None = None) -> None:
-        while new := await self._unanswered(run, answers):
-            given = [(add_checksum(pack_entry(answers[interrupt])), run, interrupt) for interrupt in new]
+        await self.answer_tree({run: answers}, owner)
+
+    async def answer_tree(self, answers: Mapping[int, Mapping[str, Answer]], owner: str | None = None) -> None:
+        while new := [(run, each) for run in sorted(answers) for each in await self._unanswered(run, answers[run])]:
+            given = [(add_checksum(pack_entry(answers[run][interrupt])), run, interrupt) for run, interrupt in new]
+            runs = dict.fromkeys(run for run, _ in new)
             batch: Batch = [
-                (LOCK_RUN, [(run,)]),
-                (_REQUIRE_OPEN, [(run, interrupt) for interrupt in new]),
+                (LOCK_RUN, [(run,) for run in runs]),
+                (_REQUIRE_OPEN, new),
                 ("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", given),
-                (_DELIVER, [(owner, run)]),
+                (_DELIVER, [(owner, run) for run in runs]),
             ]
             if await self._write(batch) is not None:
                 break
@@ -152,6 +159,7 @@ class SqlStore(SqlClaims, SqlLeases):
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         insert = "INSERT INTO notes SELECT id, ?, inbox_count, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING"
         batch: Batch = [
+            (LOCK_RUN, [(run,)]),
             (_DELIVER, [(owner, run)]),
             (insert, [(uuid4().hex, add_checksum(pack_entry(note)), run)]),
             ("SELECT {result}(status) FROM runs WHERE id = ?", [(run,)]),
@@ -268,7 +276,7 @@ class SqlStore(SqlClaims, SqlLeases):
 
     async def _prune_by(self, column: str, tenant: str, older_than: float) -> int:
         """Remove the sessions, or the runs that stand alone, that have nothing to keep."""
-        alone = "AND session IS NULL AND job_id IS NULL" if column == "run_id" else ""
+        alone = "AND session IS NULL AND job_id IS NULL AND parent IS NULL" if column == "run_id" else ""
         choose = f"""SELECT {column} FROM runs WHERE tenant = ?1 AND {column} > ?2 {alone} GROUP BY {column}
             HAVING COUNT(CASE WHEN {_IS_KEPT} THEN 1 END) = 0 ORDER BY {column} LIMIT {_PRUNED_PER_BATCH}"""
         total, after = 0, ""
@@ -310,6 +318,7 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     return [
         (_INSERT_RUN, rows),
         (_REPORT_OTHER_ROOT, [row[:4] for row in rows if row[3] is not None]),
+        *adoption(runs),
         (_REPORT_NEW, names),
         (f"INSERT INTO journal SELECT id, ?, ?, ?, ? FROM runs WHERE {_IS_NEW}", journal),
         (f"INSERT INTO large_values SELECT id, ?, ? FROM runs WHERE {_IS_NEW}", large),
@@ -383,7 +392,7 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
 
 
 def _removal(members: str, groups: Sequence[Row]) -> Batch:
-    """Move each group of runs to `pruned`, whole, unless one of them is to be kept.
+    """Move each group of runs to `pruned`, whole and with their children, unless one of them is to be kept.
 
     A group is a tenant, a name and a time, which `members` knows as ?1, ?2 and ?3.
     """
@@ -391,9 +400,13 @@ def _removal(members: str, groups: Sequence[Row]) -> Batch:
     chosen = f"{members} AND EXISTS (SELECT 1 FROM pruned WHERE run = runs.id)"
     choose = f"""INSERT INTO pruned SELECT id FROM runs
         WHERE {members} AND (SELECT COUNT(*) FROM runs WHERE {members} AND {_IS_KEPT}) = 0"""
+    below = f"id IN {DESCENDANTS.format(top=chosen)}"
     return [
         (f"SELECT id FROM runs WHERE {members} ORDER BY id {{lock}}", names),
         (choose, groups),
+        (f"INSERT INTO pruned SELECT id FROM runs WHERE {below}", names),
+        (f"SELECT {{result}}(COUNT(*)) FROM runs WHERE {below}", names),
+        (f"DELETE FROM runs WHERE {below}", names),
         (f"SELECT {{result}}(COUNT(*)) FROM runs WHERE {chosen}", names),
         (f"DELETE FROM runs WHERE {chosen}", names),
     ]

@@ -117,13 +117,16 @@ async def _skipping_time(runner: Runner, run: Run[Any]) -> Result[Any]:
         row = await runner.store.find(run.tenant, run.id)
         if row and row.status == "waiting":
             inbox = await runner.store.inbox(row.key)
-            waits = [each.asked for each in inbox.interrupts if each.is_open]
-            if inbox.inbox_count != row.inbox_count or not waits:
+            waits = [(row.key, each.asked) for each in inbox.interrupts if each.is_open]
+            for child in await runner.store.descendants(row.key):
+                raised = (await runner.store.inbox(child.key)).interrupts if child.status == "waiting" else ()
+                waits += [(child.key, each.asked) for each in raised if each.is_open]
+            if await runner.store.find(run.tenant, run.id) != row or not waits:
                 continue
-            if not (timers := [(each.expires_at, each.id) for each in waits if each.expires_at is not None]):
+            if not (timers := [(each.expires_at, key, each.id) for key, each in waits if each.expires_at is not None]):
                 raise InvalidInput("The run waits for a message that never comes. Give it in messages=.")
             with suppress(Conflict, InvalidAnswer):
-                await runner.store.answer(row.key, {min(timers)[1]: TimedOut()})
+                await runner.store.answer(min(timers)[1], {min(timers)[2]: TimedOut()})
     return await run
 
 

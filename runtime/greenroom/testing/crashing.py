@@ -20,7 +20,18 @@ from greenroom.stores.protocol import Store, Verdict, Write
 T = TypeVar("T")
 Side = Literal["before", "after"]
 _CRASHED = "The process has crashed."
-_WHOLE_WRITES = ("create", "claim", "take", "answer", "send", "signal", "receive", "write_note")
+_WHOLE_WRITES = (
+    "create",
+    "claim",
+    "take",
+    "take_children",
+    "answer",
+    "answer_tree",
+    "send",
+    "signal",
+    "receive",
+    "write_note",
+)
 
 
 class Point(NamedTuple):

@@ -31,7 +31,9 @@ Carry the task through to its end. Answer a simple request directly. For one tha
 a plan with write_todos, and update it as you start and finish each item.
 
 Use task for work that is self-contained or needs much reading, and make independent calls in the same reply. \
-Give parallel agents different files to write. Check what they report before you rely on it.
+Give parallel agents different files to write. Check what they report before you rely on it. With background=true you can \
+work on meanwhile and direct the task. You cannot finish until each such task has ended, so cancel any that you no \
+longer need.
 
 {_FILES}
 
@@ -54,7 +56,9 @@ class _Role(Middleware):
 
 
 class DeepAgent(Agent[Out]):
-    """An Agent with `write_todos`, `task` and the file tools. `workspace` is the `root` of its FileTools.
+    """An Agent with `write_todos`, `task`, tools for background tasks, and the file tools.
+
+    `workspace` is the `root` of its FileTools.
 
     A `sandbox` adds its own tools, and the file tools then work in it.
 
@@ -115,7 +119,7 @@ class DeepAgent(Agent[Out]):
             model,
             description=description,
             output_type=output_type,
-            middleware=[_Role(_LEAD, [write_todos, task, *commands]), *kit],
+            middleware=[_Role(_LEAD, [write_todos, task, *task.companions(), *commands]), *kit],
             **shared,
         )
         _require_one_place(self, next(each for each in kit if isinstance(each, FileTools)))

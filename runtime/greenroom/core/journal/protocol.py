@@ -18,7 +18,7 @@ from greenroom.schema.errors import Failure, NeedsRunner
 T = TypeVar("T")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
-ServiceName = Literal["workspace", "facts", "memory", "budget", "permits", "signals"]
+ServiceName = Literal["workspace", "facts", "memory", "budget", "permits", "signals", "children"]
 DEFAULT_TENANT = "default"
 
 
@@ -35,6 +35,14 @@ class RunIdentity:
     root: str = ""
     trace: RunTrace | None = None
     sample: int = 0
+    # For a child: its parent's id, and the address from the top of the tree of the step that spawned it.
+    parent: str | None = None
+    place: str = ""
+
+    def in_tree(self, address: str) -> str:
+        """An address as the whole tree knows it."""
+        _, slash, below = address.partition("/")
+        return f"{self.place}{slash}{below}" if self.place else address
 
     def interrupt_id(self, address: str, key: str) -> str:
         return digest(self.salt, address, key, size=6).hex()
@@ -164,6 +172,10 @@ class Journal:
     async def run_left(self) -> bool:
         """Wait until the run has paused, ended, or lost its coordinator. True if it has not ended."""
         return await asyncio.Event().wait()
+
+    def path_of(self, definition: Any) -> str:
+        """The path of names by which every worker knows an agent or a graph that is to be spawned."""
+        return ""
 
     def workers_for(self, uid: str) -> "Workers | None":
         """The way to other workers, if they have this definition. One built during the run exists only here."""

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from greenroom.core.addresses import SESSION_SNAPSHOT_SCOPES
 from greenroom.core.codec import pack, unpack
 from greenroom.schema.errors import Failure
-from greenroom.schema.events import StepKind
+from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.interrupts import InterruptKind, StandingApproval
 from greenroom.schema.messages import ToolSpec
 from greenroom.schema.usage import Limits
@@ -109,10 +109,29 @@ class Handoff:
 
 @dataclass(slots=True)
 class Wait:
-    """What ends a pause that no person has to answer: a time, or a signal of some name, whichever comes first."""
+    """What ends a pause that no person has to answer: a time, a signal of some name, or the end of any of some children."""
 
     until: float | None = None
     signal: str | None = None
+    children: list[str] | None = None
+
+
+@dataclass(slots=True)
+class Origin:
+    """The step that spawned a child: its address in the parent, and its `place` as seen from the top of the tree."""
+
+    address: str
+    place: str
+    depth: int
+
+
+@dataclass(slots=True)
+class ChildNews:
+    """A child has begun or stopped work."""
+
+    tag: str
+    name: str
+    status: RunStatus
 
 
 @dataclass(slots=True)
@@ -133,6 +152,7 @@ class Created:
     forked_from: tuple[str, int] | None = None
     traceparent: str | None = None
     sample: int = 0
+    origin: Origin | None = None
 
 
 @dataclass(slots=True)
@@ -232,6 +252,11 @@ class Ended:
     fallback: bool = False
     steering: list[Any] | None = None
     unstopped: list[str] | None = None
+    # For a parent: the part of its usage that was its children's, and the ids of those that its end cancelled.
+    children_usage: dict[str, list[int]] | None = None
+    cancelled_children: list[str] | None = None
+    # For a child: whether it stopped only as part of its tree, and so goes on if its parent does.
+    with_parent: bool = False
 
 
 @dataclass(slots=True)
@@ -266,10 +291,11 @@ class Retracted:
 
 @dataclass(slots=True)
 class Emitted:
-    """What `ctx.emit` sent."""
+    """What `ctx.emit` sent, or news of a child."""
 
     phase: ClassVar[Phase] = "event"
     value: Any = None
+    child: ChildNews | None = None
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import get_args
 
+from greenroom.core.addresses import child_id
 from greenroom.core.codec import MESSAGE, TOOL_RESULT
 from greenroom.core.journal import records
 from greenroom.core.journal.inbox import InterruptRecord
@@ -57,7 +58,10 @@ class EventReader:
         place, kind = (record.address, record.seq, record.at), record.kind
         match body:
             case records.Asked(wait=wait, info=info) if wait:
-                yield events.Waiting(*place, wait.signal, wait.until, info and info["refused"])
+                children = tuple(child_id(self._run_id, tag) for tag in wait.children or ())
+                yield events.Waiting(*place, wait.signal, wait.until, info and info["refused"], children)
+            case records.Emitted(child=child) if child:
+                yield events.ChildChanged(*place, child_id(self._run_id, child.tag), child.name, child.status)
             case records.Ended(status="waiting"):
                 pass
             case records.Asked():

@@ -29,6 +29,7 @@ from greenroom.core.steps.waits import new_signal
 from greenroom.jobs.export import Conversation, conversations
 from greenroom.jobs.report import JobReport, report_of
 from greenroom.redaction.redactor import Redactor
+from greenroom.runner.client import trees
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.link import Link
 from greenroom.runner.client.listing import (
@@ -290,8 +291,16 @@ class Operations:
     async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
         return (await self._summaries([await self._find(tenant, run_id)]))[0]
 
+    async def children(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[RunSummary]:
+        """The runs that this one has spawned, oldest first."""
+        row = await self._find(tenant, run_id)
+        return await self._summaries(await self.store.children(row.key) if row.has_children else [])
+
     async def _summaries(self, rows: list[RunRow]) -> list[RunSummary]:
         live = await self.store.usage_so_far([row.key for row in rows if row.status == "running"])
+        for row in rows:
+            if row.has_children and row.key in live:
+                live[row.key] = await trees.usage_so_far(self.store, row)
         return [
             replace(RunSummary.of(row), usage=live[row.key]) if row.key in live else RunSummary.of(row) for row in rows
         ]
@@ -310,12 +319,13 @@ class Operations:
     ) -> list[Interrupt]:
         """The inbox: what waits for an answer, oldest first. `text` is in the `info`.
 
-        For the next page, `after` is the last one's "RUN_ID:ID". One run's interrupts come all at once.
+        For the next page, `after` is the last one's "RUN_ID:ID". One run's come all at once, with its children's.
         """
         where = replace(_chosen(tenant, filters, text, limit), unfinished=True)
         if run_id is not None:
-            inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
-            found = (raised.interrupt(run_id) for raised in inbox.interrupts if raised.needs_person)
+            inbox = await self.store.inbox((row := await self._find(tenant, run_id)).key)
+            found = [raised.interrupt(run_id) for raised in inbox.interrupts if raised.needs_person]
+            found += await trees.interrupts_below(self.store, row)
             return [each for each in found if matches(each, kind, tool, text)]
         if after is not None:
             run, _, interrupt = after.rpartition(":")
@@ -340,11 +350,11 @@ class Operations:
 
     async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str | bytes]:
         """The workspace, by path, as this run has left it so far. A sandbox's binary files are bytes."""
-        return (await stored_files(self.store, await self._find(tenant, run_id))).contents()
+        return (await stored_files(self.store, await self._top(tenant, run_id))).contents()
 
     async def changes(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, Entry]:
         """The workspace as changes to a folder: with modes, links and deletions, and without offloaded results."""
-        entries = (await stored_files(self.store, await self._find(tenant, run_id))).entries()
+        entries = (await stored_files(self.store, await self._top(tenant, run_id))).entries()
         return {path: each for path, each in entries.items() if is_file_path(path) and not OFFLOADED.fullmatch(path)}
 
     async def memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
@@ -377,7 +387,7 @@ class Operations:
         return list(conversations(await self.requests(run_id, tenant=tenant)))
 
     async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:
-        """Delete finished runs, and return how many. A session or a job goes only once all its runs can.
+        """Delete finished runs, and return how many. A tree, a session or a job goes only once all its runs can.
 
         A job that was stopped before the end of its rows stays. `job` prunes that one job, even so.
         """
@@ -424,14 +434,24 @@ class Operations:
             return row
         raise RunNotFound(f"There is no run {run_id!r}. Check the id, the store and the tenant.")
 
+    async def _top(self, tenant: str, run_id: str) -> RunRow:
+        row = await self._find(tenant, run_id)
+        return row if row.parent is None else (await self.store.lineage(row.key))[0]
+
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
         """Without a run's code its text cannot be redacted, and so is refused."""
         (created,) = await self.store.records(row.key, limit=1)
         return AnswerChecker(Redactor((_refuse_text,) if created.read(Created).redacted else ()))
 
     async def _answer(self, row: RunRow, answers: Mapping[str, Any], owner: str | None = None) -> None:
-        inbox, checker = await self.store.inbox(row.key), await self._checker_for(row)
-        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts), owner)
+        own, accepted = (await self.store.inbox(row.key)).interrupts, {}
+        if row.has_children and isinstance(answers, Mapping):
+            answers = dict(answers)
+            for child, raised in await trees.askers(self.store, row, answers.keys() - {each.id for each in own}):
+                given = {each.id: answers.pop(each.id) for each in raised if each.id in answers}
+                accepted[child.key] = (await self._checker_for(child)).accept(child.run_id, given, raised)
+        accepted[row.key] = (await self._checker_for(row)).accept(row.run_id, answers, own)
+        await self.store.answer_tree(accepted, owner)
         self._nudge(row, owner)
 
     async def _cancel_failed(self, row: RunRow, reason: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, Self
 
 from pydantic import ValidationError
@@ -16,6 +16,7 @@ from greenroom.core.journal.records import Ended, Record
 from greenroom.core.signals import error_of
 from greenroom.runner.client.events import EventReader
 from greenroom.runner.client.link import Link
+from greenroom.runner.client.trees import interrupts_below
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.wire import Delta, Ending
 from greenroom.schema.errors import Conflict, Failure, HostError, Misfit, RunNotFound, RunPaused
@@ -37,6 +38,7 @@ class Result(Generic[Out]):
     """How a run stands when work on it stops.
 
     `unstopped` has the addresses of work that a cancel could not stop, and which may still take effect.
+    `cancelled_children` has the ids of the children that were unfinished when it ended.
     """
 
     run_id: str
@@ -50,6 +52,7 @@ class Result(Generic[Out]):
     _root: str = field(repr=False)
     _data: Any = field(repr=False)
     _codec: Coder[Any] = field(repr=False, compare=False)
+    cancelled_children: tuple[str, ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, run_id: str, ending: Ending, codec: Coder[Any]) -> Self:
@@ -58,7 +61,8 @@ class Result(Generic[Out]):
         assert body.status != "waiting"
         by_agent = {agent: Usage.of(counts) for agent, counts in ending.usage.items()}
         details = by_agent, tuple(body.unstopped or ()), record.seq, record.address, body.value, codec
-        return cls(run_id, body.status, interrupts, body.error, total(ending.usage), *details)
+        cancelled = tuple(body.cancelled_children or ())
+        return cls(run_id, body.status, interrupts, body.error, total(ending.usage), *details, cancelled)
 
     @classmethod
     def refused(cls, run_id: str, reason: Failure) -> Self:
@@ -95,10 +99,12 @@ class RunSummary:
     created_at: float
     updated_at: float
     usage: Usage
+    parent: str | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, row: RunRow) -> Self:
-        return cls(row.run_id, row.root, row.status, row.session, row.created_at, row.updated_at, total(row.usage))
+        times = row.created_at, row.updated_at
+        return cls(row.run_id, row.root, row.status, row.session, *times, total(row.usage), parent=row.parent)
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,12 +213,16 @@ class Run(Generic[Out]):
             ending = await link.ask(Coordinator.drive, self.tenant, self.id, claim, callbacks)
             ending = ending or await self._stored_ending(claim)
             if ending and not ending.is_waiting:
-                return Result.of(self.id, ending, self._client.output_codec(begun.row.root))
+                result = Result.of(self.id, ending, self._client.output_codec(begun.row.root))
+                if result.status == "paused" and ending.record.read(Ended).children_usage is not None:
+                    below = await interrupts_below(self._client.store, replace(begun.row, has_children=True))
+                    return replace(result, interrupts=(*result.interrupts, *below))
+                return result
             # One request tries a failed or paused run once. From here on, it only waits or takes over.
             claim, self._owned_elsewhere = WORKING if claim else (), True
             for feed in self._feeds:
                 feed.wake()
-            await link.follow(self.tenant, self.id, begun.row.key, bool(claim), callbacks)
+            await link.follow(self.tenant, self.id, begun.row.key, bool(claim) and not begun.row.parent, callbacks)
 
     async def _stored_ending(self, claim: Sequence[RunStatus]) -> Ending | None:
         store = self._client.store

@@ -6,7 +6,7 @@ Readers are sent only what has committed.
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from greenroom.core.journal.inbox import InterruptRecord, within
@@ -120,6 +120,10 @@ class Ledger:
         self.seq = row.cursor
         self.usage: UsageByAgent = dict(row.usage)
         self.budget: Budget | None = None
+        # For a child: the ledgers of the runs above it, the top one first, and how those know its addresses.
+        self.above: Sequence[Ledger] = ()
+        self.in_tree: Callable[[str], str] = str
+        self.children_usage: UsageByAgent = {}
         self.interrupts: dict[str, InterruptRecord] = {}
         self.broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.refused: list[Record] = []
@@ -127,15 +131,31 @@ class Ledger:
         self._open: Batch | None = None
         self._committing: Batch | None = None
 
+    @property
+    def top(self) -> "Ledger":
+        return self.above[0] if self.above else self
+
+    def count_child(self, usage: UsageByAgent, counted: UsageByAgent) -> None:
+        """Put a child's usage in place of what was counted for it, here and in every run above."""
+        for agent in {*usage, *counted}:
+            more = add_counts(usage.get(agent, ()), [-each for each in counted.get(agent, ())])
+            for ledger in (*self.above, self):
+                for totals in ledger.usage, ledger.children_usage:
+                    totals[agent] = add_counts(totals.get(agent, ()), more)
+
     def limit(self, limits: Limits) -> None:
         self.budget = self.budget or Budget(limits, self.usage)
         self.budget.limits = limits
 
     def recall(self, records: Sequence[Record]) -> None:
-        """Take in what was stored since the run's last ending."""
+        """Take in what was stored from the run's last ending on. Its children's usage is left to be counted anew."""
         for record in records:
-            self.seq = record.seq
-            self._tally(record)
+            if record.seq > self.row.cursor:
+                self.seq = record.seq
+                self._tally(record)
+            elif self.row.has_children:
+                for agent, counts in (record.read(Ended).children_usage or {}).items():
+                    self.usage[agent] = add_counts(self.usage[agent], [-each for each in counts])
 
     def append(self, record: Record) -> None:
         if self.broken.done():
@@ -211,10 +231,12 @@ class Ledger:
         self._open = self._committing = None
 
     def _tally(self, record: Record) -> None:
-        if self.budget:
-            self.budget.settle(record)
-        if record.usage:
-            self.usage[record.usage.agent] = add_counts(self.usage.get(record.usage.agent, ()), record.usage.counts)
+        if budget := self.top.budget:
+            budget.settle(replace(record, address=self.in_tree(record.address)) if self.above else record)
+        if spent := record.usage:
+            self.usage[spent.agent] = add_counts(self.usage.get(spent.agent, ()), spent.counts)
+            if self.above:
+                self.above[-1].count_child({spent.agent: list(spent.counts)}, {})
 
     def _batch(self) -> Batch:
         if self._open is None:

@@ -107,7 +107,7 @@ class Coordinator:
             try:
                 row = await asyncio.shield(self._writer.create(run))
                 if row and row.owner:
-                    self._activate(row, run.created, [run.created, *run.inherited], None, callbacks)
+                    self._activate(row, run.created, [run.created, *run.inherited], callbacks)
                 elif row:
                     self._expect(name, callbacks)
             finally:
@@ -242,41 +242,72 @@ class Coordinator:
         found = await self._store.find(*name)
         if self._closed or not found or found.status not in statuses:
             return
+        if found.parent is not None:
+            # A child is worked on by the owner of its tree.
+            if (top := (await self._store.lineage(found.key))[0]).status in WORKING:
+                self._spawn(self._take_up(top))
+            return
         # A queued run is the claim loop's to take in its turn, unless it has been sent something, such as a cancel.
         if found.status == "queued" and not found.inbox_count:
             return
         if row := await self._store.claim(found.key, self._owner, statuses, self._claimant.version):
             await self._load(row, callbacks)
 
+    async def _take_up(self, top: RunRow) -> None:
+        await self.drive(top.tenant, top.run_id, WORKING, {})
+
     async def _load(self, row: RunRow, callbacks: PickledCallbacks | None = None) -> None:
         """Begin work on a run that has just been claimed."""
         self._leaving[name := (row.tenant, row.run_id)] = row.key, True
         latest = await self._store.records(row.key, after=max(row.cursor - 1, 0))
         created = latest[0] if latest[0].seq == 1 else (await self._store.records(row.key, limit=1))[0]
-        last = next((each for each in reversed(latest) if each.kind == "run" and each.seq > 1), None)
         expected = self._callbacks.pop(name, {})
-        self._activate(row, created, [each for each in latest if each.seq > row.cursor], last, callbacks or expected)
+        self._activate(row, created, latest, callbacks or expected)
+
+    def _begin_child(
+        self, parent: Tasks, row: RunRow, created: Record, latest: Sequence[Record]
+    ) -> tuple[ActiveRun, "asyncio.Task[Ending | None]"]:
+        self._activate(
+            row, created, latest or [created], self._active[row.tenant, parent.run.run_id][0].callbacks, parent
+        )
+        return self._active[row.tenant, row.run_id]
 
     def _activate(
-        self, row: RunRow, created: Record, recent: list[Record], last: Record | None, callbacks: PickledCallbacks
+        self,
+        row: RunRow,
+        created: Record,
+        latest: Sequence[Record],
+        callbacks: PickledCallbacks,
+        parent: Tasks | None = None,
     ) -> None:
+        """`latest` has the run's records from its last ending on."""
         name, about = (row.tenant, row.run_id), created.read(Created)
+        last = next((each for each in reversed(latest) if each.kind == "run" and each.seq > 1), None)
         version = row.version if about.version is None else about.version
         values = pack(about.values or {})
-        identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, version, values, row.root)
+        identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, version, values, row.top_root)
         identity.trace, about.limits = self._reporter.trace(row, about), about.limits or self._settings.limits
         identity.sample = about.sample
         ledger = Ledger(row, self._writer, partial(self._publish, row))
-        ledger.recall(recent)
+        ledger.recall(latest)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
+        if parent and about.origin:
+            identity.parent, identity.session, identity.place = (
+                parent.run.run_id,
+                parent.run.session,
+                about.origin.place,
+            )
+            ledger.above, ledger.in_tree = (*parent.ledger.above, parent.ledger), identity.in_tree
+            tasks.top = parent.top or parent
+        else:
+            self._claims.shares.add(row)
         self._subscribe(tasks)
         ledger.broken.add_done_callback(lambda _: tasks.fence())
-        run = ActiveRun(tasks, self._store, self._settings.roots.get(row.root), about, last, callbacks)
+        run = ActiveRun(tasks, self._store, self._settings, about, last, callbacks, self._begin_child)
         self._leaving.pop(name, None)
         self._active[name] = run, (driving := asyncio.create_task(self._drive(name, run)))
         # An error is logged there, since nobody need be waiting for the run.
         driving.add_done_callback(error_of)
-        self._claims.shares.add(row)
         self._followers.settle(row.key)
         self._reporter.follow(ledger, driving)
         # A fork begins with a copy of a start that is older than itself.
@@ -300,15 +331,19 @@ class Coordinator:
     async def _drive(self, name: RunName, run: ActiveRun) -> Ending | None:
         row = run.ledger.row
         try:
-            if (ending := await run.drive()) is None:
+            if (ending := await run.drive()) is None and row.parent is None:
                 self._leaving[name] = row.key, False
             run.tasks.paused = ending is not None and ending.record.read(Ended).status in ("paused", "waiting")
             return ending
         except Exception as error:
             run.ledger.fail(error)
+            if run.children:
+                run.children.abandon()
+                await run.children.idle()
             if not isinstance(error, Superseded):
-                self._leaving[name] = row.key, True
-                logger.warning("Run %s was set aside: %s", row.run_id, error)
+                if row.parent is None:
+                    self._leaving[name] = row.key, True
+                    logger.warning("Run %s was set aside: %s", row.run_id, error)
                 raise
             for record in run.ledger.refused:
                 if record.phase == "done" and record.kind in ("tool", "node", "step"):
@@ -317,6 +352,7 @@ class Coordinator:
         finally:
             del self._active[name]
             run.tasks.left.set()
+            run.tasks.children = None
             self._pools.forget_strays(run.tasks.run)
             self._claims.left(row)
             # A worker's run that was not begun here may well be awaited in another process.
@@ -346,7 +382,8 @@ class Coordinator:
         for run, row in runs:
             if run.settling:
                 continue
-            epoch, inbox_count, readers = owned.get(row.key, (None, 0, 0))
+            # What is sent to a child is found through the top of its tree.
+            epoch, inbox_count, readers = owned.get(row.key, (None if row.parent is None else row.epoch, 0, 0))
             if epoch != row.epoch:
                 run.ledger.fail(Superseded())
                 continue

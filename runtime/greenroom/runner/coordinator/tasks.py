@@ -3,12 +3,13 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.journal.inbox import CancelMode
-from greenroom.core.journal.protocol import Request, RunIdentity, SendSignal, Service, ServiceName
+from greenroom.core.journal.protocol import Request, Reservation, RunIdentity, SendSignal, Service, ServiceName
 from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped
 from greenroom.core.placement import Call, Placement
 from greenroom.limits.limiter import Limiter, PermitService
@@ -19,7 +20,7 @@ from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelle
 from greenroom.stores.protocol import RunRow, Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.facts import StoredFacts
-from greenroom.workspace.files import StoredWorkspace
+from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer, StoredWorkspace
 from greenroom.workspace.memory import MemoryService
 
 # How long a cancelled step gets to stop and say how far it came.
@@ -37,13 +38,30 @@ class SignalService:
         if (row := await self._store.find(self._sender.tenant, request.run_id)) is None:
             return Failure(RunNotFound.code, f"There is no run {request.run_id!r} in this tenant.")
         # The sender has applied its own root's rules, and does not have another's.
-        if row.root != self._sender.root and (await self._store.records(row.key, limit=1))[0].read(Created).redacted:
+        is_foreign = row.top_root != self._sender.top_root
+        if is_foreign and (await self._store.records(row.key, limit=1))[0].read(Created).redacted:
             return Failure(InvalidInput.code, f"{row.root!r} redacts its input. Send the message through its Runner.")
         try:
             await self._store.signal(row.key, request.signal)
         except Conflict as refusal:
             return Failure.of(refusal)
         return None
+
+
+@dataclass(slots=True)
+class _Shared:
+    """A service of the top of a tree, as a child uses it. Children have like addresses, so each gets its own place."""
+
+    service: Service
+    in_tree: Callable[[str], str]
+
+    def serve(self, request: Any) -> Awaitable[Any]:
+        if isinstance(request, Reservation | ChangeFile | ReadLayer):
+            request = replace(request, address=self.in_tree(request.address))
+        elif isinstance(request, ReadFiles):
+            made = request.made and [*map(self.in_tree, request.made)]
+            request = replace(request, step=self.in_tree(request.step), made=made)
+        return self.service.serve(request)
 
 
 class Tasks:
@@ -56,6 +74,9 @@ class Tasks:
         self.cancel_mode: CancelMode | None = None
         self.subscription, self.pausing = 0, False
         self.steering: list[bytes] = []
+        # The top of a child's tree, and what serves this run's own children while it is at work.
+        self.top: Tasks | None = None
+        self.children: Callable[[], Service] | None = None
         self._store = store
         self._workspace: StoredWorkspace | None = None
         self._facts: StoredFacts | None = None
@@ -67,6 +88,11 @@ class Tasks:
         self._loop = asyncio.get_running_loop()
 
     async def service(self, name: ServiceName) -> Service:
+        if name == "children":
+            assert self.children is not None
+            return self.children()
+        if self.top and name in ("budget", "workspace", "facts"):
+            return _Shared(await self.top.service(name), self.run.in_tree)
         if name == "budget":
             assert self.ledger.budget is not None
             return self.ledger.budget
@@ -241,7 +267,7 @@ class Tasks:
     def _update(self, task: Task) -> TaskUpdate:
         interrupts = self.ledger.interrupts_within(task.intent.address)
         cancel_mode = "now" if task.stopping else self.cancel_mode
-        limited, steering = self.ledger.budget is not None, () if task.parent else self.steering
+        limited, steering = self.ledger.top.budget is not None, () if task.parent else self.steering
         return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, task.grace)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:

@@ -1,0 +1,272 @@
+"""Child runs, as the step that spawns and directs them sees them."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+from greenroom.core.addresses import child_id, digest
+from greenroom.core.codec import MESSAGE, PLAIN, Codec, pack, unpack
+from greenroom.core.frame import Frame, Pending, Work
+from greenroom.core.journal.inbox import Signal
+from greenroom.core.journal.protocol import Request
+from greenroom.core.journal.records import CALLEE, Asked, CallId, Wait
+from greenroom.core.signals import Halt
+from greenroom.core.steps.calls import DurableCall
+from greenroom.core.steps.interrupts import answer_to, raise_interrupt
+from greenroom.core.steps.step import Step
+from greenroom.core.steps.waits import new_signal
+from greenroom.core.tracing import current_traceparent
+from greenroom.redaction.redactor import Redactor
+from greenroom.schema.errors import DefinitionError, Failure, InvalidInput, NeedsRunner
+from greenroom.schema.events import RunStatus, StepKind
+from greenroom.schema.messages import Message
+
+T = TypeVar("T")
+In = TypeVar("In")
+Out = TypeVar("Out")
+ENDED: tuple[RunStatus, ...] = ("completed", "failed", "cancelled")
+
+
+class Spawnable(Protocol[In, Out]):
+    """An agent or a graph, as `spawn` sees it."""
+
+    name: str
+    kind: StepKind
+    outline: str
+    request_codec: Codec[In]
+    reply_codec: Codec[Out]
+
+    @property
+    def redactor(self) -> Redactor: ...
+
+    def accept(self, input: Any) -> In: ...
+
+
+@dataclass(slots=True)
+class ChildState:
+    """How a child stands. `place` is the address of the step that spawned it, from the top of its tree.
+
+    `output` is packed. One that has `halted` met something that stops the whole tree, such as the end of its budget.
+    """
+
+    tag: str
+    name: str
+    place: str
+    status: RunStatus
+    output: bytes
+    error: Failure | None
+    halted: bool
+
+
+class _ChildRequest(Request[T | Failure]):
+    """A request about a run's own children. Each is known by its tag, which is the same in a fork."""
+
+    service = "children"
+
+
+@dataclass(slots=True)
+class StartChild(_ChildRequest[None]):
+    """A request to start the definition at `path`, unless the step at `address` has done so already."""
+
+    tag: str
+    address: str
+    path: str
+    kind: StepKind
+    input: bytes
+    traceparent: str | None
+
+
+@dataclass(slots=True)
+class ReadChildren(_ChildRequest[Sequence[ChildState]]):
+    """A request for the state of some children, or of all. With `wait`, one must have ended, or none be at work.
+
+    A child that has failed no more than `retries` times is tried again first.
+    """
+
+    tags: Sequence[str] | None = None
+    wait: bool = False
+    retries: int = 0
+
+
+@dataclass(slots=True)
+class ReadConversation(_ChildRequest[bytes]):
+    """A request for a child agent's messages, packed."""
+
+    tag: str
+
+
+@dataclass(slots=True)
+class SendToChild(_ChildRequest[None]):
+    tag: str
+    signal: Signal
+
+
+@dataclass(slots=True)
+class SteerChild(_ChildRequest[None]):
+    tag: str
+    message: bytes
+
+
+@dataclass(slots=True)
+class CancelChild(_ChildRequest[None]):
+    """A request that is answered once the child has ended."""
+
+    tag: str
+    reason: str
+
+
+REQUESTS = StartChild, ReadChildren, ReadConversation, SendToChild, SteerChild, CancelChild
+
+
+async def request(frame: Frame, wanted: _ChildRequest[T]) -> T:
+    if not frame.env.journal.durable:
+        raise NeedsRunner("A child is a run of its own, which needs a store. Run this with Runner(...).")
+    if isinstance(reply := await frame.env.journal.request(wanted), Failure):
+        raise reply.exception()
+    return reply
+
+
+async def start(frame: Frame, definition: Spawnable[In, Any], input: In) -> str:
+    """Start the child of the step at `frame`, and return its tag."""
+    env, path = frame.env, frame.env.journal.path_of(definition)
+    if env.recorder.redactor.plus(definition.redactor.rules) != env.recorder.redactor:
+        raise DefinitionError(f"{definition.name!r} redacts, and the rules of a tree are its root's. Move them there.")
+    stored = pack(env.recorder.dump(definition.request_codec, input), limit=None)
+    tag = digest(frame.address, size=6).hex()
+    await request(frame, StartChild(tag, frame.address, path, definition.kind, stored, current_traceparent()))
+    return tag
+
+
+async def wait_for_any(frame: Frame, tags: Sequence[str], retries: int = 0) -> Sequence[ChildState]:
+    """These children's states, once one has ended. The step stays in memory while the tree works, and else pauses."""
+    states = await request(frame, ReadChildren(tags, True, retries))
+    if halted := next((each.error for each in states if each.halted), None):
+        raise Halt(halted)
+    if not any(each.status in ENDED for each in states):
+        name = f"children:{digest(*tags, size=6).hex()}"
+        # An answer only wakes the step, and the child may have been taken up again since.
+        for number in count():
+            wait = Asked(f"{name}/{number}", "question", wait=Wait(children=list(tags)))
+            answer_to(frame, raise_interrupt(frame, wait))
+    return states
+
+
+async def steer(frame: Frame, tag: str, message: str | Message) -> None:
+    message = Message.user(message) if isinstance(message, str) else message
+    if not isinstance(message, Message) or message.role != "user":
+        raise InvalidInput("Steer with text or a user Message.")
+    await request(frame, SteerChild(tag, pack(MESSAGE.dump(frame.env.recorder.redactor.message(message)))))
+
+
+class Caller(Protocol):
+    """The Context that a handle belongs to."""
+
+    @property
+    def _here(self) -> Frame: ...
+
+    def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T: ...
+
+
+class Child(Generic[Out]):
+    """A handle on a child run, which carries on whether or not anyone waits for it. Each call is recorded."""
+
+    def __init__(self, caller: Caller, tag: str, codec: Codec[Out]) -> None:
+        self._caller, self._tag, self._codec = caller, tag, codec
+        self.id = child_id(caller._here.env.run.run_id, tag)
+
+    def __repr__(self) -> str:
+        return f"Child({self.id!r})"
+
+    def result(self) -> Coroutine[Any, Any, Out]:
+        """Wait for the child's output. If it fails or is cancelled, this raises its error."""
+
+        async def work(frame: Frame) -> Out:
+            (state,) = await wait_for_any(frame, [self._tag], frame.scope.generation)
+            if state.error:
+                raise state.error.exception()
+            return frame.rebuild(self._codec, unpack(state.output))
+
+        return self._step("result", self._codec, work)
+
+    def status(self) -> Coroutine[Any, Any, RunStatus]:
+        """How the child stands. A function that restarts is given the same as before."""
+
+        async def work(frame: Frame) -> RunStatus:
+            return (await request(frame, ReadChildren([self._tag])))[0].status
+
+        return self._step("status", cast(Codec[RunStatus], PLAIN), work)
+
+    def send(self, name: str, value: Any = None, *, key: Any = None) -> Coroutine[Any, Any, None]:
+        """Send a message for the child's `ctx.receive(name)`. `key` is as for `ctx.step`."""
+
+        async def work(frame: Frame) -> None:
+            env = frame.env
+            signal = new_signal(name, value, env.run.idempotency_key(frame.address), env.recorder.redactor)
+            await request(frame, SendToChild(self._tag, signal))
+
+        return self._step("send", PLAIN, work, {"name": name, "value": value}, key)
+
+    def steer(self, message: str | Message, *, key: Any = None) -> Coroutine[Any, Any, None]:
+        """Add a user message, which a child that is an Agent reads before its next model call."""
+        return self._step("steer", PLAIN, partial(steer, tag=self._tag, message=message), {"message": message}, key)
+
+    def cancel(self, reason: str = "") -> Coroutine[Any, Any, None]:
+        """End the child for good, with its own children. One that has ended is left as it is."""
+
+        async def work(frame: Frame) -> None:
+            told = frame.env.recorder.redactor.text(reason) if reason else "The run was cancelled by its parent."
+            await request(frame, CancelChild(self._tag, told))
+
+        return self._step("cancel", PLAIN, work)
+
+    def result_sync(self) -> Out:
+        """`result`, for a function that is not async. The other four have such forms too."""
+        return self._caller._wait(self.result)
+
+    def status_sync(self) -> RunStatus:
+        return self._caller._wait(self.status)
+
+    def send_sync(self, name: str, value: Any = None, *, key: Any = None) -> None:
+        self._caller._wait(lambda: self.send(name, value, key=key))
+
+    def steer_sync(self, message: str | Message, *, key: Any = None) -> None:
+        self._caller._wait(lambda: self.steer(message, key=key))
+
+    def cancel_sync(self, reason: str = "") -> None:
+        self._caller._wait(lambda: self.cancel(reason))
+
+    def _step(
+        self, verb: str, codec: Any, work: Work[T], said: dict[str, Any] | None = None, key: Any = None
+    ) -> Coroutine[Any, Any, T]:
+        """Only a call that says something to the child could do harm if it were made twice."""
+        here = self._caller._here
+        identity = here.identify(f"{verb} {self._tag}", said or {}, key)
+        perform = _recorded(here, identity, f"child:{verb}", codec, work, has_effects=said is not None)
+        return Pending(verb, perform, here.scope.tracker.unawaited)
+
+
+def spawn(caller: Caller, definition: Spawnable[In, Out], input: In, key: Any) -> Coroutine[Any, Any, Child[Out]]:
+    if not hasattr(definition, "reply_codec"):
+        fix = " Add .compile() to it." if hasattr(definition, "compile") else ""
+        raise DefinitionError(f"spawn takes an agent or a compiled graph, not this {type(definition).__name__}.{fix}")
+    here, input = caller._here, definition.accept(input)
+    identity = here.identify(f"spawn {definition.name}", {"input": input, CALLEE: definition.outline}, key)
+    perform = _recorded(here, identity, definition.name, PLAIN, partial(start, definition=definition, input=input))
+
+    async def handle() -> Child[Out]:
+        return Child(caller, await perform(), definition.reply_codec)
+
+    return Pending("spawn", handle, here.scope.tracker.unawaited)
+
+
+def _recorded(
+    here: Frame, identity: CallId, label: str, codec: Any, work: Work[T], *, has_effects: bool = True
+) -> Callable[[], Coroutine[Any, Any, T]]:
+    """The work is safe to repeat, so it is a decision, which needs no commit before it."""
+    # A function that has children was written to restart.
+    here.scope.outcome.cannot_restart = False
+    call = DurableCall(here, identity, label)
+    step = Step(call.frame._replace(state=None), "decision", codec, work, intent=call.intent)
+    return partial(call.perform, step, has_effects=has_effects)
