@@ -270,3 +270,11 @@ async def test_a_graph_with_a_breakpoint_and_an_agent(serve, client):
     assert [each["name"] for each in of_type(events, "SUBAGENT_STARTED")] == ["writer"]
     assert len(of_type(events, "SUBAGENT_FINISHED")) == 1
     assert events[-1]["result"] == messages[-1]["content"] == "3 ORDERS"
+
+
+async def test_a_thread_goes_to_the_root_that_is_named_and_stays_with_it(serve):
+    async with serve([Agent(name, ScriptedModel(f"I am {name}.")) for name in ("sales", "billing")]) as (runner, url):
+        assert (await post(f"{url}?root=billing", [user("hi")]))["type"] == "RUN_FINISHED"
+        assert [message.text for message in await runner.history("t", tenant="acme")] == ["hi", "I am billing."]
+        assert await post(url, [user("hi")]) == await post(url, [user("again")]) == 409
+        assert await post(f"{url}?root=nobody", [user("hi")], thread="other") == 422

@@ -29,11 +29,11 @@ router = APIRouter()
 
 @router.post(THREAD_PATH, response_class=EventSourceResponse, status_code=200, tags=["AG-UI"])
 async def run_agent(
-    request: ag.RunAgentInput, http: Request, runner: OpenRunner, tenant: Tenant
+    request: ag.RunAgentInput, http: Request, runner: OpenRunner, tenant: Tenant, root: str | None = None
 ) -> EventSourceResponse:
-    """Start a turn, rejoin it, or answer its interrupts, and stream AG-UI events."""
+    """Start a turn, rejoin it, or answer its interrupts, and stream AG-UI events. `root` picks one of several."""
     check_names(tenant=tenant, threadId=request.thread_id, runId=request.run_id)
-    thread = Thread(runner, tenant, request.thread_id)
+    thread = Thread(runner, tenant, request.thread_id, root)
     new = [] if request.resume else await thread.new_messages(request.messages)
     taken = sum(len(each.model_dump_json(exclude_none=True).encode()) for each in request.resume or new)
     if taken > (most := http.app.state.max_body_bytes):

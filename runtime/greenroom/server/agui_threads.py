@@ -2,6 +2,7 @@
 
 from base64 import b64decode
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ag_ui import core as ag
@@ -26,8 +27,8 @@ _MEDIA: dict[str, type[Image | Audio | File]] = {"image": Image, "audio": Audio,
 class Thread:
     """One tenant's thread. A run is named after the user message that began it, so no message begins two."""
 
-    def __init__(self, runner: Runner[Any, Any], tenant: str, id: str) -> None:
-        self._runner, self._tenant, self._id = runner, tenant, id
+    def __init__(self, runner: Runner[Any, Any], tenant: str, id: str, root: str | None) -> None:
+        self._runner, self._tenant, self._id, self._root = runner, tenant, id, runner.root_named(root)
         self._branch_prefix = f"{id[:200]}~{digest(id, size=4).hex()}"
 
     def holds(self, row: RunRow) -> bool:
@@ -53,8 +54,9 @@ class Thread:
     async def turn(self, messages: Sequence[ag.Message], new: Sequence[ag.UserMessage]) -> Run[Any]:
         """Start the turn that ends these messages, or rejoin it."""
         runner, tenant, said = self._runner, self._tenant, [_message(each) for each in new]
-        if runner.root.kind != "agent":
-            return runner.run(self._graph_input(said), run_id=self._run_id(new[-1]), session=self._id, tenant=tenant)
+        start = partial(runner.run, root=self._root.name, tenant=tenant)
+        if self._root.kind != "agent":
+            return start(self._graph_input(said), run_id=self._run_id(new[-1]), session=self._id)
         users = [each for each in messages if isinstance(each, ag.UserMessage)][-CHECKED_MESSAGES:]
         *earlier, (begun, original) = await self._runs_of(users)
         for message, (row, unedited) in zip(users, earlier, strict=False):
@@ -70,14 +72,14 @@ class Thread:
         session = base.session if base else self._id
         latest = await self._latest(session) if base else None
         if latest is None or latest.run_id in (run_id, previous and previous.run_id):
-            return runner.run(said, run_id=run_id, session=session, tenant=tenant)
+            return start(said, run_id=run_id, session=session)
         if latest.status in UNFINISHED:
             raise SessionBusy(f"Run {latest.run_id} of this thread is {latest.status}. Finish it before you edit.")
         history = await runner.messages(previous.run_id, tenant=tenant) if previous else []
         found = await runner.files(previous.run_id, tenant=tenant) if previous else {}
         files = {path: text for path, text in found.items() if isinstance(text, str)}
         branch = self._branch_prefix + digest(run_id, size=8).hex()
-        return runner.run([*history, *said], run_id=run_id, session=branch, tenant=tenant, files=files)
+        return start([*history, *said], run_id=run_id, session=branch, files=files)
 
     async def _latest(self, session: str | None, before: int | None = None) -> RunRow | None:
         """Turns that came by another route are unknown to the client, which is no sign of an edit."""
@@ -88,12 +90,14 @@ class Thread:
         """For each message, the run that it began as it now reads, and the first run that its id began."""
         ids = [(self._run_id(each), self._run_id(each, edited=True)) for each in users]
         stored = await self._runner.store.stored(self._tenant, [id for pair in ids for id in pair])
+        if other := next((each.row.root for each in stored.values() if each.row.root != self._root.name), None):
+            raise Conflict(f"Thread {self._id!r} belongs to {other!r}. Start another for {self._root.name!r}.")
         found: list[tuple[RunRow | None, RunRow | None]] = []
         for message, (first_id, edited_id) in zip(users, ids, strict=True):
             first, current = stored.get(first_id), stored.get(edited_id)
             if first and not current:
                 recorded = MESSAGES.load(first.created.read(Created).input[-1:])
-                current = first if recorded == [self._runner.root.redactor.message(_message(message))] else None
+                current = first if recorded == [self._root.redactor.message(_message(message))] else None
             found.append((current.row if current else None, first.row if first else None))
         return found
 
@@ -104,7 +108,7 @@ class Thread:
     def _graph_input(self, messages: list[Message]) -> Any:
         if not all(isinstance(block, Text) for message in messages for block in message.content):
             raise InvalidInput("A graph takes only text.")
-        text, codec = "\n\n".join(message.text for message in messages), self._runner.root.request_codec
+        text, codec = "\n\n".join(message.text for message in messages), self._root.request_codec
         try:
             return text if codec.annotation in (str, Any) else codec.adapter.validate_json(text, extra="forbid")
         except ValidationError as error:
