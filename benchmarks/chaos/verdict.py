@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.chaos import scenario
-from benchmarks.chaos.faults import ACTORS, TARGETS, Landed
+from benchmarks.chaos.faults import ACTORS, TARGETS, Fault, Landed
 from benchmarks.chaos.ledger import Entry, Reader
+from greenroom.stores.protocol import LEASE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Verdict:
     counts: dict[str, int]
     violations: dict[str, list[str]]
     recoveries: list[float]
+    # Those that did not also have to wait for a frozen process, or for the lease of a driver that was killed.
+    plain_recoveries: list[float]
 
 
 def judge(reader: Reader, landed: Sequence[Landed], planned: int) -> Verdict:
@@ -36,6 +39,7 @@ def judge(reader: Reader, landed: Sequence[Landed], planned: int) -> Verdict:
                 n for each, n in faults.items() if (each.blow, each.target) == (blow, target)
             )
     counts["unknown outcomes"] = len({each.detail for each in reader.entries("unknown")})
+    counts["of those, calls that never began"] = _never_began(reader)
     counts["idempotent effects retried"] = len(retried)
     violations = {
         "lost runs": sorted(reader.unfinished()),
@@ -52,8 +56,23 @@ def judge(reader: Reader, landed: Sequence[Landed], planned: int) -> Verdict:
         "faults that found no work": ["the runs stalled"] * (planned - len(landed)),
     }
     deaths = [each for each in landed if each.fault.blow == "kill" and each.fault.target in ACTORS]
-    recoveries = [_recovery(reader, death) for death in deaths]
-    return Verdict(counts, violations, [each for each in recoveries if each is not None])
+    recoveries = {death.at: seconds for death in deaths if (seconds := _recovery(reader, death)) is not None}
+    thawed = {float(each.subject): each.at for each in reader.entries("thawed")}
+    waits = list(thawed.items())
+    waits += [(each.at, each.at + LEASE_SECONDS) for each in landed if each.fault == Fault("kill", "driver")]
+    plain = [took for at, took in recoveries.items() if not any(start < at + took and at < end for start, end in waits)]
+    return Verdict(counts, violations, list(recoveries.values()), plain)
+
+
+def _never_began(reader: Reader) -> int:
+    """Questions about a call whose tool was not entered since the question before."""
+    count, last_asked = 0, dict[tuple[str, str], float]()
+    first_askings = {each.detail: each for each in reversed(reader.entries("unknown"))}
+    for asked in sorted(first_askings.values(), key=lambda each: each.at):
+        call = asked.subject, asked.step
+        count += not any(last_asked.get(call, 0) < each.at < asked.at for each in reader.about("began", *call))
+        last_asked[call] = asked.at
+    return count
 
 
 def _recovery(reader: Reader, death: Landed) -> float | None:
@@ -89,4 +108,5 @@ def _figures(verdict: Verdict) -> dict[str, str]:
         "recoveries timed": str(len(times)),
         "median recovery": f"{median(times):.1f} s" if times else "",
         "worst recovery": f"{max(times):.1f} s" if times else "",
+        "worst with no freeze or lost driver": f"{max(plain):.1f} s" if (plain := verdict.plain_recoveries) else "",
     }
