@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from benchmarks.simulation import agents, functions, graphs
+from benchmarks.simulation import agents, children, functions, graphs
 from benchmarks.simulation.parts import Maker, Part
 from benchmarks.simulation.world import World, mix
 from greenroom import Agent, Runnable
 
-_RECIPES = functions.RECIPES | graphs.RECIPES | agents.RECIPES
+_RECIPES = functions.RECIPES | graphs.RECIPES | agents.RECIPES | children.RECIPES
 _OPTIONS = """
 approvals asking audit breakpoints budgets edits fallbacks forks hooks joins loops questions redaction sessions
 summaries threads

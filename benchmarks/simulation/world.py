@@ -35,6 +35,11 @@ def reply_to(question: str) -> str:
     return mix("answer", question)
 
 
+def top_of(run_id: str) -> str:
+    """A child's id starts with its parent's. The ledger is kept by tree."""
+    return run_id.partition(".")[0]
+
+
 def ruling(tool: str, text: str) -> str | None:
     """The argument with which the operator lets a gated call run: its own, an edited one, or None to reject it."""
     return [None, mix("edited", text) if tool.startswith(EDITABLE) else text, text, text][int(digest(text), 16) % 4]
@@ -68,19 +73,19 @@ class World:
 
     def act(self, label: str, ctx: Context, kind: EffectKind = "once") -> str:
         """Have an effect, whose result is its label."""
-        self.effects.append(Effect(ctx.run_id, label, ctx.idempotency_key, kind))
+        self.effects.append(Effect(top_of(ctx.run_id), label, ctx.idempotency_key, kind))
         return label
 
     def has_done(self, label: str, ctx: Context) -> bool:
-        return any(effect.label == label and effect.run_id == ctx.run_id for effect in self.effects)
+        return any(effect.label == label and effect.run_id == top_of(ctx.run_id) for effect in self.effects)
 
     def visit(self, label: str, ctx: Context) -> int:
         """How often this place has been reached before."""
-        self._visits[ctx.run_id, label] += 1
-        return self._visits[ctx.run_id, label] - 1
+        self._visits[top_of(ctx.run_id), label] += 1
+        return self._visits[top_of(ctx.run_id), label] - 1
 
     def require_approval(self, label: str, ctx: Context) -> None:
-        if (ctx.run_id, label) not in self._approved:
+        if (top_of(ctx.run_id), label) not in self._approved:
             self.complaints.append(f"unapproved effect: {label} at {ctx.address}")
 
     def answer(self, interrupt: Interrupt) -> Any:
@@ -93,7 +98,7 @@ class World:
                 asked = interrupt.info["arguments"]["text"]
                 if (allowed := ruling(interrupt.info["tool"], asked)) is None:
                     return Reject("Not this one.")
-                self._approved.add((interrupt.run_id, mix(interrupt.info["tool"], allowed)))
+                self._approved.add((top_of(interrupt.run_id), mix(interrupt.info["tool"], allowed)))
                 return Approve() if allowed == asked else Approve({"text": allowed})
         self.unknown_outcomes[interrupt.id] = interrupt.address
         effect = next((each for each in self.effects if each.key == interrupt.info["idempotency_key"]), None)

@@ -141,7 +141,8 @@ async def test_a_parent_sends_steers_and_cancels(local):
         """Wait."""
         return await ctx.receive("go", str)
 
-    agent = Agent("agent", ScriptedModel(call("hold"), lambda messages: messages[-1].text), tools=[hold])
+    model = ScriptedModel(lambda messages: messages[-1].text if len(messages) > 1 else call("hold"))
+    agent = Agent("agent", model, tools=[hold])
 
     async def parent(text: str, ctx: Context) -> list[str]:
         steered, dropped = await ctx.spawn(agent, "Start."), await ctx.spawn(LISTEN, "never")
@@ -184,25 +185,24 @@ async def test_a_tree_is_cancelled_from_a_process_without_its_code(local, store)
 
 
 async def test_one_pause_holds_the_whole_tree(local):
-    began, release = asyncio.Event(), asyncio.Event()
+    began, enough = asyncio.Event(), asyncio.Event()
 
-    async def slow(number: int) -> int:
+    def script(messages):
         began.set()
-        await release.wait()
-        return number
+        return "Done." if enough.is_set() else call("tick")
 
-    async with local(fan_out(Chain(name="two").then(slow).then(double).compile())) as runner:
-        run = runner.run([4], run_id="r")
-        await began.wait()
-        pausing = asyncio.create_task(run.pause())
-        await until(lambda: notes_of(runner))
-        release.set()
-        (hold,) = (await pausing).interrupts
-        assert (await runner.resume("r", {hold.id: Approve()})).output == [8]
+    @tool
+    async def tick() -> None:
+        """Let time pass."""
+        await asyncio.sleep(0.01)
 
-
-async def notes_of(runner):
-    return (await runner.store.find("default", "r")).inbox_count
+    async with local(fan_out(Agent("busy", ScriptedModel(script), tools=[tick], max_iterations=10**6))) as runner:
+        run = runner.run(["a", "b"], run_id="r")
+        await until(began.is_set)
+        (hold,) = (await run.pause()).interrupts
+        assert await runner.interrupts() == [hold]
+        enough.set()
+        assert (await runner.resume("r", {hold.id: Approve()})).output == ["Done."] * 2
 
 
 async def test_resuming_a_failed_parent_takes_up_its_children_again(local):
@@ -244,8 +244,6 @@ async def test_a_tree_has_one_budget_and_its_usage_is_counted_once(local):
         result = await runner.resume("r", {each.id: Approve() for each in result.interrupts})
         assert (result.error.code, result.usage.model_calls) == ("limit", 4)
         result = await runner.resume("r", limits=Limits(model_calls=6))
-        while result.status == "paused":
-            result = await runner.resume("r", {each.id: Approve() for each in result.interrupts})
         assert result.output == [["paid", "paid"], ["paid"]]
         assert result.usage == result.usage_by_agent["clerk"] == await runner.usage()
         assert [each.usage.model_calls for each in await runner.children("r")] == [4, 2]
@@ -267,9 +265,7 @@ async def test_children_share_the_workspace_and_each_spawn_happens_once_wherever
         await ctx.step("note", effects.append, name)
         return name
 
-    report = await check_crashes(
-        fan_out(graph(note, idempotent=True)), ["a"], effects=effects, files={"list": "END"}
-    )
+    report = await check_crashes(fan_out(graph(note, idempotent=True)), ["a"], effects=effects, files={"list": "END"})
     assert report, report
     assert report.undisturbed.files == {"list": "x END"}
 

@@ -7,7 +7,6 @@ from greenroom.components.tools.base import InlineTool
 from greenroom.core.addresses import is_within, name_of
 from greenroom.core.codec import unpack
 from greenroom.core.frame import Frame
-from greenroom.core.signals import Halt
 from greenroom.core.steps.children import ENDED, ChildState, ReadChildren, request, wait_for_any
 from greenroom.schema.messages import ToolCall
 
@@ -54,8 +53,6 @@ async def news(agent: str, heard: Sequence[str], wait: bool, frame: Frame) -> di
     states: Sequence[ChildState] = list(unheard.values())
     if wait and unheard:
         states = await wait_for_any(frame, [each.tag for each in states])
-    if halted := next((each.error for each in states if each.halted), None):
-        raise Halt(halted)
     return {name: _ending(each) for name, each in zip(unheard, states, strict=True) if each.status in ENDED}
 
 

@@ -3,7 +3,8 @@
 from rich.text import Text
 
 from greenroom.cli.plans import plan_in, progress
-from greenroom.cli.wording import arguments_of, one_line, path_of, prose, source_of
+from greenroom.cli.screen import STATUS_STYLES
+from greenroom.cli.wording import arguments_of, awaited, one_line, path_of, prose, source_of
 from greenroom.schema.events import Event
 
 
@@ -25,11 +26,9 @@ def log_line(event: Event, limit: int | None = None) -> Text | None:
             verb, style, detail = "paused", "yellow", f"{event.interrupt.kind} {event.interrupt.id}"
         case "waiting":
             aside = f" (one was set aside: {event.set_aside})" if event.set_aside else ""
-            verb, style, detail = (
-                "waits",
-                "cyan",
-                f"for the message {event.name}{aside}" if event.name else "for a time",
-            )
+            verb, style, detail = "waits", "cyan", awaited(event.name, event.until, event.children) + aside
+        case "child":
+            verb, style, detail = event.status, STATUS_STYLES[event.status], f"as run {event.run_id}"
         case "custom" if (plan := plan_in(event.data)) is not None:
             heading = Text.assemble((path, "bold"), " ", ("planned", "cyan"), " ", progress(plan))
             return Text("\n  ").join([heading, *(todo.line() for todo in plan)])

@@ -10,18 +10,20 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from greenroom.cli.plans import Todo, plan_in, plan_lines
-from greenroom.cli.wording import arguments_of, harmless, one_line, prose, source_of
+from greenroom.cli.wording import arguments_of, awaited, harmless, one_line, prose, source_of
 from greenroom.core.addresses import name_of
 from greenroom.schema.events import Event
 
-State = Literal["working", "done", "paused", "failed", "stopped"]
+State = Literal["working", "done", "paused", "waiting", "failed", "stopped"]
 MAX_FINISHED_NODES = 200
 MAX_TEXT = 4000
 MAX_DETAIL = 300
 _SPEECH_LINES = 3
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MARKS = {"done": ("✓", "green"), "paused": ("?", "bold yellow"), "failed": ("✗", "red"), "stopped": ("■", "magenta")}
+_MARKS["waiting"] = "…", "cyan"
 _ENDINGS: dict[str, State] = {"completed": "done", "paused": "paused", "failed": "failed"}
+_CHILD_STATES: dict[str, State] = _ENDINGS | {"running": "working", "waiting": "waiting"}
 
 
 @dataclass(eq=False)
@@ -79,6 +81,12 @@ class RunTree:
                 owner.plan, node.wrote_plan = plan, owner is not node
             case "custom":
                 node.outcome = one_line(prose(event.data), MAX_DETAIL)
+            case "waiting":
+                node.state, node.outcome = "waiting", f"waits {awaited(event.name, event.until, event.children)}"
+            case "child":
+                node.state, node.outcome = _CHILD_STATES.get(event.status, "stopped"), f"run {event.run_id}"
+            case "finished" if event.outcome == "paused" and node.state == "waiting":
+                pass
             case "finished":
                 node.state = event.outcome
             case "end":

@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 import time
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -80,8 +81,17 @@ def path_of(address: str) -> str:
 
 
 def source_of(event: Event) -> str:
-    """The address of the step that an event is about. What a step emits has an address of its own, just below."""
-    return event.address.rpartition("/")[0] if event.type == "custom" else event.address
+    """The address of the step that an event is about. What it emits, and a wait for children, are just below."""
+    is_below = event.type == "custom" or (event.type == "waiting" and bool(event.children))
+    return event.address.rpartition("/")[0] if is_below else event.address
+
+
+def awaited(name: str | None, until: float | None, children: Sequence[str]) -> str:
+    """What a step waits for, after the word "waits"."""
+    if children:
+        return f"for run {children[0]}" if len(children) == 1 else f"for one of {len(children):,} children"
+    parts = [name and f"for the message {name}", until is not None and f"until {moment(until)}"]
+    return " ".join(part for part in parts if part)
 
 
 def counted(count: int, noun: str) -> str:

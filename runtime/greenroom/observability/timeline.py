@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from greenroom.core.addresses import name_of
 from greenroom.core.codec import TOOL_RESULT
-from greenroom.core.journal.records import OUTCOMES, Body, Created, Done, Ended, Record, Started, error_in
+from greenroom.core.journal.records import OUTCOMES, Asked, Body, Created, Done, Ended, Record, Started, Wait, error_in
 from greenroom.core.tracing import RunTrace
 from greenroom.runner.client.monitor import NewRecords
 from greenroom.schema.errors import Failure
@@ -37,6 +37,8 @@ class TimedStep:
     model_type: str | None = None
     # For a tool: the agent that it turned out to hold, which has no record of its own.
     agent: "TimedStep | None" = None
+    # The waits that it began, each with its time.
+    waits: list[tuple[float, Wait]] = field(default_factory=list)
 
     @property
     def answered_by(self) -> str | None:
@@ -61,7 +63,7 @@ class Timeline:
         about, self._created_at = new.created.read(Created), new.created.at
         self.trace, self._is_fork = RunTrace(about.salt, about.traceparent, new.row.cursor), bool(about.forked_from)
         address = new.created.address
-        self._root = TimedStep("run", new.row.root, address, 0, self.trace.span_id(address))
+        self._root = TimedStep("run", name_of(address), address, 0, self.trace.span_id(address))
         self._root.is_agent = about.kind == "agent"
         self._running: dict[str, TimedStep] = {}
 
@@ -81,6 +83,10 @@ class Timeline:
                 yield from self._end(lost, record.at)
             root.finish(record)
             yield root
+        elif record.phase == "interrupt" and (wait := record.read(Asked).wait):
+            while address and address not in self._running:
+                address = address.rpartition("/")[0]
+            self._running.get(address, root).waits.append((record.at, wait))
         elif record.kind in ("run", "decision"):
             return
         elif record.phase == "started":

@@ -9,6 +9,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import Tracer
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
+from greenroom.core.addresses import child_id
 from greenroom.core.tracing import RunTrace
 from greenroom.observability.conventions import describe
 from greenroom.observability.timeline import TimedStep, Timelines
@@ -42,6 +43,7 @@ class Traces(Observer):
         # The API has no way to choose a span's ids, and the provider's own tracer is shared.
         tracer = copy(provider.get_tracer("greenroom"))
         shared = {"gen_ai.conversation.id": row.session, "greenroom.run.id": row.run_id, "greenroom.tenant": row.tenant}
+        shared["greenroom.run.parent"] = row.parent
         for step in timeline.ended_steps(new):
             name, attributes = describe(step, self._content)
             attributes |= shared | {"greenroom.address": step.address, "greenroom.outcome": step.outcome}
@@ -54,6 +56,11 @@ class Traces(Observer):
                 {key: _encodable(value) for key, value in attributes.items() if value is not None},
                 start_time=int(step.start * 1e9),
             )
+            for at, wait in step.waits:
+                children = [child_id(row.run_id, tag) for tag in wait.children or ()] or None
+                about = {"message": _encodable(wait.signal), "until": wait.until, "children": children}
+                known = {f"greenroom.wait.{key}": value for key, value in about.items() if value is not None}
+                span.add_event("wait", known, int(at * 1e9))
             if step.error or step.outcome == "lost":
                 span.set_attribute("error.type", step.error.code if step.error else "lost")
                 # An error's message often quotes what caused it.

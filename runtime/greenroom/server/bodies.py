@@ -24,6 +24,7 @@ from greenroom.runner.client.answers import Decision
 from greenroom.runner.client.operations import MAX_NAME_LENGTH
 from greenroom.runner.client.run import RunSummary
 from greenroom.runner.client.submit import OnBusy
+from greenroom.runner.client.trees import Awaited
 from greenroom.schema.errors import Failure
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 from greenroom.schema.messages import Message
@@ -193,6 +194,9 @@ class RunDetail(RunSummary):
     interrupts: list[Interrupt]
     decisions: list[Decision]
     unstopped: list[str]
+    children: list[RunSummary]
+    cancelled_children: list[str]
+    waits: list[Awaited]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from greenroom.core.journal.records import Created, Ended
 from greenroom.runner.client.answers import decisions_in
 from greenroom.runner.client.operations import check_names
 from greenroom.runner.client.run import Run, RunSummary
+from greenroom.runner.client.trees import waits_of
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.server.access import OpenRunner, Tenant, Tracebacks
@@ -254,6 +255,9 @@ async def _detail(runner: Runner[Any, Any], tenant: str, run_id: str, tracebacks
             interrupts=await runner.interrupts(run_id, tenant=tenant),
             decisions=await decisions_in(runner.store, stored.row),
             unstopped=(ending and ending.unstopped) or [],
+            children=await runner.children(run_id, tenant=tenant) if stored.row.has_children else [],
+            cancelled_children=(ending and ending.cancelled_children) or [],
+            waits=await waits_of(runner.store, stored.row),
         )
     )
 

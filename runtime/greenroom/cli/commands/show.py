@@ -10,7 +10,7 @@ from greenroom.cli.interrupts import card_with_decision, card_with_flags
 from greenroom.cli.log import log_line
 from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
-from greenroom.cli.wording import as_data, counted, harmless, moment, one_line, prose, spending
+from greenroom.cli.wording import as_data, awaited, counted, harmless, moment, one_line, path_of, prose, spending
 from greenroom.components.models.requests import RecordedRequest
 from greenroom.core.codec import MESSAGES
 from greenroom.core.journal.protocol import DEFAULT_TENANT
@@ -18,6 +18,7 @@ from greenroom.core.journal.records import Created
 from greenroom.runner.client.answers import decisions_in
 from greenroom.runner.client.events import EventReader
 from greenroom.runner.client.run import RECORDS_PER_READ, RunSummary
+from greenroom.runner.client.trees import Awaited, waits_of
 from greenroom.schema.errors import Failure, InvalidInput
 from greenroom.schema.events import Event
 from greenroom.schema.messages import Block, ProviderBlock, Reasoning, ToolCall, ToolResult
@@ -45,15 +46,25 @@ async def show(
         given, events = await _story_so_far(operations.store, row) if row else (None, [])
         interrupts = await operations.interrupts(run_id, tenant=tenant)
         decisions = await decisions_in(operations.store, row) if row else []
+        waits = await waits_of(operations.store, row) if row else []
+        children = await operations.children(run_id, tenant=tenant)
         completed = summary.status == "completed"
         output = (await operations.attach(run_id, tenant=tenant)).output if completed else None
     errors = [event.error for event in events if event.type == "end" and event.status == summary.status]
     error = errors[-1] if errors else None
     if as_json:
-        story = {"input": given, "output": output, "error": error, "events": events}
+        story = {
+            "input": given,
+            "output": output,
+            "error": error,
+            "events": events,
+            "waits": waits,
+            "children": children,
+        }
         screen.write_json(as_data(summary) | story | {"interrupts": interrupts, "decisions": decisions})
         return
     _print_story(screen, summary, given, events)
+    _print_relations(screen, children, waits)
     for decision in decisions:
         screen.results.print(Text.assemble("\n", card_with_decision(decision)))
     for interrupt in interrupts:
@@ -80,6 +91,7 @@ async def _story_so_far(store: Store, row: RunRow) -> tuple[Any, list[Event]]:
 
 def _print_story(screen: Screen, run: RunSummary, given: Any, events: Sequence[Event]) -> None:
     facts = [one_line(run.root), *([f"session {run.session}"] if run.session else []), moment(run.created_at)]
+    facts += [f"child of {one_line(run.parent)}"] if run.parent else []
     screen.results.print(Text.assemble((f"Run {run.run_id} ", "bold"), (run.status, STATUS_STYLES[run.status])))
     screen.results.print(Text(" · ".join([*facts, spending(run.usage)]), "dim"))
     screen.results.print(Text.assemble(("\n> ", "bold cyan"), prose(given), "\n"))
@@ -88,6 +100,19 @@ def _print_story(screen: Screen, run: RunSummary, given: Any, events: Sequence[E
             screen.results.print(Text.assemble((f"{moment(event.at, '%H:%M:%S')} {event.cursor:>3} ", "dim"), line))
         if event.type == "tool_result" and event.error and event.error.traceback:
             screen.results.print(Text(harmless(event.error.traceback.rstrip()), "dim"))
+
+
+def _print_relations(screen: Screen, children: Sequence[RunSummary], waits: Sequence[Awaited]) -> None:
+    if children or waits:
+        screen.results.print()
+    for child in children:
+        status, facts = (child.status, STATUS_STYLES[child.status]), f" {child.root} · {spending(child.usage)}"
+        screen.results.print(
+            Text.assemble((f"Child {one_line(child.run_id)} ", "bold"), status, (" " + one_line(facts), "dim"))
+        )
+    for wait in waits:
+        what = one_line(awaited(wait.name, wait.until, wait.children))
+        screen.results.print(Text.assemble((path_of(wait.address), "bold"), (" still waits ", "cyan"), what))
 
 
 def _print_request(screen: Screen, requests: Sequence[RecordedRequest], number: int, as_json: bool) -> None:

@@ -12,7 +12,6 @@ from greenroom.core.frame import Frame, Pending, Work
 from greenroom.core.journal.inbox import Signal
 from greenroom.core.journal.protocol import Request
 from greenroom.core.journal.records import CALLEE, Asked, CallId, Wait
-from greenroom.core.signals import Halt
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.interrupts import answer_to, raise_interrupt
 from greenroom.core.steps.step import Step
@@ -48,7 +47,7 @@ class Spawnable(Protocol[In, Out]):
 class ChildState:
     """How a child stands. `place` is the address of the step that spawned it, from the top of its tree.
 
-    `output` is packed. One that has `halted` met something that stops the whole tree, such as the end of its budget.
+    `output` is packed.
     """
 
     tag: str
@@ -57,7 +56,6 @@ class ChildState:
     status: RunStatus
     output: bytes
     error: Failure | None
-    halted: bool
 
 
 class _ChildRequest(Request[T | Failure]):
@@ -80,7 +78,7 @@ class StartChild(_ChildRequest[None]):
 
 @dataclass(slots=True)
 class ReadChildren(_ChildRequest[Sequence[ChildState]]):
-    """A request for the state of some children, or of all. With `wait`, one must have ended, or none be at work.
+    """A request for the state of some children, or of all. With `wait`, it lingers for one to end.
 
     A child that has failed no more than `retries` times is tried again first.
     """
@@ -140,10 +138,8 @@ async def start(frame: Frame, definition: Spawnable[In, Any], input: In) -> str:
 
 
 async def wait_for_any(frame: Frame, tags: Sequence[str], retries: int = 0) -> Sequence[ChildState]:
-    """These children's states, once one has ended. The step stays in memory while the tree works, and else pauses."""
+    """These children's states, once one has ended. The step pauses unless that comes soon."""
     states = await request(frame, ReadChildren(tags, True, retries))
-    if halted := next((each.error for each in states if each.halted), None):
-        raise Halt(halted)
     if not any(each.status in ENDED for each in states):
         name = f"children:{digest(*tags, size=6).hex()}"
         # An answer only wakes the step, and the child may have been taken up again since.

@@ -166,6 +166,8 @@ class ActiveRun:
             unstopped = self.tasks.unstopped or None
             return Ended("cancelled", error=self._cancel, unstopped=unstopped, with_parent=self._with_parent)
         cut_short = outcome is None or (isinstance(outcome, records.Stopped) and not outcome.error)
+        if isinstance(outcome, records.Suspended) and self.children and (halt := self.children.halt):
+            return Ended("failed", error=halt, with_parent=self._created.origin is not None)
         if isinstance(outcome, records.Suspended) or (cut_short and (self.tasks.pausing or self._is_held())):
             return Ended("paused")
         if self._closing and not isinstance(outcome, records.Failed):

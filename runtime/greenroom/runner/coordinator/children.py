@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -25,6 +25,8 @@ from greenroom.stores.protocol import NewRun, RunRow, Store, UsageByAgent
 MAX_CHILDREN = 10_000
 MAX_DEPTH = 8
 _RUNS_PER_READ = 500
+# A step that waits for a child stays in memory while children end this often, rather than restart for each.
+LINGER_SECONDS = 0.5
 
 
 class Working(Protocol):
@@ -65,6 +67,16 @@ class _Child:
     def has_ended(self) -> bool:
         return self.working is None and self.row.status in ENDED
 
+    @property
+    def halt(self) -> Failure | None:
+        """What it met that stops the whole tree, such as the end of the budget. Its parent cannot catch that."""
+        end = self.ending.read(Ended) if self.ending and self.row.status == "failed" else None
+        return end.error if end and end.with_parent else None
+
+    @property
+    def has_result(self) -> bool:
+        return self.has_ended and not self.halt
+
 
 class Children:
     """One run's children: it starts them, takes up those that have work, and answers the run's requests about them.
@@ -89,6 +101,8 @@ class Children:
         self._lock, self._busy = asyncio.Lock(), 0
         self._waiters: set[asyncio.Event] = set()
         self._wake_at: dict[_Child, float] = {}
+        self._stops = 0
+        self._halted_before: set[_Child] = set()
         # While the parent is letting go, no child may begin.
         self.frozen = False
 
@@ -101,11 +115,15 @@ class Children:
         return any(child.row.status == "paused" for child in self._all.values())
 
     @property
+    def halt(self) -> Failure | None:
+        return next((child.halt for child in self._all.values() if child.halt), None)
+
+    @property
     def wake_at(self) -> float | None:
         return min(self._wake_at.values(), default=None)
 
     def any_ended(self, tags: Iterable[str]) -> bool:
-        return any(self._all[tag].has_ended for tag in tags if tag in self._all)
+        return any(self._all[tag].has_result for tag in tags if tag in self._all)
 
     def direct_all(self) -> None:
         for child in self._working:
@@ -118,13 +136,15 @@ class Children:
             self._all[tag_of(row.run_id)] = child = _Child(row, row.usage)
             self._note(child, row)
             self._ledger.count_child(row.usage, {})
+        await self._read([child for child in self._all.values() if child.row.status == "failed"])
+        self._halted_before = {child for child in self._all.values() if child.halt}
 
     async def resume(self, *, reviving: bool) -> None:
         """Take up the children that have work. If `reviving`, so do those that stopped only with their parent."""
         async with self._changing():
-            stopped = [each for each in self._all.values() if reviving and each.row.status in ("cancelled", "failed")]
-            await self._read(stopped)
-            await self._take([each for each in stopped if each.ending and each.ending.read(Ended).with_parent])
+            if reviving:
+                halted, self._halted_before = self._halted_before, set()
+                await self._take([*halted, *await self._cancelled_with_parent()])
             for child in self._all.values():
                 child.left = False
         await self.look()
@@ -160,8 +180,11 @@ class Children:
             await self.idle()
             if self._ledger.broken.done():
                 raise self._ledger.broken.result()
+        return [each.row.run_id for each in await self._cancelled_with_parent()]
+
+    async def _cancelled_with_parent(self) -> list[_Child]:
         await self._read(cancelled := [child for child in self._all.values() if child.row.status == "cancelled"])
-        return [each.row.run_id for each in cancelled if each.ending and each.ending.read(Ended).with_parent]
+        return [each for each in cancelled if each.ending and each.ending.read(Ended).with_parent]
 
     async def idle(self) -> None:
         await self._until_ended(())
@@ -249,10 +272,15 @@ class Children:
         chosen = list(self._all.values() if request.tags is None else map(self._child, request.tags))
         if request.retries:
             async with self._changing():
-                await self._read(failed := [each for each in chosen if each.row.status == "failed"])
+                await self._read(failed := [each for each in chosen if each.row.status == "failed" and not each.halt])
                 await self._take([each for each in failed if each.ending and each.ending.failures <= request.retries])
-        if request.wait:
-            await self._until_ended(chosen)
+        stops = None
+        while request.wait and stops != self._stops:
+            stops = self._stops
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    await self._until_ended(chosen)
+                break
         await self._read(chosen)
         return [_state_of(child) for child in chosen]
 
@@ -294,7 +322,11 @@ class Children:
                 child.ending = (child.ending or found.ending) if child.has_ended else None
 
     async def _take(self, children: Sequence[_Child]) -> None:
-        if self.frozen or self._ledger.broken.done() or not (idle := [each for each in children if each.working is None]):
+        if (
+            self.frozen
+            or self._ledger.broken.done()
+            or not (idle := [each for each in children if each.working is None])
+        ):
             return
         try:
             if (rows := await self._store.take_children(self._row, [each.row for each in idle])) is None:
@@ -342,6 +374,7 @@ class Children:
             finally:
                 child.working = None
                 del self._working[child]
+                self._stops += 1
                 for waiter in child.waiters:
                     waiter.set()
                 self._changed()
@@ -376,7 +409,6 @@ def _state_of(child: _Child) -> ChildState:
     assert child.created is not None
     origin, row = child.created.read(Created).origin, child.row
     assert origin is not None
-    end = child.ending.read(Ended) if child.ending and child.has_ended else Ended("waiting")
-    halted = end.status == "failed" and end.with_parent
-    output = pack(end.value, limit=None)
-    return ChildState(tag_of(row.run_id), name_of(row.root), origin.place, row.status, output, end.error, halted)
+    end = child.ending.read(Ended) if child.ending and child.has_result else Ended("waiting")
+    status, output = "paused" if child.halt else row.status, pack(end.value, limit=None)
+    return ChildState(tag_of(row.run_id), name_of(row.root), origin.place, status, output, end.error)

@@ -1,0 +1,21 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+from greenroom.testing import check_crashes
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_the_lead_and_its_researchers_survive_a_crash_at_every_record(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = runpy.run_path(str(EXAMPLES / "background_research.py"))
+    sales = example["buy_report"].function.__globals__["SALES"]
+    report = await check_crashes(example["lead"], "Should we?", effects=sales)
+    assert report, report
+    assert not any(crash.unknown_outcomes for crash in report.crashes)
+    for finding in "Only the old town matters.", "tea sales grow", "six tea shops":
+        assert finding in report.undisturbed.output
