@@ -11,6 +11,7 @@ from greenroom import Agent, Approve, Context, DeepAgent, Message, Runner, tool
 from greenroom.testing import Reply, call
 from models import HOST, choose_model
 
+SURVEY_SECONDS = 3
 # A stand-in for a seller of reports, who makes one sale for each idempotency key.
 SALES: dict[str, str] = {}
 
@@ -18,8 +19,8 @@ SALES: dict[str, str] = {}
 @tool(idempotent=True)
 async def survey(topic: str, ctx: Context) -> str:
     """Send out a survey, and wait for the replies."""
-    await ctx.sleep(5)
-    return f"Replies on {topic}."
+    await ctx.sleep(SURVEY_SECONDS)
+    return f"The replies on {topic} are hopeful."
 
 
 @tool(approval=True, idempotent=True)
@@ -32,11 +33,9 @@ async def buy_report(title: str, ctx: Context) -> str:
 def research(messages: list[Message]) -> Reply:
     """What the scripted researchers say."""
     topic, *changes = (each.text for each in messages if each.role == "user")
-    if topic == "rivals":
-        return "There are six tea shops."
     if not any(each.tool_calls for each in messages):
         return call("buy_report", title="Tea in Portugal") if topic == "demand" else call("survey", topic=topic)
-    return messages[-1].tool_results[0].text if topic == "demand" else f"Rents are fair. {' '.join(changes)}"
+    return " ".join([*(result.text for each in messages for result in each.tool_results), *changes])
 
 
 def direct(messages: list[Message]) -> Reply:

@@ -23,6 +23,7 @@ from greenroom import (
     StepFailed,
     tool,
 )
+from greenroom.cli.commands.show import show
 from greenroom.testing import Clock, ScriptedModel, call, check_crashes
 from support import call_then_report, until
 
@@ -149,6 +150,8 @@ async def test_a_parent_sends_steers_and_cancels(local):
         await ctx.receive("held", None)
         await steered.steer(text)
         await steered.send("go", "on")
+        with pytest.raises(InvalidInput, match="Only an Agent"):
+            await dropped.steer(text)
         await dropped.cancel("Not needed.")
         with pytest.raises(RunCancelled, match="Not needed"):
             await dropped.result()
@@ -287,6 +290,38 @@ async def test_a_fork_has_its_own_copy_of_the_tree_at_every_cursor(local):
             assert await runner.files(fork.run_id) == {"a": "yes", "b": "yes", "list": "x x END"}
         with pytest.raises(InvalidInput, match="forked whole"):
             await runner.fork((await runner.children("r"))[0].run_id, at=1)
+
+
+async def test_the_command_line_shows_children_and_waits(local, store, clock, capsys):
+    async with local(fan_out(LISTEN)) as runner:
+        run = runner.run(["go"], run_id="r")
+        await clock.until_waiting(runner, "r")
+        (child,) = await runner.children("r")
+        await show("r", store=store)
+        await show(child.run_id, store=store)
+        shown = " ".join(capsys.readouterr().out.split())
+        await run.cancel()
+    assert f"Child {child.run_id} waiting parent/listen" in shown
+    for part in f"still waits for run {child.run_id}", "child of r", "still waits for the message go":
+        assert part in shown
+
+
+async def test_a_closing_runner_leaves_a_tree_at_work_for_the_next(local):
+    began, ready = asyncio.Event(), asyncio.Event()
+
+    async def script(messages):
+        began.set()
+        await until(ready.is_set)
+        return "Done."
+
+    root = fan_out(Agent("slow", ScriptedModel(script)))
+    async with local(root) as first:
+        first.run(["a"], run_id="r").task.add_done_callback(lambda _: None)
+        await until(began.is_set)
+    ready.set()
+    async with local(root) as second:
+        assert (await second.resume("r")).output == ["Done."]
+        assert await statuses(second) == ["completed"]
 
 
 async def descend(depth: int, ctx: Context) -> int:

@@ -127,11 +127,15 @@ WIRE_TYPES: tuple[type, ...] = (
     *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal),
     *(children.ChildState, *children.REQUESTS),
 )
-# A record's body travels packed, so that the coordinator need not read it.
-_FIELDS = {
-    kind: (code, attrgetter(*("packed" if each.name == "payload" else each.name for each in fields(kind))))
-    for code, kind in enumerate(WIRE_TYPES)
-}
+
+
+def _values_of(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    # A record's body travels packed, so that the coordinator need not read it.
+    get = attrgetter(*(names := ["packed" if each.name == "payload" else each.name for each in fields(kind)]))
+    return get if len(names) > 1 else lambda value: (get(value),)
+
+
+_FIELDS = {kind: (code, _values_of(kind)) for code, kind in enumerate(WIRE_TYPES)}
 
 
 class Services(Protocol):

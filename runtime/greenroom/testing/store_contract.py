@@ -67,6 +67,33 @@ class StoreContract:
         assert await a.commit([_ending(lost, "completed"), _ending(kept, "completed")]) == ["stale", "written"]
         assert len(await b.records(lost.key)) == 1
 
+    async def test_only_a_parents_owner_makes_and_takes_its_children(self, stores: Pair) -> None:
+        a, b = stores
+        stale = await _start(a, "parent")
+        child = replace(_new("child"), parent="parent", parent_epoch=stale.epoch)
+        await a.create(None, [child])
+        parent = await b.claim(stale.key, "b", WORKING)
+        assert parent and parent.has_children
+        assert await a.create(None, [replace(child, run_id="late")]) == [None]
+        (row,) = await b.children(parent.key)
+        assert await a.take_children(stale, [row]) is None
+        assert await b.take_children(parent, [row]) == [replace(row, epoch=row.epoch + 1)]
+        assert await a.commit([_ending(row, "completed")]) == ["stale"]
+
+    async def test_what_is_sent_to_a_child_gives_its_whole_lineage_work(self, stores: Pair) -> None:
+        a, b = stores
+        top = await _start(a, "top")
+        for name, parent in ("middle", "top"), ("leaf", "middle"):
+            await a.create(None, [replace(_new(name), parent=parent, parent_epoch=1)])
+        middle, leaf = await b.descendants(top.key)
+        await a.commit([_ending(row, "waiting") for row in (leaf, middle, top)])
+        await b.send(leaf.key, CancelNote("now", "No."), "b")
+        assert [(row.parent, row.status, row.owner) for row in await a.lineage(leaf.key)] == [
+            (None, "running", "b"),
+            ("top", "running", None),
+            ("middle", "running", None),
+        ]
+
     async def test_one_of_two_claims_wins(self, stores: Pair) -> None:
         a, b = stores
         await asyncio.gather(a.renew("a"), b.renew("b"))

@@ -59,7 +59,7 @@ class TaskTool(BackgroundTool):
         return self._agents.values()
 
     def companions(self) -> list[Tool]:
-        return [_List(), _Wait(), _Message(self._agents), _Continue(self._agents), _Cancel()]
+        return [_List(), _Wait(), _Message(), _Continue(self._agents), _Cancel()]
 
     def goes_on(self, call: ToolCall) -> bool:
         return "background" in call.arguments
@@ -121,20 +121,13 @@ class _Wait(InlineTool):
         return "The wait is over. Any answers that you have not yet had come next."
 
 
-class _ForAgents(Tool):
-    def __init__(self, agents: Mapping[str, BaseAgent[Any]]) -> None:
-        self._agents = agents
-
-
-class _Message(_ForAgents, InlineTool):
+class _Message(InlineTool):
     name = "task_message"
     description = "Send a message to a background task that has not ended, to redirect it or to tell it more."
     parameters = _schema({"task": _TEXT, "message": _TEXT}, "task", "message")
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         (task,) = (await _tasks(ctx.frame, name := arguments["task"])).values()
-        if not self._agents[task.name].steerable:
-            raise ToolError(f"The agent {task.name} takes no messages while it works. Wait for it, or cancel it.")
         try:
             await children.steer(ctx.frame, task.tag, arguments["message"])
         except Conflict:
@@ -142,11 +135,14 @@ class _Message(_ForAgents, InlineTool):
         return f"Task {name} will read that before its next step."
 
 
-class _Continue(_ForAgents, BackgroundTool):
+class _Continue(BackgroundTool):
     name = "task_continue"
     description = "Give more work to a background task that has ended. A new task starts, with all that it knew."
     parameters = _schema({"task": _TEXT, "request": _TEXT}, "task", "request")
     always_counted = True
+
+    def __init__(self, agents: Mapping[str, BaseAgent[Any]]) -> None:
+        self._agents = agents
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         (task,) = (await _tasks(ctx.frame, name := arguments["task"])).values()

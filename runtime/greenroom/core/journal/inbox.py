@@ -89,6 +89,7 @@ class SteeringNote:
 
     kind: ClassVar[str] = "steer"
     message: Any
+    id: str | None = None
 
 
 @dataclass(slots=True)

@@ -123,6 +123,7 @@ class Origin:
     address: str
     place: str
     depth: int
+    steerable: bool
 
 
 @dataclass(slots=True)

@@ -34,6 +34,7 @@ class Spawnable(Protocol[In, Out]):
     name: str
     kind: StepKind
     outline: str
+    steerable: bool
     request_codec: Codec[In]
     reply_codec: Codec[Out]
 
@@ -72,6 +73,7 @@ class StartChild(_ChildRequest[None]):
     address: str
     path: str
     kind: StepKind
+    steerable: bool
     input: bytes
     traceparent: str | None
 
@@ -104,6 +106,7 @@ class SendToChild(_ChildRequest[None]):
 @dataclass(slots=True)
 class SteerChild(_ChildRequest[None]):
     tag: str
+    id: str
     message: bytes
 
 
@@ -133,7 +136,8 @@ async def start(frame: Frame, definition: Spawnable[In, Any], input: In) -> str:
         raise DefinitionError(f"{definition.name!r} redacts, and the rules of a tree are its root's. Move them there.")
     stored = pack(env.recorder.dump(definition.request_codec, input), limit=None)
     tag = digest(frame.address, size=6).hex()
-    await request(frame, StartChild(tag, frame.address, path, definition.kind, stored, current_traceparent()))
+    what = path, definition.kind, definition.steerable
+    await request(frame, StartChild(tag, frame.address, *what, stored, current_traceparent()))
     return tag
 
 
@@ -153,7 +157,8 @@ async def steer(frame: Frame, tag: str, message: str | Message) -> None:
     message = Message.user(message) if isinstance(message, str) else message
     if not isinstance(message, Message) or message.role != "user":
         raise InvalidInput("Steer with text or a user Message.")
-    await request(frame, SteerChild(tag, pack(MESSAGE.dump(frame.env.recorder.redactor.message(message)))))
+    stored = pack(MESSAGE.dump(frame.env.recorder.redactor.message(message)))
+    await request(frame, SteerChild(tag, frame.env.run.idempotency_key(frame.address), stored))
 
 
 class Caller(Protocol):

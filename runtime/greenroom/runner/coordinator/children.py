@@ -64,6 +64,12 @@ class _Child:
     waiters: set[asyncio.Event] = field(default_factory=set)
 
     @property
+    def origin(self) -> Origin:
+        origin = self.created and self.created.read(Created).origin
+        assert origin
+        return origin
+
+    @property
     def has_ended(self) -> bool:
         return self.working is None and self.row.status in ENDED
 
@@ -211,21 +217,32 @@ class Children:
         if isinstance(request, requests.ReadChildren):
             return await self._states(request)
         key = (child := self._child(request.tag)).row.key
+        # What is said to a child is known by the address of its step, which must therefore be on record.
+        await self._ledger.durable()
         match request:
             case requests.ReadConversation():
                 own = [each for each in await self._store.records(key) if each.scope == ROOT_SCOPE]
                 return pack(MESSAGES.dump(history_of(Past(ROOT_SCOPE, None, [own]))), limit=None)
             case requests.SendToChild(_, signal):
                 await self._store.signal(key, signal)
-            case requests.SteerChild(_, message):
-                if not await self._store.send(key, SteeringNote(unpack(message))):
-                    raise Conflict("The run has ended, and takes no more messages.")
+            case requests.SteerChild():
+                await self._steer(child, request)
             case requests.CancelChild(_, reason) if not child.has_ended:
                 await self._store.send(key, CancelNote("now", reason))
         await self.look(child)
         if isinstance(request, requests.CancelChild):
             await self._until_ended([child])
         return None
+
+    async def _steer(self, child: _Child, request: requests.SteerChild) -> None:
+        await self._read([child])
+        if not child.origin.steerable:
+            raise InvalidInput(f"Only an Agent can be steered, and {name_of(child.row.root)!r} is not one.")
+        note = SteeringNote(unpack(request.message), request.id)
+        if note in (await self._store.inbox(child.row.key)).notes:
+            return
+        if child.has_ended or not await self._store.send(child.row.key, note):
+            raise Conflict("The run has ended, and takes no more messages.")
 
     def _child(self, tag: str) -> _Child:
         if tag not in self._all:
@@ -246,7 +263,7 @@ class Children:
                 raise LimitReached(f"A run has at most {MAX_CHILDREN:,} children. Let some of them spawn the rest.")
             about = Created(request.kind, unpack(request.input), secrets.token_urlsafe(12), self._created.values)
             about.version, about.redacted, about.sample = run.version, self._created.redacted, run.sample
-            about.origin = Origin(request.address, run.in_tree(request.address), depth)
+            about.origin = Origin(request.address, run.in_tree(request.address), depth, request.steerable)
             about.traceparent = request.traceparent
             created = replace(
                 Record.of(ROOT_SCOPE, segment(name_of(request.path)), "run", about), seq=1, at=time.time()
@@ -389,11 +406,9 @@ class Children:
 
     def _report(self, child: _Child) -> None:
         """For the parent's readers."""
-        assert child.created is not None
-        origin, row = child.created.read(Created).origin, child.row
-        if origin and (child.working or row.status != "running"):
+        if (row := child.row).status != "running" or child.working:
             news = Emitted(child=ChildNews(tag_of(row.run_id), name_of(row.root), row.status))
-            self._ledger.append(Record.of(CHILDREN_SCOPE, origin.address, "decision", news))
+            self._ledger.append(Record.of(CHILDREN_SCOPE, child.origin.address, "decision", news))
 
     async def _find(self, run_id: str) -> RunRow:
         if (row := await self._store.find(self._row.tenant, run_id)) is None:
@@ -406,9 +421,7 @@ class Children:
 
 
 def _state_of(child: _Child) -> ChildState:
-    assert child.created is not None
-    origin, row = child.created.read(Created).origin, child.row
-    assert origin is not None
+    row = child.row
     end = child.ending.read(Ended) if child.ending and child.has_result else Ended("waiting")
     status, output = "paused" if child.halt else row.status, pack(end.value, limit=None)
-    return ChildState(tag_of(row.run_id), name_of(row.root), origin.place, status, output, end.error)
+    return ChildState(tag_of(row.run_id), name_of(row.root), child.origin.place, status, output, end.error)
