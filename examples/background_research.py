@@ -67,7 +67,7 @@ async def main() -> None:
         result = await runner.run("Should we open a tea shop in Lisbon?")
         while result.status == "paused":
             for interrupt in result.interrupts:
-                print(f"Approving {interrupt.info['tool']} for the task that is run {interrupt.run_id}.")
+                print(f"Approving {interrupt.info['tool']} at {interrupt.address}.")
             result = await runner.resume(result.run_id, {each.id: Approve() for each in result.interrupts})
         print(result.output)
 

@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import StatusCode
 from prometheus_client.parser import text_string_to_metric_families
 
-from greenroom import Agent, Approve, Failover, OpenAIChat, tool
+from greenroom import Agent, Approve, Chain, Context, Failover, OpenAIChat, tool
 from greenroom.observability import collect_metrics, export_traces, metrics_text
 from greenroom.runner.client.monitor import Observer
 from greenroom.schema.errors import DefinitionError
@@ -154,3 +154,25 @@ async def test_a_backups_tokens_count_under_its_own_name(runner_for):
     assert total(runner, "tokens_total", model="dead") == 0
     (chat,) = [span for span in exporter.get_finished_spans() if span.name == "chat dead"]
     assert chat.attributes["gen_ai.response.model"] == "backup"
+
+
+@local
+async def test_a_child_is_in_its_parents_trace_and_a_wait_is_an_event(runner_for, exporter):
+    async def nap(_: str, ctx: Context) -> None:
+        await ctx.sleep(0)
+
+    sleeper = Chain(name="sleeper").then(nap).compile()
+
+    async def delegate(_: str, ctx: Context) -> None:
+        await (await ctx.spawn(sleeper, "")).result()
+
+    async with traced(runner_for(Chain(name="top").then(delegate).compile()), exporter) as runner:
+        await runner.run("", run_id="r")
+    spans = exporter.get_finished_spans()
+    by_id = {each.context.span_id: each for each in spans}
+    child = next(each for each in spans if each.name == "invoke_workflow sleeper")
+    assert len({each.context.trace_id for each in spans}) == 1
+    assert (by_id[child.parent.span_id].name, child.attributes["greenroom.run.parent"]) == ("node delegate", "r")
+    assert [[*event.attributes] for each in spans if each.name == "node nap" for event in each.events] == [
+        ["greenroom.wait.until"]
+    ]

@@ -7,10 +7,10 @@ from base64 import b64encode
 import pytest
 from test_api import Client, clerk
 
-from greenroom import Agent, Context, tool
+from greenroom import Agent, Chain, Context, tool
 from greenroom.schema.messages import File, Image, Text
 from greenroom.testing import ScriptedModel, call
-from support import call_then_report
+from support import call_then_report, until
 
 PICTURE = bytes(range(256))
 IMAGE = {"type": "image", "data": b64encode(PICTURE).decode(), "media_type": "image/png"}
@@ -167,3 +167,28 @@ async def test_only_an_allowed_origin_passes_a_preflight(served):
         assert await allowed(url, "https://app.test") == (200, "https://app.test")
         assert await allowed(url, "https://app.test", "POST") == (401, "https://app.test")
         assert await allowed(url, "https://other.test") == (400, None)
+
+
+async def test_a_run_shows_its_children_and_what_it_waits_for(served):
+    async def listen(name: str, ctx: Context) -> str:
+        return await ctx.receive(name, str)
+
+    listener = Chain(name="listener").then(listen).compile()
+
+    async def delegate(name: str, ctx: Context) -> str:
+        return await (await ctx.spawn(listener, name)).result()
+
+    async with served(Chain(name="top").then(delegate).compile()) as url:
+        client = Client(url)
+        await client.post("/api/runs", {"input": "go", "run_id": "r"}, 202)
+
+        async def waiting():
+            return (run := await client.get("/api/runs/r"))["status"] == "waiting" and run
+
+        parent = await until(waiting)
+        (listed,) = parent["children"]
+        child = await client.get(f"/api/runs/{listed['run_id']}")
+        assert (parent["waits"][0]["children"], parent["parent"]) == ([child["run_id"]], None)
+        assert (child["waits"][0]["name"], child["parent"]) == ("go", "r")
+        await client.post(f"/api/runs/{child['run_id']}/messages", {"name": "go", "value": "on"}, 202)
+        assert (await client.get("/api/runs/r?wait=30"))["output"] == "on"

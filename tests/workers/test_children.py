@@ -132,7 +132,8 @@ async def test_a_childs_questions_are_its_parents_and_are_answered_all_or_none(l
         with pytest.raises(InvalidAnswer):
             await runner.resume("r", {a.id: 1, b.id: "many"})
         assert await runner.interrupts("r") == [a, b, c]
-        assert (await runner.resume(b.run_id, {b.id: 2})).output == 2
+        child = (await runner.children("r"))[1]
+        assert (await runner.resume(child.run_id, {b.id: 2})).output == 2
         assert (await runner.resume("r", {a.id: 1, c.id: 3})).output == [1, 2, 3]
 
 
@@ -180,7 +181,8 @@ async def test_a_parent_that_ends_cancels_its_children_and_says_so(local):
 
 async def test_a_tree_is_cancelled_from_a_process_without_its_code(local, store):
     async with local(fan_out(fan_out(INQUIRE))) as runner:
-        first, _ = (await runner.run([["a"], ["b"]], run_id="r")).interrupts
+        await runner.run([["a"], ["b"]], run_id="r")
+        first, _ = await runner.interrupts()
     async with Operations(store) as outside:
         assert (await outside.cancel(first.run_id)).status == "cancelled"
         assert len((await outside.cancel("r")).cancelled_children) == 2

@@ -18,6 +18,9 @@ _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 _LINE = 80
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
+# The steps in which a function and an agent wait for their children.
+_WAITING_STEPS = "child:result", "history"
+
 
 def harmless(text: str) -> str:
     return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
@@ -82,7 +85,7 @@ def path_of(address: str) -> str:
 
 def source_of(event: Event) -> str:
     """The address of the step that an event is about. What it emits, and a wait for children, are just below."""
-    is_below = event.type == "custom" or (event.type == "waiting" and bool(event.children))
+    is_below = event.type == "custom" or (event.type == "waiting" and name_of(event.address) in _WAITING_STEPS)
     return event.address.rpartition("/")[0] if is_below else event.address
 
 

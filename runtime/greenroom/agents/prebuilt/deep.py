@@ -31,9 +31,9 @@ Carry the task through to its end. Answer a simple request directly. For one tha
 a plan with write_todos, and update it as you start and finish each item.
 
 Use task for work that is self-contained or needs much reading, and make independent calls in the same reply. \
-Give parallel agents different files to write. Check what they report before you rely on it. With background=true you can \
-work on meanwhile and direct the task. You cannot finish until each such task has ended, so cancel any that you no \
-longer need.
+Give parallel agents different files to write. Check what they report before you rely on it. With background=true, \
+you can work on meanwhile and direct the task. You cannot finish until each such task has ended, so cancel any that \
+you no longer need.
 
 {_FILES}
 

@@ -1,4 +1,4 @@
-"""One tool that hands work to any of several agents, and those that direct the work that it leaves in the background."""
+"""One tool that hands work to any of several agents, and those that direct the work left in the background."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from greenroom.agents.agent_tool import AgentTool
 from greenroom.agents.background import BackgroundTool, task_name, tasks_of
-from greenroom.agents.base import BaseAgent
+from greenroom.agents.base import AgentInput, BaseAgent
 from greenroom.components.tools.base import InlineTool, Tool, ToolError
 from greenroom.context import Context
 from greenroom.core.addresses import segment
@@ -71,7 +71,7 @@ class TaskTool(BackgroundTool):
         return await self._tools[name].delegate(arguments, ctx.frame.at(segment(name, 1)))
 
 
-async def _start(agent: BaseAgent[Any], messages: Sequence[Message], call: Frame) -> str:
+async def _start(agent: BaseAgent[Any], messages: AgentInput, call: Frame) -> str:
     place = call.at(segment(agent.name))
     await Step(place, "decision", PLAIN, partial(children.start, definition=agent, input=messages)).perform()
     return f"Task {task_name(place.address)} has started."

@@ -66,7 +66,11 @@ async def resume(
     async with existing_store(program.runner.location) as operations:
         await operations.summary(run_id, tenant=tenant)
         row = await operations.store.find(tenant, run_id)
-        interrupts = (await operations.store.inbox(row.key)).interrupts if row else []
+        assert row is not None
+        # A tree moves only while its top run is driven.
+        top = (await operations.store.lineage(row.key))[0]
+        run_id, tree = top.run_id, [top, *await operations.store.descendants(top.key)]
+        interrupts = [each for run in tree for each in (await operations.store.inbox(run.key)).interrupts]
     known = {each.id: each.interrupt(run_id) for each in interrupts}
 
     def typed(flag: str, given: Many, form: str) -> list[tuple[str, Any]]:

@@ -109,7 +109,7 @@ class Handoff:
 
 @dataclass(slots=True)
 class Wait:
-    """What ends a pause that no person has to answer: a time, a signal of some name, or the end of any of some children."""
+    """What ends a pause that no person has to answer: a time, a signal of some name, or the end of one of `children`."""
 
     until: float | None = None
     signal: str | None = None

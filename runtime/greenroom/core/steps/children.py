@@ -32,11 +32,13 @@ class Spawnable(Protocol[In, Out]):
     """An agent or a graph, as `spawn` sees it."""
 
     name: str
-    kind: StepKind
     outline: str
     steerable: bool
     request_codec: Codec[In]
     reply_codec: Codec[Out]
+
+    @property
+    def kind(self) -> StepKind: ...
 
     @property
     def redactor(self) -> Redactor: ...

@@ -32,7 +32,7 @@ async def waits_of(store: Store, row: RunRow) -> list[Awaited]:
 
 
 async def interrupts_below(store: Store, row: RunRow) -> list[Interrupt]:
-    """What a run's descendants ask, each at an address under that of the step that spawned it."""
+    """What a run's descendants ask, as its own: each is at an address under that of the step that spawned it."""
     found: list[Interrupt] = []
     for child in await store.children(row.key) if row.has_children else ():
         if child.status in UNFINISHED:
@@ -42,7 +42,10 @@ async def interrupts_below(store: Store, row: RunRow) -> list[Interrupt]:
             if asked := [*own, *await interrupts_below(store, child)]:
                 origin = (await store.records(child.key, limit=1))[0].read(Created).origin
                 assert origin is not None
-                found += (replace(e, address="/".join([origin.address, *e.address.split("/")[1:]])) for e in asked)
+                found += (
+                    replace(e, run_id=row.run_id, address="/".join([origin.address, *e.address.split("/")[1:]]))
+                    for e in asked
+                )
     return found
 
 
