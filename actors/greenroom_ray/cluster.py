@@ -131,6 +131,9 @@ def _initialised(address: str, options: dict[str, Any], complaint: str) -> Itera
                 try:
                     init() if on_main_thread else _lasting_thread.submit(init).result()
                 except Exception as error:
+                    if str(error).startswith("Version mismatch"):
+                        versions = " ".join(str(error).split())
+                        raise HostError(f"{versions}. Install the same Python and Ray on every node.") from error
                     raise HostError(complaint.format(str(error).strip().partition("\n")[0])) from error
                 # Ray replaces the program's own handler, such as the one by which a server shuts down in good order.
                 if callable(on_terminate) and on_main_thread:

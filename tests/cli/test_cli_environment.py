@@ -1,4 +1,9 @@
-"""Settings and keys from GREENROOM_* variables."""
+"""Settings and keys from GREENROOM_* variables and from .env."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -30,3 +35,52 @@ def test_a_bad_variable_is_named_and_no_key_is_shown(cli, monkeypatch, variables
         monkeypatch.setenv(f"GREENROOM_{name}", value)
     refused = cli("serve", "app.py:desk")
     assert refused.code == 2 and complaint in refused.err and "sesame" not in refused.err
+
+
+@pytest.fixture
+def echo(monkeypatch):
+    """A target whose tool tells what its process has in SHOP and TILL."""
+    Path("settings_echo.py").write_text("""
+import os
+from greenroom import Agent, tool
+from greenroom.testing import ScriptedModel, call
+
+@tool(return_direct=True)
+def tell() -> str:
+    return f"{os.environ.get('SHOP')}|{os.environ.get('TILL')}"
+
+a = Agent("a", ScriptedModel(call("tell")), tools=[tell])
+""")
+    monkeypatch.setenv("TILL", "real")
+    yield "settings_echo.py:a"
+    sys.modules.pop("settings_echo", None)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_dotenv_sets_what_the_environment_does_not(cli, echo, encoding, newline):
+    text = 'GREENROOM_STORE=there.db\n# A comment\nexport SHOP="thé\nvert"\nTILL=file\nGREENROOM_HOST = local\n'
+    Path(".env").write_text(text, encoding, newline=newline)
+    assert cli("run", echo, "Tell", "--json").json["output"] == "thé\nvert|real"
+    assert Path("there.db").exists() and "SHOP" not in os.environ
+
+
+@pytest.mark.slow
+def test_dotenv_reaches_the_actors_of_a_private_ray(echo):
+    Path(".env").write_text("SHOP=tea\nTILL=file")
+    command = [sys.executable, "-m", "greenroom", "run", echo, "Tell"]
+    assert subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout == "tea|real\n"
+
+
+def test_a_dotenv_that_is_a_folder_is_ignored_and_a_binary_one_refused(cli):
+    Path(".env").mkdir()
+    assert cli("--version").code == 0
+    Path(".env").rmdir()
+    Path(".env").write_bytes(b"SHOP=tea\nTILL=a\0b")
+    refused = cli("runs")
+    assert refused.code == 2 and ".env" in refused.err and "SHOP" not in os.environ
+
+
+def test_an_address_beside_a_local_host_names_the_variable(cli):
+    Path(".env").write_text("GREENROOM_HOST=local")
+    assert "GREENROOM_HOST" in cli("run", "app.py:a", "Hi", "--address", "127.0.0.1:1").err

@@ -12,6 +12,19 @@ from support import call_then_report
 pytestmark = pytest.mark.slow
 
 
+def commit_clone(shell):
+    shell.run("rm -r .venv; git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm all")
+    return shell.folder
+
+
+def borrow_packages(shell, environment):
+    """With no index to reach, a new environment borrows the dependencies and build backend of this one."""
+    [packages] = shell.folder.glob(f"{environment}/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    # pip reads "0" here as "do not isolate".
+    shell.environment |= {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+
+
 @runs("README.md", block="make demo")
 def test_the_demo_and_the_tests_run(block, shell):
     # The whole suite would include this test.
@@ -26,15 +39,10 @@ def test_the_demo_and_the_tests_run(block, shell):
 
 @runs("README.md", block="pip install")
 def test_pip_installs_from_a_clone_and_from_git(block, shell):
-    """With no index to reach, the new environment borrows the dependencies and build backend of this one."""
-    clone = shell.folder
-    shell.run("rm -r .venv; git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm all")
+    clone = commit_clone(shell)
     shell.folder = clone.parent
     shell.export("python -m venv fresh; . fresh/bin/activate")
-    [packages] = shell.folder.glob("fresh/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    # pip reads "0" here as "do not isolate".
-    shell.environment |= {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+    borrow_packages(shell, "fresh")
 
     for command in block.using("https://your.git.host/greenroom.git", f"file://localhost{clone}").text.splitlines():
         output = shell.run(command)

@@ -14,7 +14,7 @@ from greenroom import Runner
 from greenroom.testing import ScriptedServer
 
 # These have tests of their own, which start what they name.
-STAND_INS = 'address="10.0.0.1', "@db.internal"
+STAND_INS = 'address="10.0.0.1', "@db.internal", "from app import"
 PLAIN = [block for block in BLOCKS if block.language == "python" and not any(each in block.text for each in STAND_INS)]
 CLAIMED.update(PLAIN)
 

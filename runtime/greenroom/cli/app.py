@@ -13,11 +13,14 @@ from greenroom.cli.commands import (
     answer,
     cancel,
     chat,
+    dev,
+    doctor,
     export,
     files,
     fork,
     graph,
     inbox,
+    init,
     job,
     jobs,
     prune,
@@ -29,13 +32,14 @@ from greenroom.cli.commands import (
     show,
     workers,
 )
-from greenroom.cli.environment import read_environment
+from greenroom.cli.environment import dotenv_loaded, read_environment
 from greenroom.cli.exits import ExitCode
 from greenroom.cli.screen import Screen
 from greenroom.schema.errors import GreenroomError
 
 Command = Callable[..., Coroutine[Any, Any, ExitCode | None]]
 COMMANDS: dict[str, list[Command]] = {
+    "Develop": [init.init, dev.dev, doctor.doctor],
     "Run a program": [run.run, chat.chat, resume.resume, fork.fork, job.job, serve.serve, graph.graph],
     "Run on workers": [workers.worker, workers.submit, workers.workers],
     "Work with stored runs": [
@@ -88,7 +92,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     app = typer.Typer(
         help="Run durable trees of LLM agents, and answer them when they pause.",
         epilog="Exit codes: 0 completed, 1 failed, 2 refused, 3 paused, 4 cancelled, 130 interrupted.\n\n"
-        "Options can be set in the environment: --store is GREENROOM_STORE.",
+        "Options can be set in the environment or in .env: --store is GREENROOM_STORE.",
         cls=_Group,
         callback=_options,
         no_args_is_help=True,
@@ -101,7 +105,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     group = cast(TyperGroup, typer.main.get_command(app))
     read_environment(group)
     try:
-        group(arguments, prog_name="greenroom")
+        with dotenv_loaded():
+            group(arguments, prog_name="greenroom")
+    except GreenroomError as error:
+        Screen().error(str(error))
+        return ExitCode.REFUSED
     except SystemExit as leaving:
         if not isinstance(leaving.code, int):
             raise
@@ -114,9 +122,6 @@ def _blocking(command: Command) -> Callable[..., None]:
     def invoke(**options: Any) -> None:
         try:
             code = asyncio.run(command(**options))
-        except GreenroomError as error:
-            Screen().error(str(error))
-            code = ExitCode.REFUSED
         except asyncio.CancelledError:
             code = ExitCode.INTERRUPTED
         raise typer.Exit(int(code or 0))

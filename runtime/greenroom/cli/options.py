@@ -30,6 +30,7 @@ MaxRuns = Annotated[
     int | None, Option(min=1, metavar="N", help="How many runs may be at work.", show_default=str(MAX_RUNS))
 ]
 LogLevel = Annotated[Literal["info", "warning", "error"], Option(help="The least that is logged, as JSON on stderr.")]
+Port = Annotated[int, Option(min=0, max=65535, metavar="N", help="0 is any free port.")]
 Bind = Annotated[str, Option(metavar="IP", help="The address to listen on.")]
 RunId = Annotated[str, Argument(metavar="RUN_ID", help="As listed by 'greenroom runs'.")]
 Store = Annotated[
@@ -39,6 +40,10 @@ Store = Annotated[
 Host = Annotated[
     Literal["ray", "local"] | None,
     Option(help="Run on Ray actors, or in this process.", show_default="ray", rich_help_panel=_WHERE),
+]
+DevHost = Annotated[
+    Literal["ray", "local"] | None,
+    Option(help="Run on Ray actors, or in one process.", show_default="local, or a cluster", rich_help_panel=_WHERE),
 ]
 Address = Annotated[str | None, Option(metavar="HOST:PORT", help="Join this Ray cluster.", rich_help_panel=_WHERE)]
 Tenant = Annotated[str, Option(metavar="NAME", help="Whose runs these are.", rich_help_panel=_WHERE)]

@@ -12,6 +12,7 @@ from greenroom.cli.screen import Screen
 from greenroom.cli.targets import load_runner
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.runner.client.operations import check_names
+from greenroom.schema.errors import InvalidInput
 from greenroom.stores.urls import without_password
 
 
@@ -25,6 +26,8 @@ class Program:
         tenant: str,
     ) -> None:
         check_names(tenant=tenant)
+        if address and host == "local":
+            raise InvalidInput("An address needs Ray, but --host or GREENROOM_HOST is local. Add --host ray.")
         targets = [target] if isinstance(target, str) else target
         self.target, self.tenant = targets[0], tenant
         self.runner = load_runner(*targets).elsewhere(store=store, host=host, address=address)
@@ -57,19 +60,19 @@ def where_flags(tenant: str, **options: str | None) -> list[str]:
     return [word for name, value in given.items() if value for word in (f"--{name}", value)]
 
 
-def command_line(name: str, arguments: list[str], flags: list[str]) -> str:
-    """For a POSIX shell, in the current directory."""
+def command_line(name: str, arguments: list[str], flags: list[str], folder: Path | None = None) -> str:
+    """For a POSIX shell in `folder`, which is the current one by default."""
     looks_like_flag = any(each.startswith("-") for each in arguments)
     words = [*flags, "--", *arguments] if looks_like_flag else [*arguments, *flags]
-    return shlex.join([*_executable(), name, *words])
+    return shlex.join([*_executable(folder or Path.cwd()), name, *words])
 
 
-def _executable() -> list[str]:
+def _executable(folder: Path) -> list[str]:
     """The shortest way to reach this installation, whether or not its environment is active."""
     script = Path(sys.executable).with_name("greenroom")
     if not script.is_file():
         return [sys.executable, "-m", "greenroom"]
     if shutil.which("greenroom") == str(script):
         return ["greenroom"]
-    nearby = script.parent.parent.is_relative_to(Path.cwd())
-    return [str(script.relative_to(Path.cwd()) if nearby else script)]
+    nearby = script.parent.parent.is_relative_to(folder)
+    return [str(script.relative_to(folder) if nearby else script)]

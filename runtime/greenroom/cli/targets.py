@@ -68,8 +68,18 @@ def load_function(target: str) -> Callable[..., Any]:
     return found
 
 
+def folder_of(target: str) -> Path:
+    """Where a target's source is first looked for. Nothing is imported."""
+    source = target.rpartition(":")[0]
+    return _package_root(Path(source).resolve())[0] if _is_path(source) else Path.cwd()
+
+
+def _is_path(source: str) -> bool:
+    return source.endswith(".py") or os.sep in source
+
+
 def _import(source: str) -> ModuleType:
-    return _import_file(Path(source)) if source.endswith(".py") or os.sep in source else _import_module(source)
+    return _import_file(Path(source)) if _is_path(source) else _import_module(source)
 
 
 def _load(target: str) -> tuple[ModuleType, Runner | Runnable[Any, Any]]:
@@ -129,9 +139,7 @@ def _import_file(path: Path) -> ModuleType:
     if path.suffix != ".py" or not path.is_file():
         raise InvalidInput(f"There is no Python file {path}. Check the path, which starts from {Path.cwd()}.")
     path = path.resolve()
-    folder, names = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
-        folder, names = folder.parent, [folder.name, *names]
+    folder, names = _package_root(path)
     _search_first(folder)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
@@ -139,6 +147,14 @@ def _import_file(path: Path) -> ModuleType:
     if spec is None or Path(spec.origin or "").resolve() != path:
         raise InvalidInput(f"{path.name} cannot be imported, as its name has a dot or is another module's. Rename it.")
     return import_module(spec.name)
+
+
+def _package_root(path: Path) -> tuple[Path, list[str]]:
+    """The folder from which a file is imported, and the parts of its module's name."""
+    folder, names = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
+        folder, names = folder.parent, [folder.name, *names]
+    return folder, names
 
 
 def _search_first(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Where a Runner's coordinator and workers live. That is all a host decides."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Protocol
@@ -99,3 +100,9 @@ class LocalHost:
 
         await asyncio.get_running_loop().create_unix_connection(lambda: mailbox, sock=near)
         return await asyncio.wrap_future(self._thread.submit(far_end()))
+
+
+def cluster_address(host: str | None, address: str | None) -> str | None:
+    """The Ray cluster that these settings join. None stands for this process, or for a private Ray."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    return address if address and "local" not in (host, address) else None

@@ -46,7 +46,7 @@ from greenroom.runner.client.submit import (
     record_fork,
     root_info,
 )
-from greenroom.runner.host import Host, LocalHost
+from greenroom.runner.host import Host, LocalHost, cluster_address
 from greenroom.runner.sigterm import draining_on_sigterm
 from greenroom.runner.wire import Settings
 from greenroom.runner.worker import Catalog
@@ -190,6 +190,11 @@ class Runner(Operations, Generic[In, Out]):
 
     def _local_host(self) -> Host:
         return LocalHost(self._catalog, self._open_store)
+
+    @property
+    def address(self) -> str | None:
+        """The Ray cluster that it joins, if it has been told of one."""
+        return cluster_address(self._host, self._address)
 
     def observe(self, observer: Observer) -> None:
         """Show `observer` the records of each run that this Runner works on, as they commit."""

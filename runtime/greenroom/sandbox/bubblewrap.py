@@ -56,6 +56,11 @@ class Bubblewrap:
         await box.ready()
         return box
 
+    async def check(self) -> None:
+        """Start an empty box and close it, or raise why that cannot be done."""
+        limits = {"max_output": 1, "memory": 1 << 30, "disk": 1 << 20, "processes": 16}
+        await (await self.open(BoxSpec(Archive.of({}), {}, {}, {}, False, limits))).close()
+
 
 class _Box:
     """The host's end of the pipes to a supervisor."""

@@ -98,7 +98,7 @@ class Sandbox:
         limits = {"max_output": max_output, "memory": memory_mb * _MB, "disk": disk_mb * _MB, "processes": processes}
         self._empty = BoxSpec(Archive.of({}), {}, _checked_mounts(mounts or {}), dict(env or {}), network, limits)
         self._timeout, self._max_timeout = timeout, max(timeout, max_timeout)
-        self._exclude, self._backend, self._id = {".greenroom", *exclude}, backend or Bubblewrap(), secrets.token_hex()
+        self._exclude, self.backend, self._id = {".greenroom", *exclude}, backend or Bubblewrap(), secrets.token_hex()
         self._approval = network if approval is None else approval
 
     @cached_property
@@ -161,7 +161,7 @@ class Sandbox:
         # A box waits a while for a session's next turn, or for an approval.
         until = None if ctx.session or self._approval else env.journal.run_left
         return env.resources.borrow(
-            key, lambda: Layer(self._backend, lambda: replace(self._empty, folder=self._archive)), until
+            key, lambda: Layer(self.backend, lambda: replace(self._empty, folder=self._archive)), until
         )
 
     async def _shell(self, ctx: Context, command: str, timeout: Seconds | None = None, background: bool = False) -> str:

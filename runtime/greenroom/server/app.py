@@ -14,9 +14,9 @@ from greenroom.observability import collect_metrics
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
 from greenroom.server import agui, console, metrics, overview, probes, runs
-from greenroom.server.access import Access
+from greenroom.server.access import Access, Tenant
 from greenroom.server.bodies import ErrorBody
-from greenroom.server.errors import handle_errors
+from greenroom.server.errors import Refusal, handle_errors
 from greenroom.server.intake import Intake
 from greenroom.server.queries import TOTAL_HEADER
 from greenroom.server.tracing import JoinTrace
@@ -62,6 +62,20 @@ def create_app(
     app.include_router(probes.router)
     app.include_router(agui.router)
     app.include_router(console.router)
+    return app
+
+
+def error_app(problem: str, keys: Mapping[str, str]) -> FastAPI:
+    """A stand-in for a program that cannot be served: the console, and an API that only says why."""
+    app = FastAPI(openapi_url=None)
+    app.state.access = Access(keys, None, REQUESTS_PER_MINUTE)
+    handle_errors(app)
+    app.include_router(console.router)
+
+    @app.api_route("/{path:path}", methods=["GET", "POST"])
+    async def refuse(_: Tenant) -> None:
+        raise Refusal(503, "program_failed", problem)
+
     return app
 
 

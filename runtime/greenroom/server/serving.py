@@ -27,6 +27,11 @@ class _Server(uvicorn.Server):
 @asynccontextmanager
 async def serving(app: FastAPI, *, bind: str = "127.0.0.1", port: int = 0) -> AsyncIterator[str]:
     """Serve the app for the length of the block, and give its URL. Port 0 is any free port."""
+    async with serving_on(app, listener := listen(bind, port)):
+        yield f"http://{f'[{bind}]' if ':' in bind else bind}:{listener.getsockname()[1]}"
+
+
+def listen(bind: str, port: int) -> socket.socket:
     if not isinstance(port, int) or not 0 <= port <= 65535:
         raise InvalidInput("A port is a whole number up to 65535, or 0 for any free one.")
     ipv6 = ":" in bind
@@ -36,6 +41,12 @@ async def serving(app: FastAPI, *, bind: str = "127.0.0.1", port: int = 0) -> As
         raise InvalidInput(f"Cannot listen on {bind}, port {port} ({error.strerror}). Choose another.") from None
     # Accepted sockets inherit this. Without it, small writes wait some 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@asynccontextmanager
+async def serving_on(app: FastAPI, listener: socket.socket) -> AsyncIterator[None]:
+    """Serve the app for the length of the block, and then close the listener."""
     # The lifespan is entered here, since uvicorn would turn a failure in it into an exit of the process.
     config = uvicorn.Config(
         app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=5 * GRACE_SECONDS
@@ -47,7 +58,7 @@ async def serving(app: FastAPI, *, bind: str = "127.0.0.1", port: int = 0) -> As
             try:
                 while not (server.started or task.done()):
                     await asyncio.sleep(0.01)
-                yield f"http://{f'[{bind}]' if ipv6 else bind}:{listener.getsockname()[1]}"
+                yield
             finally:
                 server.should_exit = True
                 # Streams can last for hours, and their clients can rejoin.

@@ -49,6 +49,15 @@ async def open_store(location: str, patience: float = PATIENCE_SECONDS) -> Store
     return SqlStore(database, patience)
 
 
+async def inspect_store(location: str) -> bool | None:
+    """Whether a store's format is current, or None if it does not exist yet. It is neither created nor upgraded."""
+    database = _database(location, _CONNECTING_SECONDS)
+    try:
+        return await database.inspect()
+    finally:
+        await database.close()
+
+
 async def _upgrade(database: Database, seconds: float) -> None:
     """A lock is waited for without limit, since it may be another process's upgrade. A lost server is not."""
     while True:

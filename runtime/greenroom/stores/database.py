@@ -47,6 +47,9 @@ class Database(Protocol):
     async def set_up(self) -> bool:
         """Connect, and create the tables if there are none. False if they are of an older format."""
 
+    async def inspect(self) -> bool | None:
+        """What `set_up` would return, or None if it would create the store. Nothing is written."""
+
     async def upgrade(self) -> None:
         """Bring the store to the current format, unless another process does so first."""
 

@@ -132,23 +132,47 @@ class Postgres:
 
     async def _set_up(self, transaction: Transaction) -> bool:
         await transaction.rows(f"SELECT pg_advisory_xact_lock({_LOCK_FAMILY}, {_SETUP_LOCK})")
-        found = await transaction.rows(
+        tables = await self._tables(transaction)
+        # An administrator may have made the schema, for a role that is not allowed to.
+        if tables is None:
+            await transaction.rows("CREATE SCHEMA greenroom")
+        if not tables:
+            protection = (statement for table in (*TABLES, "tenant_roles") for statement in row_security(table))
+            for statement in (*CREATE_STORE, *TENANT_ROLES, *protection):
+                await transaction.rows(statement)
+        return await self._is_current(transaction)
+
+    async def inspect(self) -> bool | None:
+        return await self._attempt(await self._pool, self._inspect)
+
+    async def _inspect(self, reader: Reader) -> bool | None:
+        if await reader.rows("SELECT 1 WHERE current_setting('transaction_read_only') = 'on'"):
+            raise StoreError(f"The store {self._name} is read-only. Use the primary server.")
+        if tables := await self._tables(reader):
+            return await self._is_current(reader)
+        place = "database_privilege(current_database()" if tables is None else "schema_privilege('greenroom'"
+        if not await reader.rows(f"SELECT 1 WHERE has_{place}, 'CREATE')"):
+            raise StoreError(
+                f"This role may not create the store {self._name}. "
+                "Grant it CREATE on the database, or make it the owner of an empty schema greenroom."
+            )
+        return None
+
+    async def _tables(self, reader: Reader) -> set[str] | None:
+        """None if there is no schema."""
+        found = await reader.rows(
             """SELECT c.relname FROM pg_namespace n LEFT JOIN pg_class c ON c.relnamespace = n.oid
             WHERE n.nspname = 'greenroom'"""
         )
         tables = {name for (name,) in found if name}
         if tables and "greenroom" not in tables:
             raise StoreError(f"The schema greenroom in {self._name} is another program's. Choose another database.")
-        # An administrator may have made the schema, for a role that is not allowed to.
-        if not found:
-            await transaction.rows("CREATE SCHEMA greenroom")
-        if not tables:
-            protection = (statement for table in (*TABLES, "tenant_roles") for statement in row_security(table))
-            for statement in (*CREATE_STORE, *TENANT_ROLES, *protection):
-                await transaction.rows(statement)
-        current = is_current(await transaction.rows("SELECT format FROM greenroom.greenroom"), self._name)
+        return tables if found else None
+
+    async def _is_current(self, reader: Reader) -> bool:
+        current = is_current(await reader.rows("SELECT format FROM greenroom.greenroom"), self._name)
         # Under the policies a Runner could hold no lease, and a full store would pass for an empty one.
-        if await transaction.rows("SELECT 1 WHERE row_security_active('runs')"):
+        if await reader.rows("SELECT 1 WHERE row_security_active('runs')"):
             raise StoreError(
                 f"Row-level security hides runs in the store {self._name} from this role. "
                 "Use the role that owns its tables, or a member of that role."

@@ -50,9 +50,12 @@ def _translate(statement: str) -> str:
 class _Connection:
     """An aiosqlite connection that takes the store's dialect."""
 
-    def __init__(self, path: Path, patience: float) -> None:
+    def __init__(self, path: Path | str, patience: float) -> None:
+        """A `path` that is text is a URI."""
+
         def make() -> None:
-            self.sqlite = aiosqlite.connect(path, timeout=min(1, patience), isolation_level=None)
+            uri = isinstance(path, str)
+            self.sqlite = aiosqlite.connect(path, timeout=min(1, patience), isolation_level=None, uri=uri)
 
         # aiosqlite's thread is a daemon only if a daemon makes it. Otherwise an unclosed store would block the exit.
         maker = Thread(target=make, daemon=True)
@@ -160,6 +163,22 @@ class Sqlite:
             await writer.rows("PRAGMA temp_store = MEMORY")
             await writer.sqlite.create_function("result", -1, self._add_result)
         return current
+
+    async def inspect(self) -> bool | None:
+        found = next(each for each in (self._path, *self._path.parents) if os.path.exists(each))
+        folder = found.parent if found == self._path else found
+        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK) and os.access(found, os.W_OK)):
+            raise StoreError(f"The store {self._path} cannot be written. Check the permissions, or choose another.")
+        return await self._explained(self._inspect()) if found == self._path else None
+
+    async def _inspect(self) -> bool | None:
+        # Even a read-only connection would leave a log beside a store that has none.
+        path = self._path.resolve()
+        mode = "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1"
+        reader = _Connection(f"{path.as_uri()}?{mode}", self._patience)
+        await reader.sqlite
+        self._connections.append(reader)
+        return await self._is_current(reader) if await self._exists(reader) else None
 
     async def _exists(self, reader: Reader) -> bool:
         tables = [name for (name,) in await reader.rows("SELECT name FROM sqlite_master")]

@@ -16,7 +16,7 @@ from greenroom.schema.errors import InvalidInput
 
 async def serve(
     targets: options.Targets,
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 is any free port.")] = 8700,
+    port: options.Port = 8700,
     bind: options.Bind = "127.0.0.1",
     keys: Annotated[
         Path | None, Option(metavar="FILE", help="Lines of 'KEY TENANT'.", show_default="a new token for --tenant")
