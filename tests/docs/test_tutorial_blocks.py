@@ -15,6 +15,13 @@ from dev_console import DevConsole, save
 
 STEPS = [block for block in BLOCKS if block.page == "docs/tutorial.md"]
 CLAIMED.update(STEPS)
+# While there is a cluster, doctor is also tried as from a machine with other versions.
+OTHER_GREENROOM = r"""
+mkdir -p ../other/greenroom-0.0.1.dist-info
+printf 'Name: greenroom\nVersion: 0.0.1\nRequires-Dist: ray\n' > ../other/greenroom-0.0.1.dist-info/METADATA
+PYTHONPATH=../other:${PYTHONPATH:-} greenroom doctor
+"""
+OTHER_RAY = """python -c 'import ray, greenroom.cli; ray.__version__ = "2.0.0"; exit(greenroom.cli.main(["doctor"]))'"""
 
 
 def approve(terminal):
@@ -43,7 +50,7 @@ def test_the_tutorial_can_be_followed(shell):
     install, first, heart, doomed, resume, ledger, dev, main, run_main, test, job, answer, *cluster = STEPS
     settings, head, address, on_cluster = cluster
 
-    clone = commit_clone(shell)
+    clone, path = commit_clone(shell), shell.environment["PATH"]
     shell.folder = clone.with_name("empty")
     shell.folder.mkdir()
     venv, *rest = install.using("https://your.git.host/greenroom.git", f"file://localhost{clone}").text.splitlines()
@@ -70,6 +77,8 @@ def test_the_tutorial_can_be_followed(shell):
     outputs = [json.loads(line)["output"] for line in (shell.folder / "results.jsonl").read_text().splitlines()]
     assert sorted(outputs) == ["Paid back 5 for E-1.", "Paid back 8 for E-2."]
 
+    # Borrowed packages would pass for the program's own modules, and be shipped to the nodes.
+    shell.environment["PATH"] = path
     shell.export(settings.text)
     # Ray's sockets need a shorter path than pytest's folders have.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
@@ -80,5 +89,7 @@ def test_the_tutorial_can_be_followed(shell):
         terminal.expect_exact(f"{HEAD}:6379 has 1 node")
         assert "Paid back 60 for F-9." in approve(terminal)
         edit_during_a_pause(shell, dev.text, "Paid back", "Returned")
+        assert f"but {HEAD} has" in shell.run(OTHER_GREENROOM, exit_code=1)
+        assert "Install the same Python and Ray" in shell.run(OTHER_RAY, exit_code=1)
         shell.close()
     assert len((shell.folder / "refunds.txt").read_text().splitlines()) == 8
