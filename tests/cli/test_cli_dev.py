@@ -75,9 +75,9 @@ def test_a_paused_run_outlives_reloads_and_mistakes(dev):
 
 
 def test_it_waits_for_a_missing_file_and_its_server_dies_with_it(dev):
+    save("words.py", "VERB = 'Paid'")
     terminal, console = dev()
     terminal.expect_exact("There is no Python file")
-    save("words.py", "VERB = 'Paid'")
     save("app.py", APP)
     terminal.expect_exact("Serving clerk")
     assert console.request("api/root")[0] == 200

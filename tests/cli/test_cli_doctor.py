@@ -102,7 +102,8 @@ def test_with_no_target_nothing_is_asked_and_no_key_is_shown(cli):
 
 
 def test_a_broken_program_does_not_stop_the_other_checks(doctor):
-    assert doctor("program", program("1 / 0"))[0][0] == "problem"
+    [(status, message)] = doctor("program", program("root = Agent('a', 'no provider')"))
+    assert status == "problem" and "patient.py:3" in message
     assert doctor("store", "patient.py:root")[0][0] == "ok"
 
 

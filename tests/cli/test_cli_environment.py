@@ -1,6 +1,7 @@
 """Settings and keys from GREENROOM_* variables and from .env."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -83,4 +84,6 @@ def test_a_dotenv_that_is_a_folder_is_ignored_and_a_binary_one_refused(cli):
 
 def test_an_address_beside_a_local_host_names_the_variable(cli):
     Path(".env").write_text("GREENROOM_HOST=local")
-    assert "GREENROOM_HOST" in cli("run", "app.py:a", "Hi", "--address", "127.0.0.1:1").err
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        refused = cli("run", "app.py:a", "Hi", "--address", f"127.0.0.1:{own.getsockname()[1]}")
+    assert "GREENROOM_HOST" in refused.err

@@ -18,6 +18,8 @@ from greenroom.schema.errors import GreenroomError
 from greenroom.server import create_app
 from greenroom.server.serving import serving_on
 
+EXIT_SECONDS = 2
+
 
 @dataclass(frozen=True)
 class DevSettings:
@@ -71,6 +73,10 @@ async def _serve(settings: DevSettings, listener: socket.socket) -> None:
             screen.note(f"Serving {', '.join(runner.roots)}. Saving a file reloads, and Ctrl-C stops.")
             await stopping.wait()
             await runner.drain()
+    # Python would wait for ever for the thread of a tool that was cut off.
+    deadline = threading.Timer(EXIT_SECONDS, os._exit, [ExitCode.INTERRUPTED])
+    deadline.daemon = True
+    deadline.start()
 
 
 if __name__ == "__main__":

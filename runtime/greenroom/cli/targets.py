@@ -18,7 +18,7 @@ from typing import Any
 from greenroom.cli.screen import Screen
 from greenroom.compose.runnable import Runnable
 from greenroom.runner.runner import Runner
-from greenroom.schema.errors import GreenroomError, InvalidInput
+from greenroom.schema.errors import DefinitionError, GreenroomError, InvalidInput
 
 # What `asyncio.run` and `Runner.run_sync` say inside the command's own loop.
 _SECOND_LOOP = re.compile("called from a running event loop|An event loop is running")
@@ -176,6 +176,8 @@ def _blaming(source: str) -> Iterator[None]:
                 traceback.clear_frames(error.__traceback__)
             mend = 'Put that call under `if __name__ == "__main__":`.'
             raise InvalidInput(f"Importing {source} starts an event loop{where}. {mend}") from None
+        if isinstance(error, DefinitionError) and where:
+            raise DefinitionError(f"{error} This was raised{where}.") from None
         if isinstance(error, GreenroomError):
             raise
         missing = isinstance(error, ModuleNotFoundError)

@@ -61,7 +61,8 @@ async def doctor(
             sys.dont_write_bytecode = caching
     parts = list(checks.parts_of(runner)) if runner else []
     await check("store", checks.check_store(runner.location if runner else store))
-    await check("cluster", checks.check_cluster(runner.address if runner else cluster_address(host, address)))
+    cluster = runner.address if runner else address or cluster_address(host, None)
+    await check("cluster", checks.check_cluster(cluster))
     # Agents often have equal models, which need one request between them.
     models = {
         (type(model), model.name, endpoint.url, endpoint.account): (model, endpoint)
