@@ -278,7 +278,7 @@ async def _send(ctx: Context, run_id: str, name: str, value: Any, id: str | None
 
 
 def _raised_at(frame: Frame) -> list[InterruptRecord]:
-    return [each for each in frame.env.journal.interrupts.values() if each.record.address == frame.address]
+    return [each for each in frame.env.journal.interrupts.within(frame.address) if each.record.address == frame.address]
 
 
 def _only_holds_steps(function: Callable[..., Any]) -> bool:

@@ -33,9 +33,9 @@ from greenroom.compose.run.scheduler import END, START, Arrivals, Node, Plan, Sc
 from greenroom.compose.tools.node import ToolsNode, own_text
 from greenroom.context import Context
 from greenroom.core.addresses import is_within, segment
-from greenroom.core.codec import MESSAGES, Codec, explain, unpack
+from greenroom.core.codec import MESSAGES, Codec, explain
 from greenroom.core.frame import Frame
-from greenroom.core.journal.inbox import SafePoint
+from greenroom.core.journal.inbox import SafePoint, steering_in
 from greenroom.core.journal.records import Action, Role, Started, requests_in
 from greenroom.core.steps.step import Step
 from greenroom.core.streams import Pipe
@@ -268,7 +268,7 @@ class AgentLoop:
 
     async def _add_steering(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
         sent = frame.env.journal.steering[self.conversation.steered :]
-        return [*messages, *MESSAGES.load([unpack(each) for each in sent])]
+        return [*messages, *MESSAGES.load(steering_in(sent))]
 
     async def _before_model(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
         for middleware in self._editors:

@@ -112,6 +112,8 @@ class OutcomeDraft:
     # Whether it has been entered, is not idempotent, and has not shown that it expects to restart.
     cannot_restart: bool = False
     callee_failed: bool = False
+    # Whether it has come past a wait, whose answer may not be in the store yet.
+    waited: bool = False
     # A model step's requests, and the blobs that they refer to.
     requests: list[StoredRequest] | None = None
     blobs: dict[bytes, bytes] | None = None

@@ -21,12 +21,13 @@ from typing_extensions import TypeVar
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Callback, Registered, register
-from greenroom.core.codec import MESSAGE, PLAIN, Coder
-from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
+from greenroom.core.codec import PLAIN, Coder
+from greenroom.core.journal.inbox import DeadlineNote, LimitsNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
 from greenroom.core.signals import cancel_and_wait, error_of
+from greenroom.core.steps.waits import new_steering
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
@@ -340,14 +341,12 @@ class Runner(Operations, Generic[In, Out]):
         root = self.roots[self._own(rows[0]).root] if rows else self.root
         if not root.steerable and (rows or len(self.roots) == 1):
             raise InvalidInput(f"Only an Agent can be steered, and {root.name!r} is a {type(root).__name__}.")
-        message = Message.user(message) if isinstance(message, str) else message
-        if not isinstance(message, Message) or message.role != "user":
-            raise InvalidInput("Steer with text or a user Message.")
-        note = SteeringNote(MESSAGE.dump(root.redactor.message(message)))
-        for row in rows:
-            if await self._send(row, note, self._owner_for(tenant, row.run_id)):
-                return self.resume(row.run_id, tenant=tenant)
-        raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
+        signal = new_steering(message, secrets.token_hex(16), root.redactor)
+        if not rows:
+            raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
+        await self.store.signal(rows[0].key, signal, owner := self._owner_for(tenant, rows[0].run_id))
+        self._nudge(rows[0], owner)
+        return self.resume(rows[0].run_id, tenant=tenant)
 
     def fork(self, run_id: str, *, at: int, fork_id: str | None = None, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Start a new run that keeps another's outcomes up to the cursor `at`, and does the rest afresh."""

@@ -20,8 +20,8 @@ import msgpack
 import uvloop
 
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
-from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity, SendSignal
-from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
+from greenroom.core.journal.protocol import Channel, HoldWait, Request, Reservation, RunIdentity, SendSignal
+from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending, Wait
 from greenroom.core.placement import Call, Placement
 from greenroom.core.tracing import RunTrace
 from greenroom.limits.budget import CallsLeft
@@ -121,7 +121,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
-    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal, HoldWait, Wait),
 )
 # A record's body travels packed, so that the coordinator need not read it.
 _FIELDS = {

@@ -19,6 +19,8 @@ UNFINISHED: tuple[RunStatus, ...] = (*UNDER_WAY, "paused")
 MAX_UNREAD_SIGNALS = 1000
 UsageByAgent = dict[str, list[int]]
 Listing = Literal["runs", "interrupts", "sessions", "jobs"]
+# Of a run's interrupts: those that a replay can still reach, or those whose answer, if any, no owner has taken.
+Reach = Literal["all", "live", "untaken"]
 _UNBOUNDED = 2**63 - 1
 
 
@@ -86,6 +88,16 @@ class Settlement:
 
 
 @dataclass(slots=True)
+class TakenAnswer:
+    """The number that a run's owner gives an answer. For a wait it gives the answer too, which may use up a signal."""
+
+    interrupt: str
+    number: int
+    answer: bytes | None = None
+    signal: str | None = None
+
+
+@dataclass(slots=True)
 class Write:
     """One run's share of a group commit. `withdrawn` names interrupts that need no answer any more."""
 
@@ -95,6 +107,7 @@ class Write:
     snapshots: list[Snapshot] = field(default_factory=list)
     withdrawn: list[str] = field(default_factory=list)
     settlement: Settlement | None = None
+    taken: list[TakenAnswer] = field(default_factory=list)
 
 
 # "inbox_count": everything but the settlement was written. "stale": nothing was.
@@ -388,16 +401,16 @@ class Store(Protocol):
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         """Leave a note, such as a cancel, for the run's present or next owner. False if it had already ended."""
 
-    async def signal(self, run: int, signal: Signal) -> bool:
+    async def signal(self, run: int, signal: Signal, owner: str | None = None) -> bool:
         """Put a message in a run's mailbox. False if it has had one with this id.
 
         Otherwise it raises Conflict if the run has ended, or has MAX_UNREAD_SIGNALS unread.
         """
 
-    async def receive(self, run: int, interrupt: str, name: str) -> bool:
-        """Make the oldest unread message of this name the answer to an open wait. False if either is missing."""
+    async def signals(self, run: int, name: str, after: int, limit: int) -> dict[int, Signal]:
+        """The oldest unread messages of this name, in order, by the inbox count at which each came."""
 
-    async def inbox(self, run: int) -> Inbox: ...
+    async def inbox(self, run: int, reach: Reach = "all") -> Inbox: ...
 
     async def find(self, tenant: str, run_id: str) -> RunRow | None: ...
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
 from greenroom.core.codec import unpack
-from greenroom.core.journal.inbox import InterruptRecord, unpack_note
+from greenroom.core.journal.inbox import UNTAKEN, InterruptRecord, Signal, unpack_note
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
@@ -18,6 +18,7 @@ from greenroom.stores.protocol import (
     UNDER_WAY,
     Inbox,
     Listing,
+    Reach,
     RunFilter,
     RunRow,
     ScoredRun,
@@ -47,8 +48,9 @@ IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR
 # The `notified` of an interrupt that is a wait.
 HIDDEN = -2
 _NEEDS_ANSWER = f"i.answer IS NULL AND i.notified <> {HIDDEN}"
-_INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
+_INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, i.number, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
+_IN_REACH = {"all": "", "live": f"AND i.number >= {UNTAKEN}", "untaken": f"AND i.number = {UNTAKEN}"}
 _RUN_KEY = "(SELECT r.id FROM runs r WHERE r.tenant = ? AND r.run_id = ?)"
 _INTERRUPT_SEQ = f"COALESCE((SELECT e.seq FROM interrupts e WHERE e.run = {_RUN_KEY} AND e.id = ?), 0)"
 _MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(session, CAST(? AS TEXT)) > 0
@@ -224,11 +226,17 @@ class SqlQueries:
         rows = await self._rows("SELECT id, epoch, inbox_count, readers FROM runs WHERE owner = ?", owner)
         return {run: (epoch, inbox_count, readers) for run, epoch, inbox_count, readers in rows}
 
-    async def inbox(self, run: int) -> Inbox:
+    async def signals(self, run: int, name: str, after: int, limit: int) -> dict[int, Signal]:
+        statement = """SELECT inbox_count, id, body FROM signals
+            WHERE run = ? AND name = ? AND consumed_by IS NULL AND inbox_count > ? ORDER BY inbox_count LIMIT ?"""
+        rows = await self._rows(statement, run, name, after, limit)
+        return {position: Signal(id, name, check_checksum(body)) for position, id, body in rows}
+
+    async def inbox(self, run: int, reach: Reach = "all") -> Inbox:
         async def work(reader: Reader) -> Inbox:
             # The count comes first: whatever arrives meanwhile is then seen again, rather than missed.
             inbox_count = await reader.rows("SELECT inbox_count FROM runs WHERE id = ?", run)
-            interrupts = await _interrupts(reader, "i.run = ? ORDER BY i.seq", run)
+            interrupts = await _interrupts(reader, f"i.run = ? {_IN_REACH[reach]} ORDER BY i.seq", run)
             notes = await reader.rows("SELECT body FROM notes WHERE run = ? ORDER BY inbox_count", run)
             return Inbox(
                 inbox_count[0][0] if inbox_count else 0,
@@ -312,8 +320,8 @@ async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple
     rows = await reader.rows(f"{_INTERRUPTS} AND {rest}", *parameters)
     records = await read_records(reader, rows)
     return [
-        (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer)))
-        for (*_, interrupt, answer, run_id), record in zip(rows, records, strict=True)
+        (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer), number))
+        for (*_, interrupt, answer, number, run_id), record in zip(rows, records, strict=True)
     ]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answer, Note, Signal, pack_entry, unpack_answer, unsigned
+from greenroom.core.journal.inbox import SPENT, Answer, Note, Signal, pack_entry, unpack_answer, unsigned
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
@@ -61,12 +61,10 @@ _REQUIRE_MAILBOX = f"""SELECT {{refuse}} WHERE EXISTS ({_SAME_SIGNAL})
     OR NOT EXISTS (SELECT 1 FROM runs WHERE id = ?1 AND status IN ('queued', 'running', 'paused', 'waiting'))
     OR (SELECT COUNT(*) FROM signals WHERE run = ?1 AND consumed_by IS NULL) >= {MAX_UNREAD_SIGNALS}"""
 _ADD_SIGNAL = "INSERT INTO signals (run, id, name, inbox_count, body) SELECT id, ?, ?, inbox_count, ? FROM runs"
-# These take a run's key, a signal's name and an interrupt's id.
-_OLDEST_UNREAD = """FROM signals s WHERE s.run = ?1 AND s.name = ?2 AND s.consumed_by IS NULL
-    ORDER BY s.inbox_count LIMIT 1"""
-_ANSWER_WAIT = f"UPDATE interrupts SET answer = (SELECT s.body {_OLDEST_UNREAD}) WHERE run = ?1 AND id = ?3"
-_CONSUME = f"""UPDATE signals SET consumed_by = (SELECT i.seq FROM interrupts i WHERE i.run = ?1 AND i.id = ?3)
-    WHERE run = ?1 AND id = (SELECT s.id {_OLDEST_UNREAD})"""
+_TAKE_ANSWER = f"""UPDATE interrupts SET number = ?, answer = COALESCE(answer, ?)
+    WHERE run = ? AND id = ? AND number <> {SPENT}"""
+_CONSUME = """UPDATE signals SET consumed_by = (SELECT i.seq FROM interrupts i WHERE i.run = ?1 AND i.id = ?3)
+    WHERE run = ?1 AND id = ?2"""
 _SAVE_JOB = """INSERT INTO jobs (tenant, job_id, state, total, updated_at) VALUES (?, ?, ?, ?, ?)
     ON CONFLICT (tenant, job_id)
     DO UPDATE SET state = excluded.state, total = excluded.total, updated_at = excluded.updated_at"""
@@ -161,32 +159,23 @@ class SqlStore(SqlClaims, SqlLeases):
             await self.announce()
         return delivered
 
-    async def signal(self, run: int, signal: Signal) -> bool:
+    async def signal(self, run: int, signal: Signal, owner: str | None = None) -> bool:
         batch: Batch = [
-            (LOCK_RUN, [(run,)]),
+            # This takes the run's lock, so the check sees whatever a rival has just committed.
+            (_DELIVER, [(owner, run)]),
             (_REQUIRE_MAILBOX, [(run, signal.id)]),
-            (_DELIVER, [(None, run)]),
             (f"{_ADD_SIGNAL} WHERE id = ?", [(signal.id, signal.name, add_checksum(signal.answer), run)]),
+            ("SELECT {result}(id) FROM runs WHERE id = ? AND owner IS NULL", [(run,)]),
         ]
-        if await self._write(batch) is not None:
-            await self.announce()
+        if (unowned := await self._write(batch)) is not None:
+            if unowned:
+                await self.announce()
             return True
         if await self._rows(_SAME_SIGNAL, run, signal.id):
             return False
         if any(status in UNFINISHED for (status,) in await self._rows("SELECT status FROM runs WHERE id = ?", run)):
             raise Conflict(f"The run has {MAX_UNREAD_SIGNALS} unread messages. Send more once it has received some.")
         raise Conflict("The run has ended, and takes no more messages.")
-
-    async def receive(self, run: int, interrupt: str, name: str) -> bool:
-        batch: Batch = [
-            (LOCK_RUN, [(run,)]),
-            (_REQUIRE_OPEN, [(run, interrupt)]),
-            (f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 {_OLDEST_UNREAD})", [(run, name)]),
-            (_ANSWER_WAIT, [(run, name, interrupt)]),
-            (_CONSUME, [(run, name, interrupt)]),
-            (_DELIVER, [(None, run)]),
-        ]
-        return await self._write(batch) is not None
 
     async def next_tick(self, schedule: StoredSchedule, upcoming: float, passed: float | None = None) -> float:
         name, chosen = (schedule.tenant, schedule.root, schedule.id), "tenant = ? AND root = ? AND id = ?"
@@ -350,6 +339,8 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
     writer = RowWriter()
     owned, interrupts, snapshots, endings = [], [], {}, []
     withdrawn: list[Row] = []
+    taken: list[Row] = []
+    consumed: list[Row] = []
     for write, verdict in zip(writes, verdicts, strict=True):
         if verdict in ("stale", None):
             continue
@@ -361,6 +352,9 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         for snapshot in write.snapshots:
             body = add_checksum(writer.shrink(write.run, snapshot.body)[0])
             snapshots[write.run, snapshot.scope] = write.run, snapshot.scope, snapshot.round, body
+        for each in write.taken:
+            taken.append((each.number, each.answer and add_checksum(each.answer), write.run, each.interrupt))
+            consumed += [(write.run, each.signal, each.interrupt)] if each.signal else []
         withdrawn += [(write.run, interrupt) for interrupt in write.withdrawn]
         if verdict == "written" and (end := write.settlement):
             writer.add(write.run, end.ending)
@@ -376,6 +370,8 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         ("INSERT INTO large_values VALUES (?, ?, ?) ON CONFLICT DO NOTHING", writer.large_values()),
         *_blob_writes("id = ?{0}", writer.blobs()),
         ("INSERT INTO interrupts (run, id, seq, notified) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", interrupts),
+        (_TAKE_ANSWER, taken),
+        (_CONSUME, consumed),
         (_SAVE_SNAPSHOT, list(snapshots.values())),
         ("DELETE FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL", withdrawn),
         (_SETTLE, endings),

@@ -35,8 +35,9 @@ TABLES = {
     "large_values": "run BIGINT NOT NULL, hash {bytes} NOT NULL, body {bytes} NOT NULL, PRIMARY KEY (run, hash)",
     # `notified` is -1 once `on_interrupt` has been told. Until then it is the end of the last claim to tell it, or 0.
     # A wait is kept here too. Nobody is told of it or shown it, and its `notified` is -2.
+    # `number` is the answer's, once the run's owner has taken it. It is -1 once no replay can reach the interrupt.
     "interrupts": """run BIGINT NOT NULL, id TEXT NOT NULL, seq BIGINT NOT NULL, answer {bytes},
-        notified BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (run, id)""",
+        notified BIGINT NOT NULL DEFAULT 0, number BIGINT NOT NULL DEFAULT 0, PRIMARY KEY (run, id)""",
     "notes": """run BIGINT NOT NULL, id TEXT NOT NULL, inbox_count BIGINT NOT NULL, body {bytes} NOT NULL,
         PRIMARY KEY (run, id)""",
     # Replies on their way to readers in other processes. They are deleted when the run leaves its owner.
@@ -44,9 +45,6 @@ TABLES = {
     # In the order of `inbox_count`. `consumed_by` is the seq of the record that received the signal.
     "signals": """run BIGINT NOT NULL, id TEXT NOT NULL, name TEXT NOT NULL, inbox_count BIGINT NOT NULL,
         body {bytes} NOT NULL, consumed_by BIGINT, PRIMARY KEY (run, id)""",
-    # The step at `address` waits for a signal of that name or for that time, whichever is first.
-    "waits": """run BIGINT NOT NULL, address TEXT NOT NULL, signal TEXT, wake_at DOUBLE PRECISION,
-        PRIMARY KEY (run, address)""",
     # `state` is 'open' until the job reaches the end of its rows, and then 'ended'. `definition` is a digest.
     "jobs": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, state TEXT NOT NULL, total BIGINT, definition TEXT,
         settings {bytes}, spent {bytes}, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, job_id)""",
@@ -75,7 +73,7 @@ TABLES = {
 }
 RUN_TABLES = (
     *("journal", "snapshots", "large_values", "interrupts", "notes", "live_text"),
-    *("signals", "waits", "scores", "labels", "blob_uses"),
+    *("signals", "scores", "labels", "blob_uses"),
 )
 _TENANT_TABLES = ("jobs", "refused_rows", "schedules", "rate_limits", "permits", "memory_files", "blobs")
 
@@ -98,6 +96,7 @@ INDEXES = (
             "run_text ON live_text (run, id)",
             "scope_records ON journal (run, scope, round)",
             "open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
+            "live_interrupts ON interrupts (run, number)",
             "due_notices ON interrupts (run) WHERE answer IS NULL AND notified >= 0",
             "unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused', 'waiting')",
             "unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL",

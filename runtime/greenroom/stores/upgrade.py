@@ -9,7 +9,7 @@ from typing import Any
 
 from greenroom.core.addresses import is_within, name_of, scope_key, segment
 from greenroom.core.codec import pack, unpack
-from greenroom.core.journal.inbox import Answer, LateOutcome, pack_entry, unpack_answer, unpack_note
+from greenroom.core.journal.inbox import STEERING, Answer, Answered, LateOutcome, pack_entry, unpack_answer, unpack_note
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import (
     OUTCOMES,
@@ -57,6 +57,7 @@ _ALTERATIONS = (
     "runs ADD COLUMN retry_at DOUBLE PRECISION",
     "runs ADD COLUMN readers BIGINT NOT NULL DEFAULT 0",
     "interrupts ADD COLUMN notified BIGINT NOT NULL DEFAULT 0",
+    "interrupts ADD COLUMN number BIGINT NOT NULL DEFAULT 0",
 )
 # Format 1 did not say whether a job had reached the end of its rows. To assume so could make it repeat them.
 _ADD_JOBS = """INSERT INTO jobs (tenant, job_id, state, updated_at)
@@ -91,7 +92,7 @@ class RunData:
     """All that one run has stored, decoded.
 
     `snapshots` has a round and a body for each scope. `answers` is by interrupt id, and `notes` by note id.
-    `new_ids` is by old id, for the interrupts that have moved.
+    `new_ids` is by old id, for the interrupts that have moved. `signals` is by the id of the note that each was.
     """
 
     version: str | None
@@ -101,6 +102,7 @@ class RunData:
     answers: dict[str, Any]
     notes: dict[str, Any]
     new_ids: dict[str, str] = field(default_factory=dict)
+    signals: dict[str, bytes] = field(default_factory=dict)
 
 
 def convert(run: RunData) -> RunData:
@@ -117,6 +119,8 @@ def convert(run: RunData) -> RunData:
         # Otherwise a body of the wrong shape would be found only by a reader, when there is no way back.
         from_data(type(body), record.body)
     run.answers = {name: unpack(pack_entry(_answer(each))) for name, each in run.answers.items()}
+    for name in [name for name, each in run.notes.items() if each["kind"] == "steer"]:
+        run.signals[name] = pack_entry(Answered(run.notes.pop(name)["message"]))
     run.notes = {name: unpack(pack_entry(unpack_note(pack(each)))) for name, each in run.notes.items()}
     return run
 
@@ -380,6 +384,12 @@ async def _write(transaction: Transaction, key: int, job_row: str | None, run: R
             f"UPDATE {table} SET {column} = ? WHERE run = ? AND id = ?",
             [(add_checksum(pack(value, limit=None)), key, name) for name, value in values.items()],
         )
+    await transaction.each(
+        """INSERT INTO signals (run, id, name, inbox_count, body)
+        SELECT run, id, ?, inbox_count, ? FROM notes WHERE run = ? AND id = ?""",
+        [(STEERING, add_checksum(answer), key, name) for name, answer in run.signals.items()],
+    )
+    await transaction.each("DELETE FROM notes WHERE run = ? AND id = ?", [(key, name) for name in run.signals])
     await transaction.each(
         "UPDATE interrupts SET id = ? WHERE run = ? AND id = ?", [(new, key, old) for old, new in run.new_ids.items()]
     )

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, cast
 import uvloop
 
 from greenroom.compose.runnable import Runnable
+from greenroom.core.journal.inbox import UNTAKEN
 from greenroom.core.placement import Placement
 from greenroom.runner.host import Host, LocalHost
 from greenroom.runner.runner import Runner
@@ -20,7 +21,7 @@ from greenroom.stores.protocol import Store, Verdict, Write
 T = TypeVar("T")
 Side = Literal["before", "after"]
 _CRASHED = "The process has crashed."
-_WHOLE_WRITES = ("create", "claim", "take", "answer", "send", "signal", "receive", "write_note")
+_WHOLE_WRITES = ("create", "claim", "take", "answer", "send", "signal", "write_note")
 
 
 class Point(NamedTuple):
@@ -164,6 +165,8 @@ class _MortalStore:
                 if side := self._process.reach(record.phase, record.address):
                     kept = position + (side == "after")
                     cut = replace(write, records=records[:kept], snapshots=[], withdrawn=[], settlement=None)
+                    # The answers stand, but not their numbers, which may rest on records that are cut off.
+                    cut.taken = [replace(each, number=UNTAKEN) for each in write.taken]
                     await self._store.commit([*writes[:index], write if kept == len(records) else cut])
                     raise self._process.crash()
         return await self._store.commit(writes)

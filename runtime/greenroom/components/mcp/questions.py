@@ -54,7 +54,8 @@ def answers(frame: Frame, asked: Round) -> types.InputResponses:
 
 
 def _rounds(frame: Frame) -> list[Round]:
-    here = [each.asked for each in frame.env.journal.interrupts.values() if each.record.address == frame.address]
+    raised = frame.env.journal.interrupts.within(frame.address)
+    here = [each.asked for each in raised if each.record.address == frame.address]
     return [each.state for each in here if each.key.startswith(_KEY)]
 
 

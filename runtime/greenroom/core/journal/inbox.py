@@ -1,11 +1,11 @@
 """What reaches a run from outside: answers to its interrupts, and notes for its owner."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, ClassVar, Literal, TypeVar, get_args
 
-from greenroom.core.addresses import is_within
 from greenroom.core.codec import pack, unpack
 from greenroom.core.journal.records import Asked, Done, Record, from_data, to_data
 from greenroom.schema.interrupts import Approve, Interrupt, Reject, Retry
@@ -15,6 +15,10 @@ T = TypeVar("T")
 SafePoint = Literal["after_model", "after_tools"]
 CancelMode = Literal["now", "safe_point"] | SafePoint
 AnswerKind = Literal["approve", "reject", "value", "retry", "completed", "expired", "late"]
+# The name of the signals that steer a root agent. No `send` can give it.
+STEERING = ""
+# An answer's `number` until the run's owner takes it, and once no replay can reach its interrupt.
+UNTAKEN, SPENT = 0, -1
 
 
 @dataclass(slots=True)
@@ -84,14 +88,6 @@ class DeadlineNote:
 
 
 @dataclass(slots=True)
-class SteeringNote:
-    """A user message for the root agent."""
-
-    kind: ClassVar[str] = "steer"
-    message: Any
-
-
-@dataclass(slots=True)
 class Signal:
     """A message for `ctx.receive`. `answer` is its value, packed as the answer to a wait."""
 
@@ -101,16 +97,20 @@ class Signal:
 
 
 Answer = Approve | Reject | Answered | Retry | Confirmed | TimedOut | LateOutcome
-Note = CancelNote | PauseNote | LimitsNote | DeadlineNote | SteeringNote
+Note = CancelNote | PauseNote | LimitsNote | DeadlineNote
 
 
 @dataclass(slots=True)
 class InterruptRecord:
-    """An interrupt as the engine holds it: the record that raised it, and its answer once there is one."""
+    """An interrupt as the engine holds it: the record that raised it, and its answer once there is one.
+
+    The run's owner numbers answers as it takes them, so that a paused step can tell whether any is new to it.
+    """
 
     id: str
     record: Record
     packed_answer: bytes | None = None
+    number: int = UNTAKEN
 
     @property
     def is_open(self) -> bool:
@@ -133,8 +133,49 @@ class InterruptRecord:
         return Interrupt(self.id, run_id, self.record.address, asked.kind, asked.info, asked.schema, asked.expires_at)
 
 
-def within(interrupts: Mapping[str, InterruptRecord], address: str) -> list[InterruptRecord]:
-    return [each for each in interrupts.values() if is_within(each.record.address, address)]
+class Interrupts(dict[str, InterruptRecord]):
+    """Interrupts by id. They are indexed by place too, so that no step pays for those that were raised elsewhere."""
+
+    def __init__(self) -> None:
+        self.open: dict[str, InterruptRecord] = {}
+        # By scope, and by each address at or above the interrupt's own.
+        self._places: dict[str | int, dict[str, InterruptRecord]] = {}
+        self._latest: dict[str | int, int] = {}
+
+    def __setitem__(self, id: str, raised: InterruptRecord) -> None:
+        super().__setitem__(id, raised)
+        if raised.is_open:
+            self.open[id] = raised
+        else:
+            self.open.pop(id, None)
+        for place in _places_of(raised.record):
+            self._places.setdefault(place, {})[id] = raised
+            self._latest[place] = max(self._latest.get(place, UNTAKEN), raised.number)
+
+    def __delitem__(self, id: str) -> None:
+        self.open.pop(id, None)
+        for place in _places_of(self.pop(id).record):
+            del self._places[place][id]
+            if not self._places[place]:
+                del self._places[place], self._latest[place]
+
+    def within(self, place: str | int) -> list[InterruptRecord]:
+        """Those at or below an address, or those of a scope."""
+        return list(self._places[place].values()) if place in self._places else []
+
+    def latest_answer(self, address: str) -> int:
+        """The highest number of an answer at or below this address."""
+        return self._latest.get(address, UNTAKEN)
+
+
+def _places_of(record: Record) -> Iterator[str | int]:
+    yield record.scope
+    yield from accumulate(record.address.split("/"), "{}/{}".format)
+
+
+def steering_in(answers: Iterable[bytes]) -> list[Any]:
+    """The messages that steering signals carry, as data."""
+    return [unpack(each)["value"] for each in answers]
 
 
 def unsigned(answer: Answer) -> Answer:

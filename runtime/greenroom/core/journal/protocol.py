@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar, cast
 
 from greenroom.core.addresses import ROOT_SCOPE, digest, scope_key
-from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal, within
-from greenroom.core.journal.records import Asked, Past, Record, Snapshot
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Interrupts, Signal
+from greenroom.core.journal.records import Asked, Past, Record, Snapshot, Wait
 from greenroom.core.placement import Call
 from greenroom.core.signals import Halt
 from greenroom.core.tracing import RunTrace
@@ -18,7 +18,7 @@ from greenroom.schema.errors import Failure, NeedsRunner
 T = TypeVar("T")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
-ServiceName = Literal["workspace", "facts", "memory", "budget", "permits", "signals"]
+ServiceName = Literal["workspace", "facts", "memory", "budget", "permits", "signals", "waits"]
 DEFAULT_TENANT = "default"
 
 
@@ -73,6 +73,15 @@ class SendSignal(Request[Failure | None]):
     signal: Signal
 
 
+@dataclass(slots=True)
+class HoldWait(Request[None]):
+    """A function's offer to stay in memory for a wait. By the reply it has the answer, or else must pause."""
+
+    service = "waits"
+    interrupt: str
+    wait: Wait
+
+
 @dataclass
 class Journal:
     """One worker's view of a run, limited to the step that it is serving."""
@@ -80,7 +89,7 @@ class Journal:
     # Whether records outlast the process. If not, there is no crash to guard against, and nobody to ask.
     durable: ClassVar[bool] = True
 
-    interrupts: dict[str, InterruptRecord] = field(default_factory=dict)
+    interrupts: Interrupts = field(default_factory=Interrupts)
     # The interrupts raised here that no `on_pause` has been given yet.
     unannounced: set[str] = field(default_factory=set)
     cancel_mode: CancelMode | None = None
@@ -118,11 +127,8 @@ class Journal:
         if self.limited:
             await self.request(Reservation(address, counts))
 
-    def answered_within(self, address: str) -> int:
-        return sum(not each.is_open for each in within(self.interrupts, address)) if self.interrupts else 0
-
     def open_within(self, address: str) -> list[InterruptRecord]:
-        return [each for each in within(self.interrupts, address) if each.is_open]
+        return [each for each in self.interrupts.within(address) if each.is_open]
 
     def learn(self, interrupts: Sequence[InterruptRecord]) -> None:
         for each in interrupts:

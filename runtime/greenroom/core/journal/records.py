@@ -29,6 +29,8 @@ Role = Literal["reply", "edit", "steering", "transfer"]
 Action = Literal["exit", "back", "break"]
 StateOperation = Literal["set", "add", "update", "reduce", "move", "replace"]
 
+# The round of a record that no replay needs, and that loading its scope therefore leaves out.
+NO_ROUND = -1
 SESSION_SNAPSHOT_BYTES = 64 << 10
 # A blob of this size is not stored if its run or session already holds it as a long string.
 SHARED_STRING_BYTES = 16 << 10
@@ -199,7 +201,7 @@ class Failed:
 
 @dataclass(slots=True)
 class Suspended:
-    """An attempt that paused. It is not entered again until it has more than `answers_seen` answers."""
+    """An attempt that paused. It is not entered again until it has an answer numbered above `answers_seen`."""
 
     phase: ClassVar[Phase] = "paused"
     answers_seen: int = 0

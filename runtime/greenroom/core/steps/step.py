@@ -44,7 +44,7 @@ async def attempt(
 ) -> Record:
     """Return the attempt's outcome. A cancel ends it as `stopped`, and the caller passes that on."""
     journal, recorder, scope, draft = frame.env.journal, frame.env.recorder, frame.scope, frame.scope.outcome
-    answers_seen, entered = journal.answered_within(frame.address), False
+    answers_seen, entered = journal.interrupts.latest_answer(frame.address), False
     callbacks = StepCallbacks(frame, describe) if frame.callbacks and describe else None
     trace = None if intent.kind == "decision" else frame.env.run.trace
     try:
@@ -105,6 +105,7 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
         await tracker.settled()
         if signals or tracker.pauses:
             raise most_urgent(frame.address, [*signals, *tracker.pauses]) from None
+        await _commit_waits(frame)
         raise
     except (asyncio.CancelledError, SystemExit) as error:
         if is_stopping(frame):
@@ -121,7 +122,14 @@ async def run_inside(frame: Frame, work: Work[T]) -> T:
         raise tracker.unawaited[0].forgotten()
     if frame.scope.is_restart:
         require_right_round(frame)
+    await _commit_waits(frame)
     return value
+
+
+async def _commit_waits(frame: Frame) -> None:
+    """An outcome can outlive its coordinator. A message that it rests on must not then be received again."""
+    if frame.scope.outcome.waited:
+        await frame.env.journal.commit()
 
 
 def failure_record(frame: Frame, intent: Record, failure: Failure, draft: OutcomeDraft | None = None) -> Record:
@@ -282,7 +290,7 @@ class Step(NamedTuple, Generic[T]):
     def _still_stands(self, record: Record, retry: bool) -> bool:
         journal = self.frame.env.journal
         if record.phase == "paused":
-            nothing_new = journal.answered_within(record.address) == record.read(Suspended).answers_seen
+            nothing_new = journal.interrupts.latest_answer(record.address) <= record.read(Suspended).answers_seen
             return nothing_new and bool(journal.open_within(record.address))
         is_replayed = not retry and record.generation == self.frame.scope.generation
         return record.phase == "done" or (record.phase == "failed" and is_replayed)

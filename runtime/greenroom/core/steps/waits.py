@@ -1,5 +1,7 @@
 """Waiting for a time or a message. A wait is an interrupt that nobody is shown, and that the run's owner answers."""
 
+import asyncio
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from math import isfinite
 from typing import Any, TypeVar
@@ -7,13 +9,16 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from greenroom.core import clock
-from greenroom.core.codec import Codec, plain_data
+from greenroom.core.codec import MESSAGE, Codec, plain_data
 from greenroom.core.frame import Frame
-from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord, Signal, pack_entry
+from greenroom.core.journal.inbox import STEERING, Answer, Answered, InterruptRecord, Signal, pack_entry
+from greenroom.core.journal.protocol import HoldWait
 from greenroom.core.journal.records import Asked, Wait
+from greenroom.core.signals import Paused
 from greenroom.core.steps.interrupts import ask, asked, load_answer
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import DefinitionError, Expired, InvalidInput, UnstorableValue
+from greenroom.schema.messages import Message
 
 T = TypeVar("T")
 # Seconds or a span from now, or a moment.
@@ -51,8 +56,16 @@ def new_signal(name: str, value: Any, id: str, redactor: Redactor) -> Signal:
     return Signal(id, name, answer)
 
 
+def new_steering(message: str | Message, id: str, redactor: Redactor) -> Signal:
+    """The signal that adds a user message to a root agent's conversation, or InvalidInput."""
+    message = Message.user(message) if isinstance(message, str) else message
+    if not isinstance(message, Message) or message.role != "user":
+        raise InvalidInput("Steer with text or a user Message.")
+    return Signal(id, STEERING, pack_entry(Answered(MESSAGE.dump(redactor.message(message)))))
+
+
 async def sleep(frame: Frame, until: float, key: object) -> None:
-    ask(frame, _question(frame, Wait(until), {}, key), lambda answer, raised: None)
+    await _wait(frame, Wait(until), {}, key, lambda answer, raised: None)
 
 
 async def receive(frame: Frame, name: str, codec: Codec[T], until: float | None, key: object) -> T:
@@ -61,18 +74,40 @@ async def receive(frame: Frame, name: str, codec: Codec[T], until: float | None,
             raise Expired(f"No message {name!r} came in time.")
         return load_answer(frame, codec, answer.value, same_schema=raised.asked.schema == codec.schema)
 
-    return ask(frame, _question(frame, Wait(until, name), codec.schema, key), accept)
+    return await _wait(frame, Wait(until, name), codec.schema, key, accept)
 
 
-def _question(frame: Frame, wait: Wait, schema: dict[str, Any], key: object) -> Asked:
+async def _wait(
+    frame: Frame, wait: Wait, schema: dict[str, Any], key: object, accept: Callable[[Answer, InterruptRecord], T]
+) -> T:
+    """Like `ask`, but the function stays in memory if the answer comes soon."""
+    journal, name = frame.env.journal, _name(frame, wait, key)
+    if first := asked(frame, name):
+        # A message that is set aside does not put off the timeout.
+        wait = Wait(first.asked.expires_at, wait.signal)
+    question = Asked(name, "question", None, schema, expires_at=wait.until, wait=wait)
+    frame.scope.outcome.waited = True
+    while True:
+        try:
+            return ask(frame, question, accept)
+        except Paused as paused:
+            pause, (waiting,) = paused, paused.composite.interrupts
+        try:
+            await journal.request(HoldWait(waiting.id, wait))
+        except asyncio.CancelledError:
+            # The wait is on record and will take a message, so the function cannot walk away from it.
+            frame.scope.tracker.pauses.append(pause)
+            raise
+        if journal.interrupts[waiting.id].is_open:
+            raise pause
+        await journal.keep_pace()
+
+
+def _name(frame: Frame, wait: Wait, key: object) -> str:
     """A wait is known by its count, and not by its time, which a restart may work out differently."""
     calls = frame.scope.calls
     if calls.saved and key is None:
         raise DefinitionError("A function that skips ahead with ctx.saved must give each sleep and receive a key=.")
     if not isinstance(key, str | int | None):
         raise DefinitionError("The key of a sleep or a receive is text or a whole number.")
-    name = f"{calls.count(frame.address, f'wait:{(wait.signal, key)!r}')}/0"
-    if first := asked(frame, name):
-        # A message that is set aside does not put off the timeout.
-        wait = Wait(first.asked.expires_at, wait.signal)
-    return Asked(name, "question", None, schema, expires_at=wait.until, wait=wait)
+    return f"{calls.count(frame.address, f'wait:{(wait.signal, key)!r}')}/0"

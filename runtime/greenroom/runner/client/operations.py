@@ -176,7 +176,7 @@ class Operations:
         row = await self._find(tenant, run_id)
         signal = new_signal(name, value, uuid4().hex if id is None else id, (await self._checker_for(row)).redactor)
         is_new = await self.store.signal(row.key, signal)
-        self._nudge(row, None)
+        self.link(tenant, run_id).tell(Coordinator.deliver, tenant, run_id)
         return is_new
 
     async def cancel(
@@ -314,7 +314,7 @@ class Operations:
         """
         where = replace(_chosen(tenant, filters, text, limit), unfinished=True)
         if run_id is not None:
-            inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
+            inbox = await self.store.inbox((await self._find(tenant, run_id)).key, "untaken")
             found = (raised.interrupt(run_id) for raised in inbox.interrupts if raised.needs_person)
             return [each for each in found if matches(each, kind, tool, text)]
         if after is not None:
@@ -430,7 +430,10 @@ class Operations:
         return AnswerChecker(Redactor((_refuse_text,) if created.read(Created).redacted else ()))
 
     async def _answer(self, row: RunRow, answers: Mapping[str, Any], owner: str | None = None) -> None:
-        inbox, checker = await self.store.inbox(row.key), await self._checker_for(row)
+        inbox, checker = await self.store.inbox(row.key, "untaken"), await self._checker_for(row)
+        if isinstance(answers, Mapping) and answers.keys() - {each.id for each in inbox.interrupts}:
+            # An answer may be repeated.
+            inbox = await self.store.inbox(row.key)
         await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts), owner)
         self._nudge(row, owner)
 
@@ -440,7 +443,7 @@ class Operations:
         # The rest of the body stays, since the session's history reads unheard steering from the last ending.
         body = replace(failed.read(Ended), status="cancelled", error=Failure.cancelled(reason))
         ending = replace(failed, payload=body, usage=None, seq=row.cursor + 1, at=time.time())
-        withdrawn = [raised.id for raised in (await self.store.inbox(row.key)).interrupts]
+        withdrawn = [raised.id for raised in (await self.store.inbox(row.key, "untaken")).interrupts]
         settlement = Settlement("cancelled", ending, row.usage, row.inbox_count)
         await self.store.commit([Write(row.key, row.epoch, withdrawn=withdrawn, settlement=settlement)])
 

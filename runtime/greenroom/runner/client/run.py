@@ -223,7 +223,7 @@ class Run(Generic[Out]):
         if row.status == "failed" and "failed" in claim and row.epoch == self._begun.result().row.epoch:
             raise Conflict(f"Session {row.session} has moved on since run {self.id} failed. Start a new run.")
         (record,) = await store.records(row.key, after=row.cursor - 1, limit=1)
-        inbox = await store.inbox(row.key) if row.status in ("paused", "failed") else None
+        inbox = await store.inbox(row.key, "untaken") if row.status in ("paused", "failed") else None
         if inbox and inbox.inbox_count != row.inbox_count:
             return None
         return Ending(record, row.usage, [each for each in inbox.interrupts if each.is_open] if inbox else [])

@@ -8,18 +8,19 @@ from typing import Literal
 from greenroom.core import clock
 from greenroom.core.addresses import ROOT_SCOPE, segment
 from greenroom.core.callbacks.handlers import PickledCallbacks
-from greenroom.core.codec import pack, unpack
+from greenroom.core.codec import pack
 from greenroom.core.journal import records
 from greenroom.core.journal.inbox import (
+    UNTAKEN,
     CancelMode,
     CancelNote,
     DeadlineNote,
     LimitsNote,
     PauseNote,
-    SteeringNote,
     TimedOut,
+    steering_in,
 )
-from greenroom.core.journal.records import Created, Done, Ended, Record
+from greenroom.core.journal.records import NO_ROUND, Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
 from greenroom.core.steps.step import MAX_LOSSES
 from greenroom.runner.coordinator.tasks import Tasks
@@ -32,8 +33,6 @@ from greenroom.schema.errors import (
     InvalidAnswer,
 )
 from greenroom.stores.protocol import Store
-
-# CONST
 
 
 class ActiveRun:
@@ -59,8 +58,7 @@ class ActiveRun:
         self._escalate_at: float | None = None
         self._pause_by: float | None = None
         self._notes_read = 0
-        # For each wait, the inbox count at which the mailbox had nothing for it.
-        self._looked: dict[str, int] = {}
+        self._reading = asyncio.Lock()
         self._closing, self._grace = False, 0.0
 
     async def drive(self) -> Ending | None:
@@ -70,7 +68,8 @@ class ActiveRun:
         await self.keep_time()
         if self.ledger.row.status == "queued" and not self._cancel:
             return None
-        inbox_count, outcome = self.inbox_count, await self._run_root()
+        inbox_count, answers, waits = self.inbox_count, self.ledger.latest_answer, self.tasks.waits
+        outcome = await self._run_root()
         while True:
             await self.tasks.drained()
             body = outcome.body if outcome else None
@@ -81,21 +80,27 @@ class ActiveRun:
                 self._hold()
             if is_paused := ended.status == "paused":
                 ended.status = await self._pause_status()
+                if answers < self.ledger.latest_answer:
+                    inbox_count, answers = self.inbox_count, self.ledger.latest_answer
+                    outcome = await self._run_root()
+                    continue
             if ended.status in ("completed", "cancelled"):
                 self.ledger.withdraw(self._address)
             # An agent that ended by itself has counted what it read, and makes one more call if more has come.
             read = body.steered if isinstance(body, Done) and not body.fallback else None
             if not is_paused and read is None:
                 # The session keeps what it was sent, whether or not the agent got to read it.
-                inbox_count, ended.steering = self.inbox_count, [unpack(each) for each in self.tasks.steering] or None
+                inbox_count, ended.steering = self.inbox_count, steering_in(waits.steering) or None
             ending = replace(outcome or self._intent(), phase=ended.phase, payload=ended)
             self.settling = True
             if await self.ledger.settle(ending, inbox_count, self._wake_at() if is_paused else None):
                 return Ending(ending, self.ledger.usage, self.ledger.open_interrupts(), ended.status == "waiting")
             self.settling = False
             await self.read_inbox()
-            inbox_count = self.inbox_count
-            if is_paused or (read is not None and read < len(self.tasks.steering)):
+            if is_paused:
+                await self.keep_time()
+            inbox_count, answers = self.inbox_count, self.ledger.latest_answer
+            if is_paused or (read is not None and read < len(waits.steering)):
                 outcome = await self._run_root()
 
     async def _run_root(self) -> Record | None:
@@ -115,9 +120,8 @@ class ActiveRun:
 
     def _intent(self) -> Record:
         attempt, failures = (self._last.attempt + 1, self._last.failures) if self._last else (1, 0)
-        return Record(
-            ROOT_SCOPE, 0, self._address, "run", "started", records.Started(), attempt=attempt, failures=failures
-        )
+        place = ROOT_SCOPE, NO_ROUND, self._address
+        return Record(*place, "run", "started", records.Started(), attempt=attempt, failures=failures)
 
     def _judge(self, outcome: records.Body | None) -> Ended | None:
         """None if the run is to be left as it is, for its next owner."""
@@ -134,11 +138,10 @@ class ActiveRun:
         return Ended("failed", error=(outcome and records.error_in(outcome)) or died)
 
     async def _pause_status(self) -> Literal["paused", "waiting"]:
-        """A wait that can end already is ended here. That moves the inbox count, so the run goes on at once."""
+        """A wait that can end already is ended here, and the run goes on at once."""
         raised = self.ledger.open_interrupts()
         if not any(each.asked.wait for each in raised):
             return "paused"
-        await self.ledger.durable()
         await self.keep_time()
         return "paused" if any(each.needs_person for each in raised) else "waiting"
 
@@ -158,16 +161,26 @@ class ActiveRun:
         return min((each for each in times if each is not None), default=None)
 
     async def read_inbox(self, *, first: bool = False) -> None:
-        inbox = await self._store.inbox(self.ledger.row.key)
-        # After the first reading, the open interrupts are better known here than in the store.
-        self.ledger.interrupts |= {each.id: each for each in inbox.interrupts if first or not each.is_open}
+        async with self._reading:
+            await self._read_inbox(first)
+
+    async def _read_inbox(self, first: bool) -> None:
+        inbox = await self._store.inbox(self.ledger.row.key, "live" if first else "untaken")
+        self.tasks.waits.alert()
+        if self._created.kind == "agent" and inbox.inbox_count > self.inbox_count:
+            await self.tasks.waits.read_steering()
+        known, answered = self.ledger.interrupts, []
+        for each in inbox.interrupts:
+            # After the first reading, the open interrupts are better known here than in the store.
+            if first:
+                known[each.id] = each
+            if each.packed_answer and each.number == UNTAKEN and known.get(each.id, each).number == UNTAKEN:
+                answered.append(self.ledger.take(each, each.packed_answer))
         self.inbox_count = max(self.inbox_count, inbox.inbox_count)
         # Notes are only ever added, so each is acted on once.
         fresh, self._notes_read = inbox.notes[self._notes_read :], max(self._notes_read, len(inbox.notes))
         for note in fresh:
             match note:
-                case SteeringNote(message):
-                    self.tasks.steering = [*self.tasks.steering, pack(message)]
                 case LimitsNote(limits):
                     self.ledger.limit(limits)
                 case DeadlineNote(at):
@@ -176,7 +189,7 @@ class ActiveRun:
                     self.cancel(Failure.cancelled(reason), mode, escalate_at)
                 case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
                     self.tasks.pausing, self._pause_by = True, escalate_at
-        self.tasks.send_updates()
+        self.tasks.send_updates(answered)
 
     async def keep_time(self) -> None:
         """Act on a deadline, a cancel's timeout, an interrupt's expiry or an awaited message that has come."""
@@ -187,24 +200,15 @@ class ActiveRun:
             self.cancel(self._cancel, "now", None)
         if self._pause_by is not None and now >= self._pause_by:
             self.tasks.stop(self._address)
+        if not self.ledger.interrupts.open:
+            return
+        await self.tasks.waits.end_due()
         for raised in self.ledger.open_interrupts():
             asked = raised.asked
-            if asked.wait and asked.wait.signal and await self._receive(raised.id, asked.wait.signal):
-                await self.read_inbox()
-            elif asked.expires_at is not None and asked.expires_at <= now:
+            if not asked.wait and asked.expires_at is not None and asked.expires_at <= now:
                 with suppress(Conflict, InvalidAnswer):
                     await self._store.answer(self.ledger.row.key, {raised.id: TimedOut()})
                 await self.read_inbox()
-
-    async def _receive(self, wait: str, name: str) -> bool:
-        """Whether the mailbox had a message for this wait."""
-        if (inbox_count := self.inbox_count) == self._looked.get(wait, 0):
-            return False
-        # The wait must be in the store first. If the ledger has broken, `drive` deals with that.
-        await asyncio.gather(self.ledger.durable(), return_exceptions=True)
-        received = await self._store.receive(self.ledger.row.key, wait, name)
-        self._looked[wait] = inbox_count
-        return received
 
     def cancel(self, reason: Failure, mode: CancelMode, escalate_at: float | None) -> None:
         """A further cancel can only bring the end nearer."""
@@ -220,5 +224,5 @@ class ActiveRun:
 
     def close(self, grace: float) -> None:
         """Start nothing more, and give the effects in progress this many seconds."""
-        self._closing, self._grace = True, grace
+        self._closing, self._grace, self.tasks.waits.closing = True, grace, True
         self.tasks.stop(self._address, grace)

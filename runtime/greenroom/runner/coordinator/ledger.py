@@ -5,17 +5,18 @@ Readers are sent only what has committed.
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from greenroom.core.journal.inbox import InterruptRecord, within
+from greenroom.core.addresses import scope_key
+from greenroom.core.journal.inbox import SPENT, InterruptRecord, Interrupts
 from greenroom.core.journal.records import Asked, Ended, Record, Snapshot
 from greenroom.limits.budget import Budget
 from greenroom.runner.wire import Delta, Mailbox, ToCaller, resolve, resolved
 from greenroom.schema.errors import Conflict, Misfit
 from greenroom.schema.usage import Limits, add_counts
-from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, UsageByAgent, Verdict, Write
+from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, TakenAnswer, UsageByAgent, Verdict, Write
 
 # How long a record that nobody waits for may wait for company.
 LINGER_SECONDS = 0.003
@@ -120,7 +121,7 @@ class Ledger:
         self.seq = row.cursor
         self.usage: UsageByAgent = dict(row.usage)
         self.budget: Budget | None = None
-        self.interrupts: dict[str, InterruptRecord] = {}
+        self.interrupts, self.latest_answer = Interrupts(), 0
         self.broken: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.refused: list[Record] = []
         self.listeners: list[Callable[[Sequence[Record | Delta]], None]] = []
@@ -151,6 +152,27 @@ class Ledger:
             self.interrupts[raised.id] = raised
         elif record.phase == "done" and self.interrupts:
             self.withdraw(record.address)
+            self._spend(self.interrupts.within(scope_key(record.address)))
+
+    def take(
+        self, raised: InterruptRecord, answer: bytes, signal: str | None = None, *, is_news: bool = True
+    ) -> InterruptRecord:
+        """Number an answer and record it. It is not news if a function is waiting for it in memory."""
+        if is_news:
+            # Starting from `seq` puts it above any number that an earlier owner has shown a step.
+            self.latest_answer = max(self.latest_answer + 1, self.seq << 20)
+        number = self.latest_answer if is_news else 1
+        taken = self.interrupts[raised.id] = InterruptRecord(raised.id, raised.record, answer, number)
+        if not self.broken.done():
+            self._batch().write.taken.append(TakenAnswer(raised.id, number, answer, signal))
+        return taken
+
+    def _spend(self, passed: Iterable[InterruptRecord]) -> None:
+        """An answer is kept at hand only as long as a replay can reach the record that asked for it."""
+        for raised in passed:
+            if not raised.is_open:
+                del self.interrupts[raised.id]
+                self._batch().write.taken.append(TakenAnswer(raised.id, SPENT))
 
     def withdraw(self, address: str) -> None:
         """Nothing will come back for the open interrupts inside work that has ended."""
@@ -160,14 +182,16 @@ class Ledger:
                 self._batch().write.withdrawn.append(raised.id)
 
     def interrupts_within(self, address: str) -> list[InterruptRecord]:
-        return within(self.interrupts, address) if self.interrupts else []
+        return self.interrupts.within(address)
 
     def open_interrupts(self) -> list[InterruptRecord]:
-        return [raised for raised in self.interrupts.values() if raised.is_open]
+        return list(self.interrupts.open.values())
 
     def save(self, snapshot: Snapshot) -> None:
         if not self.broken.done():
             self._batch().write.snapshots.append(snapshot)
+            raised = self.interrupts.within(snapshot.scope)
+            self._spend(each for each in raised if 0 < each.record.round < snapshot.round)
 
     def show(self, delta: Delta) -> None:
         delta.cursor = self.seq

@@ -164,6 +164,14 @@ class Coordinator:
         elif claim:
             self._claims.wake()
 
+    def deliver(self, tenant: str, run_id: str) -> None:
+        """There is a new message for this run. Unlike a nudge, this reads nothing else."""
+        if active := self._active.get((tenant, run_id)):
+            active[0].tasks.waits.alert()
+            self._spawn(active[0].tasks.waits.end_due())
+        else:
+            self._claims.wake()
+
     def watch(self, tenant: str, run_id: str, watching: bool) -> None:
         name = tenant, run_id
         self._subscriptions.watch(name, watching)

@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, is_within
-from greenroom.core.journal.inbox import CancelMode
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord
 from greenroom.core.journal.protocol import Request, RunIdentity, SendSignal, Service, ServiceName
 from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped
 from greenroom.core.placement import Call, Placement
 from greenroom.limits.limiter import Limiter, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
+from greenroom.runner.coordinator.waits import Waits
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
 from greenroom.stores.protocol import RunRow, Store
@@ -55,7 +56,7 @@ class Tasks:
         self.run, self.ledger, self._pools, self._late = run, ledger, pools, late
         self.cancel_mode: CancelMode | None = None
         self.subscription, self.pausing = 0, False
-        self.steering: list[bytes] = []
+        self.waits = Waits(store, ledger, self.send_updates, lambda: self.pausing or self.cancel_mode is not None)
         self._store = store
         self._workspace: StoredWorkspace | None = None
         self._facts: StoredFacts | None = None
@@ -74,6 +75,8 @@ class Tasks:
             return MemoryService(self._store, self.ledger.row)
         if name == "signals":
             return SignalService(self._store, self.ledger.row)
+        if name == "waits":
+            return self.waits
         if name == "facts":
             self._facts = self._facts or StoredFacts(self._store, self.ledger)
             await self._facts.load()
@@ -150,10 +153,11 @@ class Tasks:
         """The step never began: it was stopped first, or no worker could be had."""
         self.finished(task, task.intent.then(Stopped(error=cause)) if self._record_intent(task) else None)
 
-    def send_updates(self) -> None:
+    def send_updates(self, answered: Sequence[InterruptRecord] = ()) -> None:
         for task in self._tasks.values():
             if task.reply is None:
-                task.update(self._update(task))
+                own = [each for each in answered if is_within(each.record.address, task.intent.address)]
+                task.update(self._update(task, own))
 
     def stop(self, address: str, effect_grace: float = 0) -> None:
         """Cancel everything at or below an address. Effects get `effect_grace` seconds to finish first."""
@@ -206,7 +210,7 @@ class Tasks:
 
     def _send(self, task: Task) -> None:
         self._start_timeout(task)
-        task.send(self._update(task))
+        task.send(self._update(task, self.ledger.interrupts_within(task.intent.address)))
 
     def _start_timeout(self, task: Task) -> None:
         if timeout := task.call.timeout:
@@ -231,17 +235,16 @@ class Tasks:
         elif task.call.placement.role == "isolated" and self._pools.can_kill:
             self._pools.kill(task)
         else:
-            task.update(self._update(task))
+            task.update(self._update(task, []))
             task.timers.append(self._loop.call_later(grace + GRACE_SECONDS, self._give_up_on, task))
 
     def _give_up_on(self, task: Task) -> None:
         self.unstopped.append(task.intent.address)
         self.finished(task, None)
 
-    def _update(self, task: Task) -> TaskUpdate:
-        interrupts = self.ledger.interrupts_within(task.intent.address)
+    def _update(self, task: Task, interrupts: list[InterruptRecord]) -> TaskUpdate:
         cancel_mode = "now" if task.stopping else self.cancel_mode
-        limited, steering = self.ledger.budget is not None, () if task.parent else self.steering
+        limited, steering = self.ledger.budget is not None, () if task.parent else self.waits.steering
         return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, task.grace)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
