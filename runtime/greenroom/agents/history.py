@@ -70,18 +70,20 @@ class Conversation:
     def commit(self, node: str) -> None:
         """The nodes never run at once, so they change this directly."""
 
-    def dump(self) -> Any:
+    def put_by(self) -> dict[str, Any]:
         counts = [self.iterations, self.steered]
-        return {
-            "messages": EDIT.dump(edit_between(self._given, self.messages)),
-            "counts": counts,
-            "outputs": self.outputs,
-        }
+        return {"messages": edit_between(self._given, self.messages), "counts": counts, "outputs": self.outputs}
+
+    def take_back(self, kept: dict[str, Any]) -> None:
+        self.messages = apply_edit(self._given, kept["messages"])
+        self.iterations, self.steered = kept["counts"]
+        self.outputs = kept["outputs"]
+
+    def dump(self) -> Any:
+        return (kept := self.put_by()) | {"messages": EDIT.dump(kept["messages"])}
 
     def restore(self, data: Any, frame: Frame) -> None:
-        self.messages = apply_edit(self._given, EDIT.load(data["messages"]))
-        self.iterations, self.steered = data["counts"]
-        self.outputs = data["outputs"]
+        self.take_back(data | {"messages": EDIT.load(data["messages"])})
 
 
 def require_paired(messages: Sequence[Message], editor: str) -> None:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
+
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
 from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered, Serialise
 from greenroom.core.codec import Coder, unpack
 from greenroom.core.frame import Environment, Frame, Scope
 from greenroom.core.functions import call_here
-from greenroom.core.journal.protocol import Channel, Journal, Request
+from greenroom.core.journal.protocol import Channel, Journal, KeptSnapshot, Request
 from greenroom.core.journal.recorder import Migration, Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
 from greenroom.core.placement import AnswerCheck, Call, Placement
@@ -29,6 +31,9 @@ from greenroom.schema.errors import Failure, GreenroomError, HostError
 
 T = TypeVar("T")
 MAX_UNCOMMITTED = 256
+# For each worker, the room for the snapshots of long conversations that have paused, counted as they are stored.
+MAX_KEPT_SNAPSHOT_BYTES = 16 << 20
+_KeptSnapshots = LRUCache[tuple[str, int], KeptSnapshot]
 _Serve = Callable[[Assignment, "_TaskJournal"], Coroutine[Any, Any, None]]
 
 
@@ -76,6 +81,7 @@ class Worker(ToWorker):
         self._connected = asyncio.Event()
         self._resources = Resources()
         self._permits = WorkerPermits()
+        self._kept: _KeptSnapshots = LRUCache(MAX_KEPT_SNAPSHOT_BYTES, lambda snapshot: snapshot.size)
         JOINERS.update(catalog.joiners)
         MERGERS.update(catalog.mergers)
         if hosted := catalog.units.get(placement.uid):
@@ -113,7 +119,8 @@ class Worker(ToWorker):
 
     def assign(self, assignment: Assignment) -> None:
         assert self._mailbox is not None
-        journal = self._tasks[assignment.task] = _TaskJournal(self._mailbox, assignment, self._catalog, self._serve)
+        journal = _TaskJournal(self._mailbox, assignment, self._catalog, self._serve, self._kept)
+        self._tasks[assignment.task] = journal
         journal.running.add_done_callback(partial(self._forget, assignment))
 
     def update(self, task: int, update: TaskUpdate) -> None:
@@ -176,10 +183,13 @@ class Worker(ToWorker):
 class _TaskJournal(Journal):
     """The journal of one task, which its coordinator writes."""
 
-    def __init__(self, mailbox: Mailbox, assignment: Assignment, catalog: Catalog, serve: _Serve) -> None:
+    def __init__(
+        self, mailbox: Mailbox, assignment: Assignment, catalog: Catalog, serve: _Serve, kept: _KeptSnapshots
+    ) -> None:
         super().__init__()
         self.mailbox, self.assignment, self.ended = mailbox, assignment, False
         self._task, self._catalog, self._uncommitted = assignment.task, catalog, 0
+        self._kept = kept
         self._apply(assignment.update)
         self.running = asyncio.create_task(serve(assignment, self))
 
@@ -221,8 +231,17 @@ class _TaskJournal(Journal):
     def save(self, snapshot: Snapshot) -> None:
         self.mailbox.tell(WorkerConnection.save, self._task, snapshot)
 
+    async def keep(self, snapshot: KeptSnapshot) -> None:
+        # Once the records before it are in the store, it is as good as a stored one, whatever happens next.
+        await self.commit()
+        if snapshot.size <= self._kept.maxsize:
+            self._kept[self.assignment.run.salt, snapshot.scope] = snapshot
+
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]:
-        return await _or_halt(self.mailbox.ask(WorkerConnection.load, self._task, scope))
+        kept = self._kept.pop((self.assignment.run.salt, scope), None)
+        since = kept.round if kept else 0
+        stored, records = await _or_halt(self.mailbox.ask(WorkerConnection.load, self._task, scope, since))
+        return stored or kept, records
 
     async def earlier_turns(self) -> Past:
         return await _or_halt(self.mailbox.ask(WorkerConnection.earlier_turns, self._task))

@@ -108,6 +108,8 @@ class Write:
     withdrawn: list[str] = field(default_factory=list)
     settlement: Settlement | None = None
     taken: list[TakenAnswer] = field(default_factory=list)
+    # The numbers of records that `scope` is to leave out from now on.
+    superseded: list[int] = field(default_factory=list)
 
 
 # "inbox_count": everything but the settlement was written. "stale": nothing was.
@@ -440,8 +442,11 @@ class Store(Protocol):
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         """Blobs that were written with this run's records. Each is kept until the last run that wrote it is pruned."""
 
-    async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
-        """An invocation's snapshot, its records from that round on, and those outside any round."""
+    async def scope(self, run: int, scope: int, since: int = 0) -> tuple[Snapshot | None, list[Record]]:
+        """An invocation's snapshot, its records from that round on, and those outside any round.
+
+        A caller that has a snapshot of the round `since` is given only a later one, and the records from either on.
+        """
 
     async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
         """One scope of a session's runs, from their latest snapshot up to but not including the run `before`."""

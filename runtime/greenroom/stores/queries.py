@@ -266,17 +266,17 @@ class SqlQueries:
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         return await self._read(lambda reader: read_blobs(reader, tenant, run, hashes))
 
-    async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+    async def scope(self, run: int, scope: int, since: int = 0) -> tuple[Snapshot | None, list[Record]]:
         async def work(reader: Reader) -> tuple[Snapshot | None, list[Record]]:
             snapshot = None
             for round_number, body in await reader.rows(
-                "SELECT round, body FROM snapshots WHERE run = ? AND scope = ?", run, scope
+                "SELECT round, body FROM snapshots WHERE run = ? AND scope = ? AND round > ?", run, scope, since or -1
             ):
                 snapshot = Snapshot(scope, round_number, *await expand(reader, [(run, check_checksum(body))]))
             select = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND scope = ?"
             rows = await reader.rows(
                 f"{select} AND round = 0 UNION ALL {select} AND round >= ?",
-                *(run, scope, run, scope, snapshot.round if snapshot else 1),
+                *(run, scope, run, scope, snapshot.round if snapshot else since or 1),
             )
             return snapshot, await read_records(reader, sorted(rows, key=lambda row: row[1]))
 

@@ -97,6 +97,7 @@ async def read_records(reader: Reader, rows: Sequence[Row]) -> list[Record]:
         address, kind, phase, attempt, losses, failures, generation, usage, at, refers, body = read_checked(checked)
         usage = usage and Spending(usage[0], usage[1:])
         counters = attempt, losses, failures, generation
+        round_number = max(round_number, -1 - round_number)
         records.append(Record(scope, round_number, address, kind, phase, body, *counters, usage, seq, at))
         if refers:
             referring.append((run, records[-1]))

@@ -341,6 +341,7 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
     withdrawn: list[Row] = []
     taken: list[Row] = []
     consumed: list[Row] = []
+    superseded: list[Row] = []
     for write, verdict in zip(writes, verdicts, strict=True):
         if verdict in ("stale", None):
             continue
@@ -355,6 +356,7 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         for each in write.taken:
             taken.append((each.number, each.answer and add_checksum(each.answer), write.run, each.interrupt))
             consumed += [(write.run, each.signal, each.interrupt)] if each.signal else []
+        superseded += [(write.run, seq) for seq in write.superseded]
         withdrawn += [(write.run, interrupt) for interrupt in write.withdrawn]
         if verdict == "written" and (end := write.settlement):
             writer.add(write.run, end.ending)
@@ -372,6 +374,7 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         ("INSERT INTO interrupts (run, id, seq, notified) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", interrupts),
         (_TAKE_ANSWER, taken),
         (_CONSUME, consumed),
+        ("UPDATE journal SET round = -1 - round WHERE run = ? AND seq = ? AND round >= 0", superseded),
         (_SAVE_SNAPSHOT, list(snapshots.values())),
         ("DELETE FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL", withdrawn),
         (_SETTLE, endings),

@@ -28,6 +28,7 @@ TABLES = {
         version TEXT, parent BIGINT, priority BIGINT NOT NULL DEFAULT 0,
         job_row TEXT, job_position BIGINT, sample BIGINT NOT NULL DEFAULT 0,
         keeper TEXT, retry_at DOUBLE PRECISION, readers BIGINT NOT NULL DEFAULT 0, UNIQUE (tenant, run_id)""",
+    # A record that no replay needs has -1 - its round in `round`, which takes it out of reads of its scope.
     "journal": """run BIGINT NOT NULL, seq BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL,
         record {bytes} NOT NULL, PRIMARY KEY (run, seq)""",
     "snapshots": """run BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL, body {bytes} NOT NULL,

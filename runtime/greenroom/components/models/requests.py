@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import takewhile
-from operator import eq, is_
+from operator import eq
 from typing import Any, Protocol
 
 from greenroom.components.models.metering import Metered
@@ -163,7 +163,7 @@ def _edit(base: LastRequest, messages: Sequence[Message]) -> tuple[list[Any], li
     count = len(base.messages)
     reply = _hash(pack([_without_usage(base.outcome.value)], limit=None))
     history: list[Any] = []
-    if len(messages) >= count and all(map(is_, base.messages, messages)):
+    if tuple(messages[:count]) == base.messages:
         history, digests, known, positions = [[0, count]], base.digests.copy(), {}, {reply: count}
     else:
         digests, known = [], dict(zip(map(id, base.messages), base.digests, strict=True))

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from greenroom.compose.run.joins import Held, Joins
 from greenroom.core.addresses import name_of, segment
 from greenroom.core.codec import PLAIN, Coder, pack, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import SafePoint
+from greenroom.core.journal.protocol import KeptSnapshot
 from greenroom.core.journal.records import Snapshot
 from greenroom.core.signals import Halt, Paused, cancel_and_wait, error_of, most_urgent
 from greenroom.core.steps.parallel import Siblings, together
@@ -27,6 +28,8 @@ T = TypeVar("T")
 SNAPSHOT_ROUNDS = 50
 # A large snapshot is taken more rarely, which keeps its cost per round flat.
 SNAPSHOT_BYTES_PER_ROUND = 2048
+# From this size on, a state that pauses also stays on its worker, which saves rebuilding it for each answer.
+KEPT_SNAPSHOT_BYTES = 8 << 10
 
 
 class State(Protocol):
@@ -39,6 +42,15 @@ class State(Protocol):
 
     def commit(self, node: str) -> None:
         """Apply the changes that a finished node made."""
+
+
+@runtime_checkable
+class Keepable(Protocol):
+    """A State that can also be put by as objects."""
+
+    def put_by(self) -> Any: ...
+
+    def take_back(self, kept: Any) -> None: ...
 
 
 class Node(ABC):
@@ -135,7 +147,7 @@ class Schedule:
         self._visits: Counter[str] = Counter()
         self._held: Held = {}
         self._pipes = frame.scope.streams.pipes
-        self._snapshot_paid_off = 0
+        self._snapshot_paid_off = self._snapshot_bytes = 0
 
     async def run(self, value: Any, finish: Callable[[Arrivals], Awaitable[T]]) -> T:
         """Run until something arrives at END, and give that to `finish` while its streams still flow."""
@@ -181,6 +193,8 @@ class Schedule:
             except Paused:
                 if self._round >= self._snapshot_paid_off:
                     self._snapshot(frontier)
+                if self._snapshot_bytes >= KEPT_SNAPSHOT_BYTES and isinstance(self._state, Keepable):
+                    await self._keep(frontier, self._state)
                 raise
             for name in names:
                 self._state.commit(name)
@@ -292,10 +306,24 @@ class Schedule:
         }
         body = pack({"frontier": waiting, "held": joining, "visits": dict(self._visits), "state": state}, limit=None)
         journal.save(Snapshot(scope.key, self._round, body))
-        self._snapshot_paid_off = self._round + len(body) // SNAPSHOT_BYTES_PER_ROUND
+        self._note_snapshot(self._round, len(body))
+
+    def _note_snapshot(self, round: int, size: int) -> None:
+        self._snapshot_paid_off, self._snapshot_bytes = round + size // SNAPSHOT_BYTES_PER_ROUND, size
+
+    async def _keep(self, frontier: Mapping[str, Arrivals], state: Keepable) -> None:
+        scope = self._frame.scope
+        parts = frontier, self._held, self._visits, self._snapshot_paid_off, scope.last_request, state.put_by()
+        await self._frame.env.journal.keep(KeptSnapshot(scope.key, self._round, b"", parts, self._snapshot_bytes))
 
     def _restore(self, snapshot: Snapshot) -> dict[str, Arrivals]:
-        saved, frame = unpack(snapshot.body), self._frame
+        frame, self._round = self._frame, snapshot.round
+        if isinstance(snapshot, KeptSnapshot) and isinstance(self._state, Keepable):
+            frontier, self._held, self._visits, self._snapshot_paid_off, frame.scope.last_request, kept = snapshot.parts
+            self._snapshot_bytes = snapshot.size
+            self._state.take_back(kept)
+            return dict(frontier)
+        saved = unpack(snapshot.body)
         held = saved.get("held", ())
         self._require_nodes([*saved["visits"], *saved["frontier"], *(name for name, _, _ in held)])
         if held and not self._plan.joins:
@@ -305,8 +333,7 @@ class Schedule:
             self._held.setdefault(name, {})[source] = [frame.rebuild(codec, data) for data in sent]
         self._visits = Counter(saved["visits"])
         self._state.restore(saved["state"], frame)
-        self._round = snapshot.round
-        self._snapshot_paid_off = snapshot.round + len(snapshot.body) // SNAPSHOT_BYTES_PER_ROUND
+        self._note_snapshot(snapshot.round, len(snapshot.body))
         return {
             name: {source: frame.rebuild(self._plan.nodes[source].output_codec, data) for source, data in sent.items()}
             for name, sent in saved["frontier"].items()

@@ -82,6 +82,14 @@ class HoldWait(Request[None]):
     wait: Wait
 
 
+@dataclass(slots=True)
+class KeptSnapshot(Snapshot):
+    """A snapshot that stays on its worker, with the parts that are costly to rebuild as objects in `parts`."""
+
+    parts: Any
+    size: int
+
+
 @dataclass
 class Journal:
     """One worker's view of a run, limited to the step that it is serving."""
@@ -158,6 +166,9 @@ class Journal:
 
     def save(self, snapshot: Snapshot) -> None:
         """Queue a snapshot."""
+
+    async def keep(self, snapshot: KeptSnapshot) -> None:
+        """Have the next `load` here give this, if there is room for it and the store has no later one."""
 
     async def earlier_turns(self) -> Past:
         """The root's records in the session's earlier runs."""

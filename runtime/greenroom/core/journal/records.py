@@ -3,7 +3,7 @@
 A field typed `Any` holds a value as its codec dumped it. A field at its default is not stored.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
@@ -29,8 +29,6 @@ Role = Literal["reply", "edit", "steering", "transfer"]
 Action = Literal["exit", "back", "break"]
 StateOperation = Literal["set", "add", "update", "reduce", "move", "replace"]
 
-# The round of a record that no replay needs, and that loading its scope therefore leaves out.
-NO_ROUND = -1
 SESSION_SNAPSHOT_BYTES = 64 << 10
 # A blob of this size is not stored if its run or session already holds it as a long string.
 SHARED_STRING_BYTES = 16 << 10
@@ -365,6 +363,17 @@ class Snapshot:
     scope: int
     round: int
     body: bytes
+
+
+def superseded(records: Iterable[Record]) -> Iterator[Record]:
+    """The two records of each attempt that only paused, and is neither its step's first nor its last."""
+    attempts: dict[str, list[Record]] = {}
+    for record in records:
+        if record.phase == "started":
+            earlier, attempts[record.address] = attempts.get(record.address, []), [record]
+            yield from earlier if len(earlier) == 2 and earlier[0].attempt > 1 else ()
+        elif record.phase in ("paused", "ended") and record.address in attempts:
+            attempts[record.address].append(record)
 
 
 @dataclass(slots=True)

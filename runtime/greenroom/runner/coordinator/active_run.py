@@ -20,7 +20,7 @@ from greenroom.core.journal.inbox import (
     TimedOut,
     steering_in,
 )
-from greenroom.core.journal.records import NO_ROUND, Created, Done, Ended, Record
+from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
 from greenroom.core.steps.step import MAX_LOSSES
 from greenroom.runner.coordinator.tasks import Tasks
@@ -120,8 +120,9 @@ class ActiveRun:
 
     def _intent(self) -> Record:
         attempt, failures = (self._last.attempt + 1, self._last.failures) if self._last else (1, 0)
-        place = ROOT_SCOPE, NO_ROUND, self._address
-        return Record(*place, "run", "started", records.Started(), attempt=attempt, failures=failures)
+        return Record(
+            ROOT_SCOPE, 0, self._address, "run", "started", records.Started(), attempt=attempt, failures=failures
+        )
 
     def _judge(self, outcome: records.Body | None) -> Ended | None:
         """None if the run is to be left as it is, for its next owner."""

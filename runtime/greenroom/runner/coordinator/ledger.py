@@ -193,6 +193,11 @@ class Ledger:
             raised = self.interrupts.within(snapshot.scope)
             self._spend(each for each in raised if 0 < each.record.round < snapshot.round)
 
+    def pass_over(self, records: Iterable[Record]) -> None:
+        """Have later loads of their scope leave these records out."""
+        if (seqs := [record.seq for record in records]) and not self.broken.done():
+            self._batch().write.superseded += seqs
+
     def show(self, delta: Delta) -> None:
         delta.cursor = self.seq
         if batch := self._open or self._committing:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord
 from greenroom.core.journal.protocol import Request, RunIdentity, SendSignal, Service, ServiceName
-from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped
+from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped, superseded
 from greenroom.core.placement import Call, Placement
 from greenroom.limits.limiter import Limiter, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
@@ -292,10 +292,12 @@ class WorkerConnection(Services):
     def commit(self, task: int) -> Awaitable[None]:
         return self._required(task).ledger.durable()
 
-    async def load(self, task: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+    async def load(self, task: int, scope: int, since: int) -> tuple[Snapshot | None, list[Record]]:
         ledger = self._required(task).ledger
         await ledger.durable()
-        return await self._store.scope(ledger.row.key, scope)
+        snapshot, records = await self._store.scope(ledger.row.key, scope, since)
+        ledger.pass_over(superseded(records))
+        return snapshot, records
 
     async def earlier_turns(self, task: int) -> Past:
         return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE)
