@@ -38,4 +38,5 @@ async def collect(order_id: str, ctx: Context) -> str:
     return "cancelled"
 
 
-order = Chain(name="order").then(collect).compile()
+# Its effects are all in steps, so after a crash it can restart without asking anyone.
+order = Chain(name="order").then(collect, idempotent=True).compile()

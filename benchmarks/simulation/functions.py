@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
@@ -12,8 +13,8 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from benchmarks.simulation.parts import Maker, Part, Recipe, noted
-from benchmarks.simulation.world import World, mix, reply_to
-from greenroom import Context
+from benchmarks.simulation.world import FORK, World, mix, reply_to
+from greenroom import Context, Expired
 
 _SCALARS = [
     Decimal("19.90"),
@@ -172,6 +173,40 @@ def unordered(maker: Maker, name: str, depth: int) -> Part:
     )
 
 
+def waits(maker: Maker, name: str, depth: int) -> Part:
+    """A message that came twice, or not at all, would put the ones after it out of turn."""
+    world, idempotent = maker.world, maker.random.random() < 0.6
+    count, nap = maker.random.randint(1, 3), maker.random.choice([0, 0.01, 600])
+
+    def letters_for(text: str) -> list[str]:
+        return [mix(f"{name}_{number}", text) for number in range(count)]
+
+    async def run(text: str, ctx: Context) -> str:
+        outside, own, letters = mix(name, text), mix(f"{name}_own", text), letters_for(text)
+        world.awaited[ctx.run_id, outside] = letters
+        received: list[str] = []
+        for letter in letters:
+            await ctx.send(ctx.run_id, own, letter, key=f"{ctx.run_id} {letter}")
+            received.append(await ctx.receive(outside, str))
+            await ctx.step("note", partial(act_in_step, world, letter))
+        await ctx.sleep(nap)
+        received += [await ctx.receive(own, str) for _ in letters]
+        for mailbox in outside, own:
+            with suppress(Expired):
+                received.append(await ctx.receive(mailbox, str, timeout=0))
+        # A fork keeps some messages, and is sent them all again.
+        if received != 2 * letters and ctx.run_id != FORK:
+            world.complaints.append(f"wrong messages: {ctx.address} got {received}, not twice {letters}")
+        return outside
+
+    def expect(text: str, effects: list[str]) -> str:
+        effects += letters_for(text)
+        return mix(name, text)
+
+    about = f"receives {count} from outside and {count} from itself, and sleeps {nap} s" + "; idempotent" * idempotent
+    return Part(name, about, run, expect, (), idempotent)
+
+
 def delegate(maker: Maker, name: str, depth: int) -> Part:
     world, child, swaps = maker.world, maker.part(depth), maker.maybe("unordered", 0.4)
     runnable = child.runnable()
@@ -210,6 +245,7 @@ RECIPES = {
     "files": Recipe("function", files, leaf=True),
     "values": Recipe("function", values, 0.7, leaf=True),
     "unordered": Recipe("function", unordered, 0.7, leaf=True),
+    "waits": Recipe("function", waits, 1.2, leaf=True),
     "delegates": Recipe("function", delegate, 2.5),
     "callers": Recipe("function", caller, 2.5),
 }

@@ -13,14 +13,17 @@ from greenroom import Agent, Runnable
 _RECIPES = functions.RECIPES | graphs.RECIPES | agents.RECIPES
 _OPTIONS = """
 approvals asking audit breakpoints budgets edits fallbacks forks hooks joins loops questions redaction sessions
-summaries threads
+summaries threads ticks
 """
 FEATURES = sorted({*_RECIPES, *_OPTIONS.split()} - {"effect", "sequence", "agent"})
 
 
 @dataclass(frozen=True)
 class Program:
-    """`inputs` has the text of each turn. With a `budget` the runs start with that many model and tool calls."""
+    """`inputs` has the text of each turn. With a `budget` the runs start with that many model and tool calls.
+
+    Before the turns, a schedule starts a run at each of `ticks` ticks.
+    """
 
     part: Part
     root: Runnable[Any, Any]
@@ -28,6 +31,7 @@ class Program:
     inputs: list[str]
     budget: int | None
     forks: bool
+    ticks: int
     features: set[str]
 
     @property
@@ -41,7 +45,7 @@ class Program:
 
     def describe(self) -> Iterator[str]:
         budget = f", a budget of {self.budget} calls that is doubled when spent" if self.budget else ""
-        yield f"{len(self.inputs)} turns{budget}{', then a fork of the last' * self.forks}, of:"
+        yield f"{self.ticks} ticks, {len(self.inputs)} turns{budget}{', then a fork of the last' * self.forks}, of:"
         yield from self.part.describe("  ")
 
 
@@ -51,4 +55,6 @@ def generate(seed: int, without: Collection[str]) -> Program:
     turns = random.randint(2, 3) if len(list(part.walk())) < 8 and maker.maybe("sessions", 0.4) else 1
     inputs = [mix(f"turn{number}", mix(f"seed{seed}_{number}")) for number in range(turns)]
     budget = random.randint(1, 4) if maker.maybe("budgets", 0.15) else None
-    return Program(part, part.runnable(), maker.world, inputs, budget, maker.maybe("forks", 0.15), maker.used)
+    forks = maker.maybe("forks", 0.15)
+    ticks = random.randint(1, 2) if len(list(part.walk())) < 8 and maker.maybe("ticks", 0.12) else 0
+    return Program(part, part.runnable(), maker.world, inputs, budget, forks, ticks, maker.used)

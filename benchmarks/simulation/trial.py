@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,9 +11,11 @@ from random import Random
 from typing import Any
 
 from benchmarks.simulation.agents import GOODBYE, SECRET
+from benchmarks.simulation.arrivals import YEARLY, bring_what_is_awaited, move_to, tick_at, until_tick_is_past
 from benchmarks.simulation.program import Program
-from benchmarks.simulation.world import tokens
+from benchmarks.simulation.world import FORK, tokens
 from greenroom import Conflict, LimitReached, Limits, Result, Run, Runner, RunNotFound
+from greenroom.testing import Clock
 from greenroom.testing.crashing import Point, Process, Side
 from greenroom.testing.outcomes import Outcome, effect_differences
 
@@ -21,7 +23,7 @@ FAULTS = {"crashes": 12.0, "closes": 3.0, "pauses": 2.0, "steering": 4.0, "cance
 STUCK_SECONDS = 20
 MOST_TRIES_OF_FUNCTION, MOST_TRIES_OF_RUNNABLE = 4, 10
 MAX_RESUMES = 1000
-SESSION, FORK, LAST = "session", "fork", "goodbye"
+SESSION, LAST = "session", "goodbye"
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,10 @@ class Trial:
         self._inputs = {f"turn{number}": text for number, text in enumerate(program.inputs)}
         self._fork_at = random.random()
         # Then every run, answer and retry goes through the store, to the claim loop.
-        self._as_worker = random.random() < 0.3
+        self._as_worker = random.random() < 0.3 or program.ticks > 0
+        self._has_rival = self._as_worker and random.random() < (0.5 if program.features & {"waits", "ticks"} else 0.1)
+        self._ticks = [YEARLY.run_id(tick_at(number)) for number in range(program.ticks)]
+        self._clock = Clock()
         self._run_id, self._since_fault = "turn0", 0
         self._cursors: dict[str, int] = {}
         self._budgets: dict[str, int] = {}
@@ -103,11 +108,14 @@ class Trial:
     def run(self, undisturbed: "Trial | None") -> list[str]:
         """The problems found, each as `kind: details`."""
         self.world.reset()
+        move_to(self._clock, tick_at(-1) + 1)
+        schedules = [YEARLY] if self._ticks else []
         try:
-            while True:
-                self._errands, self._process = [], Process(self._store, self._reached)
-                if self._process.run(self.program.root, self._use):
-                    break
+            with self._clock:
+                while True:
+                    self._errands, self._process = [], Process(self._store, self._reached)
+                    if self._process.run(self.program.root, self._use, None, schedules, 1 + self._has_rival):
+                        break
         except TimeoutError:
             last = "; ".join(map(str, self._process.stored[-3:]))
             return [f"stuck run: {self._run_id} did not end. Its last writes: {last}", *self.world.complaints]
@@ -169,21 +177,32 @@ class Trial:
             self.struck["steering"] += 1
             await run
 
-    async def _use(self, runner: Runner) -> bool:
+    async def _use(self, runner: Runner, *rivals: Runner) -> bool:
         self._runner = runner
+        bringing = asyncio.create_task(bring_what_is_awaited(runner, self.world, self._clock))
         try:
-            async with asyncio.timeout(STUCK_SECONDS), runner.working() if self._as_worker else nullcontext():
+            async with asyncio.timeout(STUCK_SECONDS), AsyncExitStack() as workers:
+                for worker in (runner, *rivals) if self._as_worker else ():
+                    await workers.enter_async_context(worker.working())
                 if run_id := self._closed_during:
                     self._closed_during = None
                     self.struck["closes"] += any(each.run_id == run_id for each in await runner.runs(status="running"))
+                await self._see_ticks(runner)
                 await self._take_turns(runner)
                 await self._check_finality(runner)
         finally:
             self._runner = None
-            for errand in self._errands:
+            for errand in bringing, *self._errands:
                 errand.cancel()
-            await asyncio.gather(*self._errands, return_exceptions=True)
+            await asyncio.gather(bringing, *self._errands, return_exceptions=True)
         return True
+
+    async def _see_ticks(self, runner: Runner) -> None:
+        for number, run_id in enumerate(self._ticks):
+            if run_id not in self.outcomes:
+                move_to(self._clock, tick_at(number))
+                await until_tick_is_past(self._store, number)
+                await self._see_through(runner, run_id, partial(runner.resume, run_id))
 
     async def _take_turns(self, runner: Runner) -> None:
         budget = self.program.budget
@@ -237,6 +256,9 @@ class Trial:
         return sum(effect.run_id == run_id for effect in self.world.effects)
 
     async def _check_finality(self, runner: Runner) -> None:
+        ticked = [each.run_id for each in reversed(await runner.runs()) if each.run_id.startswith(f"{YEARLY.name}@")]
+        if ticked != self._ticks:
+            self.world.complaints.append(f"wrong ticks: {ticked}, not {self._ticks}")
         for run_id, outcome in self.outcomes.items():
             if outcome.status == "cancelled" and (status := (await runner.resume(run_id)).status) != "cancelled":
                 self.world.complaints.append(f"revived run: {run_id} was cancelled, and is now {status}")
@@ -255,7 +277,10 @@ class Trial:
         }
         yield from (f"audited twice: {call}" for call, count in Counter(entries.values()).items() if count > 1)
         # With these features, a mere restart can raise a doubt, at a place that depends on timing.
-        has_doubts = self.program.features & {"budgets", "unordered", "forks"}
+        has_doubts = self.program.features & {"budgets", "unordered", "forks"} or self.program.features >= {
+            "waits",
+            "callers",
+        }
         if undisturbed and not (has_doubts or undisturbed.unknown_outcomes) and self._kinds <= {"pauses", "steering"}:
             yield from (f"needless unknown outcome: {address}" for address in self.unknown_outcomes)
 
@@ -263,6 +288,7 @@ class Trial:
         yield from outcome.flaws()
         effects: list[str] = []
         text = self.program.inputs[-1] if run_id == FORK else self._inputs.get(run_id)
+        text = YEARLY.input if run_id in self._ticks else text
         output = self.program.part.expect(text, effects) if text else ""
         if outcome.status == "completed":
             if tokens(outcome.output) != tokens(output):

@@ -16,6 +16,7 @@ from greenroom import Approve, Completed, Context, Interrupt, Message, Reject, R
 EffectKind = Literal["once", "idempotent", "caller"]
 # The operator sometimes edits the calls of tools whose names start with this.
 EDITABLE = "editable"
+FORK = "fork"
 _TOKEN = re.compile(r"@\w+\.[0-9a-f]{12}")
 
 
@@ -63,6 +64,8 @@ class World:
         # By interrupt id, the key of each effect that the operator knowingly let happen again.
         self.repeats_allowed: dict[str, str] = {}
         self.unknown_outcomes: dict[str, str] = {}
+        # By run and name, the messages that a function expects from outside.
+        self.awaited: dict[tuple[str, str], list[str]] = {}
         self._approved: set[tuple[str, str]] = set()
         self._visits: Counter[tuple[str, str]] = Counter()
 

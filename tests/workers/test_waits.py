@@ -219,3 +219,5 @@ async def test_the_order_is_reminded_and_a_bad_message_does_not_put_that_off(sto
 async def test_the_order_survives_any_crash(messages, output):
     report = await check_crashes(EXAMPLE["order"], "A-1", effects=EXAMPLE["OUTBOX"], messages=messages)
     assert report.ok and report.crashes and report.undisturbed.output == output, report
+    assert all(crash.outcome.output == output and not crash.unknown_outcomes for crash in report.crashes), report
+    assert {"started", "interrupt", "done", "ended"} <= {crash.point.action for crash in report.crashes}

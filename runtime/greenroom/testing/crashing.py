@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, cast
@@ -13,6 +14,7 @@ import uvloop
 from greenroom.compose.runnable import Runnable
 from greenroom.core.journal.inbox import UNTAKEN
 from greenroom.core.placement import Placement
+from greenroom.runner.client.schedule import Schedule
 from greenroom.runner.host import Host, LocalHost
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import HostError, StoreError
@@ -21,7 +23,7 @@ from greenroom.stores.protocol import Store, Verdict, Write
 T = TypeVar("T")
 Side = Literal["before", "after"]
 _CRASHED = "The process has crashed."
-_WHOLE_WRITES = ("create", "claim", "take", "answer", "send", "signal", "write_note")
+_WHOLE_WRITES = ("create", "claim", "take", "answer", "send", "signal", "write_note", "next_tick")
 
 
 class Point(NamedTuple):
@@ -40,7 +42,7 @@ class Point(NamedTuple):
 
 
 class Process:
-    """One Runner on an event loop of its own, standing in for a process that can crash.
+    """A Runner, or several, on an event loop of its own, standing in for a process that can crash.
 
     `crash_at` is shown each point, from any thread, and says on which side of it to crash, if on either.
     `stored` lists the points that reached the store.
@@ -58,16 +60,19 @@ class Process:
     def run(
         self,
         root: Runnable[Any, Any],
-        use: Callable[[Runner], Awaitable[T]],
+        use: Callable[..., Awaitable[T]],
         deps: Callable[[], Any] | None = None,
+        schedules: Sequence[Schedule] = (),
+        runners: int = 1,
     ) -> T | None:
-        """What `use` gives, or None if the process crashed or was stopped first.
+        """What `use` gives, or None if the process crashed or was stopped first. It is given so many Runners.
 
         By then every task and thread that the Runner started is over, and its leases are released.
         """
+        made = [_MortalRunner(self, root, store=self._store, deps=deps, schedules=schedules) for _ in range(runners)]
         with asyncio.Runner(loop_factory=lambda: self._loop) as loop:
             try:
-                return loop.run(self._serve(_MortalRunner(self, root, self._store, deps), use))
+                return loop.run(self._serve(made, use))
             finally:
                 loop.run(self._loop.wind_down())
 
@@ -80,14 +85,14 @@ class Process:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(callback)
 
-    async def _serve(self, runner: "_MortalRunner", use: Callable[[Runner], Awaitable[T]]) -> T | None:
-        async with runner:
-            using = asyncio.ensure_future(use(runner))
+    async def _serve(self, runners: Sequence["_MortalRunner"], use: Callable[..., Awaitable[T]]) -> T | None:
+        async with AsyncExitStack() as opened:
+            using = asyncio.ensure_future(use(*[await opened.enter_async_context(each) for each in runners]))
             using.add_done_callback(lambda _: self._ended.set())
             await self._ended.wait()
             using.cancel()
             if self.crashed:
-                await runner.host.kill()
+                await asyncio.gather(*(each.host.kill() for each in runners))
             await asyncio.gather(using, return_exceptions=True)
         return None if self.crashed or using.cancelled() else using.result()
 
@@ -205,8 +210,8 @@ class _MortalHost(LocalHost):
 
 
 class _MortalRunner(Runner):
-    def __init__(self, process: Process, root: Runnable[Any, Any], store: Path, deps: Callable[[], Any] | None) -> None:
-        super().__init__(root, store=store, host="local", deps=deps, drain=5)
+    def __init__(self, process: Process, root: Runnable[Any, Any], **options: Any) -> None:
+        super().__init__(root, host="local", drain=5, **options)
         self._process = process
 
     async def _open_store(self) -> Store:

@@ -3,15 +3,27 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answered, CancelNote, pack_entry
-from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Snapshot, to_data
+from greenroom.core.journal.inbox import SPENT, Answered, CancelNote, Signal, pack_entry
+from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Snapshot, Wait, to_data
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Approve, Reject
-from greenroom.stores.protocol import WORKING, NewRun, NoteWrite, RunFilter, RunRow, Settlement, Store, Write
+from greenroom.stores.protocol import (
+    WORKING,
+    NewRun,
+    NoteWrite,
+    Reach,
+    RunFilter,
+    RunRow,
+    Settlement,
+    Store,
+    StoredSchedule,
+    TakenAnswer,
+    Write,
+)
 
 Pair = tuple[Store, Store]
 _RACES = 10
@@ -49,6 +61,11 @@ class StoreContract:
         await a.commit([Write(row.key, row.epoch, records, [Snapshot(scope, 2, pack({}))])])
         await a.commit([Write(row.key, row.epoch, snapshots=[snapshot])])
         assert await b.scope(row.key, scope) == (snapshot, [records[0], records[3]])
+        assert await b.scope(row.key, scope, since=2) == (snapshot, [records[0], records[3]])
+        assert await b.scope(row.key, scope, since=4) == (None, [records[0]])
+        for _ in range(2):
+            await a.commit([Write(row.key, row.epoch, superseded=[records[0].seq, records[3].seq])])
+        assert (await b.scope(row.key, scope), await b.records(row.key, after=1)) == ((snapshot, []), records)
 
     async def test_a_live_lease_keeps_others_out_until_it_is_released(self, stores: Pair) -> None:
         a, b = stores
@@ -148,6 +165,64 @@ class StoreContract:
         await b.send(row.key, CancelNote("now", "No."))
         assert await a.commit([_ending(row, "paused")]) == ["written"]
         assert [each.status for each in await b.runs(RunFilter("t"))] == ["running"]
+
+    async def test_a_signal_is_taken_once_and_kept_in_order(self, stores: Pair) -> None:
+        a, b = stores
+        row, other = await _start(a, "r"), await _start(a, "other")
+        signals = [_signal(number) for number in range(_RACES)]
+        for signal in signals:
+            assert sorted(await asyncio.gather(a.signal(row.key, signal), b.signal(row.key, signal))) == [False, True]
+        assert await a.signal(other.key, signals[0]) and await a.signal(row.key, Signal("x", "other", b"\x01"))
+        front = await b.signals(row.key, "n", 0, 3)
+        assert [*front.values(), *(await b.signals(row.key, "n", max(front), 100)).values()] == signals
+        assert len(front) == 3 and (await b.inbox(row.key)).inbox_count == _RACES + 1
+
+    async def test_a_run_never_waits_on_an_unread_signal_or_ends_with_one_unseen(self, stores: Pair) -> None:
+        a, b = stores
+        for number in range(_RACES):
+            row = await _start(a, f"waiting{number}")
+            await asyncio.gather(a.commit([_ending(row, "waiting")]), b.signal(row.key, _signal(0)))
+            row = await _start(a, f"ending{number}")
+            ended, refusal = await asyncio.gather(
+                a.commit([_ending(row, "completed")]), _error(b.signal(row.key, _signal(0)))
+            )
+            assert (ended, refusal) in ((["written"], Conflict), (["inbox_count"], None))
+        assert await a.runs(RunFilter("t", ["waiting"])) == []
+
+    async def test_a_signal_is_used_up_only_by_the_owner_and_with_its_wait(self, stores: Pair) -> None:
+        a, b = stores
+        row, (first, second) = await _start(a, "r"), map(_signal, range(2))
+        assert await b.signal(row.key, first) and await b.signal(row.key, second)
+        wait = _record(2, Asked("key", "question", wait=Wait(signal="n"), id="i"))
+        write = Write(row.key, row.epoch, [wait], taken=[TakenAnswer("i", 1, first.answer, first.id)])
+        assert await a.commit([replace(write, epoch=row.epoch + 1)]) == ["stale"]
+        assert len(await b.signals(row.key, "n", 0, 10)) == 2
+        for _ in range(2):
+            assert await a.commit([write]) == ["written"]
+        assert [*(await b.signals(row.key, "n", 0, 10)).values()] == [second]
+        assert [each.answer for each in (await b.inbox(row.key)).interrupts] == [Answered(0)]
+        assert not await b.signal(row.key, first)
+
+    async def test_an_inbox_leaves_out_what_is_taken_or_spent(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _ask(a, ids := ["spent", "taken", "answered", "open"])
+        await b.answer(row.key, dict.fromkeys(ids[:3], Approve()))
+        await a.commit([Write(row.key, row.epoch, taken=[TakenAnswer("spent", SPENT), TakenAnswer("taken", 1 << 40)])])
+        for left_out, reach in enumerate(get_args(Reach)):
+            assert [each.id for each in (await b.inbox(row.key, reach)).interrupts] == ids[left_out:]
+        taken = (await b.inbox(row.key, "live")).interrupts[0]
+        assert (taken.answer, taken.number) == (Approve(), 1 << 40)
+
+    async def test_a_tick_is_moved_on_once(self, stores: Pair) -> None:
+        a, b = stores
+        schedule = StoredSchedule("t", "root", "daily", "0 0 * * *", "UTC")
+        due, same = await asyncio.gather(a.next_tick(schedule, 1), b.next_tick(schedule, 2))
+        assert due == same and due in (1, 2)
+        for _ in range(_RACES):
+            passed = due
+            due, same = await asyncio.gather(a.next_tick(schedule, due + 1, due), b.next_tick(schedule, due + 2, due))
+            assert due == same > passed and await a.next_tick(schedule, 1000, passed) == due
+        assert await b.next_tick(replace(schedule, tenant="other"), 0.5) == 0.5
 
     async def test_a_fork_starts_with_its_records_and_answers(self, stores: Pair) -> None:
         a, b = stores
@@ -269,6 +344,10 @@ def _record(seq: int, body: Body | None = None, value: Any = None) -> Record:
     return Record(0, 0, "root", "step", body.phase, pack(to_data(body)), seq=seq, at=1.0)
 
 
+def _signal(number: int) -> Signal:
+    return Signal(str(number), "n", pack_entry(Answered(number)))
+
+
 def _new(run_id: str, session: str | None = None, value: Any = None, tenant: str = "t") -> NewRun:
     return NewRun(tenant, run_id, "root", _record(1, value=value), session)
 
@@ -295,7 +374,7 @@ def _ending(row: RunRow, status: RunStatus, *, inbox_count: int = 0, at: float =
     return Write(row.key, row.epoch, settlement=Settlement(status, ending, {}, inbox_count, stuck=stuck))
 
 
-async def _error(work: Awaitable[None]) -> type[Exception] | None:
+async def _error(work: Awaitable[object]) -> type[Exception] | None:
     try:
         await work
     except (Conflict, InvalidAnswer, StoreError) as error:
