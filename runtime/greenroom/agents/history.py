@@ -73,20 +73,22 @@ class Conversation:
     def commit(self, node: str) -> None:
         """The nodes never run at once, so they change this directly."""
 
-    def dump(self) -> Any:
+    def put_by(self) -> dict[str, Any]:
         counts = [self.iterations, self.steered]
-        return {
-            "messages": EDIT.dump(edit_between(self._given, self.messages)),
-            "counts": counts,
-            "outputs": self.outputs,
-            "tasks": [self.heard, self.is_owed],
-        }
+        messages, tasks = edit_between(self._given, self.messages), [self.heard, self.is_owed]
+        return {"messages": messages, "counts": counts, "outputs": self.outputs, "tasks": tasks}
+
+    def take_back(self, kept: dict[str, Any]) -> None:
+        self.messages = apply_edit(self._given, kept["messages"])
+        self.iterations, self.steered = kept["counts"]
+        self.outputs = kept["outputs"]
+        self.heard, self.is_owed = kept.get("tasks", (None, False))
+
+    def dump(self) -> Any:
+        return (kept := self.put_by()) | {"messages": EDIT.dump(kept["messages"])}
 
     def restore(self, data: Any, frame: Frame) -> None:
-        self.messages = apply_edit(self._given, EDIT.load(data["messages"]))
-        self.iterations, self.steered = data["counts"]
-        self.outputs = data["outputs"]
-        self.heard, self.is_owed = data.get("tasks", (None, False))
+        self.take_back(data | {"messages": EDIT.load(data["messages"])})
 
 
 def require_paired(messages: Sequence[Message], editor: str) -> None:

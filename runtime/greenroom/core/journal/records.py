@@ -3,7 +3,7 @@
 A field typed `Any` holds a value as its codec dumped it. A field at its default is not stored.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
@@ -109,7 +109,7 @@ class Handoff:
 
 @dataclass(slots=True)
 class Wait:
-    """What ends a pause that no person has to answer: a time, a signal of some name, or the end of one of `children`."""
+    """What ends a pause that no person has to answer: a time, a signal of some name, or a child's end."""
 
     until: float | None = None
     signal: str | None = None
@@ -220,7 +220,7 @@ class Failed:
 
 @dataclass(slots=True)
 class Suspended:
-    """An attempt that paused. It is not entered again until it has more than `answers_seen` answers."""
+    """An attempt that paused. It is not entered again until it has an answer numbered above `answers_seen`."""
 
     phase: ClassVar[Phase] = "paused"
     answers_seen: int = 0
@@ -390,6 +390,17 @@ class Snapshot:
     scope: int
     round: int
     body: bytes
+
+
+def superseded(records: Iterable[Record]) -> Iterator[Record]:
+    """The two records of each attempt that only paused, and is neither its step's first nor its last."""
+    attempts: dict[str, list[Record]] = {}
+    for record in records:
+        if record.phase == "started":
+            earlier, attempts[record.address] = attempts.get(record.address, []), [record]
+            yield from earlier if len(earlier) == 2 and earlier[0].attempt > 1 else ()
+        elif record.phase in ("paused", "ended") and record.address in attempts:
+            attempts[record.address].append(record)
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from greenroom.core.addresses import child_id, digest
-from greenroom.core.codec import MESSAGE, PLAIN, Codec, pack, unpack
+from greenroom.core.codec import PLAIN, Codec, pack, unpack
 from greenroom.core.frame import Frame, Pending, Work
 from greenroom.core.journal.inbox import Signal
 from greenroom.core.journal.protocol import Request
@@ -15,10 +15,10 @@ from greenroom.core.journal.records import CALLEE, Asked, CallId, Wait
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.interrupts import answer_to, raise_interrupt
 from greenroom.core.steps.step import Step
-from greenroom.core.steps.waits import new_signal
+from greenroom.core.steps.waits import new_signal, new_steering
 from greenroom.core.tracing import current_traceparent
 from greenroom.redaction.redactor import Redactor
-from greenroom.schema.errors import DefinitionError, Failure, InvalidInput, NeedsRunner
+from greenroom.schema.errors import DefinitionError, Failure, NeedsRunner
 from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.messages import Message
 
@@ -106,13 +106,6 @@ class SendToChild(_ChildRequest[None]):
 
 
 @dataclass(slots=True)
-class SteerChild(_ChildRequest[None]):
-    tag: str
-    id: str
-    message: bytes
-
-
-@dataclass(slots=True)
 class CancelChild(_ChildRequest[None]):
     """A request that is answered once the child has ended."""
 
@@ -120,7 +113,7 @@ class CancelChild(_ChildRequest[None]):
     reason: str
 
 
-REQUESTS = StartChild, ReadChildren, ReadConversation, SendToChild, SteerChild, CancelChild
+REQUESTS = StartChild, ReadChildren, ReadConversation, SendToChild, CancelChild
 
 
 async def request(frame: Frame, wanted: _ChildRequest[T]) -> T:
@@ -156,11 +149,8 @@ async def wait_for_any(frame: Frame, tags: Sequence[str], retries: int = 0) -> S
 
 
 async def steer(frame: Frame, tag: str, message: str | Message) -> None:
-    message = Message.user(message) if isinstance(message, str) else message
-    if not isinstance(message, Message) or message.role != "user":
-        raise InvalidInput("Steer with text or a user Message.")
-    stored = pack(MESSAGE.dump(frame.env.recorder.redactor.message(message)))
-    await request(frame, SteerChild(tag, frame.env.run.idempotency_key(frame.address), stored))
+    signal = new_steering(message, frame.env.run.idempotency_key(frame.address), frame.env.recorder.redactor)
+    await request(frame, SendToChild(tag, signal))
 
 
 class Caller(Protocol):

@@ -22,7 +22,7 @@ class Awaited:
 
 
 async def waits_of(store: Store, row: RunRow) -> list[Awaited]:
-    raised = (await store.inbox(row.key)).interrupts if row.status in UNFINISHED else []
+    raised = (await store.inbox(row.key, "untaken")).interrupts if row.status in UNFINISHED else []
     return [
         Awaited(each.record.address, wait.signal, wait.until, tuple(child_id(row.run_id, tag) for tag in tags))
         for each in raised
@@ -37,7 +37,9 @@ async def interrupts_below(store: Store, row: RunRow) -> list[Interrupt]:
     for child in await store.children(row.key) if row.has_children else ():
         if child.status in UNFINISHED:
             own = (
-                each.interrupt(child.run_id) for each in (await store.inbox(child.key)).interrupts if each.needs_person
+                each.interrupt(child.run_id)
+                for each in (await store.inbox(child.key, "untaken")).interrupts
+                if each.needs_person
             )
             if asked := [*own, *await interrupts_below(store, child)]:
                 origin = (await store.records(child.key, limit=1))[0].read(Created).origin
@@ -52,7 +54,8 @@ async def interrupts_below(store: Store, row: RunRow) -> list[Interrupt]:
 async def askers(store: Store, row: RunRow, wanted: set[str]) -> list[tuple[RunRow, list[InterruptRecord]]]:
     """The runs below that raised any of these interrupts, each with all of its own. Those that still ask come first."""
     found, wanted = [], set(wanted)
-    for child in sorted(await store.descendants(row.key), key=lambda each: each.status not in UNFINISHED):
+    below = await store.descendants(row.key) if row.has_children else []
+    for child in sorted(below, key=lambda each: each.status not in UNFINISHED):
         if not wanted:
             break
         raised = (await store.inbox(child.key)).interrupts

@@ -8,17 +8,17 @@ from typing import Literal
 from greenroom.core import clock
 from greenroom.core.addresses import ROOT_SCOPE, name_of, segment
 from greenroom.core.callbacks.handlers import PickledCallbacks
-from greenroom.core.codec import pack, unpack
+from greenroom.core.codec import pack
 from greenroom.core.journal import records
 from greenroom.core.journal.inbox import (
-    Answered,
+    UNTAKEN,
     CancelMode,
     CancelNote,
     DeadlineNote,
     LimitsNote,
     PauseNote,
-    SteeringNote,
     TimedOut,
+    steering_in,
 )
 from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
@@ -71,8 +71,7 @@ class ActiveRun:
         self._escalate_at: float | None = None
         self._pause_by: float | None = None
         self._notes_read = 0
-        # For each wait, the inbox count at which the mailbox had nothing for it.
-        self._looked: dict[str, int] = {}
+        self._reading = asyncio.Lock()
         self._closing, self._grace = False, 0.0
 
     async def drive(self) -> Ending | None:
@@ -84,13 +83,15 @@ class ActiveRun:
         await self.keep_time()
         if self.ledger.row.status == "queued" and not self._cancel:
             return None
-        inbox_count, outcome = self.inbox_count, await self._run_root()
+        inbox_count, answers, waits = self.inbox_count, self.ledger.latest_answer, self.tasks.waits
+        outcome = await self._run_root()
         while True:
             await self.tasks.drained()
             body = outcome.body if outcome else None
             if self.children and isinstance(body, records.Suspended):
-                if await self._can_go_on(self.children, body):
-                    inbox_count, outcome = self.inbox_count, await self._run_root()
+                if await self._can_go_on(self.children, answers):
+                    inbox_count, answers = self.inbox_count, self.ledger.latest_answer
+                    outcome = await self._run_root()
                     continue
                 inbox_count = self.inbox_count
             ended = self._judge(body)
@@ -107,15 +108,20 @@ class ActiveRun:
                 self._hold()
             if is_paused := ended.status == "paused":
                 ended.status = await self._pause_status()
+                if answers < self.ledger.latest_answer:
+                    inbox_count, answers = self.inbox_count, self.ledger.latest_answer
+                    outcome = await self._run_root()
+                    continue
             if ended.status in ("completed", "cancelled"):
                 self.ledger.withdraw(self._address)
             # An agent that ended by itself has counted what it read, and makes one more call if more has come.
             read = body.steered if isinstance(body, Done) and not body.fallback else None
             if not is_paused and read is None:
                 # The session keeps what it was sent, whether or not the agent got to read it.
-                inbox_count, ended.steering = self.inbox_count, [unpack(each) for each in self.tasks.steering] or None
+                inbox_count, ended.steering = self.inbox_count, steering_in(waits.steering) or None
             if self.children:
-                if self.children.at_work:
+                # A child may have woken since the run was judged.
+                if self.children.at_work or (is_paused and self.children.halt and isinstance(body, records.Suspended)):
                     continue
                 ended.children_usage, self.children.frozen = self.ledger.children_usage, True
             ending = replace(outcome or self._intent(), phase=ended.phase, payload=ended)
@@ -126,8 +132,10 @@ class ActiveRun:
             if self.children:
                 self.children.frozen = False
             await self.read_inbox()
-            inbox_count = self.inbox_count
-            if is_paused or (read is not None and read < len(self.tasks.steering)):
+            if is_paused:
+                await self.keep_time()
+            inbox_count, answers = self.inbox_count, self.ledger.latest_answer
+            if is_paused or (read is not None and read < len(waits.steering)):
                 outcome = await self._run_root()
 
     async def _run_root(self) -> Record | None:
@@ -195,14 +203,13 @@ class ActiveRun:
             child.pause_with_parent(self._pause_by)
         child.tasks.send_updates()
 
-    async def _can_go_on(self, children: Children, pause: records.Suspended) -> bool:
+    async def _can_go_on(self, children: Children, answers: int) -> bool:
         """Wait until the paused root has something new to act on. False if the whole tree comes to rest first."""
         while not self.ledger.broken.done():
             self._stirred.clear()
             await self.keep_time()
             is_stopping = self._cancel or self._closing or self.tasks.pausing
-            answers = sum(not each.is_open for each in self.ledger.interrupts.values())
-            if answers > pause.answers_seen and not is_stopping:
+            if answers < self.ledger.latest_answer and not is_stopping:
                 return True
             if not children.at_work:
                 break
@@ -241,11 +248,10 @@ class ActiveRun:
             self._stirred.set()
 
     async def _pause_status(self) -> Literal["paused", "waiting"]:
-        """A wait that can end already is ended here. That moves the inbox count, so the run goes on at once."""
+        """A wait that can end already is ended here, and the run goes on at once."""
         raised = self.ledger.open_interrupts()
         if not any(each.asked.wait for each in raised):
             return "paused"
-        await self.ledger.durable()
         await self.keep_time()
         below = self.children is not None and self.children.need_person
         return "paused" if below or any(each.needs_person for each in raised) else "waiting"
@@ -267,16 +273,26 @@ class ActiveRun:
         return min((each for each in times if each is not None), default=None)
 
     async def read_inbox(self, *, first: bool = False) -> None:
-        inbox = await self._store.inbox(self.ledger.row.key)
-        # After the first reading, the open interrupts are better known here than in the store.
-        self.ledger.interrupts |= {each.id: each for each in inbox.interrupts if first or not each.is_open}
+        async with self._reading:
+            await self._read_inbox(first)
+
+    async def _read_inbox(self, first: bool) -> None:
+        inbox = await self._store.inbox(self.ledger.row.key, "live" if first else "untaken")
+        self.tasks.waits.alert()
+        if self._created.kind == "agent" and inbox.inbox_count > self.inbox_count:
+            await self.tasks.waits.read_steering()
+        known, answered = self.ledger.interrupts, []
+        for each in inbox.interrupts:
+            # After the first reading, the open interrupts are better known here than in the store.
+            if first:
+                known[each.id] = each
+            if each.packed_answer and each.number == UNTAKEN and known.get(each.id, each).number == UNTAKEN:
+                answered.append(self.ledger.take(each, each.packed_answer))
         self.inbox_count = max(self.inbox_count, inbox.inbox_count)
         # Notes are only ever added, so each is acted on once.
         fresh, self._notes_read = inbox.notes[self._notes_read :], max(self._notes_read, len(inbox.notes))
         for note in fresh:
             match note:
-                case SteeringNote(message):
-                    self.tasks.steering = [*self.tasks.steering, pack(message)]
                 case LimitsNote(limits):
                     self.ledger.limit(limits)
                 case DeadlineNote(at):
@@ -286,7 +302,7 @@ class ActiveRun:
                     self.cancel(Failure.cancelled(reason), mode, escalate_at)
                 case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
                     self.tasks.pausing, self._pause_by = True, escalate_at
-        self.tasks.send_updates()
+        self.tasks.send_updates(answered)
         if self.children:
             self._direct_children()
             await self.children.look()
@@ -301,35 +317,21 @@ class ActiveRun:
         if self._pause_by is not None and now >= self._pause_by:
             self.tasks.stop(self._address)
         if self.children:
-            await self._keep_up_with(self.children)
+            await self.children.keep_time()
+        if not self.ledger.interrupts.open:
+            return
+        answers = self.ledger.latest_answer
+        await self.tasks.waits.end_due()
+        if self.children:
+            self.children.end_waits()
+        if answers < self.ledger.latest_answer:
+            self._stirred.set()
         for raised in self.ledger.open_interrupts():
             asked = raised.asked
-            if asked.wait and asked.wait.signal and await self._receive(raised.id, asked.wait.signal):
-                await self.read_inbox()
-            elif asked.expires_at is not None and asked.expires_at <= now:
+            if not asked.wait and asked.expires_at is not None and asked.expires_at <= now:
                 with suppress(Conflict, InvalidAnswer):
                     await self._store.answer(self.ledger.row.key, {raised.id: TimedOut()})
                 await self.read_inbox()
-
-    async def _keep_up_with(self, children: Children) -> None:
-        """Wake the children that are due, and end the waits for those that have ended."""
-        await children.keep_time()
-        waits = ((each.id, each.asked.wait) for each in self.ledger.open_interrupts())
-        if over := {id: Answered() for id, wait in waits if wait and children.any_ended(wait.children or ())}:
-            await asyncio.gather(self.ledger.durable(), return_exceptions=True)
-            with suppress(Conflict, InvalidAnswer):
-                await self._store.answer(self.ledger.row.key, over)
-            await self.read_inbox()
-
-    async def _receive(self, wait: str, name: str) -> bool:
-        """Whether the mailbox had a message for this wait."""
-        if (inbox_count := self.inbox_count) == self._looked.get(wait, 0):
-            return False
-        # The wait must be in the store first. If the ledger has broken, `drive` deals with that.
-        await asyncio.gather(self.ledger.durable(), return_exceptions=True)
-        received = await self._store.receive(self.ledger.row.key, wait, name)
-        self._looked[wait] = inbox_count
-        return received
 
     def cancel(self, reason: Failure, mode: CancelMode, escalate_at: float | None) -> None:
         """A further cancel can only bring the end nearer."""
@@ -346,6 +348,6 @@ class ActiveRun:
 
     def close(self, grace: float) -> None:
         """Start nothing more, and give the effects in progress this many seconds."""
-        self._closing, self._grace = True, grace
+        self._closing, self._grace, self.tasks.waits.closing = True, grace, True
         self.tasks.stop(self._address, grace)
         self._direct_children()

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ from greenroom.agents.history import history_of
 from greenroom.core import clock
 from greenroom.core.addresses import CHILDREN_SCOPE, ROOT_SCOPE, child_id, name_of, segment, tag_of
 from greenroom.core.codec import MESSAGES, pack, unpack
-from greenroom.core.journal.inbox import CancelMode, CancelNote, SteeringNote
+from greenroom.core.journal.inbox import STEERING, Answered, CancelMode, CancelNote, pack_entry
 from greenroom.core.journal.records import ChildNews, Created, Emitted, Ended, Origin, Past, Record
 from greenroom.core.steps import children as requests
 from greenroom.core.steps.children import ENDED, ChildState
@@ -128,8 +128,16 @@ class Children:
     def wake_at(self) -> float | None:
         return min(self._wake_at.values(), default=None)
 
-    def any_ended(self, tags: Iterable[str]) -> bool:
-        return any(self._all[tag].has_result for tag in tags if tag in self._all)
+    def end_waits(self) -> None:
+        """Answer the parent's waits for children that have ended."""
+        ended = [
+            self._ledger.take(raised, pack_entry(Answered()))
+            for raised in self._ledger.open_interrupts()
+            if (wait := raised.asked.wait)
+            and any(self._all[tag].has_result for tag in wait.children or () if tag in self._all)
+        ]
+        if ended:
+            self._tasks.send_updates(ended)
 
     def direct_all(self) -> None:
         for child in self._working:
@@ -224,25 +232,16 @@ class Children:
                 own = [each for each in await self._store.records(key) if each.scope == ROOT_SCOPE]
                 return pack(MESSAGES.dump(history_of(Past(ROOT_SCOPE, None, [own]))), limit=None)
             case requests.SendToChild(_, signal):
+                await self._read([child])
+                if signal.name == STEERING and not child.origin.steerable:
+                    raise InvalidInput(f"Only an Agent can be steered, and {name_of(child.row.root)!r} is not one.")
                 await self._store.signal(key, signal)
-            case requests.SteerChild():
-                await self._steer(child, request)
             case requests.CancelChild(_, reason) if not child.has_ended:
                 await self._store.send(key, CancelNote("now", reason))
         await self.look(child)
         if isinstance(request, requests.CancelChild):
             await self._until_ended([child])
         return None
-
-    async def _steer(self, child: _Child, request: requests.SteerChild) -> None:
-        await self._read([child])
-        if not child.origin.steerable:
-            raise InvalidInput(f"Only an Agent can be steered, and {name_of(child.row.root)!r} is not one.")
-        note = SteeringNote(unpack(request.message), request.id)
-        if note in (await self._store.inbox(child.row.key)).notes:
-            return
-        if child.has_ended or not await self._store.send(child.row.key, note):
-            raise Conflict("The run has ended, and takes no more messages.")
 
     def _child(self, tag: str) -> _Child:
         if tag not in self._all:
