@@ -13,7 +13,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from benchmarks.simulation.parts import Maker, Part, Recipe, noted
-from benchmarks.simulation.world import FORK, World, mix, reply_to
+from benchmarks.simulation.world import FORK, World, mix, reply_to, top_of
 from greenroom import Context, Expired
 
 _SCALARS = [
@@ -195,7 +195,7 @@ def waits(maker: Maker, name: str, depth: int) -> Part:
             with suppress(Expired):
                 received.append(await ctx.receive(mailbox, str, timeout=0))
         # A fork keeps some messages, and is sent them all again.
-        if received != 2 * letters and ctx.run_id != FORK:
+        if received != 2 * letters and top_of(ctx.run_id) != FORK:
             world.complaints.append(f"wrong messages: {ctx.address} got {received}, not twice {letters}")
         return outside
 

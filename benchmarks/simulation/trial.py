@@ -256,7 +256,8 @@ class Trial:
         return sum(effect.run_id == run_id for effect in self.world.effects)
 
     async def _check_finality(self, runner: Runner) -> None:
-        ticked = [each.run_id for each in reversed(await runner.runs()) if each.run_id.startswith(f"{YEARLY.name}@")]
+        tops = reversed(await runner.runs(root=runner.root.name))
+        ticked = [each.run_id for each in tops if each.run_id.startswith(f"{YEARLY.name}@")]
         if ticked != self._ticks:
             self.world.complaints.append(f"wrong ticks: {ticked}, not {self._ticks}")
         for run_id, outcome in self.outcomes.items():
