@@ -123,12 +123,14 @@ async def test_a_sleeping_child_wakes_its_tree(local, clock):
 
 async def test_a_childs_questions_are_its_parents_and_are_answered_all_or_none(location):
     async with Runner(fan_out(INQUIRE), store=location, host="local") as runner:
-        paused = await runner.run(["a", "b", "c"], run_id="r")
+        paused = await runner.run(["a", "b", "c"], run_id="r", session="s")
         a, b, c = paused.interrupts
         assert [each.address for each in paused.interrupt_tree.children[0].children] == [
             f"parent/parent#1/inquire#{number}/inquire#1" for number in (1, 2, 3)
         ]
-        assert {each.id for each in await runner.interrupts()} == {a.id, b.id, c.id}
+        assert {each.id for each in await runner.interrupts(session="s")} == {a.id, b.id, c.id}
+        assert [await runner.count("interrupts", root=root) for root in ("parent", "other")] == [3, 0]
+        assert len(await runner.store.due_notices(["parent"], 9)) == 3
         with pytest.raises(InvalidAnswer):
             await runner.resume("r", {a.id: 1, b.id: "many"})
         assert await runner.interrupts("r") == [a, b, c]

@@ -8,11 +8,8 @@ from collections.abc import Sequence
 from greenroom.core.journal.records import Ended
 from greenroom.stores.database import Batch
 from greenroom.stores.protocol import NewRun, RunRow
-from greenroom.stores.queries import RUN_COLUMNS, SqlQueries, run_row
+from greenroom.stores.queries import LINEAGE, RUN_COLUMNS, SqlQueries, run_row
 
-# The keys of the run `{run}` and of the runs above it.
-LINEAGE = """(WITH RECURSIVE up (run) AS (SELECT CAST({run} AS BIGINT)
-    UNION ALL SELECT r.parent FROM up JOIN runs r ON r.id = up.run WHERE r.parent IS NOT NULL) SELECT run FROM up)"""
 # The keys of the runs that are below any for which `{top}` holds.
 DESCENDANTS = """(WITH RECURSIVE down (run) AS (
     SELECT c.id FROM runs c WHERE c.parent IN (SELECT id FROM runs WHERE {top})

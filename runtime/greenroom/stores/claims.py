@@ -13,10 +13,9 @@ from greenroom.core import clock
 from greenroom.core.codec import pack
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
-from greenroom.stores.children import LINEAGE
 from greenroom.stores.database import Batch, Row
 from greenroom.stores.protocol import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
-from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
+from greenroom.stores.queries import IS_UNFINISHED, LINEAGE, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
 from greenroom.stores.rows import add_checksum, read_checked
 
 NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"

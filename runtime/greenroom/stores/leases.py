@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from greenroom.core.journal.inbox import InterruptRecord
-from greenroom.stores.children import LINEAGE
 from greenroom.stores.database import Batch, Reader, marks
 from greenroom.stores.protocol import LEASE_SECONDS, Lease, LimitUse, Notice
-from greenroom.stores.queries import IS_UNFINISHED, SqlQueries
+from greenroom.stores.queries import IS_UNFINISHED, LINEAGE, SqlQueries
 from greenroom.stores.rows import RECORD_COLUMNS, read_records
 
 # A charge may come at the very end of its second, so that second counts for 61.

@@ -47,6 +47,9 @@ RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch
     CASE WHEN EXISTS (SELECT 1 FROM runs c WHERE c.parent = runs.id) THEN 1 ELSE 0 END"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR {runs}.stuck = 1)"
+# The keys of the run `{run}` and of the runs above it.
+LINEAGE = """(WITH RECURSIVE up (run) AS (SELECT CAST({run} AS BIGINT)
+    UNION ALL SELECT r.parent FROM up JOIN runs r ON r.id = up.run WHERE r.parent IS NOT NULL) SELECT run FROM up)"""
 # The `notified` of an interrupt that is a wait.
 HIDDEN = -2
 _NEEDS_ANSWER = f"i.answer IS NULL AND i.notified <> {HIDDEN}"
@@ -182,7 +185,7 @@ class SqlQueries:
         return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
 
     async def count(self, listing: Listing, where: RunFilter) -> int:
-        condition, parameters = _condition(where)
+        condition, parameters = (_asked_in if listing == "interrupts" else _condition)(where)
         counted = {
             "runs": "COUNT(*) FROM runs WHERE",
             "interrupts": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_NEEDS_ANSWER} AND",
@@ -252,7 +255,7 @@ class SqlQueries:
         return await self._read(work)
 
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
-        condition, parameters = _condition(where)
+        condition, parameters = _asked_in(where)
         if where.after_interrupt is not None:
             run_id, interrupt = where.after_interrupt
             condition += f" AND (i.run, i.seq) > ({_RUN_KEY}, {_INTERRUPT_SEQ})"
@@ -352,6 +355,14 @@ def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:
         clauses.append(f"{column} IN (SELECT {column} FROM runs WHERE {column} IS NOT NULL AND {condition})")
         parameters += chosen
     return " AND ".join(clauses), parameters
+
+
+def _asked_in(where: RunFilter) -> tuple[str, list[Any]]:
+    """The condition for the interrupts `i` of the chosen runs, and of the unfinished runs below those."""
+    condition, parameters = _condition(where)
+    above = f"SELECT 1 FROM runs WHERE runs.id IN {LINEAGE.format(run='i.run')} AND {condition}"
+    below = f"runs.parent IS NOT NULL AND {IS_UNFINISHED.format(runs='runs')} AND EXISTS ({above})"
+    return f"({condition} OR {below})", parameters * 2
 
 
 def _condition(where: RunFilter) -> tuple[str, list[Any]]:

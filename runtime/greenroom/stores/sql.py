@@ -8,7 +8,7 @@ from greenroom.core.journal.inbox import SPENT, Answer, Note, Signal, pack_entry
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
-from greenroom.stores.children import DESCENDANTS, LINEAGE, SqlChildren, adoption
+from greenroom.stores.children import DESCENDANTS, SqlChildren, adoption
 from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED, SqlClaims
 from greenroom.stores.database import Batch, Row, marks
 from greenroom.stores.leases import SqlLeases
@@ -26,7 +26,7 @@ from greenroom.stores.protocol import (
     Verdict,
     Write,
 )
-from greenroom.stores.queries import HIDDEN, IS_UNFINISHED
+from greenroom.stores.queries import HIDDEN, IS_UNFINISHED, LINEAGE
 from greenroom.stores.rows import IS_OWN_VALUE, RowWriter, add_checksum, check_checksum, read_checked, well_formed
 from greenroom.stores.tables import RUN_TABLES
 
