@@ -33,7 +33,7 @@ def adoption(runs: Sequence[NewRun]) -> Batch:
             standing = (last.read(Ended).status, last.seq) if last.phase == "ended" else ("running", 0)
             parents.append((run.tenant, run.parent, run.parent_epoch))
             children.append((run.tenant, run.run_id, run.parent, *standing))
-    return [(_REQUIRE_PARENT, parents), (_ADOPT, children)] if children else []
+    return [(_REQUIRE_PARENT, parents), (_ADOPT, children)]
 
 
 class SqlChildren(SqlQueries):

@@ -306,7 +306,7 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     return [
         (_INSERT_RUN, rows),
         (_REPORT_OTHER_ROOT, [row[:4] for row in rows if row[3] is not None]),
-        *adoption(runs),
+        *(adoption(runs) if any(run.parent for run in runs) else ()),
         (_REPORT_NEW, names),
         (f"INSERT INTO journal SELECT id, ?, ?, ?, ? FROM runs WHERE {_IS_NEW}", journal),
         (f"INSERT INTO large_values SELECT id, ?, ? FROM runs WHERE {_IS_NEW}", large),

@@ -34,11 +34,15 @@ class Spawnable(Protocol[In, Out]):
     name: str
     outline: str
     steerable: bool
-    request_codec: Codec[In]
-    reply_codec: Codec[Out]
 
     @property
     def kind(self) -> StepKind: ...
+
+    @property
+    def request_codec(self) -> Codec[In]: ...
+
+    @property
+    def reply_codec(self) -> Codec[Out]: ...
 
     @property
     def redactor(self) -> Redactor: ...

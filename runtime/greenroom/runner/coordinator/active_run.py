@@ -52,7 +52,7 @@ class ActiveRun:
         """`last` is the run's latest record about itself, if it has been started before."""
         self.tasks, self.ledger, self.settling = tasks, tasks.ledger, False
         self._store, self._created, self._last, row = store, created, last, self.ledger.row
-        self._root: Placement | None = settings.roots.get(row.top_root)
+        self._root: Placement | None = settings.roots.get(tasks.run.root)
         self._address, self._unit = segment(row.root), self._root.uid if self._root else ""
         if created.origin:
             self._address, self._unit = segment(name_of(row.root)), row.root

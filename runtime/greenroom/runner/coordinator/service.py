@@ -293,13 +293,14 @@ class Coordinator:
         last = next((each for each in reversed(latest) if each.kind == "run" and each.seq > 1), None)
         version = row.version if about.version is None else about.version
         values = pack(about.values or {})
-        identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, version, values, row.top_root)
+        identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, version, values, row.root)
         identity.trace, about.limits = self._reporter.trace(row, about), about.limits or self._settings.limits
         identity.sample = about.sample
         ledger = Ledger(row, self._writer, partial(self._publish, row))
         ledger.recall(latest)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
         if parent and about.origin:
+            identity.root = parent.run.root
             identity.parent, identity.session, identity.place = (
                 parent.run.run_id,
                 parent.run.session,
