@@ -80,6 +80,7 @@ def same(reading: Reading) -> Reading:
 
 echo = Agent("echo", ScriptedModel(lambda messages: "+".join(each.text for each in messages if each.role == "user")))
 refunds = calling(*(call("refund", order=order) for order in "ABC"), tools=[refund])
+repeater = Agent("clerk", ScriptedModel(*(call("refund", order=order) for order in "AAB"), "Done"), tools=[refund])
 surveyor = calling(call("survey"), tools=[survey])
 shipper = calling(call("ship"), tools=[ship])
 impatient = calling(call("ship"), tools=[tool(ship, timeout=0.2)])

@@ -67,6 +67,13 @@ def test_the_prompt_edits_rejects_and_leaves_for_later(terminal, cli, effects):
     assert len(cli("inbox", "--json").json) == 1 and "too late" in cli("show", "r").out
 
 
+def test_the_prompt_approves_a_call_for_the_session(terminal, effects):
+    child = terminal("repeater")
+    reply(child, "[s]ession-wide approve", "s")
+    reply(child, "[l]ater", "l")
+    assert finish(child)[0] == 3 and [each[0] for each in effects.all()] == ["A", "A"]
+
+
 def test_the_prompt_settles_unknown_outcomes(terminal, cli, effects):
     child = terminal("courier")
     for prompt, keys in [

@@ -1,12 +1,13 @@
 """What keeps a DeepAgent going when it is left alone."""
 
 import re
+from datetime import timedelta
 from itertools import count, pairwise
 
 import pytest
 
 from greenroom import Agent, ClearResults, DeepAgent, DefinitionError, Limits, Price, Summarize
-from greenroom.testing import ScriptedModel, call
+from greenroom.testing import Clock, ScriptedModel, call
 from support import last_results
 
 pytestmark = pytest.mark.parametrize("host", ["local"], indirect=True)
@@ -81,6 +82,20 @@ async def test_near_a_limit_it_gives_its_best_answer(runner_for, limits):
         assert [event.data async for event in run if event.type == "custom"] == [{"wrap_up": "lead"}]
         assert ((await run).output, (await run).usage.tool_calls >= 2) == ("so far", True)
         assert [each.text for each in await runner.messages(run.id) if each.role == "user"] == ["go"]
+
+
+@pytest.mark.parametrize(("hours", "told_after"), [([1] * 12, 9), ([3, *[1] * 9], 3)])
+async def test_near_its_deadline_it_gives_its_best_answer(runner_for, hours, told_after):
+    def script(messages):
+        made = sum(each.role == "tool" for each in messages)
+        return str(made) if "best answer" in messages[-1].text else call("work", hours=hours[made])
+
+    def work(hours: int) -> None:
+        clock.advance(timedelta(hours=hours))
+
+    with Clock() as clock:
+        async with runner_for(DeepAgent("lead", ScriptedModel(script), tools=[work])) as runner:
+            assert (await runner.run("go", deadline=timedelta(hours=10.5))).output == str(told_after)
 
 
 def test_results_that_could_not_be_read_back_are_refused(host):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from greenroom import Agent, AgentsMd, DeepAgent, FileTools, Image, Redact, Skills
+from greenroom import Agent, AgentsMd, DeepAgent, FileTools, Image, Redact, Skills, ToolsNode
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report, last_results
 
@@ -88,6 +88,21 @@ async def test_a_write_never_loses_a_change_that_the_agent_has_not_seen(root, ru
                 assert ("has changed" in output) == is_stale
                 assert (root / "f").read_text() == (before if is_stale else f"<{turn}")
             is_stale = action == "other" or (is_stale and action != "read_file")
+
+
+@pytest.mark.parametrize("reads", [1, 2])
+async def test_a_read_does_not_excuse_a_write_of_the_same_reply(root, runner_for, reads):
+    def meddle() -> None:
+        (root / "f").write_text("theirs")
+
+    (root / "f").write_text("first")
+    read, write = call("read_file", path="f"), call("write_file", path="f", content="mine")
+    model = ScriptedModel(read, call("meddle"), [*[read] * reads, write], write, "Done")
+    agent = Agent("a", model, tools=ToolsNode([meddle], max_parallel=1), middleware=[FileTools(root)])
+    async with runner_for(agent) as runner:
+        messages = await runner.messages((await runner.run("go")).run_id)
+    refused, written = (each.text for one in messages for each in one.tool_results if each.name == "write_file")
+    assert ("has changed" in refused, written) == (True, "Wrote f.")
 
 
 async def test_what_a_sub_agent_wrote_is_new_to_its_lead(root, runner_for):

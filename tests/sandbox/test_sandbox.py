@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -99,6 +100,65 @@ async def test_a_command_sees_only_what_it_was_given(runner_for, project, tmp_pa
     assert "given" in said[3]
     assert "Read-only" in said[3]
     assert set(said[4].split()) <= {"HOME", "LANG", "PATH", "PYTHONDONTWRITEBYTECODE", "SHLVL", "TERM"}
+
+
+@local
+@pytest.mark.parametrize(
+    ("exclude", "copied"),
+    [
+        ([], ".env.example old.txt src/a.txt src/k.pem"),
+        (["*.pem", "src/a.txt"], ".env.example old.txt"),
+        (["src/", "!.env", "!.greenroom"], ".env .env.example old.txt"),
+    ],
+)
+async def test_exclude_adds_to_what_is_left_out(runner_for, project, exclude, copied):
+    for name in ".env", ".env.example", "src/.env.local", "src/k.pem", ".venv/x", ".greenroom/runs.db":
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).touch()
+    said, _ = await play(runner_for, Sandbox(project, exclude=exclude), sh("find . -type f -printf '%P\\n'"))
+    assert sorted(said[0].split()) == copied.split()
+
+
+@pytest.mark.parametrize("exclude", ["keys", ["./keys"], ["#keys"], ["keys\\"], [""], [Path("keys")]])
+def test_an_exclude_that_would_hide_nothing_is_refused(exclude):
+    with pytest.raises(DefinitionError, match="patterns"):
+        Sandbox(exclude=exclude)
+
+
+@local
+async def test_one_folders_changes_are_never_laid_over_another(runner_for, project):
+    other = Agent("other", ScriptedModel(sh("cat old.txt"), "Read"), tools=Sandbox(project / "src").tools)
+    model = in_turn(go=[sh("echo new > old.txt"), call("task", agent="other", request="go")])
+    async with runner_for(DeepAgent("lead", model, subagents=[other], sandbox=Sandbox(project))) as runner:
+        result = await runner.run("go")
+    assert (result.status, "cannot start from both" in result.error.message) == ("failed", True)
+
+
+@local
+async def test_a_write_keeps_what_has_changed_in_the_folder_since_it_was_read(runner_for, project):
+    read, write = call("read_file", path="old.txt"), call("write_file", path="old.txt", content="mine")
+    edit = call("edit_file", path="old.txt", old="mine", new="edited")
+    model = in_turn(first=[read], second=[write, read, write, edit, write])
+    async with runner_for(DeepAgent("coder", model, sandbox=Sandbox(project))) as runner:
+        await runner.run("first", session="s")
+    (project / "old.txt").write_text("theirs")
+    async with runner_for(DeepAgent("coder", model, sandbox=Sandbox(project))) as runner:
+        refused, *rest = results(await runner.run("second", session="s"))
+    assert "has changed" in refused
+    assert rest == ["1\ttheirs", "Wrote old.txt.", "Edited old.txt.", "Wrote old.txt."]
+
+
+@local
+async def test_a_session_that_comes_back_to_a_worker_finds_no_old_command(runner_for):
+    start = [sh("touch /tmp/up; exec sleep 600", background=True), sh("until [ -e /tmp/up ]; do sleep 0.01; done")]
+    model = in_turn(start=start, look=[call("process", id=1), sh("cat /proc/[0-9]*/comm")])
+    agent = Agent("coder", model, tools=Sandbox().tools)
+    async with runner_for(agent) as one, runner_for(agent) as two:
+        await one.run("start", session="s")
+        await two.run("start", session="s")
+        told, programs = results(await one.run("look", session="s"))
+    assert "are gone" in told
+    assert "sleep" not in programs
 
 
 @local

@@ -73,6 +73,7 @@ class TaskUpdate:
     steering: Sequence[bytes]
     # With a cancel_mode of "now": how long effects that have begun get to finish.
     grace: float = 0
+    deadline: float | None = None
 
 
 @dataclass(slots=True)

@@ -200,7 +200,7 @@ class _TaskJournal(Journal):
 
     def _apply(self, update: TaskUpdate) -> None:
         self.cancel_mode, self.subscription, self.pausing = update.cancel_mode, update.subscription, update.pausing
-        self.limited, self.steering = update.limited, update.steering
+        self.limited, self.deadline, self.steering = update.limited, update.deadline, update.steering
         for text in self.speaking:
             text.show()
         if update.interrupts:

@@ -44,8 +44,8 @@ class Layer:
 
     usable = True
 
-    def __init__(self, backend: Backend, spec: Callable[[], BoxSpec]) -> None:
-        self._backend, self._spec, self._turn = backend, spec, asyncio.Lock()
+    def __init__(self, backend: Backend, spec: Callable[[], BoxSpec], folder: str) -> None:
+        self._backend, self._spec, self._folder, self._turn = backend, spec, folder, asyncio.Lock()
         self._box: Box | None = None
         # The fingerprint of each entry that the box has from the workspace, and how far it has read.
         self._held: dict[str, bytes] = {}
@@ -97,7 +97,10 @@ class Layer:
                 raise
 
     async def _update(self, frame: Frame, address: str) -> FileChange | None:
-        cursor, is_whole, rows, recorded = await frame.env.journal.request(ReadLayer(self._cursor, address))
+        reply = await frame.env.journal.request(ReadLayer(self._cursor, address, self._folder))
+        if isinstance(reply, Failure):
+            raise Halt(Failure(reply.code, reply.message, frame.address))
+        cursor, is_whole, rows, recorded = reply
         if recorded:
             return recorded
         if self._box is None:

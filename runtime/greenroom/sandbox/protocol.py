@@ -1,9 +1,8 @@
 """What a kind of sandbox provides. Recording, rebuilding and the tools are the same for every kind."""
 
-import os
 import stat
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
@@ -15,6 +14,8 @@ from greenroom.workspace.table import Entry
 
 HOME = "/workspace"
 MAX_FOLDER_BYTES = 512 << 20
+# These hold keys, whether or not the project has thought to ignore them.
+KEY_FILES = (".env", ".env.*", "!.env.example")
 Language = Literal["shell", "python"]
 
 
@@ -35,13 +36,16 @@ class Archive:
         return cls(blake2b(packed, digest_size=16).hexdigest(), zlib.compress(packed, 1))
 
     @classmethod
-    def of_folder(cls, folder: Path, exclude: Collection[str]) -> Self:
+    def of_folder(cls, folder: Path, exclude: Sequence[str]) -> Self:
+        from pathspec import GitIgnoreSpec
+
         from greenroom.sandbox.supervisor import load, mode_of, walk
 
+        is_excluded = GitIgnoreSpec.from_lines(exclude, backend="simple").match_file
         found = {
             path: status
-            for path, status in walk(str(folder), list(exclude))
-            if mode_of(status) and os.path.basename(path) not in exclude
+            for path, status in walk(str(folder), lambda inner: not is_excluded(f"{inner}/"))
+            if mode_of(status) and not is_excluded(path + "/" * stat.S_ISDIR(status.st_mode))
         }
         if sum(each.st_size for each in found.values() if stat.S_ISREG(each.st_mode)) > MAX_FOLDER_BYTES:
             raise DefinitionError(

@@ -5,8 +5,8 @@ import os
 import posixpath
 import secrets
 import stat
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from greenroom.core.options import require_seconds, require_whole
 from greenroom.core.placement import Placement
 from greenroom.sandbox.bubblewrap import Bubblewrap
 from greenroom.sandbox.layer import Discard, Layer, Outcome
-from greenroom.sandbox.protocol import HOME, Archive, Backend, Box, BoxSpec, Language, Report
+from greenroom.sandbox.protocol import HOME, KEY_FILES, Archive, Backend, Box, BoxSpec, Language, Report
 from greenroom.schema.errors import DefinitionError
 from greenroom.workspace.table import SHELLS, Entry
 
@@ -42,10 +42,13 @@ class SandboxTool(FunctionTool[..., object]):
 
 @dataclass
 class _Shell:
-    """What lasts between one agent's commands: a script that restores its state, and its background commands."""
+    """What lasts between one agent's commands: a script that restores its state, and its background commands.
+
+    Those are by the model's id for each: its name in the box, and how it began.
+    """
 
     state: str = ""
-    background: dict[str, str] = field(default_factory=dict)
+    background: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Sandbox:
@@ -59,7 +62,7 @@ class Sandbox:
         approval: As for a tool. By default, commands need approval only if they have the network.
         mounts: By their path inside, folders or files of the node that commands may read.
         env: Variables for commands, which inherit none.
-        exclude: Names of files and folders that are left out of the copy, at any depth.
+        exclude: What else to leave out of the copy besides .env files and .venv, as patterns of a .gitignore.
         timeout: The seconds that a command gets. The model can ask for up to `max_timeout`.
         max_output: The bytes of a command's output that are kept.
     """
@@ -72,7 +75,7 @@ class Sandbox:
         approval: Approval | None = None,
         mounts: Mapping[str, _Path] | None = None,
         env: Mapping[str, str] | None = None,
-        exclude: Collection[str] = (".env", ".venv"),
+        exclude: Sequence[str] = (),
         timeout: float = 120,
         max_timeout: float = 1800,
         max_output: int = 20_000,
@@ -83,8 +86,7 @@ class Sandbox:
     ) -> None:
         if not isinstance(network, bool):
             raise DefinitionError(f"A Sandbox's network is True or False, not {network!r}.")
-        if isinstance(exclude, str):
-            raise DefinitionError(f"A Sandbox's exclude is a list of names: exclude=[{exclude!r}].")
+        self._exclude = [*KEY_FILES, ".venv", *_checked_patterns(exclude), ".greenroom"]
         self._folder = None if folder is None else Path(folder).expanduser().resolve()
         if self._folder and not (folder and self._folder.is_dir()):
             raise DefinitionError(f"A Sandbox starts from {str(folder)!r}, which is not a folder. Create it.")
@@ -98,7 +100,7 @@ class Sandbox:
         limits = {"max_output": max_output, "memory": memory_mb * _MB, "disk": disk_mb * _MB, "processes": processes}
         self._empty = BoxSpec(Archive.of({}), {}, _checked_mounts(mounts or {}), dict(env or {}), network, limits)
         self._timeout, self._max_timeout = timeout, max(timeout, max_timeout)
-        self._exclude, self.backend, self._id = {".greenroom", *exclude}, backend or Bubblewrap(), secrets.token_hex()
+        self.backend, self._id = backend or Bubblewrap(), secrets.token_hex()
         self._approval = network if approval is None else approval
 
     @cached_property
@@ -160,9 +162,10 @@ class Sandbox:
         key = self._id, ctx.tenant, ctx.session, None if ctx.session else env.run.salt
         # A box waits a while for a session's next turn, or for an approval.
         until = None if ctx.session or self._approval else env.journal.run_left
-        return env.resources.borrow(
-            key, lambda: Layer(self.backend, lambda: replace(self._empty, folder=self._archive)), until
-        )
+        return env.resources.borrow(key, lambda: Layer(self.backend, self._spec, str(self._folder or "")), until)
+
+    def _spec(self) -> BoxSpec:
+        return replace(self._empty, folder=self._archive)
 
     async def _shell(self, ctx: Context, command: str, timeout: Seconds | None = None, background: bool = False) -> str:
         """Run a command.
@@ -179,8 +182,9 @@ class Sandbox:
                 return Outcome(f"{_MAX_BACKGROUND} background commands are open. Stop one first.", failed=True)
             # A scripted or replayed model can only name an id that is the same each time.
             name = str(max(map(int, shell.background), default=0) + 1)
-            await box.start(f"{_shell_path(ctx)}/{name}", "shell", command, shell.state)
-            shell.background[name] = command[:200]
+            # The box of an earlier turn, on another worker, may still run a command with that id.
+            await box.start(unique := f"{_shell_path(ctx)}:{secrets.token_urlsafe(6)}", "shell", command, shell.state)
+            shell.background[name] = [unique, command[:200]]
             return Outcome(f"Started in the background, with id {name}.")
 
         return await self._in_shell(ctx, start)
@@ -209,7 +213,7 @@ class Sandbox:
         async def look(box: Box, shell: _Shell) -> Outcome:
             if str(id) not in shell.background:
                 return Outcome(f"There is no background command {id}.", failed=True)
-            report = await box.wait(f"{_shell_path(ctx)}/{id}", min(wait, self._max_timeout), stop)
+            report = await box.wait(shell.background[str(id)][0], min(wait, self._max_timeout), stop)
             if report.code is None:
                 return Outcome(f"It is still running.\n{report.output}".rstrip())
             del shell.background[str(id)]
@@ -224,9 +228,12 @@ class Sandbox:
 
         async def with_shell(box: Box) -> Outcome:
             shell = _Shell(**json.loads(layer.notes[path].data)) if path in layer.notes else _Shell()
-            running = await box.running() if shell.background else ()
-            gone = [name for name in shell.background if f"{path}/{name}" not in running]
-            lost = "".join(f"\n  {name}: {shell.background.pop(name)}" for name in gone)
+            running = {each for each in await box.running() if each.rpartition(":")[0] == path}
+            # The model has been told that these are gone, or never knew of them.
+            for each in running - {unique for unique, _ in shell.background.values()}:
+                await box.wait(each, 0, stop=True)
+            gone = [name for name, (unique, _) in shell.background.items() if unique not in running]
+            lost = "".join(f"\n  {name}: {shell.background.pop(name)[1]}" for name in gone)
             outcome = await work(box, shell)
             if lost:
                 news = f"The sandbox was rebuilt, with an empty /tmp. These background commands are gone:{lost}"
@@ -259,6 +266,23 @@ class Sandbox:
 def _shell_path(ctx: Context) -> str:
     """Each invocation of an agent has a shell. A call's address ends with the tools node and the tool."""
     return SHELLS + ctx.frame.address.rsplit("/", 2)[0]
+
+
+def _checked_patterns(patterns: Sequence[str]) -> Sequence[str]:
+    """One that could match nothing is refused, since what it was meant to hide would be copied."""
+    from pathspec import GitIgnoreSpec
+
+    if isinstance(patterns, str):
+        raise DefinitionError(f"A Sandbox's exclude is a list of patterns: exclude=[{patterns!r}].")
+    for each in (listed := list(patterns)):
+        with suppress(ValueError):
+            is_relative = isinstance(each, str) and {".", ".."}.isdisjoint(each.split("/"))
+            if is_relative and any(rule.include is not None for rule in GitIgnoreSpec.from_lines([each]).patterns):
+                continue
+        raise DefinitionError(
+            f'exclude takes patterns as in a .gitignore, such as "*.pem" or "data/raw", not {each!r}.'
+        )
+    return listed
 
 
 def _checked_mounts(mounts: Mapping[str, _Path]) -> dict[str, str]:

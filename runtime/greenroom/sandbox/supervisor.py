@@ -16,7 +16,7 @@ import subprocess
 import sys
 import time
 from base64 import b64decode, b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
@@ -216,7 +216,8 @@ class Supervisor:
             return [each.name + "/" * each.is_dir() for each in os.scandir(path or ".")]
         if stat.S_ISREG(os.stat(path or ".").st_mode):
             return [path]
-        return [os.path.join(path, name) for name, each in walk(path or ".", skipped) if stat.S_ISREG(each.st_mode)]
+        found = walk(path or ".", lambda folder: os.path.basename(folder) not in skipped)
+        return [os.path.join(path, name) for name, each in found if stat.S_ISREG(each.st_mode)]
 
 
 def memory_file(text: str) -> int:
@@ -235,7 +236,7 @@ def processes() -> dict[int, tuple[int, int, int]]:
     return found
 
 
-def walk(top: str, skipped: list[str] | None = None) -> Iterator[tuple[str, os.stat_result]]:
+def walk(top: str, enters: Callable[[str], bool] = bool) -> Iterator[tuple[str, os.stat_result]]:
     """Everything below a folder, parents first. Links are not followed."""
     folders = [""]
     for folder in folders:
@@ -243,7 +244,7 @@ def walk(top: str, skipped: list[str] | None = None) -> Iterator[tuple[str, os.s
             for entry in entries:
                 with suppress(FileNotFoundError):
                     yield folder + entry.name, entry.stat(follow_symlinks=False)
-                    if entry.is_dir(follow_symlinks=False) and entry.name not in (skipped or ()):
+                    if entry.is_dir(follow_symlinks=False) and enters(folder + entry.name):
                         folders.append(f"{folder}{entry.name}/")
 
 

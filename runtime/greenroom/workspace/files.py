@@ -19,7 +19,7 @@ from greenroom.core.journal.protocol import Request
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.step import Step
-from greenroom.schema.errors import Conflict, Failure, FileError, InvalidInput
+from greenroom.schema.errors import Conflict, DefinitionError, Failure, FileError, InvalidInput
 from greenroom.stores.protocol import RunRow, Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.table import OFFLOADED, Entry, FileTable, Saved, checked_text, clean_path, file_path
@@ -112,12 +112,16 @@ class ChangeFile(Request[Failure | None]):
 
 
 @dataclass(slots=True)
-class ReadLayer(Request[LayerNews]):
-    """A sandbox's request for what has changed since its `cursor`, before it does the work at `address`."""
+class ReadLayer(Request[LayerNews | Failure]):
+    """A sandbox's request for what has changed since its `cursor`, before it does the work at `address`.
+
+    It is turned down if the changes are being laid over another `folder`.
+    """
 
     service = "workspace"
     cursor: str
     address: str
+    folder: str
 
 
 class WorkspaceService:
@@ -133,6 +137,7 @@ class WorkspaceService:
         self._rewound: tuple[list[int], FileTable] | None = None
         # A cursor into another service's log means nothing here.
         self._id = secrets.token_hex(8)
+        self._folder = ""
 
     async def serve(self, request: ReadFiles | ChangeFile | ReadLayer) -> Found | LayerNews | Failure | None:
         if isinstance(request, ReadLayer):
@@ -145,7 +150,14 @@ class WorkspaceService:
         except FileError as error:
             return Failure.of(error), table is self._table
 
-    def _news(self, request: ReadLayer) -> LayerNews:
+    def _news(self, request: ReadLayer) -> LayerNews | Failure:
+        self._folder = self._folder or request.folder
+        if request.folder not in ("", self._folder):
+            return Failure(
+                DefinitionError.code,
+                f"A run has one set of files, so its sandboxes cannot start from both {self._folder} and "
+                f"{request.folder}. Give them a folder that holds both, or give one folder in mounts=.",
+            )
         if request.address in self._positions:
             return "", False, {}, self._log[self._positions[request.address]]
         source, _, position = request.cursor.partition(":")

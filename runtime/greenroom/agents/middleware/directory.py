@@ -46,7 +46,7 @@ class Directory:
 
         def view(file: Path) -> tuple[str | Image | File, str]:
             data = _bytes_of(file)
-            return media_of(file.name, data) or decode(data)[0], _version(data)
+            return media_of(file.name, data) or decode(data)[0], version_of(data)
 
         return await self._at(path, view)
 
@@ -60,11 +60,10 @@ class Directory:
                 raise FileError("It is not a file. Name a file.")
             file.parent.mkdir(parents=True, exist_ok=True)
             with _locked(file.parent):
-                # It already has the new version if a crash came after this write.
-                if seen and file.exists() and _version_on_disk(file) not in (seen, _version(data)):
-                    raise FileError("It has changed since you last saw it. Read it again, and keep those changes.")
+                if seen and file.exists():
+                    require_unchanged(_version_on_disk(file), seen, data)
                 _replace(file, data)
-            return _version(data)
+            return version_of(data)
 
         return await self._at(path, write)
 
@@ -76,7 +75,7 @@ class Directory:
             with _locked(file.parent):
                 text, encoding = decode(before := _bytes_of(file))
                 _replace(file, after := encode(edited(text, old, new, replace_all), encoding))
-            return _version(before), _version(after)
+            return version_of(before), version_of(after)
 
         return await self._at(path, edit)
 
@@ -137,8 +136,14 @@ def _is_walked(folder: os.DirEntry[str]) -> bool:
     return folder.name not in UNWALKED and os.access(folder, os.R_OK | os.X_OK)
 
 
-def _version(data: bytes) -> str:
+def version_of(data: bytes) -> str:
     return sha256(data).hexdigest()
+
+
+def require_unchanged(version: str, seen: str, replacement: bytes) -> None:
+    # It already has the new version if a crash came after this write.
+    if version not in (seen, version_of(replacement)):
+        raise FileError("It has changed since you last saw it. Read it again, and then write it with those changes.")
 
 
 def _version_on_disk(file: Path) -> str:

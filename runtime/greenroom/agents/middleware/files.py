@@ -1,5 +1,6 @@
 """The file tools, over the workspace or a real directory."""
 
+import json
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -91,8 +92,8 @@ class FileTools(Middleware):
             raise FileError(f"{path!r} is not text, so private details in it could not be hidden. It is not shown.")
         else:
             shown = [Text(f"{path} ({found.media_type})"), found]
-        if isinstance(files, Directory):
-            await _version_seen(files, path, ctx).set(version)
+        if not isinstance(files, Workspace):
+            await _SeenVersion(files, path, ctx).show(version)
         return shown
 
     async def write_file(self, ctx: Context, path: str, content: str) -> str:
@@ -100,8 +101,8 @@ class FileTools(Middleware):
         files, path = await self._locate(ctx, path)
         if ctx.frame.env.recorder.redactor and not isinstance(files, Workspace):
             await _require_nothing_hidden(files, path, ctx)
-        if isinstance(files, Directory):
-            seen = _version_seen(files, path, ctx)
+        if not isinstance(files, Workspace):
+            seen = _SeenVersion(files, path, ctx)
             await seen.set(await files.write(path, content, await seen.get()))
         else:
             await files.write(path, content)
@@ -116,12 +117,12 @@ class FileTools(Middleware):
         """
         files, path = await self._locate(ctx, path)
         async with _explaining_absence(path, ctx):
-            if isinstance(files, Directory):
+            if not isinstance(files, Workspace):
                 before, after = await files.edit(path, old, new, replace_all)
                 # An edit keeps what others have changed, but does not show it.
                 # If the coordinator is lost now, the edit's result is worth more than its version.
                 with suppress(Halt):
-                    if await (seen := _version_seen(files, path, ctx)).get() in (before, None):
+                    if await (seen := _SeenVersion(files, path, ctx)).get() in (before, None):
                         await seen.set(after)
             else:
                 await files.edit(path, old, new, replace_all)
@@ -196,10 +197,33 @@ async def _explaining_absence(path: str, ctx: Context) -> AsyncIterator[None]:
         ) from None
 
 
-def _version_seen(files: Directory, path: str, ctx: Context) -> Fact:
-    """Each invocation has its own, as it has its own history. A root's address is the same in every turn."""
-    invocation = ctx.address.rsplit("/", 2)[0]
-    return Fact(ctx.frame, "version seen", invocation, str(files.root / path))
+class _SeenVersion:
+    """The version of a file that a model knew when it wrote the reply that is being carried out.
+
+    What that reply reads counts only for later ones. Each invocation has its own, as it has its own history.
+    """
+
+    def __init__(self, files: Directory | SandboxFiles, path: str, ctx: Context) -> None:
+        # A root's address is the same in every turn.
+        invocation, calls = ctx.address.rsplit("/", 2)[0], ctx.address.rpartition("/")[0]
+        self._fact = Fact(ctx.frame, "version seen", invocation, str(files.root / path))
+        self._reply = f"{ctx.frame.env.run.salt}/{calls}"
+
+    async def get(self) -> str | None:
+        latest, read_in, earlier = await self._load()
+        return earlier if read_in == self._reply else latest
+
+    async def set(self, version: str) -> None:
+        await self._fact.set(json.dumps([version, None, None]))
+
+    async def show(self, version: str) -> None:
+        latest, read_in, earlier = await self._load()
+        if version != latest:
+            await self._fact.set(json.dumps([version, self._reply, earlier if read_in == self._reply else latest]))
+
+    async def _load(self) -> list[str | None]:
+        stored = await self._fact.get()
+        return json.loads(stored) if stored else [None, None, None]
 
 
 async def _screened(text: str, ctx: Context) -> str:

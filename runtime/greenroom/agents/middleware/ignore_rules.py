@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from greenroom.agents.middleware.saved_text import read_saved
+from greenroom.sandbox.protocol import KEY_FILES
 from greenroom.schema.errors import DefinitionError
 
-# These hold keys, whether or not the project has thought to ignore them.
-_ALWAYS = (".env", ".env.*", "!.env.example")
 RULE_FILES = (".git/info/exclude", ".gitignore", ".ignore")
 
 
@@ -29,7 +28,7 @@ class IgnoreRules:
     def above(cls, named: Path, root: Path) -> Self:
         """Those from outside `named`, up to the top of the repository that `root` is in, or else up to `root`."""
         top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
-        rules = cls(named)._with(top, _ALWAYS)
+        rules = cls(named)._with(top, KEY_FILES)
         for folder in reversed(named.parents):
             rules = rules.inside(folder) if folder.is_relative_to(top) else rules
         return rules
@@ -67,7 +66,7 @@ def unignored(paths: Iterable[str], named: str, rule_files: Mapping[str, str]) -
 
     @cache
     def rules_in(folder: Path) -> IgnoreRules | None:
-        outer = IgnoreRules(start)._with(root, _ALWAYS) if folder == root else rules_in(folder.parent)
+        outer = IgnoreRules(start)._with(root, KEY_FILES) if folder == root else rules_in(folder.parent)
         if outer is None or (start in folder.parents and outer.ignores(folder, True)):
             return None
         texts = [rule_files.get(str((folder / name).relative_to(root)), "") for name in RULE_FILES]

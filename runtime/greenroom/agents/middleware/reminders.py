@@ -4,13 +4,16 @@ A reminder ends one request and is not kept, so the history stays what was reall
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import islice
+from typing import Self
 
-from greenroom.agents.middleware.base import Middleware, ModelRequest
+from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
 from greenroom.components.models.metering import expected_usage
 from greenroom.components.models.step import calls_set_off
 from greenroom.context import Context
+from greenroom.core import clock
 from greenroom.core.options import require_whole
 from greenroom.limits.budget import CallsLeft
 from greenroom.schema.messages import Message
@@ -47,19 +50,32 @@ class NoticeLoops(Middleware):
 class WrapUp(Middleware):
     """Middleware that asks for the model's best answer once the limits leave room for only `calls` model calls."""
 
+    # When an invocation last came to its model, and the longest that it has taken from one such time to the next.
+    _asked_at: float | None = None
+    _longest_round = 0.0
+
     def __init__(self, *, calls: int = 2) -> None:
         require_whole("calls of WrapUp", calls, 0)
         self._calls = calls
+
+    def for_invocation(self, setup: AgentSetup) -> Self:
+        return copy(self)
 
     async def wrap_model(
         self, request: ModelRequest, call_next: Callable[[ModelRequest], Awaitable[Message]], ctx: Context
     ) -> Message:
         # Before any tool has run, there is nothing to answer from.
         is_working = any(each.role == "tool" for each in request.messages[-2:])
-        if is_working and max(await _calls_left(request, ctx), 1) <= self._calls:
+        is_late = self._is_late(ctx.frame.env.journal.deadline)
+        if is_working and self._calls and (is_late or await _calls_left(request, ctx) <= self._calls):
             ctx.emit({"wrap_up": ctx.frame.agent})
             request = _reminded(request, _WRAP_UP)
         return await call_next(request)
+
+    def _is_late(self, deadline: float | None) -> bool:
+        now = clock.now()
+        self._longest_round, self._asked_at = max(self._longest_round, now - (self._asked_at or now)), now
+        return deadline is not None and deadline - now <= self._calls * self._longest_round
 
 
 async def _calls_left(request: ModelRequest, ctx: Context) -> int:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import TypeVar
 
-from greenroom.agents.middleware.directory import UNWALKED, decode, encode
+from greenroom.agents.middleware.directory import UNWALKED, decode, encode, require_unchanged, version_of
 from greenroom.agents.middleware.ignore_rules import RULE_FILES, unignored
 from greenroom.components.media import media_of
 from greenroom.context import Context
@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 
 class SandboxFiles:
-    """The files as the shell sees them, for one tool call."""
+    """The files as the shell sees them, for one tool call. The operations are those of a Directory."""
+
+    root = PurePosixPath(HOME)
 
     def __init__(self, sandbox: Sandbox, ctx: Context) -> None:
         self._sandbox, self._ctx, self._is_current = sandbox, ctx, False
@@ -36,9 +38,8 @@ class SandboxFiles:
         return decode(await self._look(path, lambda box: box.read(path, MAX_FILE_CHARS)))[0]
 
     async def view(self, path: str) -> tuple[str | Image | File, str]:
-        """As for a directory, but with no version."""
         data = await self._look(path, lambda box: box.read(path, MAX_FILE_CHARS))
-        return media_of(PurePosixPath(path).name, data) or decode(data)[0], ""
+        return media_of(PurePosixPath(path).name, data) or decode(data)[0], version_of(data)
 
     async def entries(self, path: str) -> list[str]:
         return sorted(filter(str.isprintable, await self._look(path, lambda box: box.names(path, None))))
@@ -55,31 +56,44 @@ class SandboxFiles:
         kept: list[str] = await call_anywhere(unignored, found, path, rule_files)
         return kept
 
-    async def write(self, path: str, text: str) -> None:
+    async def write(self, path: str, text: str, seen: str | None = None) -> str:
         data = encode(checked_text(text), "utf-8")
-        await self._change(path, lambda box: box.write(path, data))
 
-    async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> None:
-        async def edit(box: Box) -> None:
-            text, encoding = decode(await box.read(path, MAX_FILE_CHARS))
-            await box.write(path, encode(edited(text, old, new, replace_all), encoding))
+        async def write(box: Box) -> str:
+            if seen:
+                with suppress(FileNotFoundError):
+                    require_unchanged(version_of(await box.read(path, MAX_FILE_CHARS)), seen, data)
+            await box.write(path, data)
+            return ""
 
-        await self._change(path, edit)
+        await self._change(path, write)
+        return version_of(data)
+
+    async def edit(self, path: str, old: str, new: str, replace_all: bool = False) -> tuple[str, str]:
+        async def edit(box: Box) -> str:
+            text, encoding = decode(before := await box.read(path, MAX_FILE_CHARS))
+            await box.write(path, after := encode(edited(text, old, new, replace_all), encoding))
+            return f"{version_of(before)} {version_of(after)}"
+
+        before, _, after = (await self._change(path, edit)).partition(" ")
+        return before, after
 
     async def _look(self, path: str, work: Callable[[Box], Awaitable[T]]) -> T:
         update, self._is_current = not self._is_current, True
         with self._sandbox.layer(self._ctx) as layer:
             return await layer.look(self._ctx.frame, lambda box: _explained(path, work(box)), update=update)
 
-    async def _change(self, path: str, work: Callable[[Box], Awaitable[None]]) -> None:
+    async def _change(self, path: str, work: Callable[[Box], Awaitable[str]]) -> str:
+        """What `work` returns is recorded with the change, so a restart gets it too."""
+
         async def change(box: Box) -> Outcome:
-            await _explained(path, work(box))
-            return Outcome()
+            return Outcome(await _explained(path, work(box)))
 
         with self._sandbox.layer(self._ctx) as layer:
             outcome = await layer.change(self._ctx.frame, change, repeatable=True)
         if outcome.failed:
-            raise FileError(outcome.text)
+            raise FileError(outcome.text.partition("\n")[0])
+        return outcome.text
 
 
 async def _explained(path: str, work: Awaitable[T]) -> T:

@@ -86,6 +86,7 @@ class Journal:
     cancel_mode: CancelMode | None = None
     pausing: bool = False
     limited: bool = False
+    deadline: float | None = None
     # For the root: every message that has been sent to the run while it works, packed.
     steering: Sequence[bytes] = ()
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.

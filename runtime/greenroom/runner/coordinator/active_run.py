@@ -52,6 +52,7 @@ class ActiveRun:
         self.tasks, self.ledger, self.settling = tasks, tasks.ledger, False
         self._store, self._root, self._created, self._last = store, root, created, last
         self._address = segment(self.ledger.row.root)
+        tasks.deadline = created.deadline
         if created.limits:
             self.ledger.limit(created.limits)
         self.inbox_count, self._callbacks = 0, callbacks
@@ -154,7 +155,7 @@ class ActiveRun:
         return any(each.asked.from_outside for each in self.ledger.open_interrupts())
 
     def _wake_at(self) -> float | None:
-        times = [self._created.deadline, *(each.asked.expires_at for each in self.ledger.open_interrupts())]
+        times = [self.tasks.deadline, *(each.asked.expires_at for each in self.ledger.open_interrupts())]
         return min((each for each in times if each is not None), default=None)
 
     async def read_inbox(self, *, first: bool = False) -> None:
@@ -171,7 +172,7 @@ class ActiveRun:
                 case LimitsNote(limits):
                     self.ledger.limit(limits)
                 case DeadlineNote(at):
-                    self._created = replace(self._created, deadline=at)
+                    self.tasks.deadline = at
                 case CancelNote(mode, reason, escalate_at):
                     self.cancel(Failure.cancelled(reason), mode, escalate_at)
                 case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
@@ -180,7 +181,7 @@ class ActiveRun:
 
     async def keep_time(self) -> None:
         """Act on a deadline, a cancel's timeout, an interrupt's expiry or an awaited message that has come."""
-        now, deadline = clock.now(), self._created.deadline
+        now, deadline = clock.now(), self.tasks.deadline
         if deadline is not None and now >= deadline:
             self.cancel(Failure(DeadlinePassed.code, "The run passed its deadline."), "now", None)
         if self._cancel and self._escalate_at is not None and now >= self._escalate_at:

@@ -56,6 +56,7 @@ class Tasks:
         self.cancel_mode: CancelMode | None = None
         self.subscription, self.pausing = 0, False
         self.steering: list[bytes] = []
+        self.deadline: float | None = None
         self._store = store
         self._workspace: StoredWorkspace | None = None
         self._facts: StoredFacts | None = None
@@ -242,7 +243,9 @@ class Tasks:
         interrupts = self.ledger.interrupts_within(task.intent.address)
         cancel_mode = "now" if task.stopping else self.cancel_mode
         limited, steering = self.ledger.budget is not None, () if task.parent else self.steering
-        return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, task.grace)
+        return TaskUpdate(
+            interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, task.grace, self.deadline
+        )
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, self.ledger.interrupts_within(intent.address))
