@@ -1,4 +1,6 @@
 import os
+import random
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,32 @@ def test_every_kind_of_change_is_shown_and_then_applied(cli):
     assert cli("files", "r", "--folder", "project", "--diff").out == ""
     assert cli("files", "r", "--out", "saved").code == 0
     assert Path("saved/src").read_bytes() == b"\0\xff"
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_session_can_be_applied_after_any_of_its_turns(cli, seed):
+    def script(messages):
+        return call("shell", command=messages[-1].text) if messages[-1].role == "user" else "Done"
+
+    def contents(folder):
+        return {path.relative_to(folder): path.is_dir() or path.read_text() for path in Path(folder).rglob("*")}
+
+    for name in "project", "expected":
+        Path(name).mkdir()
+        Path(name, "a").write_text("0\n")
+    pick = random.Random(seed).choice
+    forms = ["rm -rf {0}", "rm -rf {0}; echo {1} > {0}", "rm -rf {0}; mkdir {0}; echo {1} > {0}/x"]
+    sandbox = Sandbox("project")
+    for turn in range(6):
+        command = "; ".join(pick(forms).format(name, pick("01")) for name in "ab")
+        subprocess.run(command, shell=True, cwd="expected", check=True)
+        # A new Sandbox reads the folder again, as a new process would.
+        sandbox = pick([sandbox, sandbox, Sandbox("project")])
+        agent = Agent("coder", ScriptedModel(script), tools=sandbox.tools)
+        Runner(agent, host="local").run_sync(command, session="s", run_id=f"r{turn}")
+        if pick([True, True, False]):
+            assert cli("files", f"r{turn}", "--folder", "project", "--apply", "--yes").code == 0
+            assert contents("project") == contents("expected")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import os
 import secrets
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from difflib import unified_diff
 from pathlib import Path
 
@@ -24,17 +24,26 @@ _MAX_NAMED = 10
 
 
 class Patch:
-    """The changes that a folder does not have yet. A model chose the paths, so no link is ever followed."""
+    """The changes that a folder does not have yet. A model chose the paths, so no link is ever followed.
 
-    def __init__(self, entries: Mapping[str, Entry], folder: Path) -> None:
+    `earlier` has the paths and fingerprints that earlier turns left. One that the folder has taken can be replaced.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], folder: Path, earlier: Collection[tuple[str, bytes]]) -> None:
         if not folder.is_dir():
             raise InvalidInput(f"{folder} is not a folder. Name the one that the sandbox started from.")
         self.folder = folder.resolve()
-        allowed = [path for path in entries if is_file_path(path) and _PROTECTED.isdisjoint(path.casefold().split("/"))]
+        paths = {*entries, *(path for path, _ in earlier)}
+        allowed = [path for path in paths if is_file_path(path) and _PROTECTED.isdisjoint(path.casefold().split("/"))]
         self._before = {path: self._load(path) for path in sorted(allowed)}
-        self.changes = {
-            path: entries[path] for path, old in self._before.items() if old.fingerprint != entries[path].fingerprint
-        }
+        self.changes: dict[str, Entry] = {}
+        for path, old in self._before.items():
+            new = entries.get(path)
+            if (path, old.fingerprint) in earlier:
+                # A file that the session made and then deleted has no entry.
+                new = (new or Entry(0))._replace(original=old.fingerprint)
+            if new and new.fingerprint != old.fingerprint:
+                self.changes[path] = new
 
     def _load(self, path: str) -> Entry:
         return Entry(*load(str(self.folder / path)))

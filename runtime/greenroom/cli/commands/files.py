@@ -11,6 +11,7 @@ from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import counted, harmless
 from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.runner.client.operations import Operations
 from greenroom.schema.errors import InvalidInput
 from greenroom.workspace.table import Entry, as_bytes
 
@@ -34,7 +35,8 @@ async def files(
             raise InvalidInput("--diff and --apply cover all of a run's files. Leave out PATH, --out and --json.")
         async with existing_store(store) as operations:
             changes = await operations.changes(run_id, tenant=tenant)
-        await _patch(screen, changes, folder, apply=apply, yes=yes)
+            earlier = await _earlier_versions(operations, run_id, tenant)
+        await _patch(screen, changes, earlier, folder, apply=apply, yes=yes)
         return
     async with existing_store(store) as operations:
         texts = await operations.files(run_id, tenant=tenant)
@@ -63,11 +65,31 @@ async def files(
         sys.stdout.buffer.flush()
 
 
-async def _patch(screen: Screen, changes: Mapping[str, Entry], folder: Path, *, apply: bool, yes: bool) -> None:
+async def _earlier_versions(operations: Operations, run_id: str, tenant: str) -> set[tuple[str, bytes]]:
+    """What the session's last hundred turns before this one left, since any of them may have been applied."""
+    session = (await operations.summary(run_id, tenant=tenant)).session
+    versions: set[tuple[str, bytes]] = set()
+    for turn in await operations.runs(tenant=tenant, session=session, before=run_id, limit=100) if session else ():
+        # One that was cancelled in the queue has no place among the turns, and would show the latest files.
+        if turn.usage.tool_calls:
+            changes = await operations.changes(turn.run_id, tenant=tenant)
+            versions |= {(path, each.fingerprint) for path, each in changes.items()}
+    return versions
+
+
+async def _patch(
+    screen: Screen,
+    changes: Mapping[str, Entry],
+    earlier: set[tuple[str, bytes]],
+    folder: Path,
+    *,
+    apply: bool,
+    yes: bool,
+) -> None:
     from greenroom.sandbox.patch import Patch
 
     try:
-        patch = Patch(changes, folder)
+        patch = Patch(changes, folder, earlier)
         if not patch.changes:
             screen.note(f"Nothing to change in {patch.folder}.")
             return
