@@ -64,6 +64,7 @@ class ActiveRun:
         self._children_end: tuple[Failure, bool] | None = None
         self._with_parent = False
         self._stirred = asyncio.Event()
+        tasks.deadline = created.deadline
         if created.limits:
             self.ledger.limit(created.limits)
         self.inbox_count, self.callbacks = 0, callbacks
@@ -268,7 +269,7 @@ class ActiveRun:
         return any(each.asked.from_outside for each in self.ledger.open_interrupts())
 
     def _wake_at(self) -> float | None:
-        times = [self._created.deadline, *(each.asked.expires_at for each in self.ledger.open_interrupts())]
+        times = [self.tasks.deadline, *(each.asked.expires_at for each in self.ledger.open_interrupts())]
         times.append(self.children.wake_at if self.children else None)
         return min((each for each in times if each is not None), default=None)
 
@@ -296,7 +297,7 @@ class ActiveRun:
                 case LimitsNote(limits):
                     self.ledger.limit(limits)
                 case DeadlineNote(at):
-                    self._created = replace(self._created, deadline=at)
+                    self.tasks.deadline = at
                 case CancelNote(mode, reason, escalate_at):
                     self._with_parent = False
                     self.cancel(Failure.cancelled(reason), mode, escalate_at)
@@ -309,7 +310,7 @@ class ActiveRun:
 
     async def keep_time(self) -> None:
         """Act on a deadline, a cancel's timeout, an interrupt's expiry or an awaited message that has come."""
-        now, deadline = clock.now(), self._created.deadline
+        now, deadline = clock.now(), self.tasks.deadline
         if deadline is not None and now >= deadline:
             self.cancel(Failure(DeadlinePassed.code, "The run passed its deadline."), "now", None)
         if self._cancel and self._escalate_at is not None and now >= self._escalate_at:

@@ -74,6 +74,7 @@ class Tasks:
         self.run, self.ledger, self._pools, self._late = run, ledger, pools, late
         self.cancel_mode: CancelMode | None = None
         self.subscription, self.pausing = 0, False
+        self.deadline: float | None = None
         self.waits = Waits(store, ledger, self.send_updates, lambda: self.pausing or self.cancel_mode is not None)
         # The top of a child's tree, and what serves this run's own children while it is at work.
         self.top: Tasks | None = None
@@ -271,7 +272,8 @@ class Tasks:
     def _update(self, task: Task, interrupts: list[InterruptRecord]) -> TaskUpdate:
         cancel_mode = "now" if task.stopping else self.cancel_mode
         limited, steering = self.ledger.top.budget is not None, () if task.parent else self.waits.steering
-        return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, task.grace)
+        timing = task.grace, (self.top or self).deadline
+        return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, *timing)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, self.ledger.interrupts_within(intent.address))
