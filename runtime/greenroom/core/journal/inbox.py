@@ -19,6 +19,8 @@ AnswerKind = Literal["approve", "reject", "value", "retry", "completed", "expire
 STEERING = ""
 # An answer's `number` until the run's owner takes it, and once no replay can reach its interrupt.
 UNTAKEN, SPENT = 0, -1
+# The number of an answer that went straight to a function in memory, and so is new to no paused step.
+HANDED = 1
 
 
 @dataclass(slots=True)
@@ -148,9 +150,10 @@ class Interrupts(dict[str, InterruptRecord]):
             self.open[id] = raised
         else:
             self.open.pop(id, None)
+        number = UNTAKEN if raised.number == HANDED else raised.number
         for place in _places_of(raised.record):
             self._places.setdefault(place, {})[id] = raised
-            self._latest[place] = max(self._latest.get(place, UNTAKEN), raised.number)
+            self._latest[place] = max(self._latest.get(place, UNTAKEN), number)
 
     def __delitem__(self, id: str) -> None:
         self.open.pop(id, None)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from greenroom.core.addresses import scope_key
-from greenroom.core.journal.inbox import SPENT, InterruptRecord, Interrupts
+from greenroom.core.journal.inbox import HANDED, SPENT, InterruptRecord, Interrupts
 from greenroom.core.journal.records import Asked, Ended, Record, Snapshot
 from greenroom.limits.budget import Budget
 from greenroom.runner.wire import Delta, Mailbox, ToCaller, resolve, resolved
@@ -161,7 +161,7 @@ class Ledger:
         if is_news:
             # Starting from `seq` puts it above any number that an earlier owner has shown a step.
             self.latest_answer = max(self.latest_answer + 1, self.seq << 20)
-        number = self.latest_answer if is_news else 1
+        number = self.latest_answer if is_news else HANDED
         taken = self.interrupts[raised.id] = InterruptRecord(raised.id, raised.record, answer, number)
         if not self.broken.done():
             self._batch().write.taken.append(TakenAnswer(raised.id, number, answer, signal))

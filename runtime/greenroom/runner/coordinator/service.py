@@ -278,6 +278,7 @@ class Coordinator:
         ledger.recall(recent)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
         self._subscribe(tasks)
+        tasks.deliver = self.deliver
         ledger.broken.add_done_callback(lambda _: tasks.fence())
         run = ActiveRun(tasks, self._store, self._settings.roots.get(row.root), about, last, callbacks)
         self._leaving.pop(name, None)

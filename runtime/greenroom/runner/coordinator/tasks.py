@@ -31,8 +31,8 @@ R = TypeVar("R")
 class SignalService:
     """The carrier of one run's messages to others, which it looks for only in that run's tenant."""
 
-    def __init__(self, store: Store, sender: RunRow) -> None:
-        self._store, self._sender = store, sender
+    def __init__(self, store: Store, sender: RunRow, deliver: Callable[[str, str], None]) -> None:
+        self._store, self._sender, self._deliver = store, sender, deliver
 
     async def serve(self, request: SendSignal) -> Failure | None:
         if (row := await self._store.find(self._sender.tenant, request.run_id)) is None:
@@ -44,6 +44,7 @@ class SignalService:
             await self._store.signal(row.key, request.signal)
         except Conflict as refusal:
             return Failure.of(refusal)
+        self._deliver(row.tenant, row.run_id)
         return None
 
 
@@ -60,6 +61,8 @@ class Tasks:
         self._store = store
         self._workspace: StoredWorkspace | None = None
         self._facts: StoredFacts | None = None
+        # Tells the coordinator that a run, by tenant and id, has been sent a message.
+        self.deliver: Callable[[str, str], None] = lambda tenant, run_id: None
         self.unstopped: list[str] = []
         self._tasks: dict[str, Task] = {}
         self._working = 0
@@ -74,7 +77,7 @@ class Tasks:
         if name == "memory":
             return MemoryService(self._store, self.ledger.row)
         if name == "signals":
-            return SignalService(self._store, self.ledger.row)
+            return SignalService(self._store, self.ledger.row, self.deliver)
         if name == "waits":
             return self.waits
         if name == "facts":
