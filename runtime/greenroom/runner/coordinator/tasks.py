@@ -58,6 +58,7 @@ class Tasks:
         self.cancel_mode: CancelMode | None = None
         self.subscription, self.pausing = 0, False
         self.waits = Waits(store, ledger, self.send_updates, lambda: self.pausing or self.cancel_mode is not None)
+        self.deadline: float | None = None
         self._store = store
         self._workspace: StoredWorkspace | None = None
         self._facts: StoredFacts | None = None
@@ -248,7 +249,9 @@ class Tasks:
     def _update(self, task: Task, interrupts: list[InterruptRecord]) -> TaskUpdate:
         cancel_mode = "now" if task.stopping else self.cancel_mode
         limited, steering = self.ledger.budget is not None, () if task.parent else self.waits.steering
-        return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, task.grace)
+        return TaskUpdate(
+            interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, task.grace, self.deadline
+        )
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, self.ledger.interrupts_within(intent.address))
