@@ -311,6 +311,7 @@ class Coordinator:
         else:
             self._claims.shares.add(row)
         self._subscribe(tasks)
+        tasks.deliver = self.deliver
         ledger.broken.add_done_callback(lambda _: tasks.fence())
         run = ActiveRun(tasks, self._store, self._settings, about, last, callbacks, self._begin_child)
         self._leaving.pop(name, None)
