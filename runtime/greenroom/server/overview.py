@@ -8,7 +8,6 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from greenroom.compose.build.drawing import Outline
 from greenroom.runner.client.run import JobSummary
 from greenroom.schema.errors import RunNotFound
-from greenroom.schema.interrupts import Interrupt, InterruptKind
 from greenroom.schema.messages import Role
 from greenroom.schema.usage import Usage
 from greenroom.server.access import OpenRunner, Tenant
@@ -21,26 +20,6 @@ from greenroom.stores.protocol import SessionSummary
 router = APIRouter(prefix="/api", tags=["Overview"], dependencies=[Depends(require_known_query)])
 
 
-@router.get("/inbox", response_model=list[Interrupt])
-async def read_inbox(
-    request: Request,
-    tenant: Tenant,
-    runner: OpenRunner,
-    filters: Filtered,
-    kind: InterruptKind | None = None,
-    tool: str | None = None,
-    text: str | None = None,
-    limit: Limit = 100,
-    after: str | None = None,
-) -> Response:
-    """What waits for an answer, oldest first. `text` is looked for in the `info`."""
-    found = await runner.interrupts(
-        kind=kind, tool=tool, text=text, tenant=tenant, limit=limit + 1, after=after, **filters
-    )
-    count = partial(runner.count, "interrupts", tenant=tenant, **filters) if {kind, tool, text} == {None} else None
-    return await page(request, found, limit, "after", lambda last: f"{last.run_id}:{last.id}", count)
-
-
 @router.get("/sessions", response_model=list[SessionSummary])
 async def list_sessions(
     request: Request,
@@ -51,7 +30,7 @@ async def list_sessions(
     limit: Limit = 100,
     before: str | None = None,
 ) -> Response:
-    """The most recently updated first. `text` is looked for in the name."""
+    """The most recently updated first. `text` is looked for in the name and the first input."""
     found = await runner.sessions(text=text, tenant=tenant, limit=limit + 1, before=before, **filters)
     count = None if text else partial(runner.count, "sessions", tenant=tenant, **filters)
     return await page(request, found, limit, "before", lambda last: last.cursor, count)

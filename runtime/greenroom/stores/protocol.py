@@ -18,7 +18,7 @@ UNDER_WAY: tuple[RunStatus, ...] = (*WORKING, "waiting")
 UNFINISHED: tuple[RunStatus, ...] = (*UNDER_WAY, "paused")
 MAX_UNREAD_SIGNALS = 1000
 UsageByAgent = dict[str, list[int]]
-Listing = Literal["runs", "interrupts", "sessions", "jobs"]
+Listing = Literal["runs", "interrupts", "decisions", "sessions", "jobs"]
 _UNBOUNDED = 2**63 - 1
 
 
@@ -140,12 +140,18 @@ class ScoredRun:
 
 @dataclass(frozen=True, slots=True)
 class SessionSummary:
-    """A session in a listing: how many runs it has, and their usage, each as of its latest pause or end."""
+    """A session in a listing: how many runs it has, and their usage, each as of its latest pause or end.
+
+    `title` is the first words of its first run's input.
+    """
 
     session: str
     runs: int
     updated_at: float
     usage: Usage
+    root: str
+    first_run_id: str
+    title: str = ""
 
     @property
     def cursor(self) -> str:
@@ -157,7 +163,7 @@ class SessionSummary:
 class RunFilter:
     """A choice of runs to list. A tenant of None is for the Runner's own upkeep, which covers all of them.
 
-    `text` is looked for in the names of sessions and jobs. For runs it only narrows the choice, to those whose
+    `text` is looked for in the names of jobs. For runs and sessions it only narrows the choice, to those whose
     id, session or stored input may hold it. `after_interrupt` is a run's id and an interrupt's.
     """
 
@@ -408,7 +414,7 @@ class Store(Protocol):
         """For each job with a chosen run, newest first, how many of all its runs have each status."""
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
-        """Those with a chosen run, the most recently updated first."""
+        """Those with a chosen run, the most recently updated first, without their titles."""
 
     async def count(self, listing: Listing, where: RunFilter) -> int:
         """How long a listing is, over all its pages."""
@@ -421,6 +427,9 @@ class Store(Protocol):
 
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
         """Unanswered interrupts with their run ids, oldest first."""
+
+    async def answered_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
+        """Answered interrupts with their run ids, newest first. Waits are left out."""
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]: ...
 

@@ -47,6 +47,7 @@ IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR
 # The `notified` of an interrupt that is a wait.
 HIDDEN = -2
 _NEEDS_ANSWER = f"i.answer IS NULL AND i.notified <> {HIDDEN}"
+_IS_DECIDED = f"i.answer IS NOT NULL AND i.notified <> {HIDDEN}"
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
 _RUN_KEY = "(SELECT r.id FROM runs r WHERE r.tenant = ? AND r.run_id = ?)"
@@ -164,22 +165,31 @@ class SqlQueries:
         return dict(map(tuple, await self._rows(statement)))
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
-        condition, parameters = _groups("session", where)
+        condition, parameters = _groups("session", replace(where, text=None))
+        if where.text is not None:
+            holders = f"SELECT session FROM runs WHERE tenant = ? AND session IS NOT NULL AND {_MAY_HOLD_TEXT}"
+            condition += f" AND session IN ({holders})"
+            parameters += [where.tenant, where.text, where.text, where.text.encode(), where.text.encode()]
         older = "" if before is None else "HAVING MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?)"
         statement = f"""WITH latest AS (
-                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated FROM runs
+                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated, MIN(id) AS began FROM runs
                 WHERE {condition} GROUP BY session {older} ORDER BY updated DESC, session LIMIT ?)
-            SELECT l.session, l.turns, l.updated, r.usage FROM latest l CROSS JOIN runs r
-            WHERE r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
+            SELECT l.session, l.turns, l.updated, f.root, f.run_id, r.usage
+            FROM latest l CROSS JOIN runs f CROSS JOIN runs r
+            WHERE f.id = l.began AND r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
         parameters += () if before is None else (before[0], *before)
-        grouped = groupby(await self._rows(statement, *parameters, where.limit, where.tenant), lambda row: (*row[:3],))
-        return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
+        grouped = groupby(await self._rows(statement, *parameters, where.limit, where.tenant), lambda row: (*row[:5],))
+        return [
+            SessionSummary(name, turns, updated, _spent(rows), root, first)
+            for (name, turns, updated, root, first), rows in grouped
+        ]
 
     async def count(self, listing: Listing, where: RunFilter) -> int:
         condition, parameters = _condition(where)
         counted = {
             "runs": "COUNT(*) FROM runs WHERE",
             "interrupts": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_NEEDS_ANSWER} AND",
+            "decisions": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_IS_DECIDED} AND",
             "sessions": "COUNT(DISTINCT session) FROM runs WHERE session IS NOT NULL AND",
             "jobs": "COUNT(DISTINCT job_id) FROM runs WHERE job_id IS NOT NULL AND",
         }
@@ -239,12 +249,20 @@ class SqlQueries:
         return await self._read(work)
 
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
+        return await self._page_of_interrupts(where, _NEEDS_ANSWER, ">", "i.run, i.seq")
+
+    async def answered_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
+        return await self._page_of_interrupts(where, _IS_DECIDED, "<", "i.run DESC, i.seq DESC")
+
+    async def _page_of_interrupts(
+        self, where: RunFilter, state: str, beyond: str, order: str
+    ) -> list[tuple[str, InterruptRecord]]:
         condition, parameters = _condition(where)
         if where.after_interrupt is not None:
             run_id, interrupt = where.after_interrupt
-            condition += f" AND (i.run, i.seq) > ({_RUN_KEY}, {_INTERRUPT_SEQ})"
+            condition += f" AND (i.run, i.seq) {beyond} ({_RUN_KEY}, {_INTERRUPT_SEQ})"
             parameters += [where.tenant, run_id, where.tenant, run_id, interrupt]
-        rest = f"{_NEEDS_ANSWER} AND {condition} ORDER BY i.run, i.seq LIMIT ?"
+        rest = f"{state} AND {condition} ORDER BY {order} LIMIT ?"
         return await self._read(lambda reader: _interrupts(reader, rest, *parameters, where.limit))
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]:

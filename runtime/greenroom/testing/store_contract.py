@@ -133,6 +133,15 @@ class StoreContract:
         assert [(run, each.id) for run, each in await b.open_interrupts(RunFilter("t"))] == [("r", "i")]
         assert await b.open_interrupts(RunFilter("other")) == []
 
+    async def test_answered_interrupts_are_listed_newest_first(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _ask(a, ["first", "open", "last"])
+        await a.answer(row.key, {"first": Approve(by="ana"), "last": Reject()})
+        assert [each.id for _, each in await b.answered_interrupts(RunFilter("t"))] == ["last", "first"]
+        ((run, rest),) = await b.answered_interrupts(RunFilter("t", after_interrupt=("r", "last")))
+        assert (run, rest.answer) == ("r", Approve(by="ana"))
+        assert [await b.count("decisions", RunFilter(tenant)) for tenant in ("t", "other")] == [2, 0]
+
     async def test_a_run_never_parks_on_an_unread_note(self, stores: Pair) -> None:
         a, b = stores
         for number in range(_RACES):

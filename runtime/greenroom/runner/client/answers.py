@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
@@ -121,13 +121,16 @@ class Decision:
     value: Any = None
     always: bool = False
 
+    @classmethod
+    def of(cls, run_id: str, raised: InterruptRecord) -> Self:
+        answer = raised.answer
+        assert answer is not None
+        # A late outcome is the step's own record, which the run's events show.
+        details = {} if isinstance(answer, inbox.LateOutcome) else to_data(answer)
+        return cls(raised.interrupt(run_id), answer.kind, **details)
+
 
 async def decisions_in(store: Store, row: RunRow) -> list[Decision]:
     """In the order in which the interrupts were raised."""
-    decisions = []
-    for raised in (await store.inbox(row.key)).interrupts:
-        if (answer := raised.answer) and not raised.asked.wait:
-            # A late outcome is the step's own record, which the run's events show.
-            details = {} if isinstance(answer, inbox.LateOutcome) else to_data(answer)
-            decisions.append(Decision(raised.interrupt(row.run_id), answer.kind, **details))
-    return decisions
+    raised = (await store.inbox(row.key)).interrupts
+    return [Decision.of(row.run_id, each) for each in raised if not (each.is_open or each.asked.wait)]

@@ -1,20 +1,25 @@
 """The filters that all listings share, and the part of filtering that a store cannot do."""
 
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, TypedDict, get_args
 
 from greenroom.core.codec import MESSAGES
+from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.core.journal.records import Created
 from greenroom.core.options import require_known
+from greenroom.runner.client.answers import Decision
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Interrupt, InterruptKind
-from greenroom.stores.protocol import RunFilter, RunRow, Store, StoredRun
+from greenroom.stores.protocol import RunFilter, RunRow, SessionSummary, Store, StoredRun
 
 _BATCH = 500
+_TITLE_LENGTH = 80
+_ReadInterrupts = Callable[[RunFilter], Awaitable[list[tuple[str, InterruptRecord]]]]
 
 
 class Filters(TypedDict, total=False):
@@ -80,30 +85,80 @@ async def runs_with_text(store: Store, tenant: str, where: RunFilter, text: str)
 
 
 def _searched(run: StoredRun) -> list[Any]:
+    return [run.row.run_id, run.row.session, _given(run)]
+
+
+def _given(run: StoredRun) -> Any:
     created = run.created.read(Created)
-    given = [message.text for message in MESSAGES.load(created.input)] if created.kind == "agent" else created.input
-    return [run.row.run_id, run.row.session, given]
+    return [message.text for message in MESSAGES.load(created.input)] if created.kind == "agent" else created.input
 
 
-async def open_interrupts(
-    store: Store, where: RunFilter, kind: InterruptKind | None, tool: str | None, text: str | None
-) -> list[Interrupt]:
-    if kind not in (None, *get_args(InterruptKind)):
-        raise InvalidInput(f"An interrupt's kind is one of {', '.join(get_args(InterruptKind))}.")
-    found: list[Interrupt] = []
-    batch = where
+async def titled_sessions(
+    store: Store, tenant: str, where: RunFilter, before: tuple[float, str] | None
+) -> list[SessionSummary]:
+    """Those whose name or first input holds the filter's text, if it has any."""
+    found: list[SessionSummary] = []
+    batch = replace(where, limit=min(where.limit, _BATCH))
     while len(found) < where.limit:
-        page = await store.open_interrupts(batch)
-        found += [each for run, raised in page if matches(each := raised.interrupt(run), kind, tool, text)]
-        if len(page) < batch.limit:
+        sessions = await store.sessions(batch, before)
+        stored = await store.stored(tenant, [session.first_run_id for session in sessions])
+        for session in sessions:
+            given = _given(stored[session.first_run_id]) if session.first_run_id in stored else None
+            if where.text is None or _holds([session.session, given], where.text):
+                found.append(replace(session, title=_first_words(given)))
+        if len(sessions) < batch.limit:
             break
-        batch = replace(batch, after_interrupt=(page[-1][0], page[-1][1].id), limit=max(where.limit, _BATCH))
+        before = sessions[-1].updated_at, sessions[-1].session
     return found[: where.limit]
 
 
-def matches(interrupt: Interrupt, kind: InterruptKind | None, tool: str | None, text: str | None) -> bool:
-    chosen = kind in (None, interrupt.kind) and tool in (None, _tool(interrupt))
-    return chosen and (text is None or _holds(interrupt.info, text))
+def _first_words(given: Any) -> str:
+    words = " ".join(" ".join(_strings(given)).split(maxsplit=_TITLE_LENGTH))
+    return words if len(words) <= _TITLE_LENGTH else f"{words[: _TITLE_LENGTH - 1]}…"
+
+
+@dataclass(frozen=True, slots=True)
+class InterruptSearch:
+    """A choice of interrupts, by what only their records say."""
+
+    kind: InterruptKind | None
+    tool: str | None
+    text: str | None
+
+    def __post_init__(self) -> None:
+        if self.kind not in (None, *get_args(InterruptKind)):
+            raise InvalidInput(f"An interrupt's kind is one of {', '.join(get_args(InterruptKind))}.")
+
+    def matches(self, run_id: str, raised: InterruptRecord) -> bool:
+        interrupt = raised.interrupt(run_id)
+        if self.kind not in (None, interrupt.kind) or self.tool not in (None, _tool(interrupt)):
+            return False
+        if self.text in (None, run_id):
+            return True
+        decision = None if raised.is_open else Decision.of(run_id, raised)
+        searched = [interrupt.info, decision and [decision.by, decision.reason, decision.arguments, decision.value]]
+        wanted = str(self.text).casefold()
+        return any(wanted in str(value).casefold() for value in _values(searched) if value is not None)
+
+    async def find(self, read: _ReadInterrupts, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
+        found: list[tuple[str, InterruptRecord]] = []
+        async with aclosing(self._batches(read, where)) as batches:
+            async for batch in batches:
+                if len(found := found + batch) >= where.limit:
+                    break
+        return found[: where.limit]
+
+    async def count(self, read: _ReadInterrupts, where: RunFilter) -> int:
+        return sum([len(batch) async for batch in self._batches(read, replace(where, limit=_BATCH))])
+
+    async def _batches(
+        self, read: _ReadInterrupts, where: RunFilter
+    ) -> AsyncGenerator[list[tuple[str, InterruptRecord]], None]:
+        while page := await read(where):
+            yield [each for each in page if self.matches(*each)]
+            if len(page) < where.limit:
+                break
+            where = replace(where, after_interrupt=(page[-1][0], page[-1][1].id), limit=max(where.limit, _BATCH))
 
 
 def _tool(interrupt: Interrupt) -> str | None:
@@ -119,8 +174,12 @@ def _holds(data: Any, text: str) -> bool:
 
 
 def _strings(data: Any) -> Iterator[str]:
-    if isinstance(data, str):
-        yield data
-    elif isinstance(data, Mapping | list | tuple | set | frozenset):
+    return (value for value in _values(data) if isinstance(value, str))
+
+
+def _values(data: Any) -> Iterator[Any]:
+    if isinstance(data, Mapping | list | tuple | set | frozenset):
         for item in data.values() if isinstance(data, Mapping) else data:
-            yield from _strings(item)
+            yield from _values(item)
+    else:
+        yield data

@@ -29,15 +29,15 @@ from greenroom.core.steps.waits import new_signal
 from greenroom.jobs.export import Conversation, conversations
 from greenroom.jobs.report import JobReport, report_of
 from greenroom.redaction.redactor import Redactor
-from greenroom.runner.client.answers import AnswerChecker
+from greenroom.runner.client.answers import AnswerChecker, Decision
 from greenroom.runner.client.link import Link
 from greenroom.runner.client.listing import (
     Filters,
-    matches,
-    open_interrupts,
+    InterruptSearch,
     run_filter,
     runs_with_text,
     session_position,
+    titled_sessions,
 )
 from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
 from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run, require_same
@@ -268,16 +268,16 @@ class Operations:
         before: str | None = None,
         **filters: Unpack[Filters],
     ) -> list[SessionSummary]:
-        """The latest updated first. `text` is in the name. For the next page, `before` is the last one's `cursor`."""
+        """The latest updated first. `text` is in the name or first input. `before` is a session's `cursor`."""
         where = replace(_chosen(tenant, filters, text, limit), text=text)
         if position := None if before is None else session_position(before):
             check_names(tenant=tenant, before=position[1])
-        return await self.store.sessions(where, position)
+        return await titled_sessions(self.store, tenant, where, position)
 
     async def count(
         self, listing: Listing = "runs", *, tenant: str = DEFAULT_TENANT, **filters: Unpack[Filters]
     ) -> int:
-        """How many runs, interrupts, sessions or jobs there are to list."""
+        """How many runs, interrupts, decisions, sessions or jobs there are to list."""
         if listing not in get_args(Listing):
             raise InvalidInput(f"What can be counted is {', '.join(get_args(Listing))}.")
         return await self.store.count(listing, replace(_chosen(tenant, filters), unfinished=listing == "interrupts"))
@@ -308,21 +308,43 @@ class Operations:
         after: str | None = None,
         **filters: Unpack[Filters],
     ) -> list[Interrupt]:
-        """The inbox: what waits for an answer, oldest first. `text` is in the `info`.
+        """The inbox: what waits for an answer, oldest first. `text` is in the `info`, or is the run's id.
 
         For the next page, `after` is the last one's "RUN_ID:ID". One run's interrupts come all at once.
         """
         where = replace(_chosen(tenant, filters, text, limit), unfinished=True)
+        search = InterruptSearch(kind, tool, text)
         if run_id is not None:
             inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
-            found = (raised.interrupt(run_id) for raised in inbox.interrupts if raised.needs_person)
-            return [each for each in found if matches(each, kind, tool, text)]
-        if after is not None:
-            run, _, interrupt = after.rpartition(":")
-            if not (run and interrupt.isalnum()):
-                raise InvalidInput("after is RUN_ID:INTERRUPT_ID, of the last interrupt on the previous page.")
-            where = replace(where, after_interrupt=((await self._find(tenant, run)).run_id, interrupt))
-        return await open_interrupts(self.store, where, kind, tool, text)
+            waiting = [raised for raised in inbox.interrupts if raised.needs_person]
+            return [raised.interrupt(run_id) for raised in waiting if search.matches(run_id, raised)]
+        where = replace(where, after_interrupt=await self._interrupt_position(tenant, after))
+        return [raised.interrupt(run) for run, raised in await search.find(self.store.open_interrupts, where)]
+
+    async def decisions(
+        self,
+        *,
+        kind: InterruptKind | None = None,
+        tool: str | None = None,
+        text: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        limit: int = 100,
+        after: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[Decision]:
+        """Who decided what, the newest run first. As `interrupts`, but `text` is also looked for in the answer."""
+        where = _chosen(tenant, filters, text, limit)
+        where = replace(where, after_interrupt=await self._interrupt_position(tenant, after))
+        found = await InterruptSearch(kind, tool, text).find(self.store.answered_interrupts, where)
+        return [Decision.of(run, raised) for run, raised in found]
+
+    async def _interrupt_position(self, tenant: str, after: str | None) -> tuple[str, str] | None:
+        if after is None:
+            return None
+        run, _, interrupt = after.rpartition(":")
+        if not (run and interrupt.isalnum()):
+            raise InvalidInput("after is RUN_ID:INTERRUPT_ID, of the last interrupt on the previous page.")
+        return (await self._find(tenant, run)).run_id, interrupt
 
     async def history(
         self, session: str, *, role: Role | None = None, text: str | None = None, tenant: str = DEFAULT_TENANT

@@ -1,130 +1,100 @@
-// Open interrupts, each with the form that its kind and schema call for.
+// What waits for an answer, and who decided what.
 
-import { get, post, repeat, runPath } from "./api.js";
-import { fact, form, h, runLink, when } from "./dom.js";
-import { fields } from "./fields.js";
+import { getPage, repeat } from "./api.js";
+import { inline, keyOf, nameField, showInterrupts, TITLES, told } from "./cards.js";
+import { count, form, h, plural, reconcile, runLink, withQuery } from "./dom.js";
+import { choiceBox, filters, pager, searchBox, textBox } from "./lists.js";
+import { review } from "./review.js";
 
-const LIMIT = 100;
-const SETTLE_MS = 500;
-const OUTCOMES = {
-  approve: "You approved this",
-  reject: "You rejected this",
-  value: "You answered this",
-  completed: "You said that it took effect",
-  retry: "You chose to run it again",
-};
+const [PAGE, REVIEW] = [24, 1000];
+const FILTERS = ["text", "kind", "tool", "root", "session", "job"];
+const TONES = { approve: "completed", value: "completed", completed: "completed", reject: "failed", retry: "running" };
+const chosen = (query) => Object.fromEntries(FILTERS.map((name) => [name, query[name]]));
+const isNarrowed = (query) => FILTERS.some((name) => query[name]);
 
-function rejection(label) {
-  const reason = h("input", { "aria-label": "Reason", placeholder: "Reason, if you reject" });
-  return { label, style: ".danger", beside: reason, answer: () => ({ kind: "reject", reason: reason.value }) };
-}
+function waiting(query, signal, pages) {
+  const [total, empty, cards] = [h("b.total"), h("p.empty"), h("div.cards", { onchange: recount })];
+  const picks = () => [...cards.querySelectorAll(".pick:enabled")];
+  const picked = () => picks().filter((pick) => pick.checked).map((pick) => pick.closest("article").interrupt);
+  const all = h("input", { type: "checkbox", onchange: () => recount(picks().forEach((pick) => (pick.checked = all.checked))) });
+  const [some, every] = [h("button", { value: "selected" }), h("button", { value: "all" })];
+  const clear = h("button", { type: "button", onclick: clearClosed }, "Clear answered");
 
-const KINDS = {
-  approval({ info, schema }) {
-    const given = fields(schema, info.arguments, "Arguments");
-    const answer = () => ({ kind: "approve", ...(given.edited() && { arguments: given.read() }) });
-    const choices = [{ label: "Approve", style: ".primary", answer }, rejection("Reject")];
-    return { title: `Approve ${info.tool}?`, body: [given.element], choices };
-  },
-  question({ info, schema }) {
-    const given = fields(schema, undefined, "Your answer");
-    const plain = typeof info === "string";
-    const choices = [{ label: "Answer", style: ".primary", answer: () => ({ kind: "value", value: given.read() }) }];
-    return { title: plain ? info : "A question", body: [!plain && fact("Asked", info), given.element], choices };
-  },
-  breakpoint({ info, schema }) {
-    const state = schema.properties && fields(schema, info.state, "State");
-    const answer = () => ({ kind: "approve", ...(state?.edited() && { arguments: state.edits() }) });
-    const sides = ["after", "before"].filter((side) => info[side]?.length);
-    const title = `Paused ${sides.map((side) => `${side} ${info[side].join(", ")}`).join(" and ")}`;
-    return { title, body: [state?.element], choices: [{ label: "Continue", style: ".primary", answer }] };
-  },
-  unknown_outcome({ info, schema }) {
-    const result = fields(schema, undefined, "Its result, if it did");
-    const choices = [
-      { label: "It took effect", answer: () => ({ kind: "completed", result: result.edited() ? result.read() : null }) },
-      { label: "Run it again", answer: () => ({ kind: "retry" }) },
-      rejection("Give up"),
-    ];
-    return { title: `Did ${info.name ?? "this step"} take effect?`, body: [fact("Cut off", info), result.element], choices };
-  },
-};
-
-/** A button that ignores the pointer while it is new or has just moved: that click was aimed at something else. */
-function steadyButton(style, label) {
-  const button = h(`button.unsettled${style}`, { onclick }, label);
-  let place, since;
-  function unsettled() {
-    const { x, y } = button.getBoundingClientRect();
-    if (!place || Math.hypot(x - place.x, y - place.y) > 2) [place, since] = [{ x, y }, performance.now()];
-    return button.classList.toggle("unsettled", performance.now() - since < SETTLE_MS);
+  function recount() {
+    const { length } = picked();
+    Object.assign(all, { checked: length > 0 && length === picks().length, indeterminate: length > 0 && length < picks().length });
+    Object.assign(some, { textContent: `Review ${length} selected`, disabled: !length });
+    clear.disabled = !cards.querySelector(".closed");
   }
-  // It may have moved since the last frame. A key press has no `detail`, and goes to the focus wherever that is.
-  function onclick(event) {
-    if (event.detail && unsettled()) event.preventDefault();
-  }
-  // No event tells of every move, such as content growing above.
-  function watch() {
-    if (!button.isConnected || button.disabled) return;
-    unsettled();
-    requestAnimationFrame(watch);
-  }
-  requestAnimationFrame(watch);
-  return button;
-}
 
-function card(interrupt) {
-  const { id, run_id, address, kind, expires_at } = interrupt;
-  const { title, body, choices } = KINDS[kind](interrupt);
-  const [badge, outcome] = [h("span.badge", { "data-status": "paused" }, kind.replace("_", " ")), h("p.outcome", { "aria-live": "polite" })];
-  function close(text) {
-    if (element.answered || outcome.textContent === text) return;
-    outcome.textContent = text;
-    badge.dataset.status = "closed";
-    element.classList.add("closed");
-    for (const control of element.querySelectorAll("button, input, select, textarea")) control.disabled = true;
+  function clearClosed() {
+    for (const card of cards.querySelectorAll(".closed")) card.remove();
+    recount();
   }
-  async function send(answer) {
-    await post(`${runPath(run_id)}/answers`, { answers: { [id]: answer } });
-    close(OUTCOMES[answer.kind]);
-    element.answered = true;
-  }
-  // A form for each choice, and the fields in none: Enter in a field must never approve.
-  const forms = choices.map(({ label, style = "", beside, answer }) =>
-    form("form.actions", () => send(answer()), beside, steadyButton(style, label)),
-  );
-  const element = h(
-    "article.card.padded.interrupt",
-    { "aria-label": title },
-    h("div.title", {}, h("h2", {}, title), badge),
-    h("small.muted", {}, runLink(run_id), ` · ${address}`, expires_at && ` · expires ${when(expires_at)}`),
-    body,
-    h("div.choices", {}, forms, outcome),
-  );
-  return Object.assign(element, { close });
-}
 
-/** Cards are closed in place and added at the end, so that none slides under the pointer. */
-export function showInterrupts(parent, interrupts, gone = "Answered elsewhere, or no longer needed") {
-  const open = new Map(interrupts.map((each) => [`${each.id} ${each.run_id}`, each]));
-  const build = (key) => Object.assign(card(open.get(key)), { key });
-  for (const child of [...parent.children]) {
-    if (!open.has(child.key)) child.close(gone);
-    // One that dropped off the list unanswered can come back.
-    else if (child.matches(".closed") && !child.answered) child.replaceWith(build(child.key));
-    open.delete(child.key);
+  async function open(which) {
+    const found = which === "all" ? await getPage("inbox", { ...chosen(query), limit: REVIEW }) : { items: picked() };
+    if (!signal.aborted) review(found.items, found.total).addEventListener("close", clearClosed);
   }
-  parent.append(...[...open.keys()].map(build));
-}
 
-export function inboxView({ signal }) {
-  const [cards, note] = [h("div.cards"), h("p.empty")];
+  const tools = form("form.actions", open, h("label.check", {}, all, "Whole page"), some, every, clear);
+  tools.hidden = true;
   repeat(signal, async () => {
-    const open = await get("inbox", { limit: LIMIT });
-    const full = open.length >= LIMIT;
-    showInterrupts(cards, open, full ? `No longer among the first ${LIMIT} waiting` : undefined);
-    const more = full ? `These are the first ${LIMIT}. More appear as you answer.` : "";
-    note.textContent = open.length ? more : "Nothing is waiting for you.";
+    const page = await getPage("inbox", { ...chosen(query), after: query.after, limit: PAGE });
+    if (signal.aborted) return;
+    total.textContent = `${count(page.total)} waiting`;
+    Object.assign(every, { textContent: `Review all ${count(page.total)}`, disabled: !page.total });
+    const none = page.total ? "Nothing more is on this page." : isNarrowed(query) ? "Nothing matches." : "Nothing is waiting for you.";
+    empty.textContent = page.items.length ? "" : none;
+    pages.update(page.next);
+    tools.hidden &&= !page.total;
+    await showInterrupts(cards, page.items);
+    recount();
   });
-  return [h("h1", {}, "Inbox"), cards, note];
+  recount();
+  return [h("div.title.toolbar", {}, total, h("span.spacer"), tools), cards, empty];
+}
+
+function decisionRow(decision) {
+  const { kind, info, run_id } = decision.interrupt;
+  return h(
+    "li",
+    { "data-status": TONES[decision.kind] ?? "closed" },
+    h("div", {}, h("b", {}, TITLES[kind](info)), kind === "approval" && h("div.code.muted", {}, inline(info.arguments))),
+    h("span.told", {}, told(decision)),
+    runLink(run_id),
+  );
+}
+
+function decided(query, signal, pages) {
+  const [total, empty, rows] = [h("b.total"), h("p.empty"), h("ul.card.decisions")];
+  repeat(signal, async () => {
+    const page = await getPage("decisions", { ...chosen(query), after: query.after, limit: 2 * PAGE });
+    if (signal.aborted) return;
+    total.textContent = plural(page.total, "decision");
+    reconcile(rows, page.items, (decision) => keyOf(decision.interrupt), decisionRow);
+    empty.textContent = page.items.length ? "" : isNarrowed(query) ? "Nothing matches." : "Nothing has been decided yet.";
+    pages.update(page.next);
+    // Decisions only pile up, and a search reads them all: once is enough.
+    return true;
+  });
+  return [h("div.title.toolbar", {}, total), rows, empty];
+}
+
+export function inboxView({ root, id, signal }) {
+  const [list, pages, views] = [h("div.inbox"), pager("after"), h("div.switch")];
+  const roots = root.roots.length > 1 ? [choiceBox("root", "Root", "Every root", root.roots)] : [];
+  const controls = [
+    searchBox(id ? "Search calls, answers and names" : "Search calls and questions"),
+    choiceBox("kind", "Kind", "Every kind", Object.keys(TITLES)),
+    ...roots,
+    ...["Tool", "Session", "Job"].map((label) => textBox(label.toLowerCase(), label)),
+  ];
+  const search = filters(signal, controls, "after", (query, showing) => {
+    const links = { Waiting: withQuery("#/inbox", chosen(query)), Decided: withQuery("#/inbox/decided", chosen(query)) };
+    const current = id ? links.Decided : links.Waiting;
+    views.replaceChildren(...Object.entries(links).map(([label, href]) => h("a", { href, "aria-current": href === current && "page" }, label)));
+    list.replaceChildren(...(id ? decided : waiting)(query, showing, pages));
+  });
+  return [h("div.title", {}, h("h1", {}, "Inbox"), views, h("span.spacer"), nameField()), search, list, pages];
 }

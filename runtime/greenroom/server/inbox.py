@@ -1,0 +1,132 @@
+"""The routes of the inbox: what waits for an answer, answers to many runs at once, and who decided what."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from greenroom.runner.client.answers import Decision, decisions_in
+from greenroom.runner.client.listing import Filters, InterruptSearch, run_filter
+from greenroom.runner.runner import Runner
+from greenroom.schema.errors import GreenroomError
+from greenroom.schema.interrupts import Interrupt, InterruptKind
+from greenroom.server.access import OpenRunner, Tenant
+from greenroom.server.bodies import Answer, Name, Problem
+from greenroom.server.encoding import Json
+from greenroom.server.errors import refusal_for
+from greenroom.server.queries import Filtered, Limit, page, require_known_query
+from greenroom.server.upkeep import log_failure
+
+router = APIRouter(prefix="/api", tags=["Inbox"], dependencies=[Depends(require_known_query)])
+MAX_ANSWERS = 100
+
+
+class AddressedAnswer(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    run_id: Name
+    interrupt_id: Name
+    answer: Answer
+
+
+class AddressedAnswers(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    answers: list[AddressedAnswer] = Field(min_length=1, max_length=MAX_ANSWERS)
+
+
+@dataclass
+class AnswerOutcome:
+    """`error` says why an answer was not taken. `decision` is the one that stands, which may be someone else's."""
+
+    run_id: str
+    interrupt_id: str
+    error: Problem | None
+    decision: Decision | None
+
+
+async def _search(
+    kind: InterruptKind | None = None, tool: str | None = None, text: str | None = None
+) -> InterruptSearch:
+    return InterruptSearch(kind, tool, text)
+
+
+Search = Annotated[InterruptSearch, Depends(_search)]
+
+
+@router.get("/inbox", response_model=list[Interrupt])
+async def read_inbox(
+    request: Request,
+    tenant: Tenant,
+    runner: OpenRunner,
+    filters: Filtered,
+    search: Search,
+    limit: Limit = 100,
+    after: str | None = None,
+) -> Response:
+    """What waits for an answer, oldest first. `text` is looked for in the `info`, or is a run's id."""
+    found = await runner.interrupts(
+        kind=search.kind, tool=search.tool, text=search.text, tenant=tenant, limit=limit + 1, after=after, **filters
+    )
+    count = partial(_count, runner, "interrupts", tenant, filters, search)
+    return await page(request, found, limit, "after", _cursor, count)
+
+
+@router.get("/decisions", response_model=list[Decision])
+async def list_decisions(
+    request: Request,
+    tenant: Tenant,
+    runner: OpenRunner,
+    filters: Filtered,
+    search: Search,
+    limit: Limit = 100,
+    after: str | None = None,
+) -> Response:
+    """Who decided what, the newest run first. `text` is also looked for in the answer, and in who gave it."""
+    found = await runner.decisions(
+        kind=search.kind, tool=search.tool, text=search.text, tenant=tenant, limit=limit + 1, after=after, **filters
+    )
+    count = partial(_count, runner, "decisions", tenant, filters, search)
+    return await page(request, found, limit, "after", lambda last: _cursor(last.interrupt), count)
+
+
+@router.post("/inbox/answers", response_model=list[AnswerOutcome])
+async def answer_many(body: AddressedAnswers, tenant: Tenant, runner: OpenRunner) -> Response:
+    """Record answers to the interrupts of any runs, and carry on. Each is taken or refused by itself."""
+    return Json([await _answer(runner, tenant, given) for given in body.answers])
+
+
+async def _answer(runner: Runner[Any, Any], tenant: str, given: AddressedAnswer) -> AnswerOutcome:
+    outcome = AnswerOutcome(given.run_id, given.interrupt_id, None, None)
+    try:
+        run = runner.resume(given.run_id, {given.interrupt_id: given.answer.answer()}, tenant=tenant)
+        run.task.add_done_callback(log_failure)
+        await run.recorded()
+    except GreenroomError as error:
+        refusal = refusal_for(error)
+        outcome.error = Problem(refusal.code, refusal.detail)
+    if given.run_id.isprintable() and (row := await runner.store.find(tenant, given.run_id)):
+        decisions = await decisions_in(runner.store, row)
+        outcome.decision = next((each for each in decisions if each.interrupt.id == given.interrupt_id), None)
+    return outcome
+
+
+def _cursor(interrupt: Interrupt) -> str:
+    return f"{interrupt.run_id}:{interrupt.id}"
+
+
+async def _count(
+    runner: Runner[Any, Any],
+    listing: Literal["interrupts", "decisions"],
+    tenant: str,
+    filters: Filters,
+    search: InterruptSearch,
+) -> int:
+    if search == InterruptSearch(None, None, None):
+        return await runner.count(listing, tenant=tenant, **filters)
+    where = run_filter(tenant, filters)
+    if listing == "decisions":
+        return await search.count(runner.store.answered_interrupts, where)
+    return await search.count(runner.store.open_interrupts, replace(where, unfinished=True))
