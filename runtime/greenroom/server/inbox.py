@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -95,22 +96,35 @@ async def list_decisions(
 @router.post("/inbox/answers", response_model=list[AnswerOutcome])
 async def answer_many(body: AddressedAnswers, tenant: Tenant, runner: OpenRunner) -> Response:
     """Record answers to the interrupts of any runs, and carry on. Each is taken or refused by itself."""
-    return Json([await _answer(runner, tenant, given) for given in body.answers])
+    outcomes: list[AnswerOutcome] = []
+    for run_id, group in groupby(body.answers, lambda given: given.run_id):
+        answers = list(group)
+        errors = await _answer(runner, tenant, run_id, answers)
+        row = await runner.store.find(tenant, run_id) if run_id.isprintable() else None
+        decisions = {each.interrupt.id: each for each in await decisions_in(runner.store, row)} if row else {}
+        outcomes += [
+            AnswerOutcome(run_id, given.interrupt_id, error, decisions.get(given.interrupt_id))
+            for given, error in zip(answers, errors, strict=True)
+        ]
+    return Json(outcomes)
 
 
-async def _answer(runner: Runner[Any, Any], tenant: str, given: AddressedAnswer) -> AnswerOutcome:
-    outcome = AnswerOutcome(given.run_id, given.interrupt_id, None, None)
+async def _answer(
+    runner: Runner[Any, Any], tenant: str, run_id: str, answers: list[AddressedAnswer]
+) -> list[Problem | None]:
+    """A run takes its answers together if it can, so that it wakes once."""
+    by_id = {given.interrupt_id: given.answer.answer() for given in answers}
     try:
-        run = runner.resume(given.run_id, {given.interrupt_id: given.answer.answer()}, tenant=tenant)
-        run.task.add_done_callback(log_failure)
-        await run.recorded()
+        if len(by_id) == len(answers):
+            run = runner.resume(run_id, by_id, tenant=tenant)
+            await run.recorded()
+            run.task.add_done_callback(log_failure)
+            return [None] * len(answers)
     except GreenroomError as error:
-        refusal = refusal_for(error)
-        outcome.error = Problem(refusal.code, refusal.detail)
-    if given.run_id.isprintable() and (row := await runner.store.find(tenant, given.run_id)):
-        decisions = await decisions_in(runner.store, row)
-        outcome.decision = next((each for each in decisions if each.interrupt.id == given.interrupt_id), None)
-    return outcome
+        if len(answers) == 1:
+            refusal = refusal_for(error)
+            return [Problem(refusal.code, refusal.detail)]
+    return [(await _answer(runner, tenant, run_id, [given]))[0] for given in answers]
 
 
 def _cursor(interrupt: Interrupt) -> str:
