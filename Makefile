@@ -7,6 +7,8 @@ BIN := .venv/bin
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@# Tests use only Harbor's pydantic models of ATIF, which need neither its many dependencies nor its Python 3.12.
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python harbor==0.26.0
 	touch $@
 
 demo: .venv/installed

@@ -3,6 +3,7 @@
 from greenroom.agents.agent import Agent
 from greenroom.agents.agent_tool import AgentTool
 from greenroom.agents.base import BaseAgent
+from greenroom.agents.chat import Chat
 from greenroom.agents.middleware import (
     AgentSetup,
     AgentsMd,
@@ -56,6 +57,7 @@ from greenroom.core.callbacks.handlers import Callback, RunInfo, StreamCopy
 from greenroom.core.journal.recorder import StoredValue
 from greenroom.core.signals import OutcomeLost
 from greenroom.core.streams import Stream, register_joiner, register_merger
+from greenroom.jobs.compare import Comparison
 from greenroom.jobs.report import JobReport, ScoreSummary
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.runner.client.job import Job, JobItem
@@ -126,11 +128,13 @@ __all__ = [
     "BrokerTools",
     "Callback",
     "Chain",
+    "Chat",
     "ChatModel",
     "ChatRequest",
     "ChatTemplate",
     "Chunk",
     "ClearResults",
+    "Comparison",
     "Completed",
     "CompositeInterrupt",
     "Conflict",

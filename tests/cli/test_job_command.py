@@ -129,6 +129,25 @@ def test_samples_are_scored_and_reported(job, cli, out):
     assert "j  4 completed" in cli("jobs").out and cli("jobs", "k").code == 2
 
 
+def test_a_second_job_reuses_replies_and_is_compared_and_exported(job, cli):
+    Path("short.py").write_text("def score(row, result): return len(result.output) < 2")
+    flags = "--score", "short.py:score", "--json", "--job-id"
+    first = job("echo", given({"input": "a"}, {"input": "bb"}, {"input": "cc"}), *flags, "one", out="one.jsonl")
+    second = job("echo", given({"input": "a"}, {"input": "b"}, {"input": "cc"}), *flags, "two", "--reuse", "one")
+    assert [each.json["report"]["usage"]["model_calls"] for each in (first, second)] == [3, 1]
+    assert [line.split() for line in cli("compare", "one", "two").out.splitlines()[1:]] == [
+        ["score", "0.333", "0.667", "+0.333", "-1.101", "to", "+1.768", "3", "1", "0", "0"],
+        [],
+        ["ROW", "SCORE", "one", "two", "DIFFERENCE"],
+        ["2", "score", "0.000", "1.000", "+1.000"],
+    ]
+    assert cli("compare", "one", "two", "--json").json["rows"][1] == {"key": "2", "a": {"score": 0}, "b": {"score": 1}}
+    worst = cli("export", "two", "--format", "atif", "--max-score", "0").json
+    assert worst["extra"] == {"status": "completed", "job": "two", "sample": 0, "scores": {"score": 0}}
+    assert (worst["session_id"], worst["steps"][-1]["metrics"]["cost_usd"]) == ("two:3", 0)
+    assert [cli(*words).code for words in (("compare", "one", "none"), ("export", "none"))] == [2, 2]
+
+
 def test_the_output_is_blamed_only_for_its_own_errors(tmp_path):
     with pytest.raises(ConnectionResetError), Destination(tmp_path / "out.jsonl", "j").drafted():
         raise ConnectionResetError

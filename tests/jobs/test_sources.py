@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
@@ -57,6 +58,21 @@ async def test_a_table_gives_its_rows(runner_for, make):
     assert repr([found["7"].columns, found["row-2"].columns]) == repr(
         [{"at": datetime(2030, 1, 2), "tags": ["x"]}, {"at": None, "tags": []}]
     )
+
+
+@pytest.mark.slow
+async def test_a_ray_dataset_gives_its_rows_in_order(runner_for, shared_ray):
+    import ray.data
+
+    def slow_at_first(row):
+        time.sleep(0.5 * (row["id"] == 0))
+        return {"input": f"text {row['id']}", "tags": ["x"], "at": None if row["id"] else datetime(2030, 1, 2)}
+
+    rows = ray.data.range(40, override_num_blocks=4).map(slow_at_first, num_cpus=0.1)
+    async with runner_for(echo) as runner:
+        tried = [item async for item in runner.map(rows, job_id="j", keep=["at", "tags"], limit=1)]
+        assert [item.columns for item in tried] == [{"at": datetime(2030, 1, 2), "tags": ["x"]}]
+        assert await outputs(runner, rows) == {str(number + 1): f"user:text {number}" for number in range(40)}
 
 
 async def test_folders_globs_arrays_and_conversations(runner_for, tmp_path):

@@ -132,7 +132,10 @@ class Agent(BaseAgent[Out]):
         if tuple(setup.messages) != given:
             raise DefinitionError("before_agent changed setup.messages. Edit history in before_model instead.")
         loop = AgentLoop(self, setup, ctx.frame)
-        output: Out = await loop.run()
+        try:
+            output: Out = await loop.run()
+        finally:
+            ctx.frame.scope.outcome.history = loop.conversation.messages
         frame = loop.with_outputs(ctx.frame)
         if steered := loop.conversation.steered:
             # The closing hooks may have taken steps on an earlier output, which must not stand for this one.

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypeForm, TypeVar
 
 from greenroom.agents.agent_tool import AgentTool, HistoryAgentTool
+from greenroom.agents.chat import Chat
 from greenroom.agents.flow_agent import FlowAgent
 from greenroom.components.tools.typed_arguments import TypedArguments
 from greenroom.compose.runnable import AsToolOptions, Runnable
@@ -75,6 +76,10 @@ class BaseAgent(Runnable[AgentInput, Out]):
 
     async def serve(self, request: AgentInput, frame: Frame) -> Out:
         return await self.flow.serve(as_messages(request), frame)
+
+    def chat(self) -> Chat[Out]:
+        """Begin a conversation of several turns with this agent, inside the run that is calling."""
+        return Chat(self)
 
     def as_tool(
         self, *, input_type: Any = str, history: bool = False, **options: Unpack[AsToolOptions]

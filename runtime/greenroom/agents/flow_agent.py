@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from greenroom.agents.attribution import said_by
-from greenroom.agents.history import history_of
+from greenroom.agents.history import EDIT, edit_between, history_of, with_calls_closed
 from greenroom.context import Context
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import MESSAGES, Codec, explain, json_form
@@ -75,7 +75,12 @@ class FlowAgent(Generic[Out]):
             if snapshot := past.new_session_snapshot(lambda: MESSAGES.dump(history)):
                 journal.save(snapshot)
             messages = [*history, *messages]
-        return await self._own(frame).run(lambda inside: self.agent.run(messages, Context(inside)))
+        own, given, draft = self._own(frame), tuple(messages), frame.scope.outcome
+        output = await own.run(lambda inside: self.agent.run(messages, Context(inside)))
+        if own.env.chat and draft.history:
+            history = own.env.recorder.redactor.messages(with_calls_closed(draft.history))
+            draft.done.history = EDIT.dump(edit_between(given, history))
+        return output
 
     def _own(self, frame: Frame) -> Frame:
         """The frame under the agent's name, without the state of any graph around it."""
@@ -83,6 +88,8 @@ class FlowAgent(Generic[Out]):
         # An agent that is built during the run is not in the Runner's tree, so its rules are not in force yet.
         if rules := self.agent.redactor.rules:
             env = replace(env, recorder=replace(env.recorder, redactor=env.recorder.redactor.plus(rules)))
+        if (chat := frame.scope.intent.read(Started).chat if frame.scope.intent else None) != env.chat:
+            env = replace(env, chat=chat)
         return frame._replace(env=env, agent=self.agent.name, state=None)
 
 

@@ -97,6 +97,12 @@ def require_paired(messages: Sequence[Message], editor: str) -> None:
     raise DefinitionError(f"{editor} must leave some history, and keep each tool call with its result.")
 
 
+def with_calls_closed(messages: Sequence[Message]) -> Sequence[Message]:
+    """A valid history, from that of an agent whose tools were at work when it failed."""
+    calls = messages[-1].tool_calls
+    return [*messages, Message.tool(*(ToolResult.error(call, _UNKNOWN) for call in calls))] if calls else messages
+
+
 def has_unanswered(messages: Sequence[Message]) -> bool:
     """Whether an earlier turn failed at a model call, leaving messages that may have been the cause."""
     return any(message.provider and _UNANSWERED in message.provider for message in messages)

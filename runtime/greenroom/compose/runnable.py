@@ -23,7 +23,16 @@ from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.identity import Program
-from greenroom.core.steps.step import Effect, Remote, Step, keeping_chunks, kept_chunks, recovery_for, run_watched
+from greenroom.core.steps.step import (
+    Effect,
+    Outcome,
+    Remote,
+    Step,
+    keeping_chunks,
+    kept_chunks,
+    recovery_for,
+    run_watched,
+)
 from greenroom.core.streams import Pipe, Stream, join
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import InvalidInput
@@ -191,24 +200,29 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         call = DurableCall(
             caller, caller.identify(self.name, {"input": input, CALLEE: self.outline}, options.get("key"))
         )
+
+        async def perform(request: Any, outlet: Pipe | None) -> Out:
+            return (await self.run_call(caller, call, request, outlet, callbacks)).value
+
+        return perform
+
+    async def run_call(
+        self, caller: Frame, call: DurableCall, request: Any, outlet: Pipe | None = None, callbacks: Registered = ()
+    ) -> Outcome[Out]:
+        """An invocation by user code, at the address that its call has taken."""
         draft = caller.scope.outcome
         must_finish = caller.must_finish or draft.cannot_restart
         frame = call.frame._replace(state=None, callbacks=caller.callbacks + callbacks, must_finish=must_finish)
-
-        async def perform(request: Any, outlet: Pipe | None) -> Out:
-            try:
-                step = self.step(frame, request, call.intent, outlet)
-                kept = keeping_chunks(step) if step.outlet else step
-                outcome = await call.run(kept, has_effects=self.may_have_effects)
-                if step.outlet:
-                    # A reader of the step's outlet gets the same chunks on a replay.
-                    step.outlet.keep(kept_chunks(step, outcome.done))
-                return outcome.value
-            except Exception:
-                draft.callee_failed = True
-                raise
-
-        return perform
+        try:
+            step = self.step(frame, request, call.intent, outlet)
+            outcome = await call.run(keeping_chunks(step) if step.outlet else step, has_effects=self.may_have_effects)
+            if step.outlet:
+                # A reader of the step's outlet gets the same chunks on a replay.
+                step.outlet.keep(kept_chunks(step, outcome.done))
+            return outcome
+        except Exception:
+            draft.callee_failed = True
+            raise
 
     async def _call_on_chunks(
         self, caller: Frame, input: "_Incoming", options: CallOptions, callbacks: Registered, outlet: Pipe | None

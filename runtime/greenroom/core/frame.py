@@ -112,6 +112,8 @@ class OutcomeDraft:
     # Whether it has been entered, is not idempotent, and has not shown that it expects to restart.
     cannot_restart: bool = False
     callee_failed: bool = False
+    # An Agent's messages, as its loop left them.
+    history: Sequence[Message] | None = None
     # A model step's requests, and the blobs that they refer to.
     requests: list[StoredRequest] | None = None
     blobs: dict[bytes, bytes] | None = None
@@ -210,6 +212,7 @@ class Scope:
     """
 
     last_request: LastRequest | None = None
+    intent: Record | None = None
 
     def __init__(self, address: str, generation: int = 0, outlet: Pipe | None = None) -> None:
         self.address, self.generation, self.is_restart = address, generation, False
@@ -253,6 +256,8 @@ class Environment:
     program: Program
     dispatcher: CallbackDispatcher
     resources: Resources
+    # While an agent takes a turn of a Chat: the address of the first turn, which stands for them all.
+    chat: str | None = None
 
 
 # A tuple, like Step: each step makes several, and a frozen dataclass is slower to make.

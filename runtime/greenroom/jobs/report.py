@@ -71,6 +71,16 @@ def sample_run_id(job_id: str, key: str, sample: int) -> str:
     return f"{job_id}#{sample}:{key}" if sample else f"{job_id}:{key}"
 
 
+def row_key(job_id: str, run_id: str) -> str:
+    return run_id.removeprefix(job_id).partition(":")[2]
+
+
+async def runs_of(store: Store, tenant: str, job_id: str) -> list[ScoredRun]:
+    if not (runs := await store.scored_runs(tenant, job_id)) and await store.job(tenant, job_id) is None:
+        raise RunNotFound(f"There is no job {job_id!r}. Check the id, the store and the tenant.")
+    return runs
+
+
 async def report_of(store: Store, tenant: str, job_id: str, by: str | None) -> JobReport:
     if (job := await store.job(tenant, job_id)) is None:
         raise RunNotFound(f"There is no job {job_id!r}. Check the id, the store and the tenant.")
@@ -93,7 +103,7 @@ async def report_of(store: Store, tenant: str, job_id: str, by: str | None) -> J
 def _report(job_id: str, runs: Sequence[ScoredRun]) -> JobReport:
     values = defaultdict[str, dict[str, list[float]]](dict)
     for run in runs:
-        key = run.row.run_id.removeprefix(job_id).partition(":")[2]
+        key = row_key(job_id, run.row.run_id)
         for name, value in run.scores.items():
             values[name].setdefault(key, []).append(value)
     counts, scored = Counter(run.row.status for run in runs), sum(bool(run.scores) for run in runs)

@@ -308,7 +308,7 @@ class Runner(Operations, Generic[In, Out]):
         """
         require_known("map", options, MapOptions.__annotations__, InvalidInput)
         tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
-        check_names(tenant=tenant, job_id=job_id)
+        check_names(tenant=tenant, job_id=job_id, reuse=options.get("reuse"))
         runs = self._job_runs(mapped := self.root_named(root), tenant, checked_limits(limits))
         scoring = partial(self._scoring, tenant)
         return Job(job_id, tenant, rows, options, self.store, runs, mapped, self._version, scoring)

@@ -19,6 +19,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_arg
 import msgpack
 import uvloop
 
+from greenroom.components.models.reuse import FindReply
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
 from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity, SendSignal
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
@@ -119,7 +120,7 @@ class Ending:
 WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
-    *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+    *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, FindReply, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
     *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal),
 )

@@ -257,8 +257,8 @@ class Sandbox:
 
 
 def _shell_path(ctx: Context) -> str:
-    """Each invocation of an agent has a shell. A call's address ends with the tools node and the tool."""
-    return SHELLS + ctx.frame.address.rsplit("/", 2)[0]
+    """Each invocation of an agent, or chat, has a shell. A call's address ends with the tools node and the tool."""
+    return SHELLS + (ctx.frame.env.chat or ctx.frame.address.rsplit("/", 2)[0])
 
 
 def _checked_mounts(mounts: Mapping[str, _Path]) -> dict[str, str]:

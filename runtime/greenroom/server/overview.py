@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from greenroom.compose.build.drawing import Outline
+from greenroom.jobs.compare import Comparison
 from greenroom.runner.client.run import JobSummary
 from greenroom.schema.errors import RunNotFound
 from greenroom.schema.interrupts import Interrupt, InterruptKind
@@ -93,6 +94,12 @@ async def list_jobs(
     found = await runner.jobs(text=text, tenant=tenant, limit=limit + 1, before=before, **filters)
     count = None if text else partial(runner.count, "jobs", tenant=tenant, **filters)
     return await page(request, found, limit, "before", lambda last: last.job_id, count)
+
+
+@router.get("/jobs/{a}/compare/{b}", response_model=Comparison)
+async def compare_jobs(a: PathName, b: PathName, tenant: Tenant, runner: OpenRunner) -> Response:
+    """Two scored jobs, row by row, with each score's paired difference: b's mean less a's."""
+    return Json(await runner.compare(a, b, tenant=tenant))
 
 
 @router.get("/usage")

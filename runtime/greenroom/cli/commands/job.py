@@ -54,6 +54,7 @@ async def job(
     continue_changed: Annotated[
         bool, Option("--continue-changed", help="Keep the finished rows, though the program has changed.")
     ] = False,
+    reuse: Annotated[str | None, Option(metavar="JOB", help="Take its replies to the same model requests.")] = None,
     concurrency: Annotated[int, Option(min=1, max=100_000, metavar="N", help="Rows at work at once.")] = 64,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Continue the rows that failed, too.")] = False,
     job_id: Annotated[str | None, Option(metavar="ID", help="By default made from the target and both paths.")] = None,
@@ -101,6 +102,7 @@ async def job(
                     samples=samples,
                     score=scorer,
                     continue_changed=continue_changed,
+                    reuse=reuse,
                     concurrency=concurrency,
                     limits=None if limits == Limits() else limits,
                     retry_failed=retry_failed,

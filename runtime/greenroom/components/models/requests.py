@@ -51,7 +51,8 @@ class RecordedRequest:
 
     `messages` begin with the instruction, if there is one. Equal requests have the same `digest`, in any run.
     `address`, `cursor` and `agent` are those of the model step. A step makes several requests if middleware asks again,
-    and only its last has the step's `reply` or `error`.
+    and only its last has the step's `reply` or `error`. That reply is `edited` if middleware changed it, and `reused`
+    if it came from an earlier job.
     """
 
     address: str
@@ -69,6 +70,8 @@ class RecordedRequest:
     logprobs: list[float] | None
     token_ids: list[int] | None
     prompt_token_ids: list[int] | None
+    edited: bool
+    reused: bool
 
 
 class RequestWriter:
@@ -99,8 +102,7 @@ class RequestWriter:
                 history = [self._shrunk(item) if isinstance(item, dict) else item for item in history]
         else:
             history, digests = self._whole(messages)
-        digest = _hash(setup_digest + b"".join(digests))
-        request = StoredRequest(digest, history, base.address if base else None, stored_setup)
+        request = StoredRequest(_digest(setup_digest, digests), history, base.address if base else None, stored_setup)
         self._draft.requests = [*(self._draft.requests or ()), request]
         self._scope.last_request = self._written = LastRequest(
             self._address, self._draft.done, given, setup, setup_digest, tuple(messages), digests
@@ -182,6 +184,17 @@ def _edit(base: LastRequest, messages: Sequence[Message]) -> tuple[list[Any], li
     return history, digests
 
 
+def request_digest(model: Recorded, messages: Sequence[Message]) -> bytes:
+    """The digest that this request would be stored with."""
+    return _digest(
+        _hash(pack(_setup(model), limit=None)), [_hash(pack([_data(each)], limit=None)) for each in messages]
+    )
+
+
+def _digest(setup: bytes, messages: Sequence[bytes]) -> bytes:
+    return _hash(setup + b"".join(messages))
+
+
 def _hash(data: bytes) -> bytes:
     return blake2b(data, digest_size=_HASH_BYTES).digest()
 
@@ -258,10 +271,24 @@ def _expanded(data: Any, blobs: Mapping[bytes, bytes]) -> Any:
     return unpack(blobs[data[1]]) if _is_reference(data) else data
 
 
+def answered_requests(records: Sequence[Record]) -> Iterator[tuple[Record, StoredRequest, Done]]:
+    """Each finished model step's last request, the record that holds it, and the step's result.
+
+    If a hook paused after the reply came, the request is in an earlier record than the result.
+    """
+    latest: dict[str, tuple[Record, StoredRequest]] = {}
+    for record in (record for record in records if record.kind == "model"):
+        if requests := requests_in(body := record.body):
+            latest[record.address] = record, requests[-1]
+        if isinstance(body, Done) and record.address in latest:
+            yield *latest[record.address], body
+
+
 def read_requests(records: Sequence[Record], blobs: Mapping[bytes, bytes]) -> Iterator[RecordedRequest]:
     """The requests in a run's records, in the order in which their steps ended."""
     bases: dict[str | None, RecordedRequest] = {}
     olds: dict[str | None, list[Message]] = {None: []}
+    results = {record.seq: done for record, _, done in answered_requests(records)}
 
     def messages_in(items: Sequence[Any], old: Sequence[Message]) -> Iterator[Message]:
         for item in items:
@@ -283,7 +310,7 @@ def read_requests(records: Sequence[Record], blobs: Mapping[bytes, bytes]) -> It
             prompt_ids = stored.prompt_token_ids
             if stored.shared_token_ids:
                 prompt_ids = (bases[stored.base].prompt_token_ids or [])[: stored.shared_token_ids] + (prompt_ids or [])
-            is_last = stored is requests[-1]
+            done = results.get(record.seq) if (is_last := stored is requests[-1]) else None
             request = RecordedRequest(
                 address=record.address,
                 cursor=record.seq,
@@ -294,12 +321,14 @@ def read_requests(records: Sequence[Record], blobs: Mapping[bytes, bytes]) -> It
                 tools=tools,
                 output_tool=output_tool,
                 messages=list(messages_in(stored.history, olds[stored.base])),
-                reply=MESSAGE.load(body.value) if is_last and isinstance(body, Done) else None,
+                reply=MESSAGE.load(done.value) if done else None,
                 error=error_in(body) if is_last else None,
                 served_model=stored.served_model or model,
                 logprobs=stored.logprobs,
                 token_ids=stored.token_ids,
                 prompt_token_ids=prompt_ids,
+                edited=bool(done and done.edited),
+                reused=stored.reused is not None,
             )
             if is_last and isinstance(body, Done):
                 bases[record.address] = request

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 from greenroom.components.models.metering import closing_chunk, expected_usage, unanswered_usage
 from greenroom.components.models.openai.responses_items import is_approval_request
-from greenroom.components.models.requests import Recorded, RequestWriter
+from greenroom.components.models.requests import Recorded, RequestWriter, request_digest
+from greenroom.components.models.reuse import EarlierReply
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.codec import MESSAGE, Coder
@@ -106,14 +107,16 @@ class _ModelCall:
         self._chunks: list[Chunk] = []
         self._spent = list(Usage().counts())
         self._shown: Message | None = None
-        self._requests = RequestWriter(outside, frame)
+        self._requests, self._asked = RequestWriter(outside, frame), 0
 
     async def ask_through(self, around: Around) -> Message:
-        held = _HeldReplies(self._frame)
+        held, replies = _HeldReplies(self._frame), dict[int, Message]()
 
         async def ask(model: Streamer, messages: Sequence[Message]) -> Message:
+            number = self._asked = self._asked + 1
             if (reply := held.take()) is None:
                 held.fresh.append(reply := await self.ask(model, messages))
+            replies[number] = reply
             return reply
 
         try:
@@ -122,13 +125,15 @@ class _ModelCall:
             await held.record()
             raise
         self._draft.partial, self._draft.usage = "", Spending(self._frame.agent, self._spent)
+        self._draft.done.edited = reply != replies.get(self._asked)
         if self._chunks and (self._shown is None or _spoken(reply) != _spoken(self._shown)):
             self._retract()
         return reply
 
     async def ask(self, model: Streamer, messages: Sequence[Message]) -> Message:
         frame, journal = self._frame, self._frame.env.journal
-        if journal.limited:
+        earlier = await self._earlier_reply(model, messages) if frame.env.run.reuse else None
+        if journal.limited and not earlier:
             await journal.reserve(frame.address, add_counts(self._spent, expected_usage(model, messages).counts()))
         if self._chunks:
             self._retract()
@@ -136,13 +141,13 @@ class _ModelCall:
         # A model that is built on another must not have that one's calls recorded and counted again.
         outer, caller = current_frame.set(None), _calling_run.set(frame.env)
         try:
-            await self._listen(model, messages)
+            await self._listen(model, messages, earlier)
             self._shown = join_chunks(self._chunks)
             _require_whole(self._shown)
         except BaseException as error:
             if closing := closing_chunk(model, messages, self._chunks, ended=False):
                 self._chunks.append(closing)
-            self._draft.partial = self._charge(model, self._shown or _salvage(self._chunks)).text
+            self._draft.partial = self._charge(model, self._shown or _salvage(self._chunks), earlier).text
             lost = isinstance(error, ReplyLost) or (self._chunks and isinstance(error, Exception))
             if lost and calls_set_off(messages):
                 # A failed step would be tried again on resume, and the provider would repeat the approved calls.
@@ -151,15 +156,25 @@ class _ModelCall:
         finally:
             current_frame.reset(outer)
             _calling_run.reset(caller)
-        return self._charge(model, self._shown)
+        return self._charge(model, self._shown, earlier)
 
-    async def _listen(self, model: Streamer, messages: Sequence[Message]) -> None:
+    async def _earlier_reply(self, model: Streamer, messages: Sequence[Message]) -> EarlierReply | None:
+        if calls_set_off(messages):
+            # The request makes the provider run tools, and tools always run afresh.
+            return None
+        digest = request_digest(model, self._frame.env.recorder.redactor.messages(messages))
+        return await EarlierReply.find(self._frame, digest, self._asked)
+
+    async def _listen(self, model: Streamer, messages: Sequence[Message], earlier: EarlierReply | None) -> None:
         env, streams = self._frame.env, self._frame.scope.streams
         redactor = env.recorder.redactor
         sent = redactor.messages(messages)
         request = self._requests.write(model, sent) if env.journal.durable else None
+        if request and earlier:
+            request.reused = earlier.cursor
         try:
-            async with aclosing(redactor.reply(model.stream(sent)) if redactor.rules else model.stream(sent)) as chunks:
+            stream = (earlier or model).stream(sent)
+            async with aclosing(redactor.reply(stream) if redactor.rules else stream) as chunks:
                 async for chunk in chunks:
                     if chunk.details and redactor.rules:
                         # The ids would spell out the text that was redacted.
@@ -195,9 +210,10 @@ class _ModelCall:
         if outlet := self._frame.scope.streams.outlet:
             outlet.void()
 
-    def _charge(self, model: Streamer, reply: Message) -> Message:
-        usage = reply.usage if reply.usage and reply.usage.model_calls else unanswered_usage(model)
-        self._spent = add_counts(self._spent, usage.counts())
+    def _charge(self, model: Streamer, reply: Message, earlier: EarlierReply | None) -> Message:
+        if not earlier:
+            usage = reply.usage if reply.usage and reply.usage.model_calls else unanswered_usage(model)
+            self._spent = add_counts(self._spent, usage.counts())
         self._draft.usage = Spending(self._frame.agent, self._spent)
         return reply
 

@@ -18,7 +18,7 @@ from greenroom.schema.errors import Failure, NeedsRunner
 T = TypeVar("T")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
-ServiceName = Literal["workspace", "facts", "memory", "budget", "permits", "signals"]
+ServiceName = Literal["workspace", "facts", "memory", "replies", "budget", "permits", "signals"]
 DEFAULT_TENANT = "default"
 
 
@@ -35,6 +35,7 @@ class RunIdentity:
     root: str = ""
     trace: RunTrace | None = None
     sample: int = 0
+    reuse: str | None = None
 
     def interrupt_id(self, address: str, key: str) -> str:
         return digest(self.salt, address, key, size=6).hex()

@@ -88,6 +88,8 @@ class StoredRequest:
     prompt_token_ids: list[int] | None = None
     # The window that the provider named when it refused the request as too long.
     window: int | None = None
+    # If the model was not asked: the cursor of the reply, in the run that is being reused.
+    reused: int | None = None
 
 
 @dataclass(slots=True)
@@ -133,6 +135,8 @@ class Created:
     forked_from: tuple[str, int] | None = None
     traceparent: str | None = None
     sample: int = 0
+    # The id of a run in the same tenant, whose replies answer the same model requests here.
+    reuse: str | None = None
 
 
 @dataclass(slots=True)
@@ -155,6 +159,8 @@ class Started:
     state_version: int | None = None
     # Where the failure arose that ended the attempt before this one.
     after: str | None = None
+    # For a turn of a Chat: the address of its first turn.
+    chat: str | None = None
 
 
 @dataclass(slots=True)
@@ -168,6 +174,10 @@ class Done:
     # The model that answered, if it was not the one in the intent.
     model: str | None = None
     requests: list[StoredRequest] | None = None
+    # Whether middleware gave something other than the reply to the last request.
+    edited: bool = False
+    # For a turn of a Chat: the agent's history, as an edit of what it was given.
+    history: list[Any] | None = None
     state: StateEdit | None = None
     chunks: list[Any] | None = None
     handoff: Handoff | None = None

@@ -44,7 +44,7 @@ async def attempt(
 ) -> Record:
     """Return the attempt's outcome. A cancel ends it as `stopped`, and the caller passes that on."""
     journal, recorder, scope, draft = frame.env.journal, frame.env.recorder, frame.scope, frame.scope.outcome
-    answers_seen, entered = journal.answered_within(frame.address), False
+    answers_seen, entered, scope.intent = journal.answered_within(frame.address), False, intent
     callbacks = StepCallbacks(frame, describe) if frame.callbacks and describe else None
     trace = None if intent.kind == "decision" else frame.env.run.trace
     try:

@@ -18,6 +18,7 @@ from greenroom.jobs.definition import definition_digest
 from greenroom.jobs.inputs import Inputs, fields_of
 from greenroom.jobs.readers import Row
 from greenroom.jobs.report import sample_run_id
+from greenroom.jobs.reuse import require_reusable, reusing
 from greenroom.jobs.scoring import Scorer, Scores, labels_of, scores_job
 from greenroom.jobs.sources import require_rows, rows_of
 from greenroom.runner.client.run import Out, Result, Run
@@ -51,6 +52,7 @@ class MapOptions(TypedDict, total=False):
     samples: int
     score: Callable[..., Any] | None
     continue_changed: bool
+    reuse: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +175,8 @@ class Job(Generic[Out]):
             await self._store.save_job(self.tenant, job, time.time(), self._rows_read)
 
     async def _check_definition(self) -> StoredJob:
+        if (reuse := self._options.get("reuse")) is not None:
+            await require_reusable(self._store, self.tenant, self.id, reuse)
         earlier = await self._store.job(self.tenant, self.id) or StoredJob()
         definition = definition_digest(self._root, self._version)
         changed = earlier.definition not in (None, definition) and not self._options.get("continue_changed")
@@ -182,7 +186,8 @@ class Job(Generic[Out]):
             raise Conflict(
                 f"The instructions, models, tools or version of {self._root.name!r} have changed since job {self.id} "
                 "ran, so its results would mix two programs. To keep the finished rows even so, pass "
-                "--continue-changed (continue_changed=True). Otherwise choose a new job id."
+                "--continue-changed (continue_changed=True). Otherwise choose a new job id, and pass "
+                f"--reuse {self.id} (reuse={self.id!r}) to pay only for the model requests that have changed."
             )
         return replace(earlier, definition=definition)
 
@@ -254,7 +259,8 @@ class Job(Generic[Out]):
 
     def _new(self, sample: _Sample, input: Any) -> NewRun | Failure:
         try:
-            return replace(self._runs.new(sample.run_id, input, sample.index), job=self.id)
+            run, reuse = self._runs.new(sample.run_id, input, sample.index), self._options.get("reuse")
+            return replace(reusing(run, sample_run_id(reuse, sample.key, sample.index)) if reuse else run, job=self.id)
         except Exception as error:
             return _refusal(error)
 
@@ -341,7 +347,11 @@ class Job(Generic[Out]):
         scorer.lent[sample.run_id] = dict(sample.row) if type(sample.row) is dict else sample.row, result
         try:
             if (stored := (await self._store.stored(self.tenant, [run_id])).get(run_id)) is None:
-                return await runs.start(replace(runs.new(run_id, sample.run_id, sample.index), job=job))
+                new = replace(runs.new(run_id, sample.run_id, sample.index), job=job)
+                if reuse := self._options.get("reuse"):
+                    name = scorer.name_for(sample_run_id(reuse, sample.key, sample.index), sample.row, result.output)
+                    new = reusing(new, f"{scores_job(reuse)}:{name}")
+                return await runs.start(new)
             earlier = self._result(stored, scorer) if stored.ending else None
             retrying = earlier is not None and self._is_retried(earlier)
             if earlier is None or retrying or stored.row.wake_at is not None:

@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from os import PathLike
-from typing import Any, NoReturn, Self, Unpack, get_args
+from typing import Any, Literal, NoReturn, Self, Unpack, get_args, overload
 from uuid import uuid4
 from zlib import crc32
 
 from greenroom.agents.history import history_of
-from greenroom.components.models.requests import RecordedRequest, blobs_of, read_requests
+from greenroom.components.models.requests import RecordedRequest
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.addresses import ROOT_SCOPE, is_within
@@ -26,7 +25,9 @@ from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import require_known, require_seconds, require_whole
 from greenroom.core.signals import cancel_and_wait
 from greenroom.core.steps.waits import new_signal
-from greenroom.jobs.export import Conversation, conversations
+from greenroom.jobs.atif import atif_of
+from greenroom.jobs.compare import Comparison, comparison_of
+from greenroom.jobs.export import Conversation, Transcript
 from greenroom.jobs.report import JobReport, report_of
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
@@ -368,13 +369,26 @@ class Operations:
         self, run_id: str, *, address: str | None = None, tenant: str = DEFAULT_TENANT
     ) -> list[RecordedRequest]:
         """What a run's models were asked, in the order of their replies. `address` picks one step, or all below it."""
-        records = await self.store.records(key := (await self._find(tenant, run_id)).key)
-        requests = read_requests(records, await blobs_of(records, partial(self.store.blobs, tenant, key)))
+        requests = (await Transcript.read(self.store, await self._find(tenant, run_id))).requests
         return [request for request in requests if address is None or is_within(request.address, address)]
 
-    async def trajectory(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Conversation]:
-        """What each agent's model saw and said, as the messages and tools of Chat Completions."""
-        return list(conversations(await self.requests(run_id, tenant=tenant)))
+    @overload
+    async def trajectory(
+        self, run_id: str, *, format: Literal["openai"] = ..., tenant: str = ...
+    ) -> list[Conversation]: ...
+    @overload
+    async def trajectory(self, run_id: str, *, format: Literal["atif"], tenant: str = ...) -> dict[str, Any]: ...
+    async def trajectory(self, run_id: str, *, format: str = "openai", tenant: str = DEFAULT_TENANT) -> Any:
+        """What each agent's model saw and said: as conversations of Chat Completions, or as one ATIF document."""
+        if format not in ("openai", "atif"):
+            raise InvalidInput('A trajectory\'s format is "openai" or "atif". For Parquet, use `greenroom export`.')
+        transcript = await Transcript.read(self.store, await self._find(tenant, run_id))
+        return atif_of(transcript) if format == "atif" else [each for each, _ in transcript.conversations()]
+
+    async def compare(self, a: str, b: str, *, tenant: str = DEFAULT_TENANT) -> Comparison:
+        """Two scored jobs, row by row, with each score's paired difference: b's mean less a's."""
+        check_names(tenant=tenant, a=a, b=b)
+        return await comparison_of(self.store, tenant, a, b)
 
     async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:
         """Delete finished runs, and return how many. A session or a job goes only once all its runs can.

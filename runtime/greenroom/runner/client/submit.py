@@ -153,7 +153,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str, owne
     created, *records = stored
     origin = original.run_id, at
     about = replace(created.read(Created), salt=secrets.token_urlsafe(12), deadline=None, forked_from=origin)
-    about.traceparent = current_traceparent()
+    about.traceparent, about.reuse = current_traceparent(), None
     if about.kind == "agent":
         about.input = MESSAGES.dump(history_of(await past_of(store, original, ROOT_SCOPE))) + about.input
     if found := files_after(await past_of(store, original, FILES_SCOPE)):

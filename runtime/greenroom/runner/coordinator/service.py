@@ -265,7 +265,7 @@ class Coordinator:
         values = pack(about.values or {})
         identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, version, values, row.root)
         identity.trace, about.limits = self._reporter.trace(row, about), about.limits or self._settings.limits
-        identity.sample = about.sample
+        identity.sample, identity.reuse = about.sample, about.reuse
         ledger = Ledger(row, self._writer, partial(self._publish, row))
         ledger.recall(recent)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))

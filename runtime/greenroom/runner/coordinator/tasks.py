@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from greenroom.components.models.reuse import ReplyService
 from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.journal.inbox import CancelMode
 from greenroom.core.journal.protocol import Request, RunIdentity, SendSignal, Service, ServiceName
@@ -59,6 +60,7 @@ class Tasks:
         self._store = store
         self._workspace: StoredWorkspace | None = None
         self._facts: StoredFacts | None = None
+        self._replies = ReplyService(store, ledger.row, run.reuse) if run.reuse else None
         self.unstopped: list[str] = []
         self._tasks: dict[str, Task] = {}
         self._working = 0
@@ -70,6 +72,8 @@ class Tasks:
         if name == "budget":
             assert self.ledger.budget is not None
             return self.ledger.budget
+        if name == "replies" and self._replies:
+            return self._replies
         if name == "memory":
             return MemoryService(self._store, self.ledger.row)
         if name == "signals":
