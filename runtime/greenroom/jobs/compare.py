@@ -36,7 +36,7 @@ class ScoreDifference:
         mean, rows, stderr, interval = statistics.fmean(changes), len(pairs), None, None
         if rows > 1:
             stderr = statistics.stdev(changes) / math.sqrt(rows)
-            margin = _critical_t(rows - 1) * stderr
+            margin = critical_t(rows - 1) * stderr
             interval = mean - margin, mean + margin
         mean_a, mean_b = map(statistics.fmean, zip(*pairs, strict=True))
         higher, lower = sum(each > 0 for each in changes), sum(each < 0 for each in changes)
@@ -90,7 +90,7 @@ async def _row_means(store: Store, tenant: str, job_id: str) -> dict[str, dict[s
     return {key: {name: statistics.fmean(each) for name, each in row.items()} for key, row in values.items()}
 
 
-def _critical_t(freedom: int) -> float:
+def critical_t(freedom: int) -> float:
     """The bound within which Student's t falls with the chance CONFIDENCE. The standard library has only the normal.
 
     With t = sqrt(freedom) * tan(angle), the density of the angle is a power of its cosine, whose integral has a
