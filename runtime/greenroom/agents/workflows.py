@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, get_args
 
 from typing_extensions import TypeForm
 
 from greenroom.agents.base import BaseAgent, Out
 from greenroom.agents.flow_agent import Report
+from greenroom.compose.build.drawing import Arrow
 from greenroom.compose.run.scheduler import END, START, Arrivals, Node, Plan, Schedule
 from greenroom.context import Context
 from greenroom.core.frame import Frame
@@ -87,6 +89,10 @@ class WorkflowAgent(BaseAgent[Out]):
     @abstractmethod
     def nodes(self, progress: Progress) -> Mapping[str, Node]: ...
 
+    @abstractmethod
+    def order(self) -> Iterable[Arrow]:
+        """For a drawing: the arrows between the names of its agents, START and END."""
+
     def conclude(self, report: Report) -> Out:
         return report.output_as(self.reply_codec, self.name)
 
@@ -115,6 +121,12 @@ class SequentialAgent(WorkflowAgent[Out]):
 
         turns = {agent.name: Turn(following, partial(progress.give_turn, agent)) for agent in agents}
         return {START: Turn(following), **turns}
+
+    def order(self) -> Iterable[Arrow]:
+        names = [agent.name for agent in self.subagents]
+        yield from (Arrow(*pair, "flow") for pair in pairwise([START, *names, END]))
+        if self.max_rounds > 1:
+            yield Arrow(names[-1], names[0], "branch", f"up to {self.max_rounds} rounds")
 
 
 class LoopAgent(SequentialAgent[Out]):
@@ -165,6 +177,10 @@ class ParallelAgent(WorkflowAgent[Out]):
 
         turns = {agent.name: Turn(lambda: [END], partial(branch, agent)) for agent in self.subagents}
         return {START: Turn(lambda: turns), **turns}
+
+    def order(self) -> Iterable[Arrow]:
+        for agent in self.subagents:
+            yield from (Arrow(START, agent.name, "flow"), Arrow(agent.name, END, "flow"))
 
     def _joined(self, reports: Mapping[str, Report]) -> Report:
         """In the order of definition, so that the order of finishing never shows."""

@@ -104,7 +104,7 @@ class Runner(Operations, Generic[In, Out]):
         self._catalog = Catalog(self.roots, deps, migrate, register(callbacks))
         self._runs_here = True
         self._limits, self.monitor = checked_limits(limits), Monitor(on_interrupt=on_interrupt)
-        self._schedules = self._filled_in(schedules)
+        self.schedules = self._filled_in(schedules)
 
     def _filled_in(self, schedules: Sequence[Schedule]) -> list[Schedule]:
         """With their roots and names. A mistake shows now, and not at the first tick."""
@@ -229,7 +229,7 @@ class Runner(Operations, Generic[In, Out]):
         ticking = []
         try:
             await on_all(link.work(True) for link in links)
-            for schedule in self._schedules:
+            for schedule in self.schedules:
                 await (ticker := Ticker(schedule, store, self._start_tick)).advance()
                 ticking.append(asyncio.create_task(ticker.run()))
             yield

@@ -46,6 +46,10 @@ class Access:
         self._in_use: LRUCache[tuple[str, str], None] = LRUCache(100_000)
         self._rate, self._limiter = RateLimitItemPerMinute(requests_per_minute), FixedWindowRateLimiter(MemoryStorage())
 
+    @property
+    def has_one_tenant(self) -> bool:
+        return len(set(self._tenants.values())) == 1
+
     def admit(self, key: str, address: str) -> str:
         """The key's tenant, which is charged one request."""
         if (tenant := self._tenants.get(self._attempt(key, address))) is None:

@@ -13,7 +13,7 @@ from greenroom.core.options import require_whole
 from greenroom.observability import collect_metrics
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
-from greenroom.server import agui, console, metrics, overview, probes, runs
+from greenroom.server import agui, console, inspection, metrics, overview, probes, runs
 from greenroom.server.access import Access
 from greenroom.server.bodies import ErrorBody
 from greenroom.server.errors import handle_errors
@@ -57,6 +57,7 @@ def create_app(
     _allow(app, allowed_origins)
     handle_errors(app)
     app.include_router(runs.router)
+    app.include_router(inspection.router)
     app.include_router(overview.router)
     app.include_router(metrics.router)
     app.include_router(probes.router)

@@ -186,13 +186,75 @@ class Resumed:
 
 
 @dataclass(frozen=True)
+class RunPreview(RunSummary):
+    """A run in a list, with the first words of its input, and of its output, its error or its first interrupt."""
+
+    job: str | None
+    asked: str
+    outcome: str
+
+
+@dataclass
+class OpenWait:
+    """A step that waits for the message `name`, whose value must fit `schema`, or `until` a Unix time."""
+
+    address: str
+    name: str | None
+    until: float | None
+    schema: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class RunDetail(RunSummary):
+    """A run in full. `forked_from` is the original's id and cursor."""
+
     input: Any
     output: Any
     error: Failure | None
     interrupts: list[Interrupt]
     decisions: list[Decision]
     unstopped: list[str]
+    waits: list[OpenWait]
+    job: str | None
+    forked_from: tuple[str, int] | None
+    steerable: bool
+
+
+@dataclass
+class StepInput:
+    """A value that a step was given. `source` is the address of the node that sent it, if one did."""
+
+    source: str | None
+    value: Any
+
+
+@dataclass
+class StepDetail:
+    """What a step took and gave. `state` has the operation and the value of each change to its graph's state."""
+
+    address: str
+    inputs: list[StepInput]
+    output: Any
+    state: dict[str, Any]
+    error: Failure | None
+
+
+@dataclass
+class ChangedFile:
+    path: str
+    change: Literal["added", "changed", "deleted"]
+
+
+@dataclass
+class ScheduleSummary:
+    """A schedule, the Unix time of its next tick, and its latest run."""
+
+    name: str
+    root: str
+    cron: str
+    tz: str
+    next_at: float
+    latest: RunSummary | None
 
 
 @dataclass
@@ -216,6 +278,7 @@ class Root:
     tenant: str
     input_schema: dict[str, Any] | None
     outline: Outline
+    roots: list[str]
 
 
 @dataclass

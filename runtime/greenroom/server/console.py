@@ -1,5 +1,6 @@
 """The console's files. They hold no data, so they need no key."""
 
+from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException
@@ -7,6 +8,8 @@ from fastapi.responses import FileResponse
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir() if path.suffix in _MEDIA_TYPES}
+# The library that lays out the graph.
+_FILES["dagre.js"] = Path(str(files("xstatic.pkg.dagre") / "data" / "dagre.min.js"))
 _HEADERS = {
     # With Trusted Types and no policy, the browser itself refuses to turn a string into markup.
     "Content-Security-Policy": (

@@ -6,17 +6,19 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from greenroom.compose.build.drawing import Outline
+from greenroom.core import clock
 from greenroom.runner.client.run import JobSummary
 from greenroom.schema.errors import RunNotFound
 from greenroom.schema.interrupts import Interrupt, InterruptKind
 from greenroom.schema.messages import Role
 from greenroom.schema.usage import Usage
 from greenroom.server.access import OpenRunner, Tenant
-from greenroom.server.bodies import Root, SessionDetail
+from greenroom.server.bodies import ErrorBody, Root, ScheduleSummary, SessionDetail
 from greenroom.server.encoding import Json
+from greenroom.server.errors import Refusal
 from greenroom.server.intake import PathName
 from greenroom.server.queries import Filtered, Limit, page, page_headers, require_known_query
-from greenroom.stores.protocol import SessionSummary
+from greenroom.stores.protocol import SessionSummary, WorkerSummary
 
 router = APIRouter(prefix="/api", tags=["Overview"], dependencies=[Depends(require_known_query)])
 
@@ -105,4 +107,25 @@ async def read_root(tenant: Tenant, runner: OpenRunner, name: str | None = None)
     """An agent or graph that this server runs, by default its first, and the tenant of the key."""
     root = runner.root_named(name)
     schema = None if root.kind == "agent" else root.request_codec.schema
-    return Root(root.name, root.kind, tenant, schema, Outline.of(root))
+    return Root(root.name, root.kind, tenant, schema, Outline.of(root), list(runner.roots))
+
+
+@router.get("/workers", responses={403: {"model": ErrorBody, "description": "The server has several tenants."}})
+async def list_workers(request: Request, runner: OpenRunner) -> list[WorkerSummary]:
+    """The store's live workers. They serve all tenants, so only a server with one tenant lists them."""
+    if not request.app.state.access.has_one_tenant:
+        raise Refusal(403, "forbidden", "This server's tenants share the workers. List them with `greenroom workers`.")
+    return await runner.workers()
+
+
+@router.get("/schedules", response_model=list[ScheduleSummary])
+async def list_schedules(tenant: Tenant, runner: OpenRunner) -> Response:
+    """The tenant's schedules in this server's Runner."""
+    found = []
+    for each in (each for each in runner.schedules if each.tenant == tenant):
+        prefix = f"{each.name}@"
+        runs = await runner.runs(root=each.root, text=prefix, tenant=tenant, limit=20)
+        latest = next((run for run in runs if run.run_id.startswith(prefix)), None)
+        next_at = each.tick_after(clock.now())
+        found.append(ScheduleSummary(str(each.name), str(each.root), each.cron, each.tz, next_at, latest))
+    return Json(found)

@@ -1,4 +1,4 @@
-"""The query parameters that routes share, and the pages of a list."""
+"""What routes share: query parameters, the run that a path names, and the pages of a list."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
@@ -8,11 +8,13 @@ from fastapi import Depends, Query, Request
 from pydantic import AwareDatetime
 
 from greenroom.runner.client.listing import Filters
-from greenroom.schema.errors import InvalidInput
+from greenroom.runner.client.operations import Operations, check_names
+from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
 from greenroom.server.access import Tenant
 from greenroom.server.bodies import MAX_WAIT_SECONDS
 from greenroom.server.encoding import Json
+from greenroom.stores.protocol import StoredRun
 
 T = TypeVar("T")
 TOTAL_HEADER = "X-Total-Count"
@@ -53,6 +55,13 @@ def _parameters(dependant: Any) -> Iterator[str]:
     yield from (each.alias for each in dependant.query_params)
     for each in dependant.dependencies:
         yield from _parameters(each)
+
+
+async def stored_run(client: Operations, tenant: str, run_id: str) -> StoredRun:
+    check_names(tenant=tenant, run_id=run_id)
+    if stored := (await client.store.stored(tenant, [run_id])).get(run_id):
+        return stored
+    raise RunNotFound(f"There is no run {run_id!r}. Check the id and the key.")
 
 
 def page_headers(request: Request, total: int | None, **following: str | int | None) -> dict[str, str]:

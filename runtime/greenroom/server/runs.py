@@ -12,7 +12,6 @@ from fastapi.responses import PlainTextResponse
 from greenroom.components.models.requests import RecordedRequest
 from greenroom.core.journal.records import Created, Ended
 from greenroom.runner.client.answers import decisions_in
-from greenroom.runner.client.operations import check_names
 from greenroom.runner.client.run import Run, RunSummary
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput, RunNotFound
@@ -24,10 +23,12 @@ from greenroom.server.bodies import (
     Cancel,
     FileSummary,
     Fork,
+    OpenWait,
     Pause,
     Resume,
     Resumed,
     RunDetail,
+    RunPreview,
     Send,
     Steer,
     Turn,
@@ -35,7 +36,8 @@ from greenroom.server.bodies import (
 from greenroom.server.encoding import Json, shown
 from greenroom.server.inputs import input_for, user_messages
 from greenroom.server.intake import PathName
-from greenroom.server.queries import Filtered, Limit, Wait, page, page_headers, require_known_query
+from greenroom.server.previews import with_previews
+from greenroom.server.queries import Filtered, Limit, Wait, page, page_headers, require_known_query, stored_run
 from greenroom.server.streams import event_stream
 from greenroom.server.upkeep import log_failure
 from greenroom.stores.protocol import StoredRun
@@ -43,6 +45,7 @@ from greenroom.workspace.table import as_bytes
 
 router = APIRouter(prefix="/api", tags=["Runs"], dependencies=[Depends(require_known_query)])
 CLAIM_POLL_SECONDS = 0.02
+_STEERABLE = "running", "waiting", "paused"
 _STREAM: dict[int | str, dict[str, Any]] = {
     200: {"description": "The run's events, up to its latest `end`.", "content": {"text/event-stream": {}}}
 }
@@ -69,7 +72,7 @@ async def start_run(
     return stream
 
 
-@router.get("/runs", response_model=list[RunSummary])
+@router.get("/runs", response_model=list[RunSummary] | list[RunPreview])
 async def list_runs(
     request: Request,
     tenant: Tenant,
@@ -78,9 +81,12 @@ async def list_runs(
     text: str | None = None,
     limit: Limit = 100,
     before: str | None = None,
+    previews: bool = False,
 ) -> Response:
     """Newest first. `text` is looked for in the id, the session and the input."""
     found = await runner.runs(text=text, tenant=tenant, limit=limit + 1, before=before, **filters)
+    if previews:
+        found = await with_previews(runner.store, tenant, found)
     count = None if text else partial(runner.count, "runs", tenant=tenant, **filters)
     return await page(request, found, limit, "before", lambda last: last.run_id, count)
 
@@ -241,10 +247,17 @@ async def _reply(
 
 
 async def _detail(runner: Runner[Any, Any], tenant: str, run_id: str, tracebacks: bool) -> Response:
-    stored = await _stored(runner, tenant, run_id)
+    stored = await stored_run(runner, tenant, run_id)
     summary, ending = RunSummary.of(stored.row), stored.ending and stored.ending.read(Ended)
     if summary.status == "running":
         summary = replace(summary, usage=(await runner.summary(run_id, tenant=tenant)).usage)
+    inbox = await runner.store.inbox(stored.row.key)
+    waits = [
+        OpenWait(each.record.address, asked.wait.signal, asked.wait.until, asked.schema)
+        for each in inbox.interrupts
+        if each.is_open and (asked := each.asked).wait
+    ]
+    root = runner.roots.get(summary.root)
     return Json(
         RunDetail(
             **{field.name: getattr(summary, field.name) for field in fields(summary)},
@@ -254,6 +267,10 @@ async def _detail(runner: Runner[Any, Any], tenant: str, run_id: str, tracebacks
             interrupts=await runner.interrupts(run_id, tenant=tenant),
             decisions=await decisions_in(runner.store, stored.row),
             unstopped=(ending and ending.unstopped) or [],
+            waits=waits,
+            job=stored.row.job,
+            forked_from=stored.created.read(Created).forked_from,
+            steerable=bool(root and root.steerable and summary.session and summary.status in _STEERABLE),
         )
     )
 
@@ -266,21 +283,14 @@ def _input_of(stored: StoredRun) -> Any:
     return created.input
 
 
-async def _stored(runner: Runner[Any, Any], tenant: str, run_id: str) -> StoredRun:
-    check_names(tenant=tenant, run_id=run_id)
-    if stored := (await runner.store.stored(tenant, [run_id])).get(run_id):
-        return stored
-    raise RunNotFound(f"There is no run {run_id!r}. Check the id and the key.")
-
-
 async def _resume(
     runner: Runner[Any, Any], tenant: str, run_id: str, answers: dict[str, Any] | None, body: Resume | None
 ) -> tuple[Run[Any], Resumed]:
     changes = {name: value for name, value in body or () if name in Resume.model_fields}
-    before = (await _stored(runner, tenant, run_id)).row
+    before = (await stored_run(runner, tenant, run_id)).row
     run = await _recorded(runner.resume(run_id, answers, tenant=tenant, **changes))
     # Until a failed run is claimed again, a reader of its events would be told that it is over.
-    while before.status == "failed" and (await _stored(runner, tenant, run_id)).row.epoch == before.epoch:
+    while before.status == "failed" and (await stored_run(runner, tenant, run_id)).row.epoch == before.epoch:
         if run.task.done():
             await run
             break

@@ -51,10 +51,20 @@ _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM inte
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
 _RUN_KEY = "(SELECT r.id FROM runs r WHERE r.tenant = ? AND r.run_id = ?)"
 _INTERRUPT_SEQ = f"COALESCE((SELECT e.seq FROM interrupts e WHERE e.run = {_RUN_KEY} AND e.id = ?), 0)"
-_MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(session, CAST(? AS TEXT)) > 0
-    OR EXISTS (SELECT 1 FROM journal j WHERE j.run = runs.id AND j.seq = 1
-        AND {position}(j.record, CAST(? AS {bytes})) > 0)
-    OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = runs.id AND {position}(v.body, CAST(? AS {bytes})) > 0))"""
+# Most inputs are one user message of one text. Looking only between these marks, which are packed around that text,
+# keeps a search for a word such as "user" from finding every run. `kind` is the first field of a run's first record.
+_KIND = b"\xa4kind"
+_BEFORE_TEXT = _KIND + b"\xa5agent\xa5input\x91\x82\xa4role\xa4user\xa7content\x91\x82\xa4text"
+_AFTER_TEXT = b"\xa4type\xa4text\xa4salt"
+_AT = "{position}(j.record, CAST(? AS {bytes}))"
+_TEXT_BYTES = f"""CASE WHEN {_AT} = {_AT} AND {_AT} > {_AT}
+    THEN substr(substr(j.record, 1, {_AT} - 1), {_AT} + {len(_BEFORE_TEXT)}) ELSE j.record END"""
+_TEXT_MARKS = _KIND, _BEFORE_TEXT, _AFTER_TEXT, _BEFORE_TEXT, _AFTER_TEXT, _BEFORE_TEXT
+_MAY_HOLD_TEXT = f"""({{position}}(run_id, CAST(? AS TEXT)) > 0 OR {{position}}(session, CAST(? AS TEXT)) > 0
+    OR EXISTS (SELECT 1 FROM journal j WHERE j.run = runs.id AND j.seq = 1 AND (
+        ({_AT} > 0 AND {{position}}({_TEXT_BYTES}, CAST(? AS {{bytes}})) > 0)
+        OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = j.run
+            AND CASE WHEN {{position}}(j.record, v.hash) > 0 THEN {{position}}(v.body, CAST(? AS {{bytes}})) END > 0))))"""
 _USAGE_ROWS = 2000
 # The records whose usage is not yet in their run's row.
 _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused', 'waiting')
@@ -216,7 +226,8 @@ class SqlQueries:
             condition += " AND id > 0"
         if where.text is not None:
             condition += f" AND {_MAY_HOLD_TEXT}"
-            parameters += [where.text, where.text, where.text.encode(), where.text.encode()]
+            packed = where.text.encode()
+            parameters += [where.text, where.text, packed, *_TEXT_MARKS, packed, packed]
         statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY id DESC LIMIT ?"
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 

@@ -276,14 +276,14 @@ def _writes_of(files: Saved) -> list[FileChange]:
 
 
 def files_after(past: Past) -> Saved:
-    return _table_after(past).saved()
+    return table_after(past).saved()
 
 
-def _table_after(past: Past) -> FileTable:
+def table_after(past: Past) -> FileTable:
     earlier = _writes_of(unpack(past.session_snapshot)) if past.session_snapshot else []
     return FileTable([*earlier, *(record.read(FileChange) for turn in past.turns for record in turn)])
 
 
 async def stored_files(store: Store, row: RunRow) -> FileTable:
     past, (_, own) = await past_of(store, row, FILES_SCOPE), await store.scope(row.key, FILES_SCOPE)
-    return _table_after(replace(past, turns=[*past.turns, own]))
+    return table_after(replace(past, turns=[*past.turns, own]))

@@ -1,6 +1,7 @@
 """Plan, carry out the first step, and plan again in the light of its result."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -10,6 +11,7 @@ from greenroom.agents.base import BaseAgent
 from greenroom.agents.flow_agent import Report
 from greenroom.agents.workflows import Progress, Turn, WorkflowAgent, require_rounds
 from greenroom.components.models.base import ModelSource
+from greenroom.compose.build.drawing import Arrow
 from greenroom.compose.run.scheduler import END, START, Node
 from greenroom.core.frame import Frame
 from greenroom.schema.errors import LimitReached
@@ -84,6 +86,11 @@ class PlanExecuteAgent(WorkflowAgent[str]):
             executor.name: Turn(after_step, execute),
             replanner.name: Turn(after_planning, lambda frame: progress.give_turn(replanner, frame)),
         }
+
+    def order(self) -> Iterable[Arrow]:
+        planner, executor, replanner = (agent.name for agent in self.subagents)
+        yield from (Arrow(*pair, "flow") for pair in pairwise([START, planner, executor, replanner]))
+        yield from (Arrow(replanner, executor, "branch", "steps left"), Arrow(replanner, END, "branch"))
 
     def conclude(self, report: Report) -> str:
         if not report.action:

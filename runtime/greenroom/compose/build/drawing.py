@@ -1,28 +1,35 @@
 """A graph or an agent tree as boxes and arrows, and as Mermaid."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from greenroom.components.tools.base import Tool
 from greenroom.compose.run.graph import CompiledGraph
 from greenroom.compose.run.scheduler import END, START
 from greenroom.compose.runnable import Runnable, RunnableTool
 from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
+from greenroom.core.codec import Codec
 from greenroom.core.placement import Definition
 
 _SHAPES = {"agent": '(["{}"])', "tool": '[/"{}"/]', "model": '{{{{"{}"}}}}', "terminal": '(("{}"))'}
 _ARROWS = {"flow": "-->", "branch": "-.->", "data": "--o", "uses": "---"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Box:
-    """One node, agent or tool in a drawing. A box of kind "graph" holds those that name it as their `parent`."""
+    """One node, agent or tool in a drawing. A box of kind "graph" holds those that name it as their `parent`.
+
+    Inside a compiled graph, `takes` and `gives` are the names of its types.
+    """
 
     id: str
     label: str
     kind: str
     parent: str | None
+    takes: str = ""
+    gives: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +40,16 @@ class Arrow:
     target: str
     kind: Literal["flow", "branch", "data", "uses"]
     label: str = ""
+
+
+@runtime_checkable
+class Ordered(Protocol):
+    """An agent that runs others in a set order."""
+
+    subagents: Sequence[Runnable[Any, Any]]
+
+    def order(self) -> Iterable[Arrow]:
+        """Its arrows, between the names of its agents, START and END."""
 
 
 @dataclass
@@ -52,7 +69,11 @@ class Outline:
         if isinstance(definition, RunnableTool):
             return drawn.get(id(definition.runnable)) or self._add(definition.runnable, label, parent, drawn)
         kind = definition.kind if isinstance(definition, Runnable) else "tool"
-        box = drawn[id(definition)] = self._box(label, kind, parent)
+        box = drawn[id(definition)] = self._box(label, "graph" if isinstance(definition, Ordered) else kind, parent)
+        if isinstance(definition, Ordered):
+            boxes = self._add_nodes({each.name: each for each in definition.subagents}, box, drawn)
+            self.arrows += [replace(a, source=boxes[a.source], target=boxes[a.target]) for a in definition.order()]
+            return box
         if isinstance(definition, CompiledGraph):
             self._add_graph(definition, box, drawn)
             return box
@@ -62,12 +83,19 @@ class Outline:
             self.arrows.append(Arrow(box, target, "uses", "approval" if gated else ""))
         return box
 
-    def _add_graph(self, graph: CompiledGraph[Any, Any], parent: str, drawn: dict[int, str]) -> None:
+    def _add_nodes(self, nodes: Mapping[str, Definition], parent: str, drawn: dict[int, str]) -> dict[str, str]:
+        """The id of each node's box, between those of START and END."""
         boxes = {START: self._box(START, "terminal", parent)}
-        for name, node in graph.nodes.items():
-            if node.runnable:
-                boxes[name] = self._add(node.runnable, name, parent, drawn)
-        boxes[END] = self._box(END, "terminal", parent)
+        boxes |= {name: self._add(node, name, parent, drawn) for name, node in nodes.items()}
+        return boxes | {END: self._box(END, "terminal", parent)}
+
+    def _add_graph(self, graph: CompiledGraph[Any, Any], parent: str, drawn: dict[int, str]) -> None:
+        nodes = {name: node.runnable for name, node in graph.nodes.items() if node.runnable}
+        boxes = self._add_nodes(nodes, parent, drawn)
+        types = {boxes[name]: (_takes(each), _type(each.reply_codec)) for name, each in nodes.items()}
+        types |= {boxes[START]: ("", _type(graph.request_codec)), boxes[END]: (_type(graph.reply_codec), "")}
+        for box in self.boxes:
+            box.takes, box.gives = types.get(box.id, (box.takes, box.gives))
         for edge in graph.edges:
             certain = edge.target in graph.nodes[edge.source].targets
             kind: Any = "data" if not edge.triggers else "flow" if certain else "branch"
@@ -77,6 +105,15 @@ class Outline:
     def _box(self, label: str, kind: str, parent: str | None) -> str:
         self.boxes.append(Box(f"n{len(self.boxes)}", label, kind, parent))
         return self.boxes[-1].id
+
+
+def _takes(node: Runnable[Any, Any]) -> str:
+    return "messages" if node.kind == "agent" else _type(node.request_codec)
+
+
+def _type(codec: Codec[Any]) -> str:
+    """Without the modules of its classes."""
+    return re.sub(r"(?:[\w<>]+\.)+(?=\w)", "", codec.name)
 
 
 def _parts_worth_a_box(definition: Definition) -> list[Definition]:

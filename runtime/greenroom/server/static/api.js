@@ -3,9 +3,13 @@
 const KEY = `greenroom:${location.pathname}`;
 const POLL_MS = 2000;
 const changes = new EventTarget();
+let trouble = null;
+document.addEventListener("visibilitychange", () => changes.dispatchEvent(new Event("change")));
 
 // A key is printable ASCII. What else is pasted with it, such as curly quotes, no header could hold.
 export const useKey = (key) => sessionStorage.setItem(KEY, key.replace(/[^!-~]/g, ""));
+export const hasKey = () => Boolean(sessionStorage.getItem(KEY));
+export const onRefused = (listener) => changes.addEventListener("refused", listener);
 export const runPath = (id) => `runs/${encodeURIComponent(id)}`;
 
 /** JSON.parse, except that each number is written again just as it came: 1.0, or an account number past 2^53. */
@@ -19,16 +23,26 @@ export const parse = (text) =>
 async function request(path, options) {
   const key = sessionStorage.getItem(KEY);
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(`api/${path}`, { headers, cache: "no-store", ...options });
+  const response = await fetch(`api/${path}`, { headers, cache: "no-store", ...options }).catch(() => {
+    throw new TypeError("The server cannot be reached.");
+  });
+  if (trouble instanceof TypeError) report(null);
   if (response.ok) return response;
+  if (response.status === 401 && key === sessionStorage.getItem(KEY)) changes.dispatchEvent(new Event("refused"));
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `The server answered ${response.status}.`;
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-export async function get(path, query = {}) {
-  const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
-  return parse(await (await request(`${path}?${search}`)).text());
+const ask = (path, query = {}) => request(`${path}?${new URLSearchParams(Object.entries(query).filter(([, value]) => value))}`);
+export const getText = async (path, query) => (await ask(path, query)).text();
+export const get = async (path, query) => parse(await getText(path, query));
+
+/** One page of a list. `total` is null where the server does not count, as in a search. */
+export async function getPage(path, query) {
+  const response = await ask(path, query);
+  const total = response.headers.get("X-Total-Count");
+  return { items: parse(await response.text()), total: total && Number(total), more: response.headers.has("Link") };
 }
 
 export async function post(path, body = {}) {
@@ -37,19 +51,22 @@ export async function post(path, body = {}) {
   return reply;
 }
 
+/** Shows an error in the banner, or clears it. Any reply from the server clears one that says it cannot be reached. */
 export function report(error) {
+  trouble = error;
   const lost = error instanceof TypeError ? "The server cannot be reached. Trying again…" : null;
   document.getElementById("trouble").textContent = lost ?? error?.message ?? "";
 }
 
-/** Runs `step` until it returns true or `signal` aborts: every two seconds, and at once after this page posts. */
+/** Runs `step` until it returns true or `signal` aborts: every two seconds in a visible tab, and at once after a post. */
 export async function repeat(signal, step) {
   let failing = false;
   while (!signal.aborted) {
     const { promise: due, resolve: wake } = Promise.withResolvers();
     changes.addEventListener("change", wake, { once: true });
     try {
-      const done = await step();
+      const done = !document.hidden && (await step());
+      if (signal.aborted) return;
       if (failing) report(null);
       failing = false;
       if (done === true) return;
@@ -57,7 +74,7 @@ export async function repeat(signal, step) {
       if (signal.aborted) return;
       failing = true;
       report(error);
-      if (error.status === 401 || error.status === 404) return;
+      if ([401, 403, 404, 422].includes(error.status)) return;
     }
     setTimeout(wake, POLL_MS);
     await due;
@@ -82,11 +99,20 @@ export function follow(id, signal, hear) {
   let cursor = 0;
   let over = false;
   return repeat(signal, async () => {
-    for await (const event of events(id, cursor, signal)) {
-      if (!event.type) continue;
-      cursor = event.cursor;
-      over = event.type === "end" && ["completed", "cancelled"].includes(event.status);
-      hear(event);
+    // A browser allows a server six connections for all its tabs, so a hidden tab gives its own up.
+    const hidden = new AbortController();
+    document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });
+    try {
+      for await (const event of events(id, cursor, AbortSignal.any([signal, hidden.signal]))) {
+        if (!event.type) continue;
+        cursor = event.cursor;
+        over = event.type === "end" && ["completed", "cancelled"].includes(event.status);
+        hear(event);
+      }
+    } catch (error) {
+      if (!hidden.signal.aborted) throw error;
+    } finally {
+      hidden.abort();
     }
     return over;
   });

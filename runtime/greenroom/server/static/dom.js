@@ -26,6 +26,41 @@ export const when = (at) =>
 export const tokens = (usage) => (usage.input_tokens + usage.output_tokens).toLocaleString();
 export const textOf = (content) => content.map((block) => (block.type === "text" ? block.text : "")).join("");
 export const runLink = (id) => h("a.id", { href: `#/runs/${encodeURIComponent(id)}` }, id);
+export const count = (number) => number.toLocaleString();
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+export const nameOf = (address) => address.split("/").at(-1).replace(/#\d+$/, "").replace(/%(25|2F|23)/g, decodeURIComponent);
+
+/** An unknown cost is a dash, never zero. */
+export function dollars(cost) {
+  const digits = cost > 0 && cost < 1 ? { maximumSignificantDigits: 3, maximumFractionDigits: 2, roundingPriority: "morePrecision" } : {};
+  return cost == null ? "–" : Number(cost).toLocaleString("en-US", { style: "currency", currency: "USD", ...digits });
+}
+
+export function duration(seconds) {
+  if (seconds < 1) return `${Math.max(0, Math.round(seconds * 1000))} ms`;
+  if (seconds < 60) return `${seconds.toFixed(1)} s`;
+  const [size, unit, part, smaller] = seconds < 3600 ? [60, "min", 1, "s"] : seconds < 86400 ? [3600, "h", 60, "min"] : [86400, "d", 3600, "h"];
+  return `${Math.floor(seconds / size)} ${unit} ${Math.floor((seconds % size) / part)} ${smaller}`;
+}
+
+/** The parameters in the fragment, as an object. */
+export const query = () => Object.fromEntries(new URLSearchParams(location.hash.split("?").slice(1).join("?")));
+
+export function withQuery(path, parameters) {
+  const search = String(new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)));
+  return search ? `${path}?${search}` : path;
+}
+
+/** Changes the fragment's parameters in place, so that a reload, a link or Back comes to the same view. */
+export const remember = (changes) =>
+  history.replaceState(history.state, "", withQuery(location.hash.split("?")[0] || "#/runs", { ...query(), ...changes }));
+
+/** A title that ends in `#` heads a column of numbers. */
+export function table(titles, body) {
+  const heading = (title) => h(title.endsWith("#") ? "th.number" : "th", { scope: "col" }, title.replace(/#$/, ""));
+  return h("table", {}, h("thead", {}, h("tr", {}, titles.map(heading))), body);
+}
 
 /** Messages of plain text as that text, and any other value as JSON. */
 export function said(value) {
@@ -68,4 +103,17 @@ export function form(selector, action, ...children) {
     }
   }
   return h(selector, { onsubmit }, ...children, problem);
+}
+
+/** A form in a dialog, which closes once its action succeeds. Until then it keeps what was typed, even if closed. */
+export function dialog(title, submit, action, ...children) {
+  const back = h("button", { type: "button", onclick: () => element.close() }, "Back");
+  async function act() {
+    await action();
+    element.querySelector("form").reset();
+    element.close();
+  }
+  const body = form("form.padded", act, h("h2", {}, title), ...children, h("div.actions", {}, submit, back));
+  const element = h("dialog.card", { "aria-label": title }, body);
+  return element;
 }

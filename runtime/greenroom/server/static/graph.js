@@ -1,99 +1,134 @@
-// The root's outline as SVG, in rows from the top. A nested graph is a box around its own rows.
+// A root's outline as SVG. Dagre lays out each level, and a nested graph is one box in the level around it.
 
-import { h, svg } from "./dom.js";
+import { get, repeat } from "./api.js";
+import { h, remember, svg } from "./dom.js";
 
-const [HEIGHT, GAP_X, GAP_Y, PAD, TITLE, DETOUR] = [46, 56, 56, 44, 32, 36];
-const short = (label) => (label.length > 32 ? `${label.slice(0, 31)}…` : label);
+const [PAD, TITLE, LINE] = [18, 34, 17];
+// As in the stylesheet.
+const FONTS = { name: "600 14px", note: "400 11px", tool: "400 12px" };
+const short = (label) => (label.length > 48 ? `${label.slice(0, 47)}…` : label);
+const ruler = document.createElement("canvas").getContext("2d");
 
-/** Each box goes below all that lead to it, except along an arrow that closes a loop. */
-function rowsOf(boxes, arrows) {
-  const ranks = new Map(boxes.map((box) => [box.id, 0]));
-  const onward = (id) => arrows.filter((each) => each.source === id && ranks.has(each.target)).map((each) => each.target);
-  const [seen, order] = [new Set(), []];
-  function visit(id) {
-    if (seen.has(id)) return;
-    seen.add(id);
-    onward(id).forEach(visit);
-    order.unshift(id);
+function widthOf(text, style) {
+  ruler.font = `${FONTS[style]} system-ui, sans-serif`;
+  return Math.ceil(ruler.measureText(text).width);
+}
+
+const typesOf = ({ takes, gives }) => [takes, gives].filter(Boolean).map(short).join(" → ");
+
+function linesOf(box) {
+  const kind = !["terminal", "node"].includes(box.kind) && box.kind;
+  const tools = box.tools.map((tool) => [short(tool), "tool"]);
+  return [[kind, "note"], [short(box.label), "name"], [typesOf(box), "note"], ...tools].filter(([text]) => text);
+}
+
+/** A plain tool is listed in each agent that has it. As boxes, shared tools would make a web of arrows. */
+function withToolsListed({ boxes, arrows }) {
+  const isPlain = (box) => box.kind === "tool" && !arrows.some((arrow) => arrow.source === box.id);
+  const plain = new Map(boxes.filter(isPlain).map((box) => [box.id, box.label]));
+  const [listed, drawn] = [true, false].map((wanted) => arrows.filter((arrow) => plain.has(arrow.target) === wanted));
+  const named = (arrow) => plain.get(arrow.target) + (arrow.label && ` (${arrow.label})`);
+  const withTools = (box) => ({ ...box, tools: listed.filter((arrow) => arrow.source === box.id).map(named) });
+  return { boxes: boxes.filter((box) => !plain.has(box.id)).map(withTools), arrows: drawn };
+}
+
+function leaf(box) {
+  const lines = linesOf(box);
+  const [width, height] = [Math.max(56, ...lines.map((line) => widthOf(...line))) + 28, lines.length * LINE + 14];
+  const texts = lines.map(([text, style], at) => svg("text", { class: style, x: width / 2, y: 20 + at * LINE }, text));
+  return { width, height, parts: [svg("rect", { width, height, rx: box.kind === "terminal" ? height / 2 : 9 }), ...texts] };
+}
+
+function group(box, outline) {
+  const inner = level(box.id, outline);
+  const title = [short(box.label), typesOf(box)].filter(Boolean).join(": ");
+  const [width, height] = [Math.max(inner.width, widthOf(title, "name")) + 2 * PAD, inner.height + TITLE + PAD];
+  const inside = svg("g", { transform: `translate(${(width - inner.width) / 2},${TITLE})` }, inner.parts);
+  return { width, height, parts: [svg("rect", { width, height, rx: 12 }), svg("text", { class: "group", x: PAD, y: 22 }, title), inside] };
+}
+
+/** A line through the points, with its corners rounded. */
+function pathThrough(points) {
+  const toward = (from, to) => {
+    const share = Math.min(0.5, 14 / (Math.hypot(to.x - from.x, to.y - from.y) || 1));
+    return `${from.x + (to.x - from.x) * share},${from.y + (to.y - from.y) * share}`;
+  };
+  const corners = points.slice(1, -1).map((point, at) => `L${toward(point, points[at])} Q${point.x},${point.y} ${toward(point, points[at + 2])}`);
+  return `M${points[0].x},${points[0].y} ${corners.join(" ")} L${points.at(-1).x},${points.at(-1).y}`;
+}
+
+function drawArrow({ kind, label, points, x, y }) {
+  const path = svg("path", { class: `arrow ${kind}`, d: pathThrough(points), "marker-end": "url(#head)" });
+  return svg("g", {}, path, label && svg("text", { class: "note label", x, y: y + 4 }, label));
+}
+
+/** The boxes directly inside `parent`. An arrow from or to a box deeper down is drawn at the box that holds it. */
+function level(parent, outline) {
+  const boxes = outline.boxes.filter((box) => box.parent === parent);
+  const holder = (id) => {
+    const box = outline.boxes.find((each) => each.id === id);
+    return box && (box.parent === parent ? id : holder(box.parent));
+  };
+  const arrows = outline.arrows
+    .map((arrow) => ({ ...arrow, from: holder(arrow.source), to: holder(arrow.target), label: short(arrow.label) }))
+    .filter(({ source, from, to, target }) => from && to && (from !== to || (source === from && target === to)));
+  const graph = new dagre.graphlib.Graph({ multigraph: true });
+  graph.setGraph({ nodesep: 28, ranksep: 52, edgesep: 20 });
+  for (const box of boxes) graph.setNode(box.id, box.kind === "graph" ? group(box, outline) : leaf(box));
+  for (const [at, arrow] of arrows.entries()) {
+    if (arrow.label) Object.assign(arrow, { width: widthOf(arrow.label, "note") + 8, height: 16, labelpos: "c" });
+    graph.setEdge(arrow.from, arrow.to, arrow, String(at));
   }
-  boxes.forEach((box) => visit(box.id));
-  for (const id of order) {
-    seen.delete(id);
-    for (const next of onward(id)) if (seen.has(next)) ranks.set(next, Math.max(ranks.get(next), ranks.get(id) + 1));
+  dagre.layout(graph);
+
+  // Dagre aims at a box's centre, which from the side would cut across its neighbours.
+  for (const { from, to, points } of arrows.filter((arrow) => arrow.from !== arrow.to)) {
+    points.splice(0, 1, ...port(graph.node(from), points[1], graph));
+    points.splice(-1, 1, ...port(graph.node(to), points.at(-2), graph).reverse());
   }
-  const rows = [];
-  for (const box of boxes) (rows[ranks.get(box.id)] ??= []).push(box);
-  return rows;
+  const drawn = boxes.map((box) => {
+    const { x, y, width, height, parts } = graph.node(box.id);
+    const transform = `translate(${x - width / 2},${y - height / 2})`;
+    return svg("g", { "data-kind": box.kind, transform }, svg("title", {}, box.label), parts);
+  });
+  const points = arrows.flatMap((arrow) => arrow.points);
+  const extent = (axis, size) => Math.max(graph.graph()[size], ...points.map((point) => point[axis] + 2));
+  return { width: extent("x", "width"), height: extent("y", "height"), parts: [...arrows.map(drawArrow), ...drawn] };
 }
 
-function measure(box, outline) {
-  const inside = outline.boxes.filter((each) => each.parent === box.id);
-  if (!inside.length) return Object.assign(box, { width: Math.max(104, short(box.label).length * 8 + 32), height: HEIGHT });
-  box.rows = rowsOf(inside.map((each) => measure(each, outline)), outline.arrows).map((boxes) => ({
-    boxes,
-    width: boxes.reduce((sum, each) => sum + each.width + GAP_X, -GAP_X),
-    height: Math.max(...boxes.map((each) => each.height)),
-  }));
-  box.width = Math.max(...box.rows.map((row) => row.width)) + 2 * PAD;
-  box.height = box.rows.reduce((sum, row) => sum + row.height + GAP_Y, 2 * TITLE - GAP_Y);
-  return box;
+/** Where an arrow leaves a box for a point, and where it is clear of every box in that rank. */
+function port(box, point, graph) {
+  const rank = graph.nodes().map((id) => graph.node(id)).filter((each) => each.y === box.y);
+  const x = box.x + Math.max(-box.width / 3, Math.min(box.width / 3, point.x - box.x));
+  const at = (distance) => ({ x, y: box.y + Math.sign(point.y - box.y) * distance });
+  return [at(box.height / 2), at(Math.max(...rank.map((each) => each.height)) / 2 + 10)];
 }
 
-function place(box, x, y) {
-  Object.assign(box, { x, y });
-  let top = y + TITLE;
-  for (const row of box.rows ?? []) {
-    let left = x + (box.width - row.width) / 2;
-    for (const each of row.boxes) {
-      place(each, left, top + row.height - each.height);
-      left += each.width + GAP_X;
-    }
-    top += row.height + GAP_Y;
-  }
-}
-
-function drawBox({ x, y, width, height, kind, label, rows }) {
-  const text = (style, left, top, words) => svg("text", { class: style, x: x + left, y: y + top }, words);
-  const frame = svg("rect", { x, y, width, height, rx: kind === "terminal" ? HEIGHT / 2 : 10 });
-  const words = rows
-    ? [text("group", 12, 20, short(label))]
-    : kind === "terminal"
-      ? [text("", width / 2, 28, label)]
-      : [text("note", width / 2, 17, kind), text("", width / 2, 35, short(label))];
-  return svg("g", { "data-kind": kind }, svg("title", {}, label), frame, words);
-}
-
-function drawArrow({ kind, label }, from, to) {
-  let [x1, y1, x2, y2] = [from.x + from.width / 2, from.y + from.height, to.x + to.width / 2, to.y];
-  let bend = `${x1},${(y1 + y2) / 2} ${x2},${(y1 + y2) / 2}`;
-  if (y2 < y1 || y2 - y1 > GAP_Y + HEIGHT) {
-    // Loops go round the left, and arrows that skip a row round the right.
-    const side = y2 < y1 ? -1 : 1;
-    [x1, x2] = [x1 + (side * from.width) / 2, x2 + (side * to.width) / 2];
-    [y1, y2] = [from.y + from.height / 2 + 8, to.y + to.height / 2 - 8];
-    const out = side * (Math.max(side * x1, side * x2) + DETOUR);
-    bend = `${out},${y1} ${out},${y2}`;
-  }
-  const path = svg("path", { class: `arrow ${kind}`, d: `M${x1},${y1} C${bend} ${x2},${y2}`, "marker-end": "url(#head)" });
-  // Near the source, since arrows tend to cross in the middle.
-  const at = { x: x1 + (x2 - x1) / 5, y: y1 + (y2 - y1) / 3 + 4 };
-  return svg("g", {}, path, label && svg("text", { class: "note over", ...at }, short(label)));
-}
-
-export function graphView({ root }) {
-  const { boxes, arrows } = root.outline;
-  const whole = measure({ id: null, label: "" }, root.outline);
-  place(whole, 0, 0);
-  const byId = new Map(boxes.map((box) => [box.id, box]));
+function drawing({ name, outline }) {
+  const { width, height, parts } = level(null, withToolsListed(outline));
+  const labels = new Map(outline.boxes.map((box) => [box.id, box.label]));
+  const told = outline.arrows.map((each) => `${labels.get(each.source)} to ${labels.get(each.target)}`).join("; ");
   const head = { id: "head", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 6, markerHeight: 6, orient: "auto" };
-  const told = arrows.map((each) => `${byId.get(each.source).label} to ${byId.get(each.target).label}`).join("; ");
-  const drawing = svg(
-    "svg",
-    { width: whole.width, height: whole.height, role: "img", "aria-label": `${root.name}: ${told}` },
-    svg("marker", head, svg("path", { d: "M0,0 8,4 0,8z" })),
-    boxes.map(drawBox),
-    arrows.map((each) => drawArrow(each, byId.get(each.source), byId.get(each.target))),
-  );
-  const legend = h("p.muted", {}, "Dashed arrows are branches. Dotted ones carry only data.");
-  return [h("div.title", {}, h("h1", {}, "Graph"), legend), h("div.card.scrolls.graph", { tabindex: 0 }, drawing)];
+  const size = { width: width + 4, height: height + 4, viewBox: `-2 -2 ${width + 4} ${height + 4}` };
+  return svg("svg", { ...size, role: "img", "aria-label": `${name}: ${told}` }, svg("marker", head, svg("path", { d: "M0,0 8,4 0,8z" })), parts);
+}
+
+export function graphView({ root, query, signal }) {
+  const canvas = h("div.card.scrolls.graph", { tabindex: 0 });
+  const options = root.roots.map((name) => h("option", { selected: name === query.root, value: name }, name));
+  const choice = h("select", { "aria-label": "Root", hidden: options.length < 2, onchange }, options);
+  const fit = h("input", { type: "checkbox", checked: true, onchange: () => canvas.classList.toggle("actual", !fit.checked) });
+  function onchange() {
+    remember({ root: choice.value });
+    draw();
+  }
+  const draw = () =>
+    repeat(signal, async () => {
+      const chosen = await get("root", { name: choice.value });
+      if (chosen.name === choice.value) canvas.replaceChildren(drawing(chosen));
+      return true;
+    });
+  draw();
+  const legend = h("p.muted", {}, "Dashed arrows are branches, dotted ones carry only data, and pale ones lead to what an agent can call.");
+  return [h("div.title", {}, h("h1", {}, "Graph"), choice, h("span.spacer"), h("label.check", {}, fit, "Fit to the page")), canvas, legend];
 }

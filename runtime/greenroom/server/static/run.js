@@ -1,104 +1,132 @@
-// One run, as a live tree with a timeline.
+// One run: how it stands, what it waits for, its plan, its steps and its files.
 
-import { follow, get, post, repeat, runPath } from "./api.js";
-import { badge, fact, form, h, said, shown, tokens, when } from "./dom.js";
+import { follow, get, repeat, runPath } from "./api.js";
+import { controls, isHold } from "./controls.js";
+import { badge, count, dollars, duration, fact, h, reconcile, remember, runLink, said, shown, tokens, when } from "./dom.js";
+import { filesPanel } from "./files.js";
 import { showInterrupts } from "./inbox.js";
+import { inspector } from "./inspector.js";
+import { runsLink } from "./runs.js";
 import { Steps } from "./steps.js";
+import { timeline } from "./timeline.js";
 
-const duration = (seconds) => (seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`);
+const PAINT_MS = 100;
+const DECIDED = { approve: "Approved", reject: "Rejected", value: "Answered", retry: "Ran again", completed: "Took effect", expired: "Expired" };
 
-function factsOf(step) {
-  const { usage, error } = step;
-  return Object.entries({
-    Arguments: step.arguments,
-    Reasoning: step.reasoning,
-    Reply: step.text,
-    Result: step.result,
-    Emitted: step.emitted.length && step.emitted,
-    Tokens: usage && `${usage.input_tokens} in (${usage.cached_tokens} cached), ${usage.output_tokens} out`,
-    Error: error?.traceback || error?.message,
-    Address: step.address,
-  }).filter(([, value]) => value);
+const stat = (title, ...value) => h("div", {}, h("dt", {}, title), h("dd", {}, ...value));
+const show = (parent, items, build) => reconcile(parent, items, JSON.stringify, build);
+
+/** A titled list, which is hidden while it is empty. */
+function panel(title) {
+  const list = h("ul");
+  return { element: h("section.card.padded.panel", { "aria-label": title }, h("h3", {}, title), list), list };
 }
 
-function gistOf(step) {
-  const given = Object.entries(step.arguments ?? {}).map(([name, value]) => `${name}: ${shown(value)}`);
-  const calls = step.calls?.length && `→ ${step.calls.join(", ")}`;
-  return (step.error?.message || step.result || step.text || calls || given.join(", ")).slice(0, 200);
+function originOf(run) {
+  const parts = [
+    [runsLink({ root: run.root }, run.root)],
+    [`started ${when(run.created_at)}`],
+    run.session && ["session ", runsLink({ session: run.session }, run.session)],
+    run.job && ["job ", runsLink({ job: run.job }, run.job)],
+    run.parent && ["child of ", runLink(run.parent)],
+    run.forked_from && ["forked from ", runLink(run.forked_from[0])],
+  ];
+  return h("p.muted", {}, parts.filter(Boolean).flatMap((part) => [" · ", ...part]).slice(1));
 }
 
-function stepRow(step, depth) {
-  const [kind, name, gist] = [h("span.kind"), h("b"), h("span.gist")];
-  const [used, time, bar, facts] = [h("span.number"), h("span.number"), h("span.bar"), h("div.facts")];
-  const [dot, children] = [h("span.dot", { role: "img" }), h("ul")];
-  const summary = h("summary", {}, h("span.what", {}, dot, kind, name, gist), used, time, h("span.track", {}, bar));
-  const details = h("details", { ontoggle: describe }, summary, facts);
-  details.style.setProperty("--depth", depth);
-
-  function describe() {
-    kind.textContent = step.kind;
-    name.textContent = step.kind === "model" ? (step.agent ?? step.name) : step.name;
-    gist.textContent = gistOf(step);
-    used.textContent = step.usage ? `${tokens(step.usage)} tok` : "";
-    if (details.open) facts.replaceChildren(...factsOf(step).map(([title, value]) => fact(title, value)));
-  }
-
-  function place(clock) {
-    const seconds = (step.end ?? clock) - step.start;
-    details.dataset.status = dot.ariaLabel = dot.title = step.status;
-    time.textContent = duration(seconds);
-    bar.style.left = `${(100 * step.start) / (clock || 1)}%`;
-    bar.style.width = `${(100 * seconds) / (clock || 1)}%`;
-  }
-
-  return { element: h("li", {}, details, children), children, depth, describe, place };
+function usageOf(usage) {
+  const figures = { "Model calls": count(usage.model_calls), "Tool calls": count(usage.tool_calls), Tokens: tokens(usage), Cost: dollars(usage.cost) };
+  return Object.entries(figures).map(([title, value]) => stat(title, value));
 }
 
-function timeline(id, signal) {
-  const [tree, steps, rows, changed] = [h("ul.card.steps", { "aria-label": "Steps" }), new Steps(), new Map(), new Set()];
-  function paint() {
-    for (const step of changed) {
-      if (!rows.has(step)) {
-        const parent = rows.get(step.parent);
-        rows.set(step, stepRow(step, parent ? parent.depth + 1 : 0));
-        (parent?.children ?? tree).append(rows.get(step).element);
-      }
-      rows.get(step).describe();
-      rows.get(step.parent)?.describe();
-    }
-    changed.clear();
-    for (const row of rows.values()) row.place(steps.clock);
+function waitItem(wait, send) {
+  const { name, until, address, setAside } = wait;
+  const what = name ? ["The signal ", h("b", {}, name), until && `, until ${when(until)}`] : until ? [`A timer, until ${when(until)}`] : ["A child run"];
+  const refused = setAside && h("small.problem", {}, `The last one did not fit: ${setAside}`);
+  const button = name && h("button", { onclick: () => send(wait) }, "Send it");
+  return h("li", {}, h("div", {}, h("p", {}, what), h("small.id.muted", {}, address), refused), button);
+}
+
+function decisionItem({ interrupt, kind, by, reason, value, arguments: edited }) {
+  const about = interrupt.info?.tool ?? (typeof interrupt.info === "string" ? interrupt.info : interrupt.address);
+  const detail = reason || (edited ?? value);
+  const text = h("p", {}, h("b", {}, DECIDED[kind] ?? kind), by && ` by ${by}`, `: ${about}`);
+  return h("li", {}, h("div", {}, text, detail != null && h("pre.muted", {}, shown(detail))));
+}
+
+const todoItem = ({ text, status }) => h("li.todo", { "data-todo": status }, h("span", { role: "img", "aria-label": status.replace("_", " ") }), text);
+const childItem = (child) => h("li", {}, h("div", {}, runLink(child.run_id), ` ${child.root}`), badge(child.status));
+
+export function runView({ id, query, signal }) {
+  const [status, origin, time, usage] = [h("span", { role: "status" }), h("div"), h("span"), h("div")];
+  const [warning, ends, asking] = [h("p.warning", { role: "alert" }), h("div.ends"), h("div.cards")];
+  const [waits, plan, children, decisions] = ["Waiting for", "Plan", "Children", "Decisions"].map(panel);
+  const [steps, actions, files] = [new Steps(), controls(id), filesPanel(id)];
+  let [run, seen, isStale, filesSeen] = [null, 0, false, null];
+
+  function statusOf(step) {
+    if (run?.unstopped.includes(step.address)) return "unstopped";
+    return run?.status === "waiting" && ["running", "paused"].includes(step.status) ? "waiting" : step.status;
   }
-  follow(id, signal, (event) => {
-    if (!changed.size) requestAnimationFrame(paint);
-    changed.add(steps.add(event));
+
+  const details = inspector(id, statusOf, actions.fork);
+  const tree = timeline(steps, statusOf, (step) => {
+    remember({ step: step.address });
+    details.show(step);
   });
-  return tree;
-}
 
-export function runView({ id, signal }) {
-  const [status, totals, ends, waiting] = [h("span", { role: "status" }), h("p.muted"), h("div.ends"), h("div.cards")];
-  const resume = h("button", { value: "resume", hidden: true }, "Resume");
-  const cancel = h("button.danger", { value: "cancel", hidden: true }, "Cancel run");
-  let before;
-  repeat(signal, async () => {
-    const run = await get(runPath(id));
-    if (before === JSON.stringify(run)) return;
-    before = JSON.stringify(run);
-    const over = ["completed", "cancelled"].includes(run.status);
-    const { model_calls, tool_calls } = run.usage;
+  function paintSteps() {
+    const isAtWork = run?.status === "running";
+    if (!isStale && !isAtWork) return;
+    isStale = false;
+    time.textContent = duration(isAtWork ? steps.now : steps.clock);
+    tree.update(isAtWork);
+    details.show();
+    show(plan.list, (steps.plan?.todos ?? []).map((todo, at) => ({ ...todo, at })), todoItem);
+    const open = (run?.waits ?? []).map((wait) => ({ ...wait, setAside: steps.all.get(wait.address)?.setAside }));
+    show(waits.list, open, (wait) => waitItem(wait, actions.signal));
+  }
+
+  function paintRun() {
     status.replaceChildren(badge(run.status));
-    totals.textContent = `${when(run.created_at)} · model calls ${model_calls} · tool calls ${tool_calls} · tokens ${tokens(run.usage)}`;
-    const known = Object.entries({ Input: run.input, Output: run.output, Error: run.error?.message });
-    ends.replaceChildren(...known.filter(([, value]) => value != null).map(([title, value]) => fact(title, said(value))));
-    showInterrupts(waiting, run.interrupts);
-    resume.hidden = !["failed", "paused"].includes(run.status);
-    cancel.hidden = over || run.status === "failed";
-    return over;
+    if (!origin.firstChild) origin.append(originOf(run));
+    usage.replaceChildren(...usageOf(run.usage));
+    warning.textContent = run.unstopped.length ? `This could not be stopped, and may still take effect: ${run.unstopped.join(", ")}` : "";
+    const known = Object.entries({ Input: run.input, Output: run.output, Error: run.error?.message }).filter(([, value]) => value != null);
+    show(ends, known, ([title, value]) => fact(title, said(value)));
+    showInterrupts(asking, run.interrupts.filter((each) => !isHold(each)));
+    show(children.list, run.children ?? [], childItem);
+    show(decisions.list, run.decisions, decisionItem);
+    actions.update(run);
+    isStale = true;
+  }
+
+  repeat(signal, async () => {
+    const [before, latest] = [run, await get(runPath(id))];
+    if (signal.aborted) return;
+    run = latest;
+    if (JSON.stringify(before) !== JSON.stringify(run)) paintRun();
+    if (run.error?.address && !before && !query.step) tree.show(run.error.address);
+    // Files change only while the run moves.
+    const version = `${run.status} ${run.updated_at} ${seen}`;
+    if (filesSeen !== version) await files.refresh();
+    filesSeen = version;
+    return ["completed", "cancelled"].includes(run.status);
   });
-  const act = (verb) =>
-    (verb === "resume" || confirm("Cancel this run? It cannot be resumed.")) && post(`${runPath(id)}/${verb}`);
-  const controls = form("form.actions", act, resume, cancel);
-  const title = h("div.title", {}, h("h1", {}, `Run ${id}`), status, totals, h("span.spacer"), controls);
-  return [title, ends, timeline(id, signal), waiting];
+  follow(id, signal, (event) => {
+    steps.add(event);
+    [seen, isStale] = [event.cursor, true];
+  });
+  const painting = setInterval(paintSteps, PAINT_MS);
+  signal.addEventListener("abort", () => clearInterval(painting));
+
+  return [
+    h("div.heading", {}, h("div.title", {}, h("h1", {}, `Run ${id}`), status, h("span.spacer"), actions.element), origin),
+    warning,
+    h("dl.card.stats", {}, stat("Time at work", time), usage),
+    h("div.panels", {}, ends, [waits, plan, children, decisions].map((each) => each.element)),
+    asking,
+    h("div.work", {}, tree.element, details.element),
+    files.element,
+  ];
 }

@@ -1,15 +1,24 @@
 // A run's events, folded into a tree of steps.
 
-import { textOf } from "./dom.js";
+import { nameOf, textOf } from "./dom.js";
 
 const OUTCOMES = { done: "completed", stopped: "cancelled" };
+// Live text is timed by another clock than the journal's, and has no cursor of its own.
+const LIVE = ["text", "reasoning", "retracted"];
 
 export class Steps {
   all = new Map();
   /** Seconds of work. Pauses are left out, or a day's wait would flatten every bar. */
   clock = 0;
+  /** The latest to-do list of the topmost agent that keeps one. */
+  plan = null;
   #last = null;
   #idle = true;
+
+  /** The clock as it reads now, for a run that is at work. */
+  get now() {
+    return this.clock + (this.#idle ? 0 : Math.max(0, Date.now() / 1000 - this.#last));
+  }
 
   #at(address) {
     if (!this.all.has(address)) {
@@ -17,23 +26,26 @@ export class Steps {
       for (let above = address; !parent && above.includes("/"); parent = this.all.get(above)) {
         above = above.slice(0, above.lastIndexOf("/"));
       }
-      const name = address.split("/").at(-1).replace(/#\d+$/, "");
-      const blank = { kind: "step", status: "running", text: "", reasoning: "", emitted: [] };
-      this.all.set(address, { address, name, parent, start: this.clock, ...blank });
-      if (parent?.kind === "tool" && name === "model") parent.kind = "agent";
+      const place = { address, name: nameOf(address), parent, children: [], depth: parent ? parent.depth + 1 : 0 };
+      const step = { ...place, start: this.clock, kind: "step", status: "running", text: "", reasoning: "", emitted: [] };
+      this.all.set(address, step);
+      parent?.children.push(step);
+      if (parent?.kind === "tool" && step.name === "model") parent.kind = "agent";
     }
     return this.all.get(address);
   }
 
   /** Returns the step that the event changed. */
   add(event) {
-    // Live text is timed by another clock than the journal's.
-    if (!["text", "reasoning", "retracted"].includes(event.type)) {
-      if (!this.#idle) this.clock += Math.max(0, event.at - this.#last);
+    if (!LIVE.includes(event.type)) {
+      // No event ends a run that only waits, but its root begins again afterwards.
+      const wakes = event.type === "started" && event.kind === "run";
+      if (!this.#idle && !wakes) this.clock += Math.max(0, event.at - this.#last);
       [this.#last, this.#idle] = [event.at, event.type === "end"];
     }
     // What a step emits has an address of its own, just below the step's.
     const step = this.#at(event.type === "custom" ? event.address.replace(/\/[^/]*$/, "") : event.address);
+    if (!LIVE.includes(event.type) && event.type !== "custom") [step.first, step.cursor] = [step.first ?? event.cursor, event.cursor];
     const begin = (fields) => Object.assign(step, { status: "running", end: null, error: null }, fields);
     const end = (status, fields) => Object.assign(step, { status, end: this.clock, error: event.error }, fields);
     switch (event.type) {
@@ -49,7 +61,7 @@ export class Steps {
       case "message": {
         const { content, usage } = event.message;
         const calls = content.filter((block) => block.type === "tool_call").map((call) => call.name);
-        return end("completed", { agent: event.agent, text: textOf(content), usage, calls });
+        return end("completed", { agent: event.agent, text: textOf(content), usage, calls, message: event.message });
       }
       case "tool_result": {
         const result = event.result.content.map((block) => block.text ?? `[${block.type}]`).join("");
@@ -59,8 +71,13 @@ export class Steps {
         const { kind, info } = event.interrupt;
         return end("paused", kind === "approval" ? { kind: "tool", arguments: info.arguments } : {});
       }
+      case "waiting":
+        return Object.assign(step, { setAside: event.set_aside });
       case "custom":
         step.emitted.push(event.data);
+        if (step.name === "write_todos" && Array.isArray(event.data?.todos) && !(this.plan?.depth < step.depth)) {
+          this.plan = { todos: event.data.todos, depth: step.depth };
+        }
         return step;
       case "finished":
         return end(OUTCOMES[event.outcome] ?? event.outcome);

@@ -1,0 +1,235 @@
+"""A server with several programs and a large store, and browsers that can reach nothing else."""
+
+import asyncio
+import os
+import shutil
+import socket
+import sqlite3
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from urllib.parse import urlsplit
+
+import pytest
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from greenroom import (
+    END,
+    START,
+    Agent,
+    Context,
+    DeepAgent,
+    Graph,
+    LoopAgent,
+    ParallelAgent,
+    Price,
+    Runner,
+    Schedule,
+    SequentialAgent,
+    tool,
+)
+from greenroom.server import create_app, serving
+from greenroom.testing import ScriptedModel, call
+from support import Effects
+
+KEY = "console-key-0123456789abcdef"
+TENANT = {"tenant": "acme"}
+MARKUP = '<img src="missing.png" onerror="document.title=1"><b id="planted">bold</b>'
+RUNS = 100_000
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+class Order(BaseModel):
+    item: str
+    copies: int
+
+
+class Payment(BaseModel):
+    amount: int
+
+
+def programs(effects):
+    """Each blocks or fails until a test writes a word to `effects`."""
+
+    def answer(messages):
+        if "crash" in messages[-1].text:
+            raise ValueError("The model is down")
+        return f"About {messages[-1].text}"
+
+    helpdesk = Agent("helpdesk", ScriptedModel(answer, price=Price(input=3000, output=15000)), instruction="Be brief.")
+
+    def parse(text: str) -> Order:
+        effects.add(f"parsed {text}")
+        return Order(item=text, copies=2)
+
+    def price(order: Order) -> int:
+        if not effects.count(f"stocked {order.item}"):
+            raise ValueError(f"No stock of {order.item}")
+        return 7 * order.copies
+
+    async def collect(due: int, ctx: Context) -> str:
+        return f"paid {(await ctx.receive('payment', Payment)).amount} of {due}"
+
+    shop = Graph(str, str, name="shop").add_node("parse", parse).add_node("price", price).add_node("collect", collect)
+    shop.add_edge(START, "parse").add_edge("parse", "price").add_edge("price", "collect").add_edge("collect", END)
+
+    @tool
+    async def dig(site: str) -> str:
+        """Dig until told to stop."""
+        await effects.wait_for(f"dug {site}")
+        return "a bone"
+
+    @tool
+    def blast() -> str:
+        """Once begun, this cannot be stopped."""
+        effects.add("fuse lit")
+        effects.block_until("bang")
+        return "a crater"
+
+    def work(messages):
+        asked = [each.text for each in messages if each.role == "user"]
+        if any(each.tool_results for each in messages):
+            return " then ".join(asked)
+        return call("blast") if asked == ["blast"] else call("dig", site=asked[0])
+
+    digger = Agent("digger", ScriptedModel(work, price=Price(input=3000, output=15000)), tools=[dig, blast])
+
+    @tool(approval=True)
+    def publish(path: str) -> str:
+        """Publish a file."""
+        return "Published."
+
+    todos = [{"text": "Revise the notes", "status": "done"}, {"text": "Publish", "status": "in_progress"}]
+    script = ScriptedModel(
+        call("edit_file", path="notes.md", old="teh", new="the"),
+        [call("write_file", path="out/a #1.html", content=f"{MARKUP}\n"), call("write_todos", todos=todos)],
+        call("publish", path="notes.md"),
+        "Done.",
+    )
+    writer = DeepAgent("writer", script, tools=[publish])
+
+    async def tally(steps: int, ctx: Context) -> int:
+        async def square(number: int) -> int:
+            return number * number
+
+        return sum([await ctx.step("square", square, number) for number in range(steps)])
+
+    counter = Graph(int, int, name="counter").add_node("tally", tally).add_edge(START, "tally").add_edge("tally", END)
+
+    def says(name, **options):
+        return Agent(name, ScriptedModel(name), **options)
+
+    review = ParallelAgent("review", [says("facts", tools=[dig]), says("style")])
+    press = SequentialAgent(
+        "press", [says("draft"), LoopAgent("polish", [review, says("revise")], max_rounds=3), says("print")]
+    )
+    return [helpdesk, shop.compile(), digger, writer, counter.compile(), press]
+
+
+# Listing reads only a run's first record and its ending, so the copies have no others.
+_COPY_RUNS = """INSERT INTO runs (tenant, run_id, root, job_id, status, epoch, inbox_count, cursor, stuck,
+        created_at, updated_at, usage, keeper)
+    WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
+    SELECT tenant, 'copy-' || n, root, 'batch-' || (n / 10000), status, 1, 0, cursor, 0,
+        created_at - 60 * ({count} - n) - 7200, updated_at - 60 * ({count} - n) - 7200, usage, run_id
+    FROM numbers JOIN runs ON tenant = 'acme' AND run_id = CASE WHEN n % 1000 = 0 THEN 'bad' ELSE 'good' END ORDER BY n"""
+_COPY_RECORDS = """INSERT INTO journal SELECT copy.id, j.seq, j.scope, j.round, j.record FROM runs copy
+    CROSS JOIN runs original CROSS JOIN journal j WHERE copy.job_id IS NOT NULL AND original.tenant = copy.tenant
+    AND original.run_id = copy.keeper AND j.run = original.id AND j.seq IN (1, copy.cursor)"""
+_COPY_STRINGS = """INSERT INTO large_values SELECT copy.id, v.hash, v.body FROM large_values v
+    JOIN runs original ON original.id = v.run JOIN runs copy ON copy.keeper = original.run_id"""
+
+
+class Site:
+    """The console, mounted under a path, as `async with Site(store) as site`."""
+
+    def __init__(self, store, folder):
+        self.store, self.effects, self.url = str(store), Effects(folder / "effects.txt"), ""
+        self._open = AsyncExitStack()
+
+    async def start(self, key=KEY):
+        """The second time, it has the address that it was given the first time."""
+        schedules = [Schedule("0 9 29 2 *", "Leap day", name="leap", tz="Europe/Paris", **TENANT)]
+        self.runner = Runner(programs(self.effects), host="local", store=self.store, drain=0, schedules=schedules)
+        site = FastAPI()
+        site.mount("/desk", create_app(self.runner, keys={key: "acme"}))
+        await self._open.enter_async_context(self.runner)
+        await self._open.enter_async_context(self.runner.working())
+        self.url = f"{await self._open.enter_async_context(serving(site, port=urlsplit(self.url).port or 0))}/desk/"
+
+    async def stop(self):
+        await self._open.aclose()
+
+    async def __aenter__(self):
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_):
+        await self.stop()
+
+    async def fill(self):
+        """Three real runs, and after them copies of two, a minute apart. One copy in a thousand has failed."""
+        for run_id, text in ("oldest", "a lost café umbrella"), ("good", "my parcel"), ("bad", "a crash"):
+            await self.runner.run(text, run_id=run_id, session=f"s-{run_id}", **TENANT)
+        script = f"{_COPY_RUNS.format(count=RUNS)}; {_COPY_RECORDS}; {_COPY_STRINGS}"
+        if self.store.startswith("postgres"):
+            import asyncpg
+
+            connection = await asyncpg.connect(self.store)
+            await connection.execute(f"{script}; ANALYZE")
+            await connection.close()
+        else:
+
+            def execute():
+                with closing(sqlite3.connect(self.store, timeout=60)) as connection:
+                    connection.executescript(script)
+
+            await asyncio.to_thread(execute)
+
+    @asynccontextmanager
+    async def page(self, browser, **options):
+        """A signed-in page. A script error, a breach of the policy or a request elsewhere fails the test."""
+        page, faults = await browser.new_page(**options), []
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: request.url.startswith(self.url) or faults.append(request.url))
+        try:
+            await page.goto(f"{self.url}#token={KEY}")
+            await page.get_by_role("heading", name="Runs").wait_for()
+            yield page
+        finally:
+            await page.close()
+            assert not faults
+
+
+def installed(program):
+    if not (path := shutil.which(program)):
+        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        give_up(f"{program} is not installed (Debian: apt-get install {program})")
+    return path
+
+
+async def launch_chromium(playwright):
+    return await playwright.chromium.launch(executable_path=installed("chromium"), args=[*QUIET, "--disable-sync"])
+
+
+@asynccontextmanager
+async def launched_firefox(playwright):
+    """Firefox calls home in many ways. All but loopback goes to a proxy, which is a port of ours that refuses."""
+    with socket.socket() as dead_end:
+        dead_end.bind(("127.0.0.1", 0))
+        preferences = {
+            "network.proxy.type": 1,
+            "network.proxy.failover_direct": False,
+            "network.proxy.allow_bypass": False,
+            "network.dns.disabled": True,
+            "network.connectivity-service.enabled": False,
+        }
+        for scheme in "http", "ssl":
+            preferences[f"network.proxy.{scheme}"], preferences[f"network.proxy.{scheme}_port"] = dead_end.getsockname()
+        browser = await playwright.firefox.launch(
+            channel="moz-firefox", executable_path=installed("firefox-esr"), firefox_user_prefs=preferences
+        )
+        try:
+            yield browser
+        finally:
+            await browser.close()
