@@ -13,7 +13,7 @@ from greenroom.core.options import require_whole
 from greenroom.observability import collect_metrics
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
-from greenroom.server import agui, chat, console, inbox, inspection, metrics, overview, probes, runs
+from greenroom.server import agui, chat, console, inbox, inspection, jobs, metrics, overview, probes, runs
 from greenroom.server.access import Access
 from greenroom.server.bodies import ErrorBody
 from greenroom.server.errors import handle_errors
@@ -60,6 +60,7 @@ def create_app(
     app.include_router(inspection.router)
     app.include_router(inbox.router)
     app.include_router(chat.router)
+    app.include_router(jobs.router)
     app.include_router(overview.router)
     app.include_router(metrics.router)
     app.include_router(probes.router)

@@ -10,18 +10,17 @@ from greenroom.core.codec import MESSAGES
 from greenroom.core.journal.records import Created, Ended, Record
 from greenroom.runner.client.answers import Decision
 from greenroom.runner.client.events import EventReader
-from greenroom.runner.client.operations import check_names
 from greenroom.runner.client.run import RunSummary
 from greenroom.runner.runner import Runner
 from greenroom.schema import events
-from greenroom.schema.errors import Failure, RunNotFound
+from greenroom.schema.errors import Failure
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.messages import File, Media
 from greenroom.server.access import OpenRunner, Tenant
 from greenroom.server.encoding import Json, shown
 from greenroom.server.intake import PathName
 from greenroom.server.markdown import Element, markdown_tree
-from greenroom.server.queries import Limit, page_headers, require_known_query
+from greenroom.server.queries import Limit, page_headers, require_known_query, stored_run
 
 router = APIRouter(prefix="/api", tags=["Chat"], dependencies=[Depends(require_known_query)])
 MAX_RESULT_LENGTH = 2000
@@ -96,9 +95,7 @@ async def read_turn(run_id: PathName, tenant: Tenant, runner: OpenRunner) -> Res
 
 
 async def _transcript(runner: Runner[Any, Any], tenant: str, run_id: str) -> Transcript:
-    check_names(tenant=tenant, run_id=run_id)
-    if (stored := (await runner.store.stored(tenant, [run_id])).get(run_id)) is None:
-        raise RunNotFound(f"There is no run {run_id!r}. Check the id and the key.")
+    stored = await stored_run(runner, tenant, run_id)
     # The row is read first, so the lines are never behind the status.
     records, inbox = await runner.store.records(stored.row.key), await runner.store.inbox(stored.row.key)
     ending = stored.ending.read(Ended) if stored.ending else None

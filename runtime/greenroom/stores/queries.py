@@ -179,7 +179,7 @@ class SqlQueries:
         if where.text is not None:
             holders = f"SELECT session FROM runs WHERE tenant = ? AND session IS NOT NULL AND {_MAY_HOLD_TEXT}"
             condition += f" AND session IN ({holders})"
-            parameters += [where.tenant, where.text, where.text, where.text.encode(), where.text.encode()]
+            parameters += [where.tenant, *_text_parameters(where.text)]
         older = "" if before is None else "HAVING MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?)"
         statement = f"""WITH latest AS (
                 SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated, MIN(id) AS began FROM runs
@@ -236,8 +236,7 @@ class SqlQueries:
             condition += " AND id > 0"
         if where.text is not None:
             condition += f" AND {_MAY_HOLD_TEXT}"
-            packed = where.text.encode()
-            parameters += [where.text, where.text, packed, *_TEXT_MARKS, packed, packed]
+            parameters += _text_parameters(where.text)
         statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY id DESC LIMIT ?"
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 
@@ -344,6 +343,12 @@ async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple
         (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer)))
         for (*_, interrupt, answer, run_id), record in zip(rows, records, strict=True)
     ]
+
+
+def _text_parameters(text: str) -> list[Any]:
+    """Those of _MAY_HOLD_TEXT."""
+    packed = text.encode()
+    return [text, text, packed, *_TEXT_MARKS, packed, packed]
 
 
 def _spent(rows: Iterable[Row]) -> Usage:

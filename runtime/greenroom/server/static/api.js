@@ -38,15 +38,17 @@ const ask = (path, query = {}) => request(`${path}?${new URLSearchParams(Object.
 export const getText = async (path, query) => (await ask(path, query)).text();
 export const get = async (path, query) => parse(await getText(path, query));
 
-/** One page of a list. `total` is null where the server does not count, as in a search. */
+/** One page of a list. `total` is null where the server does not count, as in a search. `next` is the next page's query. */
 export async function getPage(path, query) {
   const response = await ask(path, query);
   const total = response.headers.get("X-Total-Count");
-  return { items: parse(await response.text()), total: total && Number(total), more: response.headers.has("Link") };
+  const link = response.headers.get("Link")?.match(/<\?(.*)>/);
+  const next = link && Object.fromEntries(new URLSearchParams(link[1]));
+  return { items: parse(await response.text()), total: total && Number(total), more: Boolean(next), next };
 }
 
 export async function post(path, body = {}) {
-  const reply = await (await request(path, { method: "POST", body: JSON.stringify(body) })).json();
+  const reply = parse(await (await request(path, { method: "POST", body: JSON.stringify(body) })).text());
   changes.dispatchEvent(new Event("change"));
   return reply;
 }

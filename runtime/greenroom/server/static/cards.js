@@ -4,7 +4,7 @@ import { get, post, runPath } from "./api.js";
 import { fact, form, h, runLink, when } from "./dom.js";
 import { fields, literal } from "./fields.js";
 
-const SETTLE_MS = 500;
+const [SETTLE_MS, WATCH_MS] = [500, 100];
 const NAME = "greenroom:name";
 const DEEDS = {
   approve: "approved this",
@@ -119,17 +119,17 @@ function isUnsettled(button) {
 // No event tells of every move, such as content growing above.
 let watching;
 export function watchButtons() {
-  cancelAnimationFrame(watching);
-  watching = requestAnimationFrame(() => {
+  watching ??= setTimeout(() => {
+    watching = null;
     const buttons = document.querySelectorAll("button.steady:enabled");
     buttons.forEach(isUnsettled);
     if (buttons.length) watchButtons();
-  });
+  }, WATCH_MS);
 }
 
 /** A button that ignores the pointer while it is new or has just moved: that click was aimed at something else. */
 function steadyButton(style, label) {
-  // It may have moved since the last frame. A key press has no `detail`, and goes to the focus wherever that is.
+  // It may have moved since the last look. A key press has no `detail`, and goes to the focus wherever that is.
   const onclick = (event) => event.detail && isUnsettled(event.currentTarget) && event.preventDefault();
   watchButtons();
   return h(`button.steady.unsettled${style}`, { onclick }, label);

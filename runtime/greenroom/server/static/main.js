@@ -5,6 +5,7 @@ import { chatView } from "./chat.js";
 import { count, form, h, query } from "./dom.js";
 import { graphView } from "./graph.js";
 import { inboxView } from "./inbox.js";
+import { jobsView } from "./jobs.js";
 import { runView } from "./run.js";
 import { runsView } from "./runs.js";
 import { schedulesView, workersView } from "./workers.js";
@@ -13,6 +14,7 @@ const VIEWS = new Map([
   ["runs", (place) => (place.id ? runView(place) : runsView(place))],
   ["inbox", inboxView],
   ["chat", chatView],
+  ["jobs", jobsView],
   ["graph", graphView],
   ["workers", workersView],
   ["schedules", schedulesView],

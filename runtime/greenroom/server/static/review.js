@@ -78,7 +78,7 @@ export function review(interrupts, total = interrupts.length) {
   const groups = Map.groupBy(plain, ({ kind, info, schema }) => JSON.stringify([kind, TITLES[kind](info), schema]));
   const notes = [
     total > interrupts.length && `These are the oldest ${count(interrupts.length)} of ${count(total)}.`,
-    plain.length < interrupts.length && `${interrupts.length - plain.length} that you have edited are left out: answer those on their cards.`,
+    plain.length < interrupts.length && `This leaves out ${interrupts.length - plain.length} that you have edited: answer from the card.`,
     "Only what is ticked here is answered. Anything that arrives meanwhile stays in the inbox.",
   ];
   const dialog = h("dialog.card.review", { "aria-label": "Review", onclose: () => dialog.remove() });

@@ -4,7 +4,7 @@ import { follow, get, repeat, runPath } from "./api.js";
 import { controls, isHold } from "./controls.js";
 import { badge, count, dollars, duration, fact, h, reconcile, remember, runLink, said, shown, tokens, when } from "./dom.js";
 import { filesPanel } from "./files.js";
-import { showInterrupts } from "./inbox.js";
+import { showInterrupts } from "./cards.js";
 import { inspector } from "./inspector.js";
 import { runsLink } from "./runs.js";
 import { Steps } from "./steps.js";
