@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import socket
 import sqlite3
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from urllib.parse import urlsplit
@@ -88,7 +87,7 @@ def programs(effects):
     def work(messages):
         asked = [each.text for each in messages if each.role == "user"]
         if any(each.tool_results for each in messages):
-            return " then ".join(asked)
+            return "Done."
         return call("blast") if asked == ["blast"] else call("dig", site=asked[0])
 
     digger = Agent("digger", ScriptedModel(work, price=Price(input=3000, output=15000)), tools=[dig, blast])
@@ -210,26 +209,3 @@ def installed(program):
 
 async def launch_chromium(playwright):
     return await playwright.chromium.launch(executable_path=installed("chromium"), args=[*QUIET, "--disable-sync"])
-
-
-@asynccontextmanager
-async def launched_firefox(playwright):
-    """Firefox calls home in many ways. All but loopback goes to a proxy, which is a port of ours that refuses."""
-    with socket.socket() as dead_end:
-        dead_end.bind(("127.0.0.1", 0))
-        preferences = {
-            "network.proxy.type": 1,
-            "network.proxy.failover_direct": False,
-            "network.proxy.allow_bypass": False,
-            "network.dns.disabled": True,
-            "network.connectivity-service.enabled": False,
-        }
-        for scheme in "http", "ssl":
-            preferences[f"network.proxy.{scheme}"], preferences[f"network.proxy.{scheme}_port"] = dead_end.getsockname()
-        browser = await playwright.firefox.launch(
-            channel="moz-firefox", executable_path=installed("firefox-esr"), firefox_user_prefs=preferences
-        )
-        try:
-            yield browser
-        finally:
-            await browser.close()

@@ -6,32 +6,22 @@ from datetime import UTC, datetime
 
 import pytest
 import pytest_asyncio
-from console_site import KEY, MARKUP, RUNS, TENANT, Site, launch_chromium, launched_firefox
+from console_site import KEY, MARKUP, RUNS, TENANT, Site, installed, launch_chromium
+from firefox import ENTER, UP, firefox
 from playwright.async_api import async_playwright, expect
 
+from greenroom import Reject
 from support import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 shared = pytest_asyncio.fixture(scope="module", loop_scope="module")
 fresh = pytest_asyncio.fixture(loop_scope="module")
-in_both_browsers = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
 expect.set_options(timeout=60_000)
 
 
 @shared
-async def playwright():
-    async with async_playwright() as started:
-        yield started
-
-
-@shared
-async def chromium(playwright):
-    return await launch_chromium(playwright)
-
-
-@shared
-async def firefox(playwright):
-    async with launched_firefox(playwright) as launched:
+async def chromium():
+    async with async_playwright() as playwright, await launch_chromium(playwright) as launched:
         yield launched
 
 
@@ -43,21 +33,16 @@ async def site(tmp_path_factory):
         yield started
 
 
-@pytest.fixture
-def browser(request):
-    return request.getfixturevalue(getattr(request, "param", "chromium"))
-
-
 @fresh
-async def page(site, browser):
-    async with site.page(browser) as opened:
+async def page(site, chromium):
+    async with site.page(chromium) as opened:
         yield opened
 
 
 @pytest.fixture
 def name(request):
     """An id and a word that no other test uses."""
-    return re.sub(r"\W", "-", request.node.name)[-24:]
+    return re.sub(r"\W", "-", request.node.name)[5:35]
 
 
 async def go(page, fragment):
@@ -142,7 +127,6 @@ async def check_listing(site, page):
     await expect(total).to_have_text("0 runs")
 
 
-@in_both_browsers
 async def test_runs_are_searched_filtered_and_paged_and_the_place_is_kept(site, page):
     await check_listing(site, page)
 
@@ -154,7 +138,6 @@ async def test_the_same_on_postgresql(postgres_url, tmp_path, chromium):
             await check_listing(site, page)
 
 
-@in_both_browsers
 async def test_by_keyboard_alone_a_failed_node_is_read_and_resumed_and_sent_a_signal(site, page, name):
     async def tab_to(target):
         await expect(target).to_be_visible()
@@ -229,29 +212,36 @@ async def test_a_signal_or_a_fork_whose_reply_was_lost_is_made_once(site, page, 
     assert (await site.runner.count(**TENANT), site.effects.count(f"parsed {name}")) == (before + 1, 1)
 
 
-async def test_a_run_at_work_shows_live_figures_and_is_steered_paused_and_resumed(site, page, name):
-    await site.runner.run(name, root="digger", run_id=name, session=name, **TENANT).recorded()
+async def test_a_run_at_work_shows_live_time_tokens_and_cost(site, page, name):
+    await site.runner.run(name, root="digger", run_id=name, **TENANT).recorded()
     await go(page, f"runs/{name}")
     await expect(step(page, "site:")).to_have_text(re.compile(r"\d s$"))
     usage = (await site.runner.summary(name, **TENANT)).usage
     await expect(page.locator(".stats")).to_contain_text(f"Tokens{usage.tokens}Cost${float(usage.cost):.3}")
+    site.effects.add(f"dug {name}")
+    await expect(step(page, "a bone")).to_have_attribute("data-status", "completed")
+
+
+async def test_a_run_is_paused_and_resumed_and_another_is_steered(site, page, name):
+    site.effects.add(f"stocked {name}")
+    await site.runner.run(name, root="shop", run_id=name, **TENANT).recorded()
+    await go(page, f"runs/{name}")
+    await has_status(page, "waiting")
+    for button, status in ("Pause", "paused"), ("Resume", "waiting"):
+        await press(page, button)
+        await has_status(page, status)
+        assert (await site.runner.summary(name, **TENANT)).status == status
+
+    paused = await site.runner.run("Fix", root="writer", session=name, files={"notes.md": "teh"}, **TENANT)
+    await go(page, f"runs/{paused.run_id}")
     await press(page, "Steer")
-    await page.get_by_label("Message").fill("fill it in")
+    await page.get_by_label("Message").fill("Mind the commas")
     await press(page.get_by_role("dialog"), "Steer")
     await expect(page.get_by_role("dialog")).to_have_count(0)
-
-    await press(page, "Pause")
-    row = await site.runner.store.find("acme", name)
-
-    async def has_both_notes():
-        return len((await site.runner.store.inbox(row.key)).notes) == 2
-
-    await until(has_both_notes)
-    site.effects.add(f"dug {name}")
-    await has_status(page, "paused")
-    await press(page, "Resume")
+    await site.runner.resume(paused.run_id, {paused.interrupts[0].id: Reject("Not yet", by="Ann")}, **TENANT)
+    await expect(page.get_by_label("Decisions")).to_contain_text("Rejected by Ann: publishNot yet")
     await has_status(page, "completed")
-    assert await output(site, name) == f"{name} then fill it in"
+    assert (await site.runner.requests(paused.run_id, **TENANT))[-1].messages[-1].text == "Mind the commas"
 
 
 async def test_a_second_tab_sees_a_cancel_and_what_it_could_not_stop(site, page, chromium, name):
@@ -280,7 +270,6 @@ async def test_a_second_tab_sees_a_cancel_and_what_it_could_not_stop(site, page,
     assert (await site.runner.attach(name, **TENANT)).error.message == "Too loud"
 
 
-@in_both_browsers
 async def test_a_deep_agent_shows_its_plan_its_requests_and_its_files_as_text(site, page, name):
     files = {"notes.md": "# Notes\nteh cat\n", "other.txt": "untouched"}
     await site.runner.run(f"Fix {MARKUP}", root="writer", run_id=name, files=files, **TENANT)
@@ -375,7 +364,6 @@ COLLISIONS = """() => {
 }"""
 
 
-@in_both_browsers
 async def test_graphs_show_order_and_types_and_nothing_overlaps_at_420_px(page):
     await page.set_viewport_size({"width": 420, "height": 800})
     await go(page, "graph")
@@ -406,3 +394,42 @@ async def test_workers_and_schedules_are_listed_and_no_view_is_wider_than_a_phon
     await page.reload()
     await has_status(page, "completed")
     assert await page.evaluate(background) != light
+
+
+async def test_the_main_path_in_firefox_by_keyboard(site, tmp_path, name):
+    await site.runner.run(name, root="shop", run_id=name, **TENANT)
+    files = {"notes.md": "teh cat\n"}
+    await site.runner.run(MARKUP, root="writer", run_id="firefox-files", files=files, **TENANT)
+    async with firefox(installed("firefox-esr"), tmp_path) as tab:
+        await tab.open(site.url)
+        await tab.shows("h1", "Sign in")
+        await tab.type(KEY + ENTER)
+        await tab.shows("tbody", "my parcel")
+        await tab.type(f"/{name}{ENTER}")
+        await until(lambda: tab.evaluate("document.querySelectorAll('tbody tr').length === 1"))
+        await tab.tab_to("tbody a", name)
+        await tab.type(ENTER)
+        await tab.shows(".inspector", "Input from parse#1")
+        await tab.tab_to("[role=tree]", "parse")
+        await tab.type(UP)
+        await tab.shows(".inspector", "Output")
+        site.effects.add(f"stocked {name}")
+        await tab.tab_to("button", "Resume", backwards=True)
+        await tab.type(ENTER)
+        await tab.tab_to("button", "Send it")
+        await tab.type(ENTER + '{"amount": 9007199254740993}')
+        await tab.tab_to("dialog button", "Send")
+        await tab.type(ENTER)
+        await tab.shows(".heading", "completed")
+        assert await output(site, name) == "paid 9007199254740993 of 14"
+
+        await tab.open(f"{site.url}#token={KEY}", width=420)
+        await tab.shows("tbody", MARKUP)
+        await tab.evaluate("location.hash = '#/runs/firefox-files?step=writer/model%231'")
+        await tab.shows(".request", MARKUP)
+        await tab.shows(".added", "+the cat")
+        assert await tab.evaluate("document.documentElement.scrollWidth") <= 420
+        await tab.evaluate("location.hash = '#/graph?root=press'")
+        await tab.shows(".graph", "up to 3 rounds")
+        assert await tab.evaluate(f"({COLLISIONS})()") == []
+        assert not tab.faults
