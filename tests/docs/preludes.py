@@ -118,7 +118,8 @@ script = ScriptedModel(*(call("refund", order_id="A-1", amount=each) for each in
 await Agent("clerk", script, tools=[refund], middleware=[CapRefunds()]).invoke("Refund")
 assert paid == [100, 34.5]
 """,
-    "docs/multi-agent.md": "assert await studio.invoke('Tea') == await desk.invoke('Hello') == 'Done.'",
+    "docs/multi-agent.md": "assert await studio.invoke('Tea') == await desk.invoke('Hello') == 'Done.'\n"
+    "assert await simulation.invoke('Find A-1') == 'Done.'",
     "docs/observability.md": "provider.shutdown()\nassert 'completed' in metrics_text(runner)",
     "docs/serving.md": """
 from fastapi.testclient import TestClient

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from pages import runs
+from pyarrow import parquet
 from shell import assert_shows, finish, transcript
 
 pytestmark = pytest.mark.slow
@@ -39,16 +40,37 @@ def test_a_job_writes_a_record_for_each_ticket(block, shell):
     assert [record["status"] for record in records] == ["completed"] * 4
 
 
-@runs("docs/jobs.md", block="greenroom jobs quiz")
-def test_an_evaluation_is_reported_by_topic(block, shell):
+@pytest.fixture
+def quiz(shell):
     (shell.folder / "tasks.csv").write_text("input,topic\nRefund,returns\n")
     (shell.folder / "grading.py").write_text("def correct(row, result):\n    return True\n")
     (shell.folder / "quiz.py").write_text(
         "from greenroom import Agent\nfrom greenroom.testing import ScriptedModel\n"
         "solver = Agent('solver', ScriptedModel(lambda _: '42'))\n"
     )
+    job = "greenroom job quiz.py:solver tasks.csv --out quiz.csv --job-id quiz --host local"
+    return f"{job} --samples 4 --score grading.py:correct"
+
+
+@runs("docs/jobs.md", block="greenroom jobs quiz")
+def test_an_evaluation_is_reported_by_topic(block, shell, quiz):
     assert "returns" in shell.run(block.using("correct\n", "correct --host local\n").text)
+
+
+@runs("docs/jobs.md", block="greenroom compare")
+def test_a_second_job_reuses_the_first_and_is_compared_with_it(block, shell, quiz):
+    shell.run(quiz)
+    printed = shell.run(block.using("--reuse quiz", "--reuse quiz --host local").text)
+    assert "· 0 tokens" in printed and "+0.000" in printed
     assert len((shell.folder / "train.jsonl").read_text().splitlines()) == 4
+
+
+@runs("docs/export.md", block="greenroom export")
+def test_a_job_is_exported_in_each_format(block, shell, quiz):
+    shell.run(quiz)
+    shell.run(block.text)
+    assert [len((shell.folder / name).read_text().splitlines()) for name in ("train.jsonl", "wrong.jsonl")] == [4, 0]
+    assert sorted(parquet.read_table(shell.folder / "rollouts.parquet")["sample"].to_pylist()) == [0, 1, 2, 3]
 
 
 @runs("docs/jobs.md", block="greenroom answer")

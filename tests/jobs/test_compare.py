@@ -55,8 +55,13 @@ async def test_rows_are_paired_by_key_and_those_that_cannot_be_are_counted(store
             await operations.compare("old:1", "new#2", tenant="other")
 
     assert {row.key: (row.a.get("score"), row.b.get("score")) for row in found.rows} == {
-        "a": (1, 0.75), "b": (0.5, 1), "c": (0, 0.75), "d": (1, 1),
-        "gone": (1, None), "broken": (1, None), "new": (None, 0),
+        "a": (1, 0.75),
+        "b": (0.5, 1),
+        "c": (0, 0.75),
+        "d": (1, 1),
+        "gone": (1, None),
+        "broken": (1, None),
+        "new": (None, 0),
     }
     # The rows change by -1/4, 1/2, 3/4 and 0, whose squared deviations from 1/4 add up to 5/8.
     score, stderr = found.scores["score"], (5 / 8 / 3 / 4) ** 0.5

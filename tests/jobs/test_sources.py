@@ -65,7 +65,8 @@ async def test_a_ray_dataset_gives_its_rows_in_order(runner_for, shared_ray):
     import ray.data
 
     def slow_at_first(row):
-        time.sleep(0.5 * (row["id"] == 0))
+        # Left to itself, Ray would give the later blocks first.
+        time.sleep(3 * (row["id"] == 0))
         return {"input": f"text {row['id']}", "tags": ["x"], "at": None if row["id"] else datetime(2030, 1, 2)}
 
     rows = ray.data.range(40, override_num_blocks=4).map(slow_at_first, num_cpus=0.1)
@@ -105,6 +106,18 @@ async def test_dates_and_numbers_are_read_exactly_or_refused(runner_for, tmp_pat
             assert (await outputs(runner, tmp_path / name, name))["1"].amount == Decimal("12345678901234567.891")
     assert [found[key] for key in "1234"] == [Bill(date(2026, 3, 4), Decimal("1234.5"))] * 4
     assert all(found[str(number)].startswith("In '") for number in range(5, 11))
+
+
+@pytest.mark.parametrize(
+    "amount", ["\u22121234.5", "(1,234.50)", "1.234,5-", "\uff0d\uff11\uff12\uff13\uff14\uff0e\uff15"]
+)
+async def test_a_negative_number_as_people_write_it(runner_for, tmp_path, amount):
+    (path := tmp_path / "bills.csv").write_text(
+        f'due,amount\n2026-03-14,"{amount}"\n2026-03-14,"(1,500)"\n2026-03-14,(-1)'
+    )
+    async with runner_for(bills) as runner:
+        found = await outputs(runner, path)
+    assert found["1"].amount == Decimal("-1234.5") and "may mark thousands" in found["2"] and "decimal" in found["3"]
 
 
 async def test_large_rows_take_turns(runner_for, monkeypatch):

@@ -80,3 +80,15 @@ async def test_pages_of_any_size_hold_exactly_what_the_filters_choose(served, st
         assert await pages(api, "/api/sessions/s&1", limit=1, role="user") == history[::2] != []
         for bad in "runs?since=soon", "runs?text=%00", "sessions?before=x", "inbox?after=x", "runs?root=a&root=b":
             await api.get(f"/api/{bad}", 422)
+
+
+async def test_two_jobs_are_compared_for_their_own_tenant(served, store):
+    runner = Runner(Agent("a", ScriptedModel("ok")), host="local", store=store)
+    async with served(runner) as url:
+        for job, rows in ("old/1", ["x", "x"]), ("new", ["x", "xxx"]):
+            async for _ in runner.map(rows, job_id=job, tenant="acme", score=lambda row, result: len(row)):
+                pass
+        found = await Client(url).get(path := "/api/jobs/old%2F1/compare/new")
+        await Client(url, "bolt-key-0123456789").get(path, 404)
+    assert (found["a"], found["rows"][1]) == ("old/1", {"key": "2", "a": {"score": 1}, "b": {"score": 3}})
+    assert [round(each, 3) for each in found["scores"]["score"]["interval"]] == [-11.706, 13.706]

@@ -14,7 +14,7 @@ from greenroom.components.models.request_json import media_url
 from greenroom.components.models.requests import RecordedRequest
 from greenroom.core.codec import MESSAGES, TOOL_RESULT
 from greenroom.core.journal.records import Created, Done, Ended, Started
-from greenroom.jobs.export import Thread, Transcript, extends, token_data, with_reply
+from greenroom.jobs.export import Thread, Transcript, extends, token_data, upwards, with_reply
 from greenroom.schema.messages import Block, Media, Message, Reasoning, Text, ToolCall, ToolResult
 from greenroom.schema.usage import Usage
 
@@ -33,7 +33,7 @@ def atif_of(transcript: Transcript, scores: Mapping[str, float] | None = None) -
     top = owners.setdefault(transcript.records[0].address, _Trajectory(run, None))
     for thread, tree in trees:
         if tree is not top:
-            above = _upwards(thread.addresses[0])
+            above = upwards(thread.addresses[0])
             parent = next(owners[each] for each in above if each in owners and owners[each] is not tree)
             parent.adopt(tree, thread)
     document, cost = top.document(), Usage.of(*row.usage.values()).cost
@@ -144,7 +144,7 @@ class _Trajectory:
         """Embed a trajectory, and refer to it from the tool call that began it, or else from the nearest step."""
         self._children.append(child)
         reference, began = {"trajectory_id": child.id}, thread.requests[0].cursor
-        calls = dict(self._run.calls[each] for each in _upwards(thread.addresses[0]) if each in self._run.calls)
+        calls = dict(self._run.calls[each] for each in upwards(thread.addresses[0]) if each in self._run.calls)
         step, call_id = self._steps[0 if self._replies else -1], None
         for request, reply, boundary in self._replies:
             if request.address in calls:
@@ -181,12 +181,6 @@ class _Trajectory:
             final_metrics=totals | {"total_steps": len(self._steps)},
             subagent_trajectories=[child.document() for child in self._children] or None,
         )
-
-
-def _upwards(address: str) -> Iterator[str]:
-    while address:
-        yield address
-        address = address.rpartition("/")[0]
 
 
 def _present(**fields: Any) -> Json:

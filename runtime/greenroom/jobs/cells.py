@@ -14,6 +14,10 @@ _ONE_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+|[-+]?[1-9]\d{0,2}(\.\d{3}){2,}")
 _DECIMAL_POINT = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _SPACED = re.compile(r"[-+]?[1-9]\d{0,2}(\s\d{3})+([.,]\d+)?")
+# As accountants write a negative number: (15.75) or 15.75-.
+_NEGATIVE = re.compile(r"\((\d[\d.,\s]*)\)|(\d[\d.,\s]*)-")
+# The minus sign, and the full-width forms of + , - . / and the digits.
+_ASCII = {0x2212: "-"} | {code + 0xFEE0: chr(code) for code in range(ord("+"), ord("9") + 1)}
 _UNIX_TIME = re.compile(r"\d{9,}(\.\d*)?")
 _PLAIN_ZONE = re.compile(r"(\dZ| UTC| GMT|\d ?[-+]\d\d(:?\d\d)?)$")
 
@@ -34,7 +38,9 @@ def exact_json(text: str) -> Any:
 
 def number_in(column: str, text: str, separator: str) -> str:
     """The number with a decimal point and no grouping. Other text is left for its type to refuse."""
-    if _SPACED.fullmatch(text := text.strip()):
+    if negative := _NEGATIVE.fullmatch(text := text.strip().translate(_ASCII)):
+        text = f"-{(negative[1] or negative[2]).strip()}"
+    if _SPACED.fullmatch(text):
         return "".join(text.split()).replace(",", ".")
     # Spreadsheets separate with semicolons where the decimal mark is a comma, and a point groups digits.
     if (found := _ONE_GROUP.fullmatch(text)) and (found[1] == "," or separator == ";"):
@@ -51,7 +57,7 @@ def date_in(column: str, text: str) -> str:
     """The date in ISO 8601, or as the Unix time that it is."""
     from dateutil import parser
 
-    text = text.strip()
+    text = text.strip().translate(_ASCII)
     if _UNIX_TIME.fullmatch(text):
         return text
     readings: set[datetime] = set()

@@ -62,12 +62,12 @@ class Transcript:
     def threads(self) -> list[Thread]:
         """In the order of their first replies."""
         starts = {each.address: each for each in self.records if each.phase == "started"}
-        scopes = {scope_key(address): address for address in starts}
         found: dict[tuple[str, str, bool], Thread] = {}
         for request in (each for each in self.requests if each.reply):
-            address = scopes[starts[request.address].scope]
-            is_loop = starts[request.address].read(Started).role == "reply"
-            key = starts[address].read(Started).chat or address, request.agent, is_loop
+            start = starts[request.address]
+            address = next(each for each in upwards(request.address) if scope_key(each) == start.scope)
+            is_loop = start.read(Started).role == "reply"
+            key = (is_loop and starts[address].read(Started).chat) or address, request.agent, is_loop
             thread = found.setdefault(key, Thread(request.agent, is_loop))
             if address not in thread.addresses[-1:]:
                 thread.addresses.append(address)
@@ -92,6 +92,13 @@ class Transcript:
             if messages:
                 conversation = Conversation(agent=last.agent, messages=messages)
                 yield conversation | {"tools": tools} if tools else conversation, requests
+
+
+def upwards(address: str) -> Iterator[str]:
+    """The address, and each one above it."""
+    while address:
+        yield address
+        address = address.rpartition("/")[0]
 
 
 def with_reply(request: RecordedRequest) -> list[Message]:

@@ -89,7 +89,7 @@ def _json_file_rows(path: Path, named_lines: bool) -> Iterator[Row]:
     with path.open("rb") as file:
         start = file.read(4096)
         is_array = re.match(rb"\s*\[\s*[{\]]" if named_lines else rb"\s*\[", start.removeprefix(codecs.BOM_UTF8))
-        if named_lines and not is_array:
+        if not start or (named_lines and not is_array):
             yield from _json_rows(path)
             return
         file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
@@ -102,7 +102,9 @@ def _json_file_rows(path: Path, named_lines: bool) -> Iterator[Row]:
                     yield Row(f"Item {number}", problem='This is not an object. Write one such as {"input": "..."}.')
         except (ijson.JSONError, ValueError, ArithmeticError, RecursionError) as error:
             reason = str(error).partition("\n")[0]
-            raise InvalidInput(f"{path} is not UTF-8 JSON at item {number + 1} ({reason}). Fix it there.") from None
+            raise InvalidInput(
+                f"Item {number + 1} of {path} is not JSON ({reason}). Fix it there, and save the file as UTF-8."
+            ) from None
 
 
 def _with_floats(value: Any) -> Any:

@@ -28,6 +28,8 @@ def table_rows(table: Any) -> AsyncGenerator[Row, None] | None:
     if ("pyarrow", "RecordBatchReader") in kinds:
         return _numbered(_arrow(table))
     if ("ray", "Dataset") in kinds:
+        # A row may be known by its number, and Ray would give its blocks in the order in which they finish.
+        table.context.execution_options.preserve_order = True
         return _numbered(_arrow(table.iter_batches(batch_format="pyarrow", batch_size=_BATCH_ROWS)))
     return None
 
