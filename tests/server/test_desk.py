@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import aclosing
 from decimal import Decimal
 
 import pytest
@@ -349,3 +350,77 @@ async def test_another_root_gives_a_typed_answer_and_a_graph_takes_a_nested_form
     graph, agent = await me.runner.runs(tenant=me.tenant)
     assert (await me.runner.attach(graph.run_id, tenant=me.tenant)).output == "Oslo ['Fragile'] 3"
     assert agent.root == "judge"
+
+
+async def evaluated(me, root, rows):
+    """The items of a job, which is named after its root."""
+
+    def score(row, result):
+        return {"correct": result.output == "right", "inverse": 1 / (row % 7)}
+
+    return [item async for item in me.runner.map(rows, job_id=root, root=root, samples=2, score=score, tenant=me.tenant)]
+
+
+def figure(within, name):
+    return within.locator("dl > div").filter(has_text=re.compile(f"^{name}")).locator("dd").first
+
+
+async def test_a_job_agrees_with_its_output_and_is_compared_with_another(me):
+    rows = [*range(1, 21), "not a number"]
+    items, _ = await evaluated(me, "novice", rows), await evaluated(me, "expert", rows)
+    failed = [item for item in items if item.result.error]
+    page = await me.open("jobs")
+    card = page.get_by_role("article", name="novice", exact=True)
+    await expect(card.locator(".counts")).to_have_text(f"{len(items) - len(failed)} completed · {len(failed)} failed")
+    await expect(card).to_contain_text("finished")
+    await expect(figure(card, "Samples")).to_have_text("42 of 42")
+    await expect(figure(card, "Cost")).to_have_text(f"${sum(item.result.usage.cost or 0 for item in items):.3g}")
+
+    await card.get_by_role("link").click()
+    score = (await me.runner.report("novice", tenant=me.tenant)).scores["correct"]
+    # Student's t for 16 rows.
+    low, high = (score.mean + sign * 2.1314 * score.stderr for sign in (-1, 1))
+    await expect(page.get_by_role("row", name="correct")).to_contain_text(f"{low:.3g} to {high:.3g}")
+    causes = page.locator(".causes li")
+    await expect(causes.locator(".badge")).to_have_text(["4", "4", "2", "2"])
+    await causes.get_by_role("link", name="TimeoutError: Order … took … s").click()
+    keys = page.get_by_role("region", name="Rows").locator("tbody a")
+    await expect(keys).to_have_text(["8", "18"])
+    await page.get_by_role("link", name="Show every row").click()
+    await expect(keys).to_have_count(21)
+    await page.get_by_label("Status").select_option("failed")
+    await expect(keys).to_have_text(sorted({item.key for item in failed}, key=int))
+    await keys.get_by_text("9", exact=True).click()
+    await expect(page.locator(".beside article")).to_contain_text(["right", "The ledger is locked"])
+
+    await page.go_back()
+    await page.get_by_label("Compare with").fill("expert")
+    await page.keyboard.press("Enter")
+    change = (await me.runner.compare("novice", "expert", tenant=me.tenant)).scores["correct"]
+    await expect(page.get_by_role("row", name="correct").locator(".change")).to_have_text(f"+{change.difference:.3g}")
+    differing = page.get_by_role("region", name="Rows that differ").locator("tbody a")
+    await expect(differing).to_have_count(change.higher)
+    await differing.get_by_text("2", exact=True).click()
+    await expect(page.locator(".beside .output")).to_have_text(["wrong", "wrong", "right", "wrong"])
+
+
+async def test_a_job_at_work_has_a_time_left_and_a_stopped_one_has_nothing_running(me):
+    rows = ["one", "two", f"slowly {me.tenant}", "four"]
+    await me.runner.map(rows, job_id="j", concurrency=1, tenant=me.tenant).detach()
+    page = await me.open("jobs/j")
+    await expect(page.locator(".counts")).to_have_text("2 completed · 1 running · 1 queued")
+    await expect(figure(page, "Samples")).to_have_text("2 of 4")
+    await expect(figure(page, "Rate")).to_have_text(re.compile(r"\d/"))
+    await expect(figure(page, "Time left")).to_have_text(re.compile(r"\d"))
+    gates[me.tenant].set()
+    await expect(page.locator(".title .badge")).to_have_text("finished")
+    await expect(figure(page, "Time left")).to_have_text("–")
+
+    async with aclosing(aiter(me.runner.map(["row"] * 50, job_id="cut", concurrency=1, tenant=me.tenant))) as items:
+        await anext(items)
+    await settled(me)
+    await page.get_by_role("link", name="Jobs").first.click()
+    card = page.get_by_role("article", name="cut")
+    await expect(card.locator(".badge")).to_have_text("stopped")
+    completed = await me.runner.count(job="cut", status="completed", tenant=me.tenant)
+    await expect(card.locator(".counts")).to_have_text(f"{completed} completed")
