@@ -134,15 +134,17 @@ async def _samples(store: Store, tenant: str, job_id: str) -> list[Sample]:
     """Without the errors of their runs, which are dearer to read."""
     check_names(tenant=tenant, job_id=job_id)
     await required_job(store, tenant, job_id)
+    # The rows that a killed job left at work are not running, and its summary counts them as queued.
+    is_idle = "running" not in (await store.job_activity(tenant, job_id)).counts
     runs: dict[int, Sample] = {}
     for status in _STATUSES:
-        after = 0
+        after, told = 0, "queued" if is_idle and status == "running" else status
         while page := await store.samples(tenant, job_id, status, after, _PAGE):
             after = page[-1].row.key
             for each in page:
                 place = row_key(job_id, each.row.run_id), each.info.number, each.info.sample
                 error = shown(each.grade.error, tracebacks=False) if status == "completed" else None
-                runs[each.row.key] = Sample(*place, each.row.run_id, status, each.grade.scores, error)
+                runs[each.row.key] = Sample(*place, each.row.run_id, told, dict(sorted(each.grade.scores.items())), error)
     samples, last = [runs[key] for key in sorted(runs)], None
     while refusals := await store.refusals(tenant, job_id, last, _PAGE):
         last = refusals[-1][0]

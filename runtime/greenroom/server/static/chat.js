@@ -13,8 +13,8 @@ const listing = { text: "", pages: 1 };
 
 function conversations(current, signal) {
   const [links, none] = [h("div.sessions"), h("small.muted")];
-  const more = h("button.small", { hidden: true, onclick: () => load(listing.pages++).catch(report) }, "Show more");
-  const oninput = () => load(Object.assign(listing, { text: search.value, pages: 1 })).catch(report);
+  const more = h("button.small", { hidden: true, onclick: () => load({ pages: listing.pages + 1 }).catch(report) }, "Show more");
+  const oninput = () => load({ text: search.value, pages: 1 }).catch(report);
   const search = h("input", { type: "search", "aria-label": "Search chats", placeholder: "Search chats", maxlength: 256, value: listing.text, oninput });
   const link = ({ session, title, root, runs, updated_at }) =>
     h(
@@ -24,7 +24,8 @@ function conversations(current, signal) {
       h("small", {}, `${root} · ${plural(runs, "turn")}`),
     );
   let latest = 0;
-  async function load() {
+  async function load(changes) {
+    Object.assign(listing, changes);
     const [mine, found] = [++latest, []];
     let next = { text: listing.text, limit: SESSIONS };
     for (let left = listing.pages; left && next; left--) {
@@ -53,7 +54,10 @@ function followEnd(element, signal) {
   observer.observe(element);
   addEventListener("scroll", onscroll, { signal });
   signal.addEventListener("abort", () => observer.disconnect());
-  return () => toEnd((following = true));
+  return () => {
+    following = true;
+    toEnd();
+  };
 }
 
 /** A stored message as a client may send it. */

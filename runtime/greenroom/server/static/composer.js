@@ -46,9 +46,13 @@ export function messageForm(draft, send, stop) {
 
   function attach(added) {
     for (const file of added) files.add(file);
-    const remove = (file) => () => attach([], files.delete(file), box.focus());
-    const button = (file) => h("button", { type: "button", "aria-label": `Remove ${file.name}`, onclick: remove(file) }, "×");
+    const button = (file) => h("button", { type: "button", "aria-label": `Remove ${file.name}`, onclick: () => remove(file) }, "×");
     chips.replaceChildren(...[...files].map((file) => chip(file, button(file))));
+  }
+  function remove(file) {
+    files.delete(file);
+    attach([]);
+    box.focus();
   }
   function onchange() {
     attach(picker.files);

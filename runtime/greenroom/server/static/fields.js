@@ -27,15 +27,15 @@ function resolve(schema, root) {
 }
 
 function typedJson(input, path, numeric) {
-  let problem = `must be ${numeric ? "a number, such as 12.5" : 'JSON, such as "text" or [1, 2]'}`;
   try {
     JSON.parse(input.value, (_, value) => {
-      if (Math.abs(value) === Infinity && typeof value === "number") throw new RangeError((problem = "has a number that is too large"));
+      if (value === Infinity || value === -Infinity) throw new RangeError();
     });
     return parse(input.value);
-  } catch {
+  } catch (error) {
     input.focus();
-    throw new Error(`${path} ${problem}.`);
+    if (error instanceof RangeError) throw new Error(`${path} has a number that is too large.`);
+    throw new Error(`${path} must be ${numeric ? "a number, such as 12.5" : 'JSON, such as "text" or [1, 2]'}.`);
   }
 }
 
@@ -145,7 +145,8 @@ function group(build, outer, given, { label, path }, { required, nullable }) {
     changed(toggle);
   });
   function show() {
-    toggle.ariaLabel = `${(toggle.textContent = inner ? "Clear" : "Set")} ${path}`;
+    toggle.textContent = inner ? "Clear" : "Set";
+    toggle.ariaLabel = `${toggle.textContent} ${path}`;
     body.replaceChildren(inner?.element ?? h("span.muted", {}, "None"));
   }
   show();

@@ -16,7 +16,7 @@ function waiting(query, signal, pages) {
   const [total, empty, cards] = [h("b.total"), h("p.empty"), h("div.cards", { onchange: recount })];
   const picks = () => [...cards.querySelectorAll(".pick:enabled")];
   const picked = () => picks().filter((pick) => pick.checked).map((pick) => pick.closest("article").interrupt);
-  const all = h("input", { type: "checkbox", onchange: () => recount(picks().forEach((pick) => (pick.checked = all.checked))) });
+  const all = h("input", { type: "checkbox", onchange: pickAll });
   const [some, every] = [h("button", { value: "selected" }), h("button", { value: "all" })];
   const clear = h("button", { type: "button", onclick: clearClosed }, "Clear answered");
 
@@ -25,6 +25,11 @@ function waiting(query, signal, pages) {
     Object.assign(all, { checked: length > 0 && length === picks().length, indeterminate: length > 0 && length < picks().length });
     Object.assign(some, { textContent: `Review ${length} selected`, disabled: !length });
     clear.disabled = !cards.querySelector(".closed");
+  }
+
+  function pickAll() {
+    for (const pick of picks()) pick.checked = all.checked;
+    recount();
   }
 
   function clearClosed() {

@@ -15,6 +15,7 @@ const jobLink = (id, parameters = {}) => withQuery(`#/${jobPath(id)}`, parameter
 const sum = (counts, statuses) => statuses.reduce((total, status) => total + (counts[status] ?? 0), 0);
 const stateBadge = (state) => h("span.badge", { "data-status": TONES[state] ?? state }, state);
 const section = (title, ...children) => h("section.card.sheet", { "aria-label": title }, h("h2", {}, title), ...children);
+const figures = (pairs) => h("dl.figures", {}, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
 const scrolling = (child) => h("div.scrolls", { tabindex: 0 }, child);
 const crumbs = (...links) => h("p.muted", {}, [["Jobs", "#/jobs"], ...links].flatMap(([label, href]) => [h("a", { href }, label), " / "]));
 
@@ -26,7 +27,7 @@ function whileMoving(signal, id, step) {
     const [now, began] = [JSON.stringify(summary ?? ""), performance.now()];
     if ((now === seen && summary?.state !== "running") || began < restUntil) return;
     await step();
-    [seen, restUntil] = [now, began + 5 * (performance.now() - began)];
+    [seen, restUntil] = [now, began + 10 * (performance.now() - began)];
   });
 }
 
@@ -48,9 +49,9 @@ function rate(perSecond) {
 }
 
 function stats({ summary, report, per_second, seconds_left }, more = {}) {
-  const done = `${count(sum(summary.counts, SETTLED))} of ${summary.total == null ? "?" : count(summary.total)}`;
-  const figures = { Samples: done, Rate: rate(per_second), "Time left": seconds_left == null ? "–" : duration(seconds_left), Cost: dollars(report.usage.cost), ...more };
-  return h("dl.figures", {}, Object.entries(figures).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  const done = `${count(sum(summary.counts, SETTLED))} ${summary.total == null ? "so far" : `of ${count(summary.total)}`}`;
+  const named = { Samples: done, Rate: rate(per_second), "Time left": seconds_left == null ? "–" : duration(seconds_left), Cost: dollars(report.usage.cost), ...more };
+  return figures(Object.entries(named));
 }
 
 function jobCard(first, signal) {
@@ -67,20 +68,21 @@ function jobCard(first, signal) {
 }
 
 function listView(signal) {
-  const [list, total, pages] = [h("div"), h("span.muted"), pager("before")];
+  const [list, pages] = [h("div"), pager("before")];
   const search = filters(signal, [searchBox("Search jobs")], "before", ({ text, before }, showing) => {
     const [cards, empty] = [h("div.cards"), h("p.empty")];
     list.replaceChildren(cards, empty);
     repeat(showing, async () => {
       const page = await getPage("jobs", { text, before, limit: JOBS });
       if (showing.aborted) return;
-      reconcile(cards, page.items, (job) => job.job_id, (job) => jobCard(job, showing));
-      total.textContent = page.total == null ? "" : plural(page.total, "job");
+      // A scorer's runs are a job of their own, which only a search shows.
+      const jobs = page.items.filter((job) => text || !job.job_id.endsWith(".scores") || job.total != null);
+      reconcile(cards, jobs, (job) => job.job_id, (job) => jobCard(job, showing));
       empty.textContent = page.items.length ? "" : text ? "Nothing matches." : "No jobs yet. Start one with greenroom job, or with runner.map.";
       pages.update(page.next);
     });
   });
-  return [h("div.title", {}, h("h1", {}, "Jobs"), total), search, list, pages];
+  return [h("h1", {}, "Jobs"), search, list, pages];
 }
 
 function sampleMark({ status, scores, error }) {
@@ -105,7 +107,9 @@ function rowsOf(id, { text, status, cause, after }, signal, pages) {
     if (signal.aborted) return;
     reconcile(body, page.items, JSON.stringify, row);
     const every = h("a", { href: jobLink(id) }, "Show every row");
-    total.replaceChildren(plural(page.total, "row"), ...(cause ? [` with the failure “${cause}”. `, every] : []));
+    const [score] = page.items.flatMap(({ samples }) => samples.flatMap((sample) => Object.keys(sample.scores)));
+    const words = `${plural(page.total, "row")}${cause ? ` with the failure “${cause}”` : ""}${score ? `, showing the score “${score}”` : ""}. `;
+    total.replaceChildren(words, cause ? every : "");
     pages.update(page.next);
   });
   return [total, scrolling(table(["Row", "Samples", "Error"], body))];
@@ -163,7 +167,7 @@ function sampleCard({ sample, run_id, status, scores, error }, turn) {
     "article.card.padded",
     {},
     h("div.title", {}, h("h2", {}, `Sample ${sample}`), badge(run_id ? status : "refused")),
-    Object.keys(scores).length > 0 && h("dl.figures", {}, Object.entries(scores).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, figure(value))))),
+    Object.keys(scores).length > 0 && figures(Object.entries(scores).map(([name, value]) => [name, figure(value)])),
     calls.length > 0 && h("div.marks", {}, calls),
     status === "completed" && h("div.output", {}, reply ? markdown(reply.markdown, reply.text) : typed(output)),
     error && h("p.problem", {}, status === "completed" ? `The scorer failed: ${error.message}` : error.message),
@@ -175,9 +179,13 @@ function sampleCard({ sample, run_id, status, scores, error }, turn) {
 function rowView(ids, key, signal) {
   const parts = ids.map((id) => {
     const part = h("section.tally", { "aria-label": id });
+    let shown;
     whileMoving(signal, id, async () => {
       const [{ samples = [] } = {}] = await get(`${jobPath(id)}/rows`, { key });
       const turns = await Promise.all(samples.map(({ run_id }) => run_id && get(`${runPath(run_id)}/turn`)));
+      const latest = JSON.stringify([samples, turns]);
+      if (latest === shown) return;
+      shown = latest;
       const first = turns.find(Boolean);
       const cards = h("div.beside", {}, samples.map((sample, at) => sampleCard(sample, turns[at])));
       const input = first && h("div.card.padded", {}, h("h3", {}, "Input"), h("div.output", {}, typed(first.input)));

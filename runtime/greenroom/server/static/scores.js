@@ -47,12 +47,12 @@ export function differencesTable({ a, b, scores }) {
       "tr",
       { "data-status": toneOf(clear ? difference : 0) },
       h("td", {}, h("b", {}, name)),
-      [mean_a, mean_b].map((mean) => number(figure(mean))),
       h("td.number.change", {}, signed(difference)),
       number(interval?.map(signed).join(" to ") ?? "–"),
       whisker(difference, interval, [-reach, reach], true),
+      [mean_a, mean_b].map((mean) => number(figure(mean))),
       h("td.muted", {}, `${count(higher)} higher and ${count(lower)} lower of ${plural(rows, "row")}${apart}`),
     );
   });
-  return table(["Score", `${a}#`, `${b}#`, "Difference#", "95% interval#", "", "Rows"], h("tbody", {}, rows));
+  return table(["Score", "Difference#", "95% interval#", "", `${a}#`, `${b}#`, "Rows"], h("tbody", {}, rows));
 }

@@ -41,7 +41,7 @@ export function turn(first, signal, sendAgain) {
     element.run = run;
     const lines = transcript.lines.filter((line) => typeof output === "string" || !isWrittenIn(line, output));
     reconcile(replies, lines, (line) => `${line.address} ${line.status} ${line.text}`, lineOf);
-    for (const [address, each] of live) if (isOver(run.status) || isOnRecord(address)) each.remove();
+    showComing();
     // A typed answer, or a tool's direct result, is in no reply's text.
     const direct = run.status === "completed" && output != null && output !== "" && !lines.some((line) => line.text === output);
     answer.replaceChildren(...(direct ? [bubble("answer", typed(output))] : []));
@@ -58,7 +58,11 @@ export function turn(first, signal, sendAgain) {
     element.dispatchEvent(new Event("turned", { bubbles: true }));
   }
 
-  const isOnRecord = (address) => shown.lines.some((line) => line.address === address);
+  function showComing() {
+    const recorded = new Set(shown.lines.map((line) => line.address));
+    const addresses = isOver(shown.run.status) ? [] : [...live.keys()].filter((address) => !recorded.has(address));
+    coming.replaceChildren(...addresses.map((address) => live.get(address)));
+  }
 
   // In order, and at most one waiting: a busy turn has many events.
   function refresh() {
@@ -74,12 +78,14 @@ export function turn(first, signal, sendAgain) {
   }
 
   function hear({ type, address, agent, text }) {
-    if (type === "text" && !isOnRecord(address)) {
-      if (!live.has(address)) live.set(address, coming.appendChild(bubble(agent, h("div.verbatim"))));
+    if (type === "text" && live.has(address)) {
       live.get(address).firstChild.append(text);
+    } else if (type === "text") {
+      live.set(address, bubble(agent, h("div.verbatim", {}, text)));
+      showComing();
     } else if (type === "retracted") {
-      live.get(address)?.remove();
       live.delete(address);
+      showComing();
     }
     if (!["text", "reasoning", "custom", "started"].includes(type)) refresh();
   }
@@ -90,7 +96,6 @@ export function turn(first, signal, sendAgain) {
     following?.abort();
     following = wanted ? new AbortController() : null;
     if (!wanted) return;
-    coming.replaceChildren();
     live.clear();
     follow(id, AbortSignal.any([signal, following.signal]), hear);
   }
