@@ -48,7 +48,12 @@ export const TITLES = {
 export const FORMS = {
   approval({ info, schema }) {
     const [editor, always] = [fields(schema, info.arguments, "Arguments"), h("input", { type: "checkbox" })];
-    const answer = () => ({ kind: "approve", by: by(), always: always.checked, ...(editor.edited() && { arguments: editor.read() }) });
+    const answer = () => ({
+      kind: "approve",
+      by: by(),
+      always: always.checked,
+      ...(editor.edited() && { arguments: editor.read() }),
+    });
     const option = h("label.check", {}, always, "Always, for the same call in the same session");
     return { editor, option, choices: [{ label: "Approve", style: ".primary", answer }, rejection("Reject")] };
   },
@@ -137,7 +142,9 @@ function steadyButton(style, label) {
 
 /** A form for each choice, and the fields in none: Enter in a field must never approve. */
 export const choiceForms = (choices, send) =>
-  choices.map(({ label, style = "", beside, answer }) => form("form.actions", () => send(answer()), beside, steadyButton(style, label)));
+  choices.map(({ label, style = "", beside, answer }) =>
+    form("form.actions", () => send(answer()), beside, steadyButton(style, label)),
+  );
 
 function card(interrupt) {
   const { run_id, address, kind, info, expires_at } = interrupt;
@@ -186,7 +193,9 @@ function restored(key) {
 /** A card that has left a list may only have been pushed off its page, so its run is asked. */
 async function explain(missing) {
   for (const [run_id, cards] of Map.groupBy(missing, (each) => each.interrupt.run_id)) {
-    const run = await get(runPath(run_id)).catch((error) => error.status === 404 && { status: "pruned", interrupts: [], decisions: [] });
+    const run = await get(runPath(run_id)).catch(
+      (error) => error.status === 404 && { status: "pruned", interrupts: [], decisions: [] },
+    );
     for (const each of run ? cards : []) {
       const decision = run.decisions.find(({ interrupt }) => keyOf(interrupt) === each.key);
       const open = run.interrupts.some((interrupt) => keyOf(interrupt) === each.key);

@@ -15,7 +15,14 @@ function conversations(current, signal) {
   const [links, none] = [h("div.sessions"), h("small.muted")];
   const more = h("button.small", { hidden: true, onclick: () => load({ pages: listing.pages + 1 }).catch(report) }, "Show more");
   const oninput = () => load({ text: search.value, pages: 1 }).catch(report);
-  const search = h("input", { type: "search", "aria-label": "Search chats", placeholder: "Search chats", maxlength: 256, value: listing.text, oninput });
+  const search = h("input", {
+    type: "search",
+    "aria-label": "Search chats",
+    placeholder: "Search chats",
+    maxlength: 256,
+    value: listing.text,
+    oninput,
+  });
   const link = ({ session, title, root, runs, updated_at }) =>
     h(
       "a",
@@ -69,7 +76,10 @@ const sendable = ({ role, content }) => ({
 function conversation(root, session, firstPage, signal) {
   const path = `sessions/${encodeURIComponent(session)}/turns`;
   const draft = `greenroom:${location.pathname}:${root.tenant}:${root.name}:${session}`;
-  const turns = h("div.turns", { "data-empty": root.input_schema ? `Start ${root.name}` : `Say something to ${root.name}.`, onturned: direct });
+  const turns = h("div.turns", {
+    "data-empty": root.input_schema ? `Start ${root.name}` : `Say something to ${root.name}.`,
+    onturned: direct,
+  });
   const [earlier, stop] = [h("button.small"), h("button.danger", { type: "button", hidden: true, onclick: cancel }, "Stop")];
   const unfinished = () => [...turns.children].filter((each) => !isOver(each.run.status));
   let [before, remaining] = [null, firstPage.total];
@@ -84,7 +94,8 @@ function conversation(root, session, firstPage, signal) {
   // The latest first, or a queued turn would start when the one ahead of it stops.
   async function cancel() {
     try {
-      for (const each of unfinished().reverse()) await post(`${runPath(each.run.run_id)}/cancel`, { reason: "Stopped from the console." });
+      for (const each of unfinished().reverse())
+        await post(`${runPath(each.run.run_id)}/cancel`, { reason: "Stopped from the console." });
     } catch (error) {
       composer.querySelector(".problem").textContent = `It may not have stopped: ${error.message}`;
     }
@@ -122,14 +133,15 @@ function conversation(root, session, firstPage, signal) {
   /** Takes in what any tab or program has added or changed. */
   async function catchUp() {
     const [known, runs] = [new Map([...turns.children].map((each) => [each.run.run_id, each])), []];
-    for (let next = { session, limit: FIRST_TURNS }; next && !runs.some((run) => known.has(run.run_id)); ) {
+    for (let next = { session, limit: FIRST_TURNS }; next && !runs.some((run) => known.has(run.run_id));) {
       const page = await getPage("runs", next);
       runs.push(...page.items);
       next = page.next;
     }
     for (const { run_id, status, updated_at } of runs) {
       const { run } = known.get(run_id) ?? {};
-      if (run && (!isOver(status) || status !== run.status || `${updated_at}` !== `${run.updated_at}`)) known.get(run_id).refresh();
+      if (run && (!isOver(status) || status !== run.status || `${updated_at}` !== `${run.updated_at}`))
+        known.get(run_id).refresh();
     }
     const newest = runs.findIndex((run) => known.has(run.run_id));
     for (const { run_id } of runs.slice(0, newest < 0 ? undefined : newest).reverse()) {
@@ -153,7 +165,11 @@ export function chatView({ root, id, query, signal }) {
   sessionStorage.setItem(last, JSON.stringify([session, wanted]));
   history.replaceState(null, "", sessionLink(session, wanted));
 
-  const roots = h("select", { "aria-label": "Root", hidden: root.roots.length < 2, onchange: begin }, root.roots.map((name) => h("option", { value: name }, name)));
+  const roots = h(
+    "select",
+    { "aria-label": "Root", hidden: root.roots.length < 2, onchange: begin },
+    root.roots.map((name) => h("option", { value: name }, name)),
+  );
   function begin() {
     location.hash = sessionLink(newSession(), root.roots.length > 1 && roots.value);
   }
@@ -166,7 +182,8 @@ export function chatView({ root, id, query, signal }) {
     if (signal.aborted) return;
     roots.value = served ? name : root.name;
     body.replaceChildren(...conversation(own, session, page, signal));
-    if (!served) body.lastChild.replaceWith(h("p.muted", {}, `This server does not run ${name}, so the conversation cannot go on here.`));
+    if (!served)
+      body.lastChild.replaceWith(h("p.muted", {}, `This server does not run ${name}, so the conversation cannot go on here.`));
     body.classList.toggle("starter", Boolean(own.input_schema));
     if (document.activeElement.matches("body, main")) body.querySelector("[autofocus]")?.focus({ preventScroll: true });
     return true;

@@ -46,7 +46,8 @@ export function messageForm(draft, send, stop) {
 
   function attach(added) {
     for (const file of added) files.add(file);
-    const button = (file) => h("button", { type: "button", "aria-label": `Remove ${file.name}`, onclick: () => remove(file) }, "×");
+    const button = (file) =>
+      h("button", { type: "button", "aria-label": `Remove ${file.name}`, onclick: () => remove(file) }, "×");
     chips.replaceChildren(...[...files].map((file) => chip(file, button(file))));
   }
   function remove(file) {
@@ -82,8 +83,16 @@ export function messageForm(draft, send, stop) {
   }
 
   const attributes = { "aria-label": "Message", placeholder: "Message", rows: 1, autofocus: true };
-  const box = h("textarea", { ...attributes, onkeydown, oninput: save, onpaste: take, ondrop: take }, sessionStorage.getItem(draft));
-  const buttons = [h("button", { type: "button", onclick: () => picker.click() }, "Attach"), stop, h("button.primary", {}, "Send")];
+  const box = h(
+    "textarea",
+    { ...attributes, onkeydown, oninput: save, onpaste: take, ondrop: take },
+    sessionStorage.getItem(draft),
+  );
+  const buttons = [
+    h("button", { type: "button", onclick: () => picker.click() }, "Attach"),
+    stop,
+    h("button.primary", {}, "Send"),
+  ];
   const element = form("form.composer", submit, chips, box, picker, buttons);
   attach([]);
   return element;
@@ -92,5 +101,10 @@ export function messageForm(draft, send, stop) {
 /** For a graph: fields for its input type. */
 export function inputForm(draft, send, stop, schema) {
   const input = kept.get(draft) ?? kept.set(draft, fields(schema, undefined, "Input")).get(draft);
-  return form("form.card.padded", () => send(input.read()), input.element, h("div.actions", {}, h("button.primary", {}, "Start"), stop));
+  return form(
+    "form.card.padded",
+    () => send(input.read()),
+    input.element,
+    h("div.actions", {}, h("button.primary", {}, "Start"), stop),
+  );
 }

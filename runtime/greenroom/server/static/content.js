@@ -24,6 +24,15 @@ export function typed(value, depth = 0) {
   if (typeof value === "string" && value) return h("span.verbatim", {}, value);
   const parts = depth < MAX_DEPTH && (Array.isArray(value) || isRecord(value)) ? Object.entries(value) : [];
   if (!parts.length) return h("span.code", {}, JSON.stringify(value));
-  if (Array.isArray(value)) return h("ul.typed", {}, value.map((each) => h("li", {}, typed(each, depth + 1))));
-  return h("dl.typed", {}, parts.flatMap(([name, each]) => [h("dt", {}, name), h("dd", {}, typed(each, depth + 1))]));
+  if (Array.isArray(value))
+    return h(
+      "ul.typed",
+      {},
+      value.map((each) => h("li", {}, typed(each, depth + 1))),
+    );
+  return h(
+    "dl.typed",
+    {},
+    parts.flatMap(([name, each]) => [h("dt", {}, name), h("dd", {}, typed(each, depth + 1))]),
+  );
 }

@@ -7,7 +7,10 @@ import { h } from "./dom.js";
 const [MAX_DEPTH, MAX_ITEMS] = [6, 50];
 const INVISIBLE = /(?![\t\n\r])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
 const escaped = (character) =>
-  character.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`).join("");
+  character
+    .split("")
+    .map((unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`)
+    .join("");
 /** JSON with invisible characters spelled out, so that what is approved is what was seen. */
 export const literal = (value) => JSON.stringify(value, null, 2).replace(INVISIBLE, escaped);
 
@@ -93,7 +96,12 @@ function record(schema, given, place) {
   const unlisted = Object.entries(given ?? {}).filter(([name]) => !Object.hasOwn(schema.properties, name));
   const others = unlisted.length > 0 && h("pre", {}, literal(Object.fromEntries(unlisted)));
   return {
-    element: h("div.fields", {}, parts.map(([, part]) => part.element), others),
+    element: h(
+      "div.fields",
+      {},
+      parts.map(([, part]) => part.element),
+      others,
+    ),
     edited: () => parts.some(([, part]) => part.edited()),
     read: () => ({ ...given, ...values(parts) }),
     edits: () => values(parts.filter(([, part]) => part.edited())),

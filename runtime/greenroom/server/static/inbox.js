@@ -15,14 +15,20 @@ const isNarrowed = (query) => FILTERS.some((name) => query[name]);
 function waiting(query, signal, pages) {
   const [total, empty, cards] = [h("b.total"), h("p.empty"), h("div.cards", { onchange: recount })];
   const picks = () => [...cards.querySelectorAll(".pick:enabled")];
-  const picked = () => picks().filter((pick) => pick.checked).map((pick) => pick.closest("article").interrupt);
+  const picked = () =>
+    picks()
+      .filter((pick) => pick.checked)
+      .map((pick) => pick.closest("article").interrupt);
   const all = h("input", { type: "checkbox", onchange: pickAll });
   const [some, every] = [h("button", { value: "selected" }), h("button", { value: "all" })];
   const clear = h("button", { type: "button", onclick: clearClosed }, "Clear answered");
 
   function recount() {
     const { length } = picked();
-    Object.assign(all, { checked: length > 0 && length === picks().length, indeterminate: length > 0 && length < picks().length });
+    Object.assign(all, {
+      checked: length > 0 && length === picks().length,
+      indeterminate: length > 0 && length < picks().length,
+    });
     Object.assign(some, { textContent: `Review ${length} selected`, disabled: !length });
     clear.disabled = !cards.querySelector(".closed");
   }
@@ -49,7 +55,11 @@ function waiting(query, signal, pages) {
     if (signal.aborted) return;
     total.textContent = `${count(page.total)} waiting`;
     Object.assign(every, { textContent: `Review all ${count(page.total)}`, disabled: !page.total });
-    const none = page.total ? "Nothing more is on this page." : isNarrowed(query) ? "Nothing matches." : "Nothing is waiting for you.";
+    const none = page.total
+      ? "Nothing more is on this page."
+      : isNarrowed(query)
+        ? "Nothing matches."
+        : "Nothing is waiting for you.";
     empty.textContent = page.items.length ? "" : none;
     pages.update(page.next);
     tools.hidden &&= !page.total;
@@ -98,7 +108,9 @@ export function inboxView({ root, id, signal }) {
   const search = filters(signal, controls, "after", (query, showing) => {
     const links = { Waiting: withQuery("#/inbox", chosen(query)), Decided: withQuery("#/inbox/decided", chosen(query)) };
     const current = id ? links.Decided : links.Waiting;
-    views.replaceChildren(...Object.entries(links).map(([label, href]) => h("a", { href, "aria-current": href === current && "page" }, label)));
+    views.replaceChildren(
+      ...Object.entries(links).map(([label, href]) => h("a", { href, "aria-current": href === current && "page" }, label)),
+    );
     list.replaceChildren(...(id ? decided : waiting)(query, showing, pages));
   });
   return [h("div.title", {}, h("h1", {}, "Inbox"), views, h("span.spacer"), nameField()), search, list, pages];

@@ -15,9 +15,19 @@ const jobLink = (id, parameters = {}) => withQuery(`#/${jobPath(id)}`, parameter
 const sum = (counts, statuses) => statuses.reduce((total, status) => total + (counts[status] ?? 0), 0);
 const stateBadge = (state) => h("span.badge", { "data-status": TONES[state] ?? state }, state);
 const section = (title, ...children) => h("section.card.sheet", { "aria-label": title }, h("h2", {}, title), ...children);
-const figures = (pairs) => h("dl.figures", {}, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+const figures = (pairs) =>
+  h(
+    "dl.figures",
+    {},
+    pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 const scrolling = (child) => h("div.scrolls", { tabindex: 0 }, child);
-const crumbs = (...links) => h("p.muted", {}, [["Jobs", "#/jobs"], ...links].flatMap(([label, href]) => [h("a", { href }, label), " / "]));
+const crumbs = (...links) =>
+  h(
+    "p.muted",
+    {},
+    [["Jobs", "#/jobs"], ...links].flatMap(([label, href]) => [h("a", { href }, label), " / "]),
+  );
 
 /** Like `repeat`, but it reads only when the job has moved or is running, and rests longer the longer that takes. */
 function whileMoving(signal, id, step) {
@@ -34,13 +44,19 @@ function whileMoving(signal, id, step) {
 function progress({ counts, total, to_score, reason }) {
   const present = STATUSES.filter((status) => counts[status]);
   const unread = (total ?? 0) - sum(counts, STATUSES);
-  const parts = [...present.map((status) => [status, counts[status]]), ...(unread > 0 ? [["queued", unread]] : [])].map(([status, size]) => {
-    const part = h("span", { "data-status": status });
-    part.style.flexGrow = size;
-    return part;
-  });
+  const parts = [...present.map((status) => [status, counts[status]]), ...(unread > 0 ? [["queued", unread]] : [])].map(
+    ([status, size]) => {
+      const part = h("span", { "data-status": status });
+      part.style.flexGrow = size;
+      return part;
+    },
+  );
   const words = [...present.map((status) => `${count(counts[status])} ${status}`), to_score && `${count(to_score)} to score`];
-  return [h("div.progress", {}, parts), h("span.muted.counts", {}, words.filter(Boolean).join(" · ")), reason && h("p.problem", {}, reason)];
+  return [
+    h("div.progress", {}, parts),
+    h("span.muted.counts", {}, words.filter(Boolean).join(" · ")),
+    reason && h("p.problem", {}, reason),
+  ];
 }
 
 function rate(perSecond) {
@@ -50,7 +66,13 @@ function rate(perSecond) {
 
 function stats({ summary, report, per_second, seconds_left }, more = {}) {
   const done = `${count(sum(summary.counts, SETTLED))} ${summary.total == null ? "so far" : `of ${count(summary.total)}`}`;
-  const named = { Samples: done, Rate: rate(per_second), "Time left": seconds_left == null ? "–" : duration(seconds_left), Cost: dollars(report.usage.cost), ...more };
+  const named = {
+    Samples: done,
+    Rate: rate(per_second),
+    "Time left": seconds_left == null ? "–" : duration(seconds_left),
+    Cost: dollars(report.usage.cost),
+    ...more,
+  };
   return figures(Object.entries(named));
 }
 
@@ -77,8 +99,17 @@ function listView(signal) {
       if (showing.aborted) return;
       // A scorer's runs are a job of their own, which only a search shows.
       const jobs = page.items.filter((job) => text || !job.job_id.endsWith(".scores") || job.total != null);
-      reconcile(cards, jobs, (job) => job.job_id, (job) => jobCard(job, showing));
-      empty.textContent = page.items.length ? "" : text ? "Nothing matches." : "No jobs yet. Start one with greenroom job, or with runner.map.";
+      reconcile(
+        cards,
+        jobs,
+        (job) => job.job_id,
+        (job) => jobCard(job, showing),
+      );
+      empty.textContent = page.items.length
+        ? ""
+        : text
+          ? "Nothing matches."
+          : "No jobs yet. Start one with greenroom job, or with runner.map.";
       pages.update(page.next);
     });
   });
@@ -87,9 +118,15 @@ function listView(signal) {
 
 function sampleMark({ status, scores, error }) {
   const values = Object.values(scores);
-  const title = [status, ...Object.entries(scores).map(([name, value]) => `${name} ${figure(value)}`), error?.message].filter(Boolean).join(" · ");
+  const title = [status, ...Object.entries(scores).map(([name, value]) => `${name} ${figure(value)}`), error?.message]
+    .filter(Boolean)
+    .join(" · ");
   const tone = values.length && Number(values[0]) === 0 ? "level" : status;
-  return h("span.badge", { "data-status": tone, title }, values.length ? figure(values[0]) : error && status === "completed" ? "unscored" : status);
+  return h(
+    "span.badge",
+    { "data-status": tone, title },
+    values.length ? figure(values[0]) : error && status === "completed" ? "unscored" : status,
+  );
 }
 
 function rowsOf(id, { text, status, cause, after }, signal, pages) {
@@ -118,7 +155,12 @@ function rowsOf(id, { text, status, cause, after }, signal, pages) {
 function causeItem(id, { cause, samples, example, in_scorer }) {
   const link = h("a", { href: jobLink(id, { cause }) }, cause);
   const like = example !== cause && h("small.muted.line", { title: example }, `Such as: ${example}`);
-  return h("li", {}, h("span.badge", { "data-status": in_scorer ? "paused" : "failed" }, count(samples)), h("div", {}, link, like));
+  return h(
+    "li",
+    {},
+    h("span.badge", { "data-status": in_scorer ? "paused" : "failed" }, count(samples)),
+    h("div", {}, link, like),
+  );
 }
 
 function compareWith(id) {
@@ -136,24 +178,39 @@ function compareWith(id) {
 }
 
 function jobView(id, signal) {
-  const [state, head, scores, causes, rows, pages] = [h("span"), h("div.card.padded"), h("div"), h("ul.causes"), h("div.samples"), pager("after")];
+  const [state, head, scores, causes, rows, pages] = [
+    h("span"),
+    h("div.card.padded"),
+    h("div"),
+    h("ul.causes"),
+    h("div.samples"),
+    pager("after"),
+  ];
   const [scored, failures] = [section("Scores", scrolling(scores)), section("Failures", causes)];
   const inbox = h("a.button", { href: withQuery("#/inbox", { job: id }), hidden: true }, "Answer in the inbox");
   scored.hidden = failures.hidden = true;
   whileMoving(signal, id, async () => {
     const [detail, found] = await Promise.all([get(jobPath(id)), get(`${jobPath(id)}/failures`)]);
     const { summary, report, intervals } = detail;
-    const more = { Tokens: tokens(report.usage), ...(report.scoring_usage.model_calls && { "Cost to score": dollars(report.scoring_usage.cost) }) };
+    const more = {
+      Tokens: tokens(report.usage),
+      ...(report.scoring_usage.model_calls && { "Cost to score": dollars(report.scoring_usage.cost) }),
+    };
     state.replaceChildren(stateBadge(summary.state));
     head.replaceChildren(h("div.tally", {}, stats(detail, more), progress(summary)));
     scores.replaceChildren(scoresTable(report.scores, intervals));
     const rest = found.slice(CAUSES).reduce((total, each) => total + each.samples, 0);
-    const others = () => h("li.muted", {}, `${plural(rest, "more sample")} failed for ${plural(found.length - CAUSES, "other cause")}.`);
-    reconcile(causes, [...found.slice(0, CAUSES), ...(rest ? [rest] : [])], JSON.stringify, (each) => (each === rest ? others() : causeItem(id, each)));
+    const others = () =>
+      h("li.muted", {}, `${plural(rest, "more sample")} failed for ${plural(found.length - CAUSES, "other cause")}.`);
+    reconcile(causes, [...found.slice(0, CAUSES), ...(rest ? [rest] : [])], JSON.stringify, (each) =>
+      each === rest ? others() : causeItem(id, each),
+    );
     [scored.hidden, failures.hidden, inbox.hidden] = [!Object.keys(report.scores).length, !found.length, !summary.counts.paused];
   });
   const controls = [searchBox("Search keys"), choiceBox("status", "Status", "Every status", STATUSES)];
-  const search = filters(signal, controls, "after", (chosen, showing) => rows.replaceChildren(...rowsOf(id, chosen, showing, pages)));
+  const search = filters(signal, controls, "after", (chosen, showing) =>
+    rows.replaceChildren(...rowsOf(id, chosen, showing, pages)),
+  );
   const runs = h("a.button", { href: withQuery("#/runs", { job: id }) }, "Its runs");
   const title = h("div.title", {}, h("h1", {}, id), state, h("span.spacer"), inbox, runs, compareWith(id));
   return [h("div", {}, crumbs(), title), head, scored, failures, section("Rows", search, rows), pages];
@@ -162,7 +219,9 @@ function jobView(id, signal) {
 function sampleCard({ sample, run_id, status, scores, error }, turn) {
   const { output, lines = [], run } = turn ?? {};
   const reply = lines.findLast((line) => line.text === output);
-  const calls = lines.filter((line) => line.type === "call").map((line) => h("span.badge", { "data-status": line.status }, line.name));
+  const calls = lines
+    .filter((line) => line.type === "call")
+    .map((line) => h("span.badge", { "data-status": line.status }, line.name));
   return h(
     "article.card.padded",
     {},
@@ -171,7 +230,14 @@ function sampleCard({ sample, run_id, status, scores, error }, turn) {
     calls.length > 0 && h("div.marks", {}, calls),
     status === "completed" && h("div.output", {}, reply ? markdown(reply.markdown, reply.text) : typed(output)),
     error && h("p.problem", {}, status === "completed" ? `The scorer failed: ${error.message}` : error.message),
-    run && h("small.muted", {}, runLink(run_id), ` · ${tokens(run.usage)} tokens`, run.usage.cost != null && ` · ${dollars(run.usage.cost)}`),
+    run &&
+      h(
+        "small.muted",
+        {},
+        runLink(run_id),
+        ` · ${tokens(run.usage)} tokens`,
+        run.usage.cost != null && ` · ${dollars(run.usage.cost)}`,
+      ),
   );
 }
 
@@ -187,20 +253,36 @@ function rowView(ids, key, signal) {
       if (latest === shown) return;
       shown = latest;
       const first = turns.find(Boolean);
-      const cards = h("div.beside", {}, samples.map((sample, at) => sampleCard(sample, turns[at])));
+      const cards = h(
+        "div.beside",
+        {},
+        samples.map((sample, at) => sampleCard(sample, turns[at])),
+      );
       const input = first && h("div.card.padded", {}, h("h3", {}, "Input"), h("div.output", {}, typed(first.input)));
       const heading = ids.length > 1 && h("h2", {}, h("a", { href: jobLink(id) }, id));
-      part.replaceChildren(...[heading, input, samples.length ? cards : h("p.empty", {}, `${id} has no such row.`)].filter(Boolean));
+      part.replaceChildren(
+        ...[heading, input, samples.length ? cards : h("p.empty", {}, `${id} has no such row.`)].filter(Boolean),
+      );
     });
     return part;
   });
   const [a, b] = ids;
-  return [h("div", {}, crumbs([a, jobLink(a)], ...(b ? [[`compared with ${b}`, jobLink(a, { with: b })]] : [])), h("h1", {}, `Row ${key}`)), ...parts];
+  return [
+    h(
+      "div",
+      {},
+      crumbs([a, jobLink(a)], ...(b ? [[`compared with ${b}`, jobLink(a, { with: b })]] : [])),
+      h("h1", {}, `Row ${key}`),
+    ),
+    ...parts,
+  ];
 }
 
 function changedRows({ a, b, rows }, name, after, pages) {
   const paired = rows.filter((row) => Object.hasOwn(row.a, name) && Object.hasOwn(row.b, name));
-  const changed = paired.map((row) => ({ ...row, change: row.b[name] - row.a[name] })).filter(({ change }) => Math.abs(change) > 1e-12);
+  const changed = paired
+    .map((row) => ({ ...row, change: row.b[name] - row.a[name] }))
+    .filter(({ change }) => Math.abs(change) > 1e-12);
   changed.sort((one, other) => one.change - other.change);
   const lines = changed.slice(after, after + ROWS).map((row) =>
     h(
@@ -226,12 +308,19 @@ function comparisonView(a, b, signal) {
     if (!comparison) return true;
     const [names, rows] = [Object.keys(comparison.scores), h("div.samples")];
     const pick = choiceBox("score", "Score", names[0], names.slice(1));
-    const show = ({ score, after }) => rows.replaceChildren(...changedRows(comparison, names.includes(score) ? score : names[0], Number(after) || 0, pages));
+    const show = ({ score, after }) =>
+      rows.replaceChildren(...changedRows(comparison, names.includes(score) ? score : names[0], Number(after) || 0, pages));
     const choice = Object.assign(filters(signal, [pick], "after", show), { hidden: names.length < 2 });
     body.replaceChildren(section("Scores", scrolling(differencesTable(comparison))), section("Rows that differ", choice, rows));
     return true;
   });
-  const title = h("div.title", {}, h("h1", {}, `From ${a} to ${b}`), h("span.spacer"), h("a.button", { href: jobLink(b, { with: a }) }, "Swap"));
+  const title = h(
+    "div.title",
+    {},
+    h("h1", {}, `From ${a} to ${b}`),
+    h("span.spacer"),
+    h("a.button", { href: jobLink(b, { with: a }) }, "Swap"),
+  );
   return [h("div", {}, crumbs([a, jobLink(a)]), title), body, pages];
 }
 

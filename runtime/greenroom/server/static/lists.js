@@ -8,9 +8,15 @@ const cameFrom = new Map();
 const here = (changes) => withQuery(location.hash.split("?")[0], { ...query(), ...changes });
 
 export const textBox = (name, label) => h("input", { name, "aria-label": label, placeholder: label, maxlength: 256 });
-export const searchBox = (placeholder) => h("input", { type: "search", name: "text", "aria-label": "Search", placeholder, maxlength: 256 });
+export const searchBox = (placeholder) =>
+  h("input", { type: "search", name: "text", "aria-label": "Search", placeholder, maxlength: 256 });
 export const choiceBox = (name, label, any, choices) =>
-  h("select", { name, "aria-label": label }, h("option", { value: "" }, any), choices.map((value) => h("option", { value }, value.replace("_", " "))));
+  h(
+    "select",
+    { name, "aria-label": label },
+    h("option", { value: "" }, any),
+    choices.map((value) => h("option", { value }, value.replace("_", " "))),
+  );
 
 /**
  * Controls named after the URL's parameters. `show` is called now and at each change, with the parameters and a signal
@@ -40,7 +46,11 @@ export function pager(cursor) {
   const [previous, next] = [h("a.button", { hidden: true }), h("a.button", { hidden: true, onclick }, "Next")];
   function update(following) {
     const earlier = cameFrom.get(here());
-    Object.assign(previous, { hidden: !query()[cursor], textContent: earlier ? "Previous" : "First page", href: earlier ?? here({ [cursor]: "" }) });
+    Object.assign(previous, {
+      hidden: !query()[cursor],
+      textContent: earlier ? "Previous" : "First page",
+      href: earlier ?? here({ [cursor]: "" }),
+    });
     Object.assign(next, { hidden: !following, href: here({ [cursor]: following?.[cursor] }) });
   }
   return Object.assign(h("div.actions", {}, previous, next), { update });

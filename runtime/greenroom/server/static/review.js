@@ -13,7 +13,11 @@ function factsOf({ kind, info }) {
 }
 
 function row(interrupt, columns) {
-  const [tick, outcome, facts] = [h("input", { type: "checkbox", checked: true, "aria-label": `Include ${interrupt.run_id}` }), h("td"), factsOf(interrupt)];
+  const [tick, outcome, facts] = [
+    h("input", { type: "checkbox", checked: true, "aria-label": `Include ${interrupt.run_id}` }),
+    h("td"),
+    factsOf(interrupt),
+  ];
   const cells = columns.map((name) => h("td.code", {}, Object.hasOwn(facts, name) && inline(facts[name])));
   const element = h("tr", {}, h("td", {}, tick), cells, h("td", {}, runLink(interrupt.run_id)), outcome);
   function settle({ error, decision }) {
@@ -42,7 +46,10 @@ function section(interrupts, dialog) {
       for (let done = 0; done < chosen.length && dialog.open; done += PER_REQUEST) {
         progress.textContent = `Answering… ${count(done)} of ${count(chosen.length)}`;
         const part = chosen.slice(done, done + PER_REQUEST);
-        const outcomes = await sendAnswer(part.map((each) => each.interrupt), answer);
+        const outcomes = await sendAnswer(
+          part.map((each) => each.interrupt),
+          answer,
+        );
         part.forEach((each, at) => each.settle(outcomes[at]));
       }
     } finally {
@@ -64,11 +71,19 @@ function section(interrupts, dialog) {
   }
 
   const [forms, body] = [choiceForms(choices, send), h("tbody", { onchange: recount }, rows)];
-  const head = h("tr", {}, ["", ...columns, "Run", ""].map((name) => h("th", {}, name)));
+  const head = h(
+    "tr",
+    {},
+    ["", ...columns, "Run", ""].map((name) => h("th", {}, name)),
+  );
   const title = TITLES[first.kind](first.info);
   const controls = h("fieldset.answering", {}, first.kind === "question" && editor.element, option, h("div.choices", {}, forms));
   recount();
-  const table = h("div.covered", { tabindex: 0, role: "group", "aria-label": "What this covers" }, h("table", {}, h("thead", {}, head), body));
+  const table = h(
+    "div.covered",
+    { tabindex: 0, role: "group", "aria-label": "What this covers" },
+    h("table", {}, h("thead", {}, head), body),
+  );
   return h("section", { "aria-label": title }, h("h2", {}, title), table, controls, progress);
 }
 
@@ -78,12 +93,19 @@ export function review(interrupts, total = interrupts.length) {
   const groups = Map.groupBy(plain, ({ kind, info, schema }) => JSON.stringify([kind, TITLES[kind](info), schema]));
   const notes = [
     total > interrupts.length && `These are the oldest ${count(interrupts.length)} of ${count(total)}.`,
-    plain.length < interrupts.length && `This leaves out ${interrupts.length - plain.length} that you have edited: answer from the card.`,
+    plain.length < interrupts.length &&
+      `This leaves out ${interrupts.length - plain.length} that you have edited: answer from the card.`,
     "Only what is ticked here is answered. Anything that arrives meanwhile stays in the inbox.",
   ];
   const dialog = h("dialog.card.review", { "aria-label": "Review", onclose: () => dialog.remove() });
   dialog.append(
-    h("div.title", {}, h("h1", {}, `Review ${count(plain.length)}`), h("span.spacer"), h("button", { autofocus: true, onclick: () => dialog.close() }, "Close")),
+    h(
+      "div.title",
+      {},
+      h("h1", {}, `Review ${count(plain.length)}`),
+      h("span.spacer"),
+      h("button", { autofocus: true, onclick: () => dialog.close() }, "Close"),
+    ),
     h("p.muted", {}, notes.filter(Boolean).join(" ")),
     ...[...groups.values()].map((group) => section(group, dialog)),
   );

@@ -2,7 +2,14 @@
 
 import { count, h, plural, table } from "./dom.js";
 
-export const figure = (value) => (value == null ? "–" : Number(value).toLocaleString([], { maximumFractionDigits: 3, maximumSignificantDigits: 3, roundingPriority: "morePrecision" }));
+export const figure = (value) =>
+  value == null
+    ? "–"
+    : Number(value).toLocaleString([], {
+        maximumFractionDigits: 3,
+        maximumSignificantDigits: 3,
+        roundingPriority: "morePrecision",
+      });
 export const signed = (value) => `${value > 0 ? "+" : ""}${figure(value)}`;
 export const toneOf = (change) => (change > 0 ? "completed" : change < 0 ? "failed" : "level");
 const number = (text) => h("td.number", {}, text);
@@ -18,7 +25,9 @@ function whisker(value, interval, [from, to], zero) {
 
 export function scoresTable(scores, intervals) {
   const most = Math.max(0, ...Object.values(scores).map((score) => Object.keys(score.pass_at).length));
-  const ks = Array.from({ length: most }, (_, at) => at + 1).filter((k) => k > 1 && (k === most || Number.isInteger(Math.log2(k))));
+  const ks = Array.from({ length: most }, (_, at) => at + 1).filter(
+    (k) => k > 1 && (k === most || Number.isInteger(Math.log2(k))),
+  );
   const rows = Object.entries(scores).map(([name, { mean, rows, samples, pass_at, pass_all }]) => {
     const interval = Object.hasOwn(intervals, name) ? intervals[name] : null;
     const ends = interval ?? [mean];
@@ -34,7 +43,10 @@ export function scoresTable(scores, intervals) {
       number(count(samples)),
     );
   });
-  return table(["Score", "Mean#", "95% interval#", "", ...ks.flatMap((k) => [`pass@${k}#`, `pass^${k}#`]), "Rows#", "Samples#"], h("tbody", {}, rows));
+  return table(
+    ["Score", "Mean#", "95% interval#", "", ...ks.flatMap((k) => [`pass@${k}#`, `pass^${k}#`]), "Rows#", "Samples#"],
+    h("tbody", {}, rows),
+  );
 }
 
 export function differencesTable({ a, b, scores }) {

@@ -8,14 +8,20 @@ import { badge, fact, form, h, reconcile, runLink, when } from "./dom.js";
 const REFRESH_MS = 200;
 export const isOver = (status) => ["completed", "failed", "cancelled"].includes(status);
 const size = (bytes) => (bytes < 1e6 ? `${Math.ceil(bytes / 1e3)} kB` : `${(bytes / 1e6).toFixed(1)} MB`);
-export const chip = (file, ...more) => h("span.attachment", {}, file.name ?? file.media_type ?? "A link", h("small.muted", {}, size(file.size)), more);
+export const chip = (file, ...more) =>
+  h("span.attachment", {}, file.name ?? file.media_type ?? "A link", h("small.muted", {}, size(file.size)), more);
 const bubble = (agent, content) => h("div.bubble", { "data-agent": agent }, content);
 
 function lineOf(line) {
   if (line.type === "reply") return bubble(line.agent, markdown(line.markdown, line.text));
   const facts = h("div");
   const ontoggle = () => facts.replaceChildren(fact("Arguments", line.arguments), line.result ? fact("Result", line.result) : "");
-  const summary = h("summary.badge", { "data-status": line.status }, line.name, line.status !== "completed" && ` · ${line.status}`);
+  const summary = h(
+    "summary.badge",
+    { "data-status": line.status },
+    line.name,
+    line.status !== "completed" && ` · ${line.status}`,
+  );
   return h("details.call", { ontoggle }, summary, facts);
 }
 
@@ -31,7 +37,13 @@ function isWrittenIn(line, output) {
 /** `sendAgain` starts a new turn with this one's input. */
 export function turn(first, signal, sendAgain) {
   const id = first.run.run_id;
-  const [replies, coming, answer, notes, waiting] = [h("div.replies"), h("div.replies"), h("div.replies"), h("div.notes"), h("div.cards")];
+  const [replies, coming, answer, notes, waiting] = [
+    h("div.replies"),
+    h("div.replies"),
+    h("div.replies"),
+    h("div.notes"),
+    h("div.cards"),
+  ];
   const [status, again, live] = [h("span"), h("button.small"), new Map()];
   let [shown, following, reading, queued] = [null, null, Promise.resolve(), false];
 
@@ -51,7 +63,9 @@ export function turn(first, signal, sendAgain) {
     notes.replaceChildren(
       ...decided.map((each) => h("small.muted", {}, `${TITLES[each.interrupt.kind](each.interrupt.info)} ${told(each)}`)),
       ...(error ? [h(run.status === "failed" ? "p.problem" : "p.muted", {}, error.message)] : []),
-      ...unstopped.map((address) => h("p.warning", { role: "alert" }, `${address} could not be stopped, and may still take effect.`)),
+      ...unstopped.map((address) =>
+        h("p.warning", { role: "alert" }, `${address} could not be stopped, and may still take effect.`),
+      ),
     );
     status.replaceChildren(run.status === "completed" ? "" : badge(run.status));
     again.textContent = { failed: "Retry", cancelled: "Send again" }[run.status] ?? "";
@@ -103,7 +117,17 @@ export function turn(first, signal, sendAgain) {
   // A failed run carries on from the step that failed, so nothing that it did is done twice.
   const retry = () => (shown.run.status === "failed" ? post(`${runPath(id)}/resume`).then(refresh) : sendAgain(id));
   const { input, attachments, run } = first;
-  const asked = h("div.bubble.user", {}, input !== "" && typed(input), attachments.length > 0 && h("div.attachments", {}, attachments.map((each) => chip(each))));
+  const asked = h(
+    "div.bubble.user",
+    {},
+    input !== "" && typed(input),
+    attachments.length > 0 &&
+      h(
+        "div.attachments",
+        {},
+        attachments.map((each) => chip(each)),
+      ),
+  );
   const foot = form("form.actions.foot", retry, status, again, h("small.muted", {}, when(run.created_at), " · ", runLink(id)));
   const element = h("section.turn", { "aria-label": "Turn" }, asked, replies, coming, answer, waiting, notes, foot);
   show(first);
