@@ -1,16 +1,15 @@
 """A server with several programs and a large store, and browsers that can reach nothing else."""
 
-import asyncio
 import os
 import shutil
-import sqlite3
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager
 from urllib.parse import urlsplit
 
 import pytest
 from fastapi import FastAPI
 from pydantic import BaseModel
 
+from benchmarks.console import copy_runs, counter
 from greenroom import (
     END,
     START,
@@ -106,14 +105,6 @@ def programs(effects):
     )
     writer = DeepAgent("writer", script, tools=[publish])
 
-    async def tally(steps: int, ctx: Context) -> int:
-        async def square(number: int) -> int:
-            return number * number
-
-        return sum([await ctx.step("square", square, number) for number in range(steps)])
-
-    counter = Graph(int, int, name="counter").add_node("tally", tally).add_edge(START, "tally").add_edge("tally", END)
-
     def says(name, **options):
         return Agent(name, ScriptedModel(name), **options)
 
@@ -122,20 +113,6 @@ def programs(effects):
         "press", [says("draft"), LoopAgent("polish", [review, says("revise")], max_rounds=3), says("print")]
     )
     return [helpdesk, shop.compile(), digger, writer, counter.compile(), press]
-
-
-# Listing reads only a run's first record and its ending, so the copies have no others.
-_COPY_RUNS = """INSERT INTO runs (tenant, run_id, root, job_id, status, epoch, inbox_count, cursor, stuck,
-        created_at, updated_at, usage, keeper)
-    WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
-    SELECT tenant, 'copy-' || n, root, 'batch-' || (n / 10000), status, 1, 0, cursor, 0,
-        created_at - 60 * ({count} - n) - 7200, updated_at - 60 * ({count} - n) - 7200, usage, run_id
-    FROM numbers JOIN runs ON tenant = 'acme' AND run_id = CASE WHEN n % 1000 = 0 THEN 'bad' ELSE 'good' END ORDER BY n"""
-_COPY_RECORDS = """INSERT INTO journal SELECT copy.id, j.seq, j.scope, j.round, j.record FROM runs copy
-    CROSS JOIN runs original CROSS JOIN journal j WHERE copy.job_id IS NOT NULL AND original.tenant = copy.tenant
-    AND original.run_id = copy.keeper AND j.run = original.id AND j.seq IN (1, copy.cursor)"""
-_COPY_STRINGS = """INSERT INTO large_values SELECT copy.id, v.hash, v.body FROM large_values v
-    JOIN runs original ON original.id = v.run JOIN runs copy ON copy.keeper = original.run_id"""
 
 
 class Site:
@@ -166,38 +143,29 @@ class Site:
         await self.stop()
 
     async def fill(self):
-        """Three real runs, and after them copies of two, a minute apart. One copy in a thousand has failed."""
+        """Three real runs, and after them copies of two, of which one has failed."""
         for run_id, text in ("oldest", "a lost café umbrella"), ("good", "my parcel"), ("bad", "a crash"):
             await self.runner.run(text, run_id=run_id, session=f"s-{run_id}", **TENANT)
-        script = f"{_COPY_RUNS.format(count=RUNS)}; {_COPY_RECORDS}; {_COPY_STRINGS}"
-        if self.store.startswith("postgres"):
-            import asyncpg
+        await copy_runs(self.store, RUNS)
 
-            connection = await asyncpg.connect(self.store)
-            await connection.execute(f"{script}; ANALYZE")
-            await connection.close()
-        else:
+    def page(self, browser, **options):
+        return signed_in(browser, self.url, **options)
 
-            def execute():
-                with closing(sqlite3.connect(self.store, timeout=60)) as connection:
-                    connection.executescript(script)
 
-            await asyncio.to_thread(execute)
-
-    @asynccontextmanager
-    async def page(self, browser, **options):
-        """A signed-in page. A script error, a breach of the policy or a request elsewhere fails the test."""
-        page, faults = await browser.new_page(**options), []
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda request: request.url.startswith(self.url) or faults.append(request.url))
-        try:
-            await page.goto(f"{self.url}#token={KEY}")
-            await page.get_by_role("heading", name="Runs").wait_for()
-            yield page
-        finally:
-            await page.close()
-            assert not faults
+@asynccontextmanager
+async def signed_in(browser, url, **options):
+    """A signed-in page. A script error, a breach of the policy or a request elsewhere fails the test."""
+    page, faults = await browser.new_page(**options), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
+    try:
+        await page.goto(f"{url}#token={KEY}")
+        await page.get_by_role("heading", name="Runs").wait_for()
+        yield page
+    finally:
+        await page.close()
+        assert not faults
 
 
 def installed(program):

@@ -1,15 +1,15 @@
-"""The console in real Chromium, against a real server mounted under a path."""
+"""The console's forms for interrupts, in real Chromium, each against a small program of its own."""
 
 import asyncio
-import os
 import re
-import shutil
 import threading
 from contextlib import asynccontextmanager
 from decimal import Decimal
 from typing import Any, Literal
 
 import pytest
+import pytest_asyncio
+from console_site import KEY, MARKUP, launch_chromium, signed_in
 from fastapi import FastAPI
 from playwright.async_api import async_playwright, expect
 from pydantic import BaseModel
@@ -19,36 +19,29 @@ from greenroom.server import create_app, serving
 from greenroom.testing import Attempts, Drop, ScriptedModel, ScriptedServer, Wait, call
 from support import call_then_report
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("host", ["local"], indirect=True)]
-expect.set_options(timeout=30_000)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.asyncio(loop_scope="module"),
+    pytest.mark.parametrize("host", ["local"], indirect=True),
+]
+expect.set_options(timeout=60_000)
 
-KEY = "console-key-0123456789abcdef"
-MARKUP = '<img src="missing.png" onerror="document.title=1"><b id="planted">bold</b>'
 ACCOUNT = 2**63 - 1
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-@asynccontextmanager
-async def console(runner):
-    """A signed-in page. A script error, a breach of the policy or a request elsewhere fails the test."""
-    if not (chromium := shutil.which("chromium")):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("Chromium is not installed (Debian: apt-get install chromium)")
-    site = FastAPI()
-    site.mount("/desk", create_app(runner, keys={KEY: "acme"}))
-    async with runner, serving(site) as url, async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=[*QUIET, "--disable-sync"])
-        page, faults = await browser.new_page(), []
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda request: request.url.startswith(f"{url}/desk/") or faults.append(request.url))
-        try:
-            await page.goto(f"{url}/desk/#token={KEY}")
-            await expect(page.get_by_role("heading", name="Runs")).to_be_visible()
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def console():
+    """`async with console(runner) as page`. All share one browser."""
+
+    @asynccontextmanager
+    async def opened(runner):
+        site = FastAPI()
+        site.mount("/desk", create_app(runner, keys={KEY: "acme"}))
+        async with runner, serving(site) as url, signed_in(browser, f"{url}/desk/") as page:
             yield page
-        finally:
-            await browser.close()
-        assert not faults
+
+    async with async_playwright() as playwright, await launch_chromium(playwright) as browser:
+        yield opened
 
 
 async def visit(page, view):
@@ -59,7 +52,7 @@ async def press(page, button):
     await page.get_by_role("button", name=button, exact=True).press("Enter")
 
 
-async def test_a_run_streams_and_a_nested_refund_is_edited_and_approved(runner_for):
+async def test_a_run_streams_and_a_nested_refund_is_edited_and_approved(console, runner_for):
     paid, seen = [], threading.Event()
 
     @tool(approval=True)
@@ -84,7 +77,7 @@ async def test_a_run_streams_and_a_nested_refund_is_edited_and_approved(runner_f
             await expect(replies).to_have_text(["Asking the clerk."])
 
             await page.locator(".turn > small a").click()
-            await expect(page.get_by_label("Steps")).to_contain_text(MARKUP)
+            await expect(page.get_by_role("tree")).to_contain_text(MARKUP)
             await expect(page.get_by_label("account")).to_have_value(str(ACCOUNT))
             await page.get_by_label("amount").fill('"lots"')
             await press(page, "Approve")
@@ -93,10 +86,9 @@ async def test_a_run_streams_and_a_nested_refund_is_edited_and_approved(runner_f
             await press(page, "Approve")
 
             await expect(page.get_by_role("status")).to_have_text("completed")
-            await expect(page.locator("summary").last).to_contain_text(f"Done. {MARKUP}")
-            nested = page.locator("li li li", has_text="refund").last
-            await nested.locator("summary").press("Enter")
-            await expect(nested.locator(".fact", has_text="Result").locator("pre")).to_contain_text(MARKUP)
+            await expect(page.get_by_role("treeitem").last).to_contain_text(f"Done. {MARKUP}")
+            await page.locator("[aria-level='3']", has_text="toolrefund").click()
+            await expect(page.locator(".fact", has_text="Result").locator("pre")).to_contain_text(MARKUP)
             assert await page.locator("main img, #planted").count() == 0
     assert paid == [(ACCOUNT, 34.5, MARKUP)]
 
@@ -126,7 +118,7 @@ def shipping():
     return graph.compile(interrupt_before=["label"])
 
 
-async def test_the_inbox_answers_a_question_an_unknown_outcome_and_a_breakpoint(runner_for):
+async def test_the_inbox_answers_a_question_an_unknown_outcome_and_a_breakpoint(console, runner_for):
     async with console(runner_for(shipping())) as page:
         await visit(page, "Graph")
         await expect(page.locator(".graph [data-kind=node] title")).to_have_text(["choose", "book", "label"])
@@ -147,11 +139,11 @@ async def test_the_inbox_answers_a_question_an_unknown_outcome_and_a_breakpoint(
         await expect(page.get_by_text("Nothing is waiting")).to_be_visible()
 
         await visit(page, "Runs")
-        await page.get_by_role("row").get_by_role("link").click()
+        await page.get_by_role("link", name="teapot").click()
         await expect(page.locator(".ends")).to_contain_text("booking 7, fragile")
 
 
-async def test_a_rejection_reaches_the_model_and_a_lost_key_is_asked_for(runner_for, effects):
+async def test_a_rejection_reaches_the_model_and_a_lost_key_is_asked_for(console, runner_for, effects):
     @tool(approval=True)
     def refund() -> None:
         """Pay money back."""
@@ -165,14 +157,14 @@ async def test_a_rejection_reaches_the_model_and_a_lost_key_is_asked_for(runner_
         await page.reload()
         await page.get_by_label("API key").fill(KEY)
         await page.keyboard.press("Enter")
-        await page.get_by_role("link", name="a/b #1?").click()
+        await page.locator(".asked > a").click()
         await page.get_by_label("Reason").fill("Too late")
         await page.keyboard.press("Enter")
         await expect(page.locator(".ends")).to_contain_text("Too late")
     assert effects.all() == []
 
 
-async def test_a_lost_step_is_run_again_or_given_up(runner_for, effects):
+async def test_a_lost_step_is_run_again_or_given_up(console, runner_for, effects):
     @tool(timeout=0.2)
     async def deliver(parcel: str) -> str:
         """Hang the first time for each parcel."""
@@ -184,7 +176,7 @@ async def test_a_lost_step_is_run_again_or_given_up(runner_for, effects):
     runner = runner_for(Agent("courier", model, tools=[deliver]))
     async with console(runner) as page:
         await runner.run("Deliver", run_id="r", tenant="acme")
-        await page.get_by_role("link", name="r", exact=True).click()
+        await page.locator(".asked > a").click()
         vase, lamp = (page.get_by_role("article").filter(has_text=parcel) for parcel in ("vase", "lamp"))
         await press(vase, "Run it again")
         await lamp.get_by_label("Reason").fill("Lost for good")
@@ -193,36 +185,7 @@ async def test_a_lost_step_is_run_again_or_given_up(runner_for, effects):
     assert sorted(effects.all()) == ["lamp", "vase", "vase"]
 
 
-async def test_a_failed_run_is_resumed_and_a_paused_one_cancelled(runner_for, effects):
-    async def check(order: str, ctx: Context) -> str:
-        ctx.emit("checking")
-        if not effects.count("mended"):
-            raise ValueError("not yet")
-        return await ctx.ask("Go on?")
-
-    graph = Graph(str, str).add_node("check", check, idempotent=True).add_edge(START, "check").add_edge("check", END)
-    runner = runner_for(graph.compile())
-    async with console(runner) as page:
-        await runner.run("A", run_id="r", tenant="acme")
-        await page.get_by_role("link", name="r", exact=True).click()
-        await expect(page.locator(".ends")).to_contain_text("not yet")
-        step = page.get_by_label("Steps").locator("details").filter(has=page.locator("b", has_text="check"))
-        await step.locator("summary").click()
-        await expect(step.locator(".fact", has_text="Emitted")).to_contain_text("checking")
-        effects.add("mended")
-        await press(page, "Resume")
-        await expect(page.get_by_role("status")).to_have_text("paused")
-
-        page.once("dialog", lambda dialog: dialog.dismiss())
-        await press(page, "Cancel run")
-        assert (await runner.summary("r", tenant="acme")).status == "paused"
-        page.once("dialog", lambda dialog: dialog.accept())
-        await press(page, "Cancel run")
-        await expect(page.get_by_role("status")).to_have_text("cancelled")
-        await expect(page.get_by_role("button")).to_have_count(0)
-
-
-async def test_runs_are_paged_and_filtered_and_chats_are_kept_apart(runner_for):
+async def test_chats_are_kept_apart(console, runner_for):
     model = ScriptedModel(lambda messages: "+".join(each.text for each in messages if each.role == "user"))
     runner = runner_for(Agent("echo", model))
     async with console(runner) as page:
@@ -237,21 +200,13 @@ async def test_runs_are_paged_and_filtered_and_chats_are_kept_apart(runner_for):
         await page.locator(".sessions a").last.click()
         await expect(page.locator(".replies .bubble")).to_have_text(["one"])
 
-        async for _ in runner.map(map(str, range(50)), job_id="j", tenant="acme"):
-            pass
         await page.route("**/api/root*", lambda route: route.abort(), times=1)
         await visit(page, "Runs")
         await press(page, "Try again")
-        await expect(page.locator(".jobs")).to_contain_text("50 completed")
-        rows = page.locator("tbody tr")
-        for button, count in ("Older", 2), ("Newer", 50):
-            await press(page, button)
-            await expect(rows).to_have_count(count)
-        await page.get_by_label("Status").select_option("failed")
-        await expect(rows).to_have_count(0)
+        await expect(page.locator("tbody tr")).to_have_count(2)
 
 
-async def test_a_form_changes_only_the_value_that_was_edited(runner_for):
+async def test_a_form_changes_only_the_value_that_was_edited(console, runner_for):
     paid = []
 
     @tool(approval=True)
@@ -276,7 +231,7 @@ async def test_a_form_changes_only_the_value_that_was_edited(runner_for):
     assert paid == [("12345678901234567890.123456789", "{'rate': 1.0}", "a\r\nc", 3)]
 
 
-async def test_a_turn_whose_reply_was_lost_is_sent_once_and_its_typed_answer_is_shown(runner_for):
+async def test_a_turn_whose_reply_was_lost_is_sent_once_and_its_typed_answer_is_shown(console, runner_for):
     class Verdict(BaseModel):
         word: str
 
@@ -297,7 +252,7 @@ async def test_a_turn_whose_reply_was_lost_is_sent_once_and_its_typed_answer_is_
         assert len(await runner.runs(tenant="acme")) == 1
 
 
-async def test_invisible_characters_are_spelled_out_before_approval(runner_for):
+async def test_invisible_characters_are_spelled_out_before_approval(console, runner_for):
     @tool(approval=True)
     def pay(account: str, tags: list[str]) -> str:
         """Send money."""
@@ -307,7 +262,7 @@ async def test_invisible_characters_are_spelled_out_before_approval(runner_for):
     runner = runner_for(Agent("clerk", model, tools=[pay]))
     async with console(runner) as page:
         await runner.run("Pay", run_id="r", tenant="acme")
-        await page.get_by_role("link", name="r", exact=True).click()
+        await page.locator(".asked > a").click()
         await expect(page.get_by_label("account")).to_have_value(r'"12\u202e43"')
         await expect(page.get_by_label("tags")).to_have_value('[\n  "a\\udb40\\udc41"\n]')
         await press(page, "Approve")
@@ -330,7 +285,7 @@ def middle(box):
 
 
 @pytest.mark.parametrize("view", ["inbox", "runs/r", "chat/s"])
-async def test_an_answered_card_stays_so_a_double_click_pays_once(runner_for, effects, view):
+async def test_an_answered_card_stays_so_a_double_click_pays_once(console, runner_for, effects, view):
     runner = runner_for(refunding(effects, "vase", "lamp", "rug"))
     async with console(runner) as page:
         paused = await runner.run("Refund", run_id="r", session="s", tenant="acme")
@@ -367,7 +322,7 @@ async def test_an_answered_card_stays_so_a_double_click_pays_once(runner_for, ef
     assert effects.all() == ["vase"]
 
 
-async def test_a_button_that_is_new_or_has_moved_ignores_clicks_for_a_moment(runner_for, effects):
+async def test_a_button_that_is_new_or_has_moved_ignores_clicks_for_a_moment(console, runner_for, effects):
     runner = runner_for(refunding(effects, "vase"))
     async with console(runner) as page:
         await runner.run("Refund", run_id="r", tenant="acme")

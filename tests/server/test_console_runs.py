@@ -109,6 +109,7 @@ async def check_listing(site, page):
     await has_status(page, "failed")
     await page.go_back()
     await expect(ids).to_have_text(["bad"])
+    await expect(page.get_by_role("link", name="a crash")).to_be_focused()
     await expect(page.get_by_label("Status")).to_have_value("failed")
     await press(page, "Newer")
     await expect(ids).to_have_text([run.run_id for run in second])
@@ -352,7 +353,8 @@ async def test_a_restart_is_shown_and_survived_and_a_key_that_it_ended_is_asked_
 COLLISIONS = """() => {
     const all = (selector) => [...document.querySelectorAll(`.graph ${selector}`)];
     const spot = (path, length) => path.getPointAtLength(length).matrixTransform(path.getScreenCTM());
-    const points = all(".arrow").flatMap((path) => Array.from({ length: path.getTotalLength() }, (_, at) => spot(path, at)));
+    const along = (path) => Array.from({ length: path.getTotalLength() }, (_, at) => spot(path, at));
+    const points = all(".arrow").flatMap(along);
     const boxes = all("[data-kind]:not([data-kind=graph]), .graph .label");
     const others = (box) => boxes.filter((each) => each !== box).map((each) => each.getBoundingClientRect());
     return boxes.filter((box) => {

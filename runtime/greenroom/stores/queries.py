@@ -64,7 +64,8 @@ _MAY_HOLD_TEXT = f"""({{position}}(run_id, CAST(? AS TEXT)) > 0 OR {{position}}(
     OR EXISTS (SELECT 1 FROM journal j WHERE j.run = runs.id AND j.seq = 1 AND (
         ({_AT} > 0 AND {{position}}({_TEXT_BYTES}, CAST(? AS {{bytes}})) > 0)
         OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = j.run
-            AND CASE WHEN {{position}}(j.record, v.hash) > 0 THEN {{position}}(v.body, CAST(? AS {{bytes}})) END > 0))))"""
+            AND CASE WHEN {{position}}(j.record, v.hash) > 0
+                THEN {{position}}(v.body, CAST(? AS {{bytes}})) END > 0))))"""
 _USAGE_ROWS = 2000
 # The records whose usage is not yet in their run's row.
 _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused', 'waiting')

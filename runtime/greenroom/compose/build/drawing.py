@@ -108,7 +108,7 @@ class Outline:
 
 
 def _takes(node: Runnable[Any, Any]) -> str:
-    return "messages" if node.kind == "agent" else _type(node.request_codec)
+    return "messages" if node.kind in ("agent", "model") else _type(node.request_codec)
 
 
 def _type(codec: Codec[Any]) -> str:

@@ -48,6 +48,7 @@ async function recorded(run, step) {
   const { inputs, output, state } = await get(`${runPath(run)}/steps/${step.cursor}`);
   return [
     ...inputs.map(({ source, value }) => fact(source ? `Input from ${source.split("/").at(-1)}` : "Input", said(value))),
+    step.kind === "agent" && !inputs.length && h("p.muted", {}, "This agent's input is in the request of its first model call."),
     step.status === "completed" && fact("Output", said(output)),
     ...Object.entries(state).map(([field, [operation, value]]) => fact(`State: ${operation} ${field}`, value)),
   ].filter(Boolean);
@@ -57,7 +58,7 @@ function heard(step) {
   const { usage, error } = step;
   const facts = {
     Error: error?.traceback || error?.message,
-    Arguments: step.arguments,
+    ...Object.fromEntries(Object.entries(step.arguments ?? {}).map(([name, value]) => [`Argument: ${name}`, shown(value) || '""'])),
     Reasoning: step.reasoning,
     Reply: step.message ? messageText({ content: step.message.content.filter((block) => block.type !== "reasoning") }) : step.text,
     Result: step.result,

@@ -11,6 +11,8 @@ const TYPING_MS = 300;
 export const runsLink = (filters, text) => h("a", { href: withQuery("#/runs", filters) }, text);
 export const hasEnded = (run) => ["completed", "failed", "cancelled"].includes(run.status);
 
+const runOf = (element) => element.closest("[data-run]")?.dataset.run;
+
 function runRow(run) {
   const groups = ["session", "job"].filter((name) => run[name]).flatMap((name) => [" · ", runsLink({ [name]: run[name] }, `${name} ${run[name]}`)]);
   const asked = h("a.line", { href: `#/${runPath(run.run_id)}`, title: run.asked }, run.asked || "No input");
@@ -75,7 +77,8 @@ function filterBar(roots, given, changed) {
 }
 
 export function runsView({ root, signal }) {
-  const [rows, total, empty] = [h("tbody"), h("span.muted", { role: "status" }), h("p.empty")];
+  const onclick = ({ target }) => history.replaceState({ ...history.state, opened: runOf(target) }, "");
+  const [rows, total, empty] = [h("tbody", { onclick }), h("span.muted", { role: "status" }), h("p.empty")];
   const list = h("div.card.runs", {}, table(["Run", "Outcome", "Started", "Took#", "Tokens#", "Cost#"], rows), empty);
   const clear = h("a", { href: "#/runs" }, "Clear filters");
   const newer = h("button", { hidden: true, onclick: () => turnTo(pages().slice(0, -1)) }, "Newer");
@@ -93,11 +96,12 @@ export function runsView({ root, signal }) {
   }
 
   function paint({ items, total: found, more }, isFiltered) {
-    const focused = document.activeElement.closest("[data-run]")?.dataset.run;
+    const cameBackFrom = !rows.firstChild && document.activeElement.matches("main") && history.state?.opened;
+    const focused = runOf(document.activeElement) ?? cameBackFrom;
     reconcile(rows, items, JSON.stringify, runRow);
     // A row that has changed is a new element.
     if (focused && !rows.contains(document.activeElement)) {
-      rows.querySelector(`[data-run="${CSS.escape(focused)}"] a`)?.focus({ preventScroll: true });
+      rows.querySelector(`[data-run="${CSS.escape(focused)}"] a`)?.focus({ preventScroll: !cameBackFrom });
     }
     const counted = found === null ? `More than ${plural(PAGE, "run")}` : plural(found, "run");
     if (total.textContent !== counted) total.textContent = counted;

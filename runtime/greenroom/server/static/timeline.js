@@ -10,7 +10,7 @@ export const titleOf = (step) => (step.kind === "model" ? (step.agent ?? step.na
 function gistOf(step) {
   const given = () => Object.entries(step.arguments ?? {}).map(([name, value]) => `${name}: ${shown(value)}`).join(", ");
   const calls = step.calls?.length && `→ ${step.calls.join(", ")}`;
-  return step.error?.message || step.result || step.text || calls || given();
+  return step.error?.message || step.result || step.text || calls || given() || (/#(?!1$)\d+$/.exec(step.address)?.[0] ?? "");
 }
 
 function holds(step, text) {
@@ -67,7 +67,7 @@ export function timeline(steps, statusOf, onSelect) {
     element.ariaExpanded = step.children.length ? !closed.has(step) : null;
     element.style.top = `${position * ROW}px`;
     const about = status === "unstopped" ? "Could not be stopped, and may still take effect" : gistOf(step).slice(0, 200);
-    const texts = [[kind, step.kind], [name, titleOf(step)], [gist, about], [used, step.usage ? tokens(step.usage) : ""], [time, duration(seconds)]];
+    const texts = [[kind, step.kind], [name, titleOf(step)], [gist, about], [used, step.usage ? `${tokens(step.usage)} tok` : ""], [time, duration(seconds)]];
     for (const [part, text] of texts) if (part.textContent !== text) part.textContent = text;
     bar.style.left = `${(100 * step.start) / (now || 1)}%`;
     bar.style.width = `${(100 * seconds) / (now || 1)}%`;
