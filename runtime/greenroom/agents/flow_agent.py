@@ -78,8 +78,8 @@ class FlowAgent(Generic[Out]):
         own, given, draft = self._own(frame), tuple(messages), frame.scope.outcome
         output = await own.run(lambda inside: self.agent.run(messages, Context(inside)))
         if own.env.chat and draft.history:
-            history = own.env.recorder.redactor.messages(with_calls_closed(draft.history))
-            draft.done.history = EDIT.dump(edit_between(given, history))
+            said = own.env.recorder.redactor.messages(with_calls_closed(draft.history))
+            draft.done.history = EDIT.dump(edit_between(given, said))
         return output
 
     def _own(self, frame: Frame) -> Frame:
