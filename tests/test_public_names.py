@@ -23,6 +23,7 @@ NAMES = """
 Agent AgentSetup AgentTool AgentsMd AnthropicChat Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
 Chat Comparison
 ChatRequest ChatTemplate Chunk ClearResults Completed CompositeInterrupt Conflict Context ContextOverflow DeadlinePassed
+Decision
 DeepAgent DefinitionError Document END Event Expired Failover Failure File FileError FileMissing FileTools GeminiChat
 Graph GreenroomError HostError Image Interrupt InvalidAnswer InvalidInput Job JobHalted JobItem JobReport JobSummary
 LimitReached Limits LoopAgent MCPServer MCPUnavailable Memory Message Middleware Misfit ModelError ModelProfile

@@ -60,6 +60,7 @@ from greenroom.core.streams import Stream, register_joiner, register_merger
 from greenroom.jobs.compare import Comparison
 from greenroom.jobs.report import JobReport, ScoreSummary
 from greenroom.limits.rate_limit import RateLimit
+from greenroom.runner.client.answers import Decision
 from greenroom.runner.client.job import Job, JobItem
 from greenroom.runner.client.operations import Operations
 from greenroom.runner.client.run import JobSummary, Result, Run, RunSummary
@@ -141,6 +142,7 @@ __all__ = [
     "Context",
     "ContextOverflow",
     "DeadlinePassed",
+    "Decision",
     "DeepAgent",
     "DefinitionError",
     "Document",

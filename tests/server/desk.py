@@ -168,7 +168,9 @@ class Operator:
         page, own = await self.browser.new_page(**options), (f"{self.url}api/", f"{self.url}static/")
         page.on("pageerror", self.faults.append)
         page.on("console", lambda line: "Content Security Policy" in line.text and self.faults.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(own) or sent.is_navigation_request() or self.faults.append(sent))
+        page.on(
+            "request", lambda sent: sent.url.startswith(own) or sent.is_navigation_request() or self.faults.append(sent)
+        )
         await page.goto(f"{self.url}#token={self.key}")
         await page.get_by_role("heading", name="Runs").wait_for()
         await page.goto(f"{self.url}#/{view}")

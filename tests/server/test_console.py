@@ -248,7 +248,7 @@ async def test_a_turn_whose_reply_was_lost_is_sent_once_and_its_typed_answer_is_
         await expect(page.locator(".composer .problem")).not_to_be_empty()
         await box.press("Enter")
         await expect(box).to_have_value("")
-        await expect(page.get_by_text('"word": "guilty"')).to_be_visible()
+        await expect(page.locator(".bubble dd")).to_have_text("guilty")
         assert len(await runner.runs(tenant="acme")) == 1
 
 
@@ -264,7 +264,7 @@ async def test_invisible_characters_are_spelled_out_before_approval(console, run
         await runner.run("Pay", run_id="r", tenant="acme")
         await page.locator(".asked > a").click()
         await expect(page.get_by_label("account")).to_have_value(r'"12\u202e43"')
-        await expect(page.get_by_label("tags")).to_have_value('[\n  "a\\udb40\\udc41"\n]')
+        await expect(page.get_by_label("tags 1", exact=True)).to_have_value(r'"a\udb40\udc41"')
         await press(page, "Approve")
         await expect(page.locator(".ends")).to_contain_text(r"'12\u202e43'")
 

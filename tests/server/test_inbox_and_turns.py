@@ -1,12 +1,13 @@
-"""The routes behind the console's inbox and chat."""
+"""The routes behind the console's inbox, chat and jobs."""
 
 import random
+from collections import Counter
 from urllib.parse import quote
 
 from test_api import Client
 from test_listing import pages
 
-from greenroom import Agent, Image, Message, Runner, tool
+from greenroom import Agent, Image, Message, ModelError, Runner, tool
 from greenroom.server.markdown import Element, markdown_tree
 from greenroom.testing import ScriptedModel, call
 from support import last_results
@@ -58,15 +59,19 @@ async def test_each_of_many_answers_is_taken_or_refused_by_itself(served, store)
         assert await other.get("/api/decisions") == []
 
 
-async def test_a_search_of_interrupts_or_decisions_has_pages_and_a_true_total(served, store):
+async def test_a_search_of_interrupts_or_decisions_has_pages_and_a_true_total(served, location):
     rng = random.Random(3)
-    async with served(runner := payer(store)) as url:
+    async with served(runner := payer(location)) as url:
         api = Client(url)
         for number in range(6):
-            await runner.run(f"pay {' '.join(rng.choices(['Ann', 'Bo', 'ANNA'], k=3))}", run_id=f"r{number}", tenant="acme")
+            await runner.run(
+                f"pay {' '.join(rng.choices(['Ann', 'Bo', 'ANNA'], k=3))}", run_id=f"r{number}", tenant="acme"
+            )
         raised = await api.get("/api/inbox")
         answered = [each for each in raised if rng.random() < 0.5]
-        await api.post("/api/inbox/answers", {"answers": [addressed(each, kind="reject", by="Zed") for each in answered]}, 200)
+        await api.post(
+            "/api/inbox/answers", {"answers": [addressed(each, kind="reject", by="Zed") for each in answered]}, 200
+        )
         searches = {
             "ann": lambda each: each["info"]["arguments"]["to"] != "Bo",
             "702": lambda each: each["info"]["arguments"]["to"] == "Bo",
@@ -84,8 +89,8 @@ async def test_a_search_of_interrupts_or_decisions_has_pages_and_a_true_total(se
                 assert int(response.headers["X-Total-Count"]) == expected > 1
 
 
-async def test_sessions_have_their_first_words_and_their_turns(served, store):
-    async with served(runner := payer(store)) as url:
+async def test_sessions_have_their_first_words_and_their_turns(served, location):
+    async with served(runner := payer(location)) as url:
         api, name = Client(url), "a/b"
         picture = Image(data=b"12345", media_type="image/png")
         await runner.run(Message.user("Look\n  here " + "x" * 600, picture), session=name, run_id="1", tenant="acme")
@@ -105,6 +110,42 @@ async def test_sessions_have_their_first_words_and_their_turns(served, store):
         ]
         assert (second["input"], second["interrupts"], second["decisions"][0]["kind"]) == ("pay Ann", [], "approve")
         await Client(url, "bolt-key-0123456789").get("/api/runs/2/turn", 404)
+
+
+async def test_a_jobs_rows_and_causes_agree_with_its_items(served, location):
+    rng = random.Random(11)
+    causes = [
+        "No order '{}x'",
+        "Timed out after {}.5 s",
+        "The model answered 401: req_{}",
+        "The model answered 404: req_{}",
+    ]
+    rows = [rng.choice([*causes, "fine {}", "unscorable {}", "refused {}"]).format(number) for number in range(30)]
+
+    def reply(messages):
+        return "ok" if messages[-1].text.islower() else ModelError(messages[-1].text)
+
+    options = {
+        "to_input": lambda row: {}["input"] if "refused" in row else row,
+        "score": lambda row, result: 1 / ("fine" in row),
+    }
+    runner = Runner(Agent("a", ScriptedModel(reply)), host="local", store=location)
+    async with served(runner) as url:
+        api, path = Client(url), "/api/jobs/a%2Fb"
+        items = [item async for item in runner.map(rows, job_id="a/b", samples=2, tenant="acme", **options)]
+        expected = sorted((item.number, item.sample, item.result.status, item.scores) for item in items)
+        samples = [sample for row in await pages(api, f"{path}/rows", limit=7) for sample in row["samples"]]
+        assert [(each["number"], each["sample"], each["status"], each["scores"]) for each in samples] == expected
+        detail, failures = await api.get(path), await api.get(f"{path}/failures")
+        assert detail["summary"]["counts"] == Counter(item.result.status for item in items)
+        assert (detail["intervals"], detail["seconds_left"]) == ({"score": [1, 1]}, None)
+        assert len(failures) == len(causes) + 2
+        assert sum(each["samples"] for each in failures if not each["in_scorer"]) == detail["report"]["failed"]
+        for failure in failures:
+            chosen = [rows[int(row["key"]) - 1] for row in await pages(api, f"{path}/rows", cause=failure["cause"])]
+            assert (2 * len(chosen), len({row[:2] for row in chosen})) == (failure["samples"], 1)
+        for part in "", "/rows", "/failures":
+            await Client(url, "bolt-key-0123456789").get(path + part, 404)
 
 
 def nodes(tree):

@@ -144,7 +144,9 @@ async def _samples(store: Store, tenant: str, job_id: str) -> list[Sample]:
             for each in page:
                 place = row_key(job_id, each.row.run_id), each.info.number, each.info.sample
                 error = shown(each.grade.error, tracebacks=False) if status == "completed" else None
-                runs[each.row.key] = Sample(*place, each.row.run_id, told, dict(sorted(each.grade.scores.items())), error)
+                runs[each.row.key] = Sample(
+                    *place, each.row.run_id, told, dict(sorted(each.grade.scores.items())), error
+                )
     samples, last = [runs[key] for key in sorted(runs)], None
     while refusals := await store.refusals(tenant, job_id, last, _PAGE):
         last = refusals[-1][0]

@@ -136,7 +136,9 @@ async def test_of_two_tabs_the_loser_is_told_who_decided_what(me, second):
     await press(ana, "Approve")
     await expect(ana.locator(".outcome")).to_have_text("You approved this")
     await press(bo, second)
-    await expect(bo.locator(".outcome")).to_have_text("Your answer came too late. Answered elsewhere: ana approved this")
+    await expect(bo.locator(".outcome")).to_have_text(
+        "Your answer came too late. Answered elsewhere: ana approved this"
+    )
     await settled(me)
     assert (await decided(me), me.done) == ([("vase", "approve", "ana")], ["vase"])
 
@@ -358,7 +360,9 @@ async def evaluated(me, root, rows):
     def score(row, result):
         return {"correct": result.output == "right", "inverse": 1 / (row % 7)}
 
-    return [item async for item in me.runner.map(rows, job_id=root, root=root, samples=2, score=score, tenant=me.tenant)]
+    return [
+        item async for item in me.runner.map(rows, job_id=root, root=root, samples=2, score=score, tenant=me.tenant)
+    ]
 
 
 def figure(within, name):
