@@ -137,9 +137,14 @@ async def desk(store):
         give_up("Chromium is not installed (Debian: apt-get install chromium)")
     runner, site = Runner(roots(), host="local", store=store, drain=1), FastAPI()
     site.mount("/desk", create_app(runner, KEYS))
-    async with runner, runner.working(), serving(site) as url, async_playwright() as playwright:
-        async with await playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
-            yield runner, f"{url}/desk/", browser
+    async with (
+        runner,
+        runner.working(),
+        serving(site) as url,
+        async_playwright() as playwright,
+        await playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser,
+    ):
+        yield runner, f"{url}/desk/", browser
 
 
 @dataclass

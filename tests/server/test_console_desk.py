@@ -1,4 +1,4 @@
-"""The inbox, chat and jobs in real Chromium. The tests share one browser and one server, and each has its own tenant."""
+"""The inbox, chat and jobs in real Chromium. The tests share a browser and a server, and each has its own tenant."""
 
 import asyncio
 import re
@@ -418,7 +418,7 @@ async def test_a_job_at_work_has_a_time_left_and_a_stopped_one_has_nothing_runni
     await expect(figure(page, "Time left")).to_have_text(re.compile(r"\d"))
     gates[me.tenant].set()
     await expect(page.locator(".title .badge")).to_have_text("finished")
-    await expect(figure(page, "Time left")).to_have_text("–")
+    await expect(figure(page, "Time left")).to_have_text("\N{EN DASH}")
 
     async with aclosing(aiter(me.runner.map(["row"] * 50, job_id="cut", concurrency=1, tenant=me.tenant))) as items:
         await anext(items)
