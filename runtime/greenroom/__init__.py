@@ -58,9 +58,10 @@ from greenroom.core.signals import OutcomeLost
 from greenroom.core.streams import Stream, register_joiner, register_merger
 from greenroom.jobs.report import JobReport, ScoreSummary
 from greenroom.limits.rate_limit import RateLimit
-from greenroom.runner.client.job import Job, JobItem
+from greenroom.runner.client.job import Job
+from greenroom.runner.client.job_results import JobItem, JobSummary
 from greenroom.runner.client.operations import Operations
-from greenroom.runner.client.run import JobSummary, Result, Run, RunSummary
+from greenroom.runner.client.run import Result, Run, RunSummary
 from greenroom.runner.client.schedule import Schedule
 from greenroom.runner.runner import Runner
 from greenroom.sandbox.sandbox import Sandbox

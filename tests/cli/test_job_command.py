@@ -250,9 +250,9 @@ def test_the_example():
 
 def test_each_row_has_its_cost_and_a_limit_on_it(job):
     source = given({"input": "a"})
-    assert job("priced", source, "--max-cost", "0.5").code == 0
+    assert job("priced", source, "--max-row-cost", "0.5").code == 0
     assert [each["usage"]["cost"] for each in records().values()] == ["0.0012"]
     job("priced", source, out="out.parquet")
     assert parquet.read_table("out.parquet").to_pylist()[0]["usage"]["cost"] == "0.0012"
-    job("echo", source, "--max-cost", "0.5", out="unpriced.jsonl")
+    job("echo", source, "--max-row-cost", "0.5", out="unpriced.jsonl")
     assert all("price=" in each["error"]["message"] for each in records("unpriced.jsonl").values())

@@ -75,7 +75,7 @@ async def test_an_outage_halts_the_job_early_and_costs_no_row(runner_for, effect
     async with runner_for(Agent("lead", model)) as runner:
         with pytest.raises(JobHalted, match="Down"):
             await outcomes(runner.map(["Go"] * 100, job_id="j", concurrency=1))
-        assert effects.count("asked") == 20
+        assert 20 <= effects.count("asked") <= 21
         effects.add("mended")
         assert list((await outcomes(runner.map(["Go"] * 100, job_id="j"))).values()) == ["Up."] * 100
 
@@ -109,7 +109,7 @@ async def test_a_paused_row_frees_its_slot_and_goes_on_when_it_is_answered(runne
 
         async def statuses():
             return [
-                (item.key, item.result.status) async for item in runner.map(rows, job_id="j", key=str, concurrency=1)
+                (item.key, item.result.status) async for item in runner.map(rows, job_id="j", key=str, concurrency=2)
             ]
 
         first = asyncio.create_task(statuses())

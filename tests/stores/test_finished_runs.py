@@ -9,7 +9,7 @@ import pytest
 from stored_formats import query
 
 from greenroom import Agent, Approve, Chain, Conflict, ModelUnavailable, RunCancelled, Runner, StoreError, tool
-from greenroom.stores import sql
+from greenroom.stores import jobs, sql
 from greenroom.testing import ScriptedModel, call
 
 
@@ -22,9 +22,13 @@ def payer(paid):
 
 
 async def stop_halfway(runner, job_id):
-    async for item in runner.map(list("abcdef"), job_id=job_id, concurrency=1):
-        if item.number == 3:
-            break
+    def rows():
+        yield from "abc"
+        raise EOFError
+
+    with suppress(EOFError):
+        _ = [item async for item in runner.map(list("abc"), job_id=job_id)]
+        _ = [item async for item in runner.map(rows(), job_id=job_id)]
 
 
 async def test_a_stopped_job_is_pruned_only_at_its_end_or_by_name(location):
@@ -44,7 +48,8 @@ async def test_a_stopped_job_is_pruned_only_at_its_end_or_by_name(location):
 
 
 async def test_a_pruner_that_dies_at_any_write_leaves_no_halves(location, monkeypatch):
-    monkeypatch.setattr(sql, "_PRUNED_PER_BATCH", 2)
+    for module in sql, jobs:
+        monkeypatch.setattr(module, "_PRUNED_PER_BATCH", 2)
     async with Runner(payer([]), store=location, host="local") as runner:
         write = runner.store._write
         for allowed in count():

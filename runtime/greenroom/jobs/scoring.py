@@ -27,7 +27,7 @@ def scores_job(job_id: str) -> str:
 
 
 class Scorer(Runnable[str, Scores]):
-    """The root of scoring runs. It runs beside the job, which lends it each row, so that rows need not be stored."""
+    """The root of scoring runs. It is lent each row, so that a job that is followed need not store its rows."""
 
     kind = "node"
     request_codec: Codec[str] = Codec(str)
@@ -37,10 +37,10 @@ class Scorer(Runnable[str, Scores]):
         if not callable(score):
             raise InvalidInput("score is a function of a row and its result: score=lambda row, result: ...")
         super().__init__("score")
-        self._score, self._scored, self.digest = score, scored, function_digest(score)
+        self._score, self.scored, self.digest = score, scored, function_digest(score)
         self._context, self._program = context_parameter(hints_of(score)), Program(self, None)
-        # By run id, the row and the result of each sample that is being scored.
-        self.lent: dict[str, tuple[Any, Any]] = {}
+        # By the tenant and id of its scoring run, the row and the result of each sample that is being scored.
+        self.lent: dict[tuple[str, str], tuple[Any, Any]] = {}
 
     def name_for(self, run_id: str, row: Any, output: Any) -> str:
         """A score is used again only for the same function, sample, row and output."""
@@ -51,12 +51,12 @@ class Scorer(Runnable[str, Scores]):
         return [each for each in named_by(self._score) if isinstance(each, Runnable)]
 
     def redaction_rules(self) -> Iterable[Callable[[str], str]]:
-        return self._scored.redactor.rules
+        return self.scored.redactor.rules
 
     async def serve(self, request: str, frame: Frame) -> Scores:
-        if request not in self.lent:
+        if (lent := self.lent.get((frame.env.run.tenant, frame.env.run.run_id))) is None:
             raise HostError(f"Only its job can score {request}. Run the job again.")
-        given = await call_anywhere(with_context(self._score, self._context, self.lent[request], Context(frame)))
+        given = await call_anywhere(with_context(self._score, self._context, lent, Context(frame)))
         named = given if isinstance(given, Mapping) else {"score": given}
         if not named:
             raise InvalidInput("score returned an empty dict. Return a number, a bool or a dict of them.")

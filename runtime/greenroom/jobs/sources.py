@@ -76,6 +76,17 @@ def require_rows(rows: object) -> None:
         raise InvalidInput(f"rows is an iterable of rows, not one {type(rows).__name__}.{fix}")
 
 
+def count_of(rows: object) -> int | None:
+    """How many rows there are, if that is known before they are read."""
+    return (
+        rows.survey.rows
+        if isinstance(rows, InputFiles)
+        else len(rows)
+        if isinstance(rows, list | tuple | range)
+        else None
+    )
+
+
 async def rows_of(source: Any, inputs: Inputs) -> AsyncGenerator[Any, None]:
     """Files and tables give a `Row` each, with its key. Any other iterable gives its own items."""
     if (table := table_rows(source)) is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from greenroom.core.journal.protocol import Request, Reservation
 from greenroom.core.journal.records import OUTCOMES, Record
+from greenroom.limits.job_budget import JobBudget, require_price
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.usage import Counts, Limits, Usage, add_counts, in_dollars
 
@@ -25,17 +26,20 @@ class CallsLeft(Request[int]):
 class Budget:
     """A run's limits, and what its calls have reserved, so that parallel calls cannot overspend together.
 
-    `spent` is the run's live usage, by agent.
+    `spent` is the run's live usage, by agent. The calls of a job's row must fit the budget of its `job` too.
     """
 
     def __init__(self, limits: Limits, spent: Mapping[str, Sequence[int]]) -> None:
         self.limits, self._spent = limits, spent
         self._reserved: dict[str, Counts] = {}
+        self.job: JobBudget | None = None
 
     async def serve(self, request: Reservation | CallsLeft) -> int | None:
         if isinstance(request, CallsLeft):
             return self._calls_left(request)
         self._reserve(request)
+        if self.job:
+            await self.job.reserve(self, request.address, request.counts)
         return None
 
     def _calls_left(self, request: CallsLeft) -> int:
@@ -63,17 +67,15 @@ class Budget:
             if limit is not None and getattr(Usage.of(wanted), name) and getattr(Usage.of(total), name) > limit:
                 raise _reached(name, f"{limit} {name.replace('_', ' ')}")
         if self.limits.cost is not None and wanted.model_calls:
-            if wanted.priced_calls < wanted.model_calls:
-                raise LimitReached(
-                    f"The run has a limit on cost, but the price of the model at {request.address} is not known. "
-                    "Give the model price=Price(input=..., output=...), in dollars for a million tokens."
-                )
+            require_price("run", request.address, wanted)
             if in_dollars(total.picodollars) > self.limits.cost:
                 raise _reached("cost", f"${self.limits.cost:f}")
         self._reserved[request.address] = wanted
 
     def settle(self, record: Record) -> None:
         """The record says what was really used."""
+        if self.job:
+            self.job.settle(self, record)
         if record.usage or record.phase in OUTCOMES:
             self._reserved.pop(record.address, None)
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from importlib import import_module
+from itertools import product
 from os import PathLike
 from typing import Any, Generic, Literal, Self, Unpack
 from uuid import uuid4
@@ -27,9 +28,13 @@ from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
 from greenroom.core.signals import cancel_and_wait, error_of
+from greenroom.jobs.definition import definition_digest
+from greenroom.jobs.scoring import Scorer
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
-from greenroom.runner.client.job import Job, JobRuns, MapOptions
+from greenroom.runner.client.job import Job
+from greenroom.runner.client.job_scoring import Scoring, ScoringRuns
+from greenroom.runner.client.job_submission import MapOptions, Submission
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.monitor import Monitor, Observer
 from greenroom.runner.client.notifier import OnInterrupt
@@ -53,6 +58,7 @@ from greenroom.runner.worker import Catalog
 from greenroom.schema.errors import Conflict, DefinitionError, GreenroomError, InvalidInput, Misfit
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Limits
+from greenroom.stores.job_records import StoredJob
 from greenroom.stores.protocol import UNFINISHED, WORKING, Claimant, NewRun, RunFilter, RunRow, Store
 
 In = TypeVar("In", default=Any)
@@ -206,9 +212,12 @@ class Runner(Operations, Generic[In, Out]):
     def output_codec(self, root: str) -> Coder[Any]:
         return self.roots[root].reply_codec if root in self.roots else PLAIN
 
-    async def work(self) -> None:
-        """Serve every run of these roots, in all tenants, until this is cancelled or the Runner stops."""
-        async with self.working():
+    async def work(self, *, scorers: Sequence[Callable[..., Any]] = ()) -> None:
+        """Serve every run of these roots, in all tenants, until this is cancelled or the Runner stops.
+
+        It scores the detached jobs whose `score` is among its `scorers`.
+        """
+        async with self.working(scorers=scorers):
             stopped = asyncio.create_task(self._drained.wait())
             lost = [link.stand_by() for link in self._require_open()[1]]
             try:
@@ -219,24 +228,31 @@ class Runner(Operations, Generic[In, Out]):
                 task.result()
 
     @asynccontextmanager
-    async def working(self) -> AsyncIterator[None]:
+    async def working(self, *, scorers: Sequence[Callable[..., Any]] = ()) -> AsyncIterator[None]:
         """Be a worker for the length of a block."""
         store, links = self._require_open()
+        if not isinstance(scorers, Sequence):
+            raise InvalidInput("scorers is a list of functions: scorers=[correct].")
         if not self._runs_here:
             yield
             return
         await store.save_roots([root_info(each) for each in self.roots.values()], self._version)
-        ticking = []
-        try:
-            await on_all(link.work(True) for link in links)
-            for schedule in self._schedules:
-                await (ticker := Ticker(schedule, store, self._start_tick)).advance()
-                ticking.append(asyncio.create_task(ticker.run()))
-            yield
-        finally:
-            await cancel_and_wait(ticking)
-            with suppress(GreenroomError):
-                await on_all(link.work(False) for link in links)
+        definitions = {name: definition_digest(root, self._version) for name, root in self.roots.items()}
+        chores = []
+        async with AsyncExitStack() as cleanup:
+            try:
+                await on_all(link.work(True, definitions) for link in links)
+                for schedule in self._schedules:
+                    await (ticker := Ticker(schedule, store, self._start_tick)).advance()
+                    chores.append(asyncio.create_task(ticker.run()))
+                for score, root in product(scorers, self.roots.values()):
+                    scoring = await cleanup.enter_async_context(self._scoring(Scorer(score, root)))
+                    chores.append(asyncio.create_task(scoring.work(links[0].claimant.owner, lambda: self.draining)))
+                yield
+            finally:
+                await cancel_and_wait(chores)
+                with suppress(GreenroomError):
+                    await on_all(link.work(False, {}) for link in links)
 
     async def _start_tick(self, schedule: Schedule, run_id: str) -> None:
         """It is queued like a submitted run, so any worker may take it."""
@@ -307,31 +323,21 @@ class Runner(Operations, Generic[In, Out]):
         `rows` is an iterable, a table, or the Path of a file, a folder or a glob.
         """
         require_known("map", options, MapOptions.__annotations__, InvalidInput)
-        tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
-        check_names(tenant=tenant, job_id=job_id)
-        runs = self._job_runs(mapped := self.root_named(root), tenant, checked_limits(limits))
-        scoring = partial(self._scoring, tenant)
-        return Job(job_id, tenant, rows, options, self.store, runs, mapped, self._version, scoring)
-
-    def _job_runs(self, root: Runnable[Any, Any], tenant: str, limits: Limits | None) -> JobRuns:
-        shared = RunOptions(tenant=tenant, limits=limits)
-
-        def new(run_id: str, input: Any, sample: int) -> NewRun:
-            check_names(tenant=tenant, run_id=run_id)
-            return new_run(root, self._version, input, shared | {"run_id": run_id}, sample)
-
-        return JobRuns(
-            new,
-            lambda new: self._handle(tenant, new.run_id, lambda: self._start(new, "reject")),
-            lambda run_id, retrying: self.resume(run_id, tenant=tenant, limits=limits if retrying else None),
-        )
+        check_names(tenant=(tenant := options.get("tenant", DEFAULT_TENANT)), job_id=job_id)
+        (store, links), mapped = self._require_open(), self.root_named(root)
+        submission = Submission(store, StoredJob(tenant, job_id), mapped, self._version, rows, options)
+        return Job(submission, store, links, mapped.reply_codec, self._scoring)
 
     @asynccontextmanager
-    async def _scoring(self, tenant: str, scorer: Runnable[Any, Any]) -> AsyncIterator[JobRuns]:
+    async def _scoring(self, scorer: Scorer) -> AsyncIterator[Scoring]:
         """The actors were given their definitions before the scorer was known, so it runs in this process."""
         deps, drain, limits = self._catalog.deps, self._drain, self._limits
         async with Runner(scorer, store=self.location, host="local", deps=deps, drain=drain, limits=limits) as runner:
-            yield runner._job_runs(scorer, tenant, None)
+            runs = ScoringRuns(
+                lambda new: runner._handle(new.tenant, new.run_id, lambda: runner._start(new, "reject")),
+                lambda tenant, run_id: runner.resume(run_id, tenant=tenant),
+            )
+            yield Scoring(scorer, self.store, runs)
 
     async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""

@@ -145,6 +145,9 @@ class ToCaller(Protocol):
 
     def report(self, report: Report) -> None: ...
 
+    def row_left(self, tenant: str, job: str, run_id: str, outcome: Ending | Failure) -> None:
+        """A row of a job has paused or ended here, or could not be written."""
+
     async def start_worker(self, name: str, placement: Placement) -> None: ...
 
     async def stop_worker(self, name: str) -> None: ...

@@ -98,12 +98,16 @@ class LimitReached(GreenroomError, code="limit"):
     """A bound on iterations, steps or spending stopped the work."""
 
 
+class BudgetSpent(LimitReached, code="job_budget"):
+    """A job's budget had no room for one of its rows' calls."""
+
+
 class StepFailed(GreenroomError, code="step_failed"):
     """User code raised. A replay cannot rebuild that exception, so the first run raises this too."""
 
 
 class JobHalted(GreenroomError, code="job_halted"):
-    """Every row was failing alike. Mend the cause, and map the same rows again."""
+    """Every row was failing alike, or the budget is spent. Fix the cause, and map the same rows again."""
 
 
 class Expired(GreenroomError, code="expired"):

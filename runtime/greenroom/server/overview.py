@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from greenroom.compose.build.drawing import Outline
-from greenroom.runner.client.run import JobSummary
+from greenroom.runner.client.job_results import JobSummary
 from greenroom.schema.errors import RunNotFound
 from greenroom.schema.interrupts import Interrupt, InterruptKind
 from greenroom.schema.messages import Role

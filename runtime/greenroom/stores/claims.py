@@ -14,6 +14,7 @@ from greenroom.core.codec import pack
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Batch, Row
+from greenroom.stores.job_records import WORKERS
 from greenroom.stores.protocol import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
 from greenroom.stores.rows import add_checksum, read_checked
@@ -43,8 +44,11 @@ _TAKE_IF_FREE = f"""{_TAKE} (SELECT id FROM runs WHERE id = ?1 AND epoch = ?3
     AND (owner = ?2 OR NOT {_OWNER_IS_ALIVE})
     AND status IN ('queued', 'running', 'paused', 'waiting') {{lock_or_skip}})"""
 _IS_TAKEN = "id = ?1 AND owner = ?2 AND epoch = CAST(?3 AS BIGINT) + 1"
+# A job's row counts as created when it leaves the job's queue, which is priority 2.
 _BEGIN_TURN = f"""UPDATE runs SET status = 'running', stuck = 0, wake_at = NULL, turn = COALESCE(turn, {_NEXT_TURN}),
-    version = CASE WHEN status = 'queued' THEN COALESCE(version, {{version}}) ELSE version END
+    version = CASE WHEN status = 'queued' THEN COALESCE(version, {{version}}) ELSE version END,
+    created_at = CASE WHEN priority = 2 THEN {{{{now}}}} ELSE created_at END,
+    priority = CASE WHEN priority = 2 THEN 1 ELSE priority END
     WHERE {{chosen}} AND {_HAS_TURN}"""
 
 # What follows takes the claimant as ?1, the time as ?2, and then a worker's roots and version.
@@ -52,19 +56,21 @@ _ALIVE = "workers w JOIN owners o ON o.owner = w.owner AND o.expires_at > {now}"
 _IS_WAITING = "runs.owner IS NULL AND runs.status IN ('queued', 'running')"
 _HAS_WORK = f"(runs.status IN ('queued', 'running') AND {_HAS_TURN} OR runs.wake_at <= ?2)"
 _IS_DUE = "runs.wake_at <= ?2 AND runs.owner IS NULL"
-_IS_RESTED = "(runs.retry_at IS NULL OR runs.retry_at <= ?2)"
-# A job that is going through its rows takes up the answered ones itself, within its own concurrency.
-_IS_FOR_ITS_JOB = """(runs.job_id IS NOT NULL AND runs.status = 'running' AND EXISTS (SELECT 1 FROM jobs j
-    WHERE j.tenant = runs.tenant AND j.job_id = runs.job_id AND j.state = 'open'))"""
-_IS_KEPT = f"""EXISTS (SELECT 1 FROM {_ALIVE} WHERE w.owner = runs.keeper
-    AND (w.state = 'open' AND w.owner <> ?1 OR w.state = 'working' AND {_IS_FOR_ITS_JOB}))"""
+IS_RESTED = "(runs.retry_at IS NULL OR runs.retry_at <= ?2)"
+# Whether the rows of the job `j` are being claimed.
+IS_ACTIVE = f"""(j.keeper IS NOT NULL AND j.halt IS NULL AND (j.keeper = '{WORKERS}'
+    OR EXISTS (SELECT 1 FROM owners o WHERE o.owner = j.keeper AND o.expires_at > {{now}})))"""
+# The rows of such a job are claimed through its own lane, within its concurrency.
+_IS_FOR_ITS_JOB = f"""(runs.job_id IS NOT NULL AND EXISTS (SELECT 1 FROM jobs j
+    WHERE j.tenant = runs.tenant AND j.job_id = runs.job_id AND {IS_ACTIVE}))"""
+_IS_KEPT = f"EXISTS (SELECT 1 FROM {_ALIVE} WHERE w.owner = runs.keeper AND w.state = 'open' AND w.owner <> ?1)"
 _FITS_VERSION = f"""(runs.version IS NULL OR runs.version = ?4 OR NOT EXISTS (SELECT 1 FROM {_ALIVE}
     WHERE w.root = runs.root AND w.version = runs.version AND w.state = 'working'))"""
-_MAY_TAKE = f"{_IS_RESTED} AND {_FITS_VERSION} AND NOT {_IS_KEPT}"
+_MAY_TAKE = f"{IS_RESTED} AND {_FITS_VERSION} AND NOT {_IS_KEPT} AND NOT {_IS_FOR_ITS_JOB}"
 _ITS_OWN = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
-        SELECT id FROM runs WHERE keeper = ?1 AND {_IS_WAITING} AND {_HAS_TURN} AND NOT {_IS_FOR_ITS_JOB}
+        SELECT id FROM runs WHERE keeper = ?1 AND {_IS_WAITING} AND {_HAS_TURN}
         UNION ALL SELECT id FROM runs WHERE {_IS_DUE} AND keeper = ?1)
-    AND {_IS_RESTED} ORDER BY id LIMIT ?3"""
+    AND {IS_RESTED} AND NOT {_IS_FOR_ITS_JOB} ORDER BY id LIMIT ?3"""
 _DUE_OR_ORPHANED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
         SELECT id FROM runs WHERE {_IS_DUE}
         UNION ALL SELECT id FROM runs WHERE owner > '' AND owner <> ?1 AND NOT {_OWNER_IS_ALIVE})
@@ -84,13 +90,13 @@ _FRONT_OF_LANE = f"""SELECT {RUN_COLUMNS} {_LANE.format(root="?3", priority="?5"
 _KEYS = "SELECT CAST(value AS BIGINT) FROM {each}(?3)"
 # The turns that are queued ahead of a wanted one must run first, even if whoever queued them has gone.
 _WANTED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN ({_KEYS})
-        AND {_HAS_WORK} AND {_IS_RESTED} AND (owner = ?1 OR NOT {_OWNER_IS_ALIVE})
+        AND {_HAS_WORK} AND {IS_RESTED} AND (owner = ?1 OR NOT {_OWNER_IS_ALIVE})
     UNION SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
             SELECT (SELECT MIN(s.id) FROM runs s WHERE s.tenant = r.tenant AND s.session = r.session
                 AND s.status = 'queued') FROM runs r WHERE r.id IN ({_KEYS}) AND r.status = 'queued')
         AND {_HAS_TURN} AND {_MAY_TAKE} AND NOT {_OWNER_IS_ALIVE}"""
-_REGISTER = """INSERT INTO workers VALUES (?, ?, ?, ?, ?, ?)
-    ON CONFLICT (owner, root) DO UPDATE SET state = excluded.state"""
+_REGISTER = """INSERT INTO workers VALUES (?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (owner, root) DO UPDATE SET state = excluded.state, definition = excluded.definition"""
 _SAVE_ROOT = """INSERT INTO roots VALUES (?, ?, ?, ?, ?, {now}) ON CONFLICT (root) DO UPDATE SET
     version = excluded.version, kind = excluded.kind, input_schema = excluded.input_schema,
     redacts = excluded.redacts, updated_at = excluded.updated_at"""
@@ -139,13 +145,7 @@ class SqlClaims(SqlQueries):
         return [run_row(row) for row in rows]
 
     async def take(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
-        seen = [(row.key, claimant.owner, row.epoch) for row in runs]
-        batch: Batch = [
-            (_TAKE_IF_FREE, seen),
-            (_BEGIN_TURN.format(chosen=_IS_TAKEN, version="?4"), [(*each, claimant.version) for each in seen]),
-            (f"SELECT {{result}}({RUN_COLUMNS}) FROM runs WHERE {_IS_TAKEN}", seen),
-        ]
-        return [run_row(row) for row in await self._write(batch) or ()]
+        return [run_row(row) for row in await self._write(claiming(claimant, runs)) or ()]
 
     async def keep(self, owner: str, run: int | None = None) -> None:
         if run is not None:
@@ -174,7 +174,8 @@ class SqlClaims(SqlQueries):
 
     async def register(self, claimant: Claimant) -> None:
         about = claimant.version, claimant.name, claimant.max_runs, claimant.state
-        await self._write([(_REGISTER, [(claimant.owner, root, *about) for root in claimant.roots])])
+        rows = [(claimant.owner, root, *about, claimant.definitions.get(root)) for root in claimant.roots]
+        await self._write([(_REGISTER, rows)])
 
     async def workers(self) -> list[WorkerSummary]:
         statement = f"""SELECT w.name, w.owner, w.root, w.version, w.state, w.max_runs,
@@ -226,6 +227,16 @@ class SqlClaims(SqlQueries):
 
     async def listen(self, heard: Callable[[Sequence[int]], None]) -> None:
         await self._database.listen(lambda text: heard([int(key) for key in text.split() if key.isdecimal()]))
+
+
+def claiming(claimant: Claimant, runs: Sequence[RunRow]) -> Batch:
+    """The statements that take those of these runs that are still free, and give their rows."""
+    seen = [(row.key, claimant.owner, row.epoch) for row in runs]
+    return [
+        (_TAKE_IF_FREE, seen),
+        (_BEGIN_TURN.format(chosen=_IS_TAKEN, version="?4"), [(*each, claimant.version) for each in seen]),
+        (f"SELECT {{result}}({RUN_COLUMNS}) FROM runs WHERE {_IS_TAKEN}", seen),
+    ]
 
 
 def _worker(rows: Sequence[Row]) -> WorkerSummary:

@@ -7,9 +7,10 @@ from typing import Any, Literal, Protocol
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.journal.inbox import Answer, InterruptRecord, Note, Signal
 from greenroom.core.journal.records import Past, Record, Snapshot
-from greenroom.schema.errors import Conflict
+from greenroom.schema.errors import Conflict, Failure
 from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.usage import Usage
+from greenroom.stores.job_records import BudgetUse, Charge, Grade, JobActivity, Reached, SampleInfo, StoredJob
 
 LEASE_SECONDS = 12.0
 WORKING: tuple[RunStatus, ...] = ("queued", "running")
@@ -121,12 +122,37 @@ class StoredRun:
 
 
 @dataclass(frozen=True, slots=True)
-class StoredJob:
-    """The digests of a job's program and scorer, and how many samples it refused on its last pass over its rows."""
+class NewSamples:
+    """Samples that a job has read: those with no run yet, those with one, and those that cannot have one.
 
-    definition: str | None = None
-    refused: int = 0
-    scorer: str | None = None
+    The failed runs that are `retried` are queued again, with the `note`. If `to_score`, workers score the samples.
+    """
+
+    new: list[tuple[SampleInfo, NewRun]] = field(default_factory=list)
+    known: list[tuple[SampleInfo, RunRow]] = field(default_factory=list)
+    refused: list[tuple[SampleInfo, Failure]] = field(default_factory=list)
+    retried: list[RunRow] = field(default_factory=list)
+    note: Note | None = None
+    to_score: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class JobLane:
+    """How many of a job's rows are at work anywhere, and those at its front, each with the bytes of its input."""
+
+    at_work: int
+    payer: str | None
+    ready: list[tuple[RunRow, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredSample:
+    """One of a job's runs, with the bytes of its input."""
+
+    row: RunRow
+    size: int
+    info: SampleInfo
+    grade: Grade
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +208,8 @@ class Claimant:
 
     One that is "open" claims the runs that it keeps, and one that is "working" any run of its roots.
     The other two states are what these become when their Runner stops.
+    It claims the rows of the jobs whose `submissions` its Runner follows and, as a worker, of those whose program
+    is among its `definitions`, which are digests by root.
     """
 
     owner: str
@@ -190,6 +218,8 @@ class Claimant:
     version: str | None = None
     max_runs: int = 0
     state: Literal["open", "working", "closing", "draining"] = "open"
+    definitions: dict[str, str] = field(default_factory=dict)
+    submissions: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -302,7 +332,68 @@ class StoredSchedule:
     zone: str
 
 
-class Store(Protocol):
+class JobStore(Protocol):
+    """The part of a Store that holds jobs."""
+
+    async def job(self, tenant: str, job: str) -> StoredJob | None: ...
+
+    async def open_job(self, job: StoredJob, at: float, limit: int | None = None) -> None:
+        """Begin a submission, which replaces any earlier one.
+
+        It empties the queue, lifts a halt, and drops another scorer's scores and the refusals up to row `limit`.
+        """
+
+    async def add_samples(self, job: StoredJob, samples: NewSamples) -> bool:
+        """False, with nothing written, if the submission has been replaced or stopped."""
+
+    async def finish_submission(self, job: StoredJob, at: float, total: int | None, reached: Reached) -> None:
+        """Record that every sample is in the store, and give the job its `keeper`."""
+
+    async def stop_job(self, job: StoredJob, halt: Failure | None = None) -> None:
+        """Empty the queue and take the keeper away. Without a `halt`, only if the submission is still this one."""
+
+    async def halt_job(self, tenant: str, job: str, halt: Failure, *, unless_any_completed: bool = False) -> None:
+        """Let no more rows be claimed until the next submission. The first reason stands."""
+
+    async def job_lanes(self, claimant: Claimant, limit: int) -> list[JobLane]:
+        """For each job that the claimant serves, up to `limit` new, answered, due or orphaned rows that have room."""
+
+    async def take_rows(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
+        """As `take`, but it takes none if one of their jobs has stopped or would exceed its concurrency."""
+
+    async def statuses(self, tenant: str, job: str, run_ids: Collection[str]) -> dict[str, RunStatus]: ...
+
+    async def job_activity(self, tenant: str, job: str) -> JobActivity: ...
+
+    async def job_usage(self, tenant: str, job: str) -> list[int]:
+        """The sum of its runs' counts, each as of its latest ending."""
+
+    async def samples(self, tenant: str, job: str, status: RunStatus, after: int, limit: int) -> list[StoredSample]:
+        """A page of a job's runs, in the order of their keys."""
+
+    async def refusals(
+        self, tenant: str, job: str, after: SampleInfo | None, limit: int
+    ) -> list[tuple[SampleInfo, Failure]]:
+        """A page of the samples that could not become runs."""
+
+    async def scored_runs(self, tenant: str, job: str) -> list[ScoredRun]:
+        """All of a job's runs, oldest first."""
+
+    async def take_unscored(self, owner: str, root: str, scorer: str, limit: int) -> list[StoredSample]:
+        """Claim completed samples that wait for this scorer. They are the owner's while its lease is alive."""
+
+    async def release_unscored(self, owner: str, runs: Collection[int]) -> None: ...
+
+    async def save_grade(self, tenant: str, run_id: str, grade: Grade, epoch: int | None = None) -> None:
+        """Replace a run's grade. For a claimed sample, only if it still waits for one in this `epoch`."""
+
+    async def budget_use(self, tenant: str, job: str, holder: str) -> BudgetUse: ...
+
+    async def spend(self, tenant: str, job: str, holder: str, own: Charge, busy: bool, most: Charge | None) -> bool:
+        """Replace a holder's total, which is `busy` for one lease. False if the others' has passed `most`."""
+
+
+class Store(JobStore, Protocol):
     """Where runs are kept. Every write is atomic, is safe to repeat, and raises StoreError if the store fails."""
 
     async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
@@ -404,8 +495,8 @@ class Store(Protocol):
     async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
         """Those of these runs that exist, by id."""
 
-    async def jobs(self, where: RunFilter, before: str | None = None) -> dict[str, dict[RunStatus, int]]:
-        """For each job with a chosen run, newest first, how many of all its runs have each status."""
+    async def jobs(self, where: RunFilter, before: str | None = None) -> list[str]:
+        """The jobs with a chosen run, newest first."""
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
         """Those with a chosen run, the most recently updated first."""
@@ -424,6 +515,9 @@ class Store(Protocol):
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]: ...
 
+    async def latest_records(self, runs: Sequence[RunRow]) -> dict[int, list[Record]]:
+        """For each of these claimed runs, by key, its latest ending and all that follows it."""
+
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         """Blobs that were written with this run's records. Each is kept until the last run that wrote it is pruned."""
 
@@ -432,23 +526,6 @@ class Store(Protocol):
 
     async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
         """One scope of a session's runs, from their latest snapshot up to but not including the run `before`."""
-
-    async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
-        """Record that a job is going through its rows or, with their `total`, that it has reached their end."""
-
-    async def job(self, tenant: str, job: str) -> StoredJob | None: ...
-
-    async def describe_job(self, tenant: str, job: str, about: StoredJob) -> None: ...
-
-    async def save_scores(
-        self, tenant: str, run_id: str, scores: Mapping[str, float], labels: Mapping[str, str]
-    ) -> None:
-        """Replace a run's scores and labels."""
-
-    async def drop_scores(self, tenant: str, job: str) -> None: ...
-
-    async def scored_runs(self, tenant: str, job: str) -> list[ScoredRun]:
-        """All of a job's runs, oldest first."""
 
     async def memory(self, tenant: str, scope: str) -> StoredNotes: ...
 

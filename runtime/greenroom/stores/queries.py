@@ -1,13 +1,13 @@
 """The reading half of the SQL store."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
-from greenroom.core.codec import unpack
 from greenroom.core.journal.inbox import InterruptRecord, unpack_note
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
@@ -20,10 +20,8 @@ from greenroom.stores.protocol import (
     Listing,
     RunFilter,
     RunRow,
-    ScoredRun,
     SessionSummary,
     Store,
-    StoredJob,
     StoredRun,
 )
 from greenroom.stores.rows import (
@@ -124,38 +122,13 @@ class SqlQueries:
 
         return await self._read(work) if run_ids else {}
 
-    async def jobs(self, where: RunFilter, before: str | None = None) -> dict[str, dict[RunStatus, int]]:
+    async def jobs(self, where: RunFilter, before: str | None = None) -> list[str]:
         condition, parameters = _groups("job_id", where)
         # A job's place is that of its first run, so it does not move while the job works.
         older = "" if before is None else "HAVING MIN(id) < (SELECT MIN(id) FROM runs WHERE tenant = ? AND job_id = ?)"
-        statement = f"""WITH page AS (
-                SELECT job_id, MIN(id) AS began FROM runs WHERE {condition}
-                GROUP BY job_id {older} ORDER BY began DESC LIMIT ?)
-            SELECT p.job_id, r.status, COUNT(*) FROM page p CROSS JOIN runs r
-            WHERE r.tenant = ? AND r.job_id = p.job_id GROUP BY p.began, p.job_id, r.status ORDER BY p.began DESC"""
+        statement = f"SELECT job_id FROM runs WHERE {condition} GROUP BY job_id {older} ORDER BY MIN(id) DESC LIMIT ?"
         parameters += () if before is None else (where.tenant, before)
-        jobs: dict[str, dict[RunStatus, int]] = {}
-        for job, status, count in await self._rows(statement, *parameters, where.limit, where.tenant):
-            jobs.setdefault(job, {})[status] = count
-        return jobs
-
-    async def job(self, tenant: str, job: str) -> StoredJob | None:
-        statement = "SELECT definition, settings FROM jobs WHERE tenant = ? AND job_id = ?"
-        for definition, settings in await self._rows(statement, tenant, job):
-            return StoredJob(definition, **(unpack(check_checksum(settings)) if settings else {}))
-        return None
-
-    async def scored_runs(self, tenant: str, job: str) -> list[ScoredRun]:
-        statement = f"""SELECT {RUN_COLUMNS}, l.body, s.name, s.value FROM runs
-            LEFT JOIN labels l ON l.run = id LEFT JOIN scores s ON s.run = id
-            WHERE tenant = ? AND job_id = ? ORDER BY id"""
-        found: dict[int, ScoredRun] = {}
-        for *row, labels, name, value in await self._rows(statement, tenant, job):
-            if row[0] not in found:
-                found[row[0]] = ScoredRun(run_row(tuple(row)), {}, unpack(check_checksum(labels)) if labels else {})
-            if name is not None:
-                found[row[0]].scores[name] = value
-        return list(found.values())
+        return [job for (job,) in await self._rows(statement, *parameters, where.limit)]
 
     async def count_unfinished(self) -> dict[RunStatus, int]:
         statement = f"""SELECT CASE WHEN status = 'running' AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
@@ -254,6 +227,18 @@ class SqlQueries:
             return await read_records(reader, await reader.rows(statement, run, after, limit or 1 << 62))
 
         return await self._read(work)
+
+    async def latest_records(self, runs: Sequence[RunRow]) -> dict[int, list[Record]]:
+        async def work(reader: Reader) -> dict[int, list[Record]]:
+            statement = f"""SELECT {RECORD_COLUMNS} FROM {{each}}(?) CROSS JOIN runs CROSS JOIN journal j
+                WHERE runs.id = CAST(value AS BIGINT) AND j.run = runs.id AND j.seq >= runs.cursor"""
+            rows = sorted(await reader.rows(statement, json.dumps([row.key for row in runs])), key=lambda row: row[1])
+            found: dict[int, list[Record]] = {}
+            for row, record in zip(rows, await read_records(reader, rows), strict=True):
+                found.setdefault(row[0], []).append(record)
+            return found
+
+        return await self._read(work) if runs else {}
 
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         return await self._read(lambda reader: read_blobs(reader, tenant, run, hashes))

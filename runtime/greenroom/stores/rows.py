@@ -38,6 +38,7 @@ def check_checksum(column: object) -> bytes:
     return packed
 
 
+NO_USAGE = add_checksum(pack({}))
 LARGE_BYTES = 512
 _REFERENCE = 2
 _HASHES_PER_QUERY = 500

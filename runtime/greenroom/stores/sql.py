@@ -8,8 +8,9 @@ from greenroom.core.journal.inbox import Answer, Note, Signal, pack_entry, unpac
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
-from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED, SqlClaims
+from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED
 from greenroom.stores.database import Batch, Row, marks
+from greenroom.stores.jobs import IS_UNSCORED, SqlJobs
 from greenroom.stores.leases import SqlLeases
 from greenroom.stores.protocol import (
     LEASE_SECONDS,
@@ -19,15 +20,22 @@ from greenroom.stores.protocol import (
     NewRun,
     NoteWrite,
     RunRow,
-    StoredJob,
     StoredNotes,
     StoredSchedule,
     Verdict,
     Write,
 )
 from greenroom.stores.queries import HIDDEN, IS_UNFINISHED
-from greenroom.stores.rows import IS_OWN_VALUE, RowWriter, add_checksum, check_checksum, read_checked, well_formed
-from greenroom.stores.tables import RUN_TABLES
+from greenroom.stores.rows import (
+    IS_OWN_VALUE,
+    NO_USAGE,
+    RowWriter,
+    add_checksum,
+    check_checksum,
+    read_checked,
+    well_formed,
+)
+from greenroom.stores.tables import JOB_TABLES
 
 _NEXT_TURN, _HOLDER, _QUEUED = (each.format(tenant="?1", session="?4") for each in (NEXT_TURN, HOLDER, QUEUED))
 _SESSION_ROOT = "(SELECT root FROM runs s WHERE s.tenant = ?1 AND s.session = ?4 ORDER BY turn DESC LIMIT 1)"
@@ -67,9 +75,6 @@ _OLDEST_UNREAD = """FROM signals s WHERE s.run = ?1 AND s.name = ?2 AND s.consum
 _ANSWER_WAIT = f"UPDATE interrupts SET answer = (SELECT s.body {_OLDEST_UNREAD}) WHERE run = ?1 AND id = ?3"
 _CONSUME = f"""UPDATE signals SET consumed_by = (SELECT i.seq FROM interrupts i WHERE i.run = ?1 AND i.id = ?3)
     WHERE run = ?1 AND id = (SELECT s.id {_OLDEST_UNREAD})"""
-_SAVE_JOB = """INSERT INTO jobs (tenant, job_id, state, total, updated_at) VALUES (?, ?, ?, ?, ?)
-    ON CONFLICT (tenant, job_id)
-    DO UPDATE SET state = excluded.state, total = excluded.total, updated_at = excluded.updated_at"""
 _IN_MEMORY = "tenant = ? AND scope = ?"
 # This comes first in a batch, so it also keeps other writers from the scope.
 _RAISE_REVISION = """INSERT INTO memory_files VALUES (?, ?, '', ?, 1, {now}) ON CONFLICT (tenant, scope, path)
@@ -77,7 +82,7 @@ _RAISE_REVISION = """INSERT INTO memory_files VALUES (?, ?, '', ?, 1, {now}) ON 
 _REQUIRE_REVISION = f"""SELECT {{refuse}}
     WHERE NOT EXISTS (SELECT 1 FROM memory_files WHERE {_IN_MEMORY} AND path = '' AND revision = ?)"""
 _NO_TEXT = add_checksum(pack(""))
-_IS_KEPT = f"({IS_UNFINISHED.format(runs='runs')} OR runs.updated_at >= ?3)"
+_IS_KEPT = f"({IS_UNFINISHED.format(runs='runs')} OR {IS_UNSCORED} OR runs.updated_at >= ?3)"
 # A session is pruned whole, so its first run holds the blobs of all, and a long history is not listed at each turn.
 _USE_BLOB = """INSERT INTO blob_uses SELECT COALESCE((SELECT s.id FROM runs s
         WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.turn IS NOT NULL ORDER BY s.turn LIMIT 1), id),
@@ -86,11 +91,10 @@ _SAVE_BLOB = f"""INSERT INTO blobs SELECT tenant, ?1, ?2 FROM runs WHERE {{run}}
     AND CASE WHEN ?3 = 0 THEN TRUE ELSE NOT EXISTS (SELECT 1 FROM large_values v WHERE v.hash = ?1 AND {IS_OWN_VALUE})
     END ON CONFLICT DO NOTHING"""
 _IS_UNUSED = "NOT EXISTS (SELECT 1 FROM blob_uses u WHERE u.hash = blobs.hash)"
-_NO_USAGE = add_checksum(pack({}))
 _PRUNED_PER_BATCH = 200
 
 
-class SqlStore(SqlClaims, SqlLeases):
+class SqlStore(SqlJobs, SqlLeases):
     """A Store in SQL. See greenroom.stores.protocol.Store for what each method promises."""
 
     async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
@@ -198,30 +202,6 @@ class SqlStore(SqlClaims, SqlLeases):
         await self._write(batch)
         return float((await self._rows(f"SELECT next_at FROM schedules WHERE {chosen}", *name))[0][0])
 
-    async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
-        await self._write([(_SAVE_JOB, [(tenant, job, "open" if total is None else "ended", total, at)])])
-
-    async def describe_job(self, tenant: str, job: str, about: StoredJob) -> None:
-        statement = "UPDATE jobs SET definition = ?, settings = ? WHERE tenant = ? AND job_id = ?"
-        settings = add_checksum(pack({"refused": about.refused, "scorer": about.scorer}))
-        await self._write([(statement, [(about.definition, settings, tenant, job)])])
-
-    async def save_scores(
-        self, tenant: str, run_id: str, scores: Mapping[str, float], labels: Mapping[str, str]
-    ) -> None:
-        run, name = "FROM runs WHERE tenant = ?1 AND run_id = ?2", (tenant, run_id)
-        await self._write(
-            [
-                *((f"DELETE FROM {table} WHERE run IN (SELECT id {run})", [name]) for table in ("scores", "labels")),
-                (f"INSERT INTO scores SELECT id, ?3, ?4 {run}", [(*name, *score) for score in scores.items()]),
-                (f"INSERT INTO labels SELECT id, ?3 {run}", [(*name, add_checksum(pack(dict(labels))))]),
-            ]
-        )
-
-    async def drop_scores(self, tenant: str, job: str) -> None:
-        statement = "DELETE FROM scores WHERE run IN (SELECT id FROM runs WHERE tenant = ? AND job_id = ?)"
-        await self._write([(statement, [(tenant, job)])])
-
     async def memory(self, tenant: str, scope: str) -> StoredNotes:
         rows = await self._rows(f"SELECT path, body, revision FROM memory_files WHERE {_IN_MEMORY}", tenant, scope)
         notes = dict(sorted((name, read_checked(body)) for name, body, _ in rows if name))
@@ -246,15 +226,15 @@ class SqlStore(SqlClaims, SqlLeases):
 
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
         if job is not None:
+            await self._withdraw_if_idle(tenant, job, older_than)
             total = await self._count(_job_removal([(tenant, job, older_than)], ended_only=False))
         else:
             total = sum([await self._prune_by(column, tenant, older_than) for column in ("run_id", "session")])
             ended = "SELECT job_id FROM jobs WHERE tenant = ? AND state = 'ended' AND updated_at < ?"
             for (name,) in await self._rows(ended, tenant, older_than):
                 total += await self._count(_job_removal([(tenant, name, older_than)], ended_only=True))
-        # The bulk goes in small batches, so as not to hold up other writers. This also finishes for a killed pruner.
-        while runs := await self._rows("SELECT run FROM pruned ORDER BY run LIMIT ?", _PRUNED_PER_BATCH):
-            await self._write([(f"DELETE FROM {table} WHERE run = ?", runs) for table in (*RUN_TABLES, "pruned")])
+        # This also finishes for a killed pruner.
+        await self._purge()
         await self._prune_blobs(tenant)
         return total
 
@@ -294,7 +274,7 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     interrupts: list[Row] = []
     for run in runs:
         name, writer = (run.tenant, run.run_id), RowWriter()
-        start = int(run.submitted), None if run.submitted else owner, run.created.at, _NO_USAGE
+        start = int(run.submitted), None if run.submitted else owner, run.created.at, NO_USAGE
         order = int(run.queue), run.deadline, run.version, int(run.job is not None)
         rows.append((*name, run.root, run.session, run.job, *start, *order))
         for record in (run.created, *run.inherited):
@@ -406,6 +386,5 @@ def _job_removal(jobs: Sequence[Row], *, ended_only: bool) -> Batch:
         (f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE {is_job} AND {is_old} {{lock}})", jobs),
         *_removal(is_job, jobs),
         (f"SELECT {{refuse}} WHERE EXISTS (SELECT 1 FROM runs WHERE {is_job})", names),
-        (f"DELETE FROM refused_rows WHERE {is_job}", names),
-        (f"DELETE FROM jobs WHERE {is_job}", names),
+        *((f"DELETE FROM {table} WHERE {is_job}", names) for table in JOB_TABLES),
     ]

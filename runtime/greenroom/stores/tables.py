@@ -13,20 +13,22 @@ TABLES = {
     "greenroom": "format BIGINT NOT NULL",
     # An owner's lease on all its runs.
     "owners": "owner TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL",
-    # The roots that an owner has the code of. The shards of one Runner share a `name`.
+    # The roots that an owner has the code of. The shards of one Runner share a `name`. `definition` is a digest.
     "workers": """owner TEXT NOT NULL, root TEXT NOT NULL, version TEXT, name TEXT NOT NULL, max_runs BIGINT NOT NULL,
-        state TEXT NOT NULL, PRIMARY KEY (owner, root)""",
+        state TEXT NOT NULL, definition TEXT, PRIMARY KEY (owner, root)""",
     # What a process without the code needs to submit a run.
     "roots": """root TEXT PRIMARY KEY, version TEXT, kind TEXT NOT NULL, input_schema {bytes} NOT NULL,
         redacts BIGINT NOT NULL, updated_at DOUBLE PRECISION NOT NULL""",
     # `wake_at` is the earliest of a run's deadline, expiries and waits. `job_row` is the key of its row in a job.
     # No worker takes it before `retry_at`. `readers` counts those who have read it from another process.
+    # A sample that workers are to score has a `scored_by`: the owner that is doing so, or '' until one does.
     "runs": """id {key}, tenant TEXT NOT NULL, run_id TEXT NOT NULL, root TEXT NOT NULL, session TEXT, job_id TEXT,
         status TEXT NOT NULL, owner TEXT, epoch BIGINT NOT NULL, inbox_count BIGINT NOT NULL, cursor BIGINT NOT NULL,
         created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL, usage {bytes} NOT NULL,
         turn BIGINT, wake_at DOUBLE PRECISION, stuck BIGINT NOT NULL,
         version TEXT, parent BIGINT, priority BIGINT NOT NULL DEFAULT 0,
         job_row TEXT, job_position BIGINT, sample BIGINT NOT NULL DEFAULT 0,
+        input_bytes BIGINT NOT NULL DEFAULT 0, scored_by TEXT,
         keeper TEXT, retry_at DOUBLE PRECISION, readers BIGINT NOT NULL DEFAULT 0, UNIQUE (tenant, run_id)""",
     "journal": """run BIGINT NOT NULL, seq BIGINT NOT NULL, scope BIGINT NOT NULL, round BIGINT NOT NULL,
         record {bytes} NOT NULL, PRIMARY KEY (run, seq)""",
@@ -47,14 +49,21 @@ TABLES = {
     # The step at `address` waits for a signal of that name or for that time, whichever is first.
     "waits": """run BIGINT NOT NULL, address TEXT NOT NULL, signal TEXT, wake_at DOUBLE PRECISION,
         PRIMARY KEY (run, address)""",
-    # `state` is 'open' until the job reaches the end of its rows, and then 'ended'. `definition` is a digest.
-    "jobs": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, state TEXT NOT NULL, total BIGINT, definition TEXT,
-        settings {bytes}, spent {bytes}, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, job_id)""",
-    "refused_rows": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, job_position BIGINT NOT NULL, job_row TEXT NOT NULL,
-        error {bytes} NOT NULL, PRIMARY KEY (tenant, job_id, job_position)""",
+    # The columns are the fields of StoredJob, with `state` for `reached`.
+    "jobs": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, state TEXT NOT NULL, total BIGINT, submission TEXT,
+        keeper TEXT, root TEXT, definition TEXT, scorer TEXT, concurrency BIGINT, payer TEXT, settings {bytes},
+        halt {bytes}, updated_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, job_id)""",
+    # What a sample's record and its scorer need of its row, if anything.
+    "job_rows": "run BIGINT PRIMARY KEY, body {bytes} NOT NULL",
+    "refused_rows": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, job_position BIGINT NOT NULL, sample BIGINT NOT NULL,
+        body {bytes} NOT NULL, PRIMARY KEY (tenant, job_id, job_position, sample)""",
+    # What each coordinator has spent or reserved of a job's budget. It has a call in progress until `busy_until`.
+    "job_spending": """tenant TEXT NOT NULL, job_id TEXT NOT NULL, holder TEXT NOT NULL, model_calls BIGINT NOT NULL,
+        tool_calls BIGINT NOT NULL, tokens BIGINT NOT NULL, picodollars BIGINT NOT NULL,
+        busy_until DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, job_id, holder)""",
     "scores": "run BIGINT NOT NULL, name TEXT NOT NULL, value DOUBLE PRECISION NOT NULL, PRIMARY KEY (run, name)",
-    # The short columns of a scored run's row, which a report groups by.
-    "labels": "run BIGINT PRIMARY KEY, body {bytes} NOT NULL",
+    # The short columns of a scored run's row, which a report groups by, and why the scorer failed if it did.
+    "labels": "run BIGINT PRIMARY KEY, body {bytes} NOT NULL, error {bytes}",
     # `next_at` is moved on once that tick's run is on record. `input` is reserved.
     "schedules": """tenant TEXT NOT NULL, root TEXT NOT NULL, id TEXT NOT NULL, cron TEXT NOT NULL, zone TEXT NOT NULL,
         input {bytes} NOT NULL, next_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (tenant, root, id)""",
@@ -75,9 +84,10 @@ TABLES = {
 }
 RUN_TABLES = (
     *("journal", "snapshots", "large_values", "interrupts", "notes", "live_text"),
-    *("signals", "waits", "scores", "labels", "blob_uses"),
+    *("signals", "waits", "scores", "labels", "job_rows", "blob_uses"),
 )
-_TENANT_TABLES = ("jobs", "refused_rows", "schedules", "rate_limits", "permits", "memory_files", "blobs")
+JOB_TABLES = ("refused_rows", "job_spending", "jobs")
+_TENANT_TABLES = (*JOB_TABLES, "schedules", "rate_limits", "permits", "memory_files", "blobs")
 
 INDEXES = (
     """CREATE UNIQUE INDEX IF NOT EXISTS session_holder ON runs (tenant, session)
@@ -94,6 +104,8 @@ INDEXES = (
             "queued_turns ON runs (tenant, session, id) WHERE session IS NOT NULL AND status = 'queued'",
             "due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
             "job_runs ON runs (tenant, job_id, status, id) WHERE job_id IS NOT NULL",
+            "unscored_runs ON runs (tenant, job_id, status, id) WHERE scored_by IS NOT NULL",
+            "kept_jobs ON jobs (root) WHERE keeper IS NOT NULL",
             "child_runs ON runs (parent) WHERE parent IS NOT NULL",
             "run_text ON live_text (run, id)",
             "scope_records ON journal (run, scope, round)",

@@ -53,6 +53,8 @@ _ALTERATIONS = (
     "runs ADD COLUMN job_row TEXT",
     "runs ADD COLUMN job_position BIGINT",
     "runs ADD COLUMN sample BIGINT NOT NULL DEFAULT 0",
+    "runs ADD COLUMN input_bytes BIGINT NOT NULL DEFAULT 0",
+    "runs ADD COLUMN scored_by TEXT",
     "runs ADD COLUMN keeper TEXT",
     "runs ADD COLUMN retry_at DOUBLE PRECISION",
     "runs ADD COLUMN readers BIGINT NOT NULL DEFAULT 0",

@@ -11,6 +11,7 @@ from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Sna
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Approve, Reject
+from greenroom.stores.job_records import StoredJob
 from greenroom.stores.protocol import WORKING, NewRun, NoteWrite, RunFilter, RunRow, Settlement, Store, Write
 
 Pair = tuple[Store, Store]
@@ -173,13 +174,15 @@ class StoreContract:
     async def test_a_job_is_pruned_only_as_a_whole_and_at_its_end(self, stores: Pair) -> None:
         a, b = stores
         for job, total, times in ("old", 2, (1, 2)), ("recent", 2, (3, 100)), ("stopped", None, (4, 5, 6)):
-            await a.save_job("t", job, 1, total)
+            await a.open_job(stored := StoredJob("t", job, "first", "a"), 1)
+            if total:
+                await a.finish_submission(stored, 1, total, "ended")
             for ended_at in times:
                 (row,) = await a.create("a", [replace(_new(f"{job}:{ended_at}"), job=job)])
                 assert isinstance(row, RunRow)
                 await a.commit([_ending(row, "completed", at=ended_at)])
         assert [await b.prune("t", 50, job) for job in (None, "recent", "stopped")] == [2, 0, 3]
-        assert await a.jobs(RunFilter("t")) == {"recent": {"completed": 2}}
+        assert await a.jobs(RunFilter("t")) == ["recent"]
 
     async def test_a_session_that_goes_on_while_it_is_pruned_is_whole_or_new(self, stores: Pair) -> None:
         a, b = stores

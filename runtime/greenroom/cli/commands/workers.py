@@ -19,6 +19,7 @@ from greenroom.cli.screen import Screen
 from greenroom.cli.service_log import service_log
 from greenroom.cli.stopping import stop_requests
 from greenroom.cli.stored import existing_store
+from greenroom.cli.targets import load_function
 from greenroom.cli.watching import watch
 from greenroom.cli.wording import one_line, prose
 from greenroom.core.codec import MAX_VALUE_BYTES
@@ -35,6 +36,9 @@ async def worker(
     code_version: options.CodeVersion = None,
     drain: options.Drain = None,
     max_runs: options.MaxRuns = None,
+    score: Annotated[
+        list[str] | None, Option(metavar="FUNCTION", help="Score the detached jobs that name it. Repeatable.")
+    ] = None,
     metrics_port: Annotated[
         int | None, Option(min=0, max=65535, metavar="N", help="Serve Prometheus metrics here, with no key.")
     ] = None,
@@ -47,13 +51,14 @@ async def worker(
     """Work on every run of these programs, in all tenants, until stopped."""
     screen, program = Screen(), Program(targets, store, host, address, DEFAULT_TENANT)
     program.runner = runner = program.runner.elsewhere(version=code_version, drain=drain, max_runs=max_runs)
+    scorers = [load_function(each) for each in score or ()]
     with service_log(log_level), stop_requests() as stopping, ExitStack() as cleanup:
         if metrics_port is not None:
             url = cleanup.enter_context(collect_metrics(runner).served(bind, metrics_port))
             screen.note(f"Metrics are at {url}")
         async with program.opened(screen):
             screen.note(f"Working on {', '.join(runner.roots)}. Ctrl-C stops.")
-            working = asyncio.create_task(runner.work())
+            working = asyncio.create_task(runner.work(scorers=scorers))
             working.add_done_callback(lambda _: stopping.set())
             await stopping.wait()
             await program.drain(screen)

@@ -14,6 +14,7 @@ from rich.text import Text
 from greenroom.cli.screen import Screen
 from greenroom.cli.wording import counted, span
 from greenroom.runner.client.job import JobProgress
+from greenroom.runner.client.job_results import JobSummary
 
 SAMPLE_SECONDS = 0.25
 RATE_SAMPLES = 240
@@ -24,7 +25,14 @@ def tally(progress: JobProgress) -> str:
     counts = {"failed": progress.failed, "paused": progress.paused, "unscored": progress.unscored}
     counts["from earlier"] = progress.reused
     others = [f"{count:,} {label}" for label, count in counts.items() if count]
-    return " · ".join([f"{progress.completed:,} completed", *others, counted(progress.tokens, "token")])
+    others += [counted(progress.tokens, "token")] if progress.tokens else []
+    return " · ".join([f"{progress.completed:,} completed", *others])
+
+
+def standing(job: JobSummary) -> str:
+    counts = [f"{count:,} {status}" for status, count in job.counts.items()]
+    counts += [f"{job.to_score:,} to score"] if job.to_score else []
+    return " · ".join(counts) + ("" if job.total is None else f" of {job.total:,}") + f" ({job.state})"
 
 
 class _Gauge:

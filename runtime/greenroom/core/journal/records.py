@@ -127,6 +127,8 @@ class Created:
     version: str | None = None
     limits: Limits | None = None
     deadline: float | None = None
+    # For a job's row: the seconds from when it leaves the queue to its deadline.
+    time_limit: float | None = None
     redacted: bool = False
     files: int = 0
     files_digest: bytes | None = None

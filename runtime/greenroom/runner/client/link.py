@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 from uuid import uuid4
 
@@ -18,8 +18,8 @@ from greenroom.runner.client.monitor import Monitor
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import Host
 from greenroom.runner.reports import Crashed, Report
-from greenroom.runner.wire import Delta, Disconnected, Mailbox, Settings, ToCaller
-from greenroom.schema.errors import DefinitionError, HostError
+from greenroom.runner.wire import Delta, Disconnected, Ending, Mailbox, Settings, ToCaller
+from greenroom.schema.errors import DefinitionError, Failure, HostError
 from greenroom.stores.urls import is_url
 
 P = ParamSpec("P")
@@ -29,6 +29,10 @@ _KEEPS_DYING = "The Runner actor keeps dying. See Ray's logs, then resume the ru
 MAX_SHARDS = 64
 # Someone who follows a run.
 Reader = Callable[[Sequence[Record | Delta]], None]
+
+
+class JobFollower(Protocol):
+    def hear(self, tenant: str, job: str, run_id: str, outcome: Ending | Failure) -> None: ...
 
 
 class Link(ToCaller):
@@ -42,6 +46,7 @@ class Link(ToCaller):
         # What callers are told once the restarts are used up.
         self._trouble = _KEEPS_DYING
         self._readers: dict[tuple[str, str], list[Reader]] = {}
+        self._jobs: dict[str, JobFollower] = {}
         self.monitor = Monitor()
         self._connected = self._closed = False
         self._standing_by: asyncio.Task[None] | None = None
@@ -85,6 +90,14 @@ class Link(ToCaller):
             del self._readers[tenant, run_id]
             self.tell(Coordinator.watch, tenant, run_id, False)
 
+    def follow_job(self, submission: str, follower: JobFollower | None) -> None:
+        """Have the coordinator claim a job's rows now, and say how they end. None stops that."""
+        self._jobs.pop(submission, None)
+        if follower:
+            self._jobs[submission] = follower
+        self.claimant.submissions = list(self._jobs)
+        self.tell(Coordinator.serve_jobs, self.claimant.submissions)
+
     def observe(self) -> None:
         """Let the coordinator know what the monitor's observers need."""
         if self.monitor.observers:
@@ -106,11 +119,12 @@ class Link(ToCaller):
                 await asyncio.Event().wait()
             raise
 
-    async def work(self, working: bool) -> None:
+    async def work(self, working: bool, definitions: dict[str, str]) -> None:
         """A successor to the coordinator starts in the state that is kept here."""
         if self.claimant.state in ("open", "working"):
             self.claimant.state = "working" if working else "open"
-            await self.ask(Coordinator.work, working)
+            self.claimant.definitions = definitions
+            await self.ask(Coordinator.work, working, definitions)
 
     async def drain(self) -> None:
         self.claimant.state = "closing"
@@ -161,6 +175,10 @@ class Link(ToCaller):
 
     def report(self, report: Report) -> None:
         self.monitor.receive(report)
+
+    def row_left(self, tenant: str, job: str, run_id: str, outcome: Ending | Failure) -> None:
+        for follower in self._jobs.values():
+            follower.hear(tenant, job, run_id, outcome)
 
     async def start_worker(self, name: str, placement: Placement) -> None:
         await self._host.start_worker(name, placement)

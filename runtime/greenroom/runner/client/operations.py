@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -30,6 +30,7 @@ from greenroom.jobs.export import Conversation, conversations
 from greenroom.jobs.report import JobReport, report_of
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.answers import AnswerChecker
+from greenroom.runner.client.job_results import JobItem, JobSummary, cancel_rows, items_of, required_job, summary_of
 from greenroom.runner.client.link import Link
 from greenroom.runner.client.listing import (
     Filters,
@@ -39,7 +40,7 @@ from greenroom.runner.client.listing import (
     runs_with_text,
     session_position,
 )
-from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
+from greenroom.runner.client.run import Result, Run, RunStart, RunSummary
 from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run, require_same
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import LocalHost
@@ -49,6 +50,7 @@ from greenroom.schema.interrupts import Interrupt, InterruptKind
 from greenroom.schema.messages import Message, Role
 from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
+from greenroom.stores.job_records import StoredJob
 from greenroom.stores.protocol import (
     WORKING,
     Claimant,
@@ -257,7 +259,21 @@ class Operations:
         where = replace(_chosen(tenant, filters, text, 1 << 62 if limit is None else limit), text=text)
         if before is not None and not await self.runs(job=before, tenant=tenant, limit=1):
             raise RunNotFound(f"There is no job {before!r}. Check the id, the store and the tenant.")
-        return [JobSummary(*each) for each in (await self.store.jobs(where, before)).items()]
+        return [await summary_of(self.store, tenant, job_id) for job_id in await self.store.jobs(where, before)]
+
+    async def job(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> JobSummary:
+        """How one job stands."""
+        return await summary_of(self.store, tenant, (await self._find_job(tenant, job_id)).job_id)
+
+    async def job_items(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> AsyncIterator[JobItem[Any]]:
+        """An item for each of a job's samples that has paused, ended or been refused."""
+        async for item in items_of(self, await self._find_job(tenant, job_id)):
+            yield item
+
+    async def cancel_job(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> JobSummary:
+        """Take the rows that have not begun out of the queue, and cancel those that are at work or paused."""
+        await cancel_rows(self, await self._find_job(tenant, job_id))
+        return await summary_of(self.store, tenant, job_id)
 
     async def sessions(
         self,
@@ -423,6 +439,10 @@ class Operations:
         if row := await self.store.find(tenant, run_id):
             return row
         raise RunNotFound(f"There is no run {run_id!r}. Check the id, the store and the tenant.")
+
+    async def _find_job(self, tenant: str, job_id: str) -> StoredJob:
+        check_names(tenant=tenant, job_id=job_id)
+        return await required_job(self.store, tenant, job_id)
 
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
         """Without a run's code its text cannot be redacted, and so is refused."""

@@ -101,14 +101,6 @@ class RunSummary:
         return cls(row.run_id, row.root, row.status, row.session, row.created_at, row.updated_at, total(row.usage))
 
 
-@dataclass(frozen=True, slots=True)
-class JobSummary:
-    """One job in a listing. `counts` has how many of the rows begun so far have each status."""
-
-    job_id: str
-    counts: dict[RunStatus, int]
-
-
 def total(usage: UsageByAgent) -> Usage:
     return Usage.of(*usage.values())
 

@@ -81,8 +81,9 @@ def root_info(root: Runnable[Any, Any]) -> RootInfo:
 
 
 def new_run(
-    root: Runnable[Any, Any] | RegisteredRoot, version: str | None, input: Any, options: RunOptions, sample: int = 0
+    root: Runnable[Any, Any] | RegisteredRoot, version: str | None, input: Any, options: RunOptions, **fields: Any
 ) -> NewRun:
+    """`fields` are further ones of its Created record."""
     tenant, run_id, session = options.get("tenant", DEFAULT_TENANT), options.get("run_id"), options.get("session")
     on_busy, values, files = options.get("on_busy", "reject"), options.get("values"), options.get("files")
     if on_busy not in get_args(OnBusy):
@@ -97,10 +98,8 @@ def new_run(
     except ValidationError as error:
         raise InvalidInput(f"Once redacted, the input no longer fits its type: {explain(error)}") from None
     now = clock.now()
-    about = Created(
-        root.kind, stored_input, secrets.token_urlsafe(12), None, version, checked_limits(options.get("limits"))
-    )
-    about.traceparent, about.sample = current_traceparent(), sample
+    about = Created(root.kind, stored_input, secrets.token_urlsafe(12), version=version, **fields)
+    about.traceparent, about.limits = current_traceparent(), checked_limits(options.get("limits"))
     about.values = redactor.data(PLAIN.dump(dict(values))) if values else None
     about.deadline, about.redacted = deadline_at(options.get("deadline"), now), bool(redactor.rules)
     if texts := {} if files is None else {path: redactor.text(text) for path, text in checked_files(files).items()}:
@@ -152,7 +151,8 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str, owne
         stored += await store.records(original.key, after=at, limit=missing)
     created, *records = stored
     origin = original.run_id, at
-    about = replace(created.read(Created), salt=secrets.token_urlsafe(12), deadline=None, forked_from=origin)
+    about = replace(created.read(Created), salt=secrets.token_urlsafe(12), deadline=None, time_limit=None)
+    about.forked_from = origin
     about.traceparent = current_traceparent()
     if about.kind == "agent":
         about.input = MESSAGES.dump(history_of(await past_of(store, original, ROOT_SCOPE))) + about.input

@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack, suppress
 from itertools import count
 from weakref import WeakValueDictionary
 
+from greenroom.core.journal.records import Record
+from greenroom.runner.coordinator.jobs import JobRows
 from greenroom.runner.coordinator.ledger import RunName
 from greenroom.schema.errors import StoreError
 from greenroom.stores.protocol import Claimant, NewRun, RunRow, Store
@@ -17,6 +19,7 @@ logger = logging.getLogger("greenroom")
 POLL_SECONDS = 0.1
 # Taking a backlog in small parts lets other workers have their share of it.
 RUNS_PER_CLAIM = 32
+OWN_ROWS_PER_CLAIM = 128
 # A tenant, and whether the runs are rows of jobs.
 Lane = tuple[str, bool]
 
@@ -51,9 +54,12 @@ class Shares:
                 del self._load[lane]
 
     def choose(self, ready: Iterable[RunRow], limit: int) -> list[RunRow]:
-        """Add runs while there is room: by tenant, then by lane, whichever has the least at work or waited longest."""
+        """Add runs while there is room: by tenant, then by lane, whichever has the least at work or waited longest.
+
+        Within a lane, they are taken in the order given.
+        """
         lanes: dict[Lane, deque[RunRow]] = {}
-        for row in sorted(ready, key=lambda each: each.key):
+        for row in ready:
             lanes.setdefault(_lane(row), deque()).append(row)
         if tenants := {tenant for tenant, _ in lanes}:
             self._served = {lane: turn for lane, turn in self._served.items() if lane[0] in tenants}
@@ -82,16 +88,19 @@ class ClaimLoop:
     """The loop that claims new, answered, due and orphaned runs, and hands each to `begin`.
 
     Runs that are `wanted` have been asked for by name, and are claimed whatever their version and the room left.
+    Unless this is a worker, the rows of its own Runner's jobs need no room either.
     """
 
     def __init__(
         self,
         claimant: Claimant,
         store: Store,
+        jobs: JobRows,
         is_here: Callable[[RunName], bool],
-        begin: Callable[[RunRow], Awaitable[None]],
+        begin: Callable[[RunRow, Sequence[Record]], Awaitable[None]],
     ) -> None:
         self._claimant, self._store, self._is_here, self._begin = claimant, store, is_here, begin
+        self._jobs = jobs
         self.shares = Shares(claimant.max_runs)
         self.wanted: Counter[int] = Counter()
         # Held in the store but not at work: left by the coordinator before this one, or set aside and then forgotten.
@@ -115,7 +124,7 @@ class ClaimLoop:
     def left(self, row: RunRow) -> None:
         """A run has made room, and perhaps way for its session's next turn."""
         self.shares.remove((row.tenant, row.run_id))
-        if self._has_backlog or (row.session and (self.wanted or self._claimant.state == "working")):
+        if self._has_backlog or row.job or (row.session and (self.wanted or self._claimant.state == "working")):
             self.wake()
 
     async def run(self) -> None:
@@ -135,21 +144,24 @@ class ClaimLoop:
         limit = min(shares.room, RUNS_PER_CLAIM) if claimant.roots else 0
         keys = self.wanted.keys() | self.unattended
         wanted = await store.ready_among(claimant, keys) if keys else []
-        ready = await store.ready(claimant, limit) if limit else []
+        ready = sorted(await store.ready(claimant, limit), key=lambda row: row.key) if limit else []
         self._has_backlog = bool(ready) or not shares.room
+        is_worker = claimant.state == "working"
+        rows = await self._jobs.ready(limit if is_worker else OWN_ROWS_PER_CLAIM)
         if claimant.state not in ("open", "working"):
             return
-        for row in (wanted := self._free(wanted)):
+        for row in (wanted := self._free({row.key: row for row in wanted + ([] if is_worker else rows)}.values())):
             shares.add(row)
         taken = {row.key for row in wanted}
-        if chosen := wanted + shares.choose((row for row in self._free(ready) if row.key not in taken), limit):
-            await self._take(chosen)
+        others = (row for row in self._free(ready + rows) if row.key not in taken)
+        if chosen := wanted + shares.choose(others, limit):
+            await self._take(chosen, {row.key for row in rows} - keys)
 
     def _free(self, rows: Iterable[RunRow]) -> list[RunRow]:
         named = ((row, (row.tenant, row.run_id)) for row in rows)
         return [row for row, name in named if not (self._is_here(name) or self.lock(name).locked())]
 
-    async def _take(self, rows: Sequence[RunRow]) -> None:
+    async def _take(self, rows: Sequence[RunRow], from_jobs: set[int]) -> None:
         names = [(row.tenant, row.run_id) for row in rows]
         async with AsyncExitStack() as locks:
             for name in names:
@@ -157,9 +169,17 @@ class ClaimLoop:
             try:
                 # Whoever was already in line for a lock has had it first.
                 absent = [row for row, name in zip(rows, names, strict=True) if not self._is_here(name)]
-                taken = await self._store.take(self._claimant, absent)
+                taken = []
+                for take, is_row in (self._store.take, False), (self._store.take_rows, True):
+                    if part := [row for row in absent if (row.key in from_jobs) == is_row]:
+                        taken += await take(self._claimant, part)
                 self.unattended -= {row.key for row in rows}
-                for outcome in await asyncio.gather(*map(self._begin, taken), return_exceptions=True):
+                latest = {}
+                # If one of them is damaged, each is read by itself, and only that one is set aside.
+                with suppress(StoreError):
+                    latest = await self._store.latest_records(taken)
+                beginning = (self._begin(row, latest.get(row.key, ())) for row in taken)
+                for outcome in await asyncio.gather(*beginning, return_exceptions=True):
                     if outcome is not None:
                         logger.error("A run could not be read, and will be tried again: %s", outcome)
             finally:

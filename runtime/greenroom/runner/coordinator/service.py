@@ -24,6 +24,7 @@ from greenroom.limits.leases import Leases
 from greenroom.limits.limiter import Limiter
 from greenroom.runner.coordinator.active_run import ActiveRun
 from greenroom.runner.coordinator.claims import ClaimLoop
+from greenroom.runner.coordinator.jobs import JobRows
 from greenroom.runner.coordinator.ledger import Ledger, RunName, Subscriptions, Superseded, Writer
 from greenroom.runner.coordinator.pools import Pools
 from greenroom.runner.coordinator.remote import Broadcast, Followers
@@ -55,7 +56,8 @@ class Coordinator:
         self._writer, self._pools = Writer(store, self._owner), Pools(caller, settings.can_kill)
         self._active: dict[RunName, tuple[ActiveRun, asyncio.Task[Ending | None]]] = {}
         self._subscriptions = Subscriptions(caller)
-        self._claims = ClaimLoop(self._claimant, store, self._is_here, self._load)
+        self._rows = JobRows(self._claimant, store, caller)
+        self._claims = ClaimLoop(self._claimant, store, self._rows, self._is_here, self._load)
         self._followers = Followers(store, lambda name: caller.tell(ToCaller.publish, *name, ()))
         self._broadcast = Broadcast(store)
         # The callbacks of runs that have yet to be claimed.
@@ -146,9 +148,15 @@ class Coordinator:
                 self._callbacks.pop(name, None)
                 self._claims.unwant(key)
 
-    async def work(self, working: bool) -> None:
+    def serve_jobs(self, submissions: Sequence[str]) -> None:
+        """The caller follows these jobs, which may have new rows."""
+        self._claimant.submissions = submissions
+        self._claims.wake()
+
+    async def work(self, working: bool, definitions: dict[str, str]) -> None:
         """Begin or cease to claim every run of the roots."""
         if not self._closed:
+            self._claimant.definitions = definitions
             self._claimant.state = "working" if working else "open"
             self._listen()
             await self._register()
@@ -197,6 +205,7 @@ class Coordinator:
             await asyncio.wait([ending for _, ending in self._active.values()])
         await self._pools.settle()
         await self._permits.close()
+        await self._rows.close()
         # If the store is out of reach, the lease runs out by itself.
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(3):
@@ -246,12 +255,14 @@ class Coordinator:
         if found.status == "queued" and not found.inbox_count:
             return
         if row := await self._store.claim(found.key, self._owner, statuses, self._claimant.version):
-            await self._load(row, callbacks)
+            await self._load(row, callbacks=callbacks)
 
-    async def _load(self, row: RunRow, callbacks: PickledCallbacks | None = None) -> None:
-        """Begin work on a run that has just been claimed."""
+    async def _load(
+        self, row: RunRow, latest: Sequence[Record] = (), callbacks: PickledCallbacks | None = None
+    ) -> None:
+        """Begin work on a run that has just been claimed. Its `latest` records may have been read already."""
         self._leaving[name := (row.tenant, row.run_id)] = row.key, True
-        latest = await self._store.records(row.key, after=max(row.cursor - 1, 0))
+        latest = latest or await self._store.records(row.key, after=max(row.cursor - 1, 0))
         created = latest[0] if latest[0].seq == 1 else (await self._store.records(row.key, limit=1))[0]
         last = next((each for each in reversed(latest) if each.kind == "run" and each.seq > 1), None)
         expected = self._callbacks.pop(name, {})
@@ -262,6 +273,8 @@ class Coordinator:
     ) -> None:
         name, about = (row.tenant, row.run_id), created.read(Created)
         version = row.version if about.version is None else about.version
+        if about.time_limit is not None:
+            about.deadline = row.created_at + about.time_limit
         values = pack(about.values or {})
         identity = RunIdentity(row.run_id, about.salt, row.tenant, row.session, version, values, row.root)
         identity.trace, about.limits = self._reporter.trace(row, about), about.limits or self._settings.limits
@@ -300,7 +313,7 @@ class Coordinator:
     async def _drive(self, name: RunName, run: ActiveRun) -> Ending | None:
         row = run.ledger.row
         try:
-            if (ending := await run.drive()) is None:
+            if (ending := await (self._rows.drive(run) if row.job else run.drive())) is None:
                 self._leaving[name] = row.key, False
             run.tasks.paused = ending is not None and ending.record.read(Ended).status in ("paused", "waiting")
             return ending
