@@ -16,6 +16,7 @@ import pytest
 from pyarrow import parquet
 
 from greenroom import InvalidInput
+from greenroom.cli.targets import load_runner
 from greenroom.jobs.destination import Destination
 from greenroom.testing import HttpError, ScriptedServer, Wait
 from support import until
@@ -256,3 +257,36 @@ def test_each_row_has_its_cost_and_a_limit_on_it(job):
     assert parquet.read_table("out.parquet").to_pylist()[0]["usage"]["cost"] == "0.0012"
     job("echo", source, "--max-row-cost", "0.5", out="unpriced.jsonl")
     assert all("price=" in each["error"]["message"] for each in records("unpriced.jsonl").values())
+
+
+def test_a_job_halts_at_its_budget_and_goes_on_under_a_larger_one(job, cli):
+    source = given(*({"input": letter} for letter in "abcd"))
+    halted = job("priced", source, "--max-cost", "0.002", "--concurrency", "1", "--job-id", "j")
+    assert halted.code == 1 and "budget of $0.002" in halted.err and "(halted)" in cli("jobs").out
+    assert job("priced", source, "--max-cost", "1", "--job-id", "j").code == 0 and len(records()) == 4
+
+
+async def test_a_detached_job_is_watched_and_written_from_the_store(cli):
+    source = given({"id": "a", "input": "x", "topic": "t"}, "{oops")
+    flags = "--detach", "--job-id", "j", "--keep", "topic", "--samples", "2"
+    queued = await asyncio.to_thread(cli, "job", cli.target("echo"), source, *flags)
+    assert queued.out == "j\n" and "No worker" in queued.err
+    assert "--watch" in (await asyncio.to_thread(cli, "jobs", "j", "--out", "out.jsonl")).err
+    async with load_runner(cli.target("echo")).elsewhere(host="local") as runner, runner.working():
+        done = await asyncio.to_thread(cli, "jobs", "j", "--watch", "--out", "out.jsonl", "--json")
+    assert (done.code, done.json["state"], done.json["total"], done.json["failed"]) == (1, "finished", 4, 2)
+    found = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    assert sorted((each["id"], each["sample"], each["topic"], each["output"]) for each in found) == [
+        *(("a", sample, "t", "x") for sample in range(2)),
+        *(("row-2", sample, None, None) for sample in range(2)),
+    ]
+    assert all(each["error"]["message"].startswith("Line 2") for each in found if each["id"] == "row-2")
+
+
+def test_a_detached_job_is_cancelled(cli):
+    source = given({"input": "a", "plan": "pro", "files": {"a.txt": "A"}}, {"input": "b", "files": "{oops"})
+    flags = "--detach", "--job-id", "j", "--value-from", "plan", "--files-from", "files", "--deadline", "5m", "--json"
+    assert cli("job", cli.target("echo"), source, *flags).json["counts"] == {"queued": 1, "failed": 1}
+    assert "a.txt" in cli("files", "j:1").out
+    assert "(cancelled)" in cli("jobs", "j", "--cancel").out
+    assert "--detach" in cli("job", cli.target("echo"), source).err and cli("jobs", "--cancel").code == 2

@@ -53,13 +53,14 @@ class JobBudget:
         await request.granted
 
     def settle(self, run: Hashable, record: Record) -> None:
-        if record.usage or record.phase in OUTCOMES:
+        if not record.usage and record.phase in ("started", "stopped"):
+            # If the step has a reservation, its call was lost or cut off.
+            if self._forget(run, record.address).model_calls:
+                self._due.set()
+        elif record.usage or record.phase in OUTCOMES:
             used = charge_of(record.usage.counts) if record.usage else _NOTHING
             if (reserved := self._forget(run, record.address)) != used or reserved.model_calls:
                 self._charge(used, reserved)
-        elif record.phase == "started":
-            # If the step has a reservation, its last attempt was lost.
-            self._forget(run, record.address)
 
     def leave(self, run: Hashable) -> None:
         del self._reserved[run]
@@ -105,10 +106,9 @@ class JobBudget:
             except LimitReached as error:
                 await self._halt([request], str(error))
                 continue
-            total = _plus(own, use.others, wanted := charge_of(request.counts))
-            if over := [
-                name for name, *each in zip(Charge._fields, wanted, total, bounds, strict=True) if _passes(*each)
-            ]:
+            wanted = charge_of(request.counts)
+            amounts = zip(Charge._fields, _touched(wanted), _plus(own, use.others, wanted), bounds, strict=True)
+            if over := [name for name, is_touched, total, bound in amounts if is_touched and total > bound]:
                 blocked.append((request, over[0]))
             else:
                 fitting.append(request)
@@ -118,7 +118,7 @@ class JobBudget:
         busy = any(request.counts.model_calls for request in fitting) or any(
             each.model_calls for run, calls in self._reserved.items() if run not in stalled for each in calls.values()
         )
-        asked = _minus(own, _plus(use.own, saved))
+        asked = _touched(_minus(own, _plus(use.own, saved)))
         most = Charge(*(b - mine if more else _UNBOUNDED for b, mine, more in zip(bounds, own, asked, strict=True)))
         if not await self._store.spend(*self._name, self._holder, own, busy, most if fitting else None):
             self._due.set()
@@ -175,8 +175,9 @@ def _bounds(budget: Limits) -> Charge:
     return Charge(*(_UNBOUNDED if each is None else min(int(each), _UNBOUNDED) for each in given))
 
 
-def _passes(wanted: int, total: int, bound: int) -> bool:
-    return wanted > 0 and total > bound
+def _touched(wanted: Charge) -> tuple[bool, ...]:
+    """Which bounds apply. A model call uses tokens and money even if it reserves none, as with no `max_tokens`."""
+    return wanted.model_calls > 0, wanted.tool_calls > 0, wanted.model_calls > 0, wanted.model_calls > 0
 
 
 def _spent(budget: Limits, name: str) -> str:

@@ -195,6 +195,16 @@ def _decode(data: dict[Any, Any]) -> Any:
     return data
 
 
+def _new_packer() -> msgpack.Packer:
+    return msgpack.Packer(default=_encode, unicode_errors=_SURROGATES)
+
+
+def _new_unpacker() -> msgpack.Unpacker:
+    return msgpack.Unpacker(
+        object_hook=_decode, strict_map_key=False, unicode_errors=_SURROGATES, use_list=False, max_buffer_size=0
+    )
+
+
 class Mailbox(asyncio.Protocol):
     """A connection that calls methods of the far side's `handler`. They start in order; none waits for another."""
 
@@ -204,10 +214,7 @@ class Mailbox(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._transport: asyncio.Transport | None = None
-        self._packer = msgpack.Packer(default=_encode, unicode_errors=_SURROGATES)
-        self._unpacker = msgpack.Unpacker(
-            object_hook=_decode, strict_map_key=False, unicode_errors=_SURROGATES, use_list=False, max_buffer_size=0
-        )
+        self._packer, self._unpacker, self._received = _new_packer(), _new_unpacker(), 0
         self._outgoing: list[bytes] = []
         self._tickets = count(1)
         self._asked: dict[int, asyncio.Future[Any]] = {}
@@ -243,7 +250,10 @@ class Mailbox(asyncio.Protocol):
     def _post(self, ticket: int, name: str, payload: Any) -> None:
         if not self._outgoing:
             self._loop.call_soon(self._flush)
-        self._outgoing.append(self._packer.pack((ticket, name, payload)))
+        self._outgoing.append(message := self._packer.pack((ticket, name, payload)))
+        # A packer or an unpacker keeps a buffer of about twice its largest message.
+        if len(message) > BUFFER_BYTES:
+            self._packer = _new_packer()
 
     def _flush(self) -> None:
         batch, self._outgoing = self._outgoing, []
@@ -252,7 +262,10 @@ class Mailbox(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._unpacker.feed(data)
+        self._received += len(data)
         for ticket, name, payload in self._unpacker:
+            if BUFFER_BYTES < self._received == self._unpacker.tell():
+                self._unpacker, self._received = _new_unpacker(), 0
             if name == _CANCEL:
                 if work := self._serving.get(ticket):
                     work.cancel()

@@ -47,7 +47,7 @@ _IS_TAKEN = "id = ?1 AND owner = ?2 AND epoch = CAST(?3 AS BIGINT) + 1"
 # A job's row counts as created when it leaves the job's queue, which is priority 2.
 _BEGIN_TURN = f"""UPDATE runs SET status = 'running', stuck = 0, wake_at = NULL, turn = COALESCE(turn, {_NEXT_TURN}),
     version = CASE WHEN status = 'queued' THEN COALESCE(version, {{version}}) ELSE version END,
-    created_at = CASE WHEN priority = 2 THEN {{{{now}}}} ELSE created_at END,
+    created_at = CASE WHEN priority = 2 THEN CAST({{at}} AS DOUBLE PRECISION) ELSE created_at END,
     priority = CASE WHEN priority = 2 THEN 1 ELSE priority END
     WHERE {{chosen}} AND {_HAS_TURN}"""
 
@@ -116,7 +116,7 @@ class SqlClaims(SqlQueries):
             (LOCK_RUN, [(run,)]),
             (_REQUIRE_CLAIMABLE, [(run, f" {' '.join(statuses)} ", owner)]),
             (f"{_TAKE} ?1", [(run, owner)]),
-            (_BEGIN_TURN.format(chosen="id = ?1", version="?2"), [(run, version)]),
+            (_BEGIN_TURN.format(chosen="id = ?1", version="?2", at="?3"), [(run, version, clock.now())]),
             (f"SELECT {{result}}({RUN_COLUMNS}) FROM runs WHERE id = ?", [(run,)]),
         ]
         claimed = await self._write(batch, [(tenant, session) for tenant, session in sessions])
@@ -231,10 +231,13 @@ class SqlClaims(SqlQueries):
 
 def claiming(claimant: Claimant, runs: Sequence[RunRow]) -> Batch:
     """The statements that take those of these runs that are still free, and give their rows."""
-    seen = [(row.key, claimant.owner, row.epoch) for row in runs]
+    seen, now = [(row.key, claimant.owner, row.epoch) for row in runs], clock.now()
     return [
         (_TAKE_IF_FREE, seen),
-        (_BEGIN_TURN.format(chosen=_IS_TAKEN, version="?4"), [(*each, claimant.version) for each in seen]),
+        (
+            _BEGIN_TURN.format(chosen=_IS_TAKEN, version="?4", at="?5"),
+            [(*each, claimant.version, now) for each in seen],
+        ),
         (f"SELECT {{result}}({RUN_COLUMNS}) FROM runs WHERE {_IS_TAKEN}", seen),
     ]
 

@@ -11,8 +11,19 @@ from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Sna
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Approve, Reject
-from greenroom.stores.job_records import StoredJob
-from greenroom.stores.protocol import WORKING, NewRun, NoteWrite, RunFilter, RunRow, Settlement, Store, Write
+from greenroom.stores.job_records import WORKERS, BudgetUse, Charge, SampleInfo, StoredJob
+from greenroom.stores.protocol import (
+    WORKING,
+    Claimant,
+    NewRun,
+    NewSamples,
+    NoteWrite,
+    RunFilter,
+    RunRow,
+    Settlement,
+    Store,
+    Write,
+)
 
 Pair = tuple[Store, Store]
 _RACES = 10
@@ -183,6 +194,29 @@ class StoreContract:
                 await a.commit([_ending(row, "completed", at=ended_at)])
         assert [await b.prune("t", 50, job) for job in (None, "recent", "stopped")] == [2, 0, 3]
         assert await a.jobs(RunFilter("t")) == ["recent"]
+
+    async def test_rivals_together_keep_to_a_jobs_concurrency(self, stores: Pair) -> None:
+        a, b = stores
+        job = StoredJob("t", "j", "first", WORKERS, _new("").root, concurrency=3)
+        samples = NewSamples([(SampleInfo(str(n), n, 0, {}), _new(f"j:{n}")) for n in range(1, 5)])
+        await a.open_job(job, 1)
+        assert [await a.add_samples(job, samples) for _ in range(2)] == [True, True]
+        one, other = (Claimant(name, submissions=["first"]) for name in "ab")
+        await asyncio.gather(a.renew("a"), b.renew("b"))
+        rows = [row for name in samples.new if (row := await a.find("t", name[1].run_id))]
+        assert [row for lane in await b.job_lanes(other, 10) for row, _ in lane.ready] == rows[:3]
+        taken = await asyncio.gather(a.take_rows(one, rows[:2]), b.take_rows(other, rows[2:]))
+        assert sorted(map(len, taken)) == [0, 2]
+        await b.open_job(replace(job, submission="second"), 2)
+        assert not await a.add_samples(job, samples)
+        assert (await a.job_activity("t", "j")).counts == {"running": 2}
+
+    async def test_rivals_cannot_both_spend_the_rest_of_a_budget(self, stores: Pair) -> None:
+        a, b = stores
+        for job in map(str, range(_RACES)):
+            spending = (each.spend("t", job, name, Charge(2), True, Charge(1)) for each, name in ((a, "a"), (b, "b")))
+            assert sorted(await asyncio.gather(*spending)) == [False, True]
+            assert await a.budget_use("t", job, "c") == BudgetUse(None, Charge(), Charge(2), True)
 
     async def test_a_session_that_goes_on_while_it_is_pruned_is_whole_or_new(self, stores: Pair) -> None:
         a, b = stores
