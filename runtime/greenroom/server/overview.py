@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from greenroom.compose.build.drawing import Outline
 from greenroom.core import clock
 from greenroom.jobs.compare import Comparison
-from greenroom.runner.client.run import JobSummary
+from greenroom.runner.client.job_results import JobSummary
 from greenroom.schema.errors import RunNotFound
 from greenroom.schema.messages import Role
 from greenroom.schema.usage import Usage
