@@ -76,7 +76,7 @@ async def test_a_run_streams_and_a_nested_refund_is_edited_and_approved(console,
             seen.set()
             await expect(replies).to_have_text(["Asking the clerk."])
 
-            await page.locator(".turn > small a").click()
+            await page.locator(".turn .foot a").click()
             await expect(page.get_by_role("tree")).to_contain_text(MARKUP)
             await expect(page.get_by_label("account")).to_have_value(str(ACCOUNT))
             await page.get_by_label("amount").fill('"lots"')

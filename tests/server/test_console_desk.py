@@ -81,7 +81,7 @@ async def test_a_thousand_approvals_are_paged_searched_and_answered_as_reviewed(
     for start in range(0, 1000, 20):
         await me.run(f"refund {' '.join(orders[start : start + 20])}")
     page = await me.open("inbox")
-    total, shown = page.locator(".total"), page.get_by_label("order", exact=True)
+    total, shown = page.locator(".total"), page.locator(".interrupt:not(.closed)").get_by_label("order", exact=True)
     await expect(total).to_have_text("1,000 waiting")
     listed = [each.info["arguments"]["order"] for each in await me.runner.interrupts(tenant=me.tenant, limit=1000)]
     southern = [order for order in listed if "South" in order]

@@ -49,7 +49,7 @@ function conversations(current, signal) {
   return h("details.conversations", { open }, h("summary", {}, "Conversations"), h("div", {}, search, links, none, more));
 }
 
-/** Keeps the page at its end as it grows, unless the reader has scrolled up. Returns a way to go back there. */
+/** Keeps the page at its end as it grows, unless the reader has scrolled up. Returns a switch for that. */
 function followEnd(element, signal) {
   let [following, last] = [true, scrollY];
   const toEnd = () => scrollTo(0, document.documentElement.scrollHeight);
@@ -61,9 +61,9 @@ function followEnd(element, signal) {
   observer.observe(element);
   addEventListener("scroll", onscroll, { signal });
   signal.addEventListener("abort", () => observer.disconnect());
-  return () => {
-    following = true;
-    toEnd();
+  return (wanted) => {
+    following = wanted;
+    if (following) toEnd();
   };
 }
 
@@ -107,7 +107,7 @@ function conversation(root, session, firstPage, signal) {
     const id = await start(draft, { input, root: root.name, ...(!alone && { session, on_busy: "queue" }) });
     if (signal.aborted) return;
     if (alone) location.hash = `#/${runPath(id)}`;
-    else toEnd();
+    else stayAtEnd(true);
   }
 
   async function sendAgain(id) {
@@ -126,6 +126,7 @@ function conversation(root, session, firstPage, signal) {
     const page = await getPage(path, { before, limit: MORE_TURNS });
     const anchor = turns.firstElementChild;
     const { top } = anchor.getBoundingClientRect();
+    stayAtEnd(false);
     prepend(page);
     scrollBy(0, anchor.getBoundingClientRect().top - top);
   }
@@ -152,7 +153,7 @@ function conversation(root, session, firstPage, signal) {
 
   const older = form("form.earlier", showEarlier, earlier);
   const composer = (root.input_schema ? inputForm : messageForm)(draft, send, stop, root.input_schema);
-  const toEnd = followEnd(turns, signal);
+  const stayAtEnd = followEnd(turns, signal);
   prepend(firstPage);
   repeat(signal, catchUp);
   return [older, turns, composer];
