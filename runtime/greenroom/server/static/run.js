@@ -2,7 +2,7 @@
 
 import { follow, get, repeat, runPath } from "./api.js";
 import { controls, isHold } from "./controls.js";
-import { badge, count, dollars, duration, fact, h, reconcile, remember, runLink, said, shown, tokens, when } from "./dom.js";
+import { badge, count, dollars, duration, fact, h, reconcile, runLink, said, shown, tokens, when } from "./dom.js";
 import { filesPanel } from "./files.js";
 import { showInterrupts } from "./inbox.js";
 import { inspector } from "./inspector.js";
@@ -70,10 +70,7 @@ export function runView({ id, query, signal }) {
   }
 
   const details = inspector(id, statusOf, actions.fork);
-  const tree = timeline(steps, statusOf, (step) => {
-    remember({ step: step.address });
-    details.show(step);
-  });
+  const tree = timeline(steps, statusOf, details.show);
 
   function paintSteps() {
     const isAtWork = run?.status === "running";

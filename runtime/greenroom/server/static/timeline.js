@@ -1,6 +1,6 @@
 // A run's steps as a tree with a timeline. Only the rows in view exist, so a long run costs no more than a short one.
 
-import { count, duration, h, query, reconcile, shown, tokens } from "./dom.js";
+import { count, duration, h, query, reconcile, remember, shown, tokens } from "./dom.js";
 
 const ROW = 30;
 const SPARE_ROWS = 10;
@@ -23,7 +23,7 @@ export function timeline(steps, statusOf, onSelect) {
   const closed = new Set();
   let [listed, selected, wanted, serial] = [[], null, query().step, 0];
   const rows = h("div.rows");
-  const tree = h("div.tree", { role: "tree", "aria-label": "Steps", tabindex: 0, onkeydown, onscroll: () => draw() }, rows);
+  const tree = h("div.tree", { role: "tree", "aria-label": "Steps", tabindex: 0, onkeydown, onkeyup: keep, onclick: keep, onscroll: () => draw() }, rows);
   const search = h("input", { type: "search", "aria-label": "Find steps", placeholder: "Find steps", oninput: refilter });
   const failed = h("input", { type: "checkbox", onchange: refilter });
   const total = h("span.muted.total");
@@ -95,6 +95,11 @@ export function timeline(steps, statusOf, onSelect) {
     if (top >= 0) tree.scrollTop = Math.min(top, Math.max(tree.scrollTop, top + ROW - tree.clientHeight));
     draw();
     onSelect(step);
+  }
+
+  // Not at each move, since a browser limits how often the address may change.
+  function keep() {
+    if (selected) remember({ step: selected.address });
   }
 
   function onkeydown(event) {
