@@ -161,5 +161,6 @@ async def _changed(store: Store, row: RunRow) -> dict[str, tuple[Entry, Entry]]:
 def _diff(old: Entry, new: Entry) -> str:
     if any(each.mode and each.text is None for each in (old, new)):
         return "This is not a text file.\n"
-    hunks = islice(unified_diff(*((each.text or "").splitlines(keepends=True) for each in (old, new))), 2, None)
+    before, after = ((each.text or "").splitlines(keepends=True) for each in (old, new))
+    hunks = islice(unified_diff(before, after), 2, None)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline\n" for line in hunks)
