@@ -163,4 +163,5 @@ def _diff(old: Entry, new: Entry) -> str:
         return "This is not a text file.\n"
     before, after = ((each.text or "").splitlines(keepends=True) for each in (old, new))
     hunks = islice(unified_diff(before, after), 2, None)
-    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline\n" for line in hunks)
+    note = "\\ The earlier version is in the sandbox's folder.\n" if new.original and not old.mode else ""
+    return note + "".join(line if line.endswith("\n") else f"{line}\n\\ No newline\n" for line in hunks)

@@ -43,7 +43,7 @@ function signalDialog(id) {
   const element = dialog("Send a signal", h("button.primary", {}, "Send"), send, about, field("Name", name), field("Value, as JSON", value), schema);
   function open(wait) {
     name.value = wait?.name ?? name.value;
-    schema.textContent = wait?.name && Object.keys(wait.schema).length ? `It must fit ${JSON.stringify(wait.schema)}` : "";
+    schema.textContent = wait?.name && Object.keys(wait.schema ?? {}).length ? `It must fit ${JSON.stringify(wait.schema)}` : "";
     element.showModal();
     if (name.value) value.focus();
   }

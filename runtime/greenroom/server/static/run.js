@@ -41,10 +41,11 @@ function usageOf(usage) {
 
 function waitItem(wait, send) {
   const { name, until, address, setAside } = wait;
-  const what = name ? ["The signal ", h("b", {}, name), until && `, until ${when(until)}`] : until ? [`A timer, until ${when(until)}`] : ["A child run"];
+  const children = (wait.children ?? []).flatMap((id) => [", ", runLink(id)]).slice(1);
+  const what = name ? ["The signal ", h("b", {}, name)] : children.length ? ["The end of ", ...children] : ["A timer"];
   const refused = setAside && h("small.problem", {}, `The last one did not fit: ${setAside}`);
   const button = name && h("button", { onclick: () => send(wait) }, "Send it");
-  return h("li", {}, h("div", {}, h("p", {}, what), h("small.id.muted", {}, address), refused), button);
+  return h("li", {}, h("div", {}, h("p", {}, what, until && `, until ${when(until)}`), h("small.id.muted", {}, address), refused), button);
 }
 
 function decisionItem({ interrupt, kind, by, reason, value, arguments: edited }) {
@@ -55,7 +56,7 @@ function decisionItem({ interrupt, kind, by, reason, value, arguments: edited })
 }
 
 const todoItem = ({ text, status }) => h("li.todo", { "data-todo": status }, h("span", { role: "img", "aria-label": status.replace("_", " ") }), text);
-const childItem = (child) => h("li", {}, h("div", {}, runLink(child.run_id), ` ${child.root}`), badge(child.status));
+const childItem = (child) => h("li", {}, h("div", {}, runLink(child.run_id), h("small.muted", {}, `${child.root} · ${tokens(child.usage)} tokens · ${dollars(child.usage.cost)}`)), badge(child.status));
 
 export function runView({ id, query, signal }) {
   const [status, origin, time, usage] = [h("span", { role: "status" }), h("div"), h("span"), h("div")];
