@@ -1,7 +1,7 @@
 // One step in full: what it took, what it gave, and for a model, the exact request.
 
 import { get, runPath } from "./api.js";
-import { badge, count, dollars, fact, h, plural, said, shown } from "./dom.js";
+import { badge, count, dollars, fact, h, plural, runLink, said, shown } from "./dom.js";
 import { titleOf } from "./timeline.js";
 
 const LATEST_MESSAGES = 20;
@@ -44,6 +44,7 @@ async function recorded(run, step) {
     if (step.status === "running") return [h("p.muted", {}, "The request is recorded when the call ends.")];
     return (await get(`${runPath(run)}/requests`, { address: step.address })).map(requestParts);
   }
+  if (step.run) return [h("p", {}, "This is the run ", runLink(step.run))];
   if (step.arguments || !step.cursor) return [];
   const { inputs, output, state } = await get(`${runPath(run)}/steps/${step.cursor}`);
   return [

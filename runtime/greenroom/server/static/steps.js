@@ -37,15 +37,17 @@ export class Steps {
 
   /** Returns the step that the event changed. */
   add(event) {
-    if (!LIVE.includes(event.type)) {
+    // A child may end while its parent is idle.
+    if (!LIVE.includes(event.type) && event.type !== "child") {
       // No event ends a run that only waits, but its root begins again afterwards.
       const wakes = event.type === "started" && event.kind === "run";
       if (!this.#idle && !wakes) this.clock += Math.max(0, event.at - this.#last);
       [this.#last, this.#idle] = [event.at, event.type === "end"];
     }
-    // What a step emits has an address of its own, just below the step's.
-    const step = this.#at(event.type === "custom" ? event.address.replace(/\/[^/]*$/, "") : event.address);
-    if (!LIVE.includes(event.type) && event.type !== "custom") [step.first, step.cursor] = [step.first ?? event.cursor, event.cursor];
+    // What a step emits has an address of its own, just below the step's. So has its wait for a child.
+    const isBelow = event.type === "custom" || (event.type === "waiting" && !this.all.has(event.address));
+    const step = this.#at(isBelow ? event.address.replace(/\/[^/]*$/, "") : event.address);
+    if (!LIVE.includes(event.type) && !isBelow) [step.first, step.cursor] = [step.first ?? event.cursor, event.cursor];
     const begin = (fields) => Object.assign(step, { status: "running", end: null, error: null }, fields);
     const end = (status, fields) => Object.assign(step, { status, end: this.clock, error: event.error }, fields);
     switch (event.type) {
@@ -70,6 +72,10 @@ export class Steps {
       case "interrupt": {
         const { kind, info } = event.interrupt;
         return end("paused", kind === "approval" ? { kind: "tool", arguments: info.arguments } : {});
+      }
+      case "child": {
+        const child = { kind: "child", run: event.run_id };
+        return ["queued", "running"].includes(event.status) ? begin(child) : end(event.status, child);
       }
       case "waiting":
         return Object.assign(step, { setAside: event.set_aside });
