@@ -2,7 +2,7 @@
 
 import { follow, get, repeat, runPath } from "./api.js";
 import { controls, isHold } from "./controls.js";
-import { badge, count, dollars, duration, fact, h, reconcile, remember, runLink, said, shown, tokens, when } from "./dom.js";
+import { badge, count, dollars, duration, fact, h, reconcile, runLink, said, shown, tokens, when } from "./dom.js";
 import { filesPanel } from "./files.js";
 import { showInterrupts } from "./cards.js";
 import { inspector } from "./inspector.js";
@@ -41,10 +41,11 @@ function usageOf(usage) {
 
 function waitItem(wait, send) {
   const { name, until, address, setAside } = wait;
-  const what = name ? ["The signal ", h("b", {}, name), until && `, until ${when(until)}`] : until ? [`A timer, until ${when(until)}`] : ["A child run"];
+  const children = (wait.children ?? []).flatMap((id) => [", ", runLink(id)]).slice(1);
+  const what = name ? ["The signal ", h("b", {}, name)] : children.length ? ["The end of ", ...children] : ["A timer"];
   const refused = setAside && h("small.problem", {}, `The last one did not fit: ${setAside}`);
   const button = name && h("button", { onclick: () => send(wait) }, "Send it");
-  return h("li", {}, h("div", {}, h("p", {}, what), h("small.id.muted", {}, address), refused), button);
+  return h("li", {}, h("div", {}, h("p", {}, what, until && `, until ${when(until)}`), h("small.id.muted", {}, address), refused), button);
 }
 
 function decisionItem({ interrupt, kind, by, reason, value, arguments: edited }) {
@@ -55,7 +56,7 @@ function decisionItem({ interrupt, kind, by, reason, value, arguments: edited })
 }
 
 const todoItem = ({ text, status }) => h("li.todo", { "data-todo": status }, h("span", { role: "img", "aria-label": status.replace("_", " ") }), text);
-const childItem = (child) => h("li", {}, h("div", {}, runLink(child.run_id), ` ${child.root}`), badge(child.status));
+const childItem = (child) => h("li", {}, h("div", {}, runLink(child.run_id), h("small.muted", {}, `${child.root} · ${tokens(child.usage)} tokens · ${dollars(child.usage.cost)}`)), badge(child.status));
 
 export function runView({ id, query, signal }) {
   const [status, origin, time, usage] = [h("span", { role: "status" }), h("div"), h("span"), h("div")];
@@ -70,10 +71,7 @@ export function runView({ id, query, signal }) {
   }
 
   const details = inspector(id, statusOf, actions.fork);
-  const tree = timeline(steps, statusOf, (step) => {
-    remember({ step: step.address });
-    details.show(step);
-  });
+  const tree = timeline(steps, statusOf, details.show);
 
   function paintSteps() {
     const isAtWork = run?.status === "running";
