@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench big-job chaos simulate
+.PHONY: demo test test-slow lint bench big-job detached-job chaos simulate
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -37,6 +37,9 @@ simulate: .venv/installed
 
 big-job: .venv/installed
 	$(BIN)/python -m benchmarks.big_job $(ARGS)
+
+detached-job: .venv/installed
+	$(BIN)/python -m benchmarks.detached_job $(ARGS)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -75,6 +75,8 @@ class Trial:
                         served, moved_at = now, time.monotonic()
                     elif time.monotonic() - moved_at > STALL_SECONDS:
                         sys.exit(f"The job made no model call for {STALL_SECONDS} s. See {self._folder}.")
+                    if any(worker.poll() is not None for worker in self.workers):
+                        sys.exit(f"A worker ended by itself. See {self._folder}.")
                     self._note_memory(min(3, 4 * served // self._calls))
                     if self._kills and served >= self._kills[0] * self._calls:
                         self._kill_worker(served)

@@ -32,6 +32,7 @@ from greenroom import DeepAgent
 reviewer, search, notes = Agent("reviewer", model, description="Reviews."), lookup, "Tea is up."
 """,
     "docs/jobs.md": f"""{MODEL}
+import asyncio
 agent, tickets = Agent("sorter", model), [dict(id="T-1", body="Late"), dict(id="T-2", body="Broken")]
 """,
     "docs/mcp.md": MODEL,

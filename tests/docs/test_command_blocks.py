@@ -1,6 +1,7 @@
 """The blocks that use `greenroom` to run, answer and resume."""
 
 import json
+from contextlib import closing
 
 import pytest
 from pages import runs
@@ -39,14 +40,28 @@ def test_a_job_writes_a_record_for_each_ticket(block, shell):
     assert [record["status"] for record in records] == ["completed"] * 4
 
 
-@runs("docs/jobs.md", block="greenroom jobs quiz")
-def test_an_evaluation_is_reported_by_topic(block, shell):
+def write_quiz(shell):
     (shell.folder / "tasks.csv").write_text("input,topic\nRefund,returns\n")
     (shell.folder / "grading.py").write_text("def correct(row, result):\n    return True\n")
     (shell.folder / "quiz.py").write_text(
         "from greenroom import Agent\nfrom greenroom.testing import ScriptedModel\n"
         "solver = Agent('solver', ScriptedModel(lambda _: '42'))\n"
     )
+
+
+@runs("docs/jobs.md", block="--job-id nightly")
+def test_a_detached_job_is_run_and_scored_by_a_worker(block, shell):
+    write_quiz(shell)
+    worker, *commands = block.text.splitlines()
+    with closing(shell.start(f"exec {worker} --host local")) as terminal:
+        terminal.expect_exact("Working on")
+        assert "4 scored" in shell.run("\n".join(commands))
+    assert len((shell.folder / "nightly.jsonl").read_text().splitlines()) == 4
+
+
+@runs("docs/jobs.md", block="greenroom jobs quiz")
+def test_an_evaluation_is_reported_by_topic(block, shell):
+    write_quiz(shell)
     assert "returns" in shell.run(block.using("correct\n", "correct --host local\n").text)
     assert len((shell.folder / "train.jsonl").read_text().splitlines()) == 4
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from greenroom import Agent, Approve, Conflict, JobHalted, Limits, ModelUnavailable, Operations, Runner, tool
-from greenroom.testing import ScriptedModel, call
+from greenroom.testing import Clock, ScriptedModel, call
 from support import last_results, until
 
 local_only = pytest.mark.parametrize("host", ["local"], indirect=True)
@@ -125,6 +125,17 @@ async def test_a_paused_row_frees_its_slot_and_goes_on_when_it_is_answered(runne
         assert {status for _, status in await statuses()} == {"completed"}
 
     assert effects.all() == ["a", "b"]
+
+
+async def test_a_paused_row_whose_time_has_come_goes_on_when_the_job_is_run_again(store, effects):
+    async def statuses():
+        async with Runner(payer(effects), store=store, host="local") as runner:
+            return [item.result.status async for item in runner.map(["a"], job_id="j", deadline=timedelta(hours=1))]
+
+    with Clock() as clock:
+        assert await statuses() == ["paused"]
+        clock.advance(timedelta(hours=2))
+        assert await statuses() == ["cancelled"]
 
 
 async def test_paused_rows_leave_nothing_behind_in_the_coordinator_or_the_workers(store, effects):

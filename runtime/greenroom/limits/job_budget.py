@@ -67,11 +67,10 @@ class JobBudget:
         self._due.set()
 
     async def close(self) -> None:
-        if self._saving:
-            await cancel_and_wait([self._saving])
-            with suppress(StoreError, TimeoutError):
-                async with asyncio.timeout(3):
-                    await self._save()
+        """For when every run has left. If the store is out of reach, their reservations stay charged."""
+        if saving := self._saving:
+            await asyncio.wait([saving], timeout=3)
+            await cancel_and_wait([saving])
 
     def _forget(self, run: Hashable, address: str) -> Charge:
         return self._reserved.get(run, {}).pop(address, _NOTHING)

@@ -177,7 +177,9 @@ class Runner(Operations, Generic[In, Out]):
             hosts = [self._local_host()]
         name, share = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}", -(-self._max_runs // len(hosts))
         placements = {each.name: each.placement for each in self.roots.values()}
-        claimants = [Claimant(uuid4().hex, name, list(self.roots), self._version, share) for _ in hosts]
+        claimants = [
+            Claimant(uuid4().hex, name, list(self.roots), self._version, share, shards=len(hosts)) for _ in hosts
+        ]
         links = [
             Link(host, Settings(self.location, claimant, placements, on_ray, self._drain, self._limits))
             for host, claimant in zip(hosts, claimants, strict=True)

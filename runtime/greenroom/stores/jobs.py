@@ -1,6 +1,6 @@
 """The part of the SQL store that holds jobs: their queues of rows, their scores and their budgets.
 
-A batch that changes a job's queue locks the job's row first. `job_id || ''` keeps a statement off the index
+A batch that fills or empties a job's queue locks the job's row first. `job_id || ''` keeps a statement off the index
 of a job's runs, where it has a far narrower one.
 """
 
@@ -82,9 +82,14 @@ _REFUSE = """INSERT INTO refused_rows VALUES (?, ?, ?, ?, ?)
 _AT_WORK = f"""(SELECT COUNT(*) FROM runs
     WHERE runs.tenant = j.tenant AND runs.job_id = j.job_id AND runs.status = 'running' AND {_OWNER_IS_ALIVE})"""
 _HAS_PROGRAM = "workers w WHERE w.root = j.root AND w.definition = j.definition AND w.state = 'working'"
-# It takes a claimant as ?1, and as ?2 the submissions that its own Runner is following.
-_LANES = f"""SELECT tenant, job_id, concurrency, payer, {_AT_WORK} FROM jobs j WHERE j.root IS NOT NULL AND {IS_ACTIVE}
-    AND (j.submission IN (SELECT value FROM {{each}}(?2)) OR EXISTS (SELECT 1 FROM {_HAS_PROGRAM} AND w.owner = ?1))"""
+_IN_JOB = "runs.tenant = j.tenant AND runs.job_id = j.job_id"
+# It takes a claimant as ?1, the submissions that its own Runner is following as ?2, and the time as ?3.
+_LANES = f"""SELECT tenant, job_id, concurrency, payer, {_AT_WORK},
+        (SELECT COUNT(*) FROM runs WHERE owner = ?1 AND tenant || '' = j.tenant AND job_id || '' = j.job_id)
+    FROM jobs j WHERE j.root IS NOT NULL AND {IS_ACTIVE}
+    AND (j.submission IN (SELECT value FROM {{each}}(?2)) OR EXISTS (SELECT 1 FROM {_HAS_PROGRAM} AND w.owner = ?1))
+    AND (EXISTS (SELECT 1 FROM runs WHERE {_IN_JOB} AND status IN ('queued', 'running'))
+        OR EXISTS (SELECT 1 FROM runs WHERE wake_at <= ?3 AND job_id || '' = j.job_id))"""
 _IN_LANE = "SELECT id FROM runs WHERE tenant = ?1 AND job_id = ?3"
 _FRONT = f"""SELECT {RUN_COLUMNS}, input_bytes FROM runs WHERE id IN (
         SELECT id FROM ({_IN_LANE} AND status = 'queued' AND {IS_RESTED} ORDER BY id LIMIT ?4) queued
@@ -93,10 +98,12 @@ _FRONT = f"""SELECT {RUN_COLUMNS}, input_bytes FROM runs WHERE id IN (
         UNION ALL SELECT id FROM runs WHERE wake_at <= ?2 AND owner IS NULL AND {IS_RESTED}
             AND tenant || '' = ?1 AND job_id || '' = ?3)
     ORDER BY id LIMIT ?4"""
+_LOCK_IF_BOUNDED = f"SELECT 1 FROM jobs WHERE {_JOB} AND concurrency IS NOT NULL {{lock}}"
 _REQUIRE_ROOM = f"""SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM jobs j
     WHERE {_JOB} AND {IS_ACTIVE} AND (concurrency IS NULL OR {_AT_WORK} <= concurrency))"""
 
 IS_UNSCORED = "runs.status = 'completed' AND runs.scored_by IS NOT NULL"
+_REQUIRE_SCORER = f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE {_JOB} AND scorer = ?3)"
 _SCORER_IS_GONE = f"NOT {_IS_ALIVE.format('runs.scored_by')}"
 _SAMPLES = f"""SELECT {RUN_COLUMNS}, input_bytes, job_row, job_position, sample,
     (SELECT d.body FROM job_rows d WHERE d.run = runs.id), (SELECT l.error FROM labels l WHERE l.run = runs.id)
@@ -219,24 +226,25 @@ class SqlJobs(SqlClaims):
         await self._write([(statement, [(tenant, job, _of(halt), int(unless_any_completed))])])
 
     async def job_lanes(self, claimant: Claimant, limit: int) -> list[JobLane]:
-        lanes = []
-        for tenant, job, concurrency, payer, at_work in await self._rows(
-            _LANES, claimant.owner, json.dumps(list(claimant.submissions))
-        ):
-            room = limit if concurrency is None else min(limit, concurrency - at_work)
-            rows = await self._rows(_FRONT, tenant, clock.now(), job, room) if room > 0 else []
+        lanes, now = [], clock.now()
+        found = await self._rows(_LANES, claimant.owner, json.dumps(list(claimant.submissions)), now)
+        for tenant, job, concurrency, payer, at_work, own in found:
+            # A shard hears first of its own free places, so without a share the quickest would keep them all.
+            bounds = [concurrency - at_work, -(-concurrency // claimant.shards) - own] if concurrency else []
+            room = min([limit, *bounds])
+            rows = await self._rows(_FRONT, tenant, now, job, room) if room > 0 else []
             lanes.append(JobLane(at_work, payer, [(run_row(row[:-1]), row[-1]) for row in rows]))
         return lanes
 
     async def take_rows(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
         jobs = sorted({(row.tenant, row.job) for row in runs})
-        batch = [(_LOCK_JOB, jobs), *claiming(claimant, runs), (_REQUIRE_ROOM, jobs)]
+        batch = [(_LOCK_IF_BOUNDED, jobs), *claiming(claimant, runs), (_REQUIRE_ROOM, jobs)]
         return [run_row(row) for row in await self._write(batch) or ()]
 
     async def statuses(self, tenant: str, job: str, run_ids: Collection[str]) -> dict[str, RunStatus]:
-        statement = """SELECT run_id, status FROM {each}(?3) CROSS JOIN runs
-            WHERE tenant = ?1 AND run_id = value AND job_id || '' = ?2"""
-        return dict(map(tuple, await self._rows(statement, tenant, job, json.dumps(list(run_ids)))))
+        statement = """SELECT run_id, CASE WHEN wake_at <= ?4 THEN 'running' ELSE status END
+            FROM {each}(?3) CROSS JOIN runs WHERE tenant = ?1 AND run_id = value AND job_id || '' = ?2"""
+        return dict(map(tuple, await self._rows(statement, tenant, job, json.dumps(list(run_ids)), clock.now())))
 
     async def job_activity(self, tenant: str, job: str) -> JobActivity:
         # The keeper comes first: a job whose keeper has gone gets no more rows, so the counts are then whole.
@@ -296,7 +304,8 @@ class SqlJobs(SqlClaims):
         return list(found.values())
 
     async def take_unscored(self, owner: str, root: str, scorer: str, limit: int) -> list[StoredSample]:
-        jobs = f"SELECT tenant, job_id FROM jobs j WHERE j.root = ? AND j.scorer = ? AND {IS_ACTIVE}"
+        jobs = f"""SELECT tenant, job_id FROM jobs j WHERE j.root = ? AND j.scorer = ? AND {IS_ACTIVE}
+            AND EXISTS (SELECT 1 FROM runs WHERE {_IN_JOB} AND {IS_UNSCORED})"""
         due = f"SELECT id FROM runs WHERE {_JOB} AND {IS_UNSCORED} AND {_SCORER_IS_GONE} ORDER BY id LIMIT ?3"
         queues = [await self._rows(due, *job, limit) for job in await self._rows(jobs, root, scorer)]
         if not (keys := [row[0] for turn in zip_longest(*queues) for row in turn if row][:limit]):
@@ -312,10 +321,11 @@ class SqlJobs(SqlClaims):
         statement = "UPDATE runs SET scored_by = '' WHERE id = ? AND scored_by = ?"
         await self._write([(statement, [(run, owner) for run in sorted(runs)])])
 
-    async def save_grade(self, tenant: str, run_id: str, grade: Grade, epoch: int | None = None) -> None:
-        run, name = "FROM runs WHERE tenant = ?1 AND run_id = ?2", (tenant, run_id)
+    async def save_grade(self, job: StoredJob, run_id: str, grade: Grade, epoch: int | None = None) -> None:
+        run, name = "FROM runs WHERE tenant = ?1 AND run_id = ?2", (job.tenant, run_id)
         claimed = f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 {run} AND epoch = ?3 AND {IS_UNSCORED} {{lock}})"
         batch: Batch = [
+            (_REQUIRE_SCORER, [(job.tenant, job.job_id, job.scorer)]),
             (claimed, [] if epoch is None else [(*name, epoch)]),
             ("UPDATE runs SET scored_by = NULL WHERE tenant = ? AND run_id = ?", [] if epoch is None else [name]),
             (f"DELETE FROM scores WHERE run IN (SELECT id {run})", [name]),

@@ -209,7 +209,7 @@ class Claimant:
     One that is "open" claims the runs that it keeps, and one that is "working" any run of its roots.
     The other two states are what these become when their Runner stops.
     It claims the rows of the jobs whose `submissions` its Runner follows and, as a worker, of those whose program
-    is among its `definitions`, which are digests by root.
+    is among its `definitions`, which are digests by root. Its Runner's `shards` share a job's concurrency evenly.
     """
 
     owner: str
@@ -220,6 +220,7 @@ class Claimant:
     state: Literal["open", "working", "closing", "draining"] = "open"
     definitions: dict[str, str] = field(default_factory=dict)
     submissions: Sequence[str] = ()
+    shards: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -361,7 +362,8 @@ class JobStore(Protocol):
     async def take_rows(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
         """As `take`, but it takes none if one of their jobs has stopped or would exceed its concurrency."""
 
-    async def statuses(self, tenant: str, job: str, run_ids: Collection[str]) -> dict[str, RunStatus]: ...
+    async def statuses(self, tenant: str, job: str, run_ids: Collection[str]) -> dict[str, RunStatus]:
+        """Of those of these runs that are in the job. One that is due to wake counts as running."""
 
     async def job_activity(self, tenant: str, job: str) -> JobActivity: ...
 
@@ -384,8 +386,8 @@ class JobStore(Protocol):
 
     async def release_unscored(self, owner: str, runs: Collection[int]) -> None: ...
 
-    async def save_grade(self, tenant: str, run_id: str, grade: Grade, epoch: int | None = None) -> None:
-        """Replace a run's grade. For a claimed sample, only if it still waits for one in this `epoch`."""
+    async def save_grade(self, job: StoredJob, run_id: str, grade: Grade, epoch: int | None = None) -> None:
+        """Replace a run's grade, if the job's scorer is still the same and a claimed sample still in this `epoch`."""
 
     async def budget_use(self, tenant: str, job: str, holder: str) -> BudgetUse: ...
 

@@ -219,7 +219,7 @@ class Job(Generic[Out]):
 
     async def _score(self, scoring: Scoring, sample: Sample, result: Result[Out]) -> None:
         grade = await scoring.grade(self._submission.job, sample.info, sample.row, result)
-        await self._store.save_grade(self.tenant, sample.run_id, grade)
+        await self._store.save_grade(self._submission.job, sample.run_id, grade)
         self._bytes -= sample.size
         self._finished.append(item_of(sample.info, result, grade))
 

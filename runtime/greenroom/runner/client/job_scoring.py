@@ -100,4 +100,4 @@ class Scoring:
             if job.scorer != self.scorer.digest:
                 raise GreenroomError(f"Job {job.job_id} has been given another scorer.")
             grade = await self.grade(job, sample.info, sample.info.details.get("row"), result)
-            await self._store.save_grade(row.tenant, row.run_id, grade, row.epoch)
+            await self._store.save_grade(job, row.run_id, grade, row.epoch)

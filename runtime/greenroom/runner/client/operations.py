@@ -272,7 +272,8 @@ class Operations:
 
     async def cancel_job(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> JobSummary:
         """Take the rows that have not begun out of the queue, and cancel those that are at work or paused."""
-        await cancel_rows(self, await self._find_job(tenant, job_id))
+        if (await self.job(job_id, tenant=tenant)).state != "finished":
+            await cancel_rows(self, await self._find_job(tenant, job_id))
         return await summary_of(self.store, tenant, job_id)
 
     async def sessions(

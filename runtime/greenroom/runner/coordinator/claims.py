@@ -187,5 +187,6 @@ class ClaimLoop:
                     if not self._is_here(name):
                         self.shares.remove(name)
         # A rival may have won them all, with more behind. That rival will look again, so this one need not spin.
-        if taken:
+        # It may have no room for more of a job's rows, though.
+        if taken or any(row.key in from_jobs for row in rows):
             self.wake()

@@ -66,7 +66,8 @@ class JobRows:
                 ledger.budget.job = budget = self._budgets[name]
                 budget.enter(ledger.budget)
             if (ending := await run.drive()) and not ending.is_waiting:
-                await self._halt_if_hopeless((row.tenant, row.job), ending, is_retry=row.cursor > 0)
+                if offered:
+                    await self._halt_if_hopeless((row.tenant, row.job), ending, is_retry=row.cursor > 0)
                 self._tell(row, ending)
             return ending
         except Exception as error:
