@@ -177,7 +177,7 @@ async def test_a_follower_is_told_when_its_job_is_cancelled_or_started_elsewhere
         await detach(root, store, ["held k"], "k")
         with pytest.raises(JobHalted, match="cancelled"):
             await first
-        with pytest.raises(Conflict, match="started again|no longer in job"):
+        with pytest.raises(Conflict, match=r"started again|no longer in job"):
             await second
 
 
@@ -260,7 +260,7 @@ async def test_each_row_has_its_values_its_files_and_a_deadline_from_its_own_sta
         results = {each.key: each.result async for each in runner.job_items("j")}
     assert (results["1"].output, results["2"].error.code, results["3"].output) == ("pro aa", "deadline", "pro bb")
     for change in {"values": {"plan": "free "}}, {"files": {"task.txt": ""}}:
-        with pytest.raises(Conflict, match="Row 1 .* has changed"):
+        with pytest.raises(Conflict, match=r"Row 1 .* has changed"):
             await detach(root, store, ["a"], **options | change)
 
 
