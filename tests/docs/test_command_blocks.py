@@ -1,6 +1,7 @@
 """The blocks that use `greenroom` to run, answer and resume."""
 
 import json
+from contextlib import closing
 
 import pytest
 from pages import runs
@@ -50,6 +51,15 @@ def quiz(shell):
     )
     job = "greenroom job quiz.py:solver tasks.csv --out quiz.csv --job-id quiz --host local"
     return f"{job} --samples 4 --score grading.py:correct"
+
+
+@runs("docs/jobs.md", block="--job-id nightly")
+def test_a_detached_job_is_run_and_scored_by_a_worker(block, shell, quiz):
+    worker, *commands = block.text.splitlines()
+    with closing(shell.start(f"exec {worker} --host local")) as terminal:
+        terminal.expect_exact("Working on")
+        assert "4 scored" in shell.run("\n".join(commands))
+    assert len((shell.folder / "nightly.jsonl").read_text().splitlines()) == 4
 
 
 @runs("docs/jobs.md", block="greenroom jobs quiz")
