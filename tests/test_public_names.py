@@ -20,21 +20,19 @@ MODULES = [
     "greenroom.testing",
 ]
 NAMES = """
-Agent AgentSetup AgentTool AgentsMd AnthropicChat Approve Audio AuditLog BaseAgent BrokerTools Callback Chain ChatModel
-ChatRequest ChatTemplate Child
-Chunk ClearResults Completed CompositeInterrupt Conflict Context ContextOverflow DeadlinePassed
-DeepAgent DefinitionError Document END Event Expired Failover Failure File FileError FileMissing FileTools GeminiChat
-Graph GreenroomError HostError Image Interrupt InvalidAnswer InvalidInput Job JobHalted JobItem JobReport JobSummary
-LimitReached Limits LoopAgent MCPServer MCPUnavailable Memory Message Middleware Misfit ModelError ModelProfile
-ModelRequest ModelUnavailable NeedsRunner NoticeLoops OffloadResults OpenAIChat OpenAIEmbedder OpenAIResponses
-Operations OutcomeLost ParallelAgent PlanExecuteAgent Price ProviderBlock Quirks RateLimit Reasoning RecordedRequest
-Redact Reject ReplyLost RequestFailed Result Retry RetryModel Run RunCancelled RunInfo RunNotFound RunPaused RunSummary
-Runnable Runner START Sandbox Schedule ScoreSummary SequentialAgent SessionBusy SessionSummary Skills StepFailed
-StoreError
-StoredValue Stream StreamCopy Summarize Supervisor TenantModels Text Tool ToolBroker ToolCall ToolError ToolGrant
-ToolOptions ToolResult ToolSearch ToolSpec ToolUse ToolsNode Toolset UnstorableValue Usage VersionSummary WorkerSummary
-Workflow WrapUp break_loop chat_model exit_flow mermaid python_tool register_joiner register_merger shell_tool tool
-transfer_to_parent
+Agent AgentSetup AgentTool AgentsMd AnthropicChat Approve Audio AuditLog BaseAgent BrokerTools Callback Chain Chat
+ChatModel ChatRequest ChatTemplate Child Chunk ClearResults Comparison Completed CompositeInterrupt Conflict Context
+ContextOverflow DeadlinePassed Decision DeepAgent DefinitionError Document END Event Expired Failover Failure File
+FileError FileMissing FileTools GeminiChat Graph GreenroomError HostError Image Interrupt InvalidAnswer InvalidInput Job
+JobHalted JobItem JobReport JobSummary LimitReached Limits LoopAgent MCPServer MCPUnavailable Memory Message Middleware
+Misfit ModelError ModelProfile ModelRequest ModelUnavailable NeedsRunner NoticeLoops OffloadResults OpenAIChat
+OpenAIEmbedder OpenAIResponses Operations OutcomeLost ParallelAgent PlanExecuteAgent Price ProviderBlock Quirks
+RateLimit Reasoning RecordedRequest Redact Reject ReplyLost RequestFailed Result Retry RetryModel Run RunCancelled
+RunInfo RunNotFound RunPaused RunSummary Runnable Runner START Sandbox Schedule ScoreSummary SequentialAgent SessionBusy
+SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize Supervisor TenantModels Text Tool
+ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec ToolUse ToolsNode Toolset
+UnstorableValue Usage VersionSummary WorkerSummary Workflow WrapUp break_loop chat_model exit_flow mermaid python_tool
+register_joiner register_merger shell_tool tool transfer_to_parent
 """
 TESTING_NAMES = """
 Attempts Clock CrashReport Drop Finish HttpError KeepAlive Raw ReceivedRequest Reply ScriptedModel ScriptedServer

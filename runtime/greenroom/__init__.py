@@ -3,6 +3,7 @@
 from greenroom.agents.agent import Agent
 from greenroom.agents.agent_tool import AgentTool
 from greenroom.agents.base import BaseAgent
+from greenroom.agents.chat import Chat
 from greenroom.agents.middleware import (
     AgentSetup,
     AgentsMd,
@@ -57,11 +58,14 @@ from greenroom.core.journal.recorder import StoredValue
 from greenroom.core.signals import OutcomeLost
 from greenroom.core.steps.children import Child
 from greenroom.core.streams import Stream, register_joiner, register_merger
+from greenroom.jobs.compare import Comparison
 from greenroom.jobs.report import JobReport, ScoreSummary
 from greenroom.limits.rate_limit import RateLimit
-from greenroom.runner.client.job import Job, JobItem
+from greenroom.runner.client.answers import Decision
+from greenroom.runner.client.job import Job
+from greenroom.runner.client.job_results import JobItem, JobSummary
 from greenroom.runner.client.operations import Operations
-from greenroom.runner.client.run import JobSummary, Result, Run, RunSummary
+from greenroom.runner.client.run import Result, Run, RunSummary
 from greenroom.runner.client.schedule import Schedule
 from greenroom.runner.runner import Runner
 from greenroom.sandbox.sandbox import Sandbox
@@ -127,18 +131,21 @@ __all__ = [
     "BrokerTools",
     "Callback",
     "Chain",
+    "Chat",
     "ChatModel",
     "ChatRequest",
     "ChatTemplate",
     "Child",
     "Chunk",
     "ClearResults",
+    "Comparison",
     "Completed",
     "CompositeInterrupt",
     "Conflict",
     "Context",
     "ContextOverflow",
     "DeadlinePassed",
+    "Decision",
     "DeepAgent",
     "DefinitionError",
     "Document",

@@ -264,8 +264,9 @@ class Sandbox:
 
 
 def _shell_path(ctx: Context) -> str:
-    """Each invocation of an agent has a shell. A call's address ends with the tools node and the tool."""
-    return SHELLS + ctx.frame.env.run.in_tree(ctx.frame.address.rsplit("/", 2)[0])
+    """Each invocation of an agent, or chat, has a shell. A call's address ends with the tools node and the tool."""
+    env = ctx.frame.env
+    return SHELLS + env.run.in_tree(env.chat or ctx.frame.address.rsplit("/", 2)[0])
 
 
 def _checked_patterns(patterns: Sequence[str]) -> Sequence[str]:

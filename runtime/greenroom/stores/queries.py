@@ -1,13 +1,13 @@
 """The reading half of the SQL store."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
-from greenroom.core.codec import unpack
 from greenroom.core.journal.inbox import UNTAKEN, InterruptRecord, Signal, unpack_note
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
@@ -21,10 +21,8 @@ from greenroom.stores.protocol import (
     Reach,
     RunFilter,
     RunRow,
-    ScoredRun,
     SessionSummary,
     Store,
-    StoredJob,
     StoredRun,
 )
 from greenroom.stores.rows import (
@@ -53,15 +51,27 @@ LINEAGE = """(WITH RECURSIVE up (run) AS (SELECT CAST({run} AS BIGINT)
 # The `notified` of an interrupt that is a wait.
 HIDDEN = -2
 _NEEDS_ANSWER = f"i.answer IS NULL AND i.notified <> {HIDDEN}"
+_IS_DECIDED = f"i.answer IS NOT NULL AND i.notified <> {HIDDEN}"
 _INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, i.number, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
 _IN_REACH = {"all": "", "live": f"AND i.number >= {UNTAKEN}", "untaken": f"AND i.number = {UNTAKEN}"}
 _RUN_KEY = "(SELECT r.id FROM runs r WHERE r.tenant = ? AND r.run_id = ?)"
 _INTERRUPT_SEQ = f"COALESCE((SELECT e.seq FROM interrupts e WHERE e.run = {_RUN_KEY} AND e.id = ?), 0)"
-_MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(session, CAST(? AS TEXT)) > 0
-    OR EXISTS (SELECT 1 FROM journal j WHERE j.run = runs.id AND j.seq = 1
-        AND {position}(j.record, CAST(? AS {bytes})) > 0)
-    OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = runs.id AND {position}(v.body, CAST(? AS {bytes})) > 0))"""
+# Most inputs are one user message of one text. Looking only between these marks, which are packed around that text,
+# keeps a search for a word such as "user" from finding every run. `kind` is the first field of a run's first record.
+_KIND = b"\xa4kind"
+_BEFORE_TEXT = _KIND + b"\xa5agent\xa5input\x91\x82\xa4role\xa4user\xa7content\x91\x82\xa4text"
+_AFTER_TEXT = b"\xa4type\xa4text\xa4salt"
+_AT = "{position}(j.record, CAST(? AS {bytes}))"
+_TEXT_BYTES = f"""CASE WHEN {_AT} = {_AT} AND {_AT} > {_AT}
+    THEN substr(substr(j.record, 1, {_AT} - 1), {_AT} + {len(_BEFORE_TEXT)}) ELSE j.record END"""
+_TEXT_MARKS = _KIND, _BEFORE_TEXT, _AFTER_TEXT, _BEFORE_TEXT, _AFTER_TEXT, _BEFORE_TEXT
+_MAY_HOLD_TEXT = f"""({{position}}(run_id, CAST(? AS TEXT)) > 0 OR {{position}}(session, CAST(? AS TEXT)) > 0
+    OR EXISTS (SELECT 1 FROM journal j WHERE j.run = runs.id AND j.seq = 1 AND (
+        ({_AT} > 0 AND {{position}}({_TEXT_BYTES}, CAST(? AS {{bytes}})) > 0)
+        OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = j.run
+            AND CASE WHEN {{position}}(j.record, v.hash) > 0
+                THEN {{position}}(v.body, CAST(? AS {{bytes}})) END > 0))))"""
 _USAGE_ROWS = 2000
 # The records whose usage is not yet in their run's row.
 _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused', 'waiting')
@@ -132,38 +142,13 @@ class SqlQueries:
 
         return await self._read(work) if run_ids else {}
 
-    async def jobs(self, where: RunFilter, before: str | None = None) -> dict[str, dict[RunStatus, int]]:
+    async def jobs(self, where: RunFilter, before: str | None = None) -> list[str]:
         condition, parameters = _groups("job_id", where)
         # A job's place is that of its first run, so it does not move while the job works.
         older = "" if before is None else "HAVING MIN(id) < (SELECT MIN(id) FROM runs WHERE tenant = ? AND job_id = ?)"
-        statement = f"""WITH page AS (
-                SELECT job_id, MIN(id) AS began FROM runs WHERE {condition}
-                GROUP BY job_id {older} ORDER BY began DESC LIMIT ?)
-            SELECT p.job_id, r.status, COUNT(*) FROM page p CROSS JOIN runs r
-            WHERE r.tenant = ? AND r.job_id = p.job_id GROUP BY p.began, p.job_id, r.status ORDER BY p.began DESC"""
+        statement = f"SELECT job_id FROM runs WHERE {condition} GROUP BY job_id {older} ORDER BY MIN(id) DESC LIMIT ?"
         parameters += () if before is None else (where.tenant, before)
-        jobs: dict[str, dict[RunStatus, int]] = {}
-        for job, status, count in await self._rows(statement, *parameters, where.limit, where.tenant):
-            jobs.setdefault(job, {})[status] = count
-        return jobs
-
-    async def job(self, tenant: str, job: str) -> StoredJob | None:
-        statement = "SELECT definition, settings FROM jobs WHERE tenant = ? AND job_id = ?"
-        for definition, settings in await self._rows(statement, tenant, job):
-            return StoredJob(definition, **(unpack(check_checksum(settings)) if settings else {}))
-        return None
-
-    async def scored_runs(self, tenant: str, job: str) -> list[ScoredRun]:
-        statement = f"""SELECT {RUN_COLUMNS}, l.body, s.name, s.value FROM runs
-            LEFT JOIN labels l ON l.run = id LEFT JOIN scores s ON s.run = id
-            WHERE tenant = ? AND job_id = ? ORDER BY id"""
-        found: dict[int, ScoredRun] = {}
-        for *row, labels, name, value in await self._rows(statement, tenant, job):
-            if row[0] not in found:
-                found[row[0]] = ScoredRun(run_row(tuple(row)), {}, unpack(check_checksum(labels)) if labels else {})
-            if name is not None:
-                found[row[0]].scores[name] = value
-        return list(found.values())
+        return [job for (job,) in await self._rows(statement, *parameters, where.limit)]
 
     async def count_unfinished(self) -> dict[RunStatus, int]:
         statement = f"""SELECT CASE WHEN status = 'running' AND parent IS NULL
@@ -173,22 +158,31 @@ class SqlQueries:
         return dict(map(tuple, await self._rows(statement)))
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
-        condition, parameters = _groups("session", where)
+        condition, parameters = _groups("session", replace(where, text=None))
+        if where.text is not None:
+            holders = f"SELECT session FROM runs WHERE tenant = ? AND session IS NOT NULL AND {_MAY_HOLD_TEXT}"
+            condition += f" AND session IN ({holders})"
+            parameters += [where.tenant, *_text_parameters(where.text)]
         older = "" if before is None else "HAVING MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?)"
         statement = f"""WITH latest AS (
-                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated FROM runs
+                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated, MIN(id) AS began FROM runs
                 WHERE {condition} GROUP BY session {older} ORDER BY updated DESC, session LIMIT ?)
-            SELECT l.session, l.turns, l.updated, r.usage FROM latest l CROSS JOIN runs r
-            WHERE r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
+            SELECT l.session, l.turns, l.updated, f.root, f.run_id, r.usage
+            FROM latest l CROSS JOIN runs f CROSS JOIN runs r
+            WHERE f.id = l.began AND r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
         parameters += () if before is None else (before[0], *before)
-        grouped = groupby(await self._rows(statement, *parameters, where.limit, where.tenant), lambda row: (*row[:3],))
-        return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
+        grouped = groupby(await self._rows(statement, *parameters, where.limit, where.tenant), lambda row: (*row[:5],))
+        return [
+            SessionSummary(name, turns, updated, _spent(rows), root, first)
+            for (name, turns, updated, root, first), rows in grouped
+        ]
 
     async def count(self, listing: Listing, where: RunFilter) -> int:
-        condition, parameters = (_asked_in if listing == "interrupts" else _condition)(where)
+        condition, parameters = (_asked_in if listing in ("interrupts", "decisions") else _condition)(where)
         counted = {
             "runs": "COUNT(*) FROM runs WHERE",
             "interrupts": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_NEEDS_ANSWER} AND",
+            "decisions": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_IS_DECIDED} AND",
             "sessions": "COUNT(DISTINCT session) FROM runs WHERE session IS NOT NULL AND",
             "jobs": "COUNT(DISTINCT job_id) FROM runs WHERE job_id IS NOT NULL AND",
         }
@@ -226,7 +220,7 @@ class SqlQueries:
             condition += " AND id > 0"
         if where.text is not None:
             condition += f" AND {_MAY_HOLD_TEXT}"
-            parameters += [where.text, where.text, where.text.encode(), where.text.encode()]
+            parameters += _text_parameters(where.text)
         statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY id DESC LIMIT ?"
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 
@@ -255,12 +249,20 @@ class SqlQueries:
         return await self._read(work)
 
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
+        return await self._page_of_interrupts(where, _NEEDS_ANSWER, ">", "i.run, i.seq")
+
+    async def answered_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
+        return await self._page_of_interrupts(where, _IS_DECIDED, "<", "i.run DESC, i.seq DESC")
+
+    async def _page_of_interrupts(
+        self, where: RunFilter, state: str, beyond: str, order: str
+    ) -> list[tuple[str, InterruptRecord]]:
         condition, parameters = _asked_in(where)
         if where.after_interrupt is not None:
             run_id, interrupt = where.after_interrupt
-            condition += f" AND (i.run, i.seq) > ({_RUN_KEY}, {_INTERRUPT_SEQ})"
+            condition += f" AND (i.run, i.seq) {beyond} ({_RUN_KEY}, {_INTERRUPT_SEQ})"
             parameters += [where.tenant, run_id, where.tenant, run_id, interrupt]
-        rest = f"{_NEEDS_ANSWER} AND {condition} ORDER BY i.run, i.seq LIMIT ?"
+        rest = f"{state} AND {condition} ORDER BY {order} LIMIT ?"
         return await self._read(lambda reader: _interrupts(reader, rest, *parameters, where.limit))
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]:
@@ -270,6 +272,18 @@ class SqlQueries:
             return await read_records(reader, await reader.rows(statement, run, after, limit or 1 << 62))
 
         return await self._read(work)
+
+    async def latest_records(self, runs: Sequence[RunRow]) -> dict[int, list[Record]]:
+        async def work(reader: Reader) -> dict[int, list[Record]]:
+            statement = f"""SELECT {RECORD_COLUMNS} FROM {{each}}(?) CROSS JOIN runs CROSS JOIN journal j
+                WHERE runs.id = CAST(value AS BIGINT) AND j.run = runs.id AND j.seq >= runs.cursor"""
+            rows = sorted(await reader.rows(statement, json.dumps([row.key for row in runs])), key=lambda row: row[1])
+            found: dict[int, list[Record]] = {}
+            for row, record in zip(rows, await read_records(reader, rows), strict=True):
+                found.setdefault(row[0], []).append(record)
+            return found
+
+        return await self._read(work) if runs else {}
 
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         return await self._read(lambda reader: read_blobs(reader, tenant, run, hashes))
@@ -331,6 +345,12 @@ async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple
         (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer), number))
         for (*_, interrupt, answer, number, run_id), record in zip(rows, records, strict=True)
     ]
+
+
+def _text_parameters(text: str) -> list[Any]:
+    """Those of _MAY_HOLD_TEXT."""
+    packed = text.encode()
+    return [text, text, packed, *_TEXT_MARKS, packed, packed]
 
 
 def _spent(rows: Iterable[Row]) -> Usage:

@@ -18,7 +18,7 @@ from greenroom.schema.errors import Failure, NeedsRunner
 T = TypeVar("T")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
-ServiceName = Literal["workspace", "facts", "memory", "budget", "permits", "signals", "waits", "children"]
+ServiceName = Literal["workspace", "facts", "memory", "replies", "budget", "permits", "signals", "waits", "children"]
 DEFAULT_TENANT = "default"
 
 
@@ -35,6 +35,7 @@ class RunIdentity:
     root: str = ""
     trace: RunTrace | None = None
     sample: int = 0
+    reuse: str | None = None
     # For a child: its parent's id, and the address from the top of the tree of the step that spawned it.
     parent: str | None = None
     place: str = ""

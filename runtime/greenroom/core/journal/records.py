@@ -88,6 +88,8 @@ class StoredRequest:
     prompt_token_ids: list[int] | None = None
     # The window that the provider named when it refused the request as too long.
     window: int | None = None
+    # If the model was not asked: the cursor of the reply, in the run that is being reused.
+    reused: int | None = None
 
 
 @dataclass(slots=True)
@@ -147,6 +149,8 @@ class Created:
     version: str | None = None
     limits: Limits | None = None
     deadline: float | None = None
+    # For a job's row: the seconds from when it leaves the queue to its deadline.
+    time_limit: float | None = None
     redacted: bool = False
     files: int = 0
     files_digest: bytes | None = None
@@ -154,6 +158,8 @@ class Created:
     traceparent: str | None = None
     sample: int = 0
     origin: Origin | None = None
+    # The id of a run in the same tenant, whose replies answer the same model requests here.
+    reuse: str | None = None
 
 
 @dataclass(slots=True)
@@ -176,6 +182,8 @@ class Started:
     state_version: int | None = None
     # Where the failure arose that ended the attempt before this one.
     after: str | None = None
+    # For a turn of a Chat: the address of its first turn.
+    chat: str | None = None
 
 
 @dataclass(slots=True)
@@ -189,6 +197,10 @@ class Done:
     # The model that answered, if it was not the one in the intent.
     model: str | None = None
     requests: list[StoredRequest] | None = None
+    # Whether middleware gave something other than the reply to the last request.
+    edited: bool = False
+    # For a turn of a Chat: the agent's history, as an edit of what it was given.
+    history: list[Any] | None = None
     state: StateEdit | None = None
     chunks: list[Any] | None = None
     handoff: Handoff | None = None

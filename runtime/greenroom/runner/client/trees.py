@@ -1,7 +1,8 @@
 """Reading a run together with the runs below it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from greenroom.core.addresses import child_id
 from greenroom.core.journal.inbox import InterruptRecord
@@ -19,19 +20,23 @@ class Awaited:
     name: str | None
     until: float | None
     children: tuple[str, ...]
+    # What the message's value must fit.
+    schema: dict[str, Any]
 
 
 async def waits_of(store: Store, row: RunRow) -> list[Awaited]:
     raised = (await store.inbox(row.key, "untaken")).interrupts if row.status in UNFINISHED else []
-    return [
-        Awaited(each.record.address, wait.signal, wait.until, tuple(child_id(row.run_id, tag) for tag in tags))
-        for each in raised
-        if each.is_open and (wait := each.asked.wait)
-        for tags in [wait.children or ()]
-    ]
+    waits = []
+    for each in raised:
+        if each.is_open and (wait := each.asked.wait):
+            children = tuple(child_id(row.run_id, tag) for tag in wait.children or ())
+            waits.append(Awaited(each.record.address, wait.signal, wait.until, children, each.asked.schema))
+    return waits
 
 
-async def interrupts_below(store: Store, row: RunRow) -> list[Interrupt]:
+async def interrupts_below(
+    store: Store, row: RunRow, wanted: Callable[[str, InterruptRecord], bool] = lambda run_id, raised: True
+) -> list[Interrupt]:
     """What a run's descendants ask, as its own: each is at an address under that of the step that spawned it."""
     found: list[Interrupt] = []
     for child in await store.children(row.key) if row.has_children else ():
@@ -39,9 +44,9 @@ async def interrupts_below(store: Store, row: RunRow) -> list[Interrupt]:
             own = (
                 each.interrupt(child.run_id)
                 for each in (await store.inbox(child.key, "untaken")).interrupts
-                if each.needs_person
+                if each.needs_person and wanted(child.run_id, each)
             )
-            if asked := [*own, *await interrupts_below(store, child)]:
+            if asked := [*own, *await interrupts_below(store, child, wanted)]:
                 origin = (await store.records(child.key, limit=1))[0].read(Created).origin
                 assert origin is not None
                 found += (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from greenroom.components.models.reuse import ReplyService
 from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord
 from greenroom.core.journal.protocol import Request, Reservation, RunIdentity, SendSignal, Service, ServiceName
@@ -85,6 +86,7 @@ class Tasks:
         self._facts: StoredFacts | None = None
         # Tells the coordinator that a run, by tenant and id, has been sent a message.
         self.deliver: Callable[[str, str], None] = lambda tenant, run_id: None
+        self._replies = ReplyService(store, ledger.row, run.reuse) if run.reuse else None
         self.unstopped: list[str] = []
         self._tasks: dict[str, Task] = {}
         self._working = 0
@@ -101,6 +103,8 @@ class Tasks:
         if name == "budget":
             assert self.ledger.budget is not None
             return self.ledger.budget
+        if name == "replies" and self._replies:
+            return self._replies
         if name == "memory":
             return MemoryService(self._store, self.ledger.row)
         if name == "signals":
