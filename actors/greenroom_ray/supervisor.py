@@ -32,7 +32,7 @@ START_TRIES = 4
 RECONNECT_SECONDS = 3.0
 NODE_WAIT_SECONDS = 600
 logger = logging.getLogger("greenroom")
-_WORKERS = {"agent": AgentActor, "tools": ToolsNodeActor, "isolated": ToolWorkerActor}
+_WORKERS = {"agent": AgentActor, "tools": ToolsNodeActor, "timed": ToolWorkerActor, "isolated": ToolWorkerActor}
 
 
 class _Actor:

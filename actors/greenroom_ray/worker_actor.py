@@ -6,7 +6,7 @@ from concurrent.futures import wait
 from ray import cloudpickle
 
 from greenroom.core.placement import Placement
-from greenroom.core.reaper import Reaper
+from greenroom.core.reaper import Reaper, descendants
 from greenroom.runner.wire import LoopThread, Mailbox
 from greenroom.runner.worker import Worker, make_deps
 from greenroom.schema.errors import Failure, GreenroomError, HostError
@@ -28,7 +28,8 @@ class WorkerActor:
 
     def load(self, name: str, placement: Placement, bundle: ProgramBundle) -> Failure | None:
         async def build() -> Worker:
-            return Worker(name, placement, catalog, await make_deps(catalog.deps), cloudpickle.dumps)
+            deps = await make_deps(catalog.deps)
+            return Worker(name, placement, catalog, deps, cloudpickle.dumps, lambda: bool(descendants(os.getpid())))
 
         # Ray has read its token by now, and processes that tools start must not inherit it.
         os.environ.pop("RAY_AUTH_TOKEN", None)
@@ -72,4 +73,4 @@ class ToolsNodeActor(WorkerActor):
 
 
 class ToolWorkerActor(WorkerActor):
-    """The actor for an isolated tool. It runs one call at a time, and is killed if that times out or is cancelled."""
+    """The actor for a tool that is isolated or has a timeout. It is killed if a call cannot be stopped otherwise."""

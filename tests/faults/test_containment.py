@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -117,6 +118,56 @@ async def test_a_timeout_retries_an_idempotent_call_and_asks_about_any_other(run
     assert (interrupt.kind, interrupt.info["name"]) == ("unknown_outcome", "write")
     assert output.startswith("Done. | Error")
     assert (effects.count("read"), effects.count("write")) == (2, 1)
+
+
+@on_ray
+async def test_an_async_call_that_times_out_is_cancelled_and_its_actor_lives(runner_for, effects):
+    @tool(timeout=0.5)
+    async def hang() -> str:
+        try:
+            await asyncio.Event().wait()
+        finally:
+            effects.add(os.getpid())
+
+    async with runner_for(Agent("lead", ScriptedModel(call_what_is_asked), tools=[hang])) as runner:
+        for _ in range(2):
+            assert [each.kind for each in (await runner.run("hang")).interrupts] == ["unknown_outcome"]
+
+    first, second = effects.all()
+    assert first == second
+
+
+@on_ray
+@pytest.mark.parametrize("ending", ["timeout", "cancel"])
+@pytest.mark.parametrize("fault", ["blocks", "ignores the cancel", "leaves a process"])
+async def test_an_async_call_that_does_not_stop_is_killed_and_harms_no_other_tool(runner_for, effects, fault, ending):
+    @tool(timeout=1 if ending == "timeout" else 300)
+    async def hang() -> str:
+        effects.add(subprocess.Popen(["sleep", "300"]).pid if fault == "leaves a process" else os.getpid())
+        while fault == "ignores the cancel":
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+        if fault == "blocks":
+            time.sleep(300)
+        await asyncio.Event().wait()
+
+    async def bystander() -> str:
+        effects.add("began")
+        await effects.wait_for("killed")
+        return "Unharmed."
+
+    async with runner_for(Agent("lead", ScriptedModel(call_what_is_asked), tools=[hang, bystander])) as runner:
+        other = runner.run("bystander")
+        await effects.wait_for("began")
+        run = runner.run("hang")
+        (pid,) = await until(lambda: effects.all()[1:])
+        result = await (run.cancel() if ending == "cancel" else run)
+        await until(lambda: is_gone(int(pid)))
+        effects.add("killed")
+        assert (await other).output == "Unharmed."
+
+    assert [each.kind for each in result.interrupts] == (["unknown_outcome"] if ending == "timeout" else [])
+    assert result.unstopped == ()
 
 
 @on_ray

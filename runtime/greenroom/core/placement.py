@@ -11,9 +11,13 @@ from greenroom.schema.interrupts import InterruptKind
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """A pool of workers for the definition `uid`. An isolated worker takes one call at a time."""
+    """A pool of workers for the definition `uid`.
 
-    role: Literal["agent", "tools", "isolated"]
+    An isolated worker takes one call at a time. A timed one takes only async calls that have a timeout, so that it can
+    be killed at no cost to any other.
+    """
+
+    role: Literal["agent", "tools", "timed", "isolated"]
     name: str
     uid: str
     replicas: int | None = None

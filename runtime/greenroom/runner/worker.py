@@ -60,11 +60,21 @@ class Catalog:
 
 
 class Worker(ToWorker):
-    """The server of steps in one actor. It holds nothing that the store cannot rebuild."""
+    """The server of steps in one actor. It holds nothing that the store cannot rebuild.
+
+    `has_children` says whether processes that its steps started are alive. Only a process of its own can tell.
+    """
 
     def __init__(
-        self, name: str, placement: Placement, catalog: Catalog, deps: Any, serialise: Serialise | None = None
+        self,
+        name: str,
+        placement: Placement,
+        catalog: Catalog,
+        deps: Any,
+        serialise: Serialise | None = None,
+        has_children: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._has_children = has_children
         self._dispatcher = CallbackDispatcher(catalog.callbacks, serialise)
         self._name, self._placement, self._catalog = name, placement, catalog
         self._roots = {
@@ -155,17 +165,22 @@ class Worker(ToWorker):
             return unit.serve(request(), inside)
 
         outcome = await attempt(frame, intent, gives, work, lambda: unit.describe(request()))
-        journal.ended = True
+        journal.end()
         if not call.is_effect:
             journal.mailbox.tell(WorkerConnection.finish, assignment.task, outcome)
             return
+        if call.placement.role == "timed" and journal.cancel_mode == "now" and self._has_children():
+            # The call has not stopped while a process of its making may be at work. Silence gets this worker killed.
+            await asyncio.Event().wait()
         while assignment.task in self._tasks:
             await self._connected.wait()
             mailbox = self._mailbox or journal.mailbox
             # A pause or a stop is only as good as the records before it, which a dead coordinator may have lost.
             sound = mailbox is journal.mailbox or outcome.phase in ("done", "failed")
+            # Whatever a call made of being cut off, it cannot know how far its effect came.
+            known = outcome if sound and not journal.timed_out else None
             with suppress(GreenroomError):
-                await mailbox.ask(WorkerConnection.finish, assignment.task, outcome if sound else None)
+                await mailbox.ask(WorkerConnection.finish, assignment.task, known)
                 return
             if not mailbox.closed.done():
                 return
@@ -180,8 +195,20 @@ class _TaskJournal(Journal):
         super().__init__()
         self.mailbox, self.assignment, self.ended = mailbox, assignment, False
         self._task, self._catalog, self._uncommitted = assignment.task, catalog, 0
+        self.timed_out, self._timer = False, None
         self._apply(assignment.update)
         self.running = asyncio.create_task(serve(assignment, self))
+        if (call := assignment.call).timeout and call.placement.role == "timed":
+            self._timer = asyncio.get_running_loop().call_later(call.timeout, self._time_out)
+
+    def end(self) -> None:
+        self.ended = True
+        if self._timer:
+            self._timer.cancel()
+
+    def _time_out(self) -> None:
+        self.timed_out = True
+        self._stop()
 
     def take(self, update: TaskUpdate) -> None:
         if update.cancel_mode == "now":
@@ -199,7 +226,8 @@ class _TaskJournal(Journal):
         self.cancel_mode = "now"
 
     def _apply(self, update: TaskUpdate) -> None:
-        self.cancel_mode, self.subscription, self.pausing = update.cancel_mode, update.subscription, update.pausing
+        self.cancel_mode = "now" if self.timed_out else update.cancel_mode
+        self.subscription, self.pausing = update.subscription, update.pausing
         self.limited, self.steering = update.limited, update.steering
         for text in self.speaking:
             text.show()

@@ -1,9 +1,10 @@
 """What every tool provides, and the hooks around its calls."""
 
+import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -90,13 +91,17 @@ class Tool(Definition, ABC):
     def effect(self) -> Effect:
         return "idempotent" if self.options.idempotent else "once"
 
+    def _is_async(self) -> bool:
+        """Whether a call can be cancelled. A thread cannot."""
+        return inspect.iscoroutinefunction(self.run)
+
     def placement(self, shared: Placement) -> Placement | None:
         """Where a call runs, given the pool of its ToolsNode. None keeps it with the caller."""
         options = self.options
-        if not (options.isolated or options.timeout or options.num_gpus or options.resources):
-            return shared
-        resources = tuple(sorted(options.resources.items()))
-        return Placement("isolated", self.name, shared.uid, None, options.num_gpus, resources)
+        if options.isolated or options.num_gpus or options.resources or (options.timeout and not self._is_async()):
+            resources = tuple(sorted(options.resources.items()))
+            return Placement("isolated", self.name, shared.uid, None, options.num_gpus, resources)
+        return replace(shared, role="timed", name=self.name) if options.timeout else shared
 
     def answer_checks(self) -> Iterable[AnswerCheck]:
         return [AnswerCheck("approval", self.name, lambda: self.parameters, self.check)]

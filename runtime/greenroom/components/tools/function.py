@@ -160,6 +160,9 @@ class FunctionTool(Tool, Generic[P, R]):
             raise result
         return await _collect(result, ctx) if isinstance(result, Iterator | AsyncIterator) else result
 
+    def _is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function) or inspect.isasyncgenfunction(self.function)
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
 

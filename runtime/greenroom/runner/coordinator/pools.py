@@ -26,6 +26,10 @@ REPORTS_TO_SHRINK = 10
 COMFORTABLE = 0.5
 # How long a crash counts against the tools that were running in it.
 MEMORY_SECONDS = 30.0
+# How long a tool whose call did not stop when it was cancelled has a process for each call.
+UNSTOPPED_SECONDS = 600.0
+# How long a cancelled step gets to stop and say how far it came.
+GRACE_SECONDS = 1.5
 # An agent outlives many innocent crashes, and most have no user code to blame.
 AGENT_LOSSES = 3
 IDLE_SECONDS = 300.0
@@ -60,6 +64,10 @@ class CrashIsolation:
 
     def __init__(self) -> None:
         self._crashes: dict[tuple[str, str], list[float]] = {}
+        self._isolated_until: dict[tuple[str, str], float] = {}
+
+    def note_unstopped(self, intent: Record, call: Call) -> None:
+        self._isolated_until[call.unit, name_of(intent.address)] = time.monotonic() + UNSTOPPED_SECONDS
 
     def note_crash(self, running: Iterable[tuple[Record, Call]]) -> None:
         for tool in {(call.unit, name_of(intent.address)) for intent, call in running if call.is_effect}:
@@ -68,12 +76,17 @@ class CrashIsolation:
     def place(self, intent: Record, call: Call) -> Placement:
         """First the tool gets an actor of its own, which keeps its calls parallel. Then each call does."""
         placement = call.placement
-        if placement.role == "isolated" or not (intent.losses or self._crashes):
+        if placement.role == "isolated" or not (intent.losses or self._crashes or self._isolated_until):
             return placement
         if not call.is_effect:
             return replace(placement, role="isolated", replicas=None) if intent.losses >= AGENT_LOSSES else placement
         tool = name_of(intent.address)
-        suspicion = max(intent.losses, len(self._recent((call.unit, tool))) - 1)
+        crashes = len(self._recent((call.unit, tool)))
+        if placement.role == "timed":
+            # A loss with no crash was a timeout, which harmed no other call.
+            harmful = crashes > (not intent.losses) or time.monotonic() < self._isolated_until.get((call.unit, tool), 0)
+            return replace(placement, name=tool, role="isolated", replicas=None) if harmful else placement
+        suspicion = max(intent.losses, crashes - 1)
         if suspicion <= 0:
             return placement
         return replace(placement, name=tool, role="isolated" if suspicion > 1 else "tools", replicas=None)
@@ -99,6 +112,7 @@ class Task:
     It waits in a queue, has a `seat` on a worker while its intent commits, and is then sent to that `worker`.
     A task with no `owner` is a stray from a dead coordinator. It keeps its outcome in `held`.
     Its `parent` waits for it through `waiter`. An orphan keeps its `reply` for the next one.
+    It is `overdue` once only a kill can end it, as when its `deadline` passes.
     """
 
     id: int
@@ -116,11 +130,8 @@ class Task:
     stopping: bool = False
     grace: float = 0
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
-
-    def send(self, update: TaskUpdate) -> None:
-        assert self.seat is not None and self.seat.mailbox is not None
-        self.seat.mailbox.tell(ToWorker.assign, Assignment(self.id, self.run, self.intent, self.call, update))
-        self.worker, self.seat = self.seat, None
+    deadline: asyncio.TimerHandle | None = None
+    overdue: bool = False
 
     def update(self, update: TaskUpdate) -> None:
         if self.worker and self.worker.mailbox:
@@ -129,7 +140,7 @@ class Task:
 
 @dataclass(slots=True, eq=False)
 class WorkerHandle:
-    """A worker, as the coordinator knows it."""
+    """A worker, as the coordinator knows it. One that is `condemned` gets no new task, and is soon to be killed."""
 
     name: str
     pool: "_Pool"
@@ -138,6 +149,7 @@ class WorkerHandle:
     idle_since: float = field(default_factory=time.monotonic)
     stopping: bool = False
     draining: bool = False
+    condemned: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -163,13 +175,14 @@ class _Pool:
         return bool(self.placement.num_gpus or self.placement.resources)
 
     def free_worker(self) -> WorkerHandle | None:
-        ready = (worker for worker in self.workers if worker.mailbox and not worker.stopping)
+        ready = (worker for worker in self.workers if worker.mailbox and not (worker.stopping or worker.condemned))
         worker = min(ready, key=lambda each: (each.draining, len(each.tasks)), default=None)
         return None if worker and worker.tasks and self.isolated else worker
 
     def wanted(self) -> int:
         if not self.isolated:
-            return self.placement.replicas or self.size + sum(worker.draining for worker in self.workers)
+            leaving = sum(worker.draining or worker.condemned for worker in self.workers)
+            return (self.placement.replicas or self.size) + leaving
         busy = sum(bool(worker.tasks) for worker in self.workers)
         return min(self.placement.replicas or ISOLATED_WORKERS, busy + len(self.queue))
 
@@ -190,11 +203,23 @@ class Pools:
         pool.queue.append(task)
         self._assign(pool)
 
+    def send(self, task: Task, update: TaskUpdate) -> None:
+        assert task.seat is not None and task.seat.mailbox is not None
+        task.seat.mailbox.tell(ToWorker.assign, Assignment(task.id, task.run, task.intent, task.call, update))
+        task.worker, task.seat = task.seat, None
+        self._set_deadline(task)
+
+    def _set_deadline(self, task: Task) -> None:
+        if timeout := task.call.timeout:
+            # A timed worker cancels the call itself, unless its event loop is blocked.
+            grace = GRACE_SECONDS if task.call.placement.role == "timed" else 0
+            task.deadline = asyncio.get_running_loop().call_later(timeout + grace, self.kill, task)
+
     def withdraw(self, task: Task) -> None:
         """Take back a task that has not been sent."""
         pool = self._pool(task.call.placement)
         if task.seat:
-            del task.seat.tasks[task.id]
+            self._release(task.seat, task)
             task.seat = None
             # Later, because the next in the queue may be about to be withdrawn too.
             asyncio.get_running_loop().call_soon(self._assign, pool)
@@ -202,9 +227,25 @@ class Pools:
             with suppress(ValueError):
                 pool.queue.remove(task)
 
-    def kill(self, task: Task) -> None:
-        if task.worker and task.id in task.worker.tasks:
-            self._retire(task.worker)
+    def kill(self, task: Task) -> bool:
+        """Kill a task's worker, once its other tasks have ended or are overdue too. True if that is now."""
+        if (worker := task.worker) is None or task.id not in worker.tasks:
+            return False
+        task.overdue = worker.condemned = True
+        if not worker.pool.isolated:
+            self._isolation.note_unstopped(task.intent, task.call)
+        self._kill_if_due(worker)
+        return worker.stopping
+
+    def _kill_if_due(self, worker: WorkerHandle) -> None:
+        if worker.condemned and all(task.overdue for task in worker.tasks.values()):
+            self._retire(worker)
+
+    def _release(self, worker: WorkerHandle, task: Task) -> None:
+        del worker.tasks[task.id]
+        if task.deadline:
+            task.deadline.cancel()
+        self._kill_if_due(worker)
 
     def warm(self, placements: Iterable[Placement]) -> None:
         for placement in placements:
@@ -235,12 +276,13 @@ class Pools:
         for each in held:
             stray = worker.tasks[each.task] = Task(each.task, each.run, each.intent, each.call, worker=worker)
             self._strays[each.run.salt, each.intent.address, each.intent.attempt] = stray
+            self._set_deadline(stray)
         mailbox.closed.add_done_callback(lambda _: self._lost(worker))
         self._assign(pool)
         return worker
 
     def finish(self, worker: WorkerHandle, task: Task, outcome: Record | None) -> None:
-        del worker.tasks[task.id]
+        self._release(worker, task)
         worker.idle_since = time.monotonic()
         if task.owner:
             task.owner.finished(task, outcome)
@@ -251,7 +293,7 @@ class Pools:
 
     def rescale(self, loads: Mapping[str, float], spare_cores: int) -> None:
         for pool in [each for each in self._pools.values() if each.elastic]:
-            serving = [each for each in pool.workers if not (each.draining or each.stopping)]
+            serving = [each for each in pool.workers if not (each.draining or each.stopping or each.condemned)]
             if not serving or not all(each.mailbox and each.name in loads for each in serving):
                 continue
             draining = [each for each in pool.workers if each.draining and not each.stopping]

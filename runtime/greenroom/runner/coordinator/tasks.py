@@ -13,7 +13,7 @@ from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stop
 from greenroom.core.placement import Call, Placement
 from greenroom.limits.limiter import Limiter, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
-from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
+from greenroom.runner.coordinator.pools import GRACE_SECONDS, Pools, Task, WorkerHandle
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
 from greenroom.stores.protocol import RunRow, Store
@@ -22,8 +22,6 @@ from greenroom.workspace.facts import StoredFacts
 from greenroom.workspace.files import StoredWorkspace
 from greenroom.workspace.memory import MemoryService
 
-# How long a cancelled step gets to stop and say how far it came.
-GRACE_SECONDS = 1.5
 R = TypeVar("R")
 
 
@@ -188,7 +186,6 @@ class Tasks:
             return None
         self._add(stray)
         stray.recorded = True
-        self._start_timeout(stray)
         if stray.held:
             self.finished(stray, stray.held[0])
         return stray
@@ -205,12 +202,7 @@ class Tasks:
             self._send(task)
 
     def _send(self, task: Task) -> None:
-        self._start_timeout(task)
-        task.send(self._update(task))
-
-    def _start_timeout(self, task: Task) -> None:
-        if timeout := task.call.timeout:
-            task.timers.append(self._loop.call_later(timeout, self._pools.kill, task))
+        self._pools.send(task, self._update(task))
 
     def _wait(self, task: Task, parent: Task | None) -> "asyncio.Future[Reply]":
         task.parent, task.waiter = parent, self._loop.create_future()
@@ -235,6 +227,8 @@ class Tasks:
             task.timers.append(self._loop.call_later(grace + GRACE_SECONDS, self._give_up_on, task))
 
     def _give_up_on(self, task: Task) -> None:
+        if task.call.placement.role == "timed" and self._pools.can_kill and self._pools.kill(task):
+            return
         self.unstopped.append(task.intent.address)
         self.finished(task, None)
 
