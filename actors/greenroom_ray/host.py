@@ -15,25 +15,29 @@ if TYPE_CHECKING:
 
 
 MAX_DEFAULT_SHARDS = 8
+# An actor takes about a second of a core to start, so all of them are up within a few seconds.
+ACTORS_PER_CORE = 3
+MIN_DEFAULT_ACTORS = 4
 
 
 @contextmanager
 def ray_hosts(catalog: Catalog, address: str | None, shards: int | None) -> Iterator[list["RayHost"]]:
     """A host for each shard. Without a number, each node that has cores gets one."""
     with ray_cluster(address) as private:
-        from greenroom_ray.nodes import Nodes, working_nodes
+        from greenroom_ray.nodes import Nodes, total_cores, working_nodes
         from greenroom_ray.supervisor import Supervisor, ship
 
         bundle, nodes = ship(catalog, private), Nodes()
         count = shards or max(1, min(working_nodes(), MAX_DEFAULT_SHARDS))
-        yield [RayHost(Supervisor(bundle, nodes, beside_caller=shard == 0)) for shard in range(count)]
+        max_actors = max(MIN_DEFAULT_ACTORS, ACTORS_PER_CORE * total_cores() // count)
+        yield [RayHost(Supervisor(bundle, nodes, beside_caller=shard == 0), max_actors) for shard in range(count)]
 
 
 class RayHost:
     """The host that runs one shard's coordinator and workers as Ray actors."""
 
-    def __init__(self, supervisor: "Supervisor") -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: "Supervisor", max_actors: int) -> None:
+        self._supervisor, self.max_actors = supervisor, max_actors
 
     def serialise(self, value: object) -> bytes:
         from ray import cloudpickle

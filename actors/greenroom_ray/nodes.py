@@ -65,5 +65,9 @@ def working_nodes() -> int:
     return sum(map(bool, _cores().values()))
 
 
+def total_cores() -> int:
+    return int(sum(_cores().values()))
+
+
 def _cores() -> dict[str, float]:
     return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}

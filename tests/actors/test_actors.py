@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from greenroom import Agent, Context, DefinitionError, HostError, tool
 from greenroom.testing import ScriptedModel, call
-from support import call_then_report, until
+from support import call_then_report, last_results, until
 
 pytestmark = pytest.mark.parametrize("host", ["ray"], indirect=True)
 
@@ -51,6 +51,23 @@ async def test_each_part_is_one_actor_however_many_runs_there_are(runner_for):
     kinds = Counter(actor["ActorClassName"] for actor in actors)
     assert kinds == {"RunnerActor": 1, "AgentActor": 2, "ToolsNodeActor": 2}
     await until(lambda: not living_actors())
+
+
+@pytest.mark.slow
+async def test_past_max_actors_like_shares_with_like_unless_it_has_replicas(runner_for):
+    def where() -> int:
+        return os.getpid()
+
+    def report(messages):
+        return f"{os.getpid()} {last_results(messages)}" if len(messages) > 1 else call("where")
+
+    clerks = [Agent(f"clerk{n}", ScriptedModel(report), tools=[where], replicas=None if n else 1) for n in range(9)]
+    model = ScriptedModel(call_then_report(*(call(clerk.name, request="Where?") for clerk in clerks)))
+    async with runner_for(Agent("lead", model, tools=[clerk.as_tool() for clerk in clerks]), max_actors=3) as runner:
+        apart, *sharing = [each.split() for each in (await runner.run("Where?")).output.split(" | ")]
+
+    agents, tools = map(set, zip(*sharing, strict=True))
+    assert (len(agents), len(tools), len({*agents, *tools, *apart})) == (2, 1, 5)
 
 
 async def test_replicas_share_the_runs(runner_for):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import cycle, zip_longest
 from typing import Any, Literal, NamedTuple
 
 from greenroom.core.callbacks.handlers import PickledCallbacks
@@ -30,6 +31,24 @@ class Placement:
         if replicas is not None:
             require_whole(f"replicas of {name!r}", replicas, 1)
         return cls(role, name, uid, replicas)
+
+
+def share_pools(placements: Iterable[Placement], limit: int | None) -> dict[Placement, Placement]:
+    """For each placement past the first `limit`, the earlier one whose workers serve it.
+
+    Only like shares with like, so each kind keeps at least one pool. One that asks for its own is exempt.
+    """
+    kinds: dict[tuple[str, bool], list[Placement]] = {}
+    for placement in placements:
+        if placement.role != "isolated" and not placement.replicas:
+            kinds.setdefault((placement.role, placement.on_caller_node), []).append(placement)
+    in_turn = [placement for rank in zip_longest(*kinds.values()) for placement in rank if placement]
+    kept = set(in_turn[: limit and max(limit, len(kinds))])
+    shared: dict[Placement, Placement] = {}
+    for kind in kinds.values():
+        hosts = [placement for placement in kind if placement in kept]
+        shared.update(zip(kind[len(hosts) :], cycle(hosts)))
+    return shared
 
 
 class Definition:

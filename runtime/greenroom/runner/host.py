@@ -22,6 +22,10 @@ class Host(Protocol):
     def serialise(self) -> Serialise | None:
         """How a run's callbacks get to workers in other processes."""
 
+    @property
+    def max_actors(self) -> int | None:
+        """How many pools fit here, if workers cost enough for that to matter."""
+
     async def open(self, on_worker_lost: Callable[[str], None], on_load: OnLoad) -> None:
         """A host that never reports its workers' loads never has its pools grow."""
 
@@ -42,7 +46,7 @@ class LocalHost:
     The coordinator has its own thread, so leases renew even while user code blocks the caller's loop.
     """
 
-    serialise = None
+    serialise = max_actors = None
 
     def __init__(self, catalog: Catalog | None, open_store: Callable[[], Awaitable[Store]]) -> None:
         self._catalog, self._open_store = catalog, open_store

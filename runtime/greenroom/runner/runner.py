@@ -26,6 +26,7 @@ from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
+from greenroom.core.placement import share_pools
 from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
@@ -69,6 +70,7 @@ class Runner(Operations, Generic[In, Out]):
 
     `deps` is a factory, called once in each actor. `version` is recorded with each run, for routing and `migrate`.
     When it stops, effects in progress get `drain` seconds. As a worker, it has at most `max_runs` runs at work.
+    Past `max_actors`, agents and ToolsNodes share actors. The default fits the cluster.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class Runner(Operations, Generic[In, Out]):
         version: str | None = None,
         migrate: Migration | None = None,
         shards: int | None = None,
+        max_actors: int | None = None,
         drain: float = DRAIN_SECONDS,
         max_runs: int = MAX_RUNS,
         limits: Limits | None = None,
@@ -100,7 +103,9 @@ class Runner(Operations, Generic[In, Out]):
             raise DefinitionError("on_interrupt is a function, which is given each Interrupt.")
         super().__init__(store)
         shard_count(shards, host, self.location)
-        self._shards, self._host, self._address = shards, host, address
+        if max_actors is not None:
+            require_whole("max_actors", max_actors, 1)
+        self._shards, self._max_actors, self._host, self._address = shards, max_actors, host, address
         self._catalog = Catalog(self.roots, deps, migrate, register(callbacks))
         self._runs_here = True
         self._limits, self.monitor = checked_limits(limits), Monitor(on_interrupt=on_interrupt)
@@ -171,9 +176,10 @@ class Runner(Operations, Generic[In, Out]):
             hosts = [self._local_host()]
         name, share = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}", -(-self._max_runs // len(hosts))
         placements = {each.name: each.placement for each in self.roots.values()}
+        shared = share_pools(pools := self._catalog.placements(), self._max_actors or hosts[0].max_actors)
         claimants = [Claimant(uuid4().hex, name, list(self.roots), self._version, share) for _ in hosts]
         links = [
-            Link(host, Settings(self.location, claimant, placements, on_ray, self._drain, self._limits))
+            Link(host, Settings(self.location, claimant, placements, on_ray, self._drain, self._limits, shared))
             for host, claimant in zip(hosts, claimants, strict=True)
         ]
         for link in links:
@@ -181,9 +187,9 @@ class Runner(Operations, Generic[In, Out]):
         cleanup.enter_context(draining_on_sigterm(lambda: on_all(link.drain() for link in links)))
         cleanup.callback(self._drained.set)
         cleanup.push_async_callback(lambda: on_all(link.close() for link in links))
-        shared = [each for each in self._catalog.placements() if each.role != "isolated"]
-        first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]
-        await on_all(link.open(first, shared[: len(first) + WARM_POOLS]) for link in links)
+        pools = [each for each in pools if each.role != "isolated" and each not in shared]
+        first = [each for each in pools if each.uid == self.root.uid or each.name == self.root.name][:2]
+        await on_all(link.open(first, pools[: len(first) + WARM_POOLS]) for link in links)
         for link in links:
             link.stand_by()
         return links

@@ -59,6 +59,8 @@ class Settings:
     drain: float = 0
     # The budget of a run that has none of its own.
     limits: Limits | None = None
+    # The placements that have no pool of their own, and whose pool each uses.
+    shared: dict[Placement, Placement] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

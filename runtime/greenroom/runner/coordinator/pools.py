@@ -16,7 +16,17 @@ from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement
 from greenroom.runner.reports import Crashed
-from greenroom.runner.wire import SATURATED, Assignment, Disconnected, Mailbox, Reply, TaskUpdate, ToCaller, ToWorker
+from greenroom.runner.wire import (
+    SATURATED,
+    Assignment,
+    Disconnected,
+    Mailbox,
+    Reply,
+    Settings,
+    TaskUpdate,
+    ToCaller,
+    ToWorker,
+)
 from greenroom.schema.errors import Failure, GreenroomError
 
 # Loads are reported once a second.
@@ -190,14 +200,15 @@ class _Pool:
 class Pools:
     """All of a coordinator's workers."""
 
-    def __init__(self, caller: Mailbox, can_kill: bool) -> None:
-        self._caller, self.can_kill = caller, can_kill
+    def __init__(self, caller: Mailbox, settings: Settings) -> None:
+        self._caller, self.can_kill, self._shared = caller, settings.can_kill, settings.shared
         self._pools: dict[Placement, _Pool] = {}
         self._strays: dict[tuple[str, str, int], Task] = {}
         self._isolation = CrashIsolation()
         self._background: set[asyncio.Task[None]] = set()
 
     def submit(self, task: Task) -> None:
+        task.call.placement = self._shared.get(task.call.placement, task.call.placement)
         task.call.placement = self._isolation.place(task.intent, task.call)
         pool = self._pool(task.call.placement)
         pool.queue.append(task)

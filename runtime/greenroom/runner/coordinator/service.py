@@ -52,7 +52,7 @@ class Coordinator:
     def __init__(self, settings: Settings, store: Store, caller: Mailbox) -> None:
         self._settings, self._store, self._caller = settings, store, caller
         self._claimant, self._owner = replace(settings.claimant), settings.claimant.owner
-        self._writer, self._pools = Writer(store, self._owner), Pools(caller, settings.can_kill)
+        self._writer, self._pools = Writer(store, self._owner), Pools(caller, settings)
         self._active: dict[RunName, tuple[ActiveRun, asyncio.Task[Ending | None]]] = {}
         self._subscriptions = Subscriptions(caller)
         self._claims = ClaimLoop(self._claimant, store, self._is_here, self._load)
