@@ -9,10 +9,10 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from greenroom.agents.attribution import said_by
-from greenroom.agents.history import history_of
+from greenroom.agents.sessions import earlier_messages
 from greenroom.context import Context
 from greenroom.core.callbacks.handlers import StepInfo
-from greenroom.core.codec import MESSAGES, Codec, explain, json_form
+from greenroom.core.codec import Codec, explain, json_form
 from greenroom.core.frame import Frame
 from greenroom.core.journal.records import Action, Handoff, Role, Started
 from greenroom.core.signals import Halt
@@ -71,10 +71,7 @@ class FlowAgent(Generic[Out]):
         if journal.cancel_mode == "safe_point" and not frame.scope.is_restart:
             raise Halt(Failure.cancelled("The run was cancelled."))
         if frame.env.run.session is not None and frame.is_root:
-            history = history_of(past := await journal.earlier_turns())
-            if snapshot := past.new_session_snapshot(lambda: MESSAGES.dump(history)):
-                journal.save(snapshot)
-            messages = [*history, *messages]
+            messages = [*await earlier_messages(frame.env), *messages]
         return await self._own(frame).run(lambda inside: self.agent.run(messages, Context(inside)))
 
     def _own(self, frame: Frame) -> Frame:

@@ -139,8 +139,9 @@ def _left_out(message: Message) -> Message:
     return Message(message.role, (Text(_LEFT_OUT),))
 
 
-def history_of(past: Past) -> list[Message]:
-    messages = MESSAGES.load(unpack(past.session_snapshot)) if past.session_snapshot else []
+def history_of(past: Past, before: Sequence[Message] = ()) -> list[Message]:
+    """`before` is the history up to the first of these turns, if there is no snapshot of it."""
+    messages = MESSAGES.load(unpack(past.session_snapshot)) if past.session_snapshot else list(before)
     for records in past.turns:
         messages = _Turn(messages).read(records)
     return messages

@@ -252,8 +252,8 @@ class _TaskJournal(Journal):
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]:
         return await _or_halt(self.mailbox.ask(WorkerConnection.load, self._task, scope))
 
-    async def earlier_turns(self) -> Past:
-        return await _or_halt(self.mailbox.ask(WorkerConnection.earlier_turns, self._task))
+    async def earlier_turns(self, since: str | None) -> Past:
+        return await _or_halt(self.mailbox.ask(WorkerConnection.earlier_turns, self._task, since))
 
     async def request(self, request: Request[T]) -> T:
         return await _or_halt(self.mailbox.request(request, self._task))

@@ -430,8 +430,13 @@ class Store(Protocol):
     async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
         """An invocation's snapshot, its records from that round on, and those outside any round."""
 
-    async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
-        """One scope of a session's runs, from their latest snapshot up to but not including the run `before`."""
+    async def past(
+        self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE, since: str | None = None
+    ) -> Past:
+        """One scope of a session's runs, from their latest snapshot up to but not including the run `before`.
+
+        If the session has a run with the id `since`, this starts there instead, unless a later run has a snapshot.
+        """
 
     async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
         """Record that a job is going through its rows or, with their `total`, that it has reached their end."""

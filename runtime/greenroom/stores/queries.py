@@ -80,8 +80,8 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
         delay = min(delay * 2, 0.5)
 
 
-async def past_of(store: Store, row: RunRow, scope: int) -> Past:
-    return Past(scope) if row.session is None else await store.past(row.tenant, row.session, row.key, scope)
+async def past_of(store: Store, row: RunRow, scope: int, since: str | None = None) -> Past:
+    return Past(scope) if row.session is None else await store.past(row.tenant, row.session, row.key, scope, since)
 
 
 class SqlQueries:
@@ -274,20 +274,24 @@ class SqlQueries:
 
         return await self._read(work)
 
-    async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
+    async def past(
+        self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE, since: str | None = None
+    ) -> Past:
         until = f"COALESCE((SELECT turn FROM runs WHERE id = ?), {1 << 62})"
         latest_snapshot = f"""SELECT r.id, r.turn, s.body FROM runs r
             JOIN snapshots s ON s.run = r.id AND s.scope = {SESSION_SNAPSHOT_SCOPES[scope]:d}
-            WHERE r.tenant = ? AND r.session = ? AND r.turn <= {until} ORDER BY r.turn DESC LIMIT 1"""
+            WHERE r.tenant = ? AND r.session = ? AND r.turn <= {until} AND r.turn > ? ORDER BY r.turn DESC LIMIT 1"""
+        turn_of = "SELECT COALESCE(turn, 0) FROM runs WHERE tenant = ? AND run_id = ? AND session = ?"
         records = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {scope:d}
             WHERE r.tenant = ? AND r.session = ? AND r.turn < {until} AND r.turn >= ? ORDER BY r.turn, j.seq"""
 
         async def work(reader: Reader) -> Past:
-            session_snapshot, since = None, 0
-            if found := await reader.rows(latest_snapshot, tenant, session, before):
-                ((run, since, body),) = found
+            known = await reader.rows(turn_of, tenant, since, session) if since else ()
+            session_snapshot, first = None, known[0][0] if known else 0
+            if found := await reader.rows(latest_snapshot, tenant, session, before, first):
+                ((run, first, body),) = found
                 (session_snapshot,) = await expand(reader, [(run, check_checksum(body))])
-            rows = await reader.rows(records, tenant, session, before, since)
+            rows = await reader.rows(records, tenant, session, before, first)
             paired = zip(rows, await read_records(reader, rows), strict=True)
             turns = [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
             return Past(scope, session_snapshot, turns)

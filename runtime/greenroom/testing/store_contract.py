@@ -83,6 +83,8 @@ class StoreContract:
             await a.commit([_ending(winner, "completed")])
         assert [turn[0].read(Done).value for turn in (await b.past("t", "s")).turns] == list(range(_RACES))
         assert len((await b.past("t", "s", before=winner.key)).turns) == _RACES - 1
+        assert len((await b.past("t", "s", since=winner.run_id)).turns) == 1
+        assert len((await b.past("t", "s", since="unknown")).turns) == _RACES
 
     async def test_a_retried_turn_and_a_new_one_never_both_start(self, stores: Pair) -> None:
         a, b = stores

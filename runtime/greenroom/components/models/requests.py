@@ -17,6 +17,7 @@ from itertools import takewhile
 from operator import eq, is_
 from typing import Any, Protocol
 
+from greenroom.components.models.history import cached_by_identity
 from greenroom.components.models.metering import Metered
 from greenroom.components.models.transport.endpoint import Endpoint, secrets_in_url
 from greenroom.core.codec import MESSAGE, pack, unpack
@@ -75,7 +76,7 @@ class RequestWriter:
 
     def __init__(self, outside: Frame, inside: Frame) -> None:
         self._scope, self._address, self._draft = outside.scope, inside.address, inside.scope.outcome
-        self._tenant = inside.env.run.tenant.encode()
+        self._tenant, self._stored = inside.env.run.tenant.encode(), inside.env.journal.stored_blobs
         # Only a step that is done is sure to be in the journal, and in every fork that has this one.
         last = outside.scope.last_request
         self._base = last if last and last.outcome.value is not None else None
@@ -118,14 +119,26 @@ class RequestWriter:
                 self._written.prompt_token_ids = ids
 
     def _whole(self, messages: Sequence[Message]) -> tuple[list[Any], list[bytes]]:
-        items, digests = [], []
+        items, digests, earlier = [], [], dict(self._draft.blobs or {})
         for position, message in enumerate(messages, 1):
-            digests.append(_hash(packed := pack([data := _data(message)], limit=None)))
+            data, packed, digest = _packed(message)
+            digests.append(digest)
             if len(packed) >= SHARED_STRING_BYTES:
                 packed = pack([data := self._shrunk(data)], limit=None)
             # The last message is new, and this run has stored its long strings already.
             items.append(self._blob(packed) if len(packed) >= _LARGE_BYTES and position < len(messages) else data)
-        return self._paged(items[:-1], digests[:-1]) + items[-1:], digests
+        items = self._paged(items[:-1], digests[:-1]) + items[-1:]
+        if self._stored and (blobs := self._draft.blobs):
+            self._draft.blobs = earlier | {key: blobs[key] for key in self._unstored(items, blobs)}
+        return items, digests
+
+    def _unstored(self, items: list[Any], blobs: Mapping[bytes, bytes]) -> Iterator[bytes]:
+        """The blobs that these items need, and that no earlier turn of the session has stored."""
+        yield from _strings_in(items)
+        for item in items:
+            if isinstance(item, bytes) and item not in self._stored:
+                yield item
+                yield from self._unstored(unpack(blobs[item]), blobs)
 
     def _paged(self, items: list[Any], digests: list[bytes]) -> list[Any]:
         """A few items that stand for all of these. What follows the last full page stays as it is."""
@@ -183,6 +196,17 @@ def _edit(base: LastRequest, messages: Sequence[Message]) -> tuple[list[Any], li
 
 def _hash(data: bytes) -> bytes:
     return blake2b(data, digest_size=_HASH_BYTES).digest()
+
+
+@cached_by_identity
+def _packed(message: Message) -> tuple[dict[str, Any], bytes, bytes]:
+    """A message as data, as bytes, and as their digest."""
+    packed = pack([data := _data(message)], limit=None)
+    return data, packed, _hash(packed)
+
+
+def packed_size(message: Message) -> int:
+    return len(_packed(message)[1])
 
 
 def _data(message: Message) -> dict[str, Any]:

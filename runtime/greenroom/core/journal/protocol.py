@@ -3,7 +3,7 @@
 import asyncio
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar, cast
 
@@ -90,6 +90,8 @@ class Journal:
     steering: Sequence[bytes] = ()
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
     subscription: int = 0
+    # For the root: blobs that the session is known to have stored, each with all that it refers to.
+    stored_blobs: Collection[bytes] = ()
     speaking: set["LiveText"] = field(default_factory=set)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     _effects: int = 0
@@ -153,8 +155,8 @@ class Journal:
     def save(self, snapshot: Snapshot) -> None:
         """Queue a snapshot."""
 
-    async def earlier_turns(self) -> Past:
-        """The root's records in the session's earlier runs."""
+    async def earlier_turns(self, since: str | None) -> Past:
+        """The root's records in the session's earlier runs, but for any before the run `since`."""
         return Past(ROOT_SCOPE)
 
     def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:

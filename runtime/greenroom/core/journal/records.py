@@ -6,6 +6,7 @@ A field typed `Any` holds a value as its codec dumped it. A field at its default
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
+from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
 
 from pydantic import TypeAdapter
@@ -373,12 +374,20 @@ class Past:
     session_snapshot: bytes | None = None
     turns: Sequence[Sequence[Record]] = ()
 
+    @property
+    def size(self) -> int:
+        return sum(len(record.packed) for turn in self.turns for record in turn)
+
     def new_session_snapshot(self, outcome: Callable[[], Any]) -> Snapshot | None:
-        """What all this comes to, if that is so much shorter than its records that storing it keeps storage linear."""
-        size = sum(len(record.packed) for turn in self.turns for record in turn)
-        if size < SESSION_SNAPSHOT_BYTES or 2 * len(body := pack(outcome(), limit=None)) > size:
-            return None
-        return Snapshot(SESSION_SNAPSHOT_SCOPES[self.scope], 0, body)
+        """What all this comes to, if that is worth storing."""
+        body = cache(lambda: pack(outcome(), limit=None))
+        is_worth_it = is_worth_a_snapshot(self.size, lambda: len(body()))
+        return Snapshot(SESSION_SNAPSHOT_SCOPES[self.scope], 0, body()) if is_worth_it else None
+
+
+def is_worth_a_snapshot(record_bytes: int, snapshot_bytes: Callable[[], int]) -> bool:
+    """Whether a session's snapshot is so much shorter than its records that storing it keeps storage linear."""
+    return record_bytes >= SESSION_SNAPSHOT_BYTES and 2 * snapshot_bytes() <= record_bytes
 
 
 def error_in(body: Body) -> Failure | None:

@@ -288,8 +288,8 @@ class WorkerConnection(Services):
         await ledger.durable()
         return await self._store.scope(ledger.row.key, scope)
 
-    async def earlier_turns(self, task: int) -> Past:
-        return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE)
+    async def earlier_turns(self, task: int, since: str | None) -> Past:
+        return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE, since)
 
     def dispatch(self, task: int, intent: Record, call: Call) -> Awaitable[Reply]:
         return self._required(task).dispatch(self._worker.tasks[task], intent, call)
