@@ -32,7 +32,7 @@ simulate: .venv/installed
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv --clear .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --editable . -r benchmarks/requirements.txt
+	.venv-bench/bin/python -m pip install --quiet --editable '.[server]' -r benchmarks/requirements.txt
 	touch $@
 
 big-job: .venv/installed

@@ -1,34 +1,31 @@
-"""A job of one-call rows, in a process of its own: `measure_job SERVER ROWS`. It prints figures as JSON."""
+"""A job of one-call rows. It is timed from its first model call, so that no system is charged for starting up."""
 
-import json
-import sys
-import tempfile
 import time
-from pathlib import Path
+from contextlib import nullcontext
 
-import uvloop
-
+from benchmarks.measure import Trial, main
 from benchmarks.processes import PeakMemory, runner_cpu_seconds
-from benchmarks.server import calls_served
-from benchmarks.systems.with_greenroom import build
-from benchmarks.workloads import ROW, expect, row_answer, row_prompt
-from greenroom import Runner
+from benchmarks.server import calls_served, first_call_at
+from benchmarks.workloads import expect, row_answer
 
 
-async def measure(server: str, rows: int, folder: Path) -> dict[str, float]:
-    served_before, finished = calls_served(server), 0
-    async with Runner(build(ROW, server), store=folder / "runs.db") as runner:
-        with PeakMemory() as peak:
-            cpu_before, start = runner_cpu_seconds(), time.perf_counter()
-            async for item in runner.map(map(row_prompt, range(1, rows + 1)), job_id="rows"):
-                expect("answer", item.result.output, row_answer(item.number))
+async def _measure(trial: Trial) -> dict[str, float]:
+    rows, finished, served_before = trial.workload.size, 0, calls_served(trial.server)
+    runner_cpu = runner_cpu_seconds if trial.system.module == "with_greenroom" else lambda: 0.0
+    first_call_at(trial.server)
+    async with trial.system.load().open_job(trial.server, trial.folder, **trial.options) as run:
+        with PeakMemory() if trial.workload.unit == "MB" else nullcontext() as peak:
+            cpu_before = runner_cpu()
+            async for number, answer in run(rows):
+                expect("answer", answer, row_answer(number))
                 finished += 1
-            elapsed, cpu = time.perf_counter() - start, runner_cpu_seconds() - cpu_before
+            elapsed, cpu = time.time() - first_call_at(trial.server), runner_cpu() - cpu_before
     expect("rows", finished, rows)
-    expect("model calls", calls_served(server) - served_before, rows)
-    return {"job-memory": peak.bytes / 1e6, "job-speed": rows / elapsed, "job-runner-cpu": cpu * 1000 / rows}
+    expect("model calls", calls_served(trial.server) - served_before, rows)
+    if peak:
+        return {trial.name: peak.bytes / 1e6}
+    return {trial.name: rows / elapsed} | ({"job-runner-cpu": cpu * 1000 / rows} if cpu else {})
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        print(json.dumps(uvloop.run(measure(sys.argv[1], int(sys.argv[2]), Path(folder)))))
+    main(_measure)

@@ -1,4 +1,4 @@
-"""A cold start, imports included: `measure_start SERVER cold-start|ray-init`. It prints the seconds as JSON."""
+"""A cold start, imports included: of Ray alone, until one agent's first event, or until a team's first answer."""
 
 import asyncio
 import json
@@ -7,34 +7,41 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.processes import PeakMemory
+from benchmarks.workloads import PROMPT, WORKLOADS, AgentPlan, expect
 
-async def until_first_event(server: str, start: float, folder: Path) -> float:
+
+async def _first_run(name: str, plan: AgentPlan, server: str, start: float, folder: Path) -> dict[str, float]:
     from benchmarks.systems.with_greenroom import build
-    from benchmarks.workloads import PROMPT, WORKLOADS, expect
     from greenroom import Runner
 
-    plan = WORKLOADS["react"].agent
-    assert plan
     async with Runner(build(plan, server), store=folder / "runs.db") as runner:
         run = runner.run(PROMPT)
-        arrivals = [time.perf_counter() async for _ in run]
+        arrivals = [time.perf_counter() - start async for _ in run]
         expect("answer", (await run).output.strip(), "".join(plan.answer).strip())
-    return arrivals[0] - start
+        if not plan.specialists:
+            return {name: arrivals[0]}
+        # By now every actor is up, and none has gone.
+        with PeakMemory() as peak:
+            expect("status", (await runner.run(PROMPT)).status, "completed")
+    return {name: arrivals[-1], f"{name}-memory": peak.bytes / 1e6}
 
 
-def until_ray_is_up(start: float) -> float:
+def _until_ray_is_up(start: float) -> float:
     from greenroom_ray.cluster import ray_cluster
 
     with ray_cluster():
         return time.perf_counter() - start
 
 
-if __name__ == "__main__":
-    server, name = sys.argv[1:]
+def main(server: str, name: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        if name == "ray-init":
-            seconds = until_ray_is_up(start)
+        start, plan = time.perf_counter(), WORKLOADS[name].agent
+        if plan is None:
+            print(json.dumps({name: _until_ray_is_up(start)}))
         else:
-            seconds = asyncio.run(until_first_event(server, start, Path(folder)))
-    print(json.dumps({name: seconds}))
+            print(json.dumps(asyncio.run(_first_run(name, plan, server, start, Path(folder)))))
+
+
+if __name__ == "__main__":
+    main(sys.argv[2], sys.argv[-1])

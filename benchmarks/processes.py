@@ -1,6 +1,7 @@
 """What the operating system says about Greenroom's actors."""
 
 import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
@@ -29,6 +30,24 @@ def runner_cpu_seconds() -> float:
     # The actor of the previous workload may still be exiting.
     times = max(_own_actors("Runner"), key=psutil.Process.create_time).cpu_times()
     return times.user + times.system
+
+
+class CpuMeter:
+    """A meter of the processor time that this process and its actors use."""
+
+    def __init__(self) -> None:
+        self._before = self._read()
+
+    def seconds(self) -> float:
+        return sum(used - self._before.get(pid, 0) for pid, used in self._read().items())
+
+    def _read(self) -> dict[int, float]:
+        used = {0: time.process_time()}
+        for actor in _own_actors():
+            # An actor of the previous workload may be exiting.
+            with suppress(psutil.NoSuchProcess):
+                used[actor.pid] = sum(actor.cpu_times()[:2])
+        return used
 
 
 class PeakMemory(threading.Thread):

@@ -2,34 +2,23 @@
 
 from statistics import median
 
-from benchmarks.systems import BASELINE, SYSTEMS
-from benchmarks.targets import TARGETS, Figures, Target, ratio
-from benchmarks.workloads import WORKLOADS
+from benchmarks.systems import SYSTEMS
+from benchmarks.targets import FURTHER_TARGETS, TARGETS, Figures, Target
+from benchmarks.workloads import BY_PRODUCTS, WORKLOADS
 
 _UNITS: dict[str, str] = {name: workload.unit for name, workload in WORKLOADS.items()}
-_UNITS |= {
-    "slow-model-runs": "at once",
-    "job-rows": "rows",
-    "job-memory": "MB",
-    "job-memory-short": "MB at a tenth of the rows",
-    "job-speed": "rows/s",
-    "job-runner-cpu": "ms a row",
-    "react-runner-cpu": "ms a run",
-    "cold-start": "s",
-    "ray-init": "s",
-}
-FULL_SIZE = {
-    "slow-model": ("slow-model-runs", WORKLOADS["slow-model"].concurrency),
-    "job-memory": ("job-rows", 100_000),
-}
+_UNITS |= {name: unit for name, (_, unit) in BY_PRODUCTS.items()}
 
 
-def table(figures: Figures) -> str:
+def table(figures: Figures, is_full_size: bool) -> str:
     systems = [system for system in SYSTEMS if any(system in row for row in figures.values())]
     rows = [["measure", *systems, "judged", "Required", "Goal"], ["---"] * (len(systems) + 4)]
     for measure in filter(figures.__contains__, _UNITS):
-        cells = [f"{measure}, {_UNITS[measure]}", *(_cell(figures[measure], system) for system in systems)]
-        verdicts = [_verdict(target, figures) for target in TARGETS if target.measure == measure]
+        by_system = figures[measure]
+        cells = [f"{measure}, {_UNITS[measure]}"]
+        cells += [number(median(by_system[system])) if system in by_system else "" for system in systems]
+        targets = [target for target in TARGETS + FURTHER_TARGETS if target.measure == measure]
+        verdicts = [_verdict(target, figures, is_full_size) for target in targets]
         for verdict in list(filter(None, verdicts)) or [["", "", ""]]:
             rows.append(cells + verdict)
             cells = [""] * len(cells)
@@ -40,24 +29,13 @@ def number(figure: float) -> str:
     return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
 
 
-def _cell(by_system: dict[str, list[float]], system: str) -> str:
-    if system not in by_system:
-        return ""
-    text = number(median(by_system[system]))
-    if system == BASELINE or BASELINE not in by_system:
-        return text
-    return f"{text} ({number(ratio(by_system[system], by_system[BASELINE]))}x)"
-
-
-def _verdict(target: Target, figures: Figures) -> list[str]:
+def _verdict(target: Target, figures: Figures, is_full_size: bool) -> list[str]:
     if (value := target.value(figures)) is None:
         return []
     divisor = "" if target.over == 1 else f" ÷ {target.over}"
     cells = [f"{target.system}{divisor}: {number(value)}"]
-    if target.measure in FULL_SIZE:
-        size, full = FULL_SIZE[target.measure]
-        if figures[size][target.system][0] < full:
-            return [*cells, "not at full size", ""]
+    if not is_full_size:
+        return [*cells, "not at full size", ""]
     for bound in (target.required, target.goal):
         outcome = "met" if bound and target.meets(value, bound) else "MISSED"
         cells.append(f"{'≤' if target.at_most else '≥'} {bound:g}: {outcome}" if bound else "")

@@ -2,6 +2,7 @@
 
 It parses no JSON: the URL names the agent, and counting marks in the body gives the turn. A history that
 lacks a tool's real result is refused. GET / gives the number of calls so far, and GET /rows that of each job row.
+GET /first gives the time of the first call since it was last asked.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +23,7 @@ from benchmarks.workloads import LAST_WORD, PROMPT, RESULT_MARK, ROW, WORKLOADS,
 
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_CHUNK_END = re.compile(rb"(?<=}\n\n\r\n)")
 _SERIAL = b"########"
 _ROW_PROMPT = re.compile(rb"Row (\d{8})\.")
 
@@ -44,6 +47,10 @@ def calls_by_row(server: str) -> dict[int, int]:
     return {int(row): calls for row, calls in _get(f"{server}/rows").items()}
 
 
+def first_call_at(server: str) -> float:
+    return float(_get(f"{server}/first"))
+
+
 def _get(url: str) -> Any:
     with build_opener(ProxyHandler({})).open(url) as response:
         return json.load(response)
@@ -54,12 +61,12 @@ class Replies:
 
     def __init__(self, plan: AgentPlan) -> None:
         self._plan = plan
-        self.delay = plan.delay
+        self.delay, self.pace = plan.delay, plan.pace
         self._mark = (f" {LAST_WORD.strip()}" if plan.delegate else RESULT_MARK).encode()
         self._answer = _stream([{"content": word} for word in plan.answer], "stop")
-        name, arguments = (plan.delegate.name, {"request": PROMPT}) if plan.delegate else ("fetch", {"key": 1})
+        arguments = {"request": PROMPT} if plan.delegate else {"key": 1}
         fragments = []
-        for index in range(plan.width):
+        for index, name in enumerate(plan.callees):
             opening = {"index": index, "id": f"call_{_SERIAL.decode()}_{index}", "type": "function"}
             fragments.append(opening | {"function": {"name": name, "arguments": ""}})
             fragments.append({"index": index, "function": {"arguments": json.dumps(arguments)}})
@@ -103,6 +110,7 @@ _ROW_ANSWER = _stream([{"content": text} for text in ("Answer ", "@@@@@@@@", "."
 
 class Connection(asyncio.Protocol):
     served = 0
+    first_call_at = 0.0
     rows: ClassVar[Counter[int]] = Counter()
 
     def __init__(self, agents: dict[bytes, Replies]) -> None:
@@ -122,11 +130,17 @@ class Connection(asyncio.Protocol):
                 return
             agent = head.split(b"/", 2)[1]
             response = self._respond(head, agent, bytes(self._buffer[head_end + 4 : end]))
-            if agent in self._agents and (delay := self._agents[agent].delay):
-                asyncio.get_running_loop().call_later(delay, self._send, response)
+            if (replies := self._agents.get(agent)) and (replies.delay or replies.pace):
+                packets = _CHUNK_END.split(response) if replies.pace else [response]
+                asyncio.get_running_loop().call_later(replies.delay, self._trickle, iter(packets), replies.pace)
             else:
                 self._send(response)
             del self._buffer[:end]
+
+    def _trickle(self, packets: Iterator[bytes], pace: float) -> None:
+        if packet := next(packets, None):
+            self._send(packet)
+            asyncio.get_running_loop().call_later(pace, self._trickle, packets, pace)
 
     def _send(self, response: bytes) -> None:
         if not self._transport.is_closing():
@@ -135,9 +149,13 @@ class Connection(asyncio.Protocol):
     def _respond(self, head: bytes, agent: bytes, body: bytes) -> bytes:
         if head.startswith(b"GET /rows"):
             return _plain(b"200 OK", json.dumps(Connection.rows).encode())
+        if head.startswith(b"GET /first"):
+            first, Connection.first_call_at = Connection.first_call_at, 0.0
+            return _plain(b"200 OK", b"%f" % first)
         if head.startswith(b"GET"):
             return _plain(b"200 OK", b"%d" % Connection.served)
         Connection.served += 1
+        Connection.first_call_at = Connection.first_call_at or time.time()
         if agent == ROW.name.encode():
             if not (row := _ROW_PROMPT.search(body)):
                 return _plain(b"400 Bad Request", b"The prompt names no row.")

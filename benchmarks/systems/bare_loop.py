@@ -1,30 +1,47 @@
-"""No framework, store or validation: a loop on the openai package's raw path and aiohttp transport."""
+"""No framework, store or validation: a tool loop on aiohttp. The peers that have no agent of their own build on it."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-import httpx2
-import openai
+import aiohttp
 
 from benchmarks.systems import Ask, Outcome
 from benchmarks.workloads import AgentPlan, fetch
 
+Json = dict[str, Any]
 
-async def _deltas(client: openai.AsyncOpenAI, url: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-    response = await client.post(
-        f"{url}/chat/completions",
-        content=json.dumps(body).encode(),
-        cast_to=httpx2.Response,
-        stream=True,
-        options={"security": {"bearer_auth": True}},
-    )
+
+def open_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+
+async def ask_model(
+    http: aiohttp.ClientSession, server: str, plan: AgentPlan, messages: list[Json], streamed: list[str]
+) -> Json:
+    """The model's reply. Its words are added to `streamed` as they come."""
+    tools = [{"type": "function", "function": {"name": plan.callees[0], "parameters": {"type": "object"}}}]
+    body = {"model": "m", "stream": True, "messages": messages, "tools": tools}
+    words: list[str] = []
+    calls: dict[int, Json] = {}
+    async for delta in _deltas(http, plan.base_url(server), body):
+        if word := delta.get("content"):
+            words.append(word)
+            streamed.append(word)
+        for fragment in delta.get("tool_calls", ()):
+            if (call := calls.setdefault(fragment.pop("index"), fragment)) is not fragment:
+                call["function"]["arguments"] += fragment["function"]["arguments"]
+    return {"role": "assistant"} | ({"tool_calls": list(calls.values())} if calls else {"content": "".join(words)})
+
+
+async def _deltas(http: aiohttp.ClientSession, url: str, body: Json) -> AsyncIterator[Json]:
     rest = b""
-    async with aclosing(response):
-        async for received in response.aiter_bytes():
+    async with http.post(f"{url}/chat/completions", json=body, raise_for_status=True) as response:
+        async for received in response.content.iter_any():
             *events, rest = (rest + received).split(b"\n\n")
             for event in events:
                 if event != b"data: [DONE]":
@@ -32,46 +49,36 @@ async def _deltas(client: openai.AsyncOpenAI, url: str, body: dict[str, Any]) ->
                         yield choice["delta"]
 
 
-async def _run(client: openai.AsyncOpenAI, server: str, plan: AgentPlan, prompt: str, streamed: list[str]) -> str:
-    async def execute(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = json.loads(call["function"]["arguments"])
-        if plan.delegate:
-            result = await _run(client, server, plan.delegate, arguments["request"], streamed)
-        else:
-            result = await fetch(**arguments)
-        return {"role": "tool", "tool_call_id": call["id"], "content": result}
-
-    function = {"name": plan.delegate.name if plan.delegate else "fetch", "parameters": {"type": "object"}}
-    messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
-    body = {
-        "model": "m",
-        "stream": True,
-        "messages": messages,
-        "tools": [{"type": "function", "function": function}],
-    }
+async def tool_loop(
+    messages: list[Json], ask: Callable[[list[Json]], Awaitable[Json]], execute: Callable[[Json], Awaitable[str]]
+) -> str:
+    """Add to `messages` until the model answers. `execute` is given a call's arguments."""
     while True:
-        words: list[str] = []
-        calls: dict[int, dict[str, Any]] = {}
-        async for delta in _deltas(client, plan.base_url(server), body):
-            if word := delta.get("content"):
-                words.append(word)
-                streamed.append(word)
-            for fragment in delta.get("tool_calls", ()):
-                if (call := calls.setdefault(fragment.pop("index"), fragment)) is not fragment:
-                    call["function"]["arguments"] += fragment["function"]["arguments"]
-        if not calls:
-            return "".join(words)
-        messages.append({"role": "assistant", "tool_calls": list(calls.values())})
-        messages += await asyncio.gather(*map(execute, calls.values()))
+        messages.append(reply := await ask(messages))
+        if not (calls := reply.get("tool_calls")):
+            return str(reply["content"])
+        results = await asyncio.gather(*(execute(json.loads(call["function"]["arguments"])) for call in calls))
+        for call, result in zip(calls, results, strict=True):
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+
+
+def user(prompt: str) -> Json:
+    return {"role": "user", "content": prompt}
 
 
 @asynccontextmanager
 async def open_agent(plan: AgentPlan, server: str, folder: Path) -> AsyncIterator[Ask]:
-    transport = openai.DefaultAioHttpClient()
-    async with openai.AsyncOpenAI(base_url=server, api_key="unused", http_client=transport) as client:
+    async def run(plan: AgentPlan, messages: list[Json], streamed: list[str]) -> str:
+        def execute(arguments: Json) -> Awaitable[str]:
+            return run(plan.delegate, [user(arguments["request"])], streamed) if plan.delegate else fetch(**arguments)
 
-        async def ask(prompt: str, session: str | None) -> Outcome:
-            streamed: list[str] = []
-            return Outcome(await _run(client, server, plan, prompt, streamed), streamed)
+        return await tool_loop(messages, lambda said: ask_model(http, server, plan, said, streamed), execute)
 
+    async def ask(prompt: str, session: str | None) -> Outcome:
+        streamed: list[str] = []
+        (messages := sessions[session] if session else []).append(user(prompt))
+        return Outcome(await run(plan, messages, streamed), streamed)
+
+    sessions: dict[str, list[Json]] = defaultdict(list)
+    async with open_session() as http:
         yield ask

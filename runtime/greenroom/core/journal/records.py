@@ -6,7 +6,6 @@ A field typed `Any` holds a value as its codec dumped it. A field at its default
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
-from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
 
 from pydantic import TypeAdapter
