@@ -78,8 +78,8 @@ class FlowAgent(Generic[Out]):
         """The frame under the agent's name, without the state of any graph around it."""
         env = frame.env
         # An agent that is built during the run is not in the Runner's tree, so its rules are not in force yet.
-        if rules := self.agent.redactor.rules:
-            env = replace(env, recorder=replace(env.recorder, redactor=env.recorder.redactor.plus(rules)))
+        if (rules := self.agent.redactor.rules) or env.recorder.redactor.rules:
+            env = replace(env, recorder=replace(env.recorder, redactor=env.recorder.redactor.for_invocation(rules)))
         return frame._replace(env=env, agent=self.agent.name, state=None)
 
 

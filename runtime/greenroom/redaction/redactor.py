@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
@@ -17,9 +17,21 @@ from pydantic_core import to_jsonable_python
 
 from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError, Failure
-from greenroom.schema.messages import Block, File, Media, Message, Reasoning, Text, ToolCall, ToolResult, ToolSpec
+from greenroom.schema.messages import (
+    Block,
+    File,
+    Media,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    cached_by_identity,
+)
 
 T = TypeVar("T")
+Part = TypeVar("Part", bound=Message | Block)
 Rule = Callable[[str], str]
 # A provider refuses these unless they come back as it sent them.
 _OPAQUE = frozenset({"id", "call_id", "type", "signature", "thought_signature", "encrypted_content", "data"})
@@ -40,12 +52,19 @@ class Redactor:
     """False when it has no rules. A message that needs no change stays the same object."""
 
     rules: tuple[Rule, ...] = ()
+    # A memo of `_changed`.
+    _known: Callable[[Message], Message | None] | None = field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.rules)
 
     def plus(self, rules: Sequence[Rule]) -> "Redactor":
         return Redactor((*self.rules, *(rule for rule in rules if rule not in self.rules)))
+
+    def for_invocation(self, rules: Sequence[Rule]) -> "Redactor":
+        """One with an agent's own rules too. It reads each message once, however often the model is sent that."""
+        every = self.plus(rules)
+        return Redactor(every.rules, cached_by_identity(every._changed))
 
     def text(self, text: str) -> str:
         # JSON's escapes would hide a match.
@@ -115,11 +134,12 @@ class Redactor:
         return [self.message(each) for each in messages] if self.rules else messages
 
     def message(self, message: Message) -> Message:
-        content = tuple(map(self._block, message.content))
-        redacted = replace(
-            message, content=content, name=self.data(message.name), provider=self._provider(message.provider)
-        )
-        return message if redacted == message else redacted
+        return (self._known or self._changed)(message) or message
+
+    def _changed(self, message: Message) -> Message | None:
+        content, provider = tuple(map(self._block, message.content)), self._provider(message.provider)
+        changed = _with(message, content=content, name=message.name and self.text(message.name), provider=provider)
+        return None if changed is message else changed
 
     def failure(self, failure: Failure) -> Failure:
         try:
@@ -133,7 +153,7 @@ class Redactor:
         async with aclosing(stream):
             async for chunk in stream:
                 held.append(chunk)
-                yield replace(chunk, parts=(), provider=None)
+                yield Chunk((), chunk.finish_reason, chunk.usage, None, chunk.restart, chunk.details)
         whole = self.message(join_chunks(held))
         yield Chunk(tuple(enumerate(whole.content)), provider=whole.provider)
 
@@ -141,7 +161,7 @@ class Redactor:
         changes: dict[str, Any]
         match block:
             case ToolResult():
-                return replace(block, content=cast(Any, tuple(map(self._block, block.content))))
+                return _with(block, content=tuple(map(self._block, block.content)))
             case Text() | Reasoning():
                 changes = {"text": self.text(block.text)}
             case ToolCall():
@@ -150,8 +170,7 @@ class Redactor:
                 changes = self._media(block)
             case _:
                 changes = {}
-        changes["provider"] = self._provider(block.provider)
-        return replace(block, **changes)
+        return _with(block, **changes, provider=self._provider(block.provider))
 
     def _media(self, block: Media) -> dict[str, Any]:
         changes = {"name": self.data(block.name)} if isinstance(block, File) else {}
@@ -186,4 +205,12 @@ class Redactor:
             return {key: value if key in _OPAQUE else self._provider(value) for key, value in data.items()}
         if type(data) in (list, tuple):
             return type(data)(map(self._provider, data))
-        return data if isinstance(data, int | float) else self.data(data)
+        return data if data is None or isinstance(data, int | float) else self.data(data)
+
+
+def _with(old: Part, **changes: Any) -> Part:
+    """Most text needs no change, and a copy is slow to make."""
+    for name, value in changes.items():
+        if getattr(old, name) != value:
+            return replace(old, **changes)
+    return old

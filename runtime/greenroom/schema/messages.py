@@ -3,9 +3,10 @@
 A `provider` field holds whatever a model server wants back on the next turn. Greenroom stores it whole.
 """
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Discriminator
 
@@ -148,6 +149,23 @@ class ToolSpec:
     name: str
     description: str
     parameters: dict[str, Any]
+
+
+Argument = TypeVar("Argument", Message, ToolSpec)
+Value = TypeVar("Value")
+
+
+def cached_by_identity(function: Callable[[Argument], Value]) -> Callable[[Argument], Value]:
+    """Do the work once for each message or tool, which is slow to hash. A value must not refer to its argument."""
+    entries: dict[int, tuple[Value, weakref.ref[Argument]]] = {}
+
+    def lookup(argument: Argument) -> Value:
+        key = id(argument)
+        if (entry := entries.get(key)) is None:
+            entry = entries[key] = function(argument), weakref.ref(argument, lambda _: entries.pop(key, None))
+        return entry[0]
+
+    return lookup
 
 
 def as_messages(input: object) -> list[Message]:

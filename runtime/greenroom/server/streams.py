@@ -10,7 +10,7 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from greenroom.core.codec import json_text
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import GreenroomError
-from greenroom.schema.events import Ended, Finished, ToolReturned
+from greenroom.schema.events import Ended, Event, Finished, ToolReturned
 from greenroom.server.encoding import shown
 from greenroom.server.errors import refusal_for
 
@@ -18,18 +18,23 @@ KEEP_ALIVE_SECONDS = 15
 SEND_TIMEOUT_SECONDS = 60
 
 
+def _frame(event: Event, tracebacks: bool) -> str:
+    if isinstance(event, Ended | Finished | ToolReturned) and event.error:
+        event = replace(event, error=shown(event.error, tracebacks))
+    return f"id: {event.cursor}\nevent: {event.type}\ndata: {json_text(event)}\n\n"
+
+
 def event_stream(
     runner: Runner[Any, Any], tenant: str, run_id: str, after: int, tracebacks: bool
 ) -> EventSourceResponse:
-    async def frames() -> AsyncIterator[ServerSentEvent]:
+    async def frames() -> AsyncIterator[ServerSentEvent | bytes]:
         # A handle of its own, which only watches: dropping it leaves the run alone.
         run = runner.attach(run_id, after=after, tenant=tenant)
         try:
-            async with aclosing(aiter(run)) as events:
-                async for event in events:
-                    if isinstance(event, Ended | Finished | ToolReturned):
-                        event = replace(event, error=shown(event.error, tracebacks))
-                    yield ServerSentEvent(json_text(event), event=event.type, id=str(event.cursor), sep="\n")
+            async with aclosing(run.event_batches()) as batches:
+                async for batch in batches:
+                    # A write costs more than an event does.
+                    yield "".join([_frame(event, tracebacks) for event in batch]).encode()
         except GreenroomError as error:
             yield ServerSentEvent(bytes(refusal_for(error).response().body).decode(), event="error", sep="\n")
         finally:

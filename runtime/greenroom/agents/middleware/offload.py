@@ -10,7 +10,7 @@ from greenroom.context import Context
 from greenroom.core.addresses import digest
 from greenroom.core.options import require_whole
 from greenroom.schema.errors import DefinitionError, FileError
-from greenroom.schema.messages import Message, Text, ToolResult
+from greenroom.schema.messages import Message, Text, ToolResult, cached_by_identity
 
 _PREVIEW_BYTES = 2000
 _SMALLEST_PREVIEW = 200
@@ -29,6 +29,8 @@ class OffloadResults(Middleware):
 
     # Not wrap_tool: only here are siblings seen together, and a result that is the agent's output stays whole.
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
+        if max(map(_result_bytes, messages), default=0) <= min(self._each, self._total):
+            return None
         fitted = [await self._fit(each, ctx) if each.role == "tool" else each for each in messages]
         return fitted if any(new is not old for new, old in zip(fitted, messages, strict=True)) else None
 
@@ -45,6 +47,11 @@ class OffloadResults(Middleware):
             for result, size in zip(results, sizes, strict=True)
         ]
         return replace(message, content=tuple(fitted))
+
+
+@cached_by_identity
+def _result_bytes(message: Message) -> int:
+    return sum(bytes_in(result.text) for result in message.tool_results)
 
 
 def require_readable(mover: Middleware, middleware: Sequence[Middleware], tools: Collection[str]) -> None:

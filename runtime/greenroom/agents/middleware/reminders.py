@@ -13,8 +13,9 @@ from greenroom.components.models.step import calls_set_off
 from greenroom.context import Context
 from greenroom.core.options import require_whole
 from greenroom.limits.budget import CallsLeft
-from greenroom.schema.messages import Message
+from greenroom.schema.messages import Message, cached_by_identity
 
+_Round = tuple[list[tuple[str, str]], list[object]]
 _LONGEST_CYCLE = 3
 _LOOPING = (
     "[You have made the same calls to {tools} {times} times in a row, with the same results. Unless you are waiting "
@@ -39,7 +40,7 @@ class NoticeLoops(Middleware):
         rounds = _latest_rounds(request.messages, self._repeats * _LONGEST_CYCLE)
         for length in range(1, min(len(rounds) // self._repeats, _LONGEST_CYCLE) + 1):
             if rounds[: length * self._repeats] == rounds[:length] * self._repeats:
-                tools = ", ".join(sorted({name for calls in rounds[:length] for name, _, _ in calls}))
+                tools = ", ".join(sorted({name for calls, _ in rounds[:length] for name, _ in calls}))
                 return await call_next(_reminded(request, _LOOPING.format(tools=tools, times=self._repeats)))
         return await call_next(request)
 
@@ -70,15 +71,24 @@ async def _calls_left(request: ModelRequest, ctx: Context) -> int:
     return await journal.request(CallsLeft(most.counts(), latest.counts(), request.iterations_left))
 
 
-def _latest_rounds(messages: Sequence[Message], most: int) -> list[list[tuple[str, str, object]]]:
+def _latest_rounds(messages: Sequence[Message], most: int) -> list[_Round]:
     """Newest first, the name, arguments and result of each call, back to the last thing that anyone else said."""
-    rounds: list[list[tuple[str, str, object]]] = []
+    rounds: list[_Round] = []
     for results, reply in islice(zip(messages[::-2], messages[-2::-2], strict=False), most):
         if results.role != "tool":
             break
-        pairs = zip(reply.tool_calls, results.tool_results, strict=False)
-        rounds.append([(call.name, call.arguments, result.content) for call, result in pairs])
+        rounds.append((_calls(reply), _results(results)))
     return rounds
+
+
+@cached_by_identity
+def _calls(reply: Message) -> list[tuple[str, str]]:
+    return [(call.name, call.arguments) for call in reply.tool_calls]
+
+
+@cached_by_identity
+def _results(message: Message) -> list[object]:
+    return [result.content for result in message.tool_results]
 
 
 def _reminded(request: ModelRequest, text: str) -> ModelRequest:

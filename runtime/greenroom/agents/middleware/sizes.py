@@ -2,7 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 
-from greenroom.schema.messages import Block, Media, Message, ProviderBlock, Reasoning, Text, ToolCall, ToolResult
+from greenroom.schema.messages import (
+    Block,
+    Media,
+    Message,
+    ProviderBlock,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    cached_by_identity,
+)
 
 BYTES_PER_TOKEN = 4
 _FRAMING = 4
@@ -14,7 +24,12 @@ def bytes_in(text: str) -> int:
 
 
 def tokens_in(messages: Iterable[Message]) -> int:
-    return sum(_FRAMING + sum(map(_block_tokens, message.content)) for message in messages)
+    return sum(map(_message_tokens, messages))
+
+
+@cached_by_identity
+def _message_tokens(message: Message) -> int:
+    return _FRAMING + sum(map(_block_tokens, message.content))
 
 
 def request_tokens(messages: Sequence[Message]) -> int:

@@ -5,12 +5,11 @@ import hashlib
 import json
 import mimetypes
 import re
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from pydantic_core import from_json
@@ -31,10 +30,8 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
     ToolSpec,
+    cached_by_identity,
 )
-
-Argument = TypeVar("Argument")
-Value = TypeVar("Value")
 
 # Turns that only keep the roles in a legal order.
 BRIDGE = Message.assistant("(I have the tool results.)")
@@ -53,19 +50,6 @@ _SIGNATURES = {
     "image/webp": rb"(?s)RIFF....WEBP",
     "application/pdf": rb"%PDF-",
 }
-
-
-def cached_by_identity(function: Callable[[Argument], Value]) -> Callable[[Argument], Value]:
-    """For immutable arguments that are slow to hash. A value must not refer to its argument."""
-    entries: dict[int, tuple[Value, weakref.ref[Argument]]] = {}
-
-    def lookup(argument: Argument) -> Value:
-        key = id(argument)
-        if (entry := entries.get(key)) is None:
-            entry = entries[key] = function(argument), weakref.ref(argument, lambda _: entries.pop(key, None))
-        return entry[0]
-
-    return lookup
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from greenroom.components.models.history import cached_by_identity, legal_name
+from greenroom.components.models.history import legal_name
 from greenroom.components.models.quirks import Quirks
 from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.schema.errors import DefinitionError, ModelError
-from greenroom.schema.messages import Media, ToolSpec
+from greenroom.schema.messages import Media, ToolSpec, cached_by_identity
 
 Schema = dict[str, Any]
 

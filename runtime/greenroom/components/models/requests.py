@@ -17,7 +17,6 @@ from itertools import takewhile
 from operator import eq, is_
 from typing import Any, Protocol
 
-from greenroom.components.models.history import cached_by_identity
 from greenroom.components.models.metering import Metered
 from greenroom.components.models.transport.endpoint import Endpoint, secrets_in_url
 from greenroom.core.codec import MESSAGE, pack, unpack
@@ -26,7 +25,7 @@ from greenroom.core.journal.records import SHARED_STRING_BYTES, Done, Record, St
 from greenroom.redaction.secret_names import SECRET_NAME
 from greenroom.schema.chunks import ReplyDetails
 from greenroom.schema.errors import Failure
-from greenroom.schema.messages import Message, ToolSpec
+from greenroom.schema.messages import Message, ToolSpec, cached_by_identity
 
 _HASH_BYTES = 16
 # A message of this size gets a blob to itself. Smaller items share one, about four at a time.

@@ -72,11 +72,14 @@ def unpack(packed: bytes, others: Mapping[int, Callable[[bytes], Any]] | None = 
         return unpack_extended(packed, others or {})
 
 
+_compact_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
 def json_text(value: Any) -> str:
     """One line of ASCII, whatever the value holds. JSON has no NaN or Infinity, so they become text."""
     data = to_jsonable_python(json_form(value), bytes_mode="base64")
     try:
-        return json.dumps(data, separators=(",", ":"), allow_nan=False)
+        return _compact_json(data)
     except ValueError:
         return json.dumps(json.loads(json.dumps(data), parse_constant=str), separators=(",", ":"))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -114,11 +114,18 @@ def json_form(data: Any, sequence: type = list) -> Any:
     """With lists for tuples and sets, and text for Decimals, times and the like. Format 1 stored data this way."""
     if type(data) in ATOMS:
         return data
+    if (names := _dataclass_fields(data.__class__)) is not None:
+        return {name: each if type(each := getattr(data, name)) in ATOMS else json_form(each) for name in names}
     if isinstance(data, dict):
         return {json_form(key, tuple): json_form(item) for key, item in data.items()}
     if isinstance(data, list | tuple | set | frozenset):
         items = in_order(data) if isinstance(data, set | frozenset) else data
         return sequence(json_form(item, sequence) for item in items)
-    if is_dataclass(data) and not hasattr(data, "__pydantic_serializer__"):
-        return {field.name: json_form(getattr(data, field.name)) for field in fields(data)}
     return to_jsonable_python(data, bytes_mode="base64")
+
+
+@lru_cache(maxsize=1024)
+def _dataclass_fields(kind: Any) -> list[str] | None:
+    """None for a class that is no dataclass, or that pydantic has its own rules for."""
+    is_plain = is_dataclass(kind) and not hasattr(kind, "__pydantic_serializer__")
+    return [field.name for field in fields(kind)] if is_plain else None

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, Self
 
@@ -240,6 +241,13 @@ class Run(Generic[Out]):
 
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
         """Each iteration reads from the start of this handle, at its own pace, and ends with the run."""
+        async with aclosing(self.event_batches()) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield event
+
+    async def event_batches(self) -> AsyncGenerator[list[Event], None]:
+        """The same events, with those that are ready at one time together."""
         feed, link = _Feed(), self._client.link(self.tenant, self.id)
         link.add_reader(self.tenant, self.id, feed.offer)
         self.task.add_done_callback(feed.wake)
@@ -259,14 +267,16 @@ class Run(Generic[Out]):
                     stored = await self._client.store.records(begun.row.key, reader.cursor, RECORDS_PER_READ)
                     behind = len(stored) == RECORDS_PER_READ
                     items = [*stored, *([] if behind else items)]
+                ready: list[Event] = []
                 for item in items:
                     position = item.cursor if isinstance(item, Delta) else item.seq - 1
                     if position > reader.cursor:
                         behind = True
                         break
                     if isinstance(item, Delta) or position == reader.cursor:
-                        for event in reader.hear(item) if isinstance(item, Delta) else reader.read(item):
-                            yield event
+                        ready += reader.hear(item) if isinstance(item, Delta) else reader.read(item)
+                if ready:
+                    yield ready
                 if (self._owned_elsewhere or not items) and not (behind or self.task.done()):
                     behind = not await feed.wait(SILENCE_SECONDS)
         finally:

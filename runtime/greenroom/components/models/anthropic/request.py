@@ -8,7 +8,6 @@ from pydantic_core import from_json
 
 from greenroom.components.models.anthropic.stream import ANTHROPIC, Json
 from greenroom.components.models.base import ChatRequest
-from greenroom.components.models.history import cached_by_identity
 from greenroom.schema.messages import (
     Block,
     File,
@@ -20,6 +19,7 @@ from greenroom.schema.messages import (
     Text,
     ToolCall,
     ToolResult,
+    cached_by_identity,
 )
 
 _THINKING = ("thinking", "redacted_thinking")

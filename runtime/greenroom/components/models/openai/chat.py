@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, get_args
 
 from greenroom.components.models.base import ChatModel, ChatRequest
-from greenroom.components.models.history import adapt_history, cached_by_identity, legal_name
+from greenroom.components.models.history import adapt_history, legal_name
 from greenroom.components.models.openai.chat_stream import DeltaReader
 from greenroom.components.models.openai.providers import OPENAI, Dialect, EchoReasoning, chat_dialect, dialect_named
 from greenroom.components.models.request_json import (
@@ -25,7 +25,19 @@ from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, sho
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
-from greenroom.schema.messages import Audio, Block, Content, File, Image, Message, Reasoning, Text, ToolCall, ToolSpec
+from greenroom.schema.messages import (
+    Audio,
+    Block,
+    Content,
+    File,
+    Image,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolSpec,
+    cached_by_identity,
+)
 from greenroom.schema.usage import Price
 
 # The keys under which a block keeps its settings for another API.

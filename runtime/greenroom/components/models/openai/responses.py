@@ -11,7 +11,6 @@ from typing import Any
 from pydantic_core import from_json
 
 from greenroom.components.models.base import ChatModel, ChatRequest
-from greenroom.components.models.history import cached_by_identity
 from greenroom.components.models.openai.providers import OPENAI, Dialect, dialect_named, responses_dialect
 from greenroom.components.models.openai.responses_items import is_approval, is_approval_request, item_of
 from greenroom.components.models.openai.responses_stream import EventReader
@@ -32,6 +31,7 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
     ToolSpec,
+    cached_by_identity,
 )
 from greenroom.schema.usage import Price
 

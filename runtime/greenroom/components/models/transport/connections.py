@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, TypeVar
 from urllib.request import getproxies, proxy_bypass
+from weakref import WeakSet
 
 import aiohttp
 import httpx2
@@ -21,6 +22,10 @@ NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _KEEPALIVE_SECONDS = 4.0
 _CONNECT_SECONDS = 20.0
 _LONGEST_ERROR = 1 << 20
+# A read costs far more than a word. So once many replies are open, each waits between reads: this long for every open
+# reply, up to a limit.
+_FEW_REPLIES = 20
+_GATHER_SECONDS, _LONGEST_GATHER = 0.0005, 0.08
 # Media in base64 is larger than its data.
 LONGEST_EVENT = 2 * MAX_VALUE_BYTES
 
@@ -77,11 +82,14 @@ class _DirectClient(httpx2.AsyncClient):
 
     def __init__(self, pool: "_Pool") -> None:
         super().__init__(transport=pool, cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])), trust_env=False)
-        self._pool = pool
+        self._pool, self._url = pool, lru_cache(maxsize=256)(httpx2.URL)
+        self._headers = lru_cache(maxsize=256)(lambda *pairs: httpx2.Headers(pairs))
 
     def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
         body = httpx2.ByteStream(given["content"])
-        return httpx2.Request(method, url, params=given["params"], headers=given["headers"], stream=body)
+        # An endpoint's URL and headers are the same for every request, and slow to parse.
+        headers = self._headers(*headers) if isinstance(headers := given["headers"], list) else headers
+        return httpx2.Request(method, self._url(url), params=given["params"], headers=headers, stream=body)
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **_: Any) -> httpx2.Response:
         response = await self._pool.handle_async_request(request)
@@ -91,16 +99,19 @@ class _DirectClient(httpx2.AsyncClient):
 
 
 class _Body(httpx2.AsyncByteStream):
-    """The body of an aiohttp response."""
+    """The body of an aiohttp response, which is among its pool's `open_bodies` until it is closed."""
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
+    def __init__(self, response: aiohttp.ClientResponse, open_bodies: "WeakSet[_Body]") -> None:
+        self._response, self._open_bodies = response, open_bodies
+        open_bodies.add(self)
         self.is_event_stream = "event-stream" in response.headers.get("content-type", "")
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         if self._response.status < 300:
-            async for received in self._response.content.iter_any():
+            while received := await self._response.content.readany():
                 yield received
+                if len(self._open_bodies) > _FEW_REPLIES:
+                    await self._gather()
             return
         # The SDK reads an error's body whole. One that is cut or endless must not hide its status.
         with suppress(*NETWORK_ERRORS):
@@ -109,7 +120,20 @@ class _Body(httpx2.AsyncByteStream):
                 if self._response.content.total_bytes > _LONGEST_ERROR:
                     return
 
+    async def _gather(self) -> None:
+        """Let packets collect in the socket. In aiohttp's buffer, they would be lost if the server then hung up."""
+        transport = self._response.connection and self._response.connection.transport
+        if not transport or transport.is_closing() or not transport.is_reading():
+            return
+        transport.pause_reading()
+        try:
+            await asyncio.sleep(min(len(self._open_bodies) * _GATHER_SECONDS, _LONGEST_GATHER))
+        finally:
+            if not transport.is_closing():
+                transport.resume_reading()
+
     async def aclose(self) -> None:
+        self._open_bodies.discard(self)
         self._response.release()
 
 
@@ -124,6 +148,7 @@ class _Pool(httpx2.AsyncBaseTransport):
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS)
         self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=timeout)
         self._proxy_for = lru_cache(maxsize=256)(_proxy_for)
+        self._open_bodies: WeakSet[_Body] = WeakSet()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         url = request.url
@@ -136,7 +161,8 @@ class _Pool(httpx2.AsyncBaseTransport):
         )
         # aiohttp decompresses the body.
         headers = [header for header in response.raw_headers if header[0].lower() != b"content-encoding"]
-        return httpx2.Response(response.status, headers=headers, stream=_Body(response), request=request)
+        body = _Body(response, self._open_bodies)
+        return httpx2.Response(response.status, headers=headers, stream=body, request=request)
 
     async def aclose(self) -> None:
         await self._session.close()
