@@ -53,6 +53,22 @@ async def test_a_tool_falsely_marked_idempotent_is_caught():
     assert "40 happened 2 times\n    on a crash before the 'done' record of clerk/tools#1/pay#1" in str(report)
 
 
+async def test_an_idempotent_node_never_acts_on_input_that_a_crash_could_change():
+    ids, inserted = set(), []
+
+    async def new_id(_: str) -> str:
+        return uuid4().hex
+
+    async def upsert(id: str) -> str:
+        inserted.extend([] if id in ids else ["a row"])
+        ids.add(id)
+        return "saved"
+
+    chain = Chain(str, str).then(new_id, idempotent=True).then(upsert, idempotent=True)
+    report = await check_crashes(chain.compile(), "go", effects=inserted)
+    assert report.ok, report
+
+
 @pytest.mark.parametrize("in_a_step", [True, False])
 async def test_an_effect_above_a_question_is_caught_unless_it_is_a_step(in_a_step):
     held = []

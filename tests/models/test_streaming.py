@@ -36,6 +36,27 @@ async def test_text_arrives_before_a_gap_and_the_call_after_it():
     assert [block.type for block in join_chunks(chunks).content] == ["reasoning", "text", "tool_call"]
 
 
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_many_replies_that_trickle_in_at_once_are_each_whole(hangs_up):
+    words, all_open = [f"w{number} " for number in range(20)], asyncio.Barrier(40)
+
+    async def reply(request):
+        await (response := web.StreamResponse(headers={"content-type": "text/event-stream"})).prepare(request)
+        await all_open.wait()
+        for word in words:
+            await response.write(b'data: {"choices": [{"delta": {"content": "%b"}}]}\n\n' % word.encode())
+            await asyncio.sleep(0)
+        await response.write(b'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}\n\n')
+        if hangs_up:
+            request.transport.close()
+        return response
+
+    async with RawTestServer(reply) as server:
+        model = OpenAIChat("m", base_url=str(server.make_url("")), max_retries=0)
+        replies = await asyncio.gather(*(model.generate(HI) for _ in range(all_open.parties)))
+    assert {reply.text for reply in replies} == {"".join(words)}
+
+
 async def test_a_dropped_attempt_is_voided_and_counted():
     with ScriptedServer(Attempts(["one two three four five", Drop()], "other words")) as server:
         chunks = [chunk async for chunk in OpenAIChat("m", base_url=server.url).stream(HI)]
