@@ -82,14 +82,14 @@ class _DirectClient(httpx2.AsyncClient):
 
     def __init__(self, pool: "_Pool") -> None:
         super().__init__(transport=pool, cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])), trust_env=False)
-        self._pool, self._url = pool, lru_cache(maxsize=256)(httpx2.URL)
-        self._headers = lru_cache(maxsize=256)(lambda *pairs: httpx2.Headers(pairs))
+        self._pool, self._parsed_url = pool, lru_cache(maxsize=256)(httpx2.URL)
+        self._parsed_headers = lru_cache(maxsize=256)(lambda *pairs: httpx2.Headers(pairs))
 
     def build_request(self, method: str, url: httpx2.URL | str, **given: Any) -> httpx2.Request:
         body = httpx2.ByteStream(given["content"])
         # An endpoint's URL and headers are the same for every request, and slow to parse.
-        headers = self._headers(*headers) if isinstance(headers := given["headers"], list) else headers
-        return httpx2.Request(method, self._url(url), params=given["params"], headers=headers, stream=body)
+        headers = self._parsed_headers(*headers) if isinstance(headers := given["headers"], list) else headers
+        return httpx2.Request(method, self._parsed_url(url), params=given["params"], headers=headers, stream=body)
 
     async def send(self, request: httpx2.Request, *, stream: bool = False, **_: Any) -> httpx2.Response:
         response = await self._pool.handle_async_request(request)
