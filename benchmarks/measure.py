@@ -18,7 +18,7 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.processes import CpuMeter, runner_cpu_seconds
+from benchmarks.processes import CpuMeter, runner_cpu_seconds, until_idle
 from benchmarks.server import calls_served
 from benchmarks.systems import SYSTEMS, System
 from benchmarks.workloads import CHAIN_NODES, PROMPT, Workload, expect, scaled
@@ -71,6 +71,7 @@ async def _measure(trial: Trial) -> dict[str, float]:
         runs += 1
 
     async with trial.system.load().open_agent(plan, trial.server, trial.folder, **trial.options) as ask:
+        await until_idle()
         figures = await (_time_turns(trial, run) if session else _time_runs(trial, run, plan.streamed_words))
     expect("model calls", calls_served(trial.server) - served_before, runs * plan.model_calls)
     if trial.workload.unit == "KB":
@@ -89,7 +90,8 @@ async def _time_runs(trial: Trial, run: Callable[[], Awaitable[None]], words: in
     unit, at_once = trial.workload.unit, trial.workload.size
     if unit == "s":
         return {trial.name: (await _keep_busy(run, at_once, 0))[1]}
-    await _keep_busy(run, 1 if unit == "words/s" else _WARM_UP_RUNS, 0)
+    # A connection for each run is opened beforehand where the measure is the cost of a run.
+    await _keep_busy(run, {"words/s": 1, "ms of CPU": at_once}.get(unit, _WARM_UP_RUNS), 0)
     runner_before = runner_cpu_seconds() if trial.name == "react" and trial.system.on_ray else None
     cpu = CpuMeter()
     durations, elapsed = await _keep_busy(run, at_once, trial.seconds)

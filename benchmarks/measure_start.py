@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.processes import PeakMemory
+from benchmarks.processes import memory_in_use
 from benchmarks.workloads import PROMPT, WORKLOADS, AgentPlan, expect
 
 
@@ -19,12 +19,9 @@ async def _first_run(name: str, plan: AgentPlan, server: str, start: float, fold
         run = runner.run(PROMPT)
         arrivals = [time.perf_counter() - start async for _ in run]
         expect("answer", (await run).output.strip(), "".join(plan.answer).strip())
-        if not plan.specialists:
-            return {name: arrivals[0]}
-        # By now every actor is up, and none has gone.
-        with PeakMemory() as peak:
-            expect("status", (await runner.run(PROMPT)).status, "completed")
-    return {name: arrivals[-1], f"{name}-memory": peak.bytes / 1e6}
+        if plan.specialists:
+            return {name: arrivals[-1], f"{name}-memory": memory_in_use() / 1e6}
+        return {name: arrivals[0]}
 
 
 def _until_ray_is_up(start: float) -> float:

@@ -1,6 +1,8 @@
 """A worker's copy of a session's history is never stale, and spares the next turn the reading."""
 
 import random
+import sqlite3
+from contextlib import closing
 from datetime import timedelta
 from unittest.mock import patch
 
@@ -8,6 +10,7 @@ import pytest
 from scenes import approve_all, local_only
 
 from greenroom import Agent, Middleware, ModelError, tool
+from greenroom.schema.events import Replied
 from greenroom.stores.queries import SqlQueries
 from greenroom.testing import ScriptedModel, call
 
@@ -52,6 +55,19 @@ async def test_a_turn_sees_the_stored_history_whatever_other_runners_did(runner_
             assert seen[0][:-1] == ([] if wish == "forget" else before)
             requests = await other.requests(result.run_id)
             assert [[(each.role, each.content) for each in request.messages] for request in requests] == seen
+
+
+async def test_a_session_is_stored_once_and_a_fork_has_its_requests(runner_for, store):
+    chance, seen = random.Random(0), []
+    async with runner_for(clerk(seen)) as runner:
+        for text in (said := [chance.randbytes(2000).hex() for _ in range(10)]):
+            result = await runner.run(text, session="s")
+        with closing(sqlite3.connect(store)) as database:
+            assert database.execute("SELECT SUM(LENGTH(body)) FROM blobs").fetchone()[0] < len(text)
+        replied = [event.cursor async for event in runner.attach(result.run_id) if isinstance(event, Replied)]
+        fork = await runner.fork(result.run_id, at=replied[0])
+        (request,) = await runner.requests(fork.run_id)
+    assert [each.text for each in request.messages if each.role == "user"] == said
 
 
 @pytest.mark.parametrize(("room", "turns_read"), [(1 << 20, [0, 1, 1, 1]), (1000, [0, 1, 2, 3])])

@@ -16,8 +16,10 @@ from greenroom.components.models.requests import packed_size
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
 from greenroom.core.codec import MESSAGES, pack
 from greenroom.core.frame import Environment
-from greenroom.core.journal.records import Created, Past, Snapshot, is_worth_a_snapshot, requests_in
+from greenroom.core.journal.records import Created, Past, Record, Snapshot, is_worth_a_snapshot
 from greenroom.schema.messages import Message
+from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.queries import past_of
 
 # For each worker, counted as the messages are stored. As objects, with their encodings, they take a few times as much.
 MAX_KEPT_BYTES = 32 << 20
@@ -64,7 +66,15 @@ async def earlier_messages(env: Environment) -> Sequence[Message]:
         # One that is larger than the whole cache is refused.
         with suppress(ValueError):
             sessions[name] = kept
+    env.journal.earlier_messages = kept.messages
     return kept.messages
+
+
+async def opening_messages(store: Store, row: RunRow, created: Record) -> list[Message]:
+    """The history that a stored run began with, and its input. A fork has no session, and its input holds both."""
+    if (about := created.read(Created)).kind != "agent":
+        return []
+    return history_of(await past_of(store, row, ROOT_SCOPE)) + MESSAGES.load(about.input)
 
 
 async def _read_on(env: Environment, kept: _Kept | None) -> _Kept:
@@ -78,6 +88,4 @@ async def _read_on(env: Environment, kept: _Kept | None) -> _Kept:
     if is_worth_a_snapshot(record_bytes, lambda: size):
         env.journal.save(Snapshot(SESSION_SNAPSHOT_SCOPES[ROOT_SCOPE], 0, pack(MESSAGES.dump(messages), limit=None)))
         record_bytes = 0
-    requests = [each for turn in past.turns[-1:] for record in turn for each in requests_in(record.body)]
-    env.journal.stored_blobs = {item for each in requests for item in each.history if isinstance(item, bytes)}
     return _Kept(env.run.run_id, env.run.salt, messages, size, record_bytes)

@@ -2,16 +2,17 @@
 
 A request's `history` is a list of items:
 
-    [start, stop]  those messages of an earlier step's request, followed by that step's reply
+    [start, stop]  those messages of an earlier step's request, followed by that step's reply; in a first call, those of
+                   the session's history
     a map          one message, in which ("blob", hash) stands for a very long string
-    a hash         a blob, which holds a further list of maps and hashes
+    a hash         a blob, which holds a further list of items
 
-An agent's calls after its first need only the first two. A first call is cut into blobs at places that depend on the
-content alone, so that the runs of a session, and of a job, share whatever they have in common.
+An agent's calls after its first need only the first two. The rest of a first call is cut into blobs at places that
+depend on the content alone, so that the runs of a session, and of a job, share whatever they have in common.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import takewhile
 from operator import eq, is_
@@ -75,7 +76,7 @@ class RequestWriter:
 
     def __init__(self, outside: Frame, inside: Frame) -> None:
         self._scope, self._address, self._draft = outside.scope, inside.address, inside.scope.outcome
-        self._tenant, self._stored = inside.env.run.tenant.encode(), inside.env.journal.stored_blobs
+        self._tenant, self._session = inside.env.run.tenant.encode(), inside.env.journal.earlier_messages
         # Only a step that is done is sure to be in the journal, and in every fork that has this one.
         last = outside.scope.last_request
         self._base = last if last and last.outcome.value is not None else None
@@ -118,26 +119,24 @@ class RequestWriter:
                 self._written.prompt_token_ids = ids
 
     def _whole(self, messages: Sequence[Message]) -> tuple[list[Any], list[bytes]]:
-        items, digests, earlier = [], [], dict(self._draft.blobs or {})
+        old = [_measured(message)[0] for message in self._session]
+        known = dict(zip(map(id, self._session), old, strict=True))
+        # Of equal messages the first is taken, as that stays the same from turn to turn.
+        positions = dict(zip(reversed(old), reversed(range(len(old))), strict=True))
+        items: list[Any] = []
+        digests, first_digests = [], []
         for position, message in enumerate(messages, 1):
-            data, packed, digest = _packed(message)
+            if (digest := known.get(id(message))) is None:
+                digest = _hash(packed := pack([data := _data(message)], limit=None))
             digests.append(digest)
-            if len(packed) >= SHARED_STRING_BYTES:
-                packed = pack([data := self._shrunk(data)], limit=None)
-            # The last message is new, and this run has stored its long strings already.
-            items.append(self._blob(packed) if len(packed) >= _LARGE_BYTES and position < len(messages) else data)
-        items = self._paged(items[:-1], digests[:-1]) + items[-1:]
-        if self._stored and (blobs := self._draft.blobs):
-            self._draft.blobs = earlier | {key: blobs[key] for key in self._unstored(items, blobs)}
-        return items, digests
-
-    def _unstored(self, items: list[Any], blobs: Mapping[bytes, bytes]) -> Iterator[bytes]:
-        """The blobs that these items need, and that no earlier turn of the session has stored."""
-        yield from _strings_in(items)
-        for item in items:
-            if isinstance(item, bytes) and item not in self._stored:
-                yield item
-                yield from self._unstored(unpack(blobs[item]), blobs)
+            if not _add_range(items, digest, old, positions):
+                if len(packed) >= SHARED_STRING_BYTES:
+                    packed = pack([data := self._shrunk(data)], limit=None)
+                # The last message is new, and this run has stored its long strings already.
+                items.append(self._blob(packed) if len(packed) >= _LARGE_BYTES and position < len(messages) else data)
+            if len(first_digests) < len(items):
+                first_digests.append(digest)
+        return self._paged(items[:-1], first_digests[:-1]) + items[-1:], digests
 
     def _paged(self, items: list[Any], digests: list[bytes]) -> list[Any]:
         """A few items that stand for all of these. What follows the last full page stays as it is."""
@@ -183,14 +182,20 @@ def _edit(base: LastRequest, messages: Sequence[Message]) -> tuple[list[Any], li
     for message in messages[len(digests) :]:
         data = None if id(message) in known else _data(message)
         digests.append(digest := known.get(id(message)) or _hash(pack([data], limit=None)))
-        # Of equal messages, the one that continues a range is taken.
-        if history and isinstance(last := history[-1], list) and old[last[1] : last[1] + 1] == [digest]:
-            last[1] += 1
-        elif (position := positions.get(digest)) is not None:
-            history.append([position, position + 1])
-        else:
+        if not _add_range(history, digest, old, positions):
             history.append(data)
     return history, digests
+
+
+def _add_range(items: list[Any], digest: bytes, old: list[bytes], positions: Mapping[bytes, int]) -> bool:
+    """Refer to the old message with this digest, if there is one. Of several, one that continues a range is taken."""
+    if items and isinstance(last := items[-1], list) and old[last[1] : last[1] + 1] == [digest]:
+        last[1] += 1
+    elif (position := positions.get(digest)) is not None:
+        items.append([position, position + 1])
+    else:
+        return False
+    return True
 
 
 def _hash(data: bytes) -> bytes:
@@ -198,14 +203,13 @@ def _hash(data: bytes) -> bytes:
 
 
 @cached_by_identity
-def _packed(message: Message) -> tuple[dict[str, Any], bytes, bytes]:
-    """A message as data, as bytes, and as their digest."""
-    packed = pack([data := _data(message)], limit=None)
-    return data, packed, _hash(packed)
+def _measured(message: Message) -> tuple[bytes, int]:
+    """A message's digest and size."""
+    return _hash(packed := pack([_data(message)], limit=None)), len(packed)
 
 
 def packed_size(message: Message) -> int:
-    return len(_packed(message)[1])
+    return _measured(message)[1]
 
 
 def _data(message: Message) -> dict[str, Any]:
@@ -280,17 +284,19 @@ def _expanded(data: Any, blobs: Mapping[bytes, bytes]) -> Any:
     return unpack(blobs[data[1]]) if _is_reference(data) else data
 
 
-def read_requests(records: Sequence[Record], blobs: Mapping[bytes, bytes]) -> Iterator[RecordedRequest]:
-    """The requests in a run's records, in the order in which their steps ended."""
+def read_requests(
+    records: Sequence[Record], blobs: Mapping[bytes, bytes], opening: Sequence[Message]
+) -> Iterator[RecordedRequest]:
+    """The requests in a run's records, in the order in which their steps ended. The run began with `opening`."""
     bases: dict[str | None, RecordedRequest] = {}
-    olds: dict[str | None, list[Message]] = {None: []}
+    olds: dict[str | None, list[Message]] = {None: [replace(message, usage=None) for message in opening]}
 
     def messages_in(items: Sequence[Any], old: Sequence[Message]) -> Iterator[Message]:
         for item in items:
             if isinstance(item, list):
                 yield from old[item[0] : item[1]]
             elif isinstance(item, bytes):
-                yield from messages_in(unpack(blobs[item]), ())
+                yield from messages_in(unpack(blobs[item]), old)
             else:
                 yield MESSAGE.load(_expanded(item, blobs))
 

@@ -3,7 +3,7 @@
 import asyncio
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar, cast
 
@@ -14,6 +14,7 @@ from greenroom.core.placement import Call
 from greenroom.core.signals import Halt
 from greenroom.core.tracing import RunTrace
 from greenroom.schema.errors import Failure, NeedsRunner
+from greenroom.schema.messages import Message
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -90,8 +91,8 @@ class Journal:
     steering: Sequence[bytes] = ()
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
     subscription: int = 0
-    # For the root: blobs that the session is known to have stored, each with all that it refers to.
-    stored_blobs: Collection[bytes] = ()
+    # For the root: its session's history, to which the records of its model requests can refer.
+    earlier_messages: Sequence[Message] = ()
     speaking: set["LiveText"] = field(default_factory=set)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     _effects: int = 0

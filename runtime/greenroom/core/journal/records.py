@@ -386,7 +386,7 @@ class Past:
 
 def is_worth_a_snapshot(record_bytes: int, snapshot_bytes: Callable[[], int]) -> bool:
     """Whether a session's snapshot is so much shorter than its records that storing it keeps storage linear."""
-    return record_bytes >= SESSION_SNAPSHOT_BYTES and 2 * snapshot_bytes() <= record_bytes
+    return record_bytes >= SESSION_SNAPSHOT_BYTES and 3 * snapshot_bytes() <= record_bytes
 
 
 def error_in(body: Body) -> Failure | None:

@@ -14,6 +14,7 @@ from uuid import uuid4
 from zlib import crc32
 
 from greenroom.agents.history import history_of
+from greenroom.agents.sessions import opening_messages
 from greenroom.components.models.requests import RecordedRequest, blobs_of, read_requests
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
@@ -368,8 +369,9 @@ class Operations:
         self, run_id: str, *, address: str | None = None, tenant: str = DEFAULT_TENANT
     ) -> list[RecordedRequest]:
         """What a run's models were asked, in the order of their replies. `address` picks one step, or all below it."""
-        records = await self.store.records(key := (await self._find(tenant, run_id)).key)
-        requests = read_requests(records, await blobs_of(records, partial(self.store.blobs, tenant, key)))
+        records = await self.store.records((row := await self._find(tenant, run_id)).key)
+        blobs = await blobs_of(records, partial(self.store.blobs, tenant, row.key))
+        requests = read_requests(records, blobs, await opening_messages(self.store, row, records[0]))
         return [request for request in requests if address is None or is_within(request.address, address)]
 
     async def trajectory(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Conversation]:
