@@ -1,5 +1,6 @@
 """A run's events as server-sent events."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
@@ -16,6 +17,8 @@ from greenroom.server.errors import refusal_for
 
 KEEP_ALIVE_SECONDS = 15
 SEND_TIMEOUT_SECONDS = 60
+# A write costs more than an event does, so the next waits this long for company, unless the run ends.
+GATHER_SECONDS = 0.04
 
 
 def _frame(event: Event, tracebacks: bool) -> str:
@@ -33,8 +36,8 @@ def event_stream(
         try:
             async with aclosing(run.event_batches()) as batches:
                 async for batch in batches:
-                    # A write costs more than an event does.
                     yield "".join([_frame(event, tracebacks) for event in batch]).encode()
+                    await asyncio.wait([run.task], timeout=GATHER_SECONDS)
         except GreenroomError as error:
             yield ServerSentEvent(bytes(refusal_for(error).response().body).decode(), event="error", sep="\n")
         finally:
