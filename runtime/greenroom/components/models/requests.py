@@ -124,7 +124,9 @@ class RequestWriter:
         # Of equal messages the first is taken, as that stays the same from turn to turn.
         positions = dict(zip(reversed(old), reversed(range(len(old))), strict=True))
         items: list[Any] = []
-        digests, first_digests = [], []
+        digests: list[bytes] = []
+        # For each item, that of its first message.
+        first_digests: list[bytes] = []
         for position, message in enumerate(messages, 1):
             if (digest := known.get(id(message))) is None:
                 digest = _hash(packed := pack([data := _data(message)], limit=None))
