@@ -66,22 +66,29 @@ class Conversation:
         self.iterations = self.steered = 0
         # By `output_key`, what the agents that this one transferred to gave.
         self.outputs: dict[str, Any] = {}
+        # Once it has started background tasks: those whose ending it has heard, and whether it must hear of another.
+        self.heard: list[str] | None = None
+        self.is_owed = False
 
     def commit(self, node: str) -> None:
         """The nodes never run at once, so they change this directly."""
 
-    def dump(self) -> Any:
+    def put_by(self) -> dict[str, Any]:
         counts = [self.iterations, self.steered]
-        return {
-            "messages": EDIT.dump(edit_between(self._given, self.messages)),
-            "counts": counts,
-            "outputs": self.outputs,
-        }
+        messages, tasks = edit_between(self._given, self.messages), [self.heard, self.is_owed]
+        return {"messages": messages, "counts": counts, "outputs": self.outputs, "tasks": tasks}
+
+    def take_back(self, kept: dict[str, Any]) -> None:
+        self.messages = apply_edit(self._given, kept["messages"])
+        self.iterations, self.steered = kept["counts"]
+        self.outputs = kept["outputs"]
+        self.heard, self.is_owed = kept.get("tasks", (None, False))
+
+    def dump(self) -> Any:
+        return (kept := self.put_by()) | {"messages": EDIT.dump(kept["messages"])}
 
     def restore(self, data: Any, frame: Frame) -> None:
-        self.messages = apply_edit(self._given, EDIT.load(data["messages"]))
-        self.iterations, self.steered = data["counts"]
-        self.outputs = data["outputs"]
+        self.take_back(data | {"messages": EDIT.load(data["messages"])})
 
 
 def require_paired(messages: Sequence[Message], editor: str) -> None:

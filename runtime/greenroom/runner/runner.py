@@ -21,15 +21,17 @@ from typing_extensions import TypeVar
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Callback, Registered, register
-from greenroom.core.codec import MESSAGE, PLAIN, Coder
-from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
+from greenroom.core.codec import PLAIN, Coder
+from greenroom.core.journal.inbox import DeadlineNote, LimitsNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
 from greenroom.core.placement import share_pools
 from greenroom.core.signals import cancel_and_wait, error_of
+from greenroom.core.steps.waits import new_steering
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
+from greenroom.runner.client.fork import record_fork
 from greenroom.runner.client.job import Job, JobRuns, MapOptions
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.monitor import Monitor, Observer
@@ -44,7 +46,6 @@ from greenroom.runner.client.submit import (
     checked_limits,
     deadline_at,
     new_run,
-    record_fork,
     root_info,
 )
 from greenroom.runner.host import Host, LocalHost, cluster_address
@@ -178,8 +179,9 @@ class Runner(Operations, Generic[In, Out]):
         placements = {each.name: each.placement for each in self.roots.values()}
         shared = share_pools(pools := self._catalog.placements(), self._max_actors or hosts[0].max_actors)
         claimants = [Claimant(uuid4().hex, name, list(self.roots), self._version, share) for _ in hosts]
+        common = placements, on_ray, self._drain, self._limits, self._catalog.child_placements()
         links = [
-            Link(host, Settings(self.location, claimant, placements, on_ray, self._drain, self._limits, shared))
+            Link(host, Settings(self.location, claimant, *common, shared))
             for host, claimant in zip(hosts, claimants, strict=True)
         ]
         for link in links:
@@ -215,7 +217,7 @@ class Runner(Operations, Generic[In, Out]):
         return self.root if name is None else self.roots[name]
 
     def output_codec(self, root: str) -> Coder[Any]:
-        return self.roots[root].reply_codec if root in self.roots else PLAIN
+        return found.reply_codec if (found := self._catalog.definition(root)) else PLAIN
 
     async def work(self) -> None:
         """Serve every run of these roots, in all tenants, until this is cancelled or the Runner stops."""
@@ -293,6 +295,8 @@ class Runner(Operations, Generic[In, Out]):
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
             owner = self._owner_for(tenant, run_id, bool(registered or row.job))
+            if row.parent is not None and (limits or row.status == "failed"):
+                raise InvalidInput(f"Run {run_id} is a child. Resume the top of its tree, which has the budget.")
             if answers:
                 await self._answer(row, answers, owner)
             if limits:
@@ -305,7 +309,7 @@ class Runner(Operations, Generic[In, Out]):
                 return RunStart(row, row.cursor, ())
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
-            if row.status in ("paused", "waiting") and not (answers or limits or ends_at):
+            if row.status in ("paused", "waiting") and not (row.parent or answers or limits or ends_at):
                 await self.store.keep(owner, row.key)
             due = row.wake_at and row.wake_at <= clock.now()
             return RunStart(row, row.cursor, UNFINISHED if due else WORKING, registered)
@@ -351,14 +355,12 @@ class Runner(Operations, Generic[In, Out]):
         root = self.roots[self._own(rows[0]).root] if rows else self.root
         if not root.steerable and (rows or len(self.roots) == 1):
             raise InvalidInput(f"Only an Agent can be steered, and {root.name!r} is a {type(root).__name__}.")
-        message = Message.user(message) if isinstance(message, str) else message
-        if not isinstance(message, Message) or message.role != "user":
-            raise InvalidInput("Steer with text or a user Message.")
-        note = SteeringNote(MESSAGE.dump(root.redactor.message(message)))
-        for row in rows:
-            if await self._send(row, note, self._owner_for(tenant, row.run_id)):
-                return self.resume(row.run_id, tenant=tenant)
-        raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
+        signal = new_steering(message, secrets.token_hex(16), root.redactor)
+        if not rows:
+            raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
+        await self.store.signal(rows[0].key, signal, owner := self._owner_for(tenant, rows[0].run_id))
+        self._nudge(rows[0], owner)
+        return self.resume(rows[0].run_id, tenant=tenant)
 
     def fork(self, run_id: str, *, at: int, fork_id: str | None = None, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Start a new run that keeps another's outcomes up to the cursor `at`, and does the rest afresh."""
@@ -413,9 +415,9 @@ class Runner(Operations, Generic[In, Out]):
         return self.roots[root] if root in self.roots else await super()._receiver(root)
 
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
-        if row.root not in self.roots:
+        if row.top_root not in self.roots:
             return await super()._checker_for(row)
-        return AnswerChecker(self.roots[row.root].redactor, self._catalog.answer_checks(row.root))
+        return AnswerChecker(self.roots[row.top_root].redactor, self._catalog.answer_checks(row.root))
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
@@ -440,7 +442,7 @@ class Runner(Operations, Generic[In, Out]):
         self._nudge(failed, None)
 
     def _own(self, row: RunRow) -> RunRow:
-        if row.root not in self.roots:
+        if row.top_root not in self.roots:
             names = ", ".join(map(repr, self.roots))
             raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, and this Runner runs {names}.")
         return row

@@ -20,9 +20,10 @@ import msgpack
 import uvloop
 
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
-from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity, SendSignal
-from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
+from greenroom.core.journal.protocol import Channel, HoldWait, Request, Reservation, RunIdentity, SendSignal
+from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending, Wait
 from greenroom.core.placement import Call, Placement
+from greenroom.core.steps import children
 from greenroom.core.tracing import RunTrace
 from greenroom.limits.budget import CallsLeft
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
@@ -59,6 +60,8 @@ class Settings:
     drain: float = 0
     # The budget of a run that has none of its own.
     limits: Limits | None = None
+    # By path, where a child runs if that is not with the root of its tree.
+    children: dict[str, Placement] = field(default_factory=dict)
     # The placements that have no pool of their own, and whose pool each uses.
     shared: dict[Placement, Placement] = field(default_factory=dict)
 
@@ -124,13 +127,18 @@ WIRE_TYPES: tuple[type, ...] = (
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
-    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal, HoldWait, Wait),
+    *(children.ChildState, *children.REQUESTS),
 )
-# A record's body travels packed, so that the coordinator need not read it.
-_FIELDS = {
-    kind: (code, attrgetter(*("packed" if each.name == "payload" else each.name for each in fields(kind))))
-    for code, kind in enumerate(WIRE_TYPES)
-}
+
+
+def _values_of(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    # A record's body travels packed, so that the coordinator need not read it.
+    get = attrgetter(*(names := ["packed" if each.name == "payload" else each.name for each in fields(kind)]))
+    return get if len(names) > 1 else lambda value: (get(value),)
+
+
+_FIELDS = {kind: (code, _values_of(kind)) for code, kind in enumerate(WIRE_TYPES)}
 
 
 class Services(Protocol):

@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
+
 from greenroom.compose.runnable import Runnable
 from greenroom.compose.tools.node import ToolDiscovery, ToolsNode
+from greenroom.core.addresses import name_of
 from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered, Serialise
 from greenroom.core.codec import Coder, unpack
 from greenroom.core.frame import Environment, Frame, Scope
 from greenroom.core.functions import call_here
-from greenroom.core.journal.protocol import Channel, Journal, Request
+from greenroom.core.journal.protocol import Channel, Journal, KeptSnapshot, Request
 from greenroom.core.journal.recorder import Migration, Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
 from greenroom.core.placement import AnswerCheck, Call, Placement
@@ -24,11 +27,15 @@ from greenroom.core.steps.step import attempt
 from greenroom.core.streams import JOINERS, MERGERS
 from greenroom.limits.permits import WorkerPermits, worker_permits
 from greenroom.runner.coordinator.tasks import WorkerConnection
+from greenroom.runner.definitions import Spawnables
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker
-from greenroom.schema.errors import Failure, GreenroomError, HostError
+from greenroom.schema.errors import Failure, GreenroomError, HostError, Misfit
 
 T = TypeVar("T")
 MAX_UNCOMMITTED = 256
+# For each worker, the room for the snapshots of long conversations that have paused, counted as they are stored.
+MAX_KEPT_SNAPSHOT_BYTES = 16 << 20
+_KeptSnapshots = LRUCache[tuple[str, int], KeptSnapshot]
 _Serve = Callable[[Assignment, "_TaskJournal"], Coroutine[Any, Any, None]]
 
 
@@ -50,9 +57,21 @@ class Catalog:
         self.units = {
             each.uid: each for each in self.definitions if isinstance(each, Runnable | ToolsNode | ToolDiscovery)
         }
+        self.spawnables = {name: Spawnables(root, list(self.roots.values())) for name, root in self.roots.items()}
+
+    def definition(self, root: str) -> Runnable[Any, Any] | None:
+        """What a run with this root runs. A child's root is a path."""
+        with suppress(KeyError):
+            return self.roots.get(root) or self.spawnables[name_of(root.partition("/")[0])].at(root)
+        return None
 
     def answer_checks(self, root: str) -> list[AnswerCheck]:
-        return [check for definition in self._trees[root] for check in definition.answer_checks()]
+        tree = self._trees.get(root) or (found.tree() if (found := self.definition(root)) else [])
+        return [check for definition in tree for check in definition.answer_checks()]
+
+    def child_placements(self) -> dict[str, Placement]:
+        declared = (each for spawnables in self.spawnables.values() for each in spawnables.declared.items())
+        return {path: each.placement for path, each in declared if each.has_own_actor or each in self.roots.values()}
 
     def placements(self) -> list[Placement]:
         found = (each for definition in self.definitions for each in definition.placements())
@@ -86,6 +105,7 @@ class Worker(ToWorker):
         self._connected = asyncio.Event()
         self._resources = Resources()
         self._permits = WorkerPermits()
+        self._kept: _KeptSnapshots = LRUCache(MAX_KEPT_SNAPSHOT_BYTES, lambda snapshot: snapshot.size)
         JOINERS.update(catalog.joiners)
         MERGERS.update(catalog.mergers)
         if hosted := catalog.units.get(placement.uid):
@@ -123,7 +143,8 @@ class Worker(ToWorker):
 
     def assign(self, assignment: Assignment) -> None:
         assert self._mailbox is not None
-        journal = self._tasks[assignment.task] = _TaskJournal(self._mailbox, assignment, self._catalog, self._serve)
+        journal = _TaskJournal(self._mailbox, assignment, self._catalog, self._serve, self._kept)
+        self._tasks[assignment.task] = journal
         journal.running.add_done_callback(partial(self._forget, assignment))
 
     def update(self, task: int, update: TaskUpdate) -> None:
@@ -148,7 +169,11 @@ class Worker(ToWorker):
 
     async def _serve(self, assignment: Assignment, journal: "_TaskJournal") -> None:
         intent, call, run = assignment.intent, assignment.call, assignment.run
-        unit = self._catalog.units[call.unit]
+        if (unit := self._catalog.units.get(call.unit) or self._catalog.definition(call.unit)) is None:
+            gone = f"The child {call.unit!r} no longer exists. Resume the run with the code that started it."
+            outcome = intent.then(Stopped(error=Failure(Misfit.code, gone)))
+            journal.mailbox.tell(WorkerConnection.finish, assignment.task, outcome)
+            return
         takes: Coder[Any] = unit.request_codec
         gives: Coder[Any] = unit.reply_codec
         shared = *self._roots[run.root], self._dispatcher, self._resources
@@ -191,10 +216,13 @@ class Worker(ToWorker):
 class _TaskJournal(Journal):
     """The journal of one task, which its coordinator writes."""
 
-    def __init__(self, mailbox: Mailbox, assignment: Assignment, catalog: Catalog, serve: _Serve) -> None:
+    def __init__(
+        self, mailbox: Mailbox, assignment: Assignment, catalog: Catalog, serve: _Serve, kept: _KeptSnapshots
+    ) -> None:
         super().__init__()
         self.mailbox, self.assignment, self.ended = mailbox, assignment, False
         self._task, self._catalog, self._uncommitted = assignment.task, catalog, 0
+        self._kept = kept
         self.timed_out, self._timer = False, None
         self._apply(assignment.update)
         self.running = asyncio.create_task(serve(assignment, self))
@@ -249,8 +277,17 @@ class _TaskJournal(Journal):
     def save(self, snapshot: Snapshot) -> None:
         self.mailbox.tell(WorkerConnection.save, self._task, snapshot)
 
+    async def keep(self, snapshot: KeptSnapshot) -> None:
+        # Once the records before it are in the store, it is as good as a stored one, whatever happens next.
+        await self.commit()
+        if snapshot.size <= self._kept.maxsize:
+            self._kept[self.assignment.run.salt, snapshot.scope] = snapshot
+
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]:
-        return await _or_halt(self.mailbox.ask(WorkerConnection.load, self._task, scope))
+        kept = self._kept.pop((self.assignment.run.salt, scope), None)
+        since = kept.round if kept else 0
+        stored, records = await _or_halt(self.mailbox.ask(WorkerConnection.load, self._task, scope, since))
+        return stored or kept, records
 
     async def earlier_turns(self, since: str | None) -> Past:
         return await _or_halt(self.mailbox.ask(WorkerConnection.earlier_turns, self._task, since))
@@ -267,6 +304,9 @@ class _TaskJournal(Journal):
         with suppress(GreenroomError):
             return await self.mailbox.ask(WorkerConnection.run_left, self._task)
         return self.mailbox.closed.done()
+
+    def path_of(self, definition: Any) -> str:
+        return self._catalog.spawnables[self.assignment.run.root].path_of(definition)
 
     def workers_for(self, uid: str) -> "_TaskJournal | None":
         return self if uid in self._catalog.units else None

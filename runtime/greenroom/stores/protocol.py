@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from greenroom.core.addresses import ROOT_SCOPE
+from greenroom.core.addresses import ROOT_SCOPE, name_of
 from greenroom.core.journal.inbox import Answer, InterruptRecord, Note, Signal
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import Conflict
@@ -19,6 +19,8 @@ UNFINISHED: tuple[RunStatus, ...] = (*UNDER_WAY, "paused")
 MAX_UNREAD_SIGNALS = 1000
 UsageByAgent = dict[str, list[int]]
 Listing = Literal["runs", "interrupts", "sessions", "jobs"]
+# Of a run's interrupts: those that a replay can still reach, or those whose answer, if any, no owner has taken.
+Reach = Literal["all", "live", "untaken"]
 _UNBOUNDED = 2**63 - 1
 
 
@@ -28,6 +30,7 @@ class NewRun:
 
     A fork starts with `inherited` records after it, and with the `answers` to the interrupts among them.
     With `queue`, it waits its turn in a busy session. One that is `submitted` waits for a worker.
+    A child is refused, with all beside it, unless its `parent` has that epoch. That is 0 for one made along with it.
     """
 
     tenant: str
@@ -42,6 +45,8 @@ class NewRun:
     version: str | None = None
     deadline: float | None = None
     submitted: bool = False
+    parent: str | None = None
+    parent_epoch: int = 0
 
 
 @dataclass(slots=True)
@@ -50,7 +55,7 @@ class RunRow:
 
     `inbox_count` counts the answers and notes sent to the run. `cursor` and `usage` are as of its last ending.
     A `stuck` run has failed because the code changed. It keeps its session, so that it stays resumable.
-    `version` is that of the code that started it.
+    `version` is that of the code that started it. A child's `root` is a path, which starts at the root of its tree.
     """
 
     key: int
@@ -71,6 +76,13 @@ class RunRow:
     usage: UsageByAgent
     version: str | None = None
     readers: int = 0
+    parent: str | None = None
+    has_children: bool = False
+
+    @property
+    def top_root(self) -> str:
+        """The root whose code the run needs."""
+        return self.root if self.parent is None else name_of(self.root.partition("/")[0])
 
 
 @dataclass(slots=True)
@@ -86,6 +98,16 @@ class Settlement:
 
 
 @dataclass(slots=True)
+class TakenAnswer:
+    """The number that a run's owner gives an answer. For a wait it gives the answer too, which may use up a signal."""
+
+    interrupt: str
+    number: int
+    answer: bytes | None = None
+    signal: str | None = None
+
+
+@dataclass(slots=True)
 class Write:
     """One run's share of a group commit. `withdrawn` names interrupts that need no answer any more."""
 
@@ -95,6 +117,9 @@ class Write:
     snapshots: list[Snapshot] = field(default_factory=list)
     withdrawn: list[str] = field(default_factory=list)
     settlement: Settlement | None = None
+    taken: list[TakenAnswer] = field(default_factory=list)
+    # The numbers of records that `scope` is to leave out from now on.
+    superseded: list[int] = field(default_factory=list)
 
 
 # "inbox_count": everything but the settlement was written. "stale": nothing was.
@@ -331,6 +356,18 @@ class Store(Protocol):
     async def take(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
         """Claim those of these ready runs that nobody has claimed since, without waiting for any rival."""
 
+    async def take_children(self, parent: RunRow, children: Sequence[RunRow]) -> list[RunRow] | None:
+        """Put to work, in a new epoch, those that are still as they were read. None if the parent's epoch has moved."""
+
+    async def children(self, run: int, *, running: bool = False) -> list[RunRow]:
+        """Oldest first. Whatever is sent to a child is also counted in the inbox of each run above it."""
+
+    async def descendants(self, run: int) -> list[RunRow]:
+        """Oldest first."""
+
+    async def lineage(self, run: int) -> list[RunRow]:
+        """From the top of a run's tree down to the run."""
+
     async def keep(self, owner: str, run: int | None = None) -> None:
         """Make a paused run this owner's to take up, or all those of its roots that nobody else would take."""
 
@@ -385,19 +422,22 @@ class Store(Protocol):
         A paused run is set aside for `owner`, who is about to claim it.
         """
 
+    async def answer_tree(self, answers: Mapping[int, Mapping[str, Answer]], owner: str | None = None) -> None:
+        """The same for several runs of one tree, by their keys."""
+
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         """Leave a note, such as a cancel, for the run's present or next owner. False if it had already ended."""
 
-    async def signal(self, run: int, signal: Signal) -> bool:
+    async def signal(self, run: int, signal: Signal, owner: str | None = None) -> bool:
         """Put a message in a run's mailbox. False if it has had one with this id.
 
         Otherwise it raises Conflict if the run has ended, or has MAX_UNREAD_SIGNALS unread.
         """
 
-    async def receive(self, run: int, interrupt: str, name: str) -> bool:
-        """Make the oldest unread message of this name the answer to an open wait. False if either is missing."""
+    async def signals(self, run: int, name: str, after: int, limit: int) -> dict[int, Signal]:
+        """The oldest unread messages of this name, in order, by the inbox count at which each came."""
 
-    async def inbox(self, run: int) -> Inbox: ...
+    async def inbox(self, run: int, reach: Reach = "all") -> Inbox: ...
 
     async def find(self, tenant: str, run_id: str) -> RunRow | None: ...
 
@@ -427,8 +467,11 @@ class Store(Protocol):
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         """Blobs that were written with this run's records. Each is kept until the last run that wrote it is pruned."""
 
-    async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
-        """An invocation's snapshot, its records from that round on, and those outside any round."""
+    async def scope(self, run: int, scope: int, since: int = 0) -> tuple[Snapshot | None, list[Record]]:
+        """An invocation's snapshot, its records from that round on, and those outside any round.
+
+        A caller that has a snapshot of the round `since` is given only a later one, and the records from either on.
+        """
 
     async def past(
         self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE, since: str | None = None
@@ -463,7 +506,7 @@ class Store(Protocol):
     async def clear_memory(self, tenant: str, scope: str) -> None: ...
 
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
-        """Delete finished runs, a whole session or job at a time, and return how many.
+        """Delete finished runs, a whole tree, session or job at a time, and return how many.
 
         A job that has not reached the end of its rows stays, unless it is `job`: then only that one goes.
         """

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
 from greenroom.core.codec import unpack
-from greenroom.core.journal.inbox import InterruptRecord, unpack_note
+from greenroom.core.journal.inbox import UNTAKEN, InterruptRecord, Signal, unpack_note
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
@@ -18,6 +18,7 @@ from greenroom.stores.protocol import (
     UNDER_WAY,
     Inbox,
     Listing,
+    Reach,
     RunFilter,
     RunRow,
     ScoredRun,
@@ -41,14 +42,20 @@ from greenroom.stores.rows import (
 
 T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
-    created_at, updated_at, wake_at, stuck, usage, version, readers"""
+    created_at, updated_at, wake_at, stuck, usage, version, readers,
+    (SELECT p.run_id FROM runs p WHERE p.id = runs.parent),
+    CASE WHEN EXISTS (SELECT 1 FROM runs c WHERE c.parent = runs.id) THEN 1 ELSE 0 END"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR {runs}.stuck = 1)"
+# The keys of the run `{run}` and of the runs above it.
+LINEAGE = """(WITH RECURSIVE up (run) AS (SELECT CAST({run} AS BIGINT)
+    UNION ALL SELECT r.parent FROM up JOIN runs r ON r.id = up.run WHERE r.parent IS NOT NULL) SELECT run FROM up)"""
 # The `notified` of an interrupt that is a wait.
 HIDDEN = -2
 _NEEDS_ANSWER = f"i.answer IS NULL AND i.notified <> {HIDDEN}"
-_INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
+_INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, i.number, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
+_IN_REACH = {"all": "", "live": f"AND i.number >= {UNTAKEN}", "untaken": f"AND i.number = {UNTAKEN}"}
 _RUN_KEY = "(SELECT r.id FROM runs r WHERE r.tenant = ? AND r.run_id = ?)"
 _INTERRUPT_SEQ = f"COALESCE((SELECT e.seq FROM interrupts e WHERE e.run = {_RUN_KEY} AND e.id = ?), 0)"
 _MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(session, CAST(? AS TEXT)) > 0
@@ -62,8 +69,9 @@ _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'ru
 
 
 def run_row(row: Row) -> RunRow:
-    *columns, stuck, usage, version, readers = row
-    return RunRow(*columns, bool(stuck), read_checked(usage), version, readers)  # type: ignore[call-arg]
+    *columns, stuck, usage, version, readers, parent, has_children = row
+    rest = version, readers, parent, bool(has_children)
+    return RunRow(*columns, bool(stuck), read_checked(usage), *rest)  # type: ignore[call-arg]
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
@@ -158,7 +166,8 @@ class SqlQueries:
         return list(found.values())
 
     async def count_unfinished(self) -> dict[RunStatus, int]:
-        statement = f"""SELECT CASE WHEN status = 'running' AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
+        statement = f"""SELECT CASE WHEN status = 'running' AND parent IS NULL
+            AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
             THEN 'queued' ELSE status END, COUNT(*) FROM runs
             WHERE status IN ('queued', 'running', 'paused', 'waiting') GROUP BY 1"""
         return dict(map(tuple, await self._rows(statement)))
@@ -176,7 +185,7 @@ class SqlQueries:
         return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
 
     async def count(self, listing: Listing, where: RunFilter) -> int:
-        condition, parameters = _condition(where)
+        condition, parameters = (_asked_in if listing == "interrupts" else _condition)(where)
         counted = {
             "runs": "COUNT(*) FROM runs WHERE",
             "interrupts": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_NEEDS_ANSWER} AND",
@@ -204,7 +213,8 @@ class SqlQueries:
         if session is not None:
             return _spent(await self._rows("SELECT usage FROM runs WHERE tenant = ? AND session = ?", tenant, session))
         # Usage is packed, so it is added up here, in pages that leave the store and the loop free between them.
-        statement = "SELECT run_id, usage FROM runs WHERE tenant = ? AND run_id > ? ORDER BY run_id LIMIT ?"
+        statement = """SELECT run_id, usage FROM runs
+            WHERE tenant = ? AND run_id > ? AND parent IS NULL ORDER BY run_id LIMIT ?"""
         total, after = Usage(), ""
         while rows := await self._rows(statement, tenant, after, _USAGE_ROWS):
             total, after = total + _spent(rows), rows[-1][0]
@@ -224,11 +234,17 @@ class SqlQueries:
         rows = await self._rows("SELECT id, epoch, inbox_count, readers FROM runs WHERE owner = ?", owner)
         return {run: (epoch, inbox_count, readers) for run, epoch, inbox_count, readers in rows}
 
-    async def inbox(self, run: int) -> Inbox:
+    async def signals(self, run: int, name: str, after: int, limit: int) -> dict[int, Signal]:
+        statement = """SELECT inbox_count, id, body FROM signals
+            WHERE run = ? AND name = ? AND consumed_by IS NULL AND inbox_count > ? ORDER BY inbox_count LIMIT ?"""
+        rows = await self._rows(statement, run, name, after, limit)
+        return {position: Signal(id, name, check_checksum(body)) for position, id, body in rows}
+
+    async def inbox(self, run: int, reach: Reach = "all") -> Inbox:
         async def work(reader: Reader) -> Inbox:
             # The count comes first: whatever arrives meanwhile is then seen again, rather than missed.
             inbox_count = await reader.rows("SELECT inbox_count FROM runs WHERE id = ?", run)
-            interrupts = await _interrupts(reader, "i.run = ? ORDER BY i.seq", run)
+            interrupts = await _interrupts(reader, f"i.run = ? {_IN_REACH[reach]} ORDER BY i.seq", run)
             notes = await reader.rows("SELECT body FROM notes WHERE run = ? ORDER BY inbox_count", run)
             return Inbox(
                 inbox_count[0][0] if inbox_count else 0,
@@ -239,7 +255,7 @@ class SqlQueries:
         return await self._read(work)
 
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
-        condition, parameters = _condition(where)
+        condition, parameters = _asked_in(where)
         if where.after_interrupt is not None:
             run_id, interrupt = where.after_interrupt
             condition += f" AND (i.run, i.seq) > ({_RUN_KEY}, {_INTERRUPT_SEQ})"
@@ -258,17 +274,17 @@ class SqlQueries:
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         return await self._read(lambda reader: read_blobs(reader, tenant, run, hashes))
 
-    async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+    async def scope(self, run: int, scope: int, since: int = 0) -> tuple[Snapshot | None, list[Record]]:
         async def work(reader: Reader) -> tuple[Snapshot | None, list[Record]]:
             snapshot = None
             for round_number, body in await reader.rows(
-                "SELECT round, body FROM snapshots WHERE run = ? AND scope = ?", run, scope
+                "SELECT round, body FROM snapshots WHERE run = ? AND scope = ? AND round > ?", run, scope, since or -1
             ):
                 snapshot = Snapshot(scope, round_number, *await expand(reader, [(run, check_checksum(body))]))
             select = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND scope = ?"
             rows = await reader.rows(
                 f"{select} AND round = 0 UNION ALL {select} AND round >= ?",
-                *(run, scope, run, scope, snapshot.round if snapshot else 1),
+                *(run, scope, run, scope, snapshot.round if snapshot else since or 1),
             )
             return snapshot, await read_records(reader, sorted(rows, key=lambda row: row[1]))
 
@@ -316,8 +332,8 @@ async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple
     rows = await reader.rows(f"{_INTERRUPTS} AND {rest}", *parameters)
     records = await read_records(reader, rows)
     return [
-        (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer)))
-        for (*_, interrupt, answer, run_id), record in zip(rows, records, strict=True)
+        (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer), number))
+        for (*_, interrupt, answer, number, run_id), record in zip(rows, records, strict=True)
     ]
 
 
@@ -343,6 +359,14 @@ def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:
         clauses.append(f"{column} IN (SELECT {column} FROM runs WHERE {column} IS NOT NULL AND {condition})")
         parameters += chosen
     return " AND ".join(clauses), parameters
+
+
+def _asked_in(where: RunFilter) -> tuple[str, list[Any]]:
+    """The condition for the interrupts `i` of the chosen runs, and of the unfinished runs below those."""
+    condition, parameters = _condition(where)
+    above = f"SELECT 1 FROM runs WHERE runs.id IN {LINEAGE.format(run='i.run')} AND {condition}"
+    below = f"runs.parent IS NOT NULL AND {IS_UNFINISHED.format(runs='runs')} AND EXISTS ({above})"
+    return f"({condition} OR {below})", parameters * 2
 
 
 def _condition(where: RunFilter) -> tuple[str, list[Any]]:

@@ -3,7 +3,7 @@
 A field typed `Any` holds a value as its codec dumped it. A field at its default is not stored.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from greenroom.core.addresses import SESSION_SNAPSHOT_SCOPES
 from greenroom.core.codec import pack, unpack
 from greenroom.schema.errors import Failure
-from greenroom.schema.events import StepKind
+from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.interrupts import InterruptKind, StandingApproval
 from greenroom.schema.messages import ToolSpec
 from greenroom.schema.usage import Limits
@@ -109,10 +109,30 @@ class Handoff:
 
 @dataclass(slots=True)
 class Wait:
-    """What ends a pause that no person has to answer: a time, or a signal of some name, whichever comes first."""
+    """What ends a pause that no person has to answer: a time, a signal of some name, or a child's end."""
 
     until: float | None = None
     signal: str | None = None
+    children: list[str] | None = None
+
+
+@dataclass(slots=True)
+class Origin:
+    """The step that spawned a child: its address in the parent, and its `place` as seen from the top of the tree."""
+
+    address: str
+    place: str
+    depth: int
+    steerable: bool
+
+
+@dataclass(slots=True)
+class ChildNews:
+    """A child has begun or stopped work."""
+
+    tag: str
+    name: str
+    status: RunStatus
 
 
 @dataclass(slots=True)
@@ -133,6 +153,7 @@ class Created:
     forked_from: tuple[str, int] | None = None
     traceparent: str | None = None
     sample: int = 0
+    origin: Origin | None = None
 
 
 @dataclass(slots=True)
@@ -199,7 +220,7 @@ class Failed:
 
 @dataclass(slots=True)
 class Suspended:
-    """An attempt that paused. It is not entered again until it has more than `answers_seen` answers."""
+    """An attempt that paused. It is not entered again until it has an answer numbered above `answers_seen`."""
 
     phase: ClassVar[Phase] = "paused"
     answers_seen: int = 0
@@ -232,6 +253,11 @@ class Ended:
     fallback: bool = False
     steering: list[Any] | None = None
     unstopped: list[str] | None = None
+    # For a parent: the part of its usage that was its children's, and the ids of those that its end cancelled.
+    children_usage: dict[str, list[int]] | None = None
+    cancelled_children: list[str] | None = None
+    # For a child: whether it stopped only as part of its tree, and so goes on if its parent does.
+    with_parent: bool = False
 
 
 @dataclass(slots=True)
@@ -266,10 +292,11 @@ class Retracted:
 
 @dataclass(slots=True)
 class Emitted:
-    """What `ctx.emit` sent."""
+    """What `ctx.emit` sent, or news of a child."""
 
     phase: ClassVar[Phase] = "event"
     value: Any = None
+    child: ChildNews | None = None
 
 
 @dataclass(slots=True)
@@ -363,6 +390,17 @@ class Snapshot:
     scope: int
     round: int
     body: bytes
+
+
+def superseded(records: Iterable[Record]) -> Iterator[Record]:
+    """The two records of each attempt that only paused, and is neither its step's first nor its last."""
+    attempts: dict[str, list[Record]] = {}
+    for record in records:
+        if record.phase == "started":
+            earlier, attempts[record.address] = attempts.get(record.address, []), [record]
+            yield from earlier if len(earlier) == 2 and earlier[0].attempt > 1 else ()
+        elif record.phase in ("paused", "ended") and record.address in attempts:
+            attempts[record.address].append(record)
 
 
 @dataclass(slots=True)
