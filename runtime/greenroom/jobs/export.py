@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NotRequired, TypedDict
 
+from greenroom.agents.sessions import opening_messages
 from greenroom.components.models.openai.chat import chat_json
 from greenroom.components.models.requests import RecordedRequest, blobs_of, read_requests
 from greenroom.core.addresses import scope_key
@@ -57,7 +58,7 @@ class Transcript:
     async def read(cls, store: Store, row: RunRow) -> "Transcript":
         records = await store.records(row.key)
         blobs = await blobs_of(records, partial(store.blobs, row.tenant, row.key))
-        return cls(row, records, list(read_requests(records, blobs)))
+        return cls(row, records, list(read_requests(records, blobs, await opening_messages(store, row, records[0]))))
 
     def threads(self) -> list[Thread]:
         """In the order of their first replies."""

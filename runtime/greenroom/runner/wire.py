@@ -63,6 +63,8 @@ class Settings:
     limits: Limits | None = None
     # By path, where a child runs if that is not with the root of its tree.
     children: dict[str, Placement] = field(default_factory=dict)
+    # The placements that have no pool of their own, and whose pool each uses.
+    shared: dict[Placement, Placement] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

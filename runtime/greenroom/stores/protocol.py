@@ -578,8 +578,13 @@ class Store(JobStore, Protocol):
         A caller that has a snapshot of the round `since` is given only a later one, and the records from either on.
         """
 
-    async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
-        """One scope of a session's runs, from their latest snapshot up to but not including the run `before`."""
+    async def past(
+        self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE, since: str | None = None
+    ) -> Past:
+        """One scope of a session's runs, from their latest snapshot up to but not including the run `before`.
+
+        If the session has a run with the id `since`, this starts there instead, unless a later run has a snapshot.
+        """
 
     async def memory(self, tenant: str, scope: str) -> StoredNotes: ...
 

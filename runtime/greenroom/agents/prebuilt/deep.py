@@ -112,7 +112,7 @@ class DeepAgent(Agent[Out]):
             )
         ]
         task = TaskTool([*general, *(each for each in subagents if each not in general)])
-        if any(isinstance(each, FileTools) and each.folder for each in kit):
+        if any(isinstance(each, FileTools) and (each.folder or each.sandbox) for each in kit):
             _require_folders(name, subagents)
         super().__init__(
             name,
@@ -142,10 +142,12 @@ def _require_one_place(agent: Agent[Any], files: FileTools) -> None:
 
 def _require_folders(lead: str, agents: Sequence[BaseAgent[Any]]) -> None:
     for agent in agents:
-        if isinstance(agent, Agent) and any(isinstance(m, FileTools) and not m.folder for m in agent.middleware):
+        tools = [each for each in agent.middleware if isinstance(each, FileTools)] if isinstance(agent, Agent) else []
+        if any(not (each.folder or each.sandbox) for each in tools):
             raise DefinitionError(
-                f"{lead!r} works in a real folder but {agent.name!r} on the stored files, so neither would see the "
-                f"other's. Give {agent.name!r} the folder too: FileTools(folder), or workspace= for a DeepAgent."
+                f"{lead!r} works in a folder but {agent.name!r} on the stored files, so they would not see the same "
+                f"ones. Give {agent.name!r} the folder or the Sandbox too: to its FileTools, or for a DeepAgent as "
+                "workspace= or sandbox=."
             )
         _require_folders(lead, agent.subagents)
 

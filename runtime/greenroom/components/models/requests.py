@@ -2,16 +2,17 @@
 
 A request's `history` is a list of items:
 
-    [start, stop]  those messages of an earlier step's request, followed by that step's reply
+    [start, stop]  those messages of an earlier step's request, followed by that step's reply; in a first call, those of
+                   the session's history
     a map          one message, in which ("blob", hash) stands for a very long string
-    a hash         a blob, which holds a further list of maps and hashes
+    a hash         a blob, which holds a further list of items
 
-An agent's calls after its first need only the first two. A first call is cut into blobs at places that depend on the
-content alone, so that the runs of a session, and of a job, share whatever they have in common.
+An agent's calls after its first need only the first two. The rest of a first call is cut into blobs at places that
+depend on the content alone, so that the runs of a session, and of a job, share whatever they have in common.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import takewhile
 from operator import eq
@@ -25,7 +26,7 @@ from greenroom.core.journal.records import SHARED_STRING_BYTES, Done, Record, St
 from greenroom.redaction.secret_names import SECRET_NAME
 from greenroom.schema.chunks import ReplyDetails
 from greenroom.schema.errors import Failure
-from greenroom.schema.messages import Message, ToolSpec
+from greenroom.schema.messages import Message, ToolSpec, cached_by_identity
 
 _HASH_BYTES = 16
 # A message of this size gets a blob to itself. Smaller items share one, about four at a time.
@@ -78,7 +79,7 @@ class RequestWriter:
 
     def __init__(self, outside: Frame, inside: Frame) -> None:
         self._scope, self._address, self._draft = outside.scope, inside.address, inside.scope.outcome
-        self._tenant = inside.env.run.tenant.encode()
+        self._tenant, self._session = inside.env.run.tenant.encode(), inside.env.journal.earlier_messages
         # Only a step that is done is sure to be in the journal, and in every fork that has this one.
         last = outside.scope.last_request
         self._base = last if last and last.outcome.value is not None else None
@@ -120,14 +121,26 @@ class RequestWriter:
                 self._written.prompt_token_ids = ids
 
     def _whole(self, messages: Sequence[Message]) -> tuple[list[Any], list[bytes]]:
-        items, digests = [], []
+        old = [_measured(message)[0] for message in self._session]
+        known = dict(zip(map(id, self._session), old, strict=True))
+        # Of equal messages the first is taken, as that stays the same from turn to turn.
+        positions = dict(zip(reversed(old), reversed(range(len(old))), strict=True))
+        items: list[Any] = []
+        digests: list[bytes] = []
+        # For each item, that of its first message.
+        first_digests: list[bytes] = []
         for position, message in enumerate(messages, 1):
-            digests.append(_hash(packed := pack([data := _data(message)], limit=None)))
-            if len(packed) >= SHARED_STRING_BYTES:
-                packed = pack([data := self._shrunk(data)], limit=None)
-            # The last message is new, and this run has stored its long strings already.
-            items.append(self._blob(packed) if len(packed) >= _LARGE_BYTES and position < len(messages) else data)
-        return self._paged(items[:-1], digests[:-1]) + items[-1:], digests
+            if (digest := known.get(id(message))) is None:
+                digest = _hash(packed := pack([data := _data(message)], limit=None))
+            digests.append(digest)
+            if not _add_range(items, digest, old, positions):
+                if len(packed) >= SHARED_STRING_BYTES:
+                    packed = pack([data := self._shrunk(data)], limit=None)
+                # The last message is new, and this run has stored its long strings already.
+                items.append(self._blob(packed) if len(packed) >= _LARGE_BYTES and position < len(messages) else data)
+            if len(first_digests) < len(items):
+                first_digests.append(digest)
+        return self._paged(items[:-1], first_digests[:-1]) + items[-1:], digests
 
     def _paged(self, items: list[Any], digests: list[bytes]) -> list[Any]:
         """A few items that stand for all of these. What follows the last full page stays as it is."""
@@ -173,12 +186,7 @@ def _edit(base: LastRequest, messages: Sequence[Message]) -> tuple[list[Any], li
     for message in messages[len(digests) :]:
         data = None if id(message) in known else _data(message)
         digests.append(digest := known.get(id(message)) or _hash(pack([data], limit=None)))
-        # Of equal messages, the one that continues a range is taken.
-        if history and isinstance(last := history[-1], list) and old[last[1] : last[1] + 1] == [digest]:
-            last[1] += 1
-        elif (position := positions.get(digest)) is not None:
-            history.append([position, position + 1])
-        else:
+        if not _add_range(history, digest, old, positions):
             history.append(data)
     return history, digests
 
@@ -194,8 +202,29 @@ def _digest(setup: bytes, messages: Sequence[bytes]) -> bytes:
     return _hash(setup + b"".join(messages))
 
 
+def _add_range(items: list[Any], digest: bytes, old: list[bytes], positions: Mapping[bytes, int]) -> bool:
+    """Refer to the old message with this digest, if there is one. Of several, one that continues a range is taken."""
+    if items and isinstance(last := items[-1], list) and old[last[1] : last[1] + 1] == [digest]:
+        last[1] += 1
+    elif (position := positions.get(digest)) is not None:
+        items.append([position, position + 1])
+    else:
+        return False
+    return True
+
+
 def _hash(data: bytes) -> bytes:
     return blake2b(data, digest_size=_HASH_BYTES).digest()
+
+
+@cached_by_identity
+def _measured(message: Message) -> tuple[bytes, int]:
+    """A message's digest and size."""
+    return _hash(packed := pack([_data(message)], limit=None)), len(packed)
+
+
+def packed_size(message: Message) -> int:
+    return _measured(message)[1]
 
 
 def _data(message: Message) -> dict[str, Any]:
@@ -283,10 +312,12 @@ def answered_requests(records: Sequence[Record]) -> Iterator[tuple[Record, Store
             yield *latest[record.address], body
 
 
-def read_requests(records: Sequence[Record], blobs: Mapping[bytes, bytes]) -> Iterator[RecordedRequest]:
-    """The requests in a run's records, in the order in which their steps ended."""
+def read_requests(
+    records: Sequence[Record], blobs: Mapping[bytes, bytes], opening: Sequence[Message]
+) -> Iterator[RecordedRequest]:
+    """The requests in a run's records, in the order in which their steps ended. The run began with `opening`."""
     bases: dict[str | None, RecordedRequest] = {}
-    olds: dict[str | None, list[Message]] = {None: []}
+    olds: dict[str | None, list[Message]] = {None: [replace(message, usage=None) for message in opening]}
     results = {record.seq: done for record, _, done in answered_requests(records)}
 
     def messages_in(items: Sequence[Any], old: Sequence[Message]) -> Iterator[Message]:
@@ -294,7 +325,7 @@ def read_requests(records: Sequence[Record], blobs: Mapping[bytes, bytes]) -> It
             if isinstance(item, list):
                 yield from old[item[0] : item[1]]
             elif isinstance(item, bytes):
-                yield from messages_in(unpack(blobs[item]), ())
+                yield from messages_in(unpack(blobs[item]), old)
             else:
                 yield MESSAGE.load(_expanded(item, blobs))
 

@@ -14,6 +14,7 @@ from greenroom.core.placement import Call
 from greenroom.core.signals import Halt
 from greenroom.core.tracing import RunTrace
 from greenroom.schema.errors import Failure, NeedsRunner
+from greenroom.schema.messages import Message
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -117,6 +118,8 @@ class Journal:
     steering: Sequence[bytes] = ()
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
     subscription: int = 0
+    # For the root: its session's history, to which the records of its model requests can refer.
+    earlier_messages: Sequence[Message] = ()
     speaking: set["LiveText"] = field(default_factory=set)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     _effects: int = 0
@@ -180,8 +183,8 @@ class Journal:
     async def keep(self, snapshot: KeptSnapshot) -> None:
         """Have the next `load` here give this, if there is room for it and the store has no later one."""
 
-    async def earlier_turns(self) -> Past:
-        """The root's records in the session's earlier runs."""
+    async def earlier_turns(self, since: str | None) -> Past:
+        """The root's records in the session's earlier runs, but for any before the run `since`."""
         return Past(ROOT_SCOPE)
 
     def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:

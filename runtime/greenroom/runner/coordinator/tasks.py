@@ -15,7 +15,7 @@ from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stop
 from greenroom.core.placement import Call, Placement
 from greenroom.limits.limiter import Limiter, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
-from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
+from greenroom.runner.coordinator.pools import GRACE_SECONDS, Pools, Task, WorkerHandle
 from greenroom.runner.coordinator.waits import Waits
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
@@ -25,8 +25,6 @@ from greenroom.workspace.facts import StoredFacts
 from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer, StoredWorkspace
 from greenroom.workspace.memory import MemoryService
 
-# How long a cancelled step gets to stop and say how far it came.
-GRACE_SECONDS = 1.5
 R = TypeVar("R")
 
 
@@ -226,7 +224,6 @@ class Tasks:
             return None
         self._add(stray)
         stray.recorded = True
-        self._start_timeout(stray)
         if stray.held:
             self.finished(stray, stray.held[0])
         return stray
@@ -243,12 +240,7 @@ class Tasks:
             self._send(task)
 
     def _send(self, task: Task) -> None:
-        self._start_timeout(task)
-        task.send(self._update(task, self.ledger.interrupts_within(task.intent.address)))
-
-    def _start_timeout(self, task: Task) -> None:
-        if timeout := task.call.timeout:
-            task.timers.append(self._loop.call_later(timeout, self._pools.kill, task))
+        self._pools.send(task, self._update(task, self.ledger.interrupts_within(task.intent.address)))
 
     def _wait(self, task: Task, parent: Task | None) -> "asyncio.Future[Reply]":
         task.parent, task.waiter = parent, self._loop.create_future()
@@ -273,6 +265,8 @@ class Tasks:
             task.timers.append(self._loop.call_later(grace + GRACE_SECONDS, self._give_up_on, task))
 
     def _give_up_on(self, task: Task) -> None:
+        if task.call.placement.role == "timed" and self._pools.can_kill and self._pools.kill(task):
+            return
         self.unstopped.append(task.intent.address)
         self.finished(task, None)
 
@@ -334,8 +328,8 @@ class WorkerConnection(Services):
         ledger.pass_over(superseded(records))
         return snapshot, records
 
-    async def earlier_turns(self, task: int) -> Past:
-        return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE)
+    async def earlier_turns(self, task: int, since: str | None) -> Past:
+        return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE, since)
 
     def dispatch(self, task: int, intent: Record, call: Call) -> Awaitable[Reply]:
         return self._required(task).dispatch(self._worker.tasks[task], intent, call)
