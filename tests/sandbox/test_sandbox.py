@@ -11,7 +11,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from greenroom import Agent, Approve, Context, DeepAgent, DefinitionError, Redact, Sandbox, Skills, shell_tool
+from greenroom import (
+    Agent,
+    Approve,
+    Conflict,
+    Context,
+    DeepAgent,
+    DefinitionError,
+    Redact,
+    Runner,
+    Sandbox,
+    Skills,
+    shell_tool,
+)
 from greenroom.testing import ScriptedModel, call, check_crashes
 from support import until
 
@@ -349,6 +361,23 @@ def test_tools_that_would_see_different_files_are_refused(tmp_path):
     for options in {"tools": [shell_tool(tmp_path)]}, {"tools": Sandbox().tools}:
         with pytest.raises(DefinitionError, match="file tools of 'coder' do not work"):
             DeepAgent("coder", ScriptedModel("Done"), **options)
+    helper = DeepAgent("helper", ScriptedModel("Done"), description="Helps.")
+    with pytest.raises(DefinitionError, match="'helper' on the stored files"):
+        DeepAgent("coder", ScriptedModel("Done"), sandbox=Sandbox(), subagents=[helper])
+
+
+async def test_a_job_is_refused_once_the_folder_that_its_rows_started_from_has_changed(store, project):
+    async def rows():
+        coder = Agent("coder", ScriptedModel("Done"), tools=Sandbox(project).tools)
+        async with Runner(coder, store=store, host="local") as runner:
+            return [item.result.output async for item in runner.map(["Go"], job_id="j")]
+
+    assert await rows() == ["Done"]
+    (project / "__pycache__").mkdir()
+    assert await rows() == ["Done"]
+    (project / "task.txt").write_text("Another task.")
+    with pytest.raises(Conflict, match="--continue-changed"):
+        await rows()
 
 
 async def test_it_works_without_a_runner(project):

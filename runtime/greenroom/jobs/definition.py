@@ -21,12 +21,13 @@ from greenroom.components.tools.base import Tool
 from greenroom.core.addresses import digest
 from greenroom.core.placement import Definition
 from greenroom.jobs.inputs import fields_of
+from greenroom.sandbox.sandbox import Sandbox
 
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), f"{Path(__file__).parents[1]}/")
 
 
 def definition_digest(root: Definition, version: str | None) -> str:
-    """It covers what models are told: instructions, prompts, models and their settings, and schemas.
+    """It covers what models are told: instructions, prompts, models and their settings, schemas and a sandbox's files.
 
     The code of tools and nodes is left out, so that a bug in one can be fixed and its rows retried.
     """
@@ -89,6 +90,8 @@ class _Walk:
             return value.name, sorted(recorded_settings(value).items())
         if isinstance(value, ChatTemplate):
             return value._parts
+        if isinstance(value, Sandbox):
+            return value.folder_digest
         if isinstance(value, Definition):
             return self._definition(value)
         if isinstance(value, re.Pattern):

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from hashlib import blake2b
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from pydantic import Field
 from greenroom.components.tools.base import Approval, Tool, ToolError
 from greenroom.components.tools.function import FunctionTool
 from greenroom.context import Context
+from greenroom.core.codec import pack
 from greenroom.core.options import require_seconds, require_whole
 from greenroom.core.placement import Placement
 from greenroom.sandbox.bubblewrap import Bubblewrap
@@ -28,6 +30,7 @@ from greenroom.workspace.table import SHELLS, Entry
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Path = str | os.PathLike[str]
 _MAX_BACKGROUND = 16
+_INCIDENTAL = frozenset({".git", "__pycache__"})
 _MB = 1 << 20
 
 
@@ -152,6 +155,12 @@ class Sandbox:
     @cached_property
     def _archive(self) -> Archive:
         return Archive.of_folder(self._folder, self._exclude) if self._folder else self._empty.folder
+
+    @cached_property
+    def folder_digest(self) -> bytes:
+        """It tells one folder's content from another's, and is the same for two checkouts of one commit."""
+        files = (each for each in self._archive.files() if _INCIDENTAL.isdisjoint(each[0].split("/")))
+        return blake2b(pack(list(files), limit=None), digest_size=16).digest()
 
     def __getstate__(self) -> dict[str, Any]:
         """The folder travels with the definition, since another node may not have it."""
