@@ -15,6 +15,7 @@ from greenroom import (
     Conflict,
     Context,
     JobHalted,
+    Limits,
     ModelUnavailable,
     Operations,
     Redact,
@@ -273,3 +274,18 @@ async def test_a_worker_takes_no_more_rows_than_fit_in_its_bytes(store, effects,
         assert (await runner.job("j")).counts == {"running": 3, "queued": 5}
         effects.add("release")
         await reaching(runner, "finished")
+
+
+async def test_a_rows_children_spend_the_jobs_budget_and_show_their_interrupts(store):
+    sign = tool(lambda: "Signed.", name="sign", approval=True)
+    clerk = Agent("clerk", ScriptedModel(call_then_report(call("sign"))), tools=[sign])
+
+    async def delegate(row: str, ctx: Context) -> str:
+        return await (await ctx.spawn(clerk, row)).result()
+
+    async with runner_of([Chain(str, str).then(delegate).compile(), clerk], store) as runner:
+        (item,) = [each async for each in runner.map(["Go"], job_id="j")]
+        (stored,) = [each async for each in runner.job_items("j")]
+        assert [each.kind for each in (*item.result.interrupts, *stored.result.interrupts)] == ["approval"] * 2
+        with pytest.raises(JobHalted, match="budget"):
+            _ = [each async for each in runner.map(["Go"], job_id="k", budget=Limits(model_calls=0))]

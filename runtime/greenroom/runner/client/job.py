@@ -11,7 +11,7 @@ from typing import Any, Generic
 from greenroom.core.codec import Coder
 from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.jobs.scoring import Scorer
-from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, JobItem, JobSummary, item_of, result_of, summary_of
+from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, JobItem, JobSummary, item_of, summary_of, whole_result
 from greenroom.runner.client.job_scoring import Scoring
 from greenroom.runner.client.job_submission import DEFAULT_CONCURRENCY, Sample, Submission
 from greenroom.runner.client.link import Link
@@ -174,13 +174,11 @@ class Job(Generic[Out]):
     async def _results(self, run_ids: list[str], held: dict[str, Sample]) -> list[tuple[Sample, Result[Out] | None]]:
         """For those that are still `held` once the store has answered."""
         stored = await self._store.stored(self.tenant, [run_id for run_id in run_ids if run_id in held])
-        results = []
-        for run_id in held.keys() & run_ids:
-            if (found := stored.get(run_id)) and found.row.job == self.id:
-                results.append((held[run_id], result_of(found, self._codec)))
-            elif not self._is_halting:
-                self._fail(Conflict(f"The run {run_id} is no longer in job {self.id}. Run the job again."))
-        return sorted(results, key=lambda each: (each[0].info.number, each[0].info.sample))
+        ours = {run_id: found for run_id, found in stored.items() if found.row.job == self.id}
+        results = {run_id: await whole_result(self._store, found, self._codec) for run_id, found in ours.items()}
+        for run_id in () if self._is_halting else (held.keys() & run_ids) - ours.keys():
+            self._fail(Conflict(f"The run {run_id} is no longer in job {self.id}. Run the job again."))
+        return [(held[run_id], results[run_id]) for run_id in run_ids if run_id in held and run_id in results]
 
     async def _give_paused(self) -> None:
         """Rows that have been answered are waited for first."""

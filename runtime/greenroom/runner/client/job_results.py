@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal
 
 from greenroom.core.codec import Coder
 from greenroom.jobs.report import sample_run_id
 from greenroom.jobs.scoring import Scores, scores_job
 from greenroom.runner.client.run import Client, Out, Result
+from greenroom.runner.client.trees import interrupts_below
 from greenroom.runner.coordinator.jobs import BYTES_AT_WORK, OUTAGES
 from greenroom.runner.wire import Ending
 from greenroom.schema.errors import BudgetSpent, Failure, RunCancelled, RunNotFound
@@ -64,6 +65,14 @@ def result_of(stored: StoredRun, codec: Coder[Any]) -> Result[Any] | None:
     if stored.ending is None:
         return None
     return Result.of(stored.row.run_id, Ending(stored.ending, stored.row.usage, stored.open_interrupts), codec)
+
+
+async def whole_result(store: Store, stored: StoredRun, codec: Coder[Any]) -> Result[Any] | None:
+    """With the interrupts of the run's children too."""
+    result = result_of(stored, codec)
+    if result and result.status == "paused" and stored.row.has_children:
+        return replace(result, interrupts=(*result.interrupts, *await interrupts_below(store, stored.row)))
+    return result
 
 
 def is_retried(result: Result[Any], retry_failed: bool) -> bool:
@@ -123,7 +132,7 @@ async def items_of(client: Client, job: StoredJob) -> AsyncGenerator[JobItem[Any
                 stored = await store.stored(job.tenant, [sample.row.run_id for sample in part])
                 for sample in part:
                     found = stored.pop(sample.row.run_id, None)
-                    if found and (result := result_of(found, client.output_codec(found.row.root))):
+                    if found and (result := await whole_result(store, found, client.output_codec(found.row.root))):
                         yield item_of(sample.info, result, sample.grade)
 
 
