@@ -1,13 +1,15 @@
 """The routes behind the console's inbox, chat and jobs."""
 
+import asyncio
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from urllib.parse import quote
 
+import pytest
 from test_api import Client
 from test_listing import pages
 
-from greenroom import Agent, Image, Message, ModelError, Runner, tool
+from greenroom import END, START, Agent, Approve, Context, Graph, Image, Message, ModelError, Runner, tool
 from greenroom.server.markdown import Element, markdown_tree
 from greenroom.testing import ScriptedModel, call
 from support import last_results
@@ -57,6 +59,105 @@ async def test_each_of_many_answers_is_taken_or_refused_by_itself(served, store)
         assert await api.get("/api/inbox") == [bo]
         assert (await runner.attach("s", tenant="acme")).output == "**Done:** paid Di"
         assert await other.get("/api/decisions") == []
+
+
+def one_node(function, **options):
+    graph = Graph(str, str, name="g").add_node("node", function, **options)
+    return graph.add_edge(START, "node").add_edge("node", END).compile()
+
+
+async def test_repeating_an_answer_does_not_try_a_failed_run_again(served, store, effects):
+    async def node(text: str, ctx: Context) -> str:
+        effects.add(await ctx.ask("Which?", str))
+        raise ValueError("Down")
+
+    async with served(runner := Runner(one_node(node, idempotent=True), host="local", store=store)) as url:
+        api = Client(url)
+        await runner.run("", run_id="r", tenant="acme")
+        (asked,) = await api.get("/api/inbox")
+        for by in "ana", "bo":
+            body = {"answers": [addressed(asked, kind="value", value="this", by=by)]}
+            (outcome,) = await api.post("/api/inbox/answers", body, 200)
+            assert (outcome["error"], outcome["decision"]["by"]) == (None, "ana")
+            assert (await runner.attach("r", tenant="acme")).status == "failed"
+            if by == "ana":
+                failed = await runner.summary("r", tenant="acme")
+        assert await runner.summary("r", tenant="acme") == failed
+    assert effects.all() == ["this"]
+
+
+@pytest.mark.parametrize("answer", [{"kind": "retry"}, {"kind": "completed", "result": "x"}, {"kind": "reject"}])
+async def test_every_answer_to_an_unknown_outcome_records_who_gave_it(served, store, answer):
+    async def node(text: str) -> str:
+        await asyncio.Event().wait()
+
+    async with served(runner := Runner(one_node(node, timeout=0.01), host="local", store=store)) as url:
+        api = Client(url)
+        await runner.run("", tenant="acme")
+        (asked,) = await api.get("/api/inbox")
+        answers = [addressed(asked, **answer, by=by) for by in ("ana", "bo")]
+        outcomes = await api.post("/api/inbox/answers", {"answers": answers}, 200)
+        assert [(each["error"], each["decision"]["by"]) for each in outcomes] == [(None, "ana")] * 2
+
+
+async def test_a_turn_has_the_interrupts_of_its_children(served, store):
+    clerk = Agent("clerk", ScriptedModel(script), tools=[pay])
+
+    async def node(text: str, ctx: Context) -> str:
+        return await (await ctx.spawn(clerk, text)).result()
+
+    graph = Graph(str, str, name="g").add_node("node", node, idempotent=True)
+    root = graph.add_edge(START, "node").add_edge("node", END).compile()
+    async with served(runner := Runner(root, host="local", store=store)) as url:
+        await runner.run("pay Ann", run_id="r", tenant="acme")
+        api = Client(url)
+        assert (await api.get("/api/runs/r/turn"))["interrupts"] == await api.get("/api/inbox") != []
+
+
+async def test_steering_with_one_id_is_heard_once(served, store):
+    async with served(runner := payer(store)) as url:
+        paused = await runner.run("pay Ann", session="s", tenant="acme")
+        for id in "one", "one", "two":
+            await Client(url).post("/api/sessions/s/steer", {"input": id, "id": id}, 202)
+        await runner.resume(paused.run_id, {paused.interrupts[0].id: Approve()}, tenant="acme")
+        assert [each.text for each in await runner.history("s", role="user", tenant="acme")] == [
+            "pay Ann",
+            "one",
+            "two",
+        ]
+
+
+async def test_a_models_request_is_the_same_when_only_its_own_records_are_read(served, store):
+    outages = [ModelError("Down")]
+
+    @tool
+    def look(at: int) -> str:
+        return "x" * 5000 * at
+
+    def work(messages):
+        calls = sum(each.role == "tool" for each in messages)
+        return (
+            outages.pop()
+            if calls == 4 and outages
+            else "Done."
+            if calls in (2, 6) and messages[-1].role == "tool"
+            else call("look", at=calls)
+        )
+
+    agent = Agent("a", ScriptedModel(work), tools=[look], instruction="Look.")
+    async with served(runner := Runner(agent, host="local", store=store)) as url:
+        await runner.run("First", session="s", tenant="acme")
+        assert (await runner.run("Again", session="s", run_id="r", tenant="acme")).status == "failed"
+        await runner.resume("r", tenant="acme")
+        api, cursors = Client(url), defaultdict(list)
+        async for event in runner.attach("r", tenant="acme"):
+            cursors[event.address].append(event.cursor)
+        requests = await runner.requests("r", tenant="acme")
+        assert any(each.error for each in requests)
+        for address, count in Counter(each.address for each in requests).items():
+            path = f"/api/runs/r/requests?address={quote(address, safe='')}"
+            near = await api.get(f"{path}&first={min(cursors[address])}&last={max(cursors[address])}")
+            assert near == await api.get(path) and len(near) == count
 
 
 async def test_a_search_of_interrupts_or_decisions_has_pages_and_a_true_total(served, location):
@@ -144,6 +245,9 @@ async def test_a_jobs_rows_and_causes_agree_with_its_items(served, location):
         for failure in failures:
             chosen = [rows[int(row["key"]) - 1] for row in await pages(api, f"{path}/rows", cause=failure["cause"])]
             assert (2 * len(chosen), len({row[:2] for row in chosen})) == (failure["samples"], 1)
+        failed = await pages(api, f"{path}/rows", status="failed", text="1", limit=2)
+        keys = {item.key for item in items if item.result.status == "failed" and "1" in item.key}
+        assert [row["key"] for row in failed] == sorted(keys, key=int)
         for part in "", "/rows", "/failures":
             await Client(url, "bolt-key-0123456789").get(path + part, 404)
 

@@ -356,14 +356,19 @@ class Runner(Operations, Generic[In, Out]):
             )
             yield Scoring(scorer, self.store, runs)
 
-    async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
-        """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""
-        check_names(tenant=tenant, session=session)
+    async def steer(
+        self, session: str, message: str | Message, *, id: str | None = None, tenant: str = DEFAULT_TENANT
+    ) -> Run[Out]:
+        """Add a user message to the session's unfinished run. The root agent reads it before its next model call.
+
+        A run takes only one message with each `id`.
+        """
+        check_names(tenant=tenant, session=session, id=id)
         rows = await self.store.runs(RunFilter(tenant, ("running", "waiting", "paused"), session))
         root = self.roots[self._own(rows[0]).root] if rows else self.root
         if not root.steerable and (rows or len(self.roots) == 1):
             raise InvalidInput(f"Only an Agent can be steered, and {root.name!r} is a {type(root).__name__}.")
-        signal = new_steering(message, secrets.token_hex(16), root.redactor)
+        signal = new_steering(message, id or secrets.token_hex(16), root.redactor)
         if not rows:
             raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
         await self.store.signal(rows[0].key, signal, owner := self._owner_for(tenant, rows[0].run_id))

@@ -80,6 +80,7 @@ class Retry:
     """The step with the unknown outcome did not take effect: run it again."""
 
     kind: ClassVar[Literal["retry"]] = "retry"
+    by: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,3 +88,4 @@ class Completed:
     """The step with the unknown outcome did take effect: carry on with this result."""
 
     result: Any = None
+    by: str | None = None

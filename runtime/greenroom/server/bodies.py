@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from greenroom.compose.build.drawing import Outline
-from greenroom.core.journal.inbox import CancelMode
+from greenroom.core.journal.inbox import Answered, CancelMode
 from greenroom.runner.client.answers import Decision
 from greenroom.runner.client.operations import MAX_NAME_LENGTH
 from greenroom.runner.client.run import RunSummary
@@ -83,6 +83,7 @@ class Resume(_Body):
 
 class Steer(_Body):
     input: Any = Field(description="Text, or one user message.", examples=["Only the blue ones"])
+    id: str | None = Field(None, description="A message with this id is delivered only once, so a retry is safe.")
 
 
 class Send(_Body):
@@ -128,24 +129,27 @@ class RejectAnswer(_Body):
 class ValueAnswer(_Body):
     kind: Literal["value"]
     value: Any
+    by: By = None
 
-    def answer(self) -> Any:
-        return self.value
+    def answer(self) -> Answered:
+        return Answered(self.value, self.by)
 
 
 class RetryAnswer(_Body):
     kind: Literal["retry"]
+    by: By = None
 
     def answer(self) -> Retry:
-        return Retry()
+        return Retry(self.by)
 
 
 class CompletedAnswer(_Body):
     kind: Literal["completed"]
     result: Any = None
+    by: By = None
 
     def answer(self) -> Completed:
-        return Completed(self.result)
+        return Completed(self.result, self.by)
 
 
 def _showing_shapes(given: Any, validate: Callable[[Any], Any]) -> Any:

@@ -107,7 +107,7 @@ async def _transcript(runner: Runner[Any, Any], tenant: str, run_id: str) -> Tra
         output=ending.value if ending else None,
         error=shown(ending.error if ending else None, tracebacks=False),
         unstopped=(ending and ending.unstopped) or [],
-        interrupts=[each.interrupt(run_id) for each in raised if each.is_open],
+        interrupts=await runner.interrupts(run_id, tenant=tenant),
         decisions=[Decision.of(run_id, each) for each in raised if not each.is_open],
     )
 

@@ -17,7 +17,7 @@ from greenroom.server.access import OpenRunner, Tenant
 from greenroom.server.bodies import Answer, Name, Problem
 from greenroom.server.encoding import Json
 from greenroom.server.errors import refusal_for
-from greenroom.server.queries import Filtered, Limit, page, require_known_query
+from greenroom.server.queries import Filtered, Limit, page, require_known_query, stored_run
 from greenroom.server.upkeep import log_failure
 
 router = APIRouter(prefix="/api", tags=["Inbox"], dependencies=[Depends(require_known_query)])
@@ -95,7 +95,10 @@ async def list_decisions(
 
 @router.post("/inbox/answers", response_model=list[AnswerOutcome])
 async def answer_many(body: AddressedAnswers, tenant: Tenant, runner: OpenRunner) -> Response:
-    """Record answers to the interrupts of any runs, and carry on. Each is taken or refused by itself."""
+    """Record answers to the interrupts of any runs, and carry on. Each is taken or refused by itself.
+
+    A failed run stays failed.
+    """
     outcomes: list[AnswerOutcome] = []
     for run_id, group in groupby(body.answers, lambda given: given.run_id):
         answers = list(group)
@@ -116,15 +119,23 @@ async def _answer(
     by_id = {given.interrupt_id: given.answer.answer() for given in answers}
     try:
         if len(by_id) == len(answers):
-            run = runner.resume(run_id, by_id, tenant=tenant)
-            await run.recorded()
-            run.task.add_done_callback(log_failure)
+            await _record(runner, tenant, run_id, by_id)
             return [None] * len(answers)
     except GreenroomError as error:
         if len(answers) == 1:
             refusal = refusal_for(error)
             return [Problem(refusal.code, refusal.detail)]
     return [(await _answer(runner, tenant, run_id, [given]))[0] for given in answers]
+
+
+async def _record(runner: Runner[Any, Any], tenant: str, run_id: str, answers: dict[str, Any]) -> None:
+    # Resuming would try the failed step again, which whoever answers, or repeats an answer, has not asked for.
+    if (await stored_run(runner, tenant, run_id)).row.status == "failed":
+        await runner.answer(run_id, answers, tenant=tenant)
+    else:
+        run = runner.resume(run_id, answers, tenant=tenant)
+        await run.recorded()
+        run.task.add_done_callback(log_failure)
 
 
 def _cursor(interrupt: Interrupt) -> str:

@@ -4,16 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from difflib import unified_diff
+from functools import partial
 from itertools import islice
 from stat import S_ISDIR
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Path, Response
+from fastapi import APIRouter, Depends, Path, Query, Response
 from fastapi.responses import PlainTextResponse
 
+from greenroom.agents.sessions import opening_messages
+from greenroom.components.models.requests import RecordedRequest, blobs_of, read_requests
 from greenroom.compose.run.scheduler import START
 from greenroom.core.addresses import FILES_SCOPE, name_of
-from greenroom.core.journal.records import Created, Done, Ended, FileChange, Record, Started, error_in
+from greenroom.core.journal.records import Created, Done, Ended, FileChange, Record, Started, error_in, requests_in
 from greenroom.schema.errors import RunNotFound
 from greenroom.server.access import OpenRunner, Tenant, Tracebacks
 from greenroom.server.bodies import MAX_CURSOR, ChangedFile, StepDetail, StepInput
@@ -53,6 +56,42 @@ async def read_step(
             shown(error_in(body), tracebacks),
         )
     )
+
+
+@router.get("/requests", response_model=list[RecordedRequest])
+async def list_requests(
+    run_id: PathName,
+    address: str,
+    tenant: Tenant,
+    runner: OpenRunner,
+    tracebacks: Tracebacks,
+    first: Annotated[int, Query(ge=1, le=MAX_CURSOR, description="The cursor of the step's first event.")] = 1,
+    last: Annotated[int | None, Query(ge=1, le=MAX_CURSOR, description="The cursor of its last event.")] = None,
+) -> Response:
+    """What the model step at `address` asked. Its events give the address, and the cursors that save reading."""
+    stored, store = await stored_run(runner, tenant, run_id), runner.store
+    records = (
+        await store.records(stored.row.key)
+        if last is None
+        else await _with_bases(stored.row, store, address, first, last)
+    )
+    blobs = await blobs_of(records, partial(store.blobs, tenant, stored.row.key))
+    requests = read_requests(records, blobs, await opening_messages(store, stored.row, stored.created))
+    # Each request holds a whole conversation, so a subtree's could be far larger than the run.
+    return Json([replace(each, error=shown(each.error, tracebacks)) for each in requests if each.address == address])
+
+
+async def _with_bases(row: RunRow, store: Store, address: str, first: int, last: int) -> list[Record]:
+    """A step's records between two cursors, after those of the earlier calls that its requests refer to."""
+    found, bases = [], set[str | None]()
+    async for record in _Backwards(store, row.key, last):
+        if record.seq < first and not bases:
+            break
+        if (record.address == address and record.seq >= first) or (record.address in bases and record.phase == "done"):
+            found.append(record)
+            bases.discard(record.address)
+            bases.update(request.base for request in requests_in(record.body) if request.base)
+    return found[::-1]
 
 
 class _Backwards:

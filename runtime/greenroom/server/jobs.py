@@ -1,9 +1,9 @@
 """The routes that look inside one job: its progress and scores, why samples failed, and its rows."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -21,13 +21,13 @@ from greenroom.server.access import OpenRunner, Tenant
 from greenroom.server.encoding import Json, shown
 from greenroom.server.intake import PathName
 from greenroom.server.queries import Limit, page_headers, require_known_query
+from greenroom.stores.job_records import Grade, SampleMark
 from greenroom.stores.protocol import UNDER_WAY, Store
 
 router = APIRouter(prefix="/api", tags=["Jobs"], dependencies=[Depends(require_known_query)])
 RATE_SECONDS = 300
 _PAGE = 2000
-# In the order in which a run goes through them, so that one which moves on meanwhile is still seen.
-_STATUSES: tuple[RunStatus, ...] = ("queued", "running", "waiting", "paused", "failed", "cancelled", "completed")
+_ENDED_BADLY = "failed", "cancelled"
 # What differs between two errors of one cause: quoted values, and words with a digit, such as ids and amounts.
 # The status that a model server answered with is kept, since it is the cause.
 _PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\b(?!(?<=answered )\d{3}\b)[\w.-]*\d[\w-]*""")
@@ -79,9 +79,9 @@ class Cause:
 @router.get("/jobs/{job_id}", response_model=JobDetail)
 async def read_job(job_id: PathName, tenant: Tenant, runner: OpenRunner) -> Response:
     report, summary = await runner.report(job_id, tenant=tenant), await summary_of(runner.store, tenant, job_id)
-    runs = await runner.store.scored_runs(tenant, job_id)
+    marks = await runner.store.sample_marks(tenant, job_id)
     running = summary.state == "running"
-    rate = _rate([run.row.updated_at for run in runs if run.row.status not in UNDER_WAY], running)
+    rate = _rate([mark.updated_at for mark in marks if mark.status not in UNDER_WAY], running)
     settled = sum(count for status, count in summary.counts.items() if status not in UNDER_WAY)
     left = (summary.total - settled) / rate if running and rate and summary.total is not None else None
     intervals = {name: found for name, score in report.scores.items() if (found := _interval(score))}
@@ -91,10 +91,9 @@ async def read_job(job_id: PathName, tenant: Tenant, runner: OpenRunner) -> Resp
 @router.get("/jobs/{job_id}/failures", response_model=list[Cause])
 async def list_failures(job_id: PathName, tenant: Tenant, runner: OpenRunner) -> Response:
     """The commonest cause first."""
-    samples = await _samples(runner.store, tenant, job_id)
-    await _add_errors(runner.store, tenant, samples)
+    marks, refused = await _listed(runner.store, tenant, job_id)
     causes: dict[str, Cause] = {}
-    for sample in samples:
+    for sample in [*await _samples(runner.store, tenant, job_id, _troubled(marks)), *refused]:
         if (cause := _cause(sample)) and sample.error:
             causes.setdefault(cause, Cause(cause, 0, sample.error.message, sample.status == "completed")).samples += 1
     return Json(sorted(causes.values(), key=lambda each: -each.samples))
@@ -114,52 +113,65 @@ async def list_rows(
     after: Annotated[int, Query(ge=0, description="How many of the chosen rows to pass over.")] = 0,
 ) -> Response:
     """In the order of the input, the rows with a sample of this `status` and `cause`. `text` is in the key."""
-    rows = defaultdict[str, list[Sample]](list)
-    for sample in await _samples(runner.store, tenant, job_id):
-        if key in (None, sample.key) and text.casefold() in sample.key.casefold():
-            rows[sample.key].append(sample)
-    if cause is not None:
-        await _add_errors(runner.store, tenant, [sample for samples in rows.values() for sample in samples])
-    chosen = [
-        JobRow(name, samples)
-        for name, samples in rows.items()
-        if any(status in (None, each.status) and cause in (None, _cause(each)) for each in samples)
+    store, end, wanted = runner.store, after + limit, text.casefold()
+    marks, refused = await _listed(store, tenant, job_id)
+    # A mark is enough to choose by, except for a cause, which takes the sample's error.
+    by_mark, by_error = (marks, []) if cause is None else ([], _troubled(marks))
+    found = [(each.number, row_key(job_id, each.run_id)) for each in by_mark if status in (None, each.status)]
+    read = [*await _samples(store, tenant, job_id, by_error), *refused]
+    found += [
+        (each.number, each.key) for each in read if status in (None, each.status) and cause in (None, _cause(each))
     ]
-    found, end = chosen[after : after + limit], after + limit
-    await _add_errors(runner.store, tenant, [sample for row in found for sample in row.samples])
-    return Json(found, headers=page_headers(request, len(chosen), after=end if end < len(chosen) else None))
+    names = dict.fromkeys(name for _, name in sorted(found, key=itemgetter(0)))
+    chosen = [name for name in names if key in (None, name) and wanted in name.casefold()]
+
+    rows = {name: JobRow(name, []) for name in chosen[after:end]}
+    samples = await _samples(store, tenant, job_id, [each for each in marks if row_key(job_id, each.run_id) in rows])
+    for sample in sorted([*samples, *refused], key=attrgetter("number", "sample")):
+        if sample.key in rows:
+            rows[sample.key].samples.append(sample)
+    headers = page_headers(request, len(chosen), after=end if end < len(chosen) else None)
+    return Json(list(rows.values()), headers=headers)
 
 
-async def _samples(store: Store, tenant: str, job_id: str) -> list[Sample]:
-    """Without the errors of their runs, which are dearer to read."""
+async def _listed(store: Store, tenant: str, job_id: str) -> tuple[list[SampleMark], list[Sample]]:
+    """A mark for each of a job's runs, and its refused samples."""
     check_names(tenant=tenant, job_id=job_id)
     await required_job(store, tenant, job_id)
+    marks, refused, last = await store.sample_marks(tenant, job_id), list[Sample](), None
     # The rows that a killed job left at work are not running, and its summary counts them as queued.
-    is_idle = "running" not in (await store.job_activity(tenant, job_id)).counts
-    runs: dict[int, Sample] = {}
-    for status in _STATUSES:
-        after, told = 0, "queued" if is_idle and status == "running" else status
-        while page := await store.samples(tenant, job_id, status, after, _PAGE):
-            after = page[-1].row.key
-            for each in page:
-                place = row_key(job_id, each.row.run_id), each.info.number, each.info.sample
-                error = shown(each.grade.error, tracebacks=False) if status == "completed" else None
-                runs[each.row.key] = Sample(
-                    *place, each.row.run_id, told, dict(sorted(each.grade.scores.items())), error
-                )
-    samples, last = [runs[key] for key in sorted(runs)], None
+    if "running" not in (await store.job_activity(tenant, job_id)).counts:
+        marks = [each._replace(status="queued") if each.status == "running" else each for each in marks]
     while refusals := await store.refusals(tenant, job_id, last, _PAGE):
         last = refusals[-1][0]
-        samples += [Sample(info.key, info.number, info.sample, None, "failed", error=why) for info, why in refusals]
-    return sorted(samples, key=lambda sample: (sample.number, sample.sample))
+        refused += [Sample(info.key, info.number, info.sample, None, "failed", error=why) for info, why in refusals]
+    return marks, refused
 
 
-async def _add_errors(store: Store, tenant: str, samples: Sequence[Sample]) -> None:
-    failed = {each.run_id: each for each in samples if each.run_id and each.status in ("failed", "cancelled")}
-    run_ids = [run_id for run_id, sample in failed.items() if sample.error is None]
-    for start in range(0, len(run_ids), ROWS_PER_LOOKUP):
-        for run_id, stored in (await store.stored(tenant, run_ids[start : start + ROWS_PER_LOOKUP])).items():
-            failed[run_id].error = shown(stored.ending.read(Ended).error if stored.ending else None, tracebacks=False)
+def _troubled(marks: Sequence[SampleMark]) -> list[SampleMark]:
+    return [each for each in marks if each.status in _ENDED_BADLY or each.scorer_failed]
+
+
+async def _samples(store: Store, tenant: str, job_id: str, marks: Sequence[SampleMark]) -> list[Sample]:
+    """These samples in full, with their scores and errors."""
+    samples = []
+    for start in range(0, len(marks), ROWS_PER_LOOKUP):
+        part = marks[start : start + ROWS_PER_LOOKUP]
+        grades = {each.row.key: each.grade for each in await store.samples_among([mark.run for mark in part])}
+        failed = await store.stored(tenant, [mark.run_id for mark in part if mark.status in _ENDED_BADLY])
+        for mark in part:
+            grade, run = grades.get(mark.run, Grade()), failed.get(mark.run_id)
+            error = (
+                grade.error
+                if mark.status == "completed"
+                else run.ending.read(Ended).error
+                if run and run.ending
+                else None
+            )
+            place = row_key(job_id, mark.run_id), mark.number, mark.sample
+            scores = dict(sorted(grade.scores.items()))
+            samples.append(Sample(*place, mark.run_id, mark.status, scores, shown(error, tracebacks=False)))
+    return samples
 
 
 def _cause(sample: Sample) -> str | None:

@@ -9,7 +9,6 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from greenroom.components.models.requests import RecordedRequest
 from greenroom.core.journal.records import Created, Ended
 from greenroom.runner.client.answers import decisions_in
 from greenroom.runner.client.run import Run, RunSummary
@@ -147,16 +146,6 @@ async def read_file(run_id: PathName, path: PathName, tenant: Tenant, runner: Op
     return PlainTextResponse(text, headers={"X-Content-Type-Options": "nosniff"})
 
 
-@router.get("/runs/{run_id}/requests", response_model=list[RecordedRequest])
-async def read_requests(
-    run_id: PathName, address: str, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks
-) -> Response:
-    """What the model step at `address` asked. Its events give the address."""
-    requests = await runner.requests(run_id, address=address, tenant=tenant)
-    # Each request holds a whole conversation, so a subtree's could be far larger than the run.
-    return Json([replace(each, error=shown(each.error, tracebacks)) for each in requests if each.address == address])
-
-
 @router.post("/runs/{run_id}/answers", status_code=202, response_model=Resumed, responses=_WAITED)
 async def answer_run(
     run_id: PathName, body: Answers, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks, wait: Wait = 0
@@ -203,7 +192,7 @@ async def steer_session(
     message, *others = user_messages(body.input)
     if others:
         raise InvalidInput("Steer with one message at a time.")
-    run = await _recorded(await runner.steer(session, message, tenant=tenant))
+    run = await _recorded(await runner.steer(session, message, id=body.id, tenant=tenant))
     return await _reply(runner, run, Accepted(run.id), wait, tracebacks)
 
 

@@ -78,6 +78,18 @@ class SampleInfo:
     labels: dict[str, str] | None = None
 
 
+class SampleMark(NamedTuple):
+    """The little about a sample that can be read for a whole job at once. `run` is its run's key."""
+
+    run: int
+    run_id: str
+    number: int
+    sample: int
+    status: RunStatus
+    updated_at: float
+    scorer_failed: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Grade:
     """A sample's scores, or why it has none."""

@@ -28,6 +28,7 @@ from greenroom.stores.job_records import (
     JobSettings,
     Reached,
     SampleInfo,
+    SampleMark,
     StoredJob,
 )
 from greenroom.stores.protocol import (
@@ -274,7 +275,20 @@ class SqlJobs(SqlClaims):
 
     async def samples(self, tenant: str, job: str, status: RunStatus, after: int, limit: int) -> list[StoredSample]:
         statement = f"{_SAMPLES} WHERE {_JOB} AND status = ?3 AND id > ?4 ORDER BY id LIMIT ?5"
-        samples = {row[0]: _sample(row) for row in await self._rows(statement, tenant, job, status, after, limit)}
+        return await self._graded(await self._rows(statement, tenant, job, status, after, limit))
+
+    async def sample_marks(self, tenant: str, job: str) -> list[SampleMark]:
+        statement = f"""SELECT id, run_id, COALESCE(job_position, 0), sample, status, updated_at, l.error IS NOT NULL
+            FROM runs LEFT JOIN labels l ON l.run = id WHERE {_JOB} ORDER BY 3, sample, id"""
+        return list(map(SampleMark._make, await self._rows(statement, tenant, job)))
+
+    async def samples_among(self, runs: Collection[int]) -> list[StoredSample]:
+        return await self._graded(
+            await self._rows(f"{_SAMPLES} WHERE id IN {_KEYS} ORDER BY id", json.dumps(list(runs)))
+        )
+
+    async def _graded(self, rows: Sequence[Row]) -> list[StoredSample]:
+        samples = {row[0]: _sample(row) for row in rows}
         statement = f"SELECT run, name, value FROM scores WHERE run IN {_KEYS}"
         for run, name, value in await self._rows(statement, json.dumps(list(samples))):
             samples[run].grade.scores[name] = value

@@ -10,7 +10,16 @@ from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import Conflict, Failure
 from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.usage import Usage
-from greenroom.stores.job_records import BudgetUse, Charge, Grade, JobActivity, Reached, SampleInfo, StoredJob
+from greenroom.stores.job_records import (
+    BudgetUse,
+    Charge,
+    Grade,
+    JobActivity,
+    Reached,
+    SampleInfo,
+    SampleMark,
+    StoredJob,
+)
 
 LEASE_SECONDS = 12.0
 WORKING: tuple[RunStatus, ...] = ("queued", "running")
@@ -403,6 +412,12 @@ class JobStore(Protocol):
 
     async def samples(self, tenant: str, job: str, status: RunStatus, after: int, limit: int) -> list[StoredSample]:
         """A page of a job's runs, in the order of their keys."""
+
+    async def sample_marks(self, tenant: str, job: str) -> list[SampleMark]:
+        """All of a job's runs as of one moment, in the order of its input."""
+
+    async def samples_among(self, runs: Collection[int]) -> list[StoredSample]:
+        """Those of these runs that exist, in the order of their keys."""
 
     async def refusals(
         self, tenant: str, job: str, after: SampleInfo | None, limit: int

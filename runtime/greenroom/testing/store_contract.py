@@ -308,6 +308,9 @@ class StoreContract:
         one, other = (Claimant(name, submissions=["first"]) for name in "ab")
         await asyncio.gather(a.renew("a"), b.renew("b"))
         rows = [row for name in samples.new if (row := await a.find("t", name[1].run_id))]
+        marks = [(each.run, each.number, each.status) for each in await b.sample_marks("t", "j")]
+        assert marks == [(row.key, number, "queued") for number, row in enumerate(rows, 1)]
+        assert [each.row for each in await b.samples_among([rows[2].key, rows[0].key])] == [rows[0], rows[2]]
         assert [row for lane in await b.job_lanes(other, 10) for row, _ in lane.ready] == rows[:3]
         taken = await asyncio.gather(a.take_rows(one, rows[:2]), b.take_rows(other, rows[2:]))
         assert sorted(map(len, taken)) == [0, 2]

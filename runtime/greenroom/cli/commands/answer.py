@@ -11,6 +11,7 @@ from greenroom.cli.parsing import value_for
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import counted, harmless
+from greenroom.core.journal.inbox import Answered
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import Conflict, InvalidAnswer, RunNotFound
 from greenroom.schema.interrupts import Approve, Interrupt, InterruptKind, Reject, Retry
@@ -31,7 +32,7 @@ async def answer(
     retry: Annotated[bool, Option("--retry", help="Run again the steps whose outcome is unknown.")] = False,
     value: Annotated[str | None, Option(metavar="TEXT", help="Answer the questions, in text or JSON.")] = None,
     reason: Annotated[str, Option(metavar="TEXT", help="What the model is told of each rejection.")] = "",
-    by: Annotated[str | None, Option(metavar="NAME", help="Who approves or rejects, for the record.")] = None,
+    by: Annotated[str | None, Option(metavar="NAME", help="Who decides, for the record.")] = None,
     job: options.OfJob = None,
     tool: options.OfTool = None,
     kind: options.OfKind = None,
@@ -54,8 +55,8 @@ async def answer(
 
     def answer_to(interrupt: Interrupt) -> Any:
         if value is not None:
-            return value_for(interrupt.schema, value)
-        return Approve(by=by, always=always) if approve else Reject(reason, by) if reject else Retry()
+            return Answered(value_for(interrupt.schema, value), by)
+        return Approve(by=by, always=always) if approve else Reject(reason, by) if reject else Retry(by)
 
     screen, refused = Screen(as_json), []
     async with existing_store(store) as operations:

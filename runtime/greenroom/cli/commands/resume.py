@@ -11,6 +11,7 @@ from greenroom.cli.parsing import edited_arguments, limits_from, pairs, time_fro
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
+from greenroom.core.journal.inbox import Answered
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.schema.errors import InvalidAnswer
@@ -41,7 +42,7 @@ async def resume(
     answer: Annotated[Many, _flag("ID=VALUE", "Answer a question, in text or JSON.")] = None,
     retry: Annotated[Many, _flag("ID", "The step did not take effect: run it again.")] = None,
     completed: Annotated[Many, _flag("ID=RESULT", "The step did take effect: go on with this result.")] = None,
-    by: Annotated[str | None, _flag("NAME", "Who approves or rejects, for the record.")] = None,
+    by: Annotated[str | None, _flag("NAME", "Who decides, for the record.")] = None,
     max_model_calls: options.MaxModelCalls = None,
     max_tool_calls: options.MaxToolCalls = None,
     max_tokens: options.MaxTokens = None,
@@ -81,9 +82,9 @@ async def resume(
     by_flag: dict[str, list[tuple[str, Any]]] = {
         "approve": [*((id, Approve(by=by, always=always)) for id in approve or ()), *edits],
         "reject": [(id, Reject(reason, by)) for id in reject or ()],
-        "answer": typed("--answer", answer, "ID=VALUE"),
-        "retry": [(id, Retry()) for id in retry or ()],
-        "completed": [(id, Completed(value)) for id, value in typed("--completed", completed, "ID=RESULT")],
+        "answer": [(id, Answered(value, by)) for id, value in typed("--answer", answer, "ID=VALUE")],
+        "retry": [(id, Retry(by)) for id in retry or ()],
+        "completed": [(id, Completed(value, by)) for id, value in typed("--completed", completed, "ID=RESULT")],
     }
     answers = _merged(by_flag, known)
     AnswerChecker().accept(run_id, answers, interrupts)

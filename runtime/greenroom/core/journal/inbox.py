@@ -29,6 +29,7 @@ class Answered:
 
     kind: ClassVar[AnswerKind] = "value"
     value: Any = None
+    by: str | None = None
 
 
 @dataclass(slots=True)
@@ -37,6 +38,7 @@ class Confirmed:
 
     kind: ClassVar[AnswerKind] = "completed"
     value: Any = None
+    by: str | None = None
 
 
 @dataclass(slots=True)
@@ -183,7 +185,7 @@ def steering_in(answers: Iterable[bytes]) -> list[Any]:
 
 def unsigned(answer: Answer) -> Answer:
     """Without who gave it, so that two people who decide alike give equal answers."""
-    return replace(answer, by=None) if isinstance(answer, Approve | Reject) else answer
+    return answer if isinstance(answer, TimedOut | LateOutcome) else replace(answer, by=None)
 
 
 def pack_entry(entry: Answer | Note) -> bytes:

@@ -57,10 +57,12 @@ class AnswerChecker:
                 return Approve(None if arguments is None else self._fitted(asked, arguments), _name(by), always=always)
             case "approval" | "unknown_outcome", Reject(reason, by):
                 return Reject(str(reason) and self.redactor.text(str(reason)), _name(by))
-            case "unknown_outcome", Retry():
-                return Retry()
-            case "unknown_outcome", Completed(result):
-                return inbox.Confirmed(self._fitted(asked, result))
+            case "unknown_outcome", Retry(by):
+                return Retry(_name(by))
+            case "unknown_outcome", Completed(result, by):
+                return inbox.Confirmed(self._fitted(asked, result), _name(by))
+            case "question", inbox.Answered(value, by):
+                return inbox.Answered(self._fitted(asked, value), _name(by))
             case "question", _ if not isinstance(answer, Approve | Reject | Retry | Completed):
                 return inbox.Answered(self._fitted(asked, answer))
         given = f"the class {answer.__name__}: add ()" if isinstance(answer, type) else type(answer).__name__
