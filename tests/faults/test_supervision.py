@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from greenroom import Agent, Completed, Context, Limits, OpenAIChat, Reject, Retry, tool
+from greenroom.runner.coordinator.pools import QUIET_SECONDS
 from greenroom.testing import Attempts, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, last_results, until
 
@@ -182,3 +183,21 @@ async def test_a_cancel_reaches_a_call_that_outlived_its_runner_actor(runner_for
         result = await run.cancel()
         effects.add("release a")
     assert (result.status, result.unstopped) == ("cancelled", ("clerk/tools#1/pay#1",))
+
+
+async def test_nobody_is_asked_about_a_call_that_waited_for_a_frozen_actor(runner_for, effects):
+    async with runner_for(Agent("clerk", ScriptedModel(pay_what_is_asked), tools=[payment(effects)])) as runner:
+        effects.add("release A")
+        effects.add("release B")
+        await runner.run("A")
+        os.kill(frozen := pid_of("tools"), signal.SIGSTOP)
+        try:
+            await asyncio.sleep(2 * QUIET_SECONDS)
+            async for event in (run := runner.run("B")):
+                if event.type == "message":
+                    break
+            # Long enough for the call to have been sent, had nothing held it back.
+            await asyncio.sleep(2 * QUIET_SECONDS)
+        finally:
+            os.kill(frozen, signal.SIGKILL)
+        assert (await run).output == "Paid B." and len(payments(effects, "B")) == 1

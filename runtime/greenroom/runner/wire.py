@@ -174,6 +174,9 @@ class ToWorker(Protocol):
 
     def note_throttling(self, endpoint: str) -> None: ...
 
+    async def ping(self) -> None:
+        """Show that the worker is still running."""
+
     async def settle(self) -> None:
         """Let callbacks finish and connections close, before the Runner closes."""
 

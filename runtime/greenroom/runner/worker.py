@@ -154,6 +154,9 @@ class Worker(ToWorker):
     def note_throttling(self, endpoint: str) -> None:
         self._permits.throttling.add(endpoint)
 
+    async def ping(self) -> None:
+        pass
+
     async def settle(self) -> None:
         await asyncio.gather(self._dispatcher.settle(), self.close())
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 from uuid import uuid4
 
 from greenroom.core.addresses import name_of
@@ -42,6 +42,8 @@ UNSTOPPED_SECONDS = 600.0
 GRACE_SECONDS = 1.5
 # An agent outlives many innocent crashes, and most have no user code to blame.
 AGENT_LOSSES = 3
+# A worker that has been quiet for longer must answer a ping before it is given an effect.
+QUIET_SECONDS = 0.25
 IDLE_SECONDS = 300.0
 ISOLATED_IDLE_SECONDS = 60.0
 ISOLATED_WORKERS = max(4, os.cpu_count() or 1)
@@ -160,6 +162,13 @@ class WorkerHandle:
     stopping: bool = False
     draining: bool = False
     condemned: bool = False
+    heard_at: float = field(default_factory=time.monotonic)
+    # While a ping is unanswered: whether it has been so for long enough that other workers should get the tasks.
+    ping: Literal["sent", "late"] | None = None
+
+    @property
+    def takes_tasks(self) -> bool:
+        return self.mailbox is not None and not (self.stopping or self.condemned or self.ping == "late")
 
 
 @dataclass(slots=True, eq=False)
@@ -185,7 +194,7 @@ class _Pool:
         return bool(self.placement.num_gpus or self.placement.resources)
 
     def free_worker(self) -> WorkerHandle | None:
-        ready = (worker for worker in self.workers if worker.mailbox and not (worker.stopping or worker.condemned))
+        ready = (worker for worker in self.workers if worker.takes_tasks)
         worker = min(ready, key=lambda each: (each.draining, len(each.tasks)), default=None)
         return None if worker and worker.tasks and self.isolated else worker
 
@@ -283,7 +292,8 @@ class Pools:
         worker = next((each for each in pool.workers if each.name == name), None)
         if worker is None:
             pool.workers.append(worker := WorkerHandle(name, pool))
-        worker.mailbox, worker.idle_since = mailbox, time.monotonic()
+        worker.mailbox = mailbox
+        worker.idle_since = worker.heard_at = time.monotonic()
         for each in held:
             stray = worker.tasks[each.task] = Task(each.task, each.run, each.intent, each.call, worker=worker)
             self._strays[each.run.salt, each.intent.address, each.intent.attempt] = stray
@@ -294,7 +304,7 @@ class Pools:
 
     def finish(self, worker: WorkerHandle, task: Task, outcome: Record | None) -> None:
         self._release(worker, task)
-        worker.idle_since = time.monotonic()
+        worker.idle_since = worker.heard_at = time.monotonic()
         if task.owner:
             task.owner.finished(task, outcome)
         else:
@@ -339,11 +349,31 @@ class Pools:
 
     def _assign(self, pool: _Pool) -> None:
         while pool.queue and (worker := pool.free_worker()):
+            # Sent to a frozen worker, an effect would never begin, and yet its outcome would be unknown.
+            if pool.queue[0].call.is_effect and time.monotonic() - worker.heard_at > QUIET_SECONDS:
+                if not worker.ping:
+                    worker.ping = "sent"
+                    self._spawn(asyncio.create_task(self._ping(worker)))
+                break
             task = pool.queue.popleft()
             assert task.owner is not None
             task.seat, worker.tasks[task.id] = worker, task
             task.owner.seated(task)
         self._grow(pool)
+
+    async def _ping(self, worker: WorkerHandle) -> None:
+        def give_way() -> None:
+            worker.ping = "late"
+            self._assign(worker.pool)
+
+        assert worker.mailbox is not None
+        timer = asyncio.get_running_loop().call_later(QUIET_SECONDS, give_way)
+        with suppress(Disconnected):
+            await worker.mailbox.ask(ToWorker.ping)
+        timer.cancel()
+        worker.ping, worker.heard_at = None, time.monotonic()
+        if worker.pool.queue:
+            self._assign(worker.pool)
 
     def _grow(self, pool: _Pool) -> None:
         while len(pool.workers) < pool.wanted() and not self._caller.closed.done():
