@@ -167,10 +167,9 @@ async def test_a_rejection_reaches_the_model_and_a_lost_key_is_asked_for(console
 async def test_a_lost_step_is_run_again_or_given_up(console, runner_for, effects):
     @tool(timeout=0.2)
     async def deliver(parcel: str) -> str:
-        """Hang the first time for each parcel."""
+        """Hang."""
         effects.add(parcel)
-        await effects.wait_for(parcel, times=2)
-        return f"delivered {parcel}"
+        await asyncio.Event().wait()
 
     model = ScriptedModel(call_then_report(call("deliver", parcel="vase"), call("deliver", parcel="lamp")))
     runner = runner_for(Agent("courier", model, tools=[deliver]))
@@ -181,6 +180,10 @@ async def test_a_lost_step_is_run_again_or_given_up(console, runner_for, effects
         await press(vase, "Run it again")
         await lamp.get_by_label("Reason").fill("Lost for good")
         await press(lamp, "Give up")
+        again = vase.and_(page.locator(":not(.closed)"))
+        await expect(vase).to_have_count(2)
+        await again.get_by_label("Its result").fill("delivered vase")
+        await press(again, "It took effect")
         await expect(page.locator(".ends")).to_contain_text(re.compile("delivered vase.*Lost for good"))
     assert sorted(effects.all()) == ["lamp", "vase", "vase"]
 
@@ -284,6 +287,13 @@ def middle(box):
     return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
+async def click_until_it_lands(button):
+    """A button ignores a click that comes just after the page has shifted."""
+    form = await button.evaluate_handle("({ form }) => Object.assign(form, { onsubmit: () => (form.landed = true) })")
+    while not await form.evaluate("form => form.landed"):
+        await button.click()
+
+
 @pytest.mark.parametrize("view", ["inbox", "runs/r", "chat/s"])
 async def test_an_answered_card_stays_so_a_double_click_pays_once(console, runner_for, effects, view):
     runner = runner_for(refunding(effects, "vase", "lamp", "rug"))
@@ -297,7 +307,7 @@ async def test_an_answered_card_stays_so_a_double_click_pays_once(console, runne
         approve = vase.get_by_role("button", name="Approve")
         await approve.click(trial=True)
         aim, before = middle(await approve.bounding_box()), await vase.bounding_box()
-        await approve.click()
+        await click_until_it_lands(approve)
         await expect(page.locator("#waiting")).to_have_text("2")
         await expect(approve).to_have_count(0)
         await page.mouse.click(*aim)
@@ -308,7 +318,7 @@ async def test_an_answered_card_stays_so_a_double_click_pays_once(console, runne
 
         await runner.resume("r", {ids["lamp"]: Reject()}, tenant="acme")
         await expect(lamp).to_contain_text("Answered elsewhere")
-        await rug.get_by_role("button", name="Reject").click()
+        await click_until_it_lands(rug.get_by_role("button", name="Reject"))
         await expect(cards).to_contain_text(["You approved", "Answered elsewhere", "You rejected"])
         await expect(cards.get_by_role("button")).to_have_count(0)
         await expect(page.locator("#waiting")).to_be_hidden()

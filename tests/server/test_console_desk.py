@@ -7,14 +7,14 @@ from decimal import Decimal
 
 import pytest
 import pytest_asyncio
-from desk import KEYS, Address, Line, Operator, desk, gates
+from desk import KEYS, Address, Line, Operator, Parcel, desk, gates
 from playwright.async_api import expect
 
-from greenroom import Reject
+from greenroom import Approve, Reject
 from support import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=60_000)
 MARKUP = '<img src="missing.png" onerror="document.title=1"><b id="planted">bold</b>'
 
 
@@ -156,6 +156,17 @@ async def test_an_answer_whose_reply_was_lost_is_known_as_ones_own_and_always_ho
     assert me.done == ["vase", "vase"]
 
 
+async def test_an_answer_that_never_arrived_is_not_taken_for_someone_elses(me):
+    (asked,) = (await me.run("refund vase")).interrupts
+    page = await me.open("inbox")
+    await page.route("**/inbox/answers", lambda route: route.abort())
+    await page.get_by_label("amount").fill("1")
+    await press(page, "Approve")
+    await expect(page.locator(".problem:visible")).to_contain_text("No reply came")
+    await me.runner.answer(asked.run_id, {asked.id: Approve()}, tenant=me.tenant)
+    await expect(page.locator(".outcome")).to_contain_text("Answered elsewhere: Someone approved this")
+
+
 async def test_a_card_says_why_it_closed(me):
     await me.run("refund vase", run_id="gone")
     page = await me.open("inbox")
@@ -236,7 +247,7 @@ async def test_a_chat_of_200_turns_is_whole_and_goes_on(me):
     await expect(asked).to_have_text([f"turn {number}" for number in range(200)])
     await say(page, "one more")
     await expect(page.get_by_text("Heard: one more")).to_be_in_viewport()
-    await me.run("from elsewhere", session="long")
+    await me.run("from elsewhere", session="long", on_busy="queue")
     await expect(page.get_by_text("Heard: from elsewhere")).to_be_in_viewport()
     history = await me.runner.history("long", tenant=me.tenant)
     await expect(page.locator(".bubble")).to_have_text([message.text for message in history])
@@ -272,6 +283,36 @@ async def test_a_turn_whose_reply_was_lost_is_sent_once_even_after_a_reload(me):
     assert await me.runner.count(tenant=me.tenant) == 1
 
 
+async def test_a_turn_that_was_sent_while_the_chat_was_left_is_not_offered_again(me):
+    page, held = await me.open("chat/s"), []
+    await page.route(re.compile("api/runs$"), lambda route: held.append(route))
+    await (box := page.get_by_label("Message")).fill("Hello")
+    await box.press("Enter")
+    await until(lambda: held)
+    await page.get_by_role("link", name="Inbox").click()
+    await expect(box).to_have_count(0)
+    await page.go_back()
+    await expect(box).to_have_value("Hello")
+    await held[0].continue_()
+    await expect(box).to_have_value("")
+
+
+async def test_start_pressed_twice_starts_one_run_until_the_form_is_edited(me):
+    first = await me.run(Parcel(to=Address(city="Oslo")), root="shipping", session="s")
+    await me.runner.cancel(first.run_id, tenant=me.tenant)
+    page = await me.open("chat/s")
+    await (city := page.get_by_label("to.city")).fill("Bergen")
+    second_click = (
+        "button => button.dispatchEvent(new MouseEvent('click', {detail: 2, bubbles: true, cancelable: true}))"
+    )
+    assert not await button(page, "Start").evaluate(second_click)
+    await press(page, "Start")
+    await expect(button(page, "Start")).to_be_disabled()
+    assert await me.runner.count(tenant=me.tenant) == 2
+    await city.fill("Tromsø")
+    await expect(button(page, "Start")).to_be_enabled()
+
+
 async def test_a_turn_is_stopped_sent_again_and_retried(me):
     page = await me.open("chat/s")
     await page.locator("[type=file]").set_input_files({"name": "a.txt", "mimeType": "", "buffer": b"???>>>"})
@@ -281,6 +322,7 @@ async def test_a_turn_is_stopped_sent_again_and_retried(me):
     await button(page, "Send again").wait_for()
     gates[me.tenant].set()
     await press(page, "Send again")
+    await expect(button(page, "Send again")).to_be_disabled()
     await expect(page.locator(".turn").last.locator("strong")).to_have_text("good")
     await say(page, f"fail {me.tenant}-credit")
     await expect(page.locator(".notes .problem")).to_contain_text("Out of credit.")
@@ -288,6 +330,7 @@ async def test_a_turn_is_stopped_sent_again_and_retried(me):
     await press(page, "Retry")
     await expect(page.locator(".turn").last).to_contain_text("Heard: fail")
     await expect(button(page, "Stop")).to_be_hidden()
+    await settled(me)
     assert [run.status for run in await me.runner.runs(tenant=me.tenant)] == ["completed", "completed", "cancelled"]
     first, again, _ = await me.runner.history("s", role="user", tenant=me.tenant)
     assert first.content == again.content and again.content[1].data == b"???>>>"

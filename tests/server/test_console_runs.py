@@ -46,7 +46,12 @@ def name(request):
 
 
 async def go(page, fragment):
-    await page.evaluate("fragment => (location.hash = fragment)", f"#/{fragment}")
+    """Returns once the last view has gone, since the next may have controls of the same names."""
+    leave = """fragment => new Promise((resolve) => {
+        new MutationObserver(() => resolve()).observe(document.querySelector("main"), { childList: true });
+        location.hash = fragment;
+    })"""
+    await page.evaluate(leave, f"#/{fragment}")
 
 
 async def press(page, button):

@@ -111,7 +111,10 @@ async def test_a_turn_has_the_interrupts_of_its_children(served, store):
     async with served(runner := Runner(root, host="local", store=store)) as url:
         await runner.run("pay Ann", run_id="r", tenant="acme")
         api = Client(url)
-        assert (await api.get("/api/runs/r/turn"))["interrupts"] == await api.get("/api/inbox") != []
+        (asked,) = (await api.get("/api/runs/r/turn"))["interrupts"]
+        (outcome,) = await api.post("/api/inbox/answers", {"answers": [addressed(asked, kind="approve", by="me")]}, 200)
+        assert outcome["decision"]["by"] == "me"
+        assert (await runner.attach("r", tenant="acme")).output == "**Done:** paid Ann"
 
 
 async def test_steering_with_one_id_is_heard_once(served, store):

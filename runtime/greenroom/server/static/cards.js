@@ -28,7 +28,7 @@ export function nameField() {
 
 function rejection(label) {
   const reason = h("input", { "aria-label": "Reason", placeholder: "Reason, if you reject" });
-  return { label, style: ".danger", beside: reason, answer: () => ({ kind: "reject", reason: reason.value, by: by() }) };
+  return { label, style: ".danger", beside: reason, answer: () => ({ kind: "reject", reason: reason.value }) };
 }
 
 /** One that is asked again says why, and a question is then wrapped. */
@@ -50,7 +50,6 @@ export const FORMS = {
     const [editor, always] = [fields(schema, info.arguments, "Arguments"), h("input", { type: "checkbox" })];
     const answer = () => ({
       kind: "approve",
-      by: by(),
       always: always.checked,
       ...(editor.edited() && { arguments: editor.read() }),
     });
@@ -64,7 +63,7 @@ export const FORMS = {
   },
   breakpoint({ info, schema }) {
     const editor = schema.properties && fields(schema, info.state, "State");
-    const answer = () => ({ kind: "approve", by: by(), ...(editor?.edited() && { arguments: editor.edits() }) });
+    const answer = () => ({ kind: "approve", ...(editor?.edited() && { arguments: editor.edits() }) });
     return { editor, choices: [{ label: "Continue", style: ".primary", answer }] };
   },
   unknown_outcome({ info, schema }) {
@@ -87,10 +86,13 @@ export function told(decision, who = decision.by ?? "Someone") {
   return EVENTS[kind] ?? `${who} ${DEEDS[kind]}${always ? " for the session" : ""}${detail ? `: ${detail}` : ""}`;
 }
 
-/** The stored decision is the truth, whatever became of this tab's request or its reply. */
+const gist = (answer) =>
+  JSON.stringify([answer.kind, answer.arguments, answer.reason || null, answer.value ?? answer.result, Boolean(answer.always)]);
+
+/** The stored decision is the truth. If no reply has said that this tab's answer was taken, the two must be alike. */
 export function isOwn(decision) {
   const answer = sent.get(keyOf(decision.interrupt));
-  return Boolean(answer) && !answer.refused && answer.kind === decision.kind && (answer.by ?? null) === decision.by;
+  return answer?.by === decision.by && (answer.taken ?? gist(answer) === gist(decision));
 }
 
 function outcomeOf(decision) {
@@ -100,7 +102,8 @@ function outcomeOf(decision) {
 }
 
 /** Gives each interrupt this answer, and closes their cards. Returns the `error` and the `decision` of each. */
-export async function sendAnswer(interrupts, answer) {
+export async function sendAnswer(interrupts, given) {
+  const answer = { ...given, by: by() };
   for (const interrupt of interrupts) sent.set(keyOf(interrupt), answer);
   const answers = interrupts.map(({ run_id, id }) => ({ run_id, interrupt_id: id, answer }));
   const outcomes = await post("inbox/answers", { answers }).catch((error) => {
@@ -109,7 +112,7 @@ export async function sendAnswer(interrupts, answer) {
   const cards = new Map([...document.querySelectorAll(".interrupt")].map((element) => [element.key, element]));
   for (const [at, { error, decision }] of outcomes.entries()) {
     const key = keyOf(interrupts[at]);
-    if (error) sent.set(key, { refused: true });
+    sent.set(key, { ...answer, taken: !error });
     if (decision) cards.get(key)?.close(decision);
   }
   return outcomes;

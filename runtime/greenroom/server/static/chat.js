@@ -101,10 +101,11 @@ function conversation(root, session, firstPage, signal) {
     }
   }
 
-  async function send(input) {
+  /** Each `source` of turns remembers its own lost reply. */
+  async function send(input, source = draft) {
     // A graph's run stands alone, unless it continues a session that is there already.
     const alone = root.input_schema && !turns.children.length;
-    const id = await start(draft, { input, root: root.name, ...(!alone && { session, on_busy: "queue" }) });
+    const id = await start(source, { input, root: root.name, ...(!alone && { session, on_busy: "queue" }) });
     if (signal.aborted) return;
     if (alone) location.hash = `#/${runPath(id)}`;
     else stayAtEnd(true);
@@ -112,7 +113,7 @@ function conversation(root, session, firstPage, signal) {
 
   async function sendAgain(id) {
     const { input } = await get(runPath(id));
-    await send(root.input_schema || typeof input === "string" ? input : input.map(sendable));
+    await send(root.input_schema || typeof input === "string" ? input : input.map(sendable), `${draft}:${id}`);
   }
 
   function prepend({ items, next }) {

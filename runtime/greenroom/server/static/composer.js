@@ -40,7 +40,8 @@ async function partOf(file) {
 
 /** For an agent. `send` takes a turn's input, and `stop` is a button to put beside Send. */
 export function messageForm(draft, send, stop) {
-  const files = kept.get(draft) ?? kept.set(draft, new Set()).get(draft);
+  const shared = kept.get(draft) ?? kept.set(draft, { files: new Set() }).get(draft);
+  const { files } = shared;
   const [chips, picker] = [h("div.attachments"), h("input", { type: "file", multiple: true, hidden: true, onchange })];
   const save = () => sessionStorage.setItem(draft, box.value);
 
@@ -75,12 +76,16 @@ export function messageForm(draft, send, stop) {
     if (!text.trim() && !attached.length) return;
     const parts = await Promise.all(attached.map(partOf));
     await send(parts.length ? { role: "user", content: [...(text ? [{ type: "text", text }] : []), ...parts] } : text);
+    shared.clear(text, attached);
+  }
+  // The newest form clears what was sent, since the chat may have been opened again before the reply came.
+  shared.clear = (text, attached) => {
     // What was typed or attached meanwhile stays.
     if (box.value.startsWith(text)) box.value = box.value.slice(text.length);
     for (const file of attached) files.delete(file);
     attach([]);
     save();
-  }
+  };
 
   const attributes = { "aria-label": "Message", placeholder: "Message", rows: 1, autofocus: true };
   const box = h(
@@ -101,10 +106,13 @@ export function messageForm(draft, send, stop) {
 /** For a graph: fields for its input type. */
 export function inputForm(draft, send, stop, schema) {
   const input = kept.get(draft) ?? kept.set(draft, fields(schema, undefined, "Input")).get(draft);
-  return form(
-    "form.card.padded",
-    () => send(input.read()),
-    input.element,
-    h("div.actions", {}, h("button.primary", {}, "Start"), stop),
-  );
+  const button = h("button.primary", {}, "Start");
+  // The fields keep their values, so only an edit shows that another run is wanted.
+  async function submit() {
+    await send(input.read());
+    button.disabled = true;
+  }
+  const element = form("form.card.padded", submit, input.element, h("div.actions", {}, button, stop));
+  element.addEventListener("input", () => (button.disabled = false));
+  return element;
 }

@@ -19,7 +19,11 @@ function retryId() {
 
 function steerDialog(session) {
   const text = h("textarea", { required: true, rows: 2 });
-  const steer = () => post(`sessions/${encodeURIComponent(session())}/steer`, { input: text.value });
+  const idFor = retryId();
+  async function steer() {
+    await post(`sessions/${encodeURIComponent(session())}/steer`, { input: text.value, id: idFor(text.value) });
+    idFor(null);
+  }
   const about = h("p.muted", {}, "The agent reads this before its next model call.");
   return dialog("Steer the agent", h("button.primary", {}, "Steer"), steer, about, field("Message", text));
 }

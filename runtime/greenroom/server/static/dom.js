@@ -102,7 +102,9 @@ export function form(selector, action, ...children) {
       busy = false;
     }
   }
-  return h(selector, { onsubmit }, ...children, problem);
+  // By its second click, a double click may find the action done, or another button in this one's place.
+  const onclick = (event) => event.detail > 1 && event.target.type === "submit" && event.preventDefault();
+  return h(selector, { onsubmit, onclick }, ...children, problem);
 }
 
 /** A form in a dialog, which closes once its action succeeds. Until then it keeps what was typed, even if closed. */

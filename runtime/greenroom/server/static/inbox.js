@@ -90,8 +90,8 @@ function decided(query, signal, pages) {
     reconcile(rows, page.items, (decision) => keyOf(decision.interrupt), decisionRow);
     empty.textContent = page.items.length ? "" : isNarrowed(query) ? "Nothing matches." : "Nothing has been decided yet.";
     pages.update(page.next);
-    // Decisions only pile up, and a search reads them all: once is enough.
-    return true;
+    // A search reads every decision, so it is made once.
+    return Boolean(query.text || query.kind || query.tool);
   });
   return [h("div.title.toolbar", {}, total), rows, empty];
 }

@@ -42,7 +42,7 @@ function requestParts(request) {
 async function recorded(run, step) {
   if (step.kind === "model") {
     if (step.status === "running") return [h("p.muted", {}, "The request is recorded when the call ends.")];
-    return (await get(`${runPath(run)}/requests`, { address: step.address })).map(requestParts);
+    return (await get(`${runPath(run)}/requests`, { address: step.address, first: step.first, last: step.cursor })).map(requestParts);
   }
   if (step.run) return [h("p", {}, "This is the run ", runLink(step.run))];
   if (step.arguments || !step.cursor) return [];

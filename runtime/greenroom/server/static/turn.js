@@ -115,7 +115,11 @@ export function turn(first, signal, sendAgain) {
   }
 
   // A failed run carries on from the step that failed, so nothing that it did is done twice.
-  const retry = () => (shown.run.status === "failed" ? post(`${runPath(id)}/resume`).then(refresh) : sendAgain(id));
+  async function retry() {
+    if (shown.run.status === "failed") return post(`${runPath(id)}/resume`).then(refresh);
+    await sendAgain(id);
+    again.disabled = true;
+  }
   const { input, attachments, run } = first;
   const asked = h(
     "div.bubble.user",
