@@ -182,7 +182,7 @@ async def test_a_lost_step_is_run_again_or_given_up(console, runner_for, effects
         await press(lamp, "Give up")
         again = vase.and_(page.locator(":not(.closed)"))
         await expect(vase).to_have_count(2)
-        await again.get_by_label("Its result").fill("delivered vase")
+        await again.get_by_label("Its result").fill('"delivered vase"')
         await press(again, "It took effect")
         await expect(page.locator(".ends")).to_contain_text(re.compile("delivered vase.*Lost for good"))
     assert sorted(effects.all()) == ["lamp", "vase", "vase"]
@@ -218,7 +218,8 @@ async def test_a_form_changes_only_the_value_that_was_edited(console, runner_for
         paid.append((str(amount), repr(extra), note, copies))
         return "Paid."
 
-    request = call("pay", amount=1, extra={"rate": 1.0}, note="a\r\nb", copies=2)
+    extra = {"rate": 1.0, "10": ',"3":', "9": {"\x002": 0, "2": 1, "1": 2}}
+    request = call("pay", amount=1, extra=extra, note="a\r\nb", copies=2)
     async with console(runner := runner_for(Agent("lead", ScriptedModel(request, "Done."), tools=[pay]))) as page:
         run = await runner.run("Go", tenant="acme")
         await visit(page, "Inbox")
@@ -231,7 +232,7 @@ async def test_a_form_changes_only_the_value_that_was_edited(console, runner_for
         await press(page, "Approve")
         await expect(page.get_by_text("You approved this")).to_be_visible()
         assert (await runner.attach(run.run_id, tenant="acme")).output == "Done."
-    assert paid == [("12345678901234567890.123456789", "{'rate': 1.0}", "a\r\nc", 3)]
+    assert paid == [("12345678901234567890.123456789", repr(extra), "a\r\nc", 3)]
 
 
 async def test_a_turn_whose_reply_was_lost_is_sent_once_and_its_typed_answer_is_shown(console, runner_for):

@@ -12,13 +12,24 @@ export const hasKey = () => Boolean(sessionStorage.getItem(KEY));
 export const onRefused = (listener) => changes.addEventListener("refused", listener);
 export const runPath = (id) => `runs/${encodeURIComponent(id)}`;
 
-/** JSON.parse, except that each number is written again just as it came: 1.0, or an account number past 2^53. */
-export const parse = (text) =>
-  JSON.parse(text, (_, value, { source } = {}) =>
-    typeof value === "number" && source && source !== String(value)
-      ? Object.assign(Object(value), { toJSON: () => JSON.rawJSON(source), toString: () => source })
-      : value,
-  );
+// An object puts keys such as "10" and "9" in numeric order. So they are read with a mark in front, and then lose it.
+const NUMERIC_KEY = /([{,]\s*")(?=(?:\\u0000)*\d+"\s*:)/g;
+const MARK = /^\0(?=\0*\d+$)/;
+function inGivenOrder(marked) {
+  const entries = Object.entries(marked).map(([key, value]) => [key.replace(MARK, ""), value]);
+  return new Proxy(Object.fromEntries(entries), { ownKeys: () => entries.map(([key]) => key) });
+}
+
+/** JSON.parse, except that all is written again just as it came: 1.0, an account number past 2^53, the order of keys. */
+export function parse(text) {
+  const marked = text.replace(NUMERIC_KEY, "$1\\u0000");
+  return JSON.parse(marked, (_, value, { source } = {}) => {
+    if (typeof value === "number" && source && source !== String(value))
+      return Object.assign(Object(value), { toJSON: () => JSON.rawJSON(source), toString: () => source });
+    const isMarked = marked.length > text.length && typeof value === "object" && Object.keys(value ?? {}).some((key) => MARK.test(key));
+    return isMarked ? inGivenOrder(value) : value;
+  });
+}
 
 async function request(path, options) {
   const key = sessionStorage.getItem(KEY);
