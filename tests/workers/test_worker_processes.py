@@ -81,6 +81,7 @@ async def test_the_commands_queue_serve_and_list(start, store):
         with start(WORKER) as worker:
             await until(operations.workers)
             assert output("submit greeter Hi --wait") == "Hello.\n"
+            assert json.loads(output("submit greeter Hi --max-model-calls 0 --wait --json"))["status"] == "failed"
             assert output("submit holder text --run-id r") == "r\n"
             listing = json.loads(output("workers --json"))
             assert [(each["roots"], each["version"]) for each in listing["workers"]] == [(["greeter", "holder"], "v7")]

@@ -81,3 +81,6 @@ class Call:
     callbacks: PickledCallbacks | None = None
     outputs: bytes | None = None
     must_finish: bool = False
+    # Whether it has an effect that must happen only once, and whether a step around it has.
+    is_once: bool = False
+    within_once: bool = False

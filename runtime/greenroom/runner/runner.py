@@ -22,7 +22,7 @@ from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Callback, Registered, register
 from greenroom.core.codec import MESSAGE, PLAIN, Coder
-from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, SteeringNote
+from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, Note, SteeringNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
@@ -230,7 +230,7 @@ class Runner(Operations, Generic[In, Out]):
         if not self._runs_here:
             yield
             return
-        await store.save_roots([root_info(each) for each in self.roots.values()], self._version)
+        await store.save_roots([root_info(each, self._version) for each in self.roots.values()])
         ticking = []
         try:
             await on_all(link.work(True) for link in links)
@@ -246,7 +246,7 @@ class Runner(Operations, Generic[In, Out]):
     async def _start_tick(self, schedule: Schedule, run_id: str) -> None:
         """It is queued like a submitted run, so any worker may take it."""
         options = RunOptions(run_id=run_id, tenant=schedule.tenant)
-        new = new_run(self.root_named(schedule.root), None, schedule.input, options)
+        new = new_run(self.root_named(schedule.root), self._version, schedule.input, options)
         await self._record(replace(new, submitted=True), "reject")
 
     async def drain(self) -> None:
@@ -263,7 +263,7 @@ class Runner(Operations, Generic[In, Out]):
         """Start a run. A `run_id` that is already used gives that run, never a second one."""
         check_run_options("run", options)
         callbacks = self._sendable(options.get("callbacks"))
-        new = new_run(self.root_named(root), self._version if self._runs_here else None, input, options)
+        new = new_run(self.root_named(root), self._version, input, options)
         on_busy = options.get("on_busy", "reject")
         run = self._handle(new.tenant, new.run_id, lambda: self._start(new, on_busy, callbacks))
         run.task.add_done_callback(run.warn_if_forgotten)
@@ -281,18 +281,15 @@ class Runner(Operations, Generic[In, Out]):
     ) -> Run[Out]:
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
         registered = self._sendable(callbacks)
-        checked_limits(limits)
-        ends_at = deadline_at(deadline, clock.now())
+        notes: list[Note] = [LimitsNote(limits)] if (limits := checked_limits(limits)) else []
+        if (ends_at := deadline_at(deadline, clock.now())) is not None:
+            notes.append(DeadlineNote(ends_at))
 
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
             owner = self._owner_for(tenant, run_id, bool(registered or row.job))
-            if answers:
-                await self._answer(row, answers, owner)
-            if limits:
-                await self._send(row, LimitsNote(limits), owner)
-            if ends_at is not None:
-                await self._send(row, DeadlineNote(ends_at), owner)
+            if answers or notes:
+                await self._answer(row, answers or {}, owner, notes)
             if owner is None:
                 if row.status == "failed":
                     await self._queue_again(row)

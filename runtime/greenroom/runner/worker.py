@@ -180,6 +180,8 @@ class _TaskJournal(Journal):
         super().__init__()
         self.mailbox, self.assignment, self.ended = mailbox, assignment, False
         self._task, self._catalog, self._uncommitted = assignment.task, catalog, 0
+        if assignment.call.is_once or assignment.call.within_once:
+            self.once.add(assignment.intent.address)
         self._apply(assignment.update)
         self.running = asyncio.create_task(serve(assignment, self))
 

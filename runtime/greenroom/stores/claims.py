@@ -44,7 +44,7 @@ _TAKE_IF_FREE = f"""{_TAKE} (SELECT id FROM runs WHERE id = ?1 AND epoch = ?3
     AND status IN ('queued', 'running', 'paused', 'waiting') {{lock_or_skip}})"""
 _IS_TAKEN = "id = ?1 AND owner = ?2 AND epoch = CAST(?3 AS BIGINT) + 1"
 _BEGIN_TURN = f"""UPDATE runs SET status = 'running', stuck = 0, wake_at = NULL, turn = COALESCE(turn, {_NEXT_TURN}),
-    version = CASE WHEN status = 'queued' THEN COALESCE(version, {{version}}) ELSE version END
+    version = CASE WHEN status = 'queued' THEN COALESCE({{version}}, version) ELSE version END
     WHERE {{chosen}} AND {_HAS_TURN}"""
 
 # What follows takes the claimant as ?1, the time as ?2, and then a worker's roots and version.
@@ -65,10 +65,13 @@ _ITS_OWN = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
         SELECT id FROM runs WHERE keeper = ?1 AND {_IS_WAITING} AND {_HAS_TURN} AND NOT {_IS_FOR_ITS_JOB}
         UNION ALL SELECT id FROM runs WHERE {_IS_DUE} AND keeper = ?1)
     AND {_IS_RESTED} ORDER BY id LIMIT ?3"""
-_DUE_OR_ORPHANED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
+_IS_DUE_OR_ORPHANED = f"""id IN (
         SELECT id FROM runs WHERE {_IS_DUE}
         UNION ALL SELECT id FROM runs WHERE owner > '' AND owner <> ?1 AND NOT {_OWNER_IS_ALIVE})
-    AND root IN (SELECT value FROM {{each}}(?3)) AND {_HAS_WORK} AND {_MAY_TAKE} ORDER BY id LIMIT ?5"""
+    AND root IN (SELECT value FROM {{each}}(?3)) AND {_HAS_WORK} AND {_MAY_TAKE}"""
+_DUE_OR_ORPHANED = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_DUE_OR_ORPHANED} ORDER BY id LIMIT ?5"
+_FIRST_OF_OTHER_TENANTS = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (SELECT MIN(id) FROM runs
+    WHERE tenant NOT IN (SELECT value FROM {{each}}(?5)) AND {_IS_DUE_OR_ORPHANED} GROUP BY tenant)"""
 # A lane is one tenant's waiting runs of one root and priority. Hopping along the index finds each in one step.
 _NEXT_TENANT = f"""(SELECT tenant FROM runs WHERE {_IS_WAITING}
     AND runs.root = l.root AND runs.priority = l.priority AND runs.tenant > l.tenant ORDER BY tenant LIMIT 1)"""
@@ -124,6 +127,9 @@ class SqlClaims(SqlQueries):
             return [run_row(row) for row in await self._rows(_ITS_OWN, *asker, limit)]
         worker = *asker, json.dumps(list(claimant.roots)), claimant.version
         rows = await self._rows(_DUE_OR_ORPHANED, *worker, limit)
+        if len(rows) == limit:
+            tenants = list({run_row(row).tenant for row in rows})
+            rows += await self._rows(_FIRST_OF_OTHER_TENANTS, *worker, json.dumps(tenants))
         lanes = [lane for lane in await self._rows(_HEADS_OF_LANES, *worker) if lane[-1] is not None]
         if len(lanes) >= limit:
             statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_WAITING} AND id IN ({_KEYS.replace('?3', '?')})"
@@ -187,13 +193,18 @@ class SqlClaims(SqlQueries):
             GROUP BY root, version ORDER BY root, MIN(id)"""
         return [VersionSummary(*row) for row in await self._rows(statement)]
 
-    async def save_roots(self, roots: Sequence[RootInfo], version: str | None) -> None:
-        rows = [(each.name, version, each.kind, add_checksum(pack(each.schema)), int(each.redacts)) for each in roots]
+    async def save_roots(self, roots: Sequence[RootInfo]) -> None:
+        rows = [
+            (each.name, each.version, each.kind, add_checksum(pack(each.schema)), int(each.redacts)) for each in roots
+        ]
         await self._write([(_SAVE_ROOT, sorted(rows))])
 
     async def roots(self) -> dict[str, RootInfo]:
-        rows = await self._rows("SELECT root, kind, input_schema, redacts FROM roots ORDER BY root")
-        return {name: RootInfo(name, kind, read_checked(schema), bool(redacts)) for name, kind, schema, redacts in rows}
+        rows = await self._rows("SELECT root, kind, input_schema, redacts, version FROM roots ORDER BY root")
+        return {
+            name: RootInfo(name, kind, read_checked(schema), bool(redacts), version)
+            for name, kind, schema, redacts, version in rows
+        }
 
     async def progress(self, runs: Collection[int]) -> dict[int, int | None]:
         statement = """SELECT CAST(value AS BIGINT), CASE WHEN runs.status IN ('running', 'waiting') THEN

@@ -200,6 +200,7 @@ class RootInfo:
     kind: StepKind
     schema: dict[str, Any]
     redacts: bool
+    version: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -354,7 +355,7 @@ class Store(Protocol):
 
     async def versions(self) -> list[VersionSummary]: ...
 
-    async def save_roots(self, roots: Sequence[RootInfo], version: str | None) -> None: ...
+    async def save_roots(self, roots: Sequence[RootInfo]) -> None: ...
 
     async def roots(self) -> dict[str, RootInfo]: ...
 
@@ -379,8 +380,10 @@ class Store(Protocol):
     async def listen(self, heard: Callable[[Sequence[int]], None]) -> None:
         """Pass on what is announced, until cancelled or cut off."""
 
-    async def answer(self, run: int, answers: Mapping[str, Answer], owner: str | None = None) -> None:
-        """Record all the answers or none. Raises Conflict if one differs from an earlier answer.
+    async def answer(
+        self, run: int, answers: Mapping[str, Answer], owner: str | None = None, notes: Sequence[Note] = ()
+    ) -> None:
+        """Record all the answers and notes, or none. Raises Conflict if one differs from an earlier answer.
 
         A paused run is set aside for `owner`, who is about to claim it.
         """

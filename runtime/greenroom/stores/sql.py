@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answer, Note, Signal, pack_entry, unpack_answer, unsigned
+from greenroom.core.journal.inbox import Answer, DeadlineNote, Note, Signal, pack_entry, unpack_answer, unsigned
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
@@ -122,14 +122,17 @@ class SqlStore(SqlClaims, SqlLeases):
             ON CONFLICT (owner) DO UPDATE SET expires_at = excluded.expires_at"""
         await self._write([(statement, [(owner, LEASE_SECONDS)])])
 
-    async def answer(self, run: int, answers: Mapping[str, Answer], owner: str | None = None) -> None:
-        while new := await self._unanswered(run, answers):
+    async def answer(
+        self, run: int, answers: Mapping[str, Answer], owner: str | None = None, notes: Sequence[Note] = ()
+    ) -> None:
+        while (new := await self._unanswered(run, answers)) or notes:
             given = [(add_checksum(pack_entry(answers[interrupt])), run, interrupt) for interrupt in new]
             batch: Batch = [
                 (LOCK_RUN, [(run,)]),
                 (_REQUIRE_OPEN, [(run, interrupt) for interrupt in new]),
                 ("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", given),
                 (_DELIVER, [(owner, run)]),
+                *_note_writes(run, notes),
             ]
             if await self._write(batch) is not None:
                 break
@@ -150,10 +153,9 @@ class SqlStore(SqlClaims, SqlLeases):
         return [interrupt for interrupt in answers if earlier[interrupt] is None]
 
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
-        insert = "INSERT INTO notes SELECT id, ?, inbox_count, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING"
         batch: Batch = [
             (_DELIVER, [(owner, run)]),
-            (insert, [(uuid4().hex, add_checksum(pack_entry(note)), run)]),
+            *_note_writes(run, [note]),
             ("SELECT {result}(status) FROM runs WHERE id = ?", [(run,)]),
         ]
         delivered = any(status in WORKING for (status,) in await self._write(batch) or ())
@@ -316,6 +318,16 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
         *_blob_writes("tenant = ?{0} AND run_id = ?{1} AND epoch = 0", blobs),
         (f"INSERT INTO interrupts (run, id, seq, answer) SELECT id, ?, ?, ? FROM runs WHERE {_IS_NEW}", interrupts),
         (f"UPDATE runs SET epoch = 1 WHERE {_IS_NEW}", names),
+    ]
+
+
+def _note_writes(run: int, notes: Sequence[Note]) -> Batch:
+    insert = "INSERT INTO notes SELECT id, ?, inbox_count, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING"
+    # No owner reads the notes of a queued run, so its row must say when its deadline is.
+    deadlines = [(note.at, run) for note in notes if isinstance(note, DeadlineNote)]
+    return [
+        (insert, [(uuid4().hex, add_checksum(pack_entry(note)), run) for note in notes]),
+        ("UPDATE runs SET wake_at = ? WHERE id = ? AND status = 'queued'", deadlines),
     ]
 
 

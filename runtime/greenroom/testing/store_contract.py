@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answered, CancelNote, pack_entry
+from greenroom.core.journal.inbox import Answered, CancelNote, DeadlineNote, pack_entry
 from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Snapshot, to_data
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
@@ -129,9 +129,18 @@ class StoreContract:
         a, b = stores
         row, yes = await _ask(a, ["i", "withdrawn"]), Approve()
         await a.commit([Write(row.key, row.epoch, withdrawn=["withdrawn"])])
-        assert await _error(b.answer(row.key, {"i": yes, "withdrawn": yes})) is InvalidAnswer
+        assert await _error(b.answer(row.key, {"i": yes, "withdrawn": yes}, notes=[DeadlineNote(1)])) is InvalidAnswer
+        assert (await b.inbox(row.key)).notes == []
         assert [(run, each.id) for run, each in await b.open_interrupts(RunFilter("t"))] == [("r", "i")]
         assert await b.open_interrupts(RunFilter("other")) == []
+
+    async def test_notes_arrive_with_their_answers(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _ask(a, ["i"])
+        for count in 1, 2:
+            await a.answer(row.key, {"i": Approve()}, notes=[DeadlineNote(count)])
+            inbox = await b.inbox(row.key)
+            assert (inbox.inbox_count, len(inbox.notes), inbox.interrupts[0].answer) == (count, count, Approve())
 
     async def test_a_run_never_parks_on_an_unread_note(self, stores: Pair) -> None:
         a, b = stores

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from greenroom.cli import options
 from greenroom.cli.driving import result_data
 from greenroom.cli.exits import ExitCode
-from greenroom.cli.parsing import piped_text, value_for, values_from
+from greenroom.cli.parsing import limits_from, piped_text, time_from, value_for, values_from
 from greenroom.cli.program import Program, command_line, where_flags
 from greenroom.cli.screen import Screen
 from greenroom.cli.service_log import service_log
@@ -67,6 +67,11 @@ async def submit(
     on_busy: options.OnBusy = "reject",
     run_id: Annotated[str | None, Option(metavar="ID", help="An id used before gives that run again.")] = None,
     values: options.Values = None,
+    max_model_calls: options.MaxModelCalls = None,
+    max_tool_calls: options.MaxToolCalls = None,
+    max_tokens: options.MaxTokens = None,
+    max_cost: options.MaxCost = None,
+    deadline: options.Deadline = None,
     wait: Annotated[bool, Option("--wait", help="Watch the run until it ends or pauses.")] = False,
     as_json: options.Json = False,
     store: options.Store = None,
@@ -75,11 +80,21 @@ async def submit(
     """Queue a run for a worker, and print its id."""
     screen, entries = Screen(as_json), values_from(values)
     text = piped_text(sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)) if input == "-" else input
+    limits = limits_from(model_calls=max_model_calls, tool_calls=max_tool_calls, tokens=max_tokens, cost=max_cost)
+    ends = time_from("--deadline", deadline)
     async with existing_store(store) as operations:
         known = (await operations.store.roots()).get(root)
         request = value_for(known.schema, text) if known and known.kind != "agent" else text
         run = operations.submit(
-            root, request, run_id=run_id, session=session, tenant=tenant, values=entries, on_busy=on_busy
+            root,
+            request,
+            run_id=run_id,
+            session=session,
+            tenant=tenant,
+            values=entries,
+            on_busy=on_busy,
+            limits=limits,
+            deadline=ends,
         )
         await run.recorded()
         if not any(root in each.roots and not each.draining for each in await operations.workers()):

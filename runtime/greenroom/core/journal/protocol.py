@@ -92,6 +92,8 @@ class Journal:
     subscription: int = 0
     speaking: set["LiveText"] = field(default_factory=set)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+    # The addresses of the steps at work here whose outcome would be unknown if they were cut off.
+    once: set[str] = field(default_factory=set)
     _effects: int = 0
     _after_effects: Callable[[], None] | None = None
 

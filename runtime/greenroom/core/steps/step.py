@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from greenroom.core.addresses import is_within
 from greenroom.core.callbacks.handlers import StepInfo
 from greenroom.core.callbacks.step_callbacks import StepCallbacks
 from greenroom.core.codec import TOOL_RESULT, Coder, IllTyped, pack
@@ -325,6 +326,8 @@ class Step(NamedTuple, Generic[T]):
         if self.remote:
             call = self.remote.call()
             call.agent, call.is_effect, call.must_finish = frame.agent, self.effect != "none", frame.must_finish
+            call.is_once = self.effect == "once"
+            call.within_once = any(is_within(frame.address, each) for each in journal.once)
             call.callbacks = frame.env.dispatcher.pack(frame.callbacks) if frame.callbacks else None
             call.outputs = pack(frame.outputs, limit=None) if frame.outputs else None
             return await self.remote.workers.dispatch(intent, call)
@@ -336,10 +339,13 @@ class Step(NamedTuple, Generic[T]):
             raise
         if has_effect := self.effect != "none":
             journal.effect_began()
+        if self.effect == "once":
+            journal.once.add(frame.address)
         try:
             inside = frame.enter(intent.failures, self.outlet)
             journal.append(outcome := await attempt(inside, intent, self.codec, self.work, self.describe))
         finally:
+            journal.once.discard(frame.address)
             if has_effect:
                 journal.effect_ended()
         # A thread outlasts a cancel. Its outcome is recorded, but the code after it must not go on.

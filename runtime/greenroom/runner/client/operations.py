@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -74,6 +74,8 @@ _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 class Operations:
     """A client of a store, which submits, lists, reads, answers and cancels runs with no Ray. A Runner is one too."""
 
+    _version: str | None = None
+
     def __init__(self, store: str | PathLike[str] | None = None) -> None:
         # Where the store is, whether or not it exists yet.
         self.location = locate(store)
@@ -140,7 +142,9 @@ class Operations:
         options["run_id"] = run_id = options.get("run_id") or secrets.token_hex(8)
 
         async def begin() -> RunStart:
-            new = replace(new_run(await self._receiver(root), None, input, options), submitted=True)
+            receiver = await self._receiver(root)
+            version = receiver.version if isinstance(receiver, RegisteredRoot) else self._version
+            new = replace(new_run(receiver, version, input, options), submitted=True)
             return RunStart(await self._record(new, options.get("on_busy", "reject")), 0, ())
 
         run = self._handle(tenant, run_id, begin)
@@ -429,9 +433,11 @@ class Operations:
         (created,) = await self.store.records(row.key, limit=1)
         return AnswerChecker(Redactor((_refuse_text,) if created.read(Created).redacted else ()))
 
-    async def _answer(self, row: RunRow, answers: Mapping[str, Any], owner: str | None = None) -> None:
+    async def _answer(
+        self, row: RunRow, answers: Mapping[str, Any], owner: str | None = None, notes: Sequence[Note] = ()
+    ) -> None:
         inbox, checker = await self.store.inbox(row.key), await self._checker_for(row)
-        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts), owner)
+        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts), owner, notes)
         self._nudge(row, owner)
 
     async def _cancel_failed(self, row: RunRow, reason: str) -> None:

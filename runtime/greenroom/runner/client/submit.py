@@ -58,6 +58,7 @@ class RegisteredRoot:
                 f"{info.name!r} redacts its input, which needs its code. Submit through a Runner or a server of it."
             )
         self.name, self.kind, self.redactor, self._schema = info.name, info.kind, Redactor(), info.schema
+        self.version = info.version
         self.request_codec: Coder[Any] = BaseAgent.request_codec if info.kind == "agent" else self
 
     def dump(self, value: Any) -> Any:
@@ -71,13 +72,13 @@ class RegisteredRoot:
         return data
 
 
-def root_info(root: Runnable[Any, Any]) -> RootInfo:
+def root_info(root: Runnable[Any, Any], version: str | None) -> RootInfo:
     try:
         schema = {} if root.kind == "agent" else root.request_codec.schema
     except (PydanticUserError, DefinitionError):
         # JSON cannot describe this type, so only the run itself checks its input.
         schema = {}
-    return RootInfo(root.name, root.kind, schema, bool(root.redactor.rules))
+    return RootInfo(root.name, root.kind, schema, bool(root.redactor.rules), version)
 
 
 def new_run(

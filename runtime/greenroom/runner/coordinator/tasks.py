@@ -85,7 +85,7 @@ class Tasks:
     def dispatch(self, parent: Task | None, intent: Record, call: Call) -> "asyncio.Future[Reply]":
         self._add(task := Task(secrets.randbits(63), self.run, intent, call))
         waiter = self._wait(task, parent)
-        if parent and parent.stopping:
+        if parent and parent.stopping and not (parent.grace and call.within_once):
             # This crossed the order to stop. Begun now, it would be cut off with its outcome unknown.
             self._stop(task)
         else:
@@ -156,9 +156,14 @@ class Tasks:
                 task.update(self._update(task))
 
     def stop(self, address: str, effect_grace: float = 0) -> None:
-        """Cancel everything at or below an address. Effects get `effect_grace` seconds to finish first."""
+        """Cancel everything at or below an address. Effects get `effect_grace` seconds to finish first.
+
+        So do the steps within an effect that cannot be repeated, since it cannot finish without them.
+        """
         for task in [each for each in self._tasks.values() if is_within(each.intent.address, address)]:
-            if effect_grace and task.call.is_effect and task.worker and task.reply is None:
+            if effect_grace and task.call.within_once and task.reply is None:
+                task.timers.append(self._loop.call_later(effect_grace, self._stop, task))
+            elif effect_grace and task.call.is_effect and task.worker and task.reply is None:
                 task.timers.append(self._loop.call_later(effect_grace, self._stop, task))
                 task.waiter = None
             else:
