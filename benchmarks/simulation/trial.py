@@ -256,7 +256,11 @@ class Trial:
         yield from (f"audited twice: {call}" for call, count in Counter(entries.values()).items() if count > 1)
         # With these features, a mere restart can raise a doubt, at a place that depends on timing.
         has_doubts = self.program.features & {"budgets", "unordered", "forks"}
-        if undisturbed and not (has_doubts or undisturbed.unknown_outcomes) and self._kinds <= {"pauses", "steering"}:
+        if (
+            undisturbed
+            and not (has_doubts or undisturbed.unknown_outcomes)
+            and self._kinds <= {"pauses", "steering", "closes"}
+        ):
             yield from (f"needless unknown outcome: {address}" for address in self.unknown_outcomes)
 
     def _run_problems(self, run_id: str, outcome: Outcome) -> Iterator[str]:

@@ -6,10 +6,11 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from greenroom import Agent, Completed, Context, Limits, OpenAIChat, Reject, Retry, tool
+from greenroom import Agent, Completed, Context, Limits, OpenAIChat, Operations, Reject, Retry, tool
 from greenroom.testing import Attempts, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, last_results, until
 
@@ -182,3 +183,17 @@ async def test_a_cancel_reaches_a_call_that_outlived_its_runner_actor(runner_for
         result = await run.cancel()
         effects.add("release a")
     assert (result.status, result.unstopped) == ("cancelled", ("clerk/tools#1/pay#1",))
+
+
+async def test_an_idle_worker_goes_on_trying_to_replace_its_coordinator(runner_for, store, caplog):
+    path, runner = Path(store), runner_for(Agent("clerk", ScriptedModel("Hello.")))
+    async with runner, runner.working(), Operations(store) as operations:
+        # Open connections keep the file, but a new coordinator cannot open it.
+        moved = path.rename(path.with_name("moved"))
+        path.mkdir()
+        os.kill(pid_of("runner"), signal.SIGKILL)
+        await until(lambda: caplog.text.count("actor_crashed") > 1)
+        path.rmdir()
+        moved.rename(path)
+        async with asyncio.timeout(60):
+            assert (await operations.submit("clerk", "Hi.")).output == "Hello."

@@ -231,15 +231,15 @@ class Runner(Operations, Generic[In, Out]):
             yield
             return
         await store.save_roots([root_info(each, self._version) for each in self.roots.values()])
-        ticking = []
+        chores = [asyncio.create_task(link.keep_standing_by()) for link in links]
         try:
             await on_all(link.work(True) for link in links)
             for schedule in self._schedules:
                 await (ticker := Ticker(schedule, store, self._start_tick)).advance()
-                ticking.append(asyncio.create_task(ticker.run()))
+                chores.append(asyncio.create_task(ticker.run()))
             yield
         finally:
-            await cancel_and_wait(ticking)
+            await cancel_and_wait(chores)
             with suppress(GreenroomError):
                 await on_all(link.work(False) for link in links)
 

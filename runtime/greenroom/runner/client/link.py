@@ -97,6 +97,12 @@ class Link(ToCaller):
             self._standing_by.add_done_callback(error_of)
         return self._standing_by
 
+    async def keep_standing_by(self) -> None:
+        """For a worker, which may get no request to make it try again after a coordinator has failed to start."""
+        while True:
+            await asyncio.wait([self.stand_by()])
+            await asyncio.sleep(1)
+
     async def follow(self, tenant: str, run_id: str, key: int, wanted: bool, callbacks: PickledCallbacks) -> None:
         try:
             await self.ask(Coordinator.follow, tenant, run_id, key, wanted, callbacks)
