@@ -24,6 +24,13 @@ def test_generated_programs_survive_their_faults():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
+def test_closing_leaves_no_outcome_unknown():
+    others = "budgets,cancels,crashes,forks,pauses,steering,unordered"
+    done = simulate("--faults", "300", "--failures", "1", "--without", others)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize(
     ("lie", "found"),
     [(Retry(), {"repeated effect"}), (Completed("@made_up.000000000000"), {"missing effect", "wrong output"})],

@@ -334,6 +334,8 @@ class Step(NamedTuple, Generic[T]):
         journal.append(intent)
         try:
             await (journal.keep_pace() if self.effect == "none" else journal.commit())
+            # An order to stop may have come meanwhile, and not yet have reached this task.
+            journal.raise_if_cancelled()
         except asyncio.CancelledError:
             journal.append(intent.then(Stopped()))
             raise
