@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench big-job chaos simulate
+.PHONY: demo test test-slow lint bench big-job detached-job chaos simulate
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@# Tests use only Harbor's pydantic models of ATIF, which need neither its many dependencies nor its Python 3.12.
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python harbor==0.26.0
 	touch $@
 
 demo: .venv/installed
@@ -32,11 +34,14 @@ simulate: .venv/installed
 
 .venv-bench/installed: pyproject.toml benchmarks/requirements.txt
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv --clear .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --editable . -r benchmarks/requirements.txt
+	.venv-bench/bin/python -m pip install --quiet --editable '.[server]' -r benchmarks/requirements.txt
 	touch $@
 
 big-job: .venv/installed
 	$(BIN)/python -m benchmarks.big_job $(ARGS)
+
+detached-job: .venv/installed
+	$(BIN)/python -m benchmarks.detached_job $(ARGS)
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)

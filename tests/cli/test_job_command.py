@@ -16,6 +16,7 @@ import pytest
 from pyarrow import parquet
 
 from greenroom import InvalidInput
+from greenroom.cli.targets import load_runner
 from greenroom.jobs.destination import Destination
 from greenroom.testing import HttpError, ScriptedServer, Wait
 from support import until
@@ -127,6 +128,25 @@ def test_samples_are_scored_and_reported(job, cli, out):
     assert [len(cli("export", *flags).out.splitlines()) for flags in choices] == [4, 1, 0, 0]
     assert "among score" in cli("export", "j", "--min-score", "grade=1").err
     assert "j  4 completed" in cli("jobs").out and cli("jobs", "k").code == 2
+
+
+def test_a_second_job_reuses_replies_and_is_compared_and_exported(job, cli):
+    Path("short.py").write_text("def score(row, result): return len(result.output) < 2")
+    flags = "--score", "short.py:score", "--json", "--job-id"
+    first = job("echo", given({"input": "a"}, {"input": "bb"}, {"input": "cc"}), *flags, "one", out="one.jsonl")
+    second = job("echo", given({"input": "a"}, {"input": "b"}, {"input": "cc"}), *flags, "two", "--reuse", "one")
+    assert [each.json["report"]["usage"]["model_calls"] for each in (first, second)] == [3, 1]
+    assert [line.split() for line in cli("compare", "one", "two").out.splitlines()[1:]] == [
+        ["score", "0.333", "0.667", "+0.333", "-1.101", "to", "+1.768", "3", "1", "0", "0"],
+        [],
+        ["ROW", "SCORE", "one", "two", "DIFFERENCE"],
+        ["2", "score", "0.000", "1.000", "+1.000"],
+    ]
+    assert cli("compare", "one", "two", "--json").json["rows"][1] == {"key": "2", "a": {"score": 0}, "b": {"score": 1}}
+    worst = cli("export", "two", "--format", "atif", "--max-score", "0").json
+    assert worst["extra"] == {"status": "completed", "job": "two", "sample": 0, "scores": {"score": 0}}
+    assert (worst["session_id"], worst["steps"][-1]["metrics"]["cost_usd"]) == ("two:3", 0)
+    assert [cli(*words).code for words in (("compare", "one", "none"), ("export", "none"))] == [2, 2]
 
 
 def test_the_output_is_blamed_only_for_its_own_errors(tmp_path):
@@ -250,9 +270,42 @@ def test_the_example():
 
 def test_each_row_has_its_cost_and_a_limit_on_it(job):
     source = given({"input": "a"})
-    assert job("priced", source, "--max-cost", "0.5").code == 0
+    assert job("priced", source, "--max-row-cost", "0.5").code == 0
     assert [each["usage"]["cost"] for each in records().values()] == ["0.0012"]
     job("priced", source, out="out.parquet")
     assert parquet.read_table("out.parquet").to_pylist()[0]["usage"]["cost"] == "0.0012"
-    job("echo", source, "--max-cost", "0.5", out="unpriced.jsonl")
+    job("echo", source, "--max-row-cost", "0.5", out="unpriced.jsonl")
     assert all("price=" in each["error"]["message"] for each in records("unpriced.jsonl").values())
+
+
+def test_a_job_halts_at_its_budget_and_goes_on_under_a_larger_one(job, cli):
+    source = given(*({"input": letter} for letter in "abcd"))
+    halted = job("priced", source, "--max-cost", "0.002", "--concurrency", "1", "--job-id", "j")
+    assert halted.code == 1 and "budget of $0.002" in halted.err and "(halted)" in cli("jobs").out
+    assert job("priced", source, "--max-cost", "1", "--job-id", "j").code == 0 and len(records()) == 4
+
+
+async def test_a_detached_job_is_watched_and_written_from_the_store(cli):
+    source = given({"id": "a", "input": "x", "topic": "t"}, "{oops")
+    flags = "--detach", "--job-id", "j", "--keep", "topic", "--samples", "2"
+    queued = await asyncio.to_thread(cli, "job", cli.target("echo"), source, *flags)
+    assert queued.out == "j\n" and "No worker" in queued.err
+    assert "--watch" in (await asyncio.to_thread(cli, "jobs", "j", "--out", "out.jsonl")).err
+    async with load_runner(cli.target("echo")).elsewhere(host="local") as runner, runner.working():
+        done = await asyncio.to_thread(cli, "jobs", "j", "--watch", "--out", "out.jsonl", "--json")
+    assert (done.code, done.json["state"], done.json["total"], done.json["failed"]) == (1, "finished", 4, 2)
+    found = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    assert sorted((each["id"], each["sample"], each["topic"], each["output"]) for each in found) == [
+        *(("a", sample, "t", "x") for sample in range(2)),
+        *(("row-2", sample, None, None) for sample in range(2)),
+    ]
+    assert all(each["error"]["message"].startswith("Line 2") for each in found if each["id"] == "row-2")
+
+
+def test_a_detached_job_is_cancelled(cli):
+    source = given({"input": "a", "plan": "pro", "files": {"a.txt": "A"}}, {"input": "b", "files": "{oops"})
+    flags = "--detach", "--job-id", "j", "--value-from", "plan", "--files-from", "files", "--deadline", "5m", "--json"
+    assert cli("job", cli.target("echo"), source, *flags).json["counts"] == {"queued": 1, "failed": 1}
+    assert "a.txt" in cli("files", "j:1").out
+    assert "(cancelled)" in cli("jobs", "j", "--cancel").out
+    assert "--detach" in cli("job", cli.target("echo"), source).err and cli("jobs", "--cancel").code == 2

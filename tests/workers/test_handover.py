@@ -118,7 +118,7 @@ def test_a_resume_that_crashes_leaves_its_answers_and_its_limits_or_neither(tmp_
     async def carry_on(runner):
         return (await runner.resume("r")).status
 
-    Process(store, lambda point: side if point.action == "answer" else None).run(root, resume)
+    Process(store, lambda point: side if point.action == "answer_tree" else None).run(root, resume)
     stopped = "failed" if "limits" in change else "cancelled"
     assert Process(store).run(root, carry_on) == {"before": "paused", "after": stopped}[side]
 

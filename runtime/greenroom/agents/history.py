@@ -66,22 +66,29 @@ class Conversation:
         self.iterations = self.steered = 0
         # By `output_key`, what the agents that this one transferred to gave.
         self.outputs: dict[str, Any] = {}
+        # Once it has started background tasks: those whose ending it has heard, and whether it must hear of another.
+        self.heard: list[str] | None = None
+        self.is_owed = False
 
     def commit(self, node: str) -> None:
         """The nodes never run at once, so they change this directly."""
 
-    def dump(self) -> Any:
+    def put_by(self) -> dict[str, Any]:
         counts = [self.iterations, self.steered]
-        return {
-            "messages": EDIT.dump(edit_between(self._given, self.messages)),
-            "counts": counts,
-            "outputs": self.outputs,
-        }
+        messages, tasks = edit_between(self._given, self.messages), [self.heard, self.is_owed]
+        return {"messages": messages, "counts": counts, "outputs": self.outputs, "tasks": tasks}
+
+    def take_back(self, kept: dict[str, Any]) -> None:
+        self.messages = apply_edit(self._given, kept["messages"])
+        self.iterations, self.steered = kept["counts"]
+        self.outputs = kept["outputs"]
+        self.heard, self.is_owed = kept.get("tasks", (None, False))
+
+    def dump(self) -> Any:
+        return (kept := self.put_by()) | {"messages": EDIT.dump(kept["messages"])}
 
     def restore(self, data: Any, frame: Frame) -> None:
-        self.messages = apply_edit(self._given, EDIT.load(data["messages"]))
-        self.iterations, self.steered = data["counts"]
-        self.outputs = data["outputs"]
+        self.take_back(data | {"messages": EDIT.load(data["messages"])})
 
 
 def require_paired(messages: Sequence[Message], editor: str) -> None:
@@ -95,6 +102,12 @@ def require_paired(messages: Sequence[Message], editor: str) -> None:
         if messages and not unanswered:
             return
     raise DefinitionError(f"{editor} must leave some history, and keep each tool call with its result.")
+
+
+def with_calls_closed(messages: Sequence[Message]) -> Sequence[Message]:
+    """A valid history, from that of an agent whose tools were at work when it failed."""
+    calls = messages[-1].tool_calls
+    return [*messages, Message.tool(*(ToolResult.error(call, _UNKNOWN) for call in calls))] if calls else messages
 
 
 def has_unanswered(messages: Sequence[Message]) -> bool:
@@ -139,8 +152,9 @@ def _left_out(message: Message) -> Message:
     return Message(message.role, (Text(_LEFT_OUT),))
 
 
-def history_of(past: Past) -> list[Message]:
-    messages = MESSAGES.load(unpack(past.session_snapshot)) if past.session_snapshot else []
+def history_of(past: Past, before: Sequence[Message] = ()) -> list[Message]:
+    """`before` is the history up to the first of these turns, if there is no snapshot of it."""
+    messages = MESSAGES.load(unpack(past.session_snapshot)) if past.session_snapshot else list(before)
     for records in past.turns:
         messages = _Turn(messages).read(records)
     return messages

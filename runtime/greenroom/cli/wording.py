@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 import time
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -16,6 +17,9 @@ from greenroom.schema.usage import Usage
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LINE = 80
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+# The steps in which a function and an agent wait for their children.
+_WAITING_STEPS = "child:result", "history"
 
 
 def harmless(text: str) -> str:
@@ -80,8 +84,17 @@ def path_of(address: str) -> str:
 
 
 def source_of(event: Event) -> str:
-    """The address of the step that an event is about. What a step emits has an address of its own, just below."""
-    return event.address.rpartition("/")[0] if event.type == "custom" else event.address
+    """The address of the step that an event is about. What it emits, and a wait for children, are just below."""
+    is_below = event.type == "custom" or (event.type == "waiting" and name_of(event.address) in _WAITING_STEPS)
+    return event.address.rpartition("/")[0] if is_below else event.address
+
+
+def awaited(name: str | None, until: float | None, children: Sequence[str]) -> str:
+    """What a step waits for, after the word "waits"."""
+    if children:
+        return f"for run {children[0]}" if len(children) == 1 else f"for one of {len(children):,} children"
+    parts = [name and f"for the message {name}", until is not None and f"until {moment(until)}"]
+    return " ".join(part for part in parts if part)
 
 
 def counted(count: int, noun: str) -> str:

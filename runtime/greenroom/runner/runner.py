@@ -12,6 +12,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from importlib import import_module
+from itertools import product
 from os import PathLike
 from typing import Any, Generic, Literal, Self, Unpack
 from uuid import uuid4
@@ -21,15 +22,22 @@ from typing_extensions import TypeVar
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Callback, Registered, register
-from greenroom.core.codec import MESSAGE, PLAIN, Coder
-from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, Note, SteeringNote
+from greenroom.core.codec import PLAIN, Coder
+from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, Note
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import require_known, require_whole
+from greenroom.core.placement import share_pools
 from greenroom.core.signals import cancel_and_wait, error_of
+from greenroom.core.steps.waits import new_steering
+from greenroom.jobs.definition import definition_digest
+from greenroom.jobs.scoring import Scorer
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client.answers import AnswerChecker
-from greenroom.runner.client.job import Job, JobRuns, MapOptions
+from greenroom.runner.client.fork import record_fork
+from greenroom.runner.client.job import Job
+from greenroom.runner.client.job_scoring import Scoring, ScoringRuns
+from greenroom.runner.client.job_submission import MapOptions, Submission
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.monitor import Monitor, Observer
 from greenroom.runner.client.notifier import OnInterrupt
@@ -43,7 +51,6 @@ from greenroom.runner.client.submit import (
     checked_limits,
     deadline_at,
     new_run,
-    record_fork,
     root_info,
 )
 from greenroom.runner.host import Host, LocalHost, cluster_address
@@ -53,6 +60,7 @@ from greenroom.runner.worker import Catalog
 from greenroom.schema.errors import Conflict, DefinitionError, GreenroomError, InvalidInput, Misfit
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Limits
+from greenroom.stores.job_records import StoredJob
 from greenroom.stores.protocol import UNFINISHED, WORKING, Claimant, NewRun, RunFilter, RunRow, Store
 
 In = TypeVar("In", default=Any)
@@ -69,6 +77,7 @@ class Runner(Operations, Generic[In, Out]):
 
     `deps` is a factory, called once in each actor. `version` is recorded with each run, for routing and `migrate`.
     When it stops, effects in progress get `drain` seconds. As a worker, it has at most `max_runs` runs at work.
+    Past `max_actors`, agents and ToolsNodes share actors. The default fits the cluster.
     """
 
     def __init__(
@@ -83,6 +92,7 @@ class Runner(Operations, Generic[In, Out]):
         version: str | None = None,
         migrate: Migration | None = None,
         shards: int | None = None,
+        max_actors: int | None = None,
         drain: float = DRAIN_SECONDS,
         max_runs: int = MAX_RUNS,
         limits: Limits | None = None,
@@ -100,11 +110,13 @@ class Runner(Operations, Generic[In, Out]):
             raise DefinitionError("on_interrupt is a function, which is given each Interrupt.")
         super().__init__(store)
         shard_count(shards, host, self.location)
-        self._shards, self._host, self._address = shards, host, address
+        if max_actors is not None:
+            require_whole("max_actors", max_actors, 1)
+        self._shards, self._max_actors, self._host, self._address = shards, max_actors, host, address
         self._catalog = Catalog(self.roots, deps, migrate, register(callbacks))
         self._runs_here = True
         self._limits, self.monitor = checked_limits(limits), Monitor(on_interrupt=on_interrupt)
-        self._schedules = self._filled_in(schedules)
+        self.schedules = self._filled_in(schedules)
 
     def _filled_in(self, schedules: Sequence[Schedule]) -> list[Schedule]:
         """With their roots and names. A mistake shows now, and not at the first tick."""
@@ -171,9 +183,13 @@ class Runner(Operations, Generic[In, Out]):
             hosts = [self._local_host()]
         name, share = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}", -(-self._max_runs // len(hosts))
         placements = {each.name: each.placement for each in self.roots.values()}
-        claimants = [Claimant(uuid4().hex, name, list(self.roots), self._version, share) for _ in hosts]
+        shared = share_pools(pools := self._catalog.placements(), self._max_actors or hosts[0].max_actors)
+        claimants = [
+            Claimant(uuid4().hex, name, list(self.roots), self._version, share, shards=len(hosts)) for _ in hosts
+        ]
+        common = placements, on_ray, self._drain, self._limits, self._catalog.child_placements()
         links = [
-            Link(host, Settings(self.location, claimant, placements, on_ray, self._drain, self._limits))
+            Link(host, Settings(self.location, claimant, *common, shared))
             for host, claimant in zip(hosts, claimants, strict=True)
         ]
         for link in links:
@@ -181,9 +197,9 @@ class Runner(Operations, Generic[In, Out]):
         cleanup.enter_context(draining_on_sigterm(lambda: on_all(link.drain() for link in links)))
         cleanup.callback(self._drained.set)
         cleanup.push_async_callback(lambda: on_all(link.close() for link in links))
-        shared = [each for each in self._catalog.placements() if each.role != "isolated"]
-        first = [each for each in shared if each.uid == self.root.uid or each.name == self.root.name][:2]
-        await on_all(link.open(first, shared[: len(first) + WARM_POOLS]) for link in links)
+        pools = [each for each in pools if each.role != "isolated" and each not in shared]
+        first = [each for each in pools if each.uid == self.root.uid or each.name == self.root.name][:2]
+        await on_all(link.open(first, pools[: len(first) + WARM_POOLS]) for link in links)
         for link in links:
             link.stand_by()
         return links
@@ -209,11 +225,14 @@ class Runner(Operations, Generic[In, Out]):
         return self.root if name is None else self.roots[name]
 
     def output_codec(self, root: str) -> Coder[Any]:
-        return self.roots[root].reply_codec if root in self.roots else PLAIN
+        return found.reply_codec if (found := self._catalog.definition(root)) else PLAIN
 
-    async def work(self) -> None:
-        """Serve every run of these roots, in all tenants, until this is cancelled or the Runner stops."""
-        async with self.working():
+    async def work(self, *, scorers: Sequence[Callable[..., Any]] = ()) -> None:
+        """Serve every run of these roots, in all tenants, until this is cancelled or the Runner stops.
+
+        It scores the detached jobs whose `score` is among its `scorers`.
+        """
+        async with self.working(scorers=scorers):
             stopped = asyncio.create_task(self._drained.wait())
             lost = [link.stand_by() for link in self._require_open()[1]]
             try:
@@ -224,24 +243,31 @@ class Runner(Operations, Generic[In, Out]):
                 task.result()
 
     @asynccontextmanager
-    async def working(self) -> AsyncIterator[None]:
+    async def working(self, *, scorers: Sequence[Callable[..., Any]] = ()) -> AsyncIterator[None]:
         """Be a worker for the length of a block."""
         store, links = self._require_open()
+        if not isinstance(scorers, Sequence):
+            raise InvalidInput("scorers is a list of functions: scorers=[correct].")
         if not self._runs_here:
             yield
             return
         await store.save_roots([root_info(each, self._version) for each in self.roots.values()])
+        definitions = {name: definition_digest(root, self._version) for name, root in self.roots.items()}
         chores = [asyncio.create_task(link.keep_standing_by()) for link in links]
-        try:
-            await on_all(link.work(True) for link in links)
-            for schedule in self._schedules:
-                await (ticker := Ticker(schedule, store, self._start_tick)).advance()
-                chores.append(asyncio.create_task(ticker.run()))
-            yield
-        finally:
-            await cancel_and_wait(chores)
-            with suppress(GreenroomError):
-                await on_all(link.work(False) for link in links)
+        async with AsyncExitStack() as cleanup:
+            try:
+                await on_all(link.work(True, definitions) for link in links)
+                for schedule in self.schedules:
+                    await (ticker := Ticker(schedule, store, self._start_tick)).advance()
+                    chores.append(asyncio.create_task(ticker.run()))
+                for score, root in product(scorers, self.roots.values()):
+                    scoring = await cleanup.enter_async_context(self._scoring(Scorer(score, root)))
+                    chores.append(asyncio.create_task(scoring.work(links[0].claimant.owner, lambda: self.draining)))
+                yield
+            finally:
+                await cancel_and_wait(chores)
+                with suppress(GreenroomError):
+                    await on_all(link.work(False, {}) for link in links)
 
     async def _start_tick(self, schedule: Schedule, run_id: str) -> None:
         """It is queued like a submitted run, so any worker may take it."""
@@ -288,6 +314,8 @@ class Runner(Operations, Generic[In, Out]):
         async def begin() -> RunStart:
             row = self._own(await self._find(tenant, run_id))
             owner = self._owner_for(tenant, run_id, bool(registered or row.job))
+            if row.parent is not None and (limits or row.status == "failed"):
+                raise InvalidInput(f"Run {run_id} is a child. Resume the top of its tree, which has the budget.")
             if answers or notes:
                 await self._answer(row, answers or {}, owner, notes)
             if owner is None:
@@ -296,7 +324,7 @@ class Runner(Operations, Generic[In, Out]):
                 return RunStart(row, row.cursor, ())
             if row.status == "failed":
                 return RunStart(row, row.cursor, (*WORKING, "failed"), registered)
-            if row.status in ("paused", "waiting") and not (answers or limits or ends_at):
+            if row.status in ("paused", "waiting") and not (row.parent or answers or limits or ends_at):
                 await self.store.keep(owner, row.key)
             due = row.wake_at and row.wake_at <= clock.now()
             return RunStart(row, row.cursor, UNFINISHED if due else WORKING, registered)
@@ -309,31 +337,21 @@ class Runner(Operations, Generic[In, Out]):
         `rows` is an iterable, a table, or the Path of a file, a folder or a glob.
         """
         require_known("map", options, MapOptions.__annotations__, InvalidInput)
-        tenant, limits = options.get("tenant", DEFAULT_TENANT), options.get("limits")
-        check_names(tenant=tenant, job_id=job_id)
-        runs = self._job_runs(mapped := self.root_named(root), tenant, checked_limits(limits))
-        scoring = partial(self._scoring, tenant)
-        return Job(job_id, tenant, rows, options, self.store, runs, mapped, self._version, scoring)
-
-    def _job_runs(self, root: Runnable[Any, Any], tenant: str, limits: Limits | None) -> JobRuns:
-        shared = RunOptions(tenant=tenant, limits=limits)
-
-        def new(run_id: str, input: Any, sample: int) -> NewRun:
-            check_names(tenant=tenant, run_id=run_id)
-            return new_run(root, self._version, input, shared | {"run_id": run_id}, sample)
-
-        return JobRuns(
-            new,
-            lambda new: self._handle(tenant, new.run_id, lambda: self._start(new, "reject")),
-            lambda run_id, retrying: self.resume(run_id, tenant=tenant, limits=limits if retrying else None),
-        )
+        check_names(tenant=(tenant := options.get("tenant", DEFAULT_TENANT)), job_id=job_id, reuse=options.get("reuse"))
+        (store, links), mapped = self._require_open(), self.root_named(root)
+        submission = Submission(store, StoredJob(tenant, job_id), mapped, self._version, rows, options)
+        return Job(submission, store, links, mapped.reply_codec, self._scoring)
 
     @asynccontextmanager
-    async def _scoring(self, tenant: str, scorer: Runnable[Any, Any]) -> AsyncIterator[JobRuns]:
+    async def _scoring(self, scorer: Scorer) -> AsyncIterator[Scoring]:
         """The actors were given their definitions before the scorer was known, so it runs in this process."""
         deps, drain, limits = self._catalog.deps, self._drain, self._limits
         async with Runner(scorer, store=self.location, host="local", deps=deps, drain=drain, limits=limits) as runner:
-            yield runner._job_runs(scorer, tenant, None)
+            runs = ScoringRuns(
+                lambda new: runner._handle(new.tenant, new.run_id, lambda: runner._start(new, "reject")),
+                lambda tenant, run_id: runner.resume(run_id, tenant=tenant),
+            )
+            yield Scoring(scorer, self.store, runs)
 
     async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""
@@ -342,14 +360,12 @@ class Runner(Operations, Generic[In, Out]):
         root = self.roots[self._own(rows[0]).root] if rows else self.root
         if not root.steerable and (rows or len(self.roots) == 1):
             raise InvalidInput(f"Only an Agent can be steered, and {root.name!r} is a {type(root).__name__}.")
-        message = Message.user(message) if isinstance(message, str) else message
-        if not isinstance(message, Message) or message.role != "user":
-            raise InvalidInput("Steer with text or a user Message.")
-        note = SteeringNote(MESSAGE.dump(root.redactor.message(message)))
-        for row in rows:
-            if await self._send(row, note, self._owner_for(tenant, row.run_id)):
-                return self.resume(row.run_id, tenant=tenant)
-        raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
+        signal = new_steering(message, secrets.token_hex(16), root.redactor)
+        if not rows:
+            raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
+        await self.store.signal(rows[0].key, signal, owner := self._owner_for(tenant, rows[0].run_id))
+        self._nudge(rows[0], owner)
+        return self.resume(rows[0].run_id, tenant=tenant)
 
     def fork(self, run_id: str, *, at: int, fork_id: str | None = None, tenant: str = DEFAULT_TENANT) -> Run[Out]:
         """Start a new run that keeps another's outcomes up to the cursor `at`, and does the rest afresh."""
@@ -404,9 +420,9 @@ class Runner(Operations, Generic[In, Out]):
         return self.roots[root] if root in self.roots else await super()._receiver(root)
 
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
-        if row.root not in self.roots:
+        if row.top_root not in self.roots:
             return await super()._checker_for(row)
-        return AnswerChecker(self.roots[row.root].redactor, self._catalog.answer_checks(row.root))
+        return AnswerChecker(self.roots[row.top_root].redactor, self._catalog.answer_checks(row.root))
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
@@ -431,7 +447,7 @@ class Runner(Operations, Generic[In, Out]):
         self._nudge(failed, None)
 
     def _own(self, row: RunRow) -> RunRow:
-        if row.root not in self.roots:
+        if row.top_root not in self.roots:
             names = ", ".join(map(repr, self.roots))
             raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, and this Runner runs {names}.")
         return row

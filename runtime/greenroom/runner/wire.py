@@ -19,10 +19,12 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_arg
 import msgpack
 import uvloop
 
+from greenroom.components.models.reuse import FindReply
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
-from greenroom.core.journal.protocol import Channel, Request, Reservation, RunIdentity, SendSignal
-from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending
+from greenroom.core.journal.protocol import Channel, HoldWait, Request, Reservation, RunIdentity, SendSignal
+from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending, Wait
 from greenroom.core.placement import Call, Placement
+from greenroom.core.steps import children
 from greenroom.core.tracing import RunTrace
 from greenroom.limits.budget import CallsLeft
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
@@ -59,6 +61,10 @@ class Settings:
     drain: float = 0
     # The budget of a run that has none of its own.
     limits: Limits | None = None
+    # By path, where a child runs if that is not with the root of its tree.
+    children: dict[str, Placement] = field(default_factory=dict)
+    # The placements that have no pool of their own, and whose pool each uses.
+    shared: dict[Placement, Placement] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -120,15 +126,20 @@ class Ending:
 WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
-    *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, Acquire, Release, Throttled, Demand),
+    *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, FindReply, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
-    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal, HoldWait, Wait),
+    *(children.ChildState, *children.REQUESTS),
 )
-# A record's body travels packed, so that the coordinator need not read it.
-_FIELDS = {
-    kind: (code, attrgetter(*("packed" if each.name == "payload" else each.name for each in fields(kind))))
-    for code, kind in enumerate(WIRE_TYPES)
-}
+
+
+def _values_of(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
+    # A record's body travels packed, so that the coordinator need not read it.
+    get = attrgetter(*(names := ["packed" if each.name == "payload" else each.name for each in fields(kind)]))
+    return get if len(names) > 1 else lambda value: (get(value),)
+
+
+_FIELDS = {kind: (code, _values_of(kind)) for code, kind in enumerate(WIRE_TYPES)}
 
 
 class Services(Protocol):
@@ -145,6 +156,9 @@ class ToCaller(Protocol):
         """With no items, the run has moved in another process."""
 
     def report(self, report: Report) -> None: ...
+
+    def row_left(self, tenant: str, job: str, run_id: str, outcome: Ending | Failure) -> None:
+        """A row of a job has paused or ended here, or could not be written."""
 
     async def start_worker(self, name: str, placement: Placement) -> None: ...
 
@@ -193,6 +207,16 @@ def _decode(data: dict[Any, Any]) -> Any:
     return data
 
 
+def _new_packer() -> msgpack.Packer:
+    return msgpack.Packer(default=_encode, unicode_errors=_SURROGATES)
+
+
+def _new_unpacker() -> msgpack.Unpacker:
+    return msgpack.Unpacker(
+        object_hook=_decode, strict_map_key=False, unicode_errors=_SURROGATES, use_list=False, max_buffer_size=0
+    )
+
+
 class Mailbox(asyncio.Protocol):
     """A connection that calls methods of the far side's `handler`. They start in order; none waits for another."""
 
@@ -202,10 +226,7 @@ class Mailbox(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._transport: asyncio.Transport | None = None
-        self._packer = msgpack.Packer(default=_encode, unicode_errors=_SURROGATES)
-        self._unpacker = msgpack.Unpacker(
-            object_hook=_decode, strict_map_key=False, unicode_errors=_SURROGATES, use_list=False, max_buffer_size=0
-        )
+        self._packer, self._unpacker, self._received = _new_packer(), _new_unpacker(), 0
         self._outgoing: list[bytes] = []
         self._tickets = count(1)
         self._asked: dict[int, asyncio.Future[Any]] = {}
@@ -241,7 +262,10 @@ class Mailbox(asyncio.Protocol):
     def _post(self, ticket: int, name: str, payload: Any) -> None:
         if not self._outgoing:
             self._loop.call_soon(self._flush)
-        self._outgoing.append(self._packer.pack((ticket, name, payload)))
+        self._outgoing.append(message := self._packer.pack((ticket, name, payload)))
+        # A packer or an unpacker keeps a buffer of about twice its largest message.
+        if len(message) > BUFFER_BYTES:
+            self._packer = _new_packer()
 
     def _flush(self) -> None:
         batch, self._outgoing = self._outgoing, []
@@ -250,7 +274,10 @@ class Mailbox(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._unpacker.feed(data)
+        self._received += len(data)
         for ticket, name, payload in self._unpacker:
+            if BUFFER_BYTES < self._received == self._unpacker.tell():
+                self._unpacker, self._received = _new_unpacker(), 0
             if name == _CANCEL:
                 if work := self._serving.get(ticket):
                     work.cancel()

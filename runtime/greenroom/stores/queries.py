@@ -1,14 +1,14 @@
 """The reading half of the SQL store."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
-from greenroom.core.codec import unpack
-from greenroom.core.journal.inbox import InterruptRecord, unpack_note
+from greenroom.core.journal.inbox import UNTAKEN, InterruptRecord, Signal, unpack_note
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
@@ -18,12 +18,11 @@ from greenroom.stores.protocol import (
     UNDER_WAY,
     Inbox,
     Listing,
+    Reach,
     RunFilter,
     RunRow,
-    ScoredRun,
     SessionSummary,
     Store,
-    StoredJob,
     StoredRun,
 )
 from greenroom.stores.rows import (
@@ -41,20 +40,38 @@ from greenroom.stores.rows import (
 
 T = TypeVar("T")
 RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
-    created_at, updated_at, wake_at, stuck, usage, version, readers"""
+    created_at, updated_at, wake_at, stuck, usage, version, readers,
+    (SELECT p.run_id FROM runs p WHERE p.id = runs.parent),
+    CASE WHEN EXISTS (SELECT 1 FROM runs c WHERE c.parent = runs.id) THEN 1 ELSE 0 END"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR {runs}.stuck = 1)"
+# The keys of the run `{run}` and of the runs above it.
+LINEAGE = """(WITH RECURSIVE up (run) AS (SELECT CAST({run} AS BIGINT)
+    UNION ALL SELECT r.parent FROM up JOIN runs r ON r.id = up.run WHERE r.parent IS NOT NULL) SELECT run FROM up)"""
 # The `notified` of an interrupt that is a wait.
 HIDDEN = -2
 _NEEDS_ANSWER = f"i.answer IS NULL AND i.notified <> {HIDDEN}"
-_INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, runs.run_id FROM interrupts i
+_IS_DECIDED = f"i.answer IS NOT NULL AND i.notified <> {HIDDEN}"
+_INTERRUPTS = f"""SELECT {RECORD_COLUMNS}, i.id, i.answer, i.number, runs.run_id FROM interrupts i
     CROSS JOIN runs CROSS JOIN journal j WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq"""
+_IN_REACH = {"all": "", "live": f"AND i.number >= {UNTAKEN}", "untaken": f"AND i.number = {UNTAKEN}"}
 _RUN_KEY = "(SELECT r.id FROM runs r WHERE r.tenant = ? AND r.run_id = ?)"
 _INTERRUPT_SEQ = f"COALESCE((SELECT e.seq FROM interrupts e WHERE e.run = {_RUN_KEY} AND e.id = ?), 0)"
-_MAY_HOLD_TEXT = """({position}(run_id, CAST(? AS TEXT)) > 0 OR {position}(session, CAST(? AS TEXT)) > 0
-    OR EXISTS (SELECT 1 FROM journal j WHERE j.run = runs.id AND j.seq = 1
-        AND {position}(j.record, CAST(? AS {bytes})) > 0)
-    OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = runs.id AND {position}(v.body, CAST(? AS {bytes})) > 0))"""
+# Most inputs are one user message of one text. Looking only between these marks, which are packed around that text,
+# keeps a search for a word such as "user" from finding every run. `kind` is the first field of a run's first record.
+_KIND = b"\xa4kind"
+_BEFORE_TEXT = _KIND + b"\xa5agent\xa5input\x91\x82\xa4role\xa4user\xa7content\x91\x82\xa4text"
+_AFTER_TEXT = b"\xa4type\xa4text\xa4salt"
+_AT = "{position}(j.record, CAST(? AS {bytes}))"
+_TEXT_BYTES = f"""CASE WHEN {_AT} = {_AT} AND {_AT} > {_AT}
+    THEN substr(substr(j.record, 1, {_AT} - 1), {_AT} + {len(_BEFORE_TEXT)}) ELSE j.record END"""
+_TEXT_MARKS = _KIND, _BEFORE_TEXT, _AFTER_TEXT, _BEFORE_TEXT, _AFTER_TEXT, _BEFORE_TEXT
+_MAY_HOLD_TEXT = f"""({{position}}(run_id, CAST(? AS TEXT)) > 0 OR {{position}}(session, CAST(? AS TEXT)) > 0
+    OR EXISTS (SELECT 1 FROM journal j WHERE j.run = runs.id AND j.seq = 1 AND (
+        ({_AT} > 0 AND {{position}}({_TEXT_BYTES}, CAST(? AS {{bytes}})) > 0)
+        OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = j.run
+            AND CASE WHEN {{position}}(j.record, v.hash) > 0
+                THEN {{position}}(v.body, CAST(? AS {{bytes}})) END > 0))))"""
 _USAGE_ROWS = 2000
 # The records whose usage is not yet in their run's row.
 _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused', 'waiting')
@@ -62,8 +79,9 @@ _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'ru
 
 
 def run_row(row: Row) -> RunRow:
-    *columns, stuck, usage, version, readers = row
-    return RunRow(*columns, bool(stuck), read_checked(usage), version, readers)  # type: ignore[call-arg]
+    *columns, stuck, usage, version, readers, parent, has_children = row
+    rest = version, readers, parent, bool(has_children)
+    return RunRow(*columns, bool(stuck), read_checked(usage), *rest)  # type: ignore[call-arg]
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
@@ -80,8 +98,8 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
         delay = min(delay * 2, 0.5)
 
 
-async def past_of(store: Store, row: RunRow, scope: int) -> Past:
-    return Past(scope) if row.session is None else await store.past(row.tenant, row.session, row.key, scope)
+async def past_of(store: Store, row: RunRow, scope: int, since: str | None = None) -> Past:
+    return Past(scope) if row.session is None else await store.past(row.tenant, row.session, row.key, scope, since)
 
 
 class SqlQueries:
@@ -124,62 +142,47 @@ class SqlQueries:
 
         return await self._read(work) if run_ids else {}
 
-    async def jobs(self, where: RunFilter, before: str | None = None) -> dict[str, dict[RunStatus, int]]:
+    async def jobs(self, where: RunFilter, before: str | None = None) -> list[str]:
         condition, parameters = _groups("job_id", where)
         # A job's place is that of its first run, so it does not move while the job works.
         older = "" if before is None else "HAVING MIN(id) < (SELECT MIN(id) FROM runs WHERE tenant = ? AND job_id = ?)"
-        statement = f"""WITH page AS (
-                SELECT job_id, MIN(id) AS began FROM runs WHERE {condition}
-                GROUP BY job_id {older} ORDER BY began DESC LIMIT ?)
-            SELECT p.job_id, r.status, COUNT(*) FROM page p CROSS JOIN runs r
-            WHERE r.tenant = ? AND r.job_id = p.job_id GROUP BY p.began, p.job_id, r.status ORDER BY p.began DESC"""
+        statement = f"SELECT job_id FROM runs WHERE {condition} GROUP BY job_id {older} ORDER BY MIN(id) DESC LIMIT ?"
         parameters += () if before is None else (where.tenant, before)
-        jobs: dict[str, dict[RunStatus, int]] = {}
-        for job, status, count in await self._rows(statement, *parameters, where.limit, where.tenant):
-            jobs.setdefault(job, {})[status] = count
-        return jobs
-
-    async def job(self, tenant: str, job: str) -> StoredJob | None:
-        statement = "SELECT definition, settings FROM jobs WHERE tenant = ? AND job_id = ?"
-        for definition, settings in await self._rows(statement, tenant, job):
-            return StoredJob(definition, **(unpack(check_checksum(settings)) if settings else {}))
-        return None
-
-    async def scored_runs(self, tenant: str, job: str) -> list[ScoredRun]:
-        statement = f"""SELECT {RUN_COLUMNS}, l.body, s.name, s.value FROM runs
-            LEFT JOIN labels l ON l.run = id LEFT JOIN scores s ON s.run = id
-            WHERE tenant = ? AND job_id = ? ORDER BY id"""
-        found: dict[int, ScoredRun] = {}
-        for *row, labels, name, value in await self._rows(statement, tenant, job):
-            if row[0] not in found:
-                found[row[0]] = ScoredRun(run_row(tuple(row)), {}, unpack(check_checksum(labels)) if labels else {})
-            if name is not None:
-                found[row[0]].scores[name] = value
-        return list(found.values())
+        return [job for (job,) in await self._rows(statement, *parameters, where.limit)]
 
     async def count_unfinished(self) -> dict[RunStatus, int]:
-        statement = f"""SELECT CASE WHEN status = 'running' AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
+        statement = f"""SELECT CASE WHEN status = 'running' AND parent IS NULL
+            AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
             THEN 'queued' ELSE status END, COUNT(*) FROM runs
             WHERE status IN ('queued', 'running', 'paused', 'waiting') GROUP BY 1"""
         return dict(map(tuple, await self._rows(statement)))
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
-        condition, parameters = _groups("session", where)
+        condition, parameters = _groups("session", replace(where, text=None))
+        if where.text is not None:
+            holders = f"SELECT session FROM runs WHERE tenant = ? AND session IS NOT NULL AND {_MAY_HOLD_TEXT}"
+            condition += f" AND session IN ({holders})"
+            parameters += [where.tenant, *_text_parameters(where.text)]
         older = "" if before is None else "HAVING MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?)"
         statement = f"""WITH latest AS (
-                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated FROM runs
+                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated, MIN(id) AS began FROM runs
                 WHERE {condition} GROUP BY session {older} ORDER BY updated DESC, session LIMIT ?)
-            SELECT l.session, l.turns, l.updated, r.usage FROM latest l CROSS JOIN runs r
-            WHERE r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
+            SELECT l.session, l.turns, l.updated, f.root, f.run_id, r.usage
+            FROM latest l CROSS JOIN runs f CROSS JOIN runs r
+            WHERE f.id = l.began AND r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
         parameters += () if before is None else (before[0], *before)
-        grouped = groupby(await self._rows(statement, *parameters, where.limit, where.tenant), lambda row: (*row[:3],))
-        return [SessionSummary(name, turns, updated, _spent(rows)) for (name, turns, updated), rows in grouped]
+        grouped = groupby(await self._rows(statement, *parameters, where.limit, where.tenant), lambda row: (*row[:5],))
+        return [
+            SessionSummary(name, turns, updated, _spent(rows), root, first)
+            for (name, turns, updated, root, first), rows in grouped
+        ]
 
     async def count(self, listing: Listing, where: RunFilter) -> int:
-        condition, parameters = _condition(where)
+        condition, parameters = (_asked_in if listing in ("interrupts", "decisions") else _condition)(where)
         counted = {
             "runs": "COUNT(*) FROM runs WHERE",
             "interrupts": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_NEEDS_ANSWER} AND",
+            "decisions": f"COUNT(*) FROM interrupts i CROSS JOIN runs WHERE runs.id = i.run AND {_IS_DECIDED} AND",
             "sessions": "COUNT(DISTINCT session) FROM runs WHERE session IS NOT NULL AND",
             "jobs": "COUNT(DISTINCT job_id) FROM runs WHERE job_id IS NOT NULL AND",
         }
@@ -204,7 +207,8 @@ class SqlQueries:
         if session is not None:
             return _spent(await self._rows("SELECT usage FROM runs WHERE tenant = ? AND session = ?", tenant, session))
         # Usage is packed, so it is added up here, in pages that leave the store and the loop free between them.
-        statement = "SELECT run_id, usage FROM runs WHERE tenant = ? AND run_id > ? ORDER BY run_id LIMIT ?"
+        statement = """SELECT run_id, usage FROM runs
+            WHERE tenant = ? AND run_id > ? AND parent IS NULL ORDER BY run_id LIMIT ?"""
         total, after = Usage(), ""
         while rows := await self._rows(statement, tenant, after, _USAGE_ROWS):
             total, after = total + _spent(rows), rows[-1][0]
@@ -216,7 +220,7 @@ class SqlQueries:
             condition += " AND id > 0"
         if where.text is not None:
             condition += f" AND {_MAY_HOLD_TEXT}"
-            parameters += [where.text, where.text, where.text.encode(), where.text.encode()]
+            parameters += _text_parameters(where.text)
         statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {condition} ORDER BY id DESC LIMIT ?"
         return [run_row(row) for row in await self._rows(statement, *parameters, where.limit)]
 
@@ -224,11 +228,17 @@ class SqlQueries:
         rows = await self._rows("SELECT id, epoch, inbox_count, readers FROM runs WHERE owner = ?", owner)
         return {run: (epoch, inbox_count, readers) for run, epoch, inbox_count, readers in rows}
 
-    async def inbox(self, run: int) -> Inbox:
+    async def signals(self, run: int, name: str, after: int, limit: int) -> dict[int, Signal]:
+        statement = """SELECT inbox_count, id, body FROM signals
+            WHERE run = ? AND name = ? AND consumed_by IS NULL AND inbox_count > ? ORDER BY inbox_count LIMIT ?"""
+        rows = await self._rows(statement, run, name, after, limit)
+        return {position: Signal(id, name, check_checksum(body)) for position, id, body in rows}
+
+    async def inbox(self, run: int, reach: Reach = "all") -> Inbox:
         async def work(reader: Reader) -> Inbox:
             # The count comes first: whatever arrives meanwhile is then seen again, rather than missed.
             inbox_count = await reader.rows("SELECT inbox_count FROM runs WHERE id = ?", run)
-            interrupts = await _interrupts(reader, "i.run = ? ORDER BY i.seq", run)
+            interrupts = await _interrupts(reader, f"i.run = ? {_IN_REACH[reach]} ORDER BY i.seq", run)
             notes = await reader.rows("SELECT body FROM notes WHERE run = ? ORDER BY inbox_count", run)
             return Inbox(
                 inbox_count[0][0] if inbox_count else 0,
@@ -239,12 +249,20 @@ class SqlQueries:
         return await self._read(work)
 
     async def open_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
-        condition, parameters = _condition(where)
+        return await self._page_of_interrupts(where, _NEEDS_ANSWER, ">", "i.run, i.seq")
+
+    async def answered_interrupts(self, where: RunFilter) -> list[tuple[str, InterruptRecord]]:
+        return await self._page_of_interrupts(where, _IS_DECIDED, "<", "i.run DESC, i.seq DESC")
+
+    async def _page_of_interrupts(
+        self, where: RunFilter, state: str, beyond: str, order: str
+    ) -> list[tuple[str, InterruptRecord]]:
+        condition, parameters = _asked_in(where)
         if where.after_interrupt is not None:
             run_id, interrupt = where.after_interrupt
-            condition += f" AND (i.run, i.seq) > ({_RUN_KEY}, {_INTERRUPT_SEQ})"
+            condition += f" AND (i.run, i.seq) {beyond} ({_RUN_KEY}, {_INTERRUPT_SEQ})"
             parameters += [where.tenant, run_id, where.tenant, run_id, interrupt]
-        rest = f"{_NEEDS_ANSWER} AND {condition} ORDER BY i.run, i.seq LIMIT ?"
+        rest = f"{state} AND {condition} ORDER BY {order} LIMIT ?"
         return await self._read(lambda reader: _interrupts(reader, rest, *parameters, where.limit))
 
     async def records(self, run: int, after: int = 0, limit: int | None = None) -> list[Record]:
@@ -255,39 +273,55 @@ class SqlQueries:
 
         return await self._read(work)
 
+    async def latest_records(self, runs: Sequence[RunRow]) -> dict[int, list[Record]]:
+        async def work(reader: Reader) -> dict[int, list[Record]]:
+            statement = f"""SELECT {RECORD_COLUMNS} FROM {{each}}(?) CROSS JOIN runs CROSS JOIN journal j
+                WHERE runs.id = CAST(value AS BIGINT) AND j.run = runs.id AND j.seq >= runs.cursor"""
+            rows = sorted(await reader.rows(statement, json.dumps([row.key for row in runs])), key=lambda row: row[1])
+            found: dict[int, list[Record]] = {}
+            for row, record in zip(rows, await read_records(reader, rows), strict=True):
+                found.setdefault(row[0], []).append(record)
+            return found
+
+        return await self._read(work) if runs else {}
+
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         return await self._read(lambda reader: read_blobs(reader, tenant, run, hashes))
 
-    async def scope(self, run: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+    async def scope(self, run: int, scope: int, since: int = 0) -> tuple[Snapshot | None, list[Record]]:
         async def work(reader: Reader) -> tuple[Snapshot | None, list[Record]]:
             snapshot = None
             for round_number, body in await reader.rows(
-                "SELECT round, body FROM snapshots WHERE run = ? AND scope = ?", run, scope
+                "SELECT round, body FROM snapshots WHERE run = ? AND scope = ? AND round > ?", run, scope, since or -1
             ):
                 snapshot = Snapshot(scope, round_number, *await expand(reader, [(run, check_checksum(body))]))
             select = f"SELECT {RECORD_COLUMNS} FROM journal j WHERE run = ? AND scope = ?"
             rows = await reader.rows(
                 f"{select} AND round = 0 UNION ALL {select} AND round >= ?",
-                *(run, scope, run, scope, snapshot.round if snapshot else 1),
+                *(run, scope, run, scope, snapshot.round if snapshot else since or 1),
             )
             return snapshot, await read_records(reader, sorted(rows, key=lambda row: row[1]))
 
         return await self._read(work)
 
-    async def past(self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE) -> Past:
+    async def past(
+        self, tenant: str, session: str, before: int | None = None, scope: int = ROOT_SCOPE, since: str | None = None
+    ) -> Past:
         until = f"COALESCE((SELECT turn FROM runs WHERE id = ?), {1 << 62})"
         latest_snapshot = f"""SELECT r.id, r.turn, s.body FROM runs r
             JOIN snapshots s ON s.run = r.id AND s.scope = {SESSION_SNAPSHOT_SCOPES[scope]:d}
-            WHERE r.tenant = ? AND r.session = ? AND r.turn <= {until} ORDER BY r.turn DESC LIMIT 1"""
+            WHERE r.tenant = ? AND r.session = ? AND r.turn <= {until} AND r.turn > ? ORDER BY r.turn DESC LIMIT 1"""
+        turn_of = "SELECT COALESCE(turn, 0) FROM runs WHERE tenant = ? AND run_id = ? AND session = ?"
         records = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {scope:d}
             WHERE r.tenant = ? AND r.session = ? AND r.turn < {until} AND r.turn >= ? ORDER BY r.turn, j.seq"""
 
         async def work(reader: Reader) -> Past:
-            session_snapshot, since = None, 0
-            if found := await reader.rows(latest_snapshot, tenant, session, before):
-                ((run, since, body),) = found
+            known = await reader.rows(turn_of, tenant, since, session) if since else ()
+            session_snapshot, first = None, known[0][0] if known else 0
+            if found := await reader.rows(latest_snapshot, tenant, session, before, first):
+                ((run, first, body),) = found
                 (session_snapshot,) = await expand(reader, [(run, check_checksum(body))])
-            rows = await reader.rows(records, tenant, session, before, since)
+            rows = await reader.rows(records, tenant, session, before, first)
             paired = zip(rows, await read_records(reader, rows), strict=True)
             turns = [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
             return Past(scope, session_snapshot, turns)
@@ -312,9 +346,15 @@ async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple
     rows = await reader.rows(f"{_INTERRUPTS} AND {rest}", *parameters)
     records = await read_records(reader, rows)
     return [
-        (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer)))
-        for (*_, interrupt, answer, run_id), record in zip(rows, records, strict=True)
+        (run_id, InterruptRecord(interrupt, record, None if answer is None else check_checksum(answer), number))
+        for (*_, interrupt, answer, number, run_id), record in zip(rows, records, strict=True)
     ]
+
+
+def _text_parameters(text: str) -> list[Any]:
+    """Those of _MAY_HOLD_TEXT."""
+    packed = text.encode()
+    return [text, text, packed, *_TEXT_MARKS, packed, packed]
 
 
 def _spent(rows: Iterable[Row]) -> Usage:
@@ -339,6 +379,14 @@ def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:
         clauses.append(f"{column} IN (SELECT {column} FROM runs WHERE {column} IS NOT NULL AND {condition})")
         parameters += chosen
     return " AND ".join(clauses), parameters
+
+
+def _asked_in(where: RunFilter) -> tuple[str, list[Any]]:
+    """The condition for the interrupts `i` of the chosen runs, and of the unfinished runs below those."""
+    condition, parameters = _condition(where)
+    above = f"SELECT 1 FROM runs WHERE runs.id IN {LINEAGE.format(run='i.run')} AND {condition}"
+    below = f"runs.parent IS NOT NULL AND {IS_UNFINISHED.format(runs='runs')} AND EXISTS ({above})"
+    return f"({condition} OR {below})", parameters * 2
 
 
 def _condition(where: RunFilter) -> tuple[str, list[Any]]:

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answer, DeadlineNote, Note, Signal, pack_entry, unpack_answer, unsigned
+from greenroom.core.journal.inbox import SPENT, Answer, DeadlineNote, Note, Signal, pack_entry, unpack_answer, unsigned
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
-from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED, SqlClaims
+from greenroom.stores.children import DESCENDANTS, SqlChildren, adoption
+from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED
 from greenroom.stores.database import Batch, Row, marks
+from greenroom.stores.jobs import IS_UNSCORED, SqlJobs
 from greenroom.stores.leases import SqlLeases
 from greenroom.stores.protocol import (
     LEASE_SECONDS,
@@ -19,15 +21,22 @@ from greenroom.stores.protocol import (
     NewRun,
     NoteWrite,
     RunRow,
-    StoredJob,
     StoredNotes,
     StoredSchedule,
     Verdict,
     Write,
 )
-from greenroom.stores.queries import HIDDEN, IS_UNFINISHED
-from greenroom.stores.rows import IS_OWN_VALUE, RowWriter, add_checksum, check_checksum, read_checked, well_formed
-from greenroom.stores.tables import RUN_TABLES
+from greenroom.stores.queries import HIDDEN, IS_UNFINISHED, LINEAGE
+from greenroom.stores.rows import (
+    IS_OWN_VALUE,
+    NO_USAGE,
+    RowWriter,
+    add_checksum,
+    check_checksum,
+    read_checked,
+    well_formed,
+)
+from greenroom.stores.tables import JOB_TABLES
 
 _NEXT_TURN, _HOLDER, _QUEUED = (each.format(tenant="?1", session="?4") for each in (NEXT_TURN, HOLDER, QUEUED))
 _SESSION_ROOT = "(SELECT root FROM runs s WHERE s.tenant = ?1 AND s.session = ?4 ORDER BY turn DESC LIMIT 1)"
@@ -51,9 +60,11 @@ _SAVE_SNAPSHOT = """INSERT INTO snapshots VALUES (?, ?, ?, ?)
 _SETTLE = """UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = ?, usage = ?, wake_at = ?, stuck = ?
     WHERE id = ?"""
 # A paused run with something in its inbox has work to do, so it is found even if the sender dies now.
-_DELIVER = """UPDATE runs SET inbox_count = inbox_count + 1, retry_at = NULL,
-    owner = CASE WHEN status IN ('paused', 'waiting') THEN ? ELSE owner END,
-    status = CASE WHEN status IN ('paused', 'waiting') THEN 'running' ELSE status END WHERE id = ?"""
+# So have the runs above it.
+_DELIVER = f"""UPDATE runs SET inbox_count = inbox_count + 1, retry_at = NULL,
+    owner = CASE WHEN status IN ('paused', 'waiting') AND parent IS NULL THEN ?1 ELSE owner END,
+    status = CASE WHEN status IN ('paused', 'waiting') THEN 'running' ELSE status END
+    WHERE id IN (SELECT id FROM runs WHERE id IN {LINEAGE.format(run="?2")} ORDER BY id {{lock}})"""
 _REQUIRE_OPEN = """SELECT {refuse}
     WHERE NOT EXISTS (SELECT 1 FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL)"""
 _SAME_SIGNAL = "SELECT 1 FROM signals WHERE run = ?1 AND id = ?2"
@@ -61,15 +72,10 @@ _REQUIRE_MAILBOX = f"""SELECT {{refuse}} WHERE EXISTS ({_SAME_SIGNAL})
     OR NOT EXISTS (SELECT 1 FROM runs WHERE id = ?1 AND status IN ('queued', 'running', 'paused', 'waiting'))
     OR (SELECT COUNT(*) FROM signals WHERE run = ?1 AND consumed_by IS NULL) >= {MAX_UNREAD_SIGNALS}"""
 _ADD_SIGNAL = "INSERT INTO signals (run, id, name, inbox_count, body) SELECT id, ?, ?, inbox_count, ? FROM runs"
-# These take a run's key, a signal's name and an interrupt's id.
-_OLDEST_UNREAD = """FROM signals s WHERE s.run = ?1 AND s.name = ?2 AND s.consumed_by IS NULL
-    ORDER BY s.inbox_count LIMIT 1"""
-_ANSWER_WAIT = f"UPDATE interrupts SET answer = (SELECT s.body {_OLDEST_UNREAD}) WHERE run = ?1 AND id = ?3"
-_CONSUME = f"""UPDATE signals SET consumed_by = (SELECT i.seq FROM interrupts i WHERE i.run = ?1 AND i.id = ?3)
-    WHERE run = ?1 AND id = (SELECT s.id {_OLDEST_UNREAD})"""
-_SAVE_JOB = """INSERT INTO jobs (tenant, job_id, state, total, updated_at) VALUES (?, ?, ?, ?, ?)
-    ON CONFLICT (tenant, job_id)
-    DO UPDATE SET state = excluded.state, total = excluded.total, updated_at = excluded.updated_at"""
+_TAKE_ANSWER = f"""UPDATE interrupts SET number = ?, answer = COALESCE(answer, ?)
+    WHERE run = ? AND id = ? AND number <> {SPENT}"""
+_CONSUME = """UPDATE signals SET consumed_by = (SELECT i.seq FROM interrupts i WHERE i.run = ?1 AND i.id = ?3)
+    WHERE run = ?1 AND id = ?2"""
 _IN_MEMORY = "tenant = ? AND scope = ?"
 # This comes first in a batch, so it also keeps other writers from the scope.
 _RAISE_REVISION = """INSERT INTO memory_files VALUES (?, ?, '', ?, 1, {now}) ON CONFLICT (tenant, scope, path)
@@ -77,7 +83,7 @@ _RAISE_REVISION = """INSERT INTO memory_files VALUES (?, ?, '', ?, 1, {now}) ON 
 _REQUIRE_REVISION = f"""SELECT {{refuse}}
     WHERE NOT EXISTS (SELECT 1 FROM memory_files WHERE {_IN_MEMORY} AND path = '' AND revision = ?)"""
 _NO_TEXT = add_checksum(pack(""))
-_IS_KEPT = f"({IS_UNFINISHED.format(runs='runs')} OR runs.updated_at >= ?3)"
+_IS_KEPT = f"({IS_UNFINISHED.format(runs='runs')} OR {IS_UNSCORED} OR runs.updated_at >= ?3)"
 # A session is pruned whole, so its first run holds the blobs of all, and a long history is not listed at each turn.
 _USE_BLOB = """INSERT INTO blob_uses SELECT COALESCE((SELECT s.id FROM runs s
         WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.turn IS NOT NULL ORDER BY s.turn LIMIT 1), id),
@@ -86,11 +92,10 @@ _SAVE_BLOB = f"""INSERT INTO blobs SELECT tenant, ?1, ?2 FROM runs WHERE {{run}}
     AND CASE WHEN ?3 = 0 THEN TRUE ELSE NOT EXISTS (SELECT 1 FROM large_values v WHERE v.hash = ?1 AND {IS_OWN_VALUE})
     END ON CONFLICT DO NOTHING"""
 _IS_UNUSED = "NOT EXISTS (SELECT 1 FROM blob_uses u WHERE u.hash = blobs.hash)"
-_NO_USAGE = add_checksum(pack({}))
 _PRUNED_PER_BATCH = 200
 
 
-class SqlStore(SqlClaims, SqlLeases):
+class SqlStore(SqlJobs, SqlChildren, SqlLeases):
     """A Store in SQL. See greenroom.stores.protocol.Store for what each method promises."""
 
     async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
@@ -122,17 +127,26 @@ class SqlStore(SqlClaims, SqlLeases):
             ON CONFLICT (owner) DO UPDATE SET expires_at = excluded.expires_at"""
         await self._write([(statement, [(owner, LEASE_SECONDS)])])
 
-    async def answer(
-        self, run: int, answers: Mapping[str, Answer], owner: str | None = None, notes: Sequence[Note] = ()
+    async def answer(self, run: int, answers: Mapping[str, Answer], owner: str | None = None) -> None:
+        await self.answer_tree({run: answers}, owner)
+
+    async def answer_tree(
+        self,
+        answers: Mapping[int, Mapping[str, Answer]],
+        owner: str | None = None,
+        notes: Sequence[tuple[int, Note]] = (),
     ) -> None:
-        while (new := await self._unanswered(run, answers)) or notes:
-            given = [(add_checksum(pack_entry(answers[interrupt])), run, interrupt) for interrupt in new]
+        while True:
+            new = [(run, each) for run in sorted(answers) for each in await self._unanswered(run, answers[run])]
+            if not (runs := sorted({run for run, _ in (*new, *notes)})):
+                break
+            given = [(add_checksum(pack_entry(answers[run][interrupt])), run, interrupt) for run, interrupt in new]
             batch: Batch = [
-                (LOCK_RUN, [(run,)]),
-                (_REQUIRE_OPEN, [(run, interrupt) for interrupt in new]),
+                (LOCK_RUN, [(run,) for run in runs]),
+                (_REQUIRE_OPEN, new),
                 ("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", given),
-                (_DELIVER, [(owner, run)]),
-                *_note_writes(run, notes),
+                (_DELIVER, [(owner, run) for run in runs]),
+                *_note_writes(notes),
             ]
             if await self._write(batch) is not None:
                 break
@@ -155,7 +169,7 @@ class SqlStore(SqlClaims, SqlLeases):
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         batch: Batch = [
             (_DELIVER, [(owner, run)]),
-            *_note_writes(run, [note]),
+            *_note_writes([(run, note)]),
             ("SELECT {result}(status) FROM runs WHERE id = ?", [(run,)]),
         ]
         delivered = any(status in WORKING for (status,) in await self._write(batch) or ())
@@ -163,32 +177,23 @@ class SqlStore(SqlClaims, SqlLeases):
             await self.announce()
         return delivered
 
-    async def signal(self, run: int, signal: Signal) -> bool:
+    async def signal(self, run: int, signal: Signal, owner: str | None = None) -> bool:
         batch: Batch = [
-            (LOCK_RUN, [(run,)]),
+            # This takes the run's lock, so the check sees whatever a rival has just committed.
+            (_DELIVER, [(owner, run)]),
             (_REQUIRE_MAILBOX, [(run, signal.id)]),
-            (_DELIVER, [(None, run)]),
             (f"{_ADD_SIGNAL} WHERE id = ?", [(signal.id, signal.name, add_checksum(signal.answer), run)]),
+            ("SELECT {result}(id) FROM runs WHERE id = ? AND owner IS NULL", [(run,)]),
         ]
-        if await self._write(batch) is not None:
-            await self.announce()
+        if (unowned := await self._write(batch)) is not None:
+            if unowned:
+                await self.announce()
             return True
         if await self._rows(_SAME_SIGNAL, run, signal.id):
             return False
         if any(status in UNFINISHED for (status,) in await self._rows("SELECT status FROM runs WHERE id = ?", run)):
             raise Conflict(f"The run has {MAX_UNREAD_SIGNALS} unread messages. Send more once it has received some.")
         raise Conflict("The run has ended, and takes no more messages.")
-
-    async def receive(self, run: int, interrupt: str, name: str) -> bool:
-        batch: Batch = [
-            (LOCK_RUN, [(run,)]),
-            (_REQUIRE_OPEN, [(run, interrupt)]),
-            (f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 {_OLDEST_UNREAD})", [(run, name)]),
-            (_ANSWER_WAIT, [(run, name, interrupt)]),
-            (_CONSUME, [(run, name, interrupt)]),
-            (_DELIVER, [(None, run)]),
-        ]
-        return await self._write(batch) is not None
 
     async def next_tick(self, schedule: StoredSchedule, upcoming: float, passed: float | None = None) -> float:
         name, chosen = (schedule.tenant, schedule.root, schedule.id), "tenant = ? AND root = ? AND id = ?"
@@ -199,30 +204,6 @@ class SqlStore(SqlClaims, SqlLeases):
         ]
         await self._write(batch)
         return float((await self._rows(f"SELECT next_at FROM schedules WHERE {chosen}", *name))[0][0])
-
-    async def save_job(self, tenant: str, job: str, at: float, total: int | None = None) -> None:
-        await self._write([(_SAVE_JOB, [(tenant, job, "open" if total is None else "ended", total, at)])])
-
-    async def describe_job(self, tenant: str, job: str, about: StoredJob) -> None:
-        statement = "UPDATE jobs SET definition = ?, settings = ? WHERE tenant = ? AND job_id = ?"
-        settings = add_checksum(pack({"refused": about.refused, "scorer": about.scorer}))
-        await self._write([(statement, [(about.definition, settings, tenant, job)])])
-
-    async def save_scores(
-        self, tenant: str, run_id: str, scores: Mapping[str, float], labels: Mapping[str, str]
-    ) -> None:
-        run, name = "FROM runs WHERE tenant = ?1 AND run_id = ?2", (tenant, run_id)
-        await self._write(
-            [
-                *((f"DELETE FROM {table} WHERE run IN (SELECT id {run})", [name]) for table in ("scores", "labels")),
-                (f"INSERT INTO scores SELECT id, ?3, ?4 {run}", [(*name, *score) for score in scores.items()]),
-                (f"INSERT INTO labels SELECT id, ?3 {run}", [(*name, add_checksum(pack(dict(labels))))]),
-            ]
-        )
-
-    async def drop_scores(self, tenant: str, job: str) -> None:
-        statement = "DELETE FROM scores WHERE run IN (SELECT id FROM runs WHERE tenant = ? AND job_id = ?)"
-        await self._write([(statement, [(tenant, job)])])
 
     async def memory(self, tenant: str, scope: str) -> StoredNotes:
         rows = await self._rows(f"SELECT path, body, revision FROM memory_files WHERE {_IN_MEMORY}", tenant, scope)
@@ -248,15 +229,15 @@ class SqlStore(SqlClaims, SqlLeases):
 
     async def prune(self, tenant: str, older_than: float, job: str | None = None) -> int:
         if job is not None:
+            await self._withdraw_if_idle(tenant, job, older_than)
             total = await self._count(_job_removal([(tenant, job, older_than)], ended_only=False))
         else:
             total = sum([await self._prune_by(column, tenant, older_than) for column in ("run_id", "session")])
             ended = "SELECT job_id FROM jobs WHERE tenant = ? AND state = 'ended' AND updated_at < ?"
             for (name,) in await self._rows(ended, tenant, older_than):
                 total += await self._count(_job_removal([(tenant, name, older_than)], ended_only=True))
-        # The bulk goes in small batches, so as not to hold up other writers. This also finishes for a killed pruner.
-        while runs := await self._rows("SELECT run FROM pruned ORDER BY run LIMIT ?", _PRUNED_PER_BATCH):
-            await self._write([(f"DELETE FROM {table} WHERE run = ?", runs) for table in (*RUN_TABLES, "pruned")])
+        # This also finishes for a killed pruner.
+        await self._purge()
         await self._prune_blobs(tenant)
         return total
 
@@ -270,7 +251,7 @@ class SqlStore(SqlClaims, SqlLeases):
 
     async def _prune_by(self, column: str, tenant: str, older_than: float) -> int:
         """Remove the sessions, or the runs that stand alone, that have nothing to keep."""
-        alone = "AND session IS NULL AND job_id IS NULL" if column == "run_id" else ""
+        alone = "AND session IS NULL AND job_id IS NULL AND parent IS NULL" if column == "run_id" else ""
         choose = f"""SELECT {column} FROM runs WHERE tenant = ?1 AND {column} > ?2 {alone} GROUP BY {column}
             HAVING COUNT(CASE WHEN {_IS_KEPT} THEN 1 END) = 0 ORDER BY {column} LIMIT {_PRUNED_PER_BATCH}"""
         total, after = 0, ""
@@ -296,7 +277,7 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     interrupts: list[Row] = []
     for run in runs:
         name, writer = (run.tenant, run.run_id), RowWriter()
-        start = int(run.submitted), None if run.submitted else owner, run.created.at, _NO_USAGE
+        start = int(run.submitted), None if run.submitted else owner, run.created.at, NO_USAGE
         order = int(run.queue), run.deadline, run.version, int(run.job is not None)
         rows.append((*name, run.root, run.session, run.job, *start, *order))
         for record in (run.created, *run.inherited):
@@ -312,6 +293,7 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     return [
         (_INSERT_RUN, rows),
         (_REPORT_OTHER_ROOT, [row[:4] for row in rows if row[3] is not None]),
+        *(adoption(runs) if any(run.parent for run in runs) else ()),
         (_REPORT_NEW, names),
         (f"INSERT INTO journal SELECT id, ?, ?, ?, ? FROM runs WHERE {_IS_NEW}", journal),
         (f"INSERT INTO large_values SELECT id, ?, ? FROM runs WHERE {_IS_NEW}", large),
@@ -321,12 +303,12 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
     ]
 
 
-def _note_writes(run: int, notes: Sequence[Note]) -> Batch:
+def _note_writes(notes: Sequence[tuple[int, Note]]) -> Batch:
     insert = "INSERT INTO notes SELECT id, ?, inbox_count, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING"
     # No owner reads the notes of a queued run, so its row must say when its deadline is.
-    deadlines = [(note.at, run) for note in notes if isinstance(note, DeadlineNote)]
+    deadlines = [(note.at, run) for run, note in notes if isinstance(note, DeadlineNote)]
     return [
-        (insert, [(uuid4().hex, add_checksum(pack_entry(note)), run) for note in notes]),
+        (insert, [(uuid4().hex, add_checksum(pack_entry(note)), run) for run, note in notes]),
         ("UPDATE runs SET wake_at = ? WHERE id = ? AND status = 'queued'", deadlines),
     ]
 
@@ -362,6 +344,9 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
     writer = RowWriter()
     owned, interrupts, snapshots, endings = [], [], {}, []
     withdrawn: list[Row] = []
+    taken: list[Row] = []
+    consumed: list[Row] = []
+    superseded: list[Row] = []
     for write, verdict in zip(writes, verdicts, strict=True):
         if verdict in ("stale", None):
             continue
@@ -373,6 +358,10 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         for snapshot in write.snapshots:
             body = add_checksum(writer.shrink(write.run, snapshot.body)[0])
             snapshots[write.run, snapshot.scope] = write.run, snapshot.scope, snapshot.round, body
+        for each in write.taken:
+            taken.append((each.number, each.answer and add_checksum(each.answer), write.run, each.interrupt))
+            consumed += [(write.run, each.signal, each.interrupt)] if each.signal else []
+        superseded += [(write.run, seq) for seq in write.superseded]
         withdrawn += [(write.run, interrupt) for interrupt in write.withdrawn]
         if verdict == "written" and (end := write.settlement):
             writer.add(write.run, end.ending)
@@ -388,6 +377,9 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
         ("INSERT INTO large_values VALUES (?, ?, ?) ON CONFLICT DO NOTHING", writer.large_values()),
         *_blob_writes("id = ?{0}", writer.blobs()),
         ("INSERT INTO interrupts (run, id, seq, notified) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", interrupts),
+        (_TAKE_ANSWER, taken),
+        (_CONSUME, consumed),
+        ("UPDATE journal SET round = -1 - round WHERE run = ? AND seq = ? AND round >= 0", superseded),
         (_SAVE_SNAPSHOT, list(snapshots.values())),
         ("DELETE FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL", withdrawn),
         (_SETTLE, endings),
@@ -395,7 +387,7 @@ def _changes(writes: Sequence[Write], verdicts: Sequence[Verdict | None]) -> Bat
 
 
 def _removal(members: str, groups: Sequence[Row]) -> Batch:
-    """Move each group of runs to `pruned`, whole, unless one of them is to be kept.
+    """Move each group of runs to `pruned`, whole and with their children, unless one of them is to be kept.
 
     A group is a tenant, a name and a time, which `members` knows as ?1, ?2 and ?3.
     """
@@ -403,9 +395,13 @@ def _removal(members: str, groups: Sequence[Row]) -> Batch:
     chosen = f"{members} AND EXISTS (SELECT 1 FROM pruned WHERE run = runs.id)"
     choose = f"""INSERT INTO pruned SELECT id FROM runs
         WHERE {members} AND (SELECT COUNT(*) FROM runs WHERE {members} AND {_IS_KEPT}) = 0"""
+    below = f"id IN {DESCENDANTS.format(top=chosen)}"
     return [
         (f"SELECT id FROM runs WHERE {members} ORDER BY id {{lock}}", names),
         (choose, groups),
+        (f"INSERT INTO pruned SELECT id FROM runs WHERE {below}", names),
+        (f"SELECT {{result}}(COUNT(*)) FROM runs WHERE {below}", names),
+        (f"DELETE FROM runs WHERE {below}", names),
         (f"SELECT {{result}}(COUNT(*)) FROM runs WHERE {chosen}", names),
         (f"DELETE FROM runs WHERE {chosen}", names),
     ]
@@ -418,6 +414,5 @@ def _job_removal(jobs: Sequence[Row], *, ended_only: bool) -> Batch:
         (f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE {is_job} AND {is_old} {{lock}})", jobs),
         *_removal(is_job, jobs),
         (f"SELECT {{refuse}} WHERE EXISTS (SELECT 1 FROM runs WHERE {is_job})", names),
-        (f"DELETE FROM refused_rows WHERE {is_job}", names),
-        (f"DELETE FROM jobs WHERE {is_job}", names),
+        *((f"DELETE FROM {table} WHERE {is_job}", names) for table in JOB_TABLES),
     ]

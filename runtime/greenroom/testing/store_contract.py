@@ -3,15 +3,30 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import Answered, CancelNote, DeadlineNote, pack_entry
-from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Snapshot, to_data
+from greenroom.core.journal.inbox import SPENT, Answered, CancelNote, DeadlineNote, Signal, pack_entry
+from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Snapshot, Wait, to_data
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Approve, Reject
-from greenroom.stores.protocol import WORKING, NewRun, NoteWrite, RunFilter, RunRow, Settlement, Store, Write
+from greenroom.stores.job_records import WORKERS, BudgetUse, Charge, SampleInfo, StoredJob
+from greenroom.stores.protocol import (
+    WORKING,
+    Claimant,
+    NewRun,
+    NewSamples,
+    NoteWrite,
+    Reach,
+    RunFilter,
+    RunRow,
+    Settlement,
+    Store,
+    StoredSchedule,
+    TakenAnswer,
+    Write,
+)
 
 Pair = tuple[Store, Store]
 _RACES = 10
@@ -49,6 +64,11 @@ class StoreContract:
         await a.commit([Write(row.key, row.epoch, records, [Snapshot(scope, 2, pack({}))])])
         await a.commit([Write(row.key, row.epoch, snapshots=[snapshot])])
         assert await b.scope(row.key, scope) == (snapshot, [records[0], records[3]])
+        assert await b.scope(row.key, scope, since=2) == (snapshot, [records[0], records[3]])
+        assert await b.scope(row.key, scope, since=4) == (None, [records[0]])
+        for _ in range(2):
+            await a.commit([Write(row.key, row.epoch, superseded=[records[0].seq, records[3].seq])])
+        assert (await b.scope(row.key, scope), await b.records(row.key, after=1)) == ((snapshot, []), records)
 
     async def test_a_live_lease_keeps_others_out_until_it_is_released(self, stores: Pair) -> None:
         a, b = stores
@@ -67,6 +87,33 @@ class StoreContract:
         assert await a.commit([_ending(lost, "completed"), _ending(kept, "completed")]) == ["stale", "written"]
         assert len(await b.records(lost.key)) == 1
 
+    async def test_only_a_parents_owner_makes_and_takes_its_children(self, stores: Pair) -> None:
+        a, b = stores
+        stale = await _start(a, "parent")
+        child = replace(_new("child"), parent="parent", parent_epoch=stale.epoch)
+        await a.create(None, [child])
+        parent = await b.claim(stale.key, "b", WORKING)
+        assert parent and parent.has_children
+        assert await a.create(None, [replace(child, run_id="late")]) == [None]
+        (row,) = await b.children(parent.key)
+        assert await a.take_children(stale, [row]) is None
+        assert await b.take_children(parent, [row]) == [replace(row, epoch=row.epoch + 1)]
+        assert await a.commit([_ending(row, "completed")]) == ["stale"]
+
+    async def test_what_is_sent_to_a_child_gives_its_whole_lineage_work(self, stores: Pair) -> None:
+        a, b = stores
+        top = await _start(a, "top")
+        for name, parent in ("middle", "top"), ("leaf", "middle"):
+            await a.create(None, [replace(_new(name), parent=parent, parent_epoch=1)])
+        middle, leaf = await b.descendants(top.key)
+        await a.commit([_ending(row, "waiting") for row in (leaf, middle, top)])
+        await b.send(leaf.key, CancelNote("now", "No."), "b")
+        assert [(row.parent, row.status, row.owner) for row in await a.lineage(leaf.key)] == [
+            (None, "running", "b"),
+            ("top", "running", None),
+            ("middle", "running", None),
+        ]
+
     async def test_one_of_two_claims_wins(self, stores: Pair) -> None:
         a, b = stores
         await asyncio.gather(a.renew("a"), b.renew("b"))
@@ -83,6 +130,8 @@ class StoreContract:
             await a.commit([_ending(winner, "completed")])
         assert [turn[0].read(Done).value for turn in (await b.past("t", "s")).turns] == list(range(_RACES))
         assert len((await b.past("t", "s", before=winner.key)).turns) == _RACES - 1
+        assert len((await b.past("t", "s", since=winner.run_id)).turns) == 1
+        assert len((await b.past("t", "s", since="unknown")).turns) == _RACES
 
     async def test_a_retried_turn_and_a_new_one_never_both_start(self, stores: Pair) -> None:
         a, b = stores
@@ -129,7 +178,8 @@ class StoreContract:
         a, b = stores
         row, yes = await _ask(a, ["i", "withdrawn"]), Approve()
         await a.commit([Write(row.key, row.epoch, withdrawn=["withdrawn"])])
-        assert await _error(b.answer(row.key, {"i": yes, "withdrawn": yes}, notes=[DeadlineNote(1)])) is InvalidAnswer
+        answers = {row.key: {"i": yes, "withdrawn": yes}}
+        assert await _error(b.answer_tree(answers, notes=[(row.key, DeadlineNote(1))])) is InvalidAnswer
         assert (await b.inbox(row.key)).notes == []
         assert [(run, each.id) for run, each in await b.open_interrupts(RunFilter("t"))] == [("r", "i")]
         assert await b.open_interrupts(RunFilter("other")) == []
@@ -138,9 +188,18 @@ class StoreContract:
         a, b = stores
         row = await _ask(a, ["i"])
         for count in 1, 2:
-            await a.answer(row.key, {"i": Approve()}, notes=[DeadlineNote(count)])
+            await a.answer_tree({row.key: {"i": Approve()}}, notes=[(row.key, DeadlineNote(count))])
             inbox = await b.inbox(row.key)
             assert (inbox.inbox_count, len(inbox.notes), inbox.interrupts[0].answer) == (count, count, Approve())
+
+    async def test_answered_interrupts_are_listed_newest_first(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _ask(a, ["first", "open", "last"])
+        await a.answer(row.key, {"first": Approve(by="ana"), "last": Reject()})
+        assert [each.id for _, each in await b.answered_interrupts(RunFilter("t"))] == ["last", "first"]
+        ((run, rest),) = await b.answered_interrupts(RunFilter("t", after_interrupt=("r", "last")))
+        assert (run, rest.answer) == ("r", Approve(by="ana"))
+        assert [await b.count("decisions", RunFilter(tenant)) for tenant in ("t", "other")] == [2, 0]
 
     async def test_a_run_never_parks_on_an_unread_note(self, stores: Pair) -> None:
         a, b = stores
@@ -157,6 +216,64 @@ class StoreContract:
         await b.send(row.key, CancelNote("now", "No."))
         assert await a.commit([_ending(row, "paused")]) == ["written"]
         assert [each.status for each in await b.runs(RunFilter("t"))] == ["running"]
+
+    async def test_a_signal_is_taken_once_and_kept_in_order(self, stores: Pair) -> None:
+        a, b = stores
+        row, other = await _start(a, "r"), await _start(a, "other")
+        signals = [_signal(number) for number in range(_RACES)]
+        for signal in signals:
+            assert sorted(await asyncio.gather(a.signal(row.key, signal), b.signal(row.key, signal))) == [False, True]
+        assert await a.signal(other.key, signals[0]) and await a.signal(row.key, Signal("x", "other", b"\x01"))
+        front = await b.signals(row.key, "n", 0, 3)
+        assert [*front.values(), *(await b.signals(row.key, "n", max(front), 100)).values()] == signals
+        assert len(front) == 3 and (await b.inbox(row.key)).inbox_count == _RACES + 1
+
+    async def test_a_run_never_waits_on_an_unread_signal_or_ends_with_one_unseen(self, stores: Pair) -> None:
+        a, b = stores
+        for number in range(_RACES):
+            row = await _start(a, f"waiting{number}")
+            await asyncio.gather(a.commit([_ending(row, "waiting")]), b.signal(row.key, _signal(0)))
+            row = await _start(a, f"ending{number}")
+            ended, refusal = await asyncio.gather(
+                a.commit([_ending(row, "completed")]), _error(b.signal(row.key, _signal(0)))
+            )
+            assert (ended, refusal) in ((["written"], Conflict), (["inbox_count"], None))
+        assert await a.runs(RunFilter("t", ["waiting"])) == []
+
+    async def test_a_signal_is_used_up_only_by_the_owner_and_with_its_wait(self, stores: Pair) -> None:
+        a, b = stores
+        row, (first, second) = await _start(a, "r"), map(_signal, range(2))
+        assert await b.signal(row.key, first) and await b.signal(row.key, second)
+        wait = _record(2, Asked("key", "question", wait=Wait(signal="n"), id="i"))
+        write = Write(row.key, row.epoch, [wait], taken=[TakenAnswer("i", 1, first.answer, first.id)])
+        assert await a.commit([replace(write, epoch=row.epoch + 1)]) == ["stale"]
+        assert len(await b.signals(row.key, "n", 0, 10)) == 2
+        for _ in range(2):
+            assert await a.commit([write]) == ["written"]
+        assert [*(await b.signals(row.key, "n", 0, 10)).values()] == [second]
+        assert [each.answer for each in (await b.inbox(row.key)).interrupts] == [Answered(0)]
+        assert not await b.signal(row.key, first)
+
+    async def test_an_inbox_leaves_out_what_is_taken_or_spent(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _ask(a, ids := ["spent", "taken", "answered", "open"])
+        await b.answer(row.key, dict.fromkeys(ids[:3], Approve()))
+        await a.commit([Write(row.key, row.epoch, taken=[TakenAnswer("spent", SPENT), TakenAnswer("taken", 1 << 40)])])
+        for left_out, reach in enumerate(get_args(Reach)):
+            assert [each.id for each in (await b.inbox(row.key, reach)).interrupts] == ids[left_out:]
+        taken = (await b.inbox(row.key, "live")).interrupts[0]
+        assert (taken.answer, taken.number) == (Approve(), 1 << 40)
+
+    async def test_a_tick_is_moved_on_once(self, stores: Pair) -> None:
+        a, b = stores
+        schedule = StoredSchedule("t", "root", "daily", "0 0 * * *", "UTC")
+        due, same = await asyncio.gather(a.next_tick(schedule, 1), b.next_tick(schedule, 2))
+        assert due == same and due in (1, 2)
+        for _ in range(_RACES):
+            passed = due
+            due, same = await asyncio.gather(a.next_tick(schedule, due + 1, due), b.next_tick(schedule, due + 2, due))
+            assert due == same > passed and await a.next_tick(schedule, 1000, passed) == due
+        assert await b.next_tick(replace(schedule, tenant="other"), 0.5) == 0.5
 
     async def test_a_fork_starts_with_its_records_and_answers(self, stores: Pair) -> None:
         a, b = stores
@@ -182,13 +299,38 @@ class StoreContract:
     async def test_a_job_is_pruned_only_as_a_whole_and_at_its_end(self, stores: Pair) -> None:
         a, b = stores
         for job, total, times in ("old", 2, (1, 2)), ("recent", 2, (3, 100)), ("stopped", None, (4, 5, 6)):
-            await a.save_job("t", job, 1, total)
+            await a.open_job(stored := StoredJob("t", job, "first", "a"), 1)
+            if total:
+                await a.finish_submission(stored, 1, total, "ended")
             for ended_at in times:
                 (row,) = await a.create("a", [replace(_new(f"{job}:{ended_at}"), job=job)])
                 assert isinstance(row, RunRow)
                 await a.commit([_ending(row, "completed", at=ended_at)])
         assert [await b.prune("t", 50, job) for job in (None, "recent", "stopped")] == [2, 0, 3]
-        assert await a.jobs(RunFilter("t")) == {"recent": {"completed": 2}}
+        assert await a.jobs(RunFilter("t")) == ["recent"]
+
+    async def test_rivals_together_keep_to_a_jobs_concurrency(self, stores: Pair) -> None:
+        a, b = stores
+        job = StoredJob("t", "j", "first", WORKERS, _new("").root, concurrency=3)
+        samples = NewSamples([(SampleInfo(str(n), n, 0, {}), _new(f"j:{n}")) for n in range(1, 5)])
+        await a.open_job(job, 1)
+        assert [await a.add_samples(job, samples) for _ in range(2)] == [True, True]
+        one, other = (Claimant(name, submissions=["first"]) for name in "ab")
+        await asyncio.gather(a.renew("a"), b.renew("b"))
+        rows = [row for name in samples.new if (row := await a.find("t", name[1].run_id))]
+        assert [row for lane in await b.job_lanes(other, 10) for row, _ in lane.ready] == rows[:3]
+        taken = await asyncio.gather(a.take_rows(one, rows[:2]), b.take_rows(other, rows[2:]))
+        assert sorted(map(len, taken)) == [0, 2]
+        await b.open_job(replace(job, submission="second"), 2)
+        assert not await a.add_samples(job, samples)
+        assert (await a.job_activity("t", "j")).counts == {"running": 2}
+
+    async def test_rivals_cannot_both_spend_the_rest_of_a_budget(self, stores: Pair) -> None:
+        a, b = stores
+        for job in map(str, range(_RACES)):
+            spending = (each.spend("t", job, name, Charge(2), True, Charge(1)) for each, name in ((a, "a"), (b, "b")))
+            assert sorted(await asyncio.gather(*spending)) == [False, True]
+            assert await a.budget_use("t", job, "c") == BudgetUse(None, Charge(), Charge(2), True)
 
     async def test_a_session_that_goes_on_while_it_is_pruned_is_whole_or_new(self, stores: Pair) -> None:
         a, b = stores
@@ -278,6 +420,10 @@ def _record(seq: int, body: Body | None = None, value: Any = None) -> Record:
     return Record(0, 0, "root", "step", body.phase, pack(to_data(body)), seq=seq, at=1.0)
 
 
+def _signal(number: int) -> Signal:
+    return Signal(str(number), "n", pack_entry(Answered(number)))
+
+
 def _new(run_id: str, session: str | None = None, value: Any = None, tenant: str = "t") -> NewRun:
     return NewRun(tenant, run_id, "root", _record(1, value=value), session)
 
@@ -304,7 +450,7 @@ def _ending(row: RunRow, status: RunStatus, *, inbox_count: int = 0, at: float =
     return Write(row.key, row.epoch, settlement=Settlement(status, ending, {}, inbox_count, stuck=stuck))
 
 
-async def _error(work: Awaitable[None]) -> type[Exception] | None:
+async def _error(work: Awaitable[object]) -> type[Exception] | None:
     try:
         await work
     except (Conflict, InvalidAnswer, StoreError) as error:

@@ -31,7 +31,9 @@ Carry the task through to its end. Answer a simple request directly. For one tha
 a plan with write_todos, and update it as you start and finish each item.
 
 Use task for work that is self-contained or needs much reading, and make independent calls in the same reply. \
-Give parallel agents different files to write. Check what they report before you rely on it.
+Give parallel agents different files to write. Check what they report before you rely on it. With background=true, \
+you can work on meanwhile and direct the task. You cannot finish until each such task has ended, so cancel any that \
+you no longer need.
 
 {_FILES}
 
@@ -54,7 +56,9 @@ class _Role(Middleware):
 
 
 class DeepAgent(Agent[Out]):
-    """An Agent with `write_todos`, `task` and the file tools. `workspace` is the `root` of its FileTools.
+    """An Agent with `write_todos`, `task`, tools for background tasks, and the file tools.
+
+    `workspace` is the `root` of its FileTools.
 
     A `sandbox` adds its own tools, and the file tools then work in it.
 
@@ -108,14 +112,14 @@ class DeepAgent(Agent[Out]):
             )
         ]
         task = TaskTool([*general, *(each for each in subagents if each not in general)])
-        if any(isinstance(each, FileTools) and each.folder for each in kit):
+        if any(isinstance(each, FileTools) and (each.folder or each.sandbox) for each in kit):
             _require_folders(name, subagents)
         super().__init__(
             name,
             model,
             description=description,
             output_type=output_type,
-            middleware=[_Role(_LEAD, [write_todos, task, *commands]), *kit],
+            middleware=[_Role(_LEAD, [write_todos, task, *task.companions(), *commands]), *kit],
             **shared,
         )
         _require_one_place(self, next(each for each in kit if isinstance(each, FileTools)))
@@ -138,10 +142,12 @@ def _require_one_place(agent: Agent[Any], files: FileTools) -> None:
 
 def _require_folders(lead: str, agents: Sequence[BaseAgent[Any]]) -> None:
     for agent in agents:
-        if isinstance(agent, Agent) and any(isinstance(m, FileTools) and not m.folder for m in agent.middleware):
+        tools = [each for each in agent.middleware if isinstance(each, FileTools)] if isinstance(agent, Agent) else []
+        if any(not (each.folder or each.sandbox) for each in tools):
             raise DefinitionError(
-                f"{lead!r} works in a real folder but {agent.name!r} on the stored files, so neither would see the "
-                f"other's. Give {agent.name!r} the folder too: FileTools(folder), or workspace= for a DeepAgent."
+                f"{lead!r} works in a folder but {agent.name!r} on the stored files, so they would not see the same "
+                f"ones. Give {agent.name!r} the folder or the Sandbox too: to its FileTools, or for a DeepAgent as "
+                "workspace= or sandbox=."
             )
         _require_folders(lead, agent.subagents)
 

@@ -3,7 +3,7 @@
 A field typed `Any` holds a value as its codec dumped it. A field at its default is not stored.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar, cast, get_args
@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from greenroom.core.addresses import SESSION_SNAPSHOT_SCOPES
 from greenroom.core.codec import pack, unpack
 from greenroom.schema.errors import Failure
-from greenroom.schema.events import StepKind
+from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.interrupts import InterruptKind, StandingApproval
 from greenroom.schema.messages import ToolSpec
 from greenroom.schema.usage import Limits
@@ -88,6 +88,8 @@ class StoredRequest:
     prompt_token_ids: list[int] | None = None
     # The window that the provider named when it refused the request as too long.
     window: int | None = None
+    # If the model was not asked: the cursor of the reply, in the run that is being reused.
+    reused: int | None = None
 
 
 @dataclass(slots=True)
@@ -109,10 +111,30 @@ class Handoff:
 
 @dataclass(slots=True)
 class Wait:
-    """What ends a pause that no person has to answer: a time, or a signal of some name, whichever comes first."""
+    """What ends a pause that no person has to answer: a time, a signal of some name, or a child's end."""
 
     until: float | None = None
     signal: str | None = None
+    children: list[str] | None = None
+
+
+@dataclass(slots=True)
+class Origin:
+    """The step that spawned a child: its address in the parent, and its `place` as seen from the top of the tree."""
+
+    address: str
+    place: str
+    depth: int
+    steerable: bool
+
+
+@dataclass(slots=True)
+class ChildNews:
+    """A child has begun or stopped work."""
+
+    tag: str
+    name: str
+    status: RunStatus
 
 
 @dataclass(slots=True)
@@ -127,12 +149,17 @@ class Created:
     version: str | None = None
     limits: Limits | None = None
     deadline: float | None = None
+    # For a job's row: the seconds from when it leaves the queue to its deadline.
+    time_limit: float | None = None
     redacted: bool = False
     files: int = 0
     files_digest: bytes | None = None
     forked_from: tuple[str, int] | None = None
     traceparent: str | None = None
     sample: int = 0
+    origin: Origin | None = None
+    # The id of a run in the same tenant, whose replies answer the same model requests here.
+    reuse: str | None = None
 
 
 @dataclass(slots=True)
@@ -155,6 +182,8 @@ class Started:
     state_version: int | None = None
     # Where the failure arose that ended the attempt before this one.
     after: str | None = None
+    # For a turn of a Chat: the address of its first turn.
+    chat: str | None = None
 
 
 @dataclass(slots=True)
@@ -168,6 +197,10 @@ class Done:
     # The model that answered, if it was not the one in the intent.
     model: str | None = None
     requests: list[StoredRequest] | None = None
+    # Whether middleware gave something other than the reply to the last request.
+    edited: bool = False
+    # For a turn of a Chat: the agent's history, as an edit of what it was given.
+    history: list[Any] | None = None
     state: StateEdit | None = None
     chunks: list[Any] | None = None
     handoff: Handoff | None = None
@@ -199,7 +232,7 @@ class Failed:
 
 @dataclass(slots=True)
 class Suspended:
-    """An attempt that paused. It is not entered again until it has more than `answers_seen` answers."""
+    """An attempt that paused. It is not entered again until it has an answer numbered above `answers_seen`."""
 
     phase: ClassVar[Phase] = "paused"
     answers_seen: int = 0
@@ -232,6 +265,11 @@ class Ended:
     fallback: bool = False
     steering: list[Any] | None = None
     unstopped: list[str] | None = None
+    # For a parent: the part of its usage that was its children's, and the ids of those that its end cancelled.
+    children_usage: dict[str, list[int]] | None = None
+    cancelled_children: list[str] | None = None
+    # For a child: whether it stopped only as part of its tree, and so goes on if its parent does.
+    with_parent: bool = False
 
 
 @dataclass(slots=True)
@@ -266,10 +304,11 @@ class Retracted:
 
 @dataclass(slots=True)
 class Emitted:
-    """What `ctx.emit` sent."""
+    """What `ctx.emit` sent, or news of a child."""
 
     phase: ClassVar[Phase] = "event"
     value: Any = None
+    child: ChildNews | None = None
 
 
 @dataclass(slots=True)
@@ -365,6 +404,17 @@ class Snapshot:
     body: bytes
 
 
+def superseded(records: Iterable[Record]) -> Iterator[Record]:
+    """The two records of each attempt that only paused, and is neither its step's first nor its last."""
+    attempts: dict[str, list[Record]] = {}
+    for record in records:
+        if record.phase == "started":
+            earlier, attempts[record.address] = attempts.get(record.address, []), [record]
+            yield from earlier if len(earlier) == 2 and earlier[0].attempt > 1 else ()
+        elif record.phase in ("paused", "ended") and record.address in attempts:
+            attempts[record.address].append(record)
+
+
 @dataclass(slots=True)
 class Past:
     """One scope of a session: a snapshot of its first runs, if one was made, and the records of each run since."""
@@ -373,12 +423,20 @@ class Past:
     session_snapshot: bytes | None = None
     turns: Sequence[Sequence[Record]] = ()
 
+    @property
+    def size(self) -> int:
+        return sum(len(record.packed) for turn in self.turns for record in turn)
+
     def new_session_snapshot(self, outcome: Callable[[], Any]) -> Snapshot | None:
-        """What all this comes to, if that is so much shorter than its records that storing it keeps storage linear."""
-        size = sum(len(record.packed) for turn in self.turns for record in turn)
-        if size < SESSION_SNAPSHOT_BYTES or 2 * len(body := pack(outcome(), limit=None)) > size:
-            return None
-        return Snapshot(SESSION_SNAPSHOT_SCOPES[self.scope], 0, body)
+        """What all this comes to, if that is worth storing."""
+        body = cache(lambda: pack(outcome(), limit=None))
+        is_worth_it = is_worth_a_snapshot(self.size, lambda: len(body()))
+        return Snapshot(SESSION_SNAPSHOT_SCOPES[self.scope], 0, body()) if is_worth_it else None
+
+
+def is_worth_a_snapshot(record_bytes: int, snapshot_bytes: Callable[[], int]) -> bool:
+    """Whether a session's snapshot is so much shorter than its records that storing it keeps storage linear."""
+    return record_bytes >= SESSION_SNAPSHOT_BYTES and 3 * snapshot_bytes() <= record_bytes
 
 
 def error_in(body: Body) -> Failure | None:

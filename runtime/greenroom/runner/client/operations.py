@@ -3,18 +3,17 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from os import PathLike
-from typing import Any, NoReturn, Self, Unpack, get_args
+from typing import Any, Literal, NoReturn, Self, Unpack, get_args, overload
 from uuid import uuid4
 from zlib import crc32
 
 from greenroom.agents.history import history_of
-from greenroom.components.models.requests import RecordedRequest, blobs_of, read_requests
+from greenroom.components.models.requests import RecordedRequest
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.addresses import ROOT_SCOPE, is_within
@@ -26,20 +25,24 @@ from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import require_known, require_seconds, require_whole
 from greenroom.core.signals import cancel_and_wait
 from greenroom.core.steps.waits import new_signal
-from greenroom.jobs.export import Conversation, conversations
+from greenroom.jobs.atif import atif_of
+from greenroom.jobs.compare import Comparison, comparison_of
+from greenroom.jobs.export import Conversation, Transcript
 from greenroom.jobs.report import JobReport, report_of
 from greenroom.redaction.redactor import Redactor
-from greenroom.runner.client.answers import AnswerChecker
+from greenroom.runner.client import trees
+from greenroom.runner.client.answers import AnswerChecker, Decision
+from greenroom.runner.client.job_results import JobItem, JobSummary, cancel_rows, items_of, required_job, summary_of
 from greenroom.runner.client.link import Link
 from greenroom.runner.client.listing import (
     Filters,
-    matches,
-    open_interrupts,
+    InterruptSearch,
     run_filter,
     runs_with_text,
     session_position,
+    titled_sessions,
 )
-from greenroom.runner.client.run import JobSummary, Result, Run, RunStart, RunSummary
+from greenroom.runner.client.run import Result, Run, RunStart, RunSummary
 from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run, require_same
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import LocalHost
@@ -49,6 +52,7 @@ from greenroom.schema.interrupts import Interrupt, InterruptKind
 from greenroom.schema.messages import Message, Role
 from greenroom.schema.usage import Usage
 from greenroom.stores import locate, open_store
+from greenroom.stores.job_records import StoredJob
 from greenroom.stores.protocol import (
     WORKING,
     Claimant,
@@ -180,7 +184,7 @@ class Operations:
         row = await self._find(tenant, run_id)
         signal = new_signal(name, value, uuid4().hex if id is None else id, (await self._checker_for(row)).redactor)
         is_new = await self.store.signal(row.key, signal)
-        self._nudge(row, None)
+        self.link(tenant, run_id).tell(Coordinator.deliver, tenant, run_id)
         return is_new
 
     async def cancel(
@@ -261,7 +265,22 @@ class Operations:
         where = replace(_chosen(tenant, filters, text, 1 << 62 if limit is None else limit), text=text)
         if before is not None and not await self.runs(job=before, tenant=tenant, limit=1):
             raise RunNotFound(f"There is no job {before!r}. Check the id, the store and the tenant.")
-        return [JobSummary(*each) for each in (await self.store.jobs(where, before)).items()]
+        return [await summary_of(self.store, tenant, job_id) for job_id in await self.store.jobs(where, before)]
+
+    async def job(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> JobSummary:
+        """How one job stands."""
+        return await summary_of(self.store, tenant, (await self._find_job(tenant, job_id)).job_id)
+
+    async def job_items(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> AsyncIterator[JobItem[Any]]:
+        """An item for each of a job's samples that has paused, ended or been refused."""
+        async for item in items_of(self, await self._find_job(tenant, job_id)):
+            yield item
+
+    async def cancel_job(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> JobSummary:
+        """Take the rows that have not begun out of the queue, and cancel those that are at work or paused."""
+        if (await self.job(job_id, tenant=tenant)).state != "finished":
+            await cancel_rows(self, await self._find_job(tenant, job_id))
+        return await summary_of(self.store, tenant, job_id)
 
     async def sessions(
         self,
@@ -272,16 +291,16 @@ class Operations:
         before: str | None = None,
         **filters: Unpack[Filters],
     ) -> list[SessionSummary]:
-        """The latest updated first. `text` is in the name. For the next page, `before` is the last one's `cursor`."""
+        """The latest updated first. `text` is in the name or first input. `before` is a session's `cursor`."""
         where = replace(_chosen(tenant, filters, text, limit), text=text)
         if position := None if before is None else session_position(before):
             check_names(tenant=tenant, before=position[1])
-        return await self.store.sessions(where, position)
+        return await titled_sessions(self.store, tenant, where, position)
 
     async def count(
         self, listing: Listing = "runs", *, tenant: str = DEFAULT_TENANT, **filters: Unpack[Filters]
     ) -> int:
-        """How many runs, interrupts, sessions or jobs there are to list."""
+        """How many runs, interrupts, decisions, sessions or jobs there are to list."""
         if listing not in get_args(Listing):
             raise InvalidInput(f"What can be counted is {', '.join(get_args(Listing))}.")
         return await self.store.count(listing, replace(_chosen(tenant, filters), unfinished=listing == "interrupts"))
@@ -294,8 +313,16 @@ class Operations:
     async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
         return (await self._summaries([await self._find(tenant, run_id)]))[0]
 
+    async def children(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[RunSummary]:
+        """The runs that this one has spawned, oldest first."""
+        row = await self._find(tenant, run_id)
+        return await self._summaries(await self.store.children(row.key) if row.has_children else [])
+
     async def _summaries(self, rows: list[RunRow]) -> list[RunSummary]:
         live = await self.store.usage_so_far([row.key for row in rows if row.status == "running"])
+        for row in rows:
+            if row.has_children and row.key in live:
+                live[row.key] = await trees.usage_so_far(self.store, row)
         return [
             replace(RunSummary.of(row), usage=live[row.key]) if row.key in live else RunSummary.of(row) for row in rows
         ]
@@ -312,21 +339,44 @@ class Operations:
         after: str | None = None,
         **filters: Unpack[Filters],
     ) -> list[Interrupt]:
-        """The inbox: what waits for an answer, oldest first. `text` is in the `info`.
+        """The inbox: what waits for an answer, oldest first. `text` is in the `info`, or is the run's id.
 
-        For the next page, `after` is the last one's "RUN_ID:ID". One run's interrupts come all at once.
+        For the next page, `after` is the last one's "RUN_ID:ID". One run's come all at once, with its children's.
         """
         where = replace(_chosen(tenant, filters, text, limit), unfinished=True)
+        search = InterruptSearch(kind, tool, text)
         if run_id is not None:
-            inbox = await self.store.inbox((await self._find(tenant, run_id)).key)
-            found = (raised.interrupt(run_id) for raised in inbox.interrupts if raised.needs_person)
-            return [each for each in found if matches(each, kind, tool, text)]
-        if after is not None:
-            run, _, interrupt = after.rpartition(":")
-            if not (run and interrupt.isalnum()):
-                raise InvalidInput("after is RUN_ID:INTERRUPT_ID, of the last interrupt on the previous page.")
-            where = replace(where, after_interrupt=((await self._find(tenant, run)).run_id, interrupt))
-        return await open_interrupts(self.store, where, kind, tool, text)
+            inbox = await self.store.inbox((row := await self._find(tenant, run_id)).key, "untaken")
+            waiting = [raised for raised in inbox.interrupts if raised.needs_person]
+            own = [raised.interrupt(run_id) for raised in waiting if search.matches(run_id, raised)]
+            return own + await trees.interrupts_below(self.store, row, search.matches)
+        where = replace(where, after_interrupt=await self._interrupt_position(tenant, after))
+        return [raised.interrupt(run) for run, raised in await search.find(self.store.open_interrupts, where)]
+
+    async def decisions(
+        self,
+        *,
+        kind: InterruptKind | None = None,
+        tool: str | None = None,
+        text: str | None = None,
+        tenant: str = DEFAULT_TENANT,
+        limit: int = 100,
+        after: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[Decision]:
+        """Who decided what, the newest run first. As `interrupts`, but `text` is also looked for in the answer."""
+        where = _chosen(tenant, filters, text, limit)
+        where = replace(where, after_interrupt=await self._interrupt_position(tenant, after))
+        found = await InterruptSearch(kind, tool, text).find(self.store.answered_interrupts, where)
+        return [Decision.of(run, raised) for run, raised in found]
+
+    async def _interrupt_position(self, tenant: str, after: str | None) -> tuple[str, str] | None:
+        if after is None:
+            return None
+        run, _, interrupt = after.rpartition(":")
+        if not (run and interrupt.isalnum()):
+            raise InvalidInput("after is RUN_ID:INTERRUPT_ID, of the last interrupt on the previous page.")
+        return (await self._find(tenant, run)).run_id, interrupt
 
     async def history(
         self, session: str, *, role: Role | None = None, text: str | None = None, tenant: str = DEFAULT_TENANT
@@ -344,11 +394,11 @@ class Operations:
 
     async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str | bytes]:
         """The workspace, by path, as this run has left it so far. A sandbox's binary files are bytes."""
-        return (await stored_files(self.store, await self._find(tenant, run_id))).contents()
+        return (await stored_files(self.store, await self._top(tenant, run_id))).contents()
 
     async def changes(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, Entry]:
         """The workspace as changes to a folder: with modes, links and deletions, and without offloaded results."""
-        entries = (await stored_files(self.store, await self._find(tenant, run_id))).entries()
+        entries = (await stored_files(self.store, await self._top(tenant, run_id))).entries()
         return {path: each for path, each in entries.items() if is_file_path(path) and not OFFLOADED.fullmatch(path)}
 
     async def memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
@@ -372,16 +422,29 @@ class Operations:
         self, run_id: str, *, address: str | None = None, tenant: str = DEFAULT_TENANT
     ) -> list[RecordedRequest]:
         """What a run's models were asked, in the order of their replies. `address` picks one step, or all below it."""
-        records = await self.store.records(key := (await self._find(tenant, run_id)).key)
-        requests = read_requests(records, await blobs_of(records, partial(self.store.blobs, tenant, key)))
+        requests = (await Transcript.read(self.store, await self._find(tenant, run_id))).requests
         return [request for request in requests if address is None or is_within(request.address, address)]
 
-    async def trajectory(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Conversation]:
-        """What each agent's model saw and said, as the messages and tools of Chat Completions."""
-        return list(conversations(await self.requests(run_id, tenant=tenant)))
+    @overload
+    async def trajectory(
+        self, run_id: str, *, format: Literal["openai"] = ..., tenant: str = ...
+    ) -> list[Conversation]: ...
+    @overload
+    async def trajectory(self, run_id: str, *, format: Literal["atif"], tenant: str = ...) -> dict[str, Any]: ...
+    async def trajectory(self, run_id: str, *, format: str = "openai", tenant: str = DEFAULT_TENANT) -> Any:
+        """What each agent's model saw and said: as conversations of Chat Completions, or as one ATIF document."""
+        if format not in ("openai", "atif"):
+            raise InvalidInput('A trajectory\'s format is "openai" or "atif". For Parquet, use `greenroom export`.')
+        transcript = await Transcript.read(self.store, await self._find(tenant, run_id))
+        return atif_of(transcript) if format == "atif" else [each for each, _ in transcript.conversations()]
+
+    async def compare(self, a: str, b: str, *, tenant: str = DEFAULT_TENANT) -> Comparison:
+        """Two scored jobs, row by row, with each score's paired difference: b's mean less a's."""
+        check_names(tenant=tenant, a=a, b=b)
+        return await comparison_of(self.store, tenant, a, b)
 
     async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:
-        """Delete finished runs, and return how many. A session or a job goes only once all its runs can.
+        """Delete finished runs, and return how many. A tree, a session or a job goes only once all its runs can.
 
         A job that was stopped before the end of its rows stays. `job` prunes that one job, even so.
         """
@@ -428,6 +491,14 @@ class Operations:
             return row
         raise RunNotFound(f"There is no run {run_id!r}. Check the id, the store and the tenant.")
 
+    async def _top(self, tenant: str, run_id: str) -> RunRow:
+        row = await self._find(tenant, run_id)
+        return row if row.parent is None else (await self.store.lineage(row.key))[0]
+
+    async def _find_job(self, tenant: str, job_id: str) -> StoredJob:
+        check_names(tenant=tenant, job_id=job_id)
+        return await required_job(self.store, tenant, job_id)
+
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
         """Without a run's code its text cannot be redacted, and so is refused."""
         (created,) = await self.store.records(row.key, limit=1)
@@ -436,17 +507,24 @@ class Operations:
     async def _answer(
         self, row: RunRow, answers: Mapping[str, Any], owner: str | None = None, notes: Sequence[Note] = ()
     ) -> None:
-        inbox, checker = await self.store.inbox(row.key), await self._checker_for(row)
-        await self.store.answer(row.key, checker.accept(row.run_id, answers, inbox.interrupts), owner, notes)
+        own, accepted = (await self.store.inbox(row.key, "untaken")).interrupts, {}
+        if isinstance(answers, Mapping) and answers.keys() - {each.id for each in own}:
+            # An answer may be repeated, or be for a child.
+            own, answers = (await self.store.inbox(row.key)).interrupts, dict(answers)
+            for child, raised in await trees.askers(self.store, row, answers.keys() - {each.id for each in own}):
+                given = {each.id: answers.pop(each.id) for each in raised if each.id in answers}
+                accepted[child.key] = (await self._checker_for(child)).accept(child.run_id, given, raised)
+        accepted[row.key] = (await self._checker_for(row)).accept(row.run_id, answers, own)
+        await self.store.answer_tree(accepted, owner, [(row.key, note) for note in notes])
         self._nudge(row, owner)
 
     async def _cancel_failed(self, row: RunRow, reason: str) -> None:
         """Add an ending without claiming the run, whose session may have moved on. A run that has changed is left."""
         (failed,) = await self.store.records(row.key, after=row.cursor - 1, limit=1)
         # The rest of the body stays, since the session's history reads unheard steering from the last ending.
-        body = replace(failed.read(Ended), status="cancelled", error=Failure.cancelled(reason))
+        body = replace(failed.read(Ended), status="cancelled", error=Failure.cancelled(reason), with_parent=False)
         ending = replace(failed, payload=body, usage=None, seq=row.cursor + 1, at=time.time())
-        withdrawn = [raised.id for raised in (await self.store.inbox(row.key)).interrupts]
+        withdrawn = [raised.id for raised in (await self.store.inbox(row.key, "untaken")).interrupts]
         settlement = Settlement("cancelled", ending, row.usage, row.inbox_count)
         await self.store.commit([Write(row.key, row.epoch, withdrawn=withdrawn, settlement=settlement)])
 

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, Self
 
 from pydantic import ValidationError
@@ -16,6 +17,7 @@ from greenroom.core.journal.records import Ended, Record
 from greenroom.core.signals import error_of
 from greenroom.runner.client.events import EventReader
 from greenroom.runner.client.link import Link
+from greenroom.runner.client.trees import interrupts_below
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.wire import Delta, Ending
 from greenroom.schema.errors import Conflict, Failure, HostError, Misfit, RunNotFound, RunPaused
@@ -37,6 +39,7 @@ class Result(Generic[Out]):
     """How a run stands when work on it stops.
 
     `unstopped` has the addresses of work that a cancel could not stop, and which may still take effect.
+    `cancelled_children` has the ids of the children that were unfinished when it ended.
     """
 
     run_id: str
@@ -50,6 +53,7 @@ class Result(Generic[Out]):
     _root: str = field(repr=False)
     _data: Any = field(repr=False)
     _codec: Coder[Any] = field(repr=False, compare=False)
+    cancelled_children: tuple[str, ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, run_id: str, ending: Ending, codec: Coder[Any]) -> Self:
@@ -58,7 +62,8 @@ class Result(Generic[Out]):
         assert body.status != "waiting"
         by_agent = {agent: Usage.of(counts) for agent, counts in ending.usage.items()}
         details = by_agent, tuple(body.unstopped or ()), record.seq, record.address, body.value, codec
-        return cls(run_id, body.status, interrupts, body.error, total(ending.usage), *details)
+        cancelled = tuple(body.cancelled_children or ())
+        return cls(run_id, body.status, interrupts, body.error, total(ending.usage), *details, cancelled)
 
     @classmethod
     def refused(cls, run_id: str, reason: Failure) -> Self:
@@ -95,18 +100,12 @@ class RunSummary:
     created_at: float
     updated_at: float
     usage: Usage
+    parent: str | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, row: RunRow) -> Self:
-        return cls(row.run_id, row.root, row.status, row.session, row.created_at, row.updated_at, total(row.usage))
-
-
-@dataclass(frozen=True, slots=True)
-class JobSummary:
-    """One job in a listing. `counts` has how many of the rows begun so far have each status."""
-
-    job_id: str
-    counts: dict[RunStatus, int]
+        times = row.created_at, row.updated_at
+        return cls(row.run_id, row.root, row.status, row.session, *times, total(row.usage), parent=row.parent)
 
 
 def total(usage: UsageByAgent) -> Usage:
@@ -207,12 +206,16 @@ class Run(Generic[Out]):
             ending = await link.ask(Coordinator.drive, self.tenant, self.id, claim, callbacks)
             ending = ending or await self._stored_ending(claim)
             if ending and not ending.is_waiting:
-                return Result.of(self.id, ending, self._client.output_codec(begun.row.root))
+                result = Result.of(self.id, ending, self._client.output_codec(begun.row.root))
+                if result.status == "paused" and ending.record.read(Ended).children_usage is not None:
+                    below = await interrupts_below(self._client.store, replace(begun.row, has_children=True))
+                    return replace(result, interrupts=(*result.interrupts, *below))
+                return result
             # One request tries a failed or paused run once. From here on, it only waits or takes over.
             claim, self._owned_elsewhere = WORKING if claim else (), True
             for feed in self._feeds:
                 feed.wake()
-            await link.follow(self.tenant, self.id, begun.row.key, bool(claim), callbacks)
+            await link.follow(self.tenant, self.id, begun.row.key, bool(claim) and not begun.row.parent, callbacks)
 
     async def _stored_ending(self, claim: Sequence[RunStatus]) -> Ending | None:
         store = self._client.store
@@ -223,7 +226,7 @@ class Run(Generic[Out]):
         if row.status == "failed" and "failed" in claim and row.epoch == self._begun.result().row.epoch:
             raise Conflict(f"Session {row.session} has moved on since run {self.id} failed. Start a new run.")
         (record,) = await store.records(row.key, after=row.cursor - 1, limit=1)
-        inbox = await store.inbox(row.key) if row.status in ("paused", "failed") else None
+        inbox = await store.inbox(row.key, "untaken") if row.status in ("paused", "failed") else None
         if inbox and inbox.inbox_count != row.inbox_count:
             return None
         return Ending(record, row.usage, [each for each in inbox.interrupts if each.is_open] if inbox else [])
@@ -240,6 +243,13 @@ class Run(Generic[Out]):
 
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
         """Each iteration reads from the start of this handle, at its own pace, and ends with the run."""
+        async with aclosing(self.event_batches()) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield event
+
+    async def event_batches(self) -> AsyncGenerator[list[Event], None]:
+        """The same events, with those that are ready at one time together."""
         feed, link = _Feed(), self._client.link(self.tenant, self.id)
         link.add_reader(self.tenant, self.id, feed.offer)
         self.task.add_done_callback(feed.wake)
@@ -259,14 +269,16 @@ class Run(Generic[Out]):
                     stored = await self._client.store.records(begun.row.key, reader.cursor, RECORDS_PER_READ)
                     behind = len(stored) == RECORDS_PER_READ
                     items = [*stored, *([] if behind else items)]
+                ready: list[Event] = []
                 for item in items:
                     position = item.cursor if isinstance(item, Delta) else item.seq - 1
                     if position > reader.cursor:
                         behind = True
                         break
                     if isinstance(item, Delta) or position == reader.cursor:
-                        for event in reader.hear(item) if isinstance(item, Delta) else reader.read(item):
-                            yield event
+                        ready += reader.hear(item) if isinstance(item, Delta) else reader.read(item)
+                if ready:
+                    yield ready
                 if (self._owned_elsewhere or not items) and not (behind or self.task.done()):
                     behind = not await feed.wait(SILENCE_SECONDS)
         finally:

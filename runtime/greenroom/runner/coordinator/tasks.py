@@ -3,47 +3,66 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from greenroom.components.models.reuse import ReplyService
 from greenroom.core.addresses import ROOT_SCOPE, is_within
-from greenroom.core.journal.inbox import CancelMode
-from greenroom.core.journal.protocol import Request, RunIdentity, SendSignal, Service, ServiceName
-from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord
+from greenroom.core.journal.protocol import Request, Reservation, RunIdentity, SendSignal, Service, ServiceName
+from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped, superseded
 from greenroom.core.placement import Call, Placement
 from greenroom.limits.limiter import Limiter, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
-from greenroom.runner.coordinator.pools import Pools, Task, WorkerHandle
+from greenroom.runner.coordinator.pools import GRACE_SECONDS, Pools, Task, WorkerHandle
+from greenroom.runner.coordinator.waits import Waits
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
 from greenroom.stores.protocol import RunRow, Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.facts import StoredFacts
-from greenroom.workspace.files import StoredWorkspace
+from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer, StoredWorkspace
 from greenroom.workspace.memory import MemoryService
 
-# How long a cancelled step gets to stop and say how far it came.
-GRACE_SECONDS = 1.5
 R = TypeVar("R")
 
 
 class SignalService:
     """The carrier of one run's messages to others, which it looks for only in that run's tenant."""
 
-    def __init__(self, store: Store, sender: RunRow) -> None:
-        self._store, self._sender = store, sender
+    def __init__(self, store: Store, sender: RunRow, deliver: Callable[[str, str], None]) -> None:
+        self._store, self._sender, self._deliver = store, sender, deliver
 
     async def serve(self, request: SendSignal) -> Failure | None:
         if (row := await self._store.find(self._sender.tenant, request.run_id)) is None:
             return Failure(RunNotFound.code, f"There is no run {request.run_id!r} in this tenant.")
         # The sender has applied its own root's rules, and does not have another's.
-        if row.root != self._sender.root and (await self._store.records(row.key, limit=1))[0].read(Created).redacted:
+        is_foreign = row.top_root != self._sender.top_root
+        if is_foreign and (await self._store.records(row.key, limit=1))[0].read(Created).redacted:
             return Failure(InvalidInput.code, f"{row.root!r} redacts its input. Send the message through its Runner.")
         try:
             await self._store.signal(row.key, request.signal)
         except Conflict as refusal:
             return Failure.of(refusal)
+        self._deliver(row.tenant, row.run_id)
         return None
+
+
+@dataclass(slots=True)
+class _Shared:
+    """A service of the top of a tree, as a child uses it. Children have like addresses, so each gets its own place."""
+
+    service: Service
+    in_tree: Callable[[str], str]
+
+    def serve(self, request: Any) -> Awaitable[Any]:
+        if isinstance(request, Reservation | ChangeFile | ReadLayer):
+            request = replace(request, address=self.in_tree(request.address))
+        elif isinstance(request, ReadFiles):
+            made = request.made and [*map(self.in_tree, request.made)]
+            request = replace(request, step=self.in_tree(request.step), made=made)
+        return self.service.serve(request)
 
 
 class Tasks:
@@ -55,11 +74,17 @@ class Tasks:
         self.run, self.ledger, self._pools, self._late = run, ledger, pools, late
         self.cancel_mode: CancelMode | None = None
         self.subscription, self.pausing = 0, False
-        self.steering: list[bytes] = []
         self.deadline: float | None = None
+        self.waits = Waits(store, ledger, self.send_updates, lambda: self.pausing or self.cancel_mode is not None)
+        # The top of a child's tree, and what serves this run's own children while it is at work.
+        self.top: Tasks | None = None
+        self.children: Callable[[], Service] | None = None
         self._store = store
         self._workspace: StoredWorkspace | None = None
         self._facts: StoredFacts | None = None
+        # Tells the coordinator that a run, by tenant and id, has been sent a message.
+        self.deliver: Callable[[str, str], None] = lambda tenant, run_id: None
+        self._replies = ReplyService(store, ledger.row, run.reuse) if run.reuse else None
         self.unstopped: list[str] = []
         self._tasks: dict[str, Task] = {}
         self._working = 0
@@ -68,13 +93,22 @@ class Tasks:
         self._loop = asyncio.get_running_loop()
 
     async def service(self, name: ServiceName) -> Service:
+        if name == "children":
+            assert self.children is not None
+            return self.children()
+        if self.top and name in ("budget", "workspace", "facts"):
+            return _Shared(await self.top.service(name), self.run.in_tree)
         if name == "budget":
             assert self.ledger.budget is not None
             return self.ledger.budget
+        if name == "replies" and self._replies:
+            return self._replies
         if name == "memory":
             return MemoryService(self._store, self.ledger.row)
         if name == "signals":
-            return SignalService(self._store, self.ledger.row)
+            return SignalService(self._store, self.ledger.row, self.deliver)
+        if name == "waits":
+            return self.waits
         if name == "facts":
             self._facts = self._facts or StoredFacts(self._store, self.ledger)
             await self._facts.load()
@@ -151,10 +185,11 @@ class Tasks:
         """The step never began: it was stopped first, or no worker could be had."""
         self.finished(task, task.intent.then(Stopped(error=cause)) if self._record_intent(task) else None)
 
-    def send_updates(self) -> None:
+    def send_updates(self, answered: Sequence[InterruptRecord] = ()) -> None:
         for task in self._tasks.values():
             if task.reply is None:
-                task.update(self._update(task))
+                own = [each for each in answered if is_within(each.record.address, task.intent.address)]
+                task.update(self._update(task, own))
 
     def stop(self, address: str, effect_grace: float = 0) -> None:
         """Cancel everything at or below an address. Effects get `effect_grace` seconds to finish first.
@@ -194,7 +229,6 @@ class Tasks:
             return None
         self._add(stray)
         stray.recorded = True
-        self._start_timeout(stray)
         if stray.held:
             self.finished(stray, stray.held[0])
         return stray
@@ -211,12 +245,7 @@ class Tasks:
             self._send(task)
 
     def _send(self, task: Task) -> None:
-        self._start_timeout(task)
-        task.send(self._update(task))
-
-    def _start_timeout(self, task: Task) -> None:
-        if timeout := task.call.timeout:
-            task.timers.append(self._loop.call_later(timeout, self._pools.kill, task))
+        self._pools.send(task, self._update(task, self.ledger.interrupts_within(task.intent.address)))
 
     def _wait(self, task: Task, parent: Task | None) -> "asyncio.Future[Reply]":
         task.parent, task.waiter = parent, self._loop.create_future()
@@ -237,20 +266,20 @@ class Tasks:
         elif task.call.placement.role == "isolated" and self._pools.can_kill:
             self._pools.kill(task)
         else:
-            task.update(self._update(task))
+            task.update(self._update(task, []))
             task.timers.append(self._loop.call_later(grace + GRACE_SECONDS, self._give_up_on, task))
 
     def _give_up_on(self, task: Task) -> None:
+        if task.call.placement.role == "timed" and self._pools.can_kill and self._pools.kill(task):
+            return
         self.unstopped.append(task.intent.address)
         self.finished(task, None)
 
-    def _update(self, task: Task) -> TaskUpdate:
-        interrupts = self.ledger.interrupts_within(task.intent.address)
+    def _update(self, task: Task, interrupts: list[InterruptRecord]) -> TaskUpdate:
         cancel_mode = "now" if task.stopping else self.cancel_mode
-        limited, steering = self.ledger.budget is not None, () if task.parent else self.steering
-        return TaskUpdate(
-            interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, task.grace, self.deadline
-        )
+        limited, steering = self.ledger.top.budget is not None, () if task.parent else self.waits.steering
+        timing = task.grace, (self.top or self).deadline
+        return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, *timing)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, self.ledger.interrupts_within(intent.address))
@@ -297,13 +326,15 @@ class WorkerConnection(Services):
     def commit(self, task: int) -> Awaitable[None]:
         return self._required(task).ledger.durable()
 
-    async def load(self, task: int, scope: int) -> tuple[Snapshot | None, list[Record]]:
+    async def load(self, task: int, scope: int, since: int) -> tuple[Snapshot | None, list[Record]]:
         ledger = self._required(task).ledger
         await ledger.durable()
-        return await self._store.scope(ledger.row.key, scope)
+        snapshot, records = await self._store.scope(ledger.row.key, scope, since)
+        ledger.pass_over(superseded(records))
+        return snapshot, records
 
-    async def earlier_turns(self, task: int) -> Past:
-        return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE)
+    async def earlier_turns(self, task: int, since: str | None) -> Past:
+        return await past_of(self._store, self._required(task).ledger.row, ROOT_SCOPE, since)
 
     def dispatch(self, task: int, intent: Record, call: Call) -> Awaitable[Reply]:
         return self._required(task).dispatch(self._worker.tasks[task], intent, call)
