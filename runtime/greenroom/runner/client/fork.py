@@ -150,7 +150,9 @@ class _Prefix:
         last_work = self._last_work.get(asker, 0)
         last = self._latest[asker].body
         finished = last.status == "completed" if isinstance(last, Ended) else last.phase == "done"
-        return not finished and next(restarts, last_work) < last_work
+        # A wait can end with its function still in memory, and so with no restart to mark the moment.
+        heard_at = interrupt.seq if interrupt.read(Asked).wait else next(restarts, last_work)
+        return not finished and heard_at < last_work
 
 
 def _ancestors(address: str) -> Iterator[str]:
