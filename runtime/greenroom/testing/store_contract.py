@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import SPENT, Answered, CancelNote, Signal, pack_entry
+from greenroom.core.journal.inbox import SPENT, Answered, CancelNote, DeadlineNote, Signal, pack_entry
 from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Snapshot, Wait, to_data
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
@@ -178,9 +178,19 @@ class StoreContract:
         a, b = stores
         row, yes = await _ask(a, ["i", "withdrawn"]), Approve()
         await a.commit([Write(row.key, row.epoch, withdrawn=["withdrawn"])])
-        assert await _error(b.answer(row.key, {"i": yes, "withdrawn": yes})) is InvalidAnswer
+        answers = {row.key: {"i": yes, "withdrawn": yes}}
+        assert await _error(b.answer_tree(answers, notes=[(row.key, DeadlineNote(1))])) is InvalidAnswer
+        assert (await b.inbox(row.key)).notes == []
         assert [(run, each.id) for run, each in await b.open_interrupts(RunFilter("t"))] == [("r", "i")]
         assert await b.open_interrupts(RunFilter("other")) == []
+
+    async def test_notes_arrive_with_their_answers(self, stores: Pair) -> None:
+        a, b = stores
+        row = await _ask(a, ["i"])
+        for count in 1, 2:
+            await a.answer_tree({row.key: {"i": Approve()}}, notes=[(row.key, DeadlineNote(count))])
+            inbox = await b.inbox(row.key)
+            assert (inbox.inbox_count, len(inbox.notes), inbox.interrupts[0].answer) == (count, count, Approve())
 
     async def test_answered_interrupts_are_listed_newest_first(self, stores: Pair) -> None:
         a, b = stores

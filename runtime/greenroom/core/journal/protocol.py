@@ -122,6 +122,8 @@ class Journal:
     earlier_messages: Sequence[Message] = ()
     speaking: set["LiveText"] = field(default_factory=set)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+    # The addresses of the steps at work here whose outcome would be unknown if they were cut off.
+    once: set[str] = field(default_factory=set)
     _effects: int = 0
     _after_effects: Callable[[], None] | None = None
 
