@@ -113,7 +113,9 @@ async def test_a_turn_has_the_interrupts_of_its_children(served, store):
         api = Client(url)
         (asked,) = (await api.get("/api/runs/r/turn"))["interrupts"]
         (outcome,) = await api.post("/api/inbox/answers", {"answers": [addressed(asked, kind="approve", by="me")]}, 200)
-        assert outcome["decision"]["by"] == "me"
+        assert (outcome["decision"]["by"], outcome["decision"]["interrupt"]) == ("me", asked)
+        for path in "/api/runs/r", "/api/runs/r/turn":
+            assert (await api.get(path))["decisions"] == [outcome["decision"]]
         assert (await runner.attach("r", tenant="acme")).output == "**Done:** paid Ann"
 
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from greenroom.core.codec import MESSAGES
 from greenroom.core.journal.records import Created, Ended, Record
-from greenroom.runner.client.answers import Decision
+from greenroom.runner.client.answers import Decision, decisions_in
 from greenroom.runner.client.events import EventReader
 from greenroom.runner.client.run import RunSummary
 from greenroom.runner.runner import Runner
@@ -97,9 +97,8 @@ async def read_turn(run_id: PathName, tenant: Tenant, runner: OpenRunner) -> Res
 async def _transcript(runner: Runner[Any, Any], tenant: str, run_id: str) -> Transcript:
     stored = await stored_run(runner, tenant, run_id)
     # The row is read first, so the lines are never behind the status.
-    records, inbox = await runner.store.records(stored.row.key), await runner.store.inbox(stored.row.key)
+    records = await runner.store.records(stored.row.key)
     ending = stored.ending.read(Ended) if stored.ending else None
-    raised = [each for each in inbox.interrupts if not each.asked.wait]
     return Transcript(
         RunSummary.of(stored.row),
         *_asked(stored.created.read(Created)),
@@ -108,7 +107,7 @@ async def _transcript(runner: Runner[Any, Any], tenant: str, run_id: str) -> Tra
         error=shown(ending.error if ending else None, tracebacks=False),
         unstopped=(ending and ending.unstopped) or [],
         interrupts=await runner.interrupts(run_id, tenant=tenant),
-        decisions=[Decision.of(run_id, each) for each in raised if not each.is_open],
+        decisions=await decisions_in(runner.store, stored.row),
     )
 
 

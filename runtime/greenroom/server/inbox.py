@@ -8,9 +8,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from greenroom.runner.client.answers import Decision
+from greenroom.runner.client.answers import Decision, decisions_in
 from greenroom.runner.client.listing import Filters, InterruptSearch, run_filter
-from greenroom.runner.client.trees import askers
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import GreenroomError
 from greenroom.schema.interrupts import Interrupt, InterruptKind
@@ -20,7 +19,6 @@ from greenroom.server.encoding import Json
 from greenroom.server.errors import refusal_for
 from greenroom.server.queries import Filtered, Limit, page, require_known_query, stored_run
 from greenroom.server.upkeep import log_failure
-from greenroom.stores.protocol import RunRow, Store
 
 router = APIRouter(prefix="/api", tags=["Inbox"], dependencies=[Depends(require_known_query)])
 MAX_ANSWERS = 100
@@ -106,7 +104,7 @@ async def answer_many(body: AddressedAnswers, tenant: Tenant, runner: OpenRunner
         answers = list(group)
         errors = await _answer(runner, tenant, run_id, answers)
         row = await runner.store.find(tenant, run_id) if run_id.isprintable() else None
-        decisions = await _standing(runner.store, row, {given.interrupt_id for given in answers}) if row else {}
+        decisions = {each.interrupt.id: each for each in await decisions_in(runner.store, row)} if row else {}
         outcomes += [
             AnswerOutcome(run_id, given.interrupt_id, error, decisions.get(given.interrupt_id))
             for given, error in zip(answers, errors, strict=True)
@@ -138,14 +136,6 @@ async def _record(runner: Runner[Any, Any], tenant: str, run_id: str, answers: d
         run = runner.resume(run_id, answers, tenant=tenant)
         await run.recorded()
         run.task.add_done_callback(log_failure)
-
-
-async def _standing(store: Store, row: RunRow, wanted: set[str]) -> dict[str, Decision]:
-    """By id, the decisions on a run's interrupts. It is also asked those of its children, as its own."""
-    raised = (await store.inbox(row.key)).interrupts
-    for _, below in await askers(store, row, wanted - {each.id for each in raised}):
-        raised += below
-    return {each.id: Decision.of(row.run_id, each) for each in raised if not (each.is_open or each.asked.wait)}
 
 
 def _cursor(interrupt: Interrupt) -> str:

@@ -1,7 +1,7 @@
 """Answers to interrupts: checking them, and reading back who decided what. Any process can do this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
@@ -15,6 +15,7 @@ from greenroom.core.journal.records import Asked, to_data
 from greenroom.core.options import violation
 from greenroom.core.placement import AnswerCheck
 from greenroom.redaction.redactor import Redactor
+from greenroom.runner.client.trees import as_parents
 from greenroom.schema.errors import GreenroomError, InvalidAnswer, UnstorableValue
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
 from greenroom.stores.protocol import RunRow, Store
@@ -133,6 +134,11 @@ class Decision:
 
 
 async def decisions_in(store: Store, row: RunRow) -> list[Decision]:
-    """In the order in which the interrupts were raised."""
+    """In the order in which the interrupts were raised, and then its children's, which it shows as its own."""
     raised = (await store.inbox(row.key)).interrupts
-    return [Decision.of(row.run_id, each) for each in raised if not (each.is_open or each.asked.wait)]
+    found = [Decision.of(row.run_id, each) for each in raised if not (each.is_open or each.asked.wait)]
+    for child in await store.children(row.key) if row.has_children else ():
+        if child.inbox_count and (below := await decisions_in(store, child)):
+            asked = await as_parents(store, row, child, [each.interrupt for each in below])
+            found += (replace(each, interrupt=interrupt) for each, interrupt in zip(below, asked, strict=True))
+    return found

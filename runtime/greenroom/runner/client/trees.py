@@ -47,13 +47,18 @@ async def interrupts_below(
                 if each.needs_person and wanted(child.run_id, each)
             )
             if asked := [*own, *await interrupts_below(store, child, wanted)]:
-                origin = (await store.records(child.key, limit=1))[0].read(Created).origin
-                assert origin is not None
-                found += (
-                    replace(e, run_id=row.run_id, address="/".join([origin.address, *e.address.split("/")[1:]]))
-                    for e in asked
-                )
+                found += await as_parents(store, row, child, asked)
     return found
+
+
+async def as_parents(store: Store, parent: RunRow, child: RunRow, asked: Sequence[Interrupt]) -> list[Interrupt]:
+    """A child's interrupts, as its parent shows them."""
+    origin = (await store.records(child.key, limit=1))[0].read(Created).origin
+    assert origin is not None
+    return [
+        replace(each, run_id=parent.run_id, address="/".join([origin.address, *each.address.split("/")[1:]]))
+        for each in asked
+    ]
 
 
 async def askers(store: Store, row: RunRow, wanted: set[str]) -> list[tuple[RunRow, list[InterruptRecord]]]:
