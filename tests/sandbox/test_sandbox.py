@@ -393,3 +393,19 @@ async def test_searches_skip_ignored_files_unless_they_are_named(runner_for):
     searches = call("glob", pattern="{*.py,.env*}"), call("glob", pattern="*.py", path="out")
     said, _ = await play(runner_for, Sandbox(), make, *searches)
     assert said[1:] == ["sub/b.py", "out/a.py"]
+
+
+@local
+@pytest.mark.parametrize("session", [None, "s"])
+async def test_a_background_task_has_its_leads_files_and_a_shell_of_its_own(runner_for, project, session):
+    task = call("task", request="help", background=True)
+    calls = [sh("export WHO=lead; echo one > a"), task, call("task_wait"), sh("cat a; echo $WHO")]
+
+    def script(messages):
+        done = [result.text.strip() for message in messages for result in message.tool_results]
+        own = [sh("echo two$WHO >> a")] if any(each.text == "help" for each in messages) else calls
+        return own[len(done)] if len(done) < len(own) else done[-1]
+
+    async with runner_for(DeepAgent("coder", ScriptedModel(script), sandbox=Sandbox(project))) as runner:
+        result = await runner.run("go", session=session)
+        assert (result.output, await runner.files(result.run_id)) == ("one\ntwo\nlead", {"a": "one\ntwo\n"})

@@ -26,20 +26,30 @@ _MEDIA_TYPES = {
 
 
 def atif_of(transcript: Transcript, scores: Mapping[str, float] | None = None) -> Json:
-    row, run, threads = transcript.row, _Run(transcript), transcript.threads()
-    trees = [(thread, _Trajectory(run, thread)) for thread in threads]
+    row, sample = transcript.row, transcript.records[0].read(Created).sample
+    document, cost = _trajectory_of(transcript).document(), Usage.of(*row.usage.values()).cost
+    document["final_metrics"] |= _present(total_cost_usd=None if cost is None else float(cost))
+    about = _present(status=row.status, job=row.job, sample=sample if row.job else None)
+    return document | {"extra": about | _present(scores=dict(scores) if scores else None)}
+
+
+def _trajectory_of(transcript: Transcript) -> "_Trajectory":
+    run = _Run(transcript)
+    trees = [(thread, _Trajectory(run, thread)) for thread in transcript.threads()]
     # By address, the trajectory that the work below it belongs to.
     owners = {address: tree for thread, tree in trees if thread.is_loop for address in thread.addresses}
     top = owners.setdefault(transcript.records[0].address, _Trajectory(run, None))
-    for thread, tree in trees:
-        if tree is not top:
-            above = upwards(thread.addresses[0])
-            parent = next(owners[each] for each in above if each in owners and owners[each] is not tree)
-            parent.adopt(tree, thread)
-    document, cost = top.document(), Usage.of(*row.usage.values()).cost
-    document["final_metrics"] |= _present(total_cost_usd=None if cost is None else float(cost))
-    about = _present(status=row.status, job=row.job, sample=run.created.sample if row.job else None)
-    return document | {"extra": about | _present(scores=dict(scores) if scores else None)}
+    # Each with the address and the cursor at which it began.
+    below = [(tree, thread.addresses[0], thread.requests[0].cursor) for thread, tree in trees if tree is not top]
+    firsts = {each.address: each.seq for each in reversed(transcript.records)}
+    for child in transcript.children:
+        origin = child.records[0].read(Created).origin
+        assert origin is not None
+        below.append((_trajectory_of(child), origin.address, firsts.get(origin.address, run.last.seq)))
+    for tree, address, began in below:
+        parent = next(owners[each] for each in upwards(address) if each in owners and owners[each] is not tree)
+        parent.adopt(tree, address, began)
+    return top
 
 
 def trajectories_in(document: Json) -> Iterator[Json]:
@@ -140,11 +150,11 @@ class _Trajectory:
         at = datetime.fromtimestamp(self._run.times[request.cursor], UTC).isoformat()
         return {"timestamp": at, "model_name": request.served_model, "metrics": metrics, "llm_call_count": 1}
 
-    def adopt(self, child: "_Trajectory", thread: Thread) -> None:
+    def adopt(self, child: "_Trajectory", address: str, began: int) -> None:
         """Embed a trajectory, and refer to it from the tool call that began it, or else from the nearest step."""
         self._children.append(child)
-        reference, began = {"trajectory_id": child.id}, thread.requests[0].cursor
-        calls = dict(self._run.calls[each] for each in upwards(thread.addresses[0]) if each in self._run.calls)
+        reference = {"trajectory_id": child.id}
+        calls = dict(self._run.calls[each] for each in upwards(address) if each in self._run.calls)
         step, call_id = self._steps[0 if self._replies else -1], None
         for request, reply, boundary in self._replies:
             if request.address in calls:

@@ -53,6 +53,13 @@ class Transcript:
     row: RunRow
     records: list[Record]
     requests: list[RecordedRequest]
+    children: Sequence["Transcript"] = ()
+
+    @classmethod
+    async def read_tree(cls, store: Store, row: RunRow) -> "Transcript":
+        """With the runs below it."""
+        below = await store.children(row.key) if row.has_children else ()
+        return replace(await cls.read(store, row), children=[await cls.read_tree(store, each) for each in below])
 
     @classmethod
     async def read(cls, store: Store, row: RunRow) -> "Transcript":
@@ -93,6 +100,8 @@ class Transcript:
             if messages:
                 conversation = Conversation(agent=last.agent, messages=messages)
                 yield conversation | {"tools": tools} if tools else conversation, requests
+        for child in self.children:
+            yield from child.conversations()
 
 
 def upwards(address: str) -> Iterator[str]:

@@ -53,7 +53,7 @@ async def export(
             raise RunNotFound(f"There is no run or job {name!r}. Check the id, the store and the tenant.")
         with _writer(screen, format, agent) as write:
             for run in runs:
-                count += write(await Transcript.read(operations.store, run.row), run.scores)
+                count += write(await Transcript.read_tree(operations.store, run.row), run.scores)
     noun = "document" if format == "atif" else "conversation"
     screen.note(f"Exported {counted(count, noun)} from {counted(len(runs), 'run')}.")
 

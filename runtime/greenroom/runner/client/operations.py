@@ -431,7 +431,7 @@ class Operations:
         """What each agent's model saw and said: as conversations of Chat Completions, or as one ATIF document."""
         if format not in ("openai", "atif"):
             raise InvalidInput('A trajectory\'s format is "openai" or "atif". For Parquet, use `greenroom export`.')
-        transcript = await Transcript.read(self.store, await self._find(tenant, run_id))
+        transcript = await Transcript.read_tree(self.store, await self._find(tenant, run_id))
         return atif_of(transcript) if format == "atif" else [each for each, _ in transcript.conversations()]
 
     async def compare(self, a: str, b: str, *, tenant: str = DEFAULT_TENANT) -> Comparison:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -105,6 +105,8 @@ class Children:
         self._working: dict[_Child, asyncio.Task[None]] = {}
         # Held while rows are read and taken. `_busy` counts those who hold it or wait for it.
         self._lock, self._busy = asyncio.Lock(), 0
+        # Spawns queue here first, so that children which have ended are not kept in memory behind all of them.
+        self._spawns = asyncio.Lock()
         self._waiters: set[asyncio.Event] = set()
         self._wake_at: dict[_Child, float] = {}
         self._stops = 0
@@ -251,7 +253,7 @@ class Children:
     async def _start(self, request: requests.StartChild) -> None:
         # Once a child exists, a restart must find the step that made it.
         await self._ledger.durable()
-        async with self._changing():
+        async with self._changing(self._spawns):
             if request.tag in self._all or self.frozen:
                 return
             run, parent = self._tasks.run, self._row
@@ -263,7 +265,7 @@ class Children:
             about = Created(request.kind, unpack(request.input), secrets.token_urlsafe(12), self._created.values)
             about.version, about.redacted, about.sample = run.version, self._created.redacted, run.sample
             about.origin = Origin(request.address, run.in_tree(request.address), depth, request.steerable)
-            about.traceparent = request.traceparent
+            about.traceparent, about.reuse = request.traceparent, run.reuse and child_id(run.reuse, request.tag)
             created = replace(
                 Record.of(ROOT_SCOPE, segment(name_of(request.path)), "run", about), seq=1, at=time.time()
             )
@@ -314,10 +316,10 @@ class Children:
                 waiters.discard(stirred)
 
     @asynccontextmanager
-    async def _changing(self) -> AsyncIterator[None]:
+    async def _changing(self, queue: asyncio.Lock | None = None) -> AsyncIterator[None]:
         self._busy += 1
         try:
-            async with self._lock:
+            async with queue or nullcontext(), self._lock:
                 yield
         finally:
             self._busy -= 1
