@@ -10,7 +10,7 @@ import pexpect
 import pytest
 from rich.console import Console
 
-from greenroom import Agent, OpenAIChat, Runner
+from greenroom import Agent, Chain, Context, OpenAIChat, Runner
 from greenroom.cli.tree import RunTree
 from greenroom.testing import Attempts, Drop, ScriptedModel, ScriptedServer, Wait, call
 
@@ -126,6 +126,30 @@ async def test_the_tree_streams_text_and_drops_what_is_retracted(store):
         frames = await frames_of(Agent("lead", OpenAIChat("any", base_url=server.url)), store)
     assert any("first try" in frame for frame in frames) and any("second try" in frame for frame in frames)
     assert not any("first" in frame and "second" in frame for frame in frames)
+
+
+async def test_the_tree_shows_a_wait_and_how_each_child_stands(store):
+    async def listen(name: str, ctx: Context) -> str:
+        return await ctx.receive(name, str)
+
+    helper = Chain(name="helper").then(listen).compile()
+
+    async def direct(name: str, ctx: Context) -> str:
+        child, _ = await ctx.spawn(helper, name), await ctx.spawn(helper, "never")
+        await child.send(name, await ctx.receive("start", str))
+        return await child.result()
+
+    tree, frames = RunTree(), []
+    async with Runner(Chain(name="lead").then(direct).compile(), store=store, host="local") as runner:
+        async for event in runner.run("go", run_id="r"):
+            tree.take(event)
+            (console := Console(file=io.StringIO(), width=80, height=20)).print(tree)
+            frames.append(frame := console.file.getvalue())
+            if frame.count("… helper → run r.") == 2 and "… direct → waits for the message start" in frame:
+                await runner.send("r", "start", "on", id="once")
+        heard, dropped = await runner.children("r")
+    assert f"✓ helper → run {heard.run_id}" in frames[-1] and f"■ helper → run {dropped.run_id}" in frames[-1]
+    assert "waits" not in frames[-1]
 
 
 async def test_the_calls_of_a_reply_are_shown_in_its_order_whichever_starts_first(store):

@@ -14,6 +14,7 @@ from greenroom import (
     END,
     START,
     Agent,
+    Chain,
     Context,
     DeepAgent,
     Graph,
@@ -112,7 +113,13 @@ def programs(effects):
     press = SequentialAgent(
         "press", [says("draft"), LoopAgent("polish", [review, says("revise")], max_rounds=3), says("print")]
     )
-    return [helpdesk, shop.compile(), digger, writer, counter.compile(), press]
+    till = Chain(name="till").then(collect).compile()
+
+    async def delegate(due: int, ctx: Context) -> str:
+        return await (await ctx.spawn(till, due)).result()
+
+    market = Chain(name="market").then(delegate).compile()
+    return [helpdesk, shop.compile(), digger, writer, counter.compile(), press, market]
 
 
 class Site:

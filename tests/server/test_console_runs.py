@@ -176,6 +176,25 @@ async def test_by_keyboard_alone_a_failed_node_is_read_and_resumed_and_sent_a_si
     assert await output(site, name) == "paid 14 of 14"
 
 
+async def test_a_child_has_a_row_in_its_parents_page_and_a_page_of_its_own(site, page, name):
+    await site.runner.run(7, root="market", run_id=name, **TENANT).recorded()
+    await go(page, f"runs/{name}")
+    await has_status(page, "waiting")
+    (child,) = await site.runner.children(name, **TENANT)
+    await expect(page.get_by_label("Children")).to_contain_text(re.compile("market/till.*waiting"))
+    await expect(page.get_by_label("Waiting for")).to_contain_text(f"The end of {child.run_id}")
+    await step(page, "till").click()
+    await expect(page.locator(".inspector")).to_contain_text("waiting")
+    await page.locator(".inspector").get_by_role("link", name=child.run_id).click()
+    await press(page, "Send it")
+    await page.get_by_label("Value, as JSON").fill('{"amount": 7}')
+    await press(page, "Send")
+    await has_status(page, "completed")
+    await page.get_by_role("link", name=name, exact=True).click()
+    await expect(page.get_by_label("Children")).to_contain_text("completed")
+    assert await output(site, name) == "paid 7 of 7"
+
+
 async def test_a_signal_or_a_fork_whose_reply_was_lost_is_made_once(site, page, name):
     site.effects.add(f"stocked {name}")
     await site.runner.run(name, root="shop", run_id=name, **TENANT).recorded()

@@ -1,4 +1,4 @@
-"""Child runs in jobs, sessions and exports, and under redaction."""
+"""Child runs together with jobs, sessions, exports, approvals and middleware."""
 
 import asyncio
 import json
@@ -6,7 +6,23 @@ from datetime import timedelta
 
 import pytest
 
-from greenroom import Agent, Approve, BaseAgent, Chain, Context, DeepAgent, JobHalted, Limits, Price, Redact, Runner, tool
+from greenroom import (
+    Agent,
+    Approve,
+    BaseAgent,
+    Chain,
+    Context,
+    DeepAgent,
+    FileTools,
+    JobHalted,
+    Limits,
+    Memory,
+    Price,
+    Redact,
+    Runner,
+    Skills,
+    tool,
+)
 from greenroom.cli.commands.export import export
 from greenroom.stores.queries import SqlQueries
 from greenroom.testing import Clock, ScriptedModel, call
@@ -160,7 +176,10 @@ async def test_a_draining_runner_lets_a_childs_effect_finish_and_the_next_does_n
     async with local(root, drain=60) as first, first.working():
         first.run("Go.", run_id="r").task.add_done_callback(lambda _: None)
         await until(lambda: paid)
-        asyncio.get_running_loop().call_later(0.05, paid.append, 2)
+        draining = asyncio.create_task(first.drain())
+        await until(lambda: first.draining)
+        paid.append(2)
+        await draining
     async with local(root) as second, second.working():
         assert ((await second.attach("r")).output, paid) == ("paid", [1, 2])
 
@@ -182,3 +201,48 @@ async def test_a_standing_approval_is_for_one_place_in_the_tree(local):
         (first,) = (await runner.run("Go.", run_id="r", session="s")).interrupts
         (second,) = (await runner.resume("r", {first.id: Approve(always=True)})).interrupts
         assert "large" in second.address
+
+
+async def test_a_child_cannot_replace_a_file_that_its_sibling_has_changed_since_it_read_it(local, tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "notes").write_text("old")
+
+    @tool
+    async def hold(ctx: Context) -> str:
+        """Wait for the sibling."""
+        await ctx.send(ctx.parent_id, "read", "yes")
+        return await ctx.receive("go", str)
+
+    def script(messages):
+        name = next(each.text for each in messages if each.role == "user")
+        calls = [call("read_file", path="notes"), call("hold")] if name == "slow" else []
+        calls += [call("write_file", path="notes", content=name), "Done."]
+        return calls[sum(each.role == "assistant" for each in messages)]
+
+    editor = Agent("editor", ScriptedModel(script), tools=[hold], middleware=[FileTools(folder)])
+
+    async def race(_: str, ctx: Context) -> str:
+        slow = await ctx.spawn(editor, "slow")
+        await ctx.receive("read", str)
+        await (await ctx.spawn(editor, "quick")).result()
+        await slow.send("go", "on")
+        return await slow.result()
+
+    async with local(Chain().then(race).compile()) as runner:
+        assert ((await runner.run("")).output, (folder / "notes").read_text()) == ("Done.", "quick")
+
+
+async def test_a_childs_notes_are_in_the_memory_of_its_trees_root(local):
+    model = ScriptedModel(call_then_report(call("add_memory", name="tea", text="Green.")))
+    async with local(delegating(Agent("scribe", model, middleware=[Memory()]))) as runner:
+        await runner.run("Go.")
+        assert [list(await runner.memory(scope)) for scope in ("parent", "scribe")] == [["tea"], []]
+
+
+async def test_a_request_to_a_background_task_is_not_a_users_command(local, tmp_path):
+    (tmp_path / "skills/deploy").mkdir(parents=True)
+    (tmp_path / "skills/deploy/SKILL.md").write_text("---\nname: deploy\ndescription: Deploys.\n---\nPush the button.")
+    model = ScriptedModel(lambda messages: str(any("Push the button" in each.text for each in messages)))
+    helper = Agent("helper", model, middleware=[Skills(tmp_path / "skills")])
+    async with local([lead_of(helper), helper]) as runner:
+        assert [(await runner.run("/deploy", root=root)).output for root in ("helper", "lead")] == ["True", "False"]

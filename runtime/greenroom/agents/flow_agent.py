@@ -71,7 +71,7 @@ class FlowAgent(Generic[Out]):
         journal = frame.env.journal
         if journal.cancel_mode == "safe_point" and not frame.scope.is_restart:
             raise Halt(Failure.cancelled("The run was cancelled."))
-        if frame.env.run.session is not None and frame.is_root and not frame.env.run.parent:
+        if frame.env.run.session is not None and frame.is_top:
             messages = [*await earlier_messages(frame.env), *messages]
         own, given, draft = self._own(frame), tuple(messages), frame.scope.outcome
         output = await own.run(lambda inside: self.agent.run(messages, Context(inside)))

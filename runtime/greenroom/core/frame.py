@@ -284,7 +284,18 @@ class Frame(NamedTuple):
 
     @property
     def is_root(self) -> bool:
+        """Whether this is the root of its own run, which may be a child."""
         return "/" not in self.address
+
+    @property
+    def place(self) -> str:
+        """The address from the top of the tree. Children have like addresses, so what they share is keyed by this."""
+        return self.env.run.in_tree(self.address)
+
+    @property
+    def is_top(self) -> bool:
+        """Whether this is the root of the whole tree, which alone has the session's history and hears from a person."""
+        return "/" not in self.place
 
     @property
     def latest(self) -> Record | None:

@@ -14,6 +14,7 @@ from greenroom.compose.runnable import Runnable
 from greenroom.core.functions import call_here
 from greenroom.core.journal.inbox import TimedOut
 from greenroom.runner.client.run import Result, Run
+from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import Conflict, InvalidAnswer, InvalidInput
 from greenroom.schema.interrupts import Approve, Interrupt
@@ -127,6 +128,7 @@ async def _skipping_time(runner: Runner, run: Run[Any]) -> Result[Any]:
                 raise InvalidInput("The run waits for a message that never comes. Give it in messages=.")
             with suppress(Conflict, InvalidAnswer):
                 await runner.store.answer(min(timers)[1], {min(timers)[2]: TimedOut()})
+            runner.link(run.tenant, run.id).tell(Coordinator.nudge, run.tenant, run.id)
     return await run
 
 

@@ -205,7 +205,7 @@ class _SeenVersion:
 
     def __init__(self, files: Directory | SandboxFiles, path: str, ctx: Context) -> None:
         # A root's address is the same in every turn.
-        invocation, calls = ctx.address.rsplit("/", 2)[0], ctx.address.rpartition("/")[0]
+        invocation, calls = ctx.frame.place.rsplit("/", 2)[0], ctx.address.rpartition("/")[0]
         self._fact = Fact(ctx.frame, "version seen", invocation, str(files.root / path))
         self._reply = f"{ctx.frame.env.run.salt}/{calls}"
 

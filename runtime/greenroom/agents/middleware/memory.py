@@ -81,7 +81,7 @@ class Memory(Middleware):
     async def _scope_for(self, ctx: Context) -> str:
         if callable(self._scope):
             return _checked(await call_anywhere(self._scope, ctx))
-        return self._scope or name_of(ctx.address.partition("/")[0])
+        return self._scope or name_of(ctx.frame.place.partition("/")[0])
 
 
 def _checked(scope: object) -> str:

@@ -72,7 +72,7 @@ class Skills(Middleware):
         listing = "\n".join(f"- {name}: {skill.description}" for name, skill in self._skills.items() if skill.offered)
         parts = [setup.instruction, f"{_PREFACE}\n{listing}" if listing else ""]
         # Only a root hears from a person. What a sub-agent is asked was written by a model.
-        said = [each.text for each in setup.messages if each.role == "user" and ctx.frame.is_root]
+        said = [each.text for each in setup.messages if each.role == "user" and ctx.frame.is_top]
         commands = {word for text in said for word in text.split(maxsplit=1)[:1]}
         for name, skill in self._skills.items():
             if f"/{name}" in commands:

@@ -86,8 +86,7 @@ async def admit(
 
 def _standing_approval(frame: Frame, tool: Tool, arguments: dict[str, Any]) -> Fact:
     """Tools in different places may share a name, so the place counts. A fork has another id, and so inherits none."""
-    run = frame.env.run
-    place = [name_of(each) for each in run.in_tree(frame.address).split("/")]
+    run, place = frame.env.run, [name_of(each) for each in frame.place.split("/")]
     call = tool.name, json.dumps(arguments, sort_keys=True, default=repr)
     return Fact(frame, "approval", run.session or run.run_id, frame.agent, place, call)
 
