@@ -282,7 +282,8 @@ class Trial:
             "waits",
             "callers",
         }
-        if undisturbed and not (has_doubts or undisturbed.unknown_outcomes) and self._kinds <= {"pauses", "steering"}:
+        is_orderly = self._kinds <= {"pauses", "steering", "closes"}
+        if undisturbed and not (has_doubts or undisturbed.unknown_outcomes) and is_orderly:
             yield from (f"needless unknown outcome: {address}" for address in self.unknown_outcomes)
 
     def _run_problems(self, run_id: str, outcome: Outcome) -> Iterator[str]:
