@@ -100,6 +100,18 @@ def test_no_csv_cell_is_a_formula(job):
     assert "'nte'" in job("echo", source, "--keep", "nte").err
 
 
+def test_no_two_csv_columns_share_a_name(job):
+    done = job("echo", given({"input": "x", "cost": 5}), "--keep", "cost", out="out.csv")
+    assert done.code == 2 and "'cost'" in done.err and not Path("out.csv").exists()
+
+
+def test_stored_samples_are_told_apart_after_a_run_with_fewer(job, cli):
+    for samples in "21":
+        job("echo", given({"input": "x"}), "--job-id", "j", "--samples", samples)
+    assert cli("jobs", "j", "--out", "all.jsonl").code == 0
+    assert sorted(json.loads(line)["sample"] for line in Path("all.jsonl").read_text().splitlines()) == [0, 1]
+
+
 def test_a_trial_from_stdin_is_kept_by_the_full_job(job, monkeypatch):
     for flags, counts in (["--limit", "1"], (1, 0)), ([], (2, 1)):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'[{"input": "a"}, {"input": "b"}]')))

@@ -134,6 +134,49 @@ async def test_a_worker_with_another_program_leaves_the_job_alone(store, effects
         assert effects.all() == ["chat"] and (await other.job("j")).counts == {"queued": 1}
 
 
+async def test_an_answered_row_of_a_job_that_nobody_runs_waits_for_its_own_program(location, effects):
+    def clerk(instruction):
+        sign = tool(lambda: effects.add(instruction) or "Signed.", name="sign", approval=True)
+        script = call_then_report(call("sign"))
+        model = ScriptedModel(lambda seen: "Hello." if seen[-1].text == "chat" else script(seen))
+        return Agent("clerk", model, instruction=instruction, tools=[sign])
+
+    async with runner_of(clerk("Old."), location) as runner:
+        (item,) = [each async for each in runner.map(["Go"], job_id="j")]
+    async with runner_of(clerk("New."), location) as recovering, Operations(location) as desk:
+        await recovering.recover()
+        await desk.answer("j:1", {item.result.interrupts[0].id: Approve()})
+        async with worker(clerk("New."), location):
+            await desk.submit("clerk", "chat")
+            assert (await desk.job("j")).counts == {"queued": 1}
+        async with worker(clerk("Old."), location):
+            await reaching(desk, "finished")
+    assert effects.all() == ["Old."]
+
+
+async def test_a_changed_program_is_refused_while_rows_are_at_work(store, effects):
+    await detach(shouter(effects), store, ["held"])
+    async with worker(shouter(effects), store):
+        await effects.wait_for("held")
+        with pytest.raises(Conflict, match="mix two programs"):
+            await detach(shouter(effects, instruction="Whisper."), store, ["held"])
+
+
+async def test_workers_reuse_the_replies_of_samples_and_judges(store, effects):
+    judge, root = Agent("judge", ScriptedModel(lambda _: effects.add("judged") or "1")), shouter(effects)
+
+    async def score(row, result):
+        return int(await judge.invoke(result.output))
+
+    async with worker(root, store, [score]) as runner:
+        for job_id, reuse in ("j", None), ("k", "j"):
+            await detach(root, store, ["a"], job_id, samples=2, score=score, reuse=reuse)
+            await reaching(runner, "finished", job_id)
+        assert (await runner.report("k")).scored == 2
+        assert await runner.trajectory("k#1:1") == await runner.trajectory("j#1:1")
+    assert Counter(effects.all()) == {"a": 2, "judged": 2}
+
+
 async def test_jobs_take_turns(store, effects):
     for name in "ab":
         await detach(shouter(effects), store, [f"held {name}"] * 6, name)

@@ -67,6 +67,16 @@ async def test_each_reply_follows_exactly_what_the_server_received(runner_for):
     ]
 
 
+async def test_a_sessions_turns_and_their_forks_are_exported_with_the_history_that_was_sent(runner_for):
+    with ScriptedServer(lambda seen: f"Reply {len(seen)}.") as server:
+        root = Agent("lead", OpenAIChat("any", base_url=server.url), instruction="Lead.", middleware=[Forget()])
+        async with runner_for(root) as runner:
+            results = [await runner.run(text, session="s") for text in ("A-1?", "And?", "And?")]
+            results.append(await runner.fork(results[-1].run_id, at=1))
+            found = [await runner.trajectory(result.run_id) for result in results]
+    assert [each["messages"][:-1] for (each,) in found] == [request.body["messages"] for request in server.requests]
+
+
 class Shorten(Middleware):
     async def before_model(self, messages, ctx):
         return [Message.user("It is late.")] if len(messages) > 1 else None

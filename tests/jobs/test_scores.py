@@ -1,14 +1,25 @@
 """Samples, scores and reports, and the refusal to mix two programs."""
 
 import random
-from datetime import timedelta
+from collections import deque
+from contextlib import nullcontext
+from datetime import date, timedelta
+from enum import Enum
+from functools import cache
 from itertools import combinations
+from pathlib import Path
+from types import MappingProxyType, SimpleNamespace
+from uuid import UUID
 
 import numpy
+import pandas
+import polars
+import pyarrow
 import pytest
 
-from greenroom import Agent, Chain, Conflict, Context, InvalidInput, Runner, ScoreSummary, tool
-from greenroom.testing import ScriptedModel
+from greenroom import Agent, Chain, Conflict, Context, InvalidInput, JobHalted, Limits, Runner, ScoreSummary, tool
+from greenroom.testing import ScriptedModel, call
+from support import call_then_report
 
 pytestmark = pytest.mark.parametrize("host", ["local"], indirect=True)
 # The outcome of each of a task's four samples.
@@ -123,6 +134,77 @@ async def test_a_changed_answer_key_scores_again(runner_for, effects):
             assert (await items(job))[0].scores == {"score": score}
 
 
+Level = Enum("Level", ["LOW", "HIGH"])
+# Each makes different data from 1 and from 2.
+HOLDERS = {
+    "date": lambda n: date(2030, 1, n),
+    "duration": timedelta,
+    "enum": Level,
+    "uuid": lambda n: UUID(int=n),
+    "path": lambda n: Path(f"key{n}.json"),
+    "range": range,
+    "gap": lambda n: [None, "x"] if n == 1 else ["x", None],
+    "pairs": lambda n: {("a", n), ("b", 0)},
+    "deque": lambda n: deque([n]),
+    "namespace": lambda n: SimpleNamespace(least=n),
+    "proxy": lambda n: MappingProxyType({"a": n}),
+    "cached helper": lambda n: cache(lambda: n),
+    "array": lambda n: numpy.array([n]),
+    "objects": lambda n: numpy.array([[n], None], dtype=object),
+    "series": lambda n: pandas.Series(["x"], index=[n]),
+    "pandas": lambda n: pandas.DataFrame({"answer": [n]}),
+    "polars": lambda n: polars.DataFrame({"answer": [n]}),
+    "arrow": lambda n: pyarrow.table({"answer": [n]}),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+async def test_a_score_lasts_as_long_as_the_data_that_its_function_names(runner_for, effects, holder):
+    async with runner_for(solver(effects)) as runner:
+        for number, scored in (1, 1), (1, 1), (2, 2):
+            data = holder(number)
+            await items(runner.map(["y"], job_id="j", score=lambda row, result, data=data: effects.add("scored") or 1))
+            assert effects.count("scored") == scored
+
+
+async def test_a_scorer_cannot_change_what_another_sample_or_the_output_holds(runner_for):
+    def rows():
+        row = {"id": "", "cases": [{"left": []}]}
+        for row["id"] in "ab":
+            row["cases"][0]["left"][:] = [row["id"]]
+            yield row
+
+    def score(row, result):
+        return row["cases"][0]["left"].pop() == result.output["said"].pop()
+
+    def echo(text: str) -> dict:
+        return {"said": [text]}
+
+    async with runner_for(Chain(str, dict).then(echo).compile()) as runner:
+        found = await items(runner.map(rows(), job_id="j", samples=2, score=score, template="{id}"))
+    assert [item.scores for item in found] == [{"score": 1}] * 4
+    assert sorted(item.result.output["said"] for item in found) == [["a"], ["a"], ["b"], ["b"]]
+
+
+async def test_an_old_scorers_errors_go_with_its_scores(runner_for, effects):
+    async with runner_for(solver(effects)) as runner:
+        await items(runner.map(["y", "n"], job_id="j", score=lambda row, result: 1 / 0))
+        await items(runner.map(["y", "n"], job_id="j", score=passed, limit=1))
+        assert [item.score_error for item in await items(runner.job_items("j"))] == [None, None]
+
+
+async def test_scoring_runs_are_pruned_with_their_job_and_never_join_another(runner_for, effects):
+    async with runner_for(solver(effects)) as runner:
+        await items(runner.map(["y"], job_id="a", score=passed))
+        await items(runner.map(["y"], job_id="b.scores"))
+        await items(runner.map(["y"], job_id="b"))
+        for job_id in "a.scores", "b":
+            with pytest.raises(Conflict, match="scoring runs"):
+                await items(runner.map(["y"], job_id=job_id, score=passed))
+        assert [await runner.prune(timedelta(), job=job_id) for job_id in "ab"] == [2, 1]
+        assert [job.job_id for job in await runner.jobs()] == ["b.scores"]
+
+
 async def test_scores_are_kept_replaced_and_pruned_on_postgres(postgres_url, effects, host):
     async with Runner(solver(effects), store=postgres_url, host=host) as runner:
         for score, mean in (passed, 3 / 4), (lambda row, result: 0.25, 1 / 4):
@@ -159,3 +241,17 @@ async def test_a_changed_program_is_refused(runner_for, change, called):
         await reused(clerk(called=called, **change))
     assert await reused(clerk(called=called, **change), continue_changed=True) == 1
     assert await reused(clerk(called=called, **change)) == 1
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+async def test_a_changed_program_is_refused_once_any_row_has_a_reply(runner_for, calls):
+    def agent(instruction):
+        look = tool(lambda: "Seen.", name="look")
+        return Agent("clerk", ScriptedModel(call_then_report(call("look"))), instruction=instruction, tools=[look])
+
+    async with runner_for(agent("Sort.")) as runner:
+        with pytest.raises(JobHalted):
+            await items(runner.map(["Go"], job_id="j", budget=Limits(model_calls=calls)))
+    async with runner_for(agent("File.")) as runner:
+        with pytest.raises(Conflict, match="mix two programs") if calls else nullcontext():
+            await items(runner.map(["Go"], job_id="j"))

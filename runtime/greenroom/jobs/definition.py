@@ -3,13 +3,18 @@
 import inspect
 import re
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
+from datetime import date, time, timedelta
+from enum import Enum
 from functools import partial
+from hashlib import blake2b
 from numbers import Number
-from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+from uuid import UUID
 
 from pydantic import BaseModel, PydanticUserError
 
@@ -24,6 +29,15 @@ from greenroom.jobs.inputs import fields_of
 from greenroom.sandbox.sandbox import Sandbox
 
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), f"{Path(__file__).parents[1]}/")
+# By library and class, the method that gives a table's cells as Python's own data.
+_TABLES = {
+    ("pandas", "DataFrame"): "to_csv",
+    ("pandas", "Series"): "to_csv",
+    ("polars", "DataFrame"): "to_dicts",
+    ("polars", "Series"): "to_list",
+    ("pyarrow", "Table"): "to_pydict",
+    ("pyarrow", "RecordBatch"): "to_pydict",
+}
 
 
 def definition_digest(root: Definition, version: str | None) -> str:
@@ -56,7 +70,8 @@ def named_by(function: Any) -> Iterator[Any]:
         for value in [function.__globals__[name] for name in names if name in function.__globals__]:
             is_own_module = isinstance(value, ModuleType) and not _is_library(value)
             found = [vars(value)[name] for name in names if name in vars(value)] if is_own_module else [value]
-            yield from (each for each in found if not (isinstance(each, FunctionType) and _is_library(each)))
+            unwrapped = map(_undecorated, found)
+            yield from (each for each in unwrapped if not (isinstance(each, FunctionType) and _is_library(each)))
     elif callable(function) and not isinstance(function, type) and inspect.ismethod(function.__call__):
         yield function.__call__
 
@@ -64,6 +79,32 @@ def named_by(function: Any) -> Iterator[Any]:
 def _is_library(value: FunctionType | ModuleType) -> bool:
     file = value.__code__.co_filename if isinstance(value, FunctionType) else vars(value).get("__file__")
     return not file or file.startswith(_LIBRARIES)
+
+
+def _undecorated(value: Any) -> Any:
+    """What a library's decorator, such as a cache or a retry, has wrapped."""
+    is_own = isinstance(value, Definition) or (isinstance(value, FunctionType) and not _is_library(value))
+    inner = None if is_own or not callable(value) else getattr(value, "__dict__", {}).get("__wrapped__")
+    return value if inner is None else _undecorated(inner)
+
+
+def _as_plain(value: Any) -> object:
+    """Data of another type, in a form that is the same on every machine. None for what is not data."""
+    if isinstance(value, date | time | timedelta | UUID | range):
+        return str(value)
+    if isinstance(value, Enum):
+        return value.name, value.value
+    if isinstance(value, PurePath):
+        return value.name
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    for kind in ((each.__module__.partition(".")[0], each.__name__) for each in type(value).__mro__):
+        if kind == ("numpy", "ndarray"):
+            cells = value.tolist() if value.dtype.hasobject else blake2b(value.tobytes()).digest()
+            return value.shape, str(value.dtype), cells
+        if kind in _TABLES:
+            return getattr(value, _TABLES[kind])()
+    return None
 
 
 class _Walk:
@@ -77,11 +118,12 @@ class _Walk:
         if isinstance(value, str | bytes | Number):
             return value if with_code else None
         if isinstance(value, tuple):
-            return [found for each in value if (found := self.mark(each, with_code)) is not None] or None
+            marks = [self.mark(each, with_code) for each in value]
+            return marks if with_code else [each for each in marks if each is not None] or None
         if (key := (id(value), with_code)) not in self._seen:
             # The value is kept, so that no other gets its id.
             self._seen[key] = value, None
-            found = self._contents(value, with_code)
+            found = self._contents(_undecorated(value), with_code)
             self._seen[key] = value, None if found is None else digest(found, size=16)
         return self._seen[key][1]
 
@@ -94,15 +136,17 @@ class _Walk:
             return value.folder_digest
         if isinstance(value, Definition):
             return self._definition(value)
-        if isinstance(value, re.Pattern):
-            return self.mark((value.pattern, value.flags), with_code)
         if isinstance(value, set | frozenset):
-            return self.mark(tuple(sorted(repr(each) for each in value if isinstance(each, str | Number))), with_code)
-        if isinstance(value, list):
+            return sorted(ascii(self.mark(each)) for each in value) if with_code else None
+        if isinstance(value, list | deque):
             return self.mark(tuple(value), with_code)
-        if isinstance(value, dict | BaseModel) or is_dataclass(type(value)):
+        if isinstance(value, SimpleNamespace):
+            return self.mark(vars(value), with_code)
+        if isinstance(value, dict | MappingProxyType | BaseModel) or is_dataclass(type(value)):
             return self.mark(tuple(fields_of(value).items()), with_code)
-        named = self.mark(tuple(named_by(value)), with_code)
+        if with_code and (plain := _as_plain(value)) is not None:
+            return self.mark(plain)
+        named = self.mark(tuple(named_by(value)), with_code) or None
         if with_code and isinstance(value, FunctionType):
             return [(code.co_code, code.co_names, _constants(code)) for code in _codes(value.__code__)], named
         return named

@@ -71,6 +71,8 @@ class _CsvTable:
     def __init__(self, file: BinaryIO, layout: Layout) -> None:
         self._file, self._names = file, [name for name in layout.names if name != "usage"]
         self._counts = [*_COUNTS, "cost"]
+        if taken := [name for name in layout.kept if name in self._counts]:
+            raise InvalidInput(f"CSV records have a column {taken[0]!r} of their own. Rename yours, or write .jsonl.")
         # Without the mark, Excel takes the file for another encoding.
         file.write("\ufeff".encode())
         self._write([*self._names, *self._counts])

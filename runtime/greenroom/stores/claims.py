@@ -63,10 +63,15 @@ IS_ACTIVE = f"""(j.keeper IS NOT NULL AND j.halt IS NULL AND (j.keeper = '{WORKE
 # The rows of such a job are claimed through its own lane, within its concurrency.
 _IS_FOR_ITS_JOB = f"""(runs.job_id IS NOT NULL AND EXISTS (SELECT 1 FROM jobs j
     WHERE j.tenant = runs.tenant AND j.job_id = runs.job_id AND {IS_ACTIVE}))"""
+# Once nobody runs its job, a row still waits for the program that the job's other results came from.
+_IS_FOR_OTHER_PROGRAM = """(runs.job_id IS NOT NULL AND EXISTS (SELECT 1 FROM jobs j, workers w
+    WHERE j.tenant = runs.tenant AND j.job_id = runs.job_id AND w.owner = ?1 AND w.root = j.root
+    AND w.definition <> j.definition))"""
 _IS_KEPT = f"EXISTS (SELECT 1 FROM {_ALIVE} WHERE w.owner = runs.keeper AND w.state = 'open' AND w.owner <> ?1)"
 _FITS_VERSION = f"""(runs.version IS NULL OR runs.version = ?4 OR NOT EXISTS (SELECT 1 FROM {_ALIVE}
     WHERE w.root = runs.root AND w.version = runs.version AND w.state = 'working'))"""
-_MAY_TAKE = f"{IS_RESTED} AND {_FITS_VERSION} AND NOT {_IS_KEPT} AND NOT {_IS_FOR_ITS_JOB}"
+_MAY_TAKE = f"""{IS_RESTED} AND {_FITS_VERSION} AND NOT {_IS_KEPT}
+    AND NOT {_IS_FOR_ITS_JOB} AND NOT {_IS_FOR_OTHER_PROGRAM}"""
 _ITS_OWN = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
         SELECT id FROM runs WHERE keeper = ?1 AND {_IS_WAITING} AND {_HAS_TURN}
         UNION ALL SELECT id FROM runs WHERE {_IS_DUE} AND keeper = ?1)
@@ -153,7 +158,7 @@ class SqlClaims(SqlQueries):
             await self._write([(statement, [(owner, run)])])
             return
         statement = f"""UPDATE runs SET keeper = ?1 WHERE id IN (SELECT id FROM runs
-            WHERE status IN ('paused', 'waiting')
+            WHERE status IN ('paused', 'waiting') AND job_id IS NULL
             AND root IN (SELECT root FROM workers WHERE owner = ?1) AND NOT {_IS_KEPT} AND NOT EXISTS (SELECT 1
                 FROM {_ALIVE} WHERE w.root = runs.root AND w.state = 'working') {{lock_or_skip}})"""
         await self._write([(statement, [(owner,)])])

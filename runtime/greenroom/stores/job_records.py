@@ -15,7 +15,7 @@ Reached = Literal["open", "limit", "ended"]
 
 @dataclass(frozen=True, slots=True)
 class JobSettings:
-    """The options of a job's latest submission that other processes need."""
+    """The options of a job's latest submission that other processes need. `samples` is the most it has had."""
 
     samples: int = 1
     kept: list[str] = field(default_factory=list)
@@ -48,6 +48,11 @@ class StoredJob:
     settings: JobSettings = field(default_factory=JobSettings)
     halt: Failure | None = None
     refused: int = 0
+
+    @property
+    def holds_scores(self) -> bool:
+        """Whether its runs score another job. Those are started by name, so it has no root to be claimed for."""
+        return self.submission is not None and self.root is None
 
 
 @dataclass(frozen=True, slots=True)

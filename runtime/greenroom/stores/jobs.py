@@ -55,7 +55,7 @@ _DESCRIPTION = "submission", "keeper", "root", "definition", "scorer", "concurre
 _DESCRIBE = f"""INSERT INTO jobs (tenant, job_id, {", ".join(_DESCRIPTION)}, settings, updated_at)
     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, job_id) DO UPDATE SET halt = NULL,
     {", ".join(f"{name} = excluded.{name}" for name in (*_DESCRIPTION, "settings", "updated_at"))}"""
-_DROP_OTHER_SCORES = f"""DELETE FROM scores WHERE run IN (SELECT id FROM runs WHERE {_JOB})
+_OF_OTHER_SCORER = f"""run IN (SELECT id FROM runs WHERE {_JOB})
     AND NOT EXISTS (SELECT 1 FROM jobs WHERE {_JOB} AND scorer = ?3)"""
 # A row that has not begun leaves no trace. One that was to be tried again goes back to being failed.
 _WITHDRAW = (
@@ -132,10 +132,12 @@ class SqlJobs(SqlClaims):
     async def open_job(self, job: StoredJob, at: float, limit: int | None = None) -> None:
         name = job.tenant, job.job_id
         about = job.submission, job.keeper, job.root, job.definition, job.scorer, job.concurrency, job.payer, job.total
+        scorer = [(*name, job.scorer)] if job.scorer else []
         batch: Batch = [
             (_LOCK_JOB, [name]),
             # A report never mixes two scorers, even if this submission stops early.
-            (_DROP_OTHER_SCORES, [(*name, job.scorer)] if job.scorer else []),
+            (f"DELETE FROM scores WHERE {_OF_OTHER_SCORER}", scorer),
+            (f"UPDATE labels SET error = NULL WHERE error IS NOT NULL AND {_OF_OTHER_SCORER}", scorer),
             (_DESCRIBE, [(*name, *about, "open", _packed(to_data(job.settings)), at)]),
             (f"DELETE FROM refused_rows WHERE {_JOB} AND job_position <= ?3", [(*name, limit or 1 << 62)]),
         ]

@@ -87,6 +87,22 @@ async def required_job(store: Store, tenant: str, job_id: str) -> StoredJob:
     raise RunNotFound(f"There is no job {job_id!r}. Check the id, the store and the tenant.")
 
 
+async def has_results(store: Store, job: StoredJob) -> bool:
+    """Whether its program has left anything in the output, or may yet. Rows that never got a reply have not."""
+    counts = (await store.job_activity(job.tenant, job.job_id)).counts
+    if counts.keys() & {"completed", "paused", "waiting", "running"}:
+        return True
+    # These go on from their records.
+    for status in "running", "failed", "queued":
+        after = 0
+        while page := await store.samples(job.tenant, job.job_id, status, after, ROWS_PER_LOOKUP):
+            after = page[-1].row.key
+            for row in (sample.row for sample in page if sample.row.cursor):
+                if any((each.kind, each.phase) == ("model", "done") for each in await store.records(row.key)):
+                    return True
+    return False
+
+
 async def summary_of(store: Store, tenant: str, job_id: str) -> JobSummary:
     while True:
         job, activity = await store.job(tenant, job_id), await store.job_activity(tenant, job_id)

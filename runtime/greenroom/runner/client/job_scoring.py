@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from greenroom.core.signals import cancel_and_wait
 from greenroom.jobs.report import sample_run_id
 from greenroom.jobs.reuse import reusing
-from greenroom.jobs.scoring import Scorer, Scores, scores_job
+from greenroom.jobs.scoring import Scorer, Scores, own_copy, scores_job
 from greenroom.runner.client.job_results import is_retried, result_of
 from greenroom.runner.client.run import Result, Run
 from greenroom.runner.client.submit import RunOptions, new_run
@@ -49,8 +49,8 @@ class Scoring:
     async def _run(self, job: StoredJob, info: SampleInfo, row: Any, result: Result[Any]) -> Result[Scores]:
         scorer, tenant, sample_id = self.scorer, job.tenant, result.run_id
         run_id = f"{scores_job(job.job_id)}:{scorer.name_for(sample_id, row, result.output)}"
-        # Each call gets its own dict, as a scorer that changed a shared one would change the other samples' row.
-        lent = scorer.lent[tenant, run_id] = dict(row) if type(row) is dict else row, result
+        # A scorer that changed the output would otherwise change the sample's item too.
+        lent = scorer.lent[tenant, run_id] = row, replace(result, _data=own_copy(result._data))
         try:
             if (stored := (await self._store.stored(tenant, [run_id])).get(run_id)) is None:
                 new = new_run(scorer, None, sample_id, RunOptions(tenant=tenant, run_id=run_id), sample=info.sample)

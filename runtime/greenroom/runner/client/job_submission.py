@@ -19,10 +19,10 @@ from greenroom.jobs.inputs import Inputs, fields_of
 from greenroom.jobs.readers import Row
 from greenroom.jobs.report import sample_run_id
 from greenroom.jobs.reuse import require_reusable, reusing
-from greenroom.jobs.scoring import Scorer, labels_of, scores_job
+from greenroom.jobs.scoring import Scorer, labels_of, own_copy, scores_job
 from greenroom.jobs.sources import count_of, require_rows, rows_of
 from greenroom.limits.job_budget import charge_earlier_work
-from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, is_retried, result_of
+from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, has_results, is_retried, result_of
 from greenroom.runner.client.operations import check_names
 from greenroom.runner.client.run import Result
 from greenroom.runner.client.submit import RunOptions, checked_limits, deadline_at, new_run
@@ -30,7 +30,7 @@ from greenroom.runner.coordinator.jobs import BYTES_AT_WORK
 from greenroom.schema.errors import Conflict, Failure, GreenroomError, InvalidInput, JobHalted, StoreError
 from greenroom.schema.usage import Limits, add_counts
 from greenroom.stores.job_records import WORKERS, JobSettings, Reached, SampleInfo, StoredJob
-from greenroom.stores.protocol import NewRun, NewSamples, RunFilter, Store, StoredRun
+from greenroom.stores.protocol import NewRun, NewSamples, Store, StoredRun
 
 DEFAULT_CONCURRENCY = 64
 
@@ -135,8 +135,15 @@ class Submission:
         if (reuse := options.get("reuse")) is not None:
             await require_reusable(store, tenant, job_id, reuse)
         earlier = await store.job(tenant, job_id) or self.job
+        scoring = await store.job(tenant, scores_job(job_id)) if self.scorer else None
+        if earlier.holds_scores or (scoring and not scoring.holds_scores):
+            raise Conflict(
+                f"{job_id if earlier.holds_scores else scores_job(job_id)} would name both a job and the scoring runs "
+                "of another. Choose a new job id."
+            )
         definition, budget = await self._checked_definition(earlier), options.get("budget")
-        settings = JobSettings(self._samples, list(options.get("keep", ())), self._root.reply_codec.annotation is str)
+        samples = max(self._samples, earlier.settings.samples)
+        settings = JobSettings(samples, list(options.get("keep", ())), self._root.reply_codec.annotation is str)
         rows = count_of(self._rows)
         self.job = StoredJob(
             *(tenant, job_id, self.id, keeper, self._root.name, definition),
@@ -155,7 +162,6 @@ class Submission:
         if budget:
             spent = [await store.job_usage(tenant, each) for each in (job_id, scores_job(job_id))]
             await charge_earlier_work(store, tenant, job_id, add_counts(*spent))
-        # Scoring runs are started by name, so their job has no root to be claimed for.
         scores = StoredJob(tenant, scores_job(job_id), self.id, keeper, payer=self.job.payer)
         self._jobs = [scores, self.job] if self.scorer else [self.job]
         for job in self._jobs:
@@ -164,9 +170,7 @@ class Submission:
     async def _checked_definition(self, earlier: StoredJob) -> str:
         definition = definition_digest(self._root, self._version)
         changed = earlier.definition not in (None, definition) and not self._options.get("continue_changed")
-        # Where every row failed, as with a misspelt model, there are no results to mix.
-        with_results = RunFilter(earlier.tenant, ("completed", "paused", "waiting"), job=earlier.job_id, limit=1)
-        if changed and await self._store.runs(with_results):
+        if changed and await has_results(self._store, earlier):
             raise Conflict(
                 f"The instructions, models, tools or version of {self._root.name!r} have changed since job "
                 f"{earlier.job_id} ran, so its results would mix two programs. To keep the finished rows even so, pass "
@@ -245,7 +249,7 @@ class Submission:
         key, given, key_of = read.key, row.fields if row is read else row, self._options.get("key")
         details: dict[str, Any] = {"place": read.place} if read.place else {}
         if kept := self.job.settings.kept:
-            details["columns"] = {name: read.fields.get(read.name_of(name) or name) for name in kept}
+            details["columns"] = {name: own_copy(read.fields.get(read.name_of(name) or name)) for name in kept}
         input, options, failure, stored = None, RunOptions(), None, details | {"columns": {}} if kept else details
         labels = None
         try:
@@ -264,7 +268,7 @@ class Submission:
         for index in range(self._samples):
             sample = Sample(sample_run_id(self.job.job_id, key, index), SampleInfo(key, number, index, details))
             run = failure or self._new(sample, input, options)
-            sample.row = given if self.scorer else None
+            sample.row = own_copy(given) if self.scorer else None
             if isinstance(run, NewRun):
                 sample.size = sum(len(record.packed) for record in (run.created, *run.inherited))
             yield sample, SampleInfo(key, number, index, stored, labels), run

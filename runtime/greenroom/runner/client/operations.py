@@ -29,6 +29,7 @@ from greenroom.jobs.atif import atif_of
 from greenroom.jobs.compare import Comparison, comparison_of
 from greenroom.jobs.export import Conversation, Transcript
 from greenroom.jobs.report import JobReport, report_of
+from greenroom.jobs.scoring import scores_job
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client import trees
 from greenroom.runner.client.answers import AnswerChecker, Decision
@@ -447,7 +448,11 @@ class Operations:
         check_names(tenant=tenant, job=job)
         if not isinstance(older_than, timedelta) or older_than < timedelta():
             raise InvalidInput("older_than is an age, such as timedelta(days=30).")
-        return await self.store.prune(tenant, time.time() - older_than.total_seconds(), job)
+        count = await self.store.prune(tenant, before := time.time() - older_than.total_seconds(), job)
+        scoring = job and await self.store.job(tenant, scores_job(job))
+        if job and scoring and scoring.holds_scores and await self.store.job(tenant, job) is None:
+            count += await self.store.prune(tenant, before, scoring.job_id)
+        return count
 
     def _handle(self, tenant: str, run_id: str, begin: Callable[[], Awaitable[RunStart]]) -> Run[Any]:
         self._require_open()
