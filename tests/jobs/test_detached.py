@@ -154,12 +154,27 @@ async def test_an_answered_row_of_a_job_that_nobody_runs_waits_for_its_own_progr
     assert effects.all() == ["Old."]
 
 
-async def test_a_changed_program_is_refused_while_rows_are_at_work(store, effects):
+async def test_rows_at_work_are_not_given_a_program_or_a_budget_that_they_would_not_follow(store, effects):
     await detach(shouter(effects), store, ["held"])
     async with worker(shouter(effects), store):
         await effects.wait_for("held")
         with pytest.raises(Conflict, match="mix two programs"):
             await detach(shouter(effects, instruction="Whisper."), store, ["held"])
+        with pytest.raises(Conflict, match="without a budget"):
+            await detach(shouter(effects), store, ["held"], budget=Limits(model_calls=5))
+    assert (await detach(shouter(effects), store, ["held"], budget=Limits(model_calls=5))).state == "queued"
+
+
+async def test_a_finished_row_that_can_no_longer_be_read_has_one_record(store, effects):
+    options = {"key": lambda row: row["id"], "template": "{q}"}
+    async with runner_of(root := shouter(effects), store) as runner:
+        for row, status in ({"id": "a", "q": "x"}, "completed"), ({"id": "a"}, "failed"):
+            assert [each.result.status async for each in runner.map([row], job_id="j", **options)] == [status]
+            assert (await runner.job("j")).counts == {"completed": 1}
+    with pytest.raises(Conflict, match="cannot be read now"):
+        await detach(root, store, [{"id": "a"}], **options)
+    repeated = await detach(root, store, [{"id": "a", "q": "x"}, {"id": "a"}], **options)
+    assert repeated.counts == {"completed": 1, "failed": 1}
 
 
 async def test_workers_reuse_the_replies_of_samples_and_judges(store, effects):

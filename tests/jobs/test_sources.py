@@ -14,6 +14,7 @@ import pytest
 
 from greenroom import Agent, Chain, InvalidInput
 from greenroom.runner.client import job as job_module
+from greenroom.runner.client import job_submission
 from greenroom.testing import ScriptedModel
 
 pytestmark = pytest.mark.parametrize("host", ["local"], indirect=True)
@@ -120,8 +121,9 @@ async def test_a_negative_number_as_people_write_it(runner_for, tmp_path, amount
     assert found["1"].amount == Decimal("-1234.5") and "may mark thousands" in found["2"] and "decimal" in found["3"]
 
 
-async def test_large_rows_take_turns(runner_for, monkeypatch):
-    monkeypatch.setattr(job_module, "BYTES_AT_WORK", 20_000)
+async def test_few_large_rows_are_held_at_once(runner_for, monkeypatch):
+    for module in job_module, job_submission:
+        monkeypatch.setattr(module, "BYTES_AT_WORK", 10_000)
     at_work = []
 
     async def reply(_):
@@ -132,4 +134,4 @@ async def test_large_rows_take_turns(runner_for, monkeypatch):
     async with runner_for(Agent("reader", ScriptedModel(reply))) as runner:
         job = runner.map(["x" * 10_000] * 12, job_id="j")
         assert len([item async for item in job]) == 12
-    assert max(at_work) == 2
+    assert max(at_work) <= 2

@@ -62,6 +62,7 @@ class Sample:
     """What is held of a sample once it is in the store. `row` is there only for a scorer.
 
     `result` is None while it has work to do, and its next ending comes after `cursor`.
+    Unless it `has_key`, its row repeats a key or could not give one, so `run_id` may be another row's.
     """
 
     run_id: str
@@ -70,6 +71,7 @@ class Sample:
     size: int = 0
     cursor: int = 0
     result: Result[Any] | None = None
+    has_key: bool = False
     is_refused: bool = False
 
 
@@ -160,12 +162,23 @@ class Submission:
             ),
         )
         if budget:
-            spent = [await store.job_usage(tenant, each) for each in (job_id, scores_job(job_id))]
-            await charge_earlier_work(store, tenant, job_id, add_counts(*spent))
+            await self._charge_earlier(earlier)
         scores = StoredJob(tenant, scores_job(job_id), self.id, keeper, payer=self.job.payer)
         self._jobs = [scores, self.job] if self.scorer else [self.job]
         for job in self._jobs:
             await store.open_job(job, time.time(), self._limit)
+
+    async def _charge_earlier(self, earlier: StoredJob) -> None:
+        """A run learns of a budget when it is claimed, so one that is at work without any would pass this one."""
+        store, tenant, job_id = self._store, earlier.tenant, earlier.job_id
+        names = job_id, scores_job(job_id)
+        if not earlier.payer and any(["running" in (await store.job_activity(tenant, each)).counts for each in names]):
+            raise Conflict(
+                f"Job {job_id} has rows at work without a budget, and a new one would not hold them. "
+                "Stop its workers or its command, and then run it again with the budget."
+            )
+        spent = [await store.job_usage(tenant, each) for each in names]
+        await charge_earlier_work(store, tenant, job_id, add_counts(*spent))
 
     async def _checked_definition(self, earlier: StoredJob) -> str:
         definition = definition_digest(self._root, self._version)
@@ -192,11 +205,18 @@ class Submission:
             size += read[0].size
         limits, job = self._options.get("limits"), self.job
         samples = NewSamples(note=LimitsNote(limits) if limits else None, to_score=self._detached and bool(self.scorer))
-        stored = await self._store.stored(job.tenant, [run.run_id for _, _, run in batch if isinstance(run, NewRun)])
+        stored = await self._store.stored(job.tenant, [sample.run_id for sample, _, _ in batch if sample.has_key])
         for sample, info, run in batch:
             if isinstance(run, Failure):
                 sample.result, sample.is_refused = Result.refused(sample.run_id, run), True
-                samples.refused.append((info, self._root.redactor.failure(run)))
+                # The store has one record for a sample, so only a follower can be told of this one.
+                if not (sample.has_key and (found := stored.get(sample.run_id)) and found.row.job == job.job_id):
+                    samples.refused.append((info, self._root.redactor.failure(run)))
+                elif self._detached:
+                    raise Conflict(
+                        f"Row {info.number} (key {info.key!r}) has a run in job {job.job_id}, but cannot be read now. "
+                        f"Restore it, or remove it. {run.message}"
+                    )
             elif (found := stored.pop(run.run_id, None)) is None:
                 samples.new.append((info, run))
             else:
@@ -251,7 +271,7 @@ class Submission:
         if kept := self.job.settings.kept:
             details["columns"] = {name: own_copy(read.fields.get(read.name_of(name) or name)) for name in kept}
         input, options, failure, stored = None, RunOptions(), None, details | {"columns": {}} if kept else details
-        labels = None
+        labels, has_key = None, False
         try:
             labels = labels_of(read.fields, self._root.redactor) if self.scorer else None
             if kept:
@@ -260,6 +280,7 @@ class Submission:
             if (seen := digest(key, size=12)) in self._keys:
                 raise InvalidInput(f"Row {number} repeats the key {key!r}. Give each row its own.")
             self._keys.add(seen)
+            has_key = True
             input, options = self._inputs.of(row), self._options_for(given)
             if self.scorer and self._detached:
                 stored = stored | {"row": self._root.redactor.data(PLAIN.dump(given))}
@@ -268,7 +289,7 @@ class Submission:
         for index in range(self._samples):
             sample = Sample(sample_run_id(self.job.job_id, key, index), SampleInfo(key, number, index, details))
             run = failure or self._new(sample, input, options)
-            sample.row = own_copy(given) if self.scorer else None
+            sample.row, sample.has_key = own_copy(given) if self.scorer else None, has_key
             if isinstance(run, NewRun):
                 sample.size = sum(len(record.packed) for record in (run.created, *run.inherited))
             yield sample, SampleInfo(key, number, index, stored, labels), run
