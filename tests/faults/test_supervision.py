@@ -6,10 +6,11 @@ import signal
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from greenroom import Agent, Completed, Context, Limits, OpenAIChat, Reject, Retry, tool
+from greenroom import Agent, Completed, Context, Limits, OpenAIChat, Operations, Reject, Retry, tool
 from greenroom.runner.coordinator.pools import QUIET_SECONDS
 from greenroom.testing import Attempts, KeepAlive, ScriptedModel, ScriptedServer, call
 from support import call_then_report, last_results, until
@@ -201,3 +202,17 @@ async def test_nobody_is_asked_about_a_call_that_waited_for_a_frozen_actor(runne
         finally:
             os.kill(frozen, signal.SIGKILL)
         assert (await run).output == "Paid B." and len(payments(effects, "B")) == 1
+
+
+async def test_an_idle_worker_goes_on_trying_to_replace_its_coordinator(runner_for, store, caplog):
+    path, runner = Path(store), runner_for(Agent("clerk", ScriptedModel("Hello.")))
+    async with runner, runner.working(), Operations(store) as operations:
+        # Open connections keep the file, but a new coordinator cannot open it.
+        moved = path.rename(path.with_name("moved"))
+        path.mkdir()
+        os.kill(pid_of("runner"), signal.SIGKILL)
+        await until(lambda: caplog.text.count("actor_crashed") > 1)
+        path.rmdir()
+        moved.rename(path)
+        async with asyncio.timeout(60):
+            assert (await operations.submit("clerk", "Hi.")).output == "Hello."

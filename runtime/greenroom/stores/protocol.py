@@ -262,6 +262,7 @@ class RootInfo:
     kind: StepKind
     schema: dict[str, Any]
     redacts: bool
+    version: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -490,7 +491,7 @@ class Store(JobStore, Protocol):
 
     async def versions(self) -> list[VersionSummary]: ...
 
-    async def save_roots(self, roots: Sequence[RootInfo], version: str | None) -> None: ...
+    async def save_roots(self, roots: Sequence[RootInfo]) -> None: ...
 
     async def roots(self) -> dict[str, RootInfo]: ...
 
@@ -521,8 +522,13 @@ class Store(JobStore, Protocol):
         A paused run is set aside for `owner`, who is about to claim it.
         """
 
-    async def answer_tree(self, answers: Mapping[int, Mapping[str, Answer]], owner: str | None = None) -> None:
-        """The same for several runs of one tree, by their keys."""
+    async def answer_tree(
+        self,
+        answers: Mapping[int, Mapping[str, Answer]],
+        owner: str | None = None,
+        notes: Sequence[tuple[int, Note]] = (),
+    ) -> None:
+        """The same for several runs of one tree, by their keys. The notes are sent in the same write."""
 
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
         """Leave a note, such as a cancel, for the run's present or next owner. False if it had already ended."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from greenroom.core.codec import pack
-from greenroom.core.journal.inbox import SPENT, Answer, Note, Signal, pack_entry, unpack_answer, unsigned
+from greenroom.core.journal.inbox import SPENT, Answer, DeadlineNote, Note, Signal, pack_entry, unpack_answer, unsigned
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
@@ -130,15 +130,23 @@ class SqlStore(SqlJobs, SqlChildren, SqlLeases):
     async def answer(self, run: int, answers: Mapping[str, Answer], owner: str | None = None) -> None:
         await self.answer_tree({run: answers}, owner)
 
-    async def answer_tree(self, answers: Mapping[int, Mapping[str, Answer]], owner: str | None = None) -> None:
-        while new := [(run, each) for run in sorted(answers) for each in await self._unanswered(run, answers[run])]:
+    async def answer_tree(
+        self,
+        answers: Mapping[int, Mapping[str, Answer]],
+        owner: str | None = None,
+        notes: Sequence[tuple[int, Note]] = (),
+    ) -> None:
+        while True:
+            new = [(run, each) for run in sorted(answers) for each in await self._unanswered(run, answers[run])]
+            if not (runs := sorted({run for run, _ in (*new, *notes)})):
+                break
             given = [(add_checksum(pack_entry(answers[run][interrupt])), run, interrupt) for run, interrupt in new]
-            runs = dict.fromkeys(run for run, _ in new)
             batch: Batch = [
                 (LOCK_RUN, [(run,) for run in runs]),
                 (_REQUIRE_OPEN, new),
                 ("UPDATE interrupts SET answer = ? WHERE run = ? AND id = ?", given),
                 (_DELIVER, [(owner, run) for run in runs]),
+                *_note_writes(notes),
             ]
             if await self._write(batch) is not None:
                 break
@@ -159,10 +167,9 @@ class SqlStore(SqlJobs, SqlChildren, SqlLeases):
         return [interrupt for interrupt in answers if earlier[interrupt] is None]
 
     async def send(self, run: int, note: Note, owner: str | None = None) -> bool:
-        insert = "INSERT INTO notes SELECT id, ?, inbox_count, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING"
         batch: Batch = [
             (_DELIVER, [(owner, run)]),
-            (insert, [(uuid4().hex, add_checksum(pack_entry(note)), run)]),
+            *_note_writes([(run, note)]),
             ("SELECT {result}(status) FROM runs WHERE id = ?", [(run,)]),
         ]
         delivered = any(status in WORKING for (status,) in await self._write(batch) or ())
@@ -293,6 +300,16 @@ def _creation(owner: str | None, runs: Sequence[NewRun]) -> Batch:
         *_blob_writes("tenant = ?{0} AND run_id = ?{1} AND epoch = 0", blobs),
         (f"INSERT INTO interrupts (run, id, seq, answer) SELECT id, ?, ?, ? FROM runs WHERE {_IS_NEW}", interrupts),
         (f"UPDATE runs SET epoch = 1 WHERE {_IS_NEW}", names),
+    ]
+
+
+def _note_writes(notes: Sequence[tuple[int, Note]]) -> Batch:
+    insert = "INSERT INTO notes SELECT id, ?, inbox_count, ? FROM runs WHERE id = ? ON CONFLICT DO NOTHING"
+    # No owner reads the notes of a queued run, so its row must say when its deadline is.
+    deadlines = [(note.at, run) for run, note in notes if isinstance(note, DeadlineNote)]
+    return [
+        (insert, [(uuid4().hex, add_checksum(pack_entry(note)), run) for run, note in notes]),
+        ("UPDATE runs SET wake_at = ? WHERE id = ? AND status = 'queued'", deadlines),
     ]
 
 
