@@ -19,10 +19,10 @@ from greenroom.jobs.inputs import Inputs, fields_of
 from greenroom.jobs.readers import Row
 from greenroom.jobs.report import sample_run_id
 from greenroom.jobs.reuse import require_reusable, reusing
-from greenroom.jobs.scoring import Scorer, labels_of, scores_job
+from greenroom.jobs.scoring import Scorer, labels_of, own_copy, scores_job
 from greenroom.jobs.sources import count_of, require_rows, rows_of
 from greenroom.limits.job_budget import charge_earlier_work
-from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, is_retried, result_of
+from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, has_results, is_retried, result_of
 from greenroom.runner.client.operations import check_names
 from greenroom.runner.client.run import Result
 from greenroom.runner.client.submit import RunOptions, checked_limits, deadline_at, new_run
@@ -30,7 +30,7 @@ from greenroom.runner.coordinator.jobs import BYTES_AT_WORK
 from greenroom.schema.errors import Conflict, Failure, GreenroomError, InvalidInput, JobHalted, StoreError
 from greenroom.schema.usage import Limits, add_counts
 from greenroom.stores.job_records import WORKERS, JobSettings, Reached, SampleInfo, StoredJob
-from greenroom.stores.protocol import NewRun, NewSamples, RunFilter, Store, StoredRun
+from greenroom.stores.protocol import NewRun, NewSamples, Store, StoredRun
 
 DEFAULT_CONCURRENCY = 64
 
@@ -62,6 +62,7 @@ class Sample:
     """What is held of a sample once it is in the store. `row` is there only for a scorer.
 
     `result` is None while it has work to do, and its next ending comes after `cursor`.
+    Unless it `has_key`, its row repeats a key or could not give one, so `run_id` may be another row's.
     """
 
     run_id: str
@@ -70,6 +71,7 @@ class Sample:
     size: int = 0
     cursor: int = 0
     result: Result[Any] | None = None
+    has_key: bool = False
     is_refused: bool = False
 
 
@@ -135,8 +137,15 @@ class Submission:
         if (reuse := options.get("reuse")) is not None:
             await require_reusable(store, tenant, job_id, reuse)
         earlier = await store.job(tenant, job_id) or self.job
+        scoring = await store.job(tenant, scores_job(job_id)) if self.scorer else None
+        if earlier.holds_scores or (scoring and not scoring.holds_scores):
+            raise Conflict(
+                f"{job_id if earlier.holds_scores else scores_job(job_id)} would name both a job and the scoring runs "
+                "of another. Choose a new job id."
+            )
         definition, budget = await self._checked_definition(earlier), options.get("budget")
-        settings = JobSettings(self._samples, list(options.get("keep", ())), self._root.reply_codec.annotation is str)
+        samples = max(self._samples, earlier.settings.samples)
+        settings = JobSettings(samples, list(options.get("keep", ())), self._root.reply_codec.annotation is str)
         rows = count_of(self._rows)
         self.job = StoredJob(
             *(tenant, job_id, self.id, keeper, self._root.name, definition),
@@ -153,20 +162,28 @@ class Submission:
             ),
         )
         if budget:
-            spent = [await store.job_usage(tenant, each) for each in (job_id, scores_job(job_id))]
-            await charge_earlier_work(store, tenant, job_id, add_counts(*spent))
-        # Scoring runs are started by name, so their job has no root to be claimed for.
+            await self._charge_earlier(earlier)
         scores = StoredJob(tenant, scores_job(job_id), self.id, keeper, payer=self.job.payer)
         self._jobs = [scores, self.job] if self.scorer else [self.job]
         for job in self._jobs:
             await store.open_job(job, time.time(), self._limit)
 
+    async def _charge_earlier(self, earlier: StoredJob) -> None:
+        """A run learns of a budget when it is claimed, so one that is at work without any would pass this one."""
+        store, tenant, job_id = self._store, earlier.tenant, earlier.job_id
+        names = job_id, scores_job(job_id)
+        if not earlier.payer and any(["running" in (await store.job_activity(tenant, each)).counts for each in names]):
+            raise Conflict(
+                f"Job {job_id} has rows at work without a budget, and a new one would not hold them. "
+                "Stop its workers or its command, and then run it again with the budget."
+            )
+        spent = [await store.job_usage(tenant, each) for each in names]
+        await charge_earlier_work(store, tenant, job_id, add_counts(*spent))
+
     async def _checked_definition(self, earlier: StoredJob) -> str:
         definition = definition_digest(self._root, self._version)
         changed = earlier.definition not in (None, definition) and not self._options.get("continue_changed")
-        # Where every row failed, as with a misspelt model, there are no results to mix.
-        with_results = RunFilter(earlier.tenant, ("completed", "paused", "waiting"), job=earlier.job_id, limit=1)
-        if changed and await self._store.runs(with_results):
+        if changed and await has_results(self._store, earlier):
             raise Conflict(
                 f"The instructions, models, tools or version of {self._root.name!r} have changed since job "
                 f"{earlier.job_id} ran, so its results would mix two programs. To keep the finished rows even so, pass "
@@ -188,11 +205,18 @@ class Submission:
             size += read[0].size
         limits, job = self._options.get("limits"), self.job
         samples = NewSamples(note=LimitsNote(limits) if limits else None, to_score=self._detached and bool(self.scorer))
-        stored = await self._store.stored(job.tenant, [run.run_id for _, _, run in batch if isinstance(run, NewRun)])
+        stored = await self._store.stored(job.tenant, [sample.run_id for sample, _, _ in batch if sample.has_key])
         for sample, info, run in batch:
             if isinstance(run, Failure):
                 sample.result, sample.is_refused = Result.refused(sample.run_id, run), True
-                samples.refused.append((info, self._root.redactor.failure(run)))
+                # The store has one record for a sample, so only a follower can be told of this one.
+                if not (sample.has_key and (found := stored.get(sample.run_id)) and found.row.job == job.job_id):
+                    samples.refused.append((info, self._root.redactor.failure(run)))
+                elif self._detached:
+                    raise Conflict(
+                        f"Row {info.number} (key {info.key!r}) has a run in job {job.job_id}, but cannot be read now. "
+                        f"Restore it, or remove it. {run.message}"
+                    )
             elif (found := stored.pop(run.run_id, None)) is None:
                 samples.new.append((info, run))
             else:
@@ -245,9 +269,9 @@ class Submission:
         key, given, key_of = read.key, row.fields if row is read else row, self._options.get("key")
         details: dict[str, Any] = {"place": read.place} if read.place else {}
         if kept := self.job.settings.kept:
-            details["columns"] = {name: read.fields.get(read.name_of(name) or name) for name in kept}
+            details["columns"] = {name: own_copy(read.fields.get(read.name_of(name) or name)) for name in kept}
         input, options, failure, stored = None, RunOptions(), None, details | {"columns": {}} if kept else details
-        labels = None
+        labels, has_key = None, False
         try:
             labels = labels_of(read.fields, self._root.redactor) if self.scorer else None
             if kept:
@@ -256,6 +280,7 @@ class Submission:
             if (seen := digest(key, size=12)) in self._keys:
                 raise InvalidInput(f"Row {number} repeats the key {key!r}. Give each row its own.")
             self._keys.add(seen)
+            has_key = True
             input, options = self._inputs.of(row), self._options_for(given)
             if self.scorer and self._detached:
                 stored = stored | {"row": self._root.redactor.data(PLAIN.dump(given))}
@@ -264,7 +289,7 @@ class Submission:
         for index in range(self._samples):
             sample = Sample(sample_run_id(self.job.job_id, key, index), SampleInfo(key, number, index, details))
             run = failure or self._new(sample, input, options)
-            sample.row = given if self.scorer else None
+            sample.row, sample.has_key = own_copy(given) if self.scorer else None, has_key
             if isinstance(run, NewRun):
                 sample.size = sum(len(record.packed) for record in (run.created, *run.inherited))
             yield sample, SampleInfo(key, number, index, stored, labels), run
