@@ -15,7 +15,7 @@ demo: .venv/installed
 	$(BIN)/python examples/refund.py
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" $(ARGS)
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow $(ARGS)

@@ -11,6 +11,15 @@ from greenroom_ray.cluster import ray_cluster
 from support import Effects
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test on Ray waits a second or two for its actors, so it is among the slow ones."""
+    for item in items:
+        host = item.callspec.params.get("host") if hasattr(item, "callspec") else None
+        if host == "ray" or "shared_ray" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def shared_ray():
     """One private cluster for all tests, with logical resources to place tools by."""

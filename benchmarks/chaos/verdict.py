@@ -8,7 +8,7 @@ from statistics import median
 from benchmarks.chaos import scenario
 from benchmarks.chaos.faults import ACTORS, TARGETS, Fault, Landed
 from benchmarks.chaos.ledger import Entry, Reader
-from greenroom.stores.protocol import LEASE_SECONDS
+from greenroom.stores.entities import LEASE_SECONDS
 
 
 @dataclass(frozen=True)

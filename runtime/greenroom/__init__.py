@@ -114,7 +114,7 @@ from greenroom.schema.messages import (
     ToolSpec,
 )
 from greenroom.schema.usage import Limits, Price, Usage
-from greenroom.stores.protocol import SessionSummary, VersionSummary, WorkerSummary
+from greenroom.stores.entities import SessionSummary, VersionSummary, WorkerSummary
 
 __all__ = [
     "END",

@@ -19,6 +19,7 @@ def markers_in(value):
     return set(re.findall(r"mark\d{3}x", repr(value)))
 
 
+@pytest.mark.slow
 async def test_200_sessions_share_an_agent_and_nothing_else(runner_for, store):
     def tools_of(ctx):
         marker = ctx.values["marker"]

@@ -49,6 +49,7 @@ async def test_an_edit_stands_for_the_edited_call_and_a_plain_approval_for_none(
         assert (asked, result.output) == ([9, 9, 9], "done")
 
 
+@pytest.mark.slow
 async def test_no_crash_loses_it():
     def answer(interrupt):
         assert "tools#1" in interrupt.address

@@ -250,6 +250,7 @@ def test_approvals_are_filtered_shown_and_answered_in_bulk(job, cli):
     assert len(Path("effects.txt").read_text().splitlines()) == 5 and len(cli("inbox", "--json").json) == 4
 
 
+@pytest.mark.slow
 async def test_a_second_copy_is_refused_and_a_killed_job_continues(cli, monkeypatch):
     release = threading.Event()
     source = given(*({"input": letter} for letter in "abcd"))

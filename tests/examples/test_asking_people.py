@@ -13,6 +13,7 @@ def test_the_edited_text_is_what_is_posted(example):
     assert "Posted to general: Closed on Monday." in shown and "Posted to general: The office" not in shown
 
 
+@pytest.mark.slow
 def test_a_new_process_brings_the_answer(example):
     question, command = example("follow_up.py").splitlines()
     assert question == "Which city are you going to?"

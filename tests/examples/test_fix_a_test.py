@@ -26,6 +26,7 @@ CHANGES.md: nothing -> file
 
 
 @pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.slow
 async def test_it_finishes_with_the_same_diff_and_changes_nothing_until_applied(killed, python, tmp_path):
     if killed:
         (node := tmp_path / "node").mkdir()

@@ -8,6 +8,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "refund_graph.py"
 
 
 @pytest.mark.parametrize("order_changes", [False, True])
+@pytest.mark.slow
 def test_the_draft_is_adopted_once_and_only_if_the_order_still_stands(python, tmp_path, order_changes):
     question, command = python(EXAMPLE).splitlines()
     assert question == "Why is order A-1042 coming back?"

@@ -70,6 +70,7 @@ async def test_an_idempotent_node_never_acts_on_input_that_a_crash_could_change(
 
 
 @pytest.mark.parametrize("in_a_step", [True, False])
+@pytest.mark.slow
 async def test_an_effect_above_a_question_is_caught_unless_it_is_a_step(in_a_step):
     held = []
 

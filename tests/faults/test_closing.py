@@ -27,6 +27,7 @@ def nested(taken, depth):
 
 @pytest.mark.parametrize("as_tool", [False, True])
 @pytest.mark.parametrize("depth", [0, 2])
+@pytest.mark.slow
 async def test_runs_carry_on_after_a_close_at_any_moment(tmp_path, depth, as_tool):
     for moment in range(1, 40, 4):
         graph, store = nested(taken := [], depth), tmp_path / f"{moment}.db"

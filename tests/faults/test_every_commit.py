@@ -1,5 +1,7 @@
 """A crash just before and just after each write to the store changes no result and repeats no effect."""
 
+import pytest
+
 from greenroom import Agent, Approve, Completed, Context, Retry, tool
 from greenroom.testing import ScriptedModel, call, check_crashes
 from support import call_then_report, last_results
@@ -47,6 +49,7 @@ def office(note):
     return Agent("lead", ScriptedModel(call_then_report(*calls)), tools=[clerk.as_tool(), notify, courier])
 
 
+@pytest.mark.slow
 async def test_a_crash_at_any_write_changes_nothing():
     by_key, by_runner = {}, []
 
@@ -69,7 +72,7 @@ async def test_a_crash_at_any_write_changes_nothing():
 
     assert report.ok, report
     assert report.undisturbed.output == OUTPUT
-    assert {"create", "claim", "answer"} < {point.action for point in report.points}
+    assert {"create", "claim", "answer_tree"} < {point.action for point in report.points}
     assert len(report.crashes) == 2 * len(report.points), "a write was never reached"
     for crash, before, after in zip(report.crashes, by_runner[1::2], by_runner[2::2], strict=True):
         assert crash.outcome == report.undisturbed, crash

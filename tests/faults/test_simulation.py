@@ -19,6 +19,7 @@ def simulate(*arguments):
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_generated_programs_survive_their_faults():
     done = simulate("--faults", "700", "--seed", "1", "--failures", "3")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -138,6 +138,7 @@ async def test_a_paused_row_whose_time_has_come_goes_on_when_the_job_is_run_agai
         assert await statuses() == ["cancelled"]
 
 
+@pytest.mark.slow
 async def test_paused_rows_leave_nothing_behind_in_the_coordinator_or_the_workers(store, effects):
     async with Runner(payer(effects), store=store, host="local") as runner:
 

@@ -59,6 +59,7 @@ async def test_a_resumed_run_keeps_the_notes_that_it_began_with(store):
         assert "no notes" in (await runner.resume(paused.run_id, {paused.interrupts[0].id: Approve()})).output
 
 
+@pytest.mark.slow
 async def test_no_crash_makes_a_change_twice():
     steps = [call("add_memory", name="n", text="a"), call("read_memory", name="n")]
     model = ScriptedModel(lambda said: last_results(said) if len(said) > 4 else steps[len(said) // 2 - 1])

@@ -243,6 +243,7 @@ async def test_a_rebuilt_sandbox_has_the_same_files(runner_for, project, seed):
         assert results(await runner.run("look", session="other")) != [before]
 
 
+@pytest.mark.slow
 async def test_a_crash_at_any_commit_repeats_no_command():
     model = in_turn(go=[sh("echo a >> log"), call("edit_file", path="log", old="a", new="aa"), sh("cat log")])
     await check_crashes(DeepAgent("coder", model, sandbox=Sandbox()), "go")

@@ -14,7 +14,7 @@ from stored_shop import shop
 
 from greenroom import Agent, Approve, Operations, Runner, StoreError
 from greenroom.stores import open_store, postgres
-from greenroom.stores.protocol import LEASE_SECONDS, WORKING, Claimant
+from greenroom.stores.entities import LEASE_SECONDS, WORKING, Claimant
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 

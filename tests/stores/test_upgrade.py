@@ -169,6 +169,7 @@ async def test_an_old_job_is_pruned_only_once_it_is_known_to_have_ended(old):
         assert await runner.prune(timedelta(), tenant="diary") == 1
 
 
+@pytest.mark.slow
 async def test_memory_does_not_follow_the_size_of_the_store(old):
     copies = "WITH RECURSIVE copies (n) AS (SELECT 101 UNION ALL SELECT n + 1 FROM copies WHERE n < 700)"
     columns = "tenant, root, status, epoch, mail, cursor, created_at, updated_at, usage, stuck"

@@ -216,6 +216,7 @@ async def test_the_order_is_reminded_and_a_bad_message_does_not_put_that_off(sto
 
 
 @pytest.mark.parametrize(("messages", "output"), [([], "cancelled"), ([("payment", {"amount": "5"})], "paid")])
+@pytest.mark.slow
 async def test_the_order_survives_any_crash(messages, output):
     report = await check_crashes(EXAMPLE["order"], "A-1", effects=EXAMPLE["OUTBOX"], messages=messages)
     assert report.ok and report.crashes and report.undisturbed.output == output, report

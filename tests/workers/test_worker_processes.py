@@ -72,6 +72,7 @@ async def stop(process):
         assert line
 
 
+@pytest.mark.slow
 async def test_the_commands_queue_serve_and_list(start, store):
     def output(arguments):
         with start(f"-m greenroom {arguments} --store runs.db") as process:
@@ -92,6 +93,7 @@ async def test_the_commands_queue_serve_and_list(start, store):
 
 
 @pytest.mark.parametrize(("arguments", "code"), [(WORKER, 0), ("app.py", -signal.SIGTERM)], ids=["worker", "script"])
+@pytest.mark.slow
 async def test_sigterm_lets_a_tool_finish(start, store, effects, arguments, code):
     async with Runner(holder(), store=store, host="local") as runner:
         with start(arguments) as process:
@@ -106,6 +108,7 @@ async def test_sigterm_lets_a_tool_finish(start, store, effects, arguments, code
 
 
 @pytest.mark.parametrize("way", [Runner.work, Runner.recover])
+@pytest.mark.slow
 async def test_a_dead_owners_run_is_taken_up_once_its_lease_is_over(start, store, effects, way):
     async with Runner(holder(), store=store, host="local") as runner:
         with start("app.py"):

@@ -18,7 +18,8 @@ from greenroom.core.codec import MESSAGES, pack
 from greenroom.core.frame import Environment
 from greenroom.core.journal.records import Created, Past, Record, Snapshot, is_worth_a_snapshot
 from greenroom.schema.messages import Message
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of
 
 # For each worker, counted as the messages are stored. As objects, with their encodings, they take a few times as much.

@@ -14,7 +14,7 @@ from greenroom.cli.watching import watch
 from greenroom.cli.wording import as_data, one_line, path_of, prose, spending
 from greenroom.runner.client.run import Result, Run
 from greenroom.schema.errors import GreenroomError, LimitReached
-from greenroom.stores.protocol import UNDER_WAY
+from greenroom.stores.entities import UNDER_WAY
 
 
 async def drive(screen: Screen, program: Program, run: Run[Any], *, prompt: bool) -> ExitCode:

@@ -14,7 +14,8 @@ from greenroom.core.journal.records import Record, Started
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import RunStatus
 from greenroom.schema.messages import Message
-from greenroom.stores.protocol import RunRow, ScoredRun, Store
+from greenroom.stores.entities import RunRow, ScoredRun
+from greenroom.stores.protocol import Store
 
 
 class Conversation(TypedDict):

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from greenroom.jobs.scoring import scores_job
 from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.schema.usage import Usage
-from greenroom.stores.protocol import ScoredRun, Store
+from greenroom.stores.entities import ScoredRun
+from greenroom.stores.protocol import Store
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from greenroom.core.codec import pack
 from greenroom.core.journal.records import Created, to_data
 from greenroom.schema.errors import InvalidInput, RunNotFound
-from greenroom.stores.protocol import NewRun, Store
+from greenroom.stores.entities import NewRun
+from greenroom.stores.protocol import Store
 
 
 async def require_reusable(store: Store, tenant: str, job_id: str, earlier: str) -> None:

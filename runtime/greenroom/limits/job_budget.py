@@ -10,8 +10,9 @@ from greenroom.core.journal.records import OUTCOMES, Record
 from greenroom.core.signals import cancel_and_wait
 from greenroom.schema.errors import BudgetSpent, Failure, LimitReached, StoreError
 from greenroom.schema.usage import PICODOLLARS, Counts, Limits
+from greenroom.stores.entities import LEASE_SECONDS
 from greenroom.stores.job_records import Charge
-from greenroom.stores.protocol import LEASE_SECONDS, Store
+from greenroom.stores.protocol import Store
 
 # How often a call that waits for room looks for what other processes have given back.
 WAIT_SECONDS = 0.05

@@ -12,7 +12,8 @@ from greenroom.core.addresses import digest
 from greenroom.core.signals import cancel_and_wait
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import StoreError
-from greenroom.stores.protocol import LEASE_SECONDS, Lease, LimitUse, Store
+from greenroom.stores.entities import LEASE_SECONDS, Lease, LimitUse
+from greenroom.stores.protocol import Store
 
 # How often a request that has to wait looks at the store again.
 POLL_SECONDS = 0.05

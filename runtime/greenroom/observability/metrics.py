@@ -11,7 +11,7 @@ from greenroom.observability.timeline import TimedStep, Timelines
 from greenroom.runner.client.monitor import NewRecords, Observer
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import RunStatus
-from greenroom.stores.protocol import UNFINISHED
+from greenroom.stores.entities import UNFINISHED
 
 MAX_LABEL_VALUES = 100
 MAX_LABEL_LENGTH = 100

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from greenroom.core.journal.records import Record
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
-from greenroom.stores.protocol import RunRow, UsageByAgent
+from greenroom.stores.entities import RunRow, UsageByAgent
 
 
 @dataclass(slots=True)

@@ -41,7 +41,8 @@ from greenroom.runner.client.job_submission import MapOptions, Submission
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.monitor import Monitor, Observer
 from greenroom.runner.client.notifier import OnInterrupt
-from greenroom.runner.client.operations import Operations, check_names, check_run_options
+from greenroom.runner.client.operations import Operations, check_run_options
+from greenroom.runner.client.reading import check_names
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.schedule import Schedule, Ticker
 from greenroom.runner.client.submit import (
@@ -60,8 +61,9 @@ from greenroom.runner.worker import Catalog
 from greenroom.schema.errors import Conflict, DefinitionError, GreenroomError, InvalidInput, Misfit
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Limits
+from greenroom.stores.entities import UNFINISHED, WORKING, Claimant, NewRun, RunFilter, RunRow
 from greenroom.stores.job_records import StoredJob
-from greenroom.stores.protocol import UNFINISHED, WORKING, Claimant, NewRun, RunFilter, RunRow, Store
+from greenroom.stores.protocol import Store
 
 In = TypeVar("In", default=Any)
 Out = TypeVar("Out", default=Any)

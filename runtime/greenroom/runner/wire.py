@@ -31,7 +31,7 @@ from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.runner.reports import Report
 from greenroom.schema.errors import Failure, HostError
 from greenroom.schema.usage import Limits
-from greenroom.stores.protocol import Claimant, NewRun, RunRow, UsageByAgent
+from greenroom.stores.entities import Claimant, NewRun, RunRow, UsageByAgent
 from greenroom.workspace.facts import UseFact
 from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer
 from greenroom.workspace.memory import ChangeNote, ReadNotes

@@ -16,7 +16,7 @@ from greenroom.runner.runner import Runner
 from greenroom.schema.errors import Conflict, InvalidInput, SessionBusy
 from greenroom.schema.messages import Audio, Content, File, Image, Message, Text
 from greenroom.server.inputs import MAX_NEW_MESSAGES
-from greenroom.stores.protocol import UNFINISHED, RunFilter, RunRow
+from greenroom.stores.entities import UNFINISHED, RunFilter, RunRow
 
 # How many of a thread's latest user messages are compared with what is stored.
 CHECKED_MESSAGES = 200

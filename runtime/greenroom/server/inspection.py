@@ -23,7 +23,8 @@ from greenroom.server.bodies import MAX_CURSOR, ChangedFile, StepDetail, StepInp
 from greenroom.server.encoding import Json, shown
 from greenroom.server.intake import PathName
 from greenroom.server.queries import require_known_query, stored_run
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.files import stored_files, table_after
 from greenroom.workspace.table import Entry, is_file_path

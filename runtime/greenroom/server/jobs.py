@@ -14,15 +14,16 @@ from greenroom.jobs.compare import critical_t
 from greenroom.jobs.report import JobReport, ScoreSummary, row_key
 from greenroom.jobs.scoring import Scores
 from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, JobSummary, required_job, summary_of
-from greenroom.runner.client.operations import check_names
+from greenroom.runner.client.reading import check_names
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
 from greenroom.server.access import OpenRunner, Tenant
 from greenroom.server.encoding import Json, shown
 from greenroom.server.intake import PathName
 from greenroom.server.queries import Limit, page_headers, require_known_query
+from greenroom.stores.entities import UNDER_WAY
 from greenroom.stores.job_records import Grade, SampleMark
-from greenroom.stores.protocol import UNDER_WAY, Store
+from greenroom.stores.protocol import Store
 
 router = APIRouter(prefix="/api", tags=["Jobs"], dependencies=[Depends(require_known_query)])
 RATE_SECONDS = 300

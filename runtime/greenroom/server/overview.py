@@ -18,7 +18,7 @@ from greenroom.server.encoding import Json
 from greenroom.server.errors import Refusal
 from greenroom.server.intake import PathName
 from greenroom.server.queries import Filtered, Limit, page, page_headers, require_known_query
-from greenroom.stores.protocol import SessionSummary, WorkerSummary
+from greenroom.stores.entities import SessionSummary, WorkerSummary
 
 router = APIRouter(prefix="/api", tags=["Overview"], dependencies=[Depends(require_known_query)])
 

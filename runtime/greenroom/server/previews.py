@@ -9,7 +9,8 @@ from greenroom.core.codec import MESSAGES, json_text
 from greenroom.core.journal.records import Asked, Created, Ended
 from greenroom.runner.client.run import RunSummary
 from greenroom.server.bodies import RunPreview
-from greenroom.stores.protocol import Store, StoredRun
+from greenroom.stores.entities import StoredRun
+from greenroom.stores.protocol import Store
 
 PREVIEW_CHARS = 200
 

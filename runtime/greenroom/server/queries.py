@@ -8,13 +8,14 @@ from fastapi import Depends, Query, Request
 from pydantic import AwareDatetime
 
 from greenroom.runner.client.listing import Filters
-from greenroom.runner.client.operations import Operations, check_names
+from greenroom.runner.client.operations import Operations
+from greenroom.runner.client.reading import check_names
 from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
 from greenroom.server.access import Tenant
 from greenroom.server.bodies import MAX_WAIT_SECONDS
 from greenroom.server.encoding import Json
-from greenroom.stores.protocol import StoredRun
+from greenroom.stores.entities import StoredRun
 
 T = TypeVar("T")
 TOTAL_HEADER = "X-Total-Count"

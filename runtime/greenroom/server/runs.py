@@ -39,7 +39,7 @@ from greenroom.server.previews import with_previews
 from greenroom.server.queries import Filtered, Limit, Wait, page, page_headers, require_known_query, stored_run
 from greenroom.server.streams import event_stream
 from greenroom.server.upkeep import log_failure
-from greenroom.stores.protocol import StoredRun
+from greenroom.stores.entities import StoredRun
 from greenroom.workspace.table import as_bytes
 
 router = APIRouter(prefix="/api", tags=["Runs"], dependencies=[Depends(require_known_query)])

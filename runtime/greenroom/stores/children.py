@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from greenroom.core.journal.records import Ended
 from greenroom.stores.database import Batch
-from greenroom.stores.protocol import NewRun, RunRow
+from greenroom.stores.entities import NewRun, RunRow
 from greenroom.stores.queries import LINEAGE, RUN_COLUMNS, SqlQueries, run_row
 
 # The keys of the runs that are below any for which `{top}` holds.

@@ -14,8 +14,8 @@ from greenroom.core.codec import pack
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.stores.database import Batch, Row
+from greenroom.stores.entities import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
 from greenroom.stores.job_records import WORKERS
-from greenroom.stores.protocol import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
 from greenroom.stores.queries import IS_UNFINISHED, LINEAGE, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
 from greenroom.stores.rows import add_checksum, read_checked
 

@@ -20,6 +20,7 @@ from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import add_counts
 from greenroom.stores.claims import IS_ACTIVE, IS_RESTED, SqlClaims, claiming
 from greenroom.stores.database import Batch, Row
+from greenroom.stores.entities import LEASE_SECONDS, Claimant, JobLane, NewSamples, RunRow, ScoredRun, StoredSample
 from greenroom.stores.job_records import (
     BudgetUse,
     Charge,
@@ -30,15 +31,6 @@ from greenroom.stores.job_records import (
     SampleInfo,
     SampleMark,
     StoredJob,
-)
-from greenroom.stores.protocol import (
-    LEASE_SECONDS,
-    Claimant,
-    JobLane,
-    NewSamples,
-    RunRow,
-    ScoredRun,
-    StoredSample,
 )
 from greenroom.stores.queries import OWNER_IS_ALIVE, RUN_COLUMNS, run_row
 from greenroom.stores.rows import NO_USAGE, RowWriter, add_checksum, read_checked

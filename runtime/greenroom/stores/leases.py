@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.stores.database import Batch, Reader, marks
-from greenroom.stores.protocol import LEASE_SECONDS, Lease, LimitUse, Notice
+from greenroom.stores.entities import LEASE_SECONDS, Lease, LimitUse, Notice
 from greenroom.stores.queries import IS_UNFINISHED, LINEAGE, SqlQueries
 from greenroom.stores.rows import RECORD_COLUMNS, read_records
 

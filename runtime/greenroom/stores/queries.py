@@ -14,17 +14,8 @@ from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, marks
-from greenroom.stores.protocol import (
-    UNDER_WAY,
-    Inbox,
-    Listing,
-    Reach,
-    RunFilter,
-    RunRow,
-    SessionSummary,
-    Store,
-    StoredRun,
-)
+from greenroom.stores.entities import UNDER_WAY, Inbox, Listing, Reach, RunFilter, RunRow, SessionSummary, StoredRun
+from greenroom.stores.protocol import Store
 from greenroom.stores.rows import (
     RECORD_COLUMNS,
     Damaged,

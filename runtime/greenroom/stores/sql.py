@@ -11,9 +11,7 @@ from greenroom.schema.events import RunStatus
 from greenroom.stores.children import DESCENDANTS, SqlChildren, adoption
 from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED
 from greenroom.stores.database import Batch, Row, marks
-from greenroom.stores.jobs import IS_UNSCORED, SqlJobs
-from greenroom.stores.leases import SqlLeases
-from greenroom.stores.protocol import (
+from greenroom.stores.entities import (
     LEASE_SECONDS,
     MAX_UNREAD_SIGNALS,
     UNFINISHED,
@@ -26,6 +24,8 @@ from greenroom.stores.protocol import (
     Verdict,
     Write,
 )
+from greenroom.stores.jobs import IS_UNSCORED, SqlJobs
+from greenroom.stores.leases import SqlLeases
 from greenroom.stores.queries import HIDDEN, IS_UNFINISHED, LINEAGE
 from greenroom.stores.rows import (
     IS_OWN_VALUE,

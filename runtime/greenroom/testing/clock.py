@@ -9,7 +9,7 @@ from greenroom.core import clock
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.runner.client.operations import Operations
 from greenroom.schema.errors import Conflict, InvalidInput
-from greenroom.stores.protocol import WORKING
+from greenroom.stores.entities import WORKING
 
 _POLL_SECONDS = 0.01
 

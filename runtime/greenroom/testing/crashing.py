@@ -18,7 +18,8 @@ from greenroom.runner.client.schedule import Schedule
 from greenroom.runner.host import Host, LocalHost
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import HostError, StoreError
-from greenroom.stores.protocol import Store, Verdict, Write
+from greenroom.stores.entities import Verdict, Write
+from greenroom.stores.protocol import Store
 
 T = TypeVar("T")
 Side = Literal["before", "after"]

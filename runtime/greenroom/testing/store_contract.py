@@ -11,8 +11,7 @@ from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Sna
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Approve, Reject
-from greenroom.stores.job_records import WORKERS, BudgetUse, Charge, SampleInfo, StoredJob
-from greenroom.stores.protocol import (
+from greenroom.stores.entities import (
     WORKING,
     Claimant,
     NewRun,
@@ -22,11 +21,12 @@ from greenroom.stores.protocol import (
     RunFilter,
     RunRow,
     Settlement,
-    Store,
     StoredSchedule,
     TakenAnswer,
     Write,
 )
+from greenroom.stores.job_records import WORKERS, BudgetUse, Charge, SampleInfo, StoredJob
+from greenroom.stores.protocol import Store
 
 Pair = tuple[Store, Store]
 _RACES = 10

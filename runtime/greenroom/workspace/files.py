@@ -20,7 +20,8 @@ from greenroom.core.journal.records import FileChange, Past, Record, Snapshot
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.step import Step
 from greenroom.schema.errors import Conflict, DefinitionError, Failure, FileError, InvalidInput
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.table import OFFLOADED, Entry, FileTable, Saved, checked_text, clean_path, file_path
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from greenroom.core.addresses import scope_key
 from greenroom.core.journal.protocol import Request
 from greenroom.schema.errors import Conflict, Failure, FileError, FileMissing
-from greenroom.stores.protocol import NoteWrite, RunRow, Store
+from greenroom.stores.entities import NoteWrite, RunRow
+from greenroom.stores.protocol import Store
 from greenroom.workspace.table import edited
 
 MAX_NOTES = 100

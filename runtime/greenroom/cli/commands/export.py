@@ -15,9 +15,9 @@ from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.jobs.atif import atif_of, trajectories_in
 from greenroom.jobs.export import Transcript, chosen_runs
 from greenroom.jobs.parquet_export import ConversationTable
-from greenroom.runner.client.operations import check_names
+from greenroom.runner.client.reading import check_names
 from greenroom.schema.errors import InvalidInput, RunNotFound
-from greenroom.stores.protocol import ScoredRun
+from greenroom.stores.entities import ScoredRun
 
 Format = Literal["openai", "atif", "parquet"]
 

@@ -34,7 +34,7 @@ from greenroom.jobs.writers import Layout, Record
 from greenroom.runner.client.job import Job, JobProgress
 from greenroom.runner.client.job_results import JobSummary
 from greenroom.runner.client.job_submission import MapOptions
-from greenroom.runner.client.operations import check_names
+from greenroom.runner.client.reading import check_names
 from greenroom.schema.errors import Conflict, InvalidInput, JobHalted
 from greenroom.stores import locate
 

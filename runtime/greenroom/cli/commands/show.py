@@ -23,7 +23,8 @@ from greenroom.schema.errors import Failure, InvalidInput
 from greenroom.schema.events import Event
 from greenroom.schema.messages import Block, ProviderBlock, Reasoning, ToolCall, ToolResult
 from greenroom.schema.messages import Text as TextBlock
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 
 
 async def show(

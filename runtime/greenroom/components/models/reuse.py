@@ -12,7 +12,8 @@ from greenroom.core.journal.protocol import Request
 from greenroom.core.journal.records import Done, StoredRequest, requests_in
 from greenroom.schema.chunks import Chunk, ReplyDetails
 from greenroom.schema.messages import Message
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 
 
 @dataclass(slots=True)

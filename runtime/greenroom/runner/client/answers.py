@@ -18,7 +18,8 @@ from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client.trees import as_parents
 from greenroom.schema.errors import GreenroomError, InvalidAnswer, UnstorableValue
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 
 _EXPECTED = {
     "approval": "Approve() or Reject(reason)",

@@ -20,7 +20,8 @@ from greenroom.runner.coordinator.claims import POLL_SECONDS
 from greenroom.runner.coordinator.jobs import BYTES_AT_WORK
 from greenroom.runner.wire import Ending
 from greenroom.schema.errors import Conflict, Failure
-from greenroom.stores.protocol import UNDER_WAY, Store
+from greenroom.stores.entities import UNDER_WAY
+from greenroom.stores.protocol import Store
 
 
 @dataclass(slots=True)

@@ -14,8 +14,9 @@ from greenroom.runner.coordinator.jobs import BYTES_AT_WORK, OUTAGES
 from greenroom.runner.wire import Ending
 from greenroom.schema.errors import BudgetSpent, Failure, RunCancelled, RunNotFound
 from greenroom.schema.events import RunStatus
+from greenroom.stores.entities import UNDER_WAY, UNFINISHED, RunFilter, StoredRun, StoredSample
 from greenroom.stores.job_records import WORKERS, Grade, JobActivity, SampleInfo, StoredJob
-from greenroom.stores.protocol import UNDER_WAY, UNFINISHED, RunFilter, Store, StoredRun, StoredSample
+from greenroom.stores.protocol import Store
 
 ROWS_PER_LOOKUP = 200
 JobState = Literal["queued", "running", "paused", "finished", "stopped", "halted", "cancelled"]

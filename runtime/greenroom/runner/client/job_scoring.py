@@ -15,8 +15,9 @@ from greenroom.runner.client.job_results import is_retried, result_of
 from greenroom.runner.client.run import Result, Run
 from greenroom.runner.client.submit import RunOptions, new_run
 from greenroom.schema.errors import Failure, GreenroomError, StoreError
+from greenroom.stores.entities import NewRun, StoredSample
 from greenroom.stores.job_records import Grade, SampleInfo, StoredJob
-from greenroom.stores.protocol import NewRun, Store, StoredSample
+from greenroom.stores.protocol import Store
 
 logger = logging.getLogger("greenroom")
 SAMPLES_AT_ONCE = 64

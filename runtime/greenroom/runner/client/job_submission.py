@@ -23,14 +23,15 @@ from greenroom.jobs.scoring import Scorer, labels_of, own_copy, scores_job
 from greenroom.jobs.sources import count_of, require_rows, rows_of
 from greenroom.limits.job_budget import charge_earlier_work
 from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, has_results, is_retried, result_of
-from greenroom.runner.client.operations import check_names
+from greenroom.runner.client.reading import check_names
 from greenroom.runner.client.run import Result
 from greenroom.runner.client.submit import RunOptions, checked_limits, deadline_at, new_run
 from greenroom.runner.coordinator.jobs import BYTES_AT_WORK
 from greenroom.schema.errors import Conflict, Failure, GreenroomError, InvalidInput, JobHalted, StoreError
 from greenroom.schema.usage import Limits, add_counts
+from greenroom.stores.entities import NewRun, NewSamples, StoredRun
 from greenroom.stores.job_records import WORKERS, JobSettings, Reached, SampleInfo, StoredJob
-from greenroom.stores.protocol import NewRun, NewSamples, Store, StoredRun
+from greenroom.stores.protocol import Store
 
 DEFAULT_CONCURRENCY = 64
 

@@ -15,7 +15,8 @@ from greenroom.runner.client.answers import Decision
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Interrupt, InterruptKind
-from greenroom.stores.protocol import RunFilter, RunRow, SessionSummary, Store, StoredRun
+from greenroom.stores.entities import RunFilter, RunRow, SessionSummary, StoredRun
+from greenroom.stores.protocol import Store
 
 _BATCH = 500
 _TITLE_LENGTH = 80

@@ -18,7 +18,8 @@ from greenroom.runner.reports import Crashed, Progressed, Raised, Report, Settle
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
-from greenroom.stores.protocol import Notice, RunRow, Store
+from greenroom.stores.entities import Notice, RunRow
+from greenroom.stores.protocol import Store
 
 CLOSE_SECONDS = 10
 COUNT_SECONDS = 2.0

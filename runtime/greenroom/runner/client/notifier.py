@@ -12,7 +12,8 @@ from time import monotonic
 from greenroom.core.functions import call_anywhere
 from greenroom.core.signals import cancel_and_wait
 from greenroom.schema.errors import StoreError
-from greenroom.stores.protocol import LEASE_SECONDS, Notice, Store
+from greenroom.stores.entities import LEASE_SECONDS, Notice
+from greenroom.stores.protocol import Store
 
 OnInterrupt = Callable[..., object]
 MAX_CALLS = 64

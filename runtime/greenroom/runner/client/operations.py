@@ -8,75 +8,48 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import timedelta
 from os import PathLike
-from typing import Any, Literal, NoReturn, Self, Unpack, get_args, overload
+from typing import Any, NoReturn, Self, Unpack
 from uuid import uuid4
 from zlib import crc32
 
-from greenroom.agents.history import history_of
-from greenroom.components.models.requests import RecordedRequest
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
-from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.callbacks.handlers import Registered
-from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
-from greenroom.core.options import require_known, require_seconds, require_whole
+from greenroom.core.options import require_known, require_seconds
 from greenroom.core.signals import cancel_and_wait
 from greenroom.core.steps.waits import new_signal
-from greenroom.jobs.atif import atif_of
-from greenroom.jobs.compare import Comparison, comparison_of
-from greenroom.jobs.export import Conversation, Transcript
-from greenroom.jobs.report import JobReport, report_of
 from greenroom.jobs.scoring import scores_job
 from greenroom.redaction.redactor import Redactor
 from greenroom.runner.client import trees
-from greenroom.runner.client.answers import AnswerChecker, Decision
-from greenroom.runner.client.job_results import JobItem, JobSummary, cancel_rows, items_of, required_job, summary_of
+from greenroom.runner.client.answers import AnswerChecker
+from greenroom.runner.client.job_results import JobItem, JobSummary, cancel_rows, items_of, summary_of
 from greenroom.runner.client.link import Link
-from greenroom.runner.client.listing import (
-    Filters,
-    InterruptSearch,
-    run_filter,
-    runs_with_text,
-    session_position,
-    titled_sessions,
-)
-from greenroom.runner.client.run import Result, Run, RunStart, RunSummary
+from greenroom.runner.client.reading import StoreReader, check_names
+from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run, require_same
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import LocalHost
 from greenroom.runner.wire import Settings
-from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, Misfit, RunNotFound, SessionBusy
-from greenroom.schema.interrupts import Interrupt, InterruptKind
-from greenroom.schema.messages import Message, Role
-from greenroom.schema.usage import Usage
+from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, Misfit, SessionBusy
 from greenroom.stores import locate, open_store
-from greenroom.stores.job_records import StoredJob
-from greenroom.stores.protocol import (
+from greenroom.stores.entities import (
     WORKING,
     Claimant,
-    Listing,
     NewRun,
     RunFilter,
     RunRow,
-    SessionSummary,
     Settlement,
-    Store,
-    VersionSummary,
-    WorkerSummary,
     Write,
 )
-from greenroom.stores.queries import past_of
-from greenroom.workspace.files import stored_files
-from greenroom.workspace.table import OFFLOADED, Entry, is_file_path
+from greenroom.stores.protocol import Store
 
-MAX_NAME_LENGTH = 256
 _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 
 
-class Operations:
+class Operations(StoreReader):
     """A client of a store, which submits, lists, reads, answers and cancels runs with no Ray. A Runner is one too."""
 
     _version: str | None = None
@@ -134,10 +107,6 @@ class Operations:
             raise GreenroomError("Open the Runner first: `async with Runner(agent) as runner:`, or use run_sync.")
         return self._opened
 
-    def output_codec(self, root: str) -> Coder[Any]:
-        """Without a root's code, its output is plain data."""
-        return PLAIN
-
     def submit(self, root: str, input: Any, **options: Unpack[RunOptions]) -> Run[Any]:
         """Queue a run for the workers of the root with this name. It takes the options of `Runner.run`."""
         tenant = check_run_options("submit", options)
@@ -155,14 +124,6 @@ class Operations:
         run = self._handle(tenant, run_id, begin)
         run.task.add_done_callback(run.warn_if_unrecorded)
         return run
-
-    async def workers(self) -> list[WorkerSummary]:
-        """The workers that are alive, for all tenants."""
-        return await self.store.workers()
-
-    async def versions(self) -> list[VersionSummary]:
-        """The versions of code that unfinished runs still need, in all tenants."""
-        return await self.store.versions()
 
     def attach(self, run_id: str, *, after: int = 0, tenant: str = DEFAULT_TENANT) -> Run[Any]:
         """Follow a run from a cursor, wherever it is running, without taking it over."""
@@ -233,45 +194,6 @@ class Operations:
 
         return await self._handle(tenant, run_id, begin)
 
-    async def runs(
-        self,
-        *,
-        text: str | None = None,
-        tenant: str = DEFAULT_TENANT,
-        limit: int = 100,
-        before: str | None = None,
-        **filters: Unpack[Filters],
-    ) -> list[RunSummary]:
-        """Newest first. `text` is in the id, session or input. For the next page, `before` is the last run's id."""
-        where = _chosen(tenant, filters, text, limit)
-        where = replace(where, before=(await self._find(tenant, before)).key if before else None)
-        rows = await (self.store.runs(where) if text is None else runs_with_text(self.store, tenant, where, text))
-        return await self._summaries(rows)
-
-    async def report(self, job_id: str, *, by: str | None = None, tenant: str = DEFAULT_TENANT) -> JobReport:
-        """A job's counts, usage and scores so far. `by` names an input column to group them by."""
-        check_names(tenant=tenant, job_id=job_id)
-        return await report_of(self.store, tenant, job_id, by)
-
-    async def jobs(
-        self,
-        *,
-        text: str | None = None,
-        tenant: str = DEFAULT_TENANT,
-        limit: int | None = None,
-        before: str | None = None,
-        **filters: Unpack[Filters],
-    ) -> list[JobSummary]:
-        """Newest first. `text` is in the id. For the next page, `before` is the last job's id."""
-        where = replace(_chosen(tenant, filters, text, 1 << 62 if limit is None else limit), text=text)
-        if before is not None and not await self.runs(job=before, tenant=tenant, limit=1):
-            raise RunNotFound(f"There is no job {before!r}. Check the id, the store and the tenant.")
-        return [await summary_of(self.store, tenant, job_id) for job_id in await self.store.jobs(where, before)]
-
-    async def job(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> JobSummary:
-        """How one job stands."""
-        return await summary_of(self.store, tenant, (await self._find_job(tenant, job_id)).job_id)
-
     async def job_items(self, job_id: str, *, tenant: str = DEFAULT_TENANT) -> AsyncIterator[JobItem[Any]]:
         """An item for each of a job's samples that has paused, ended or been refused."""
         async for item in items_of(self, await self._find_job(tenant, job_id)):
@@ -283,166 +205,10 @@ class Operations:
             await cancel_rows(self, await self._find_job(tenant, job_id))
         return await summary_of(self.store, tenant, job_id)
 
-    async def sessions(
-        self,
-        *,
-        text: str | None = None,
-        tenant: str = DEFAULT_TENANT,
-        limit: int = 100,
-        before: str | None = None,
-        **filters: Unpack[Filters],
-    ) -> list[SessionSummary]:
-        """The latest updated first. `text` is in the name or first input. `before` is a session's `cursor`."""
-        where = replace(_chosen(tenant, filters, text, limit), text=text)
-        if position := None if before is None else session_position(before):
-            check_names(tenant=tenant, before=position[1])
-        return await titled_sessions(self.store, tenant, where, position)
-
-    async def count(
-        self, listing: Listing = "runs", *, tenant: str = DEFAULT_TENANT, **filters: Unpack[Filters]
-    ) -> int:
-        """How many runs, interrupts, decisions, sessions or jobs there are to list."""
-        if listing not in get_args(Listing):
-            raise InvalidInput(f"What can be counted is {', '.join(get_args(Listing))}.")
-        return await self.store.count(listing, replace(_chosen(tenant, filters), unfinished=listing == "interrupts"))
-
-    async def usage(self, *, tenant: str = DEFAULT_TENANT, session: str | None = None) -> Usage:
-        """What a tenant's stored runs have used, or one session's, so far."""
-        check_names(tenant=tenant, session=session)
-        return await self.store.usage(tenant, session)
-
-    async def summary(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> RunSummary:
-        return (await self._summaries([await self._find(tenant, run_id)]))[0]
-
-    async def children(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[RunSummary]:
-        """The runs that this one has spawned, oldest first."""
-        row = await self._find(tenant, run_id)
-        return await self._summaries(await self.store.children(row.key) if row.has_children else [])
-
-    async def _summaries(self, rows: list[RunRow]) -> list[RunSummary]:
-        live = await self.store.usage_so_far([row.key for row in rows if row.status == "running"])
-        for row in rows:
-            if row.has_children and row.key in live:
-                live[row.key] = await trees.usage_so_far(self.store, row)
-        return [
-            replace(RunSummary.of(row), usage=live[row.key]) if row.key in live else RunSummary.of(row) for row in rows
-        ]
-
-    async def interrupts(
-        self,
-        run_id: str | None = None,
-        *,
-        kind: InterruptKind | None = None,
-        tool: str | None = None,
-        text: str | None = None,
-        tenant: str = DEFAULT_TENANT,
-        limit: int = 100,
-        after: str | None = None,
-        **filters: Unpack[Filters],
-    ) -> list[Interrupt]:
-        """The inbox: what waits for an answer, oldest first. `text` is in the `info`, or is the run's id.
-
-        For the next page, `after` is the last one's "RUN_ID:ID". One run's come all at once, with its children's.
-        """
-        where = replace(_chosen(tenant, filters, text, limit), unfinished=True)
-        search = InterruptSearch(kind, tool, text)
-        if run_id is not None:
-            inbox = await self.store.inbox((row := await self._find(tenant, run_id)).key, "untaken")
-            waiting = [raised for raised in inbox.interrupts if raised.needs_person]
-            own = [raised.interrupt(run_id) for raised in waiting if search.matches(run_id, raised)]
-            return own + await trees.interrupts_below(self.store, row, search.matches)
-        where = replace(where, after_interrupt=await self._interrupt_position(tenant, after))
-        return [raised.interrupt(run) for run, raised in await search.find(self.store.open_interrupts, where)]
-
-    async def decisions(
-        self,
-        *,
-        kind: InterruptKind | None = None,
-        tool: str | None = None,
-        text: str | None = None,
-        tenant: str = DEFAULT_TENANT,
-        limit: int = 100,
-        after: str | None = None,
-        **filters: Unpack[Filters],
-    ) -> list[Decision]:
-        """Who decided what, the newest run first. As `interrupts`, but `text` is also looked for in the answer."""
-        where = _chosen(tenant, filters, text, limit)
-        where = replace(where, after_interrupt=await self._interrupt_position(tenant, after))
-        found = await InterruptSearch(kind, tool, text).find(self.store.answered_interrupts, where)
-        return [Decision.of(run, raised) for run, raised in found]
-
-    async def _interrupt_position(self, tenant: str, after: str | None) -> tuple[str, str] | None:
-        if after is None:
-            return None
-        run, _, interrupt = after.rpartition(":")
-        if not (run and interrupt.isalnum()):
-            raise InvalidInput("after is RUN_ID:INTERRUPT_ID, of the last interrupt on the previous page.")
-        return (await self._find(tenant, run)).run_id, interrupt
-
-    async def history(
-        self, session: str, *, role: Role | None = None, text: str | None = None, tenant: str = DEFAULT_TENANT
-    ) -> list[Message]:
-        """The root agent's messages in a session, as its next turn would see them."""
-        check_names(tenant=tenant, session=session, text=text)
-        if role not in (None, *get_args(Role)):
-            raise InvalidInput(f"A role is one of {', '.join(get_args(Role))}.")
-        return [
-            each
-            for each in history_of(await self.store.past(tenant, session))
-            if role in (None, each.role)
-            and (text is None or text in each.text or any(text in result.text for result in each.tool_results))
-        ]
-
-    async def files(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str | bytes]:
-        """The workspace, by path, as this run has left it so far. A sandbox's binary files are bytes."""
-        return (await stored_files(self.store, await self._top(tenant, run_id))).contents()
-
-    async def changes(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, Entry]:
-        """The workspace as changes to a folder: with modes, links and deletions, and without offloaded results."""
-        entries = (await stored_files(self.store, await self._top(tenant, run_id))).entries()
-        return {path: each for path, each in entries.items() if is_file_path(path) and not OFFLOADED.fullmatch(path)}
-
-    async def memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> dict[str, str]:
-        """The notes that `Memory` keeps for this scope, by name."""
-        check_names(tenant=tenant, scope=scope)
-        return (await self.store.memory(tenant, scope)).notes
-
     async def clear_memory(self, scope: str, *, tenant: str = DEFAULT_TENANT) -> None:
         """Delete a scope's notes. The runs that wrote or read them keep their records until they are pruned."""
         check_names(tenant=tenant, scope=scope)
         await self.store.clear_memory(tenant, scope)
-
-    async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
-        """The root agent's messages as far as this run got, after those of its session's earlier runs."""
-        row = await self._find(tenant, run_id)
-        past = await past_of(self.store, row, ROOT_SCOPE)
-        own = [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]
-        return history_of(replace(past, turns=[*past.turns, own]))
-
-    async def requests(
-        self, run_id: str, *, address: str | None = None, tenant: str = DEFAULT_TENANT
-    ) -> list[RecordedRequest]:
-        """What a run's models were asked, in the order of their replies. `address` picks one step, or all below it."""
-        requests = (await Transcript.read(self.store, await self._find(tenant, run_id))).requests
-        return [request for request in requests if address is None or is_within(request.address, address)]
-
-    @overload
-    async def trajectory(
-        self, run_id: str, *, format: Literal["openai"] = ..., tenant: str = ...
-    ) -> list[Conversation]: ...
-    @overload
-    async def trajectory(self, run_id: str, *, format: Literal["atif"], tenant: str = ...) -> dict[str, Any]: ...
-    async def trajectory(self, run_id: str, *, format: str = "openai", tenant: str = DEFAULT_TENANT) -> Any:
-        """What each agent's model saw and said: as conversations of Chat Completions, or as one ATIF document."""
-        if format not in ("openai", "atif"):
-            raise InvalidInput('A trajectory\'s format is "openai" or "atif". For Parquet, use `greenroom export`.')
-        transcript = await Transcript.read_tree(self.store, await self._find(tenant, run_id))
-        return atif_of(transcript) if format == "atif" else [each for each, _ in transcript.conversations()]
-
-    async def compare(self, a: str, b: str, *, tenant: str = DEFAULT_TENANT) -> Comparison:
-        """Two scored jobs, row by row, with each score's paired difference: b's mean less a's."""
-        check_names(tenant=tenant, a=a, b=b)
-        return await comparison_of(self.store, tenant, a, b)
 
     async def prune(self, older_than: timedelta, *, job: str | None = None, tenant: str = DEFAULT_TENANT) -> int:
         """Delete finished runs, and return how many. A tree, a session or a job goes only once all its runs can.
@@ -490,20 +256,6 @@ class Operations:
                 await self.cancel(holder.run_id, tenant=new.tenant, reason="A newer turn superseded the run.")
         return row
 
-    async def _find(self, tenant: str, run_id: str) -> RunRow:
-        check_names(tenant=tenant, run_id=run_id)
-        if row := await self.store.find(tenant, run_id):
-            return row
-        raise RunNotFound(f"There is no run {run_id!r}. Check the id, the store and the tenant.")
-
-    async def _top(self, tenant: str, run_id: str) -> RunRow:
-        row = await self._find(tenant, run_id)
-        return row if row.parent is None else (await self.store.lineage(row.key))[0]
-
-    async def _find_job(self, tenant: str, job_id: str) -> StoredJob:
-        check_names(tenant=tenant, job_id=job_id)
-        return await required_job(self.store, tenant, job_id)
-
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
         """Without a run's code its text cannot be redacted, and so is refused."""
         (created,) = await self.store.records(row.key, limit=1)
@@ -544,13 +296,6 @@ class Operations:
         self.link(row.tenant, row.run_id).tell(Coordinator.nudge, row.tenant, row.run_id, owner is None)
 
 
-def _chosen(tenant: str, filters: Filters, text: str | None = None, limit: int = 0) -> RunFilter:
-    where = run_filter(tenant, filters)
-    check_names(tenant=tenant, root=where.root, session=where.session, job=where.job, text=text)
-    require_whole("limit", limit, 0, InvalidInput)
-    return replace(where, limit=min(limit, 1 << 62))
-
-
 def _after(timeout: float | None) -> float | None:
     require_seconds("timeout", timeout, InvalidInput)
     return None if timeout is None else clock.now() + timeout
@@ -569,11 +314,3 @@ def check_run_options(method: str, options: RunOptions) -> str:
     tenant = options.get("tenant", DEFAULT_TENANT)
     check_names(tenant=tenant, run_id=options.get("run_id"), session=options.get("session"))
     return tenant
-
-
-def check_names(*, tenant: str, **optional: str | None) -> None:
-    for label, name in {"tenant": tenant, **optional}.items():
-        if name is None and label != "tenant":
-            continue
-        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
-            raise InvalidInput(f"{label} must be text of 1 to {MAX_NAME_LENGTH} printable characters.")

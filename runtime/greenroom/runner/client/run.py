@@ -24,7 +24,8 @@ from greenroom.schema.errors import Conflict, Failure, HostError, Misfit, RunNot
 from greenroom.schema.events import Event, RunStatus
 from greenroom.schema.interrupts import CompositeInterrupt, Interrupt
 from greenroom.schema.usage import Usage
-from greenroom.stores.protocol import UNDER_WAY, WORKING, RunRow, Store, UsageByAgent
+from greenroom.stores.entities import UNDER_WAY, WORKING, RunRow, UsageByAgent
+from greenroom.stores.protocol import Store
 
 Out = TypeVar("Out", covariant=True, default=Any)
 logger = logging.getLogger("greenroom")

@@ -15,7 +15,8 @@ from cronsim import CronSim, CronSimError
 from greenroom.core import clock
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import Conflict, DefinitionError
-from greenroom.stores.protocol import RunFilter, Store, StoredSchedule
+from greenroom.stores.entities import RunFilter, StoredSchedule
+from greenroom.stores.protocol import Store
 
 logger = logging.getLogger("greenroom")
 POLL_SECONDS = 0.2

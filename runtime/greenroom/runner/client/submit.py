@@ -22,7 +22,8 @@ from greenroom.core.tracing import current_traceparent
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput
 from greenroom.schema.usage import Limits
-from greenroom.stores.protocol import NewRun, RootInfo, RunRow, Store
+from greenroom.stores.entities import NewRun, RootInfo, RunRow
+from greenroom.stores.protocol import Store
 from greenroom.workspace.files import checked_files, opening_records
 
 OnBusy = Literal["reject", "queue", "supersede"]

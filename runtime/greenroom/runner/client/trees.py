@@ -9,7 +9,8 @@ from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.core.journal.records import Created, Ended
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.usage import Usage, add_counts
-from greenroom.stores.protocol import UNFINISHED, RunRow, Store
+from greenroom.stores.entities import UNFINISHED, RunRow
+from greenroom.stores.protocol import Store
 
 
 @dataclass(frozen=True, slots=True)

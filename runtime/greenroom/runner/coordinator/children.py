@@ -20,7 +20,8 @@ from greenroom.runner.coordinator.ledger import Superseded
 from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire import Ending
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, LimitReached, RunNotFound
-from greenroom.stores.protocol import NewRun, RunRow, Store, UsageByAgent
+from greenroom.stores.entities import NewRun, RunRow, UsageByAgent
+from greenroom.stores.protocol import Store
 
 MAX_CHILDREN = 10_000
 MAX_DEPTH = 8

@@ -12,7 +12,8 @@ from greenroom.core.journal.records import Record
 from greenroom.runner.coordinator.jobs import JobRows
 from greenroom.runner.coordinator.ledger import RunName
 from greenroom.schema.errors import StoreError
-from greenroom.stores.protocol import Claimant, NewRun, RunRow, Store
+from greenroom.stores.entities import Claimant, NewRun, RunRow
+from greenroom.stores.protocol import Store
 
 logger = logging.getLogger("greenroom")
 # How often the store is asked unprompted. Nothing announces a time that has come, and SQLite announces nothing.

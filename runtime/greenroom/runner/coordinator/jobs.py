@@ -10,7 +10,8 @@ from greenroom.runner.coordinator.ledger import Superseded
 from greenroom.runner.wire import Ending, Mailbox, ToCaller
 from greenroom.schema.errors import BudgetSpent, Failure, HostError, JobHalted, ModelUnavailable
 from greenroom.schema.usage import Limits
-from greenroom.stores.protocol import Claimant, RunRow, Store
+from greenroom.stores.entities import Claimant, RunRow
+from greenroom.stores.protocol import Store
 
 # No further row is begun while the inputs at work come to this much.
 BYTES_AT_WORK = 32 << 20

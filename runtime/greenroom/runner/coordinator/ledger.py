@@ -16,7 +16,8 @@ from greenroom.limits.budget import Budget
 from greenroom.runner.wire import Delta, Mailbox, ToCaller, resolve, resolved
 from greenroom.schema.errors import Conflict, Misfit
 from greenroom.schema.usage import Limits, add_counts
-from greenroom.stores.protocol import NewRun, RunRow, Settlement, Store, TakenAnswer, UsageByAgent, Verdict, Write
+from greenroom.stores.entities import NewRun, RunRow, Settlement, TakenAnswer, UsageByAgent, Verdict, Write
+from greenroom.stores.protocol import Store
 
 # How long a record that nobody waits for may wait for company.
 LINGER_SECONDS = 0.003

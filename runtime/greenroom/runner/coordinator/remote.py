@@ -12,7 +12,8 @@ from greenroom.runner.coordinator.claims import POLL_SECONDS
 from greenroom.runner.coordinator.ledger import RunName
 from greenroom.runner.wire import Delta, resolve
 from greenroom.schema.errors import StoreError
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 
 logger = logging.getLogger("greenroom")
 # Text for other processes is saved this often at most, for all runs at once.

@@ -9,7 +9,7 @@ from greenroom.core.tracing import RunTrace
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.reports import Progressed, Raised, Settled
 from greenroom.runner.wire import Delta, Mailbox, ToCaller
-from greenroom.stores.protocol import RunRow
+from greenroom.stores.entities import RunRow
 
 PROGRESS_SECONDS = 0.2
 

@@ -37,7 +37,8 @@ from greenroom.schema.errors import (
     StoreError,
 )
 from greenroom.schema.events import RunStatus
-from greenroom.stores.protocol import LEASE_SECONDS, WORKING, NewRun, RunRow, Store
+from greenroom.stores.entities import LEASE_SECONDS, WORKING, NewRun, RunRow
+from greenroom.stores.protocol import Store
 
 logger = logging.getLogger("greenroom")
 INBOX_POLL_SECONDS = 0.2

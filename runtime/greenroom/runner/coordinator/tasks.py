@@ -19,7 +19,8 @@ from greenroom.runner.coordinator.pools import GRACE_SECONDS, Pools, Task, Worke
 from greenroom.runner.coordinator.waits import Waits
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.facts import StoredFacts
 from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer, StoredWorkspace

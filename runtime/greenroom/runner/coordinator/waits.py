@@ -11,7 +11,8 @@ from greenroom.core import clock
 from greenroom.core.journal.inbox import STEERING, InterruptRecord, Signal, TimedOut, pack_entry
 from greenroom.core.journal.protocol import HoldWait
 from greenroom.runner.coordinator.ledger import Ledger
-from greenroom.stores.protocol import MAX_UNREAD_SIGNALS, Store
+from greenroom.stores.entities import MAX_UNREAD_SIGNALS
+from greenroom.stores.protocol import Store
 
 # How long a function stays in memory for a time that is near, or for the next of a series of messages.
 HOLD_SECONDS = 0.25
