@@ -17,7 +17,19 @@ import polars
 import pyarrow
 import pytest
 
-from greenroom import Agent, Chain, Conflict, Context, InvalidInput, JobHalted, Limits, Runner, ScoreSummary, tool
+from greenroom import (
+    Agent,
+    Chain,
+    ChatTemplate,
+    Conflict,
+    Context,
+    InvalidInput,
+    JobHalted,
+    Limits,
+    Runner,
+    ScoreSummary,
+    tool,
+)
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 
@@ -255,3 +267,23 @@ async def test_a_changed_program_is_refused_once_any_row_has_a_reply(runner_for,
     async with runner_for(agent("File.")) as runner:
         with pytest.raises(Conflict, match="mix two programs") if calls else nullcontext():
             await items(runner.map(["Go"], job_id="j"))
+
+
+async def test_a_changed_prompt_is_refused_once_a_row_has_been_given_the_old_one(runner_for):
+    def chain(prompt):
+        return Chain(dict).then(ChatTemplate(("user", prompt))).then(ScriptedModel("Done.")).compile()
+
+    async with runner_for(chain("Sort {{ thing }}.")) as runner:
+        with pytest.raises(JobHalted):
+            await items(runner.map([{"thing": "mail"}], job_id="j", budget=Limits(model_calls=0)))
+    async with runner_for(chain("File {{ thing }}.")) as runner:
+        with pytest.raises(Conflict, match="mix two programs"):
+            await items(runner.map([{"thing": "mail"}], job_id="j"))
+
+
+async def test_long_values_that_begin_alike_are_different_groups(runner_for, effects):
+    tasks = [task | {"topic": "x" * 200 + task["topic"]} for task in TASKS]
+    async with runner_for(solver(effects)) as runner:
+        await items(runner.map(tasks, job_id="j", samples=4, score=passed, **BY_ID))
+        groups = (await runner.report("j", by="topic")).groups
+    assert sorted(group.scores["score"].mean for group in groups.values()) == [1 / 8, 3 / 4]

@@ -8,6 +8,7 @@ from typing import Any
 
 from greenroom.compose.runnable import Runnable
 from greenroom.context import Context, context_parameter, with_context
+from greenroom.core.addresses import digest
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame
 from greenroom.core.functions import call_anywhere, hints_of
@@ -81,7 +82,12 @@ def own_copy(value: Any) -> Any:
 
 
 def labels_of(fields: Mapping[str, Any], redactor: Redactor) -> dict[str, str]:
-    """The columns that a report can group by: those with a short, single value."""
+    """The columns that a report can group by: those with a single value."""
     single = {name: value for name, value in fields.items() if not isinstance(value, Mapping | list | tuple | bytes)}
     texts = {str(name): "" if value is None else str(value) for name, value in single.items()}
-    return {name: redactor.text(text) for name, text in texts.items() if len(text) <= _LONGEST_LABEL}
+    return {name: _label(redactor.text(text)) for name, text in texts.items()}
+
+
+def _label(text: str) -> str:
+    """A long value is known by its start and a digest, so that two which begin alike are still two groups."""
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 10]}… {digest(text, size=4).hex()}"

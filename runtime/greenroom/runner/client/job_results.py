@@ -89,7 +89,7 @@ async def required_job(store: Store, tenant: str, job_id: str) -> StoredJob:
 
 
 async def has_results(store: Store, job: StoredJob) -> bool:
-    """Whether its program has left anything in the output, or may yet. Rows that never got a reply have not."""
+    """Whether its program has left anything in the output, or may yet. Rows that finished no step have not."""
     counts = (await store.job_activity(job.tenant, job.job_id)).counts
     if counts.keys() & {"completed", "paused", "waiting", "running"}:
         return True
@@ -99,7 +99,7 @@ async def has_results(store: Store, job: StoredJob) -> bool:
         while page := await store.samples(job.tenant, job.job_id, status, after, ROWS_PER_LOOKUP):
             after = page[-1].row.key
             for row in (sample.row for sample in page if sample.row.cursor):
-                if any((each.kind, each.phase) == ("model", "done") for each in await store.records(row.key)):
+                if any(each.phase == "done" and each.kind != "decision" for each in await store.records(row.key)):
                     return True
     return False
 
