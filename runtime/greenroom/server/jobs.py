@@ -82,7 +82,7 @@ async def read_job(job_id: PathName, tenant: Tenant, runner: OpenRunner) -> Resp
     report, summary = await runner.report(job_id, tenant=tenant), await summary_of(runner.store, tenant, job_id)
     marks = await runner.store.sample_marks(tenant, job_id)
     running = summary.state == "running"
-    rate = _rate([mark.updated_at for mark in marks if mark.status not in UNDER_WAY], running)
+    rate = _rate([mark for mark in marks if mark.status not in UNDER_WAY], running)
     settled = sum(count for status, count in summary.counts.items() if status not in UNDER_WAY)
     left = (summary.total - settled) / rate if running and rate and summary.total is not None else None
     intervals = {name: found for name, score in report.scores.items() if (found := _interval(score))}
@@ -182,13 +182,14 @@ def _cause(sample: Sample) -> str | None:
     return f"Scorer: {pattern}" if sample.status == "completed" else pattern
 
 
-def _rate(finished_at: list[float], running: bool) -> float | None:
+def _rate(finished: list[SampleMark], running: bool) -> float | None:
     """Over the last few minutes of work, so that an earlier stop does not count. A stall now does."""
-    times = sorted(finished_at)
-    recent = max([at for at in times if at >= times[-1] - RATE_SECONDS], times[-2:], key=len)
-    if len(recent) < 2 or (seconds := (clock.now() if running else recent[-1]) - recent[0]) <= 0:
-        return None
-    return (len(recent) - 1) / seconds
+    last = max((mark.updated_at for mark in finished), default=0)
+    recent = [mark for mark in finished if mark.updated_at >= last - RATE_SECONDS]
+    # Samples that run side by side end together, so the time counts from when they began.
+    began = min((mark.created_at for mark in recent), default=last)
+    seconds = (clock.now() if running else last) - (max(began, last - RATE_SECONDS) if len(recent) > 1 else began)
+    return len(recent) / seconds if recent and seconds > 0 else None
 
 
 def _interval(score: ScoreSummary) -> tuple[float, float] | None:

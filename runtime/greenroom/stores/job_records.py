@@ -91,6 +91,7 @@ class SampleMark(NamedTuple):
     number: int
     sample: int
     status: RunStatus
+    created_at: float
     updated_at: float
     scorer_failed: bool
 

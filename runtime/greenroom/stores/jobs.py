@@ -272,8 +272,8 @@ class SqlJobs(SqlClaims):
         return await self._graded(await self._rows(statement, tenant, job, status, after, limit))
 
     async def sample_marks(self, tenant: str, job: str) -> list[SampleMark]:
-        statement = f"""SELECT id, run_id, COALESCE(job_position, 0), sample, status, updated_at, l.error IS NOT NULL
-            FROM runs LEFT JOIN labels l ON l.run = id WHERE {_JOB} ORDER BY 3, sample, id"""
+        statement = f"""SELECT id, run_id, COALESCE(job_position, 0), sample, status, created_at, updated_at,
+            l.error IS NOT NULL FROM runs LEFT JOIN labels l ON l.run = id WHERE {_JOB} ORDER BY 3, sample, id"""
         return list(map(SampleMark._make, await self._rows(statement, tenant, job)))
 
     async def samples_among(self, runs: Collection[int]) -> list[StoredSample]:
