@@ -33,6 +33,12 @@ def test_every_kind_of_change_is_shown_and_then_applied(cli):
     assert Path("saved/src").read_bytes() == b"\0\xff"
 
 
+def test_new_files_are_not_applied_to_a_folder_that_was_not_named(cli):
+    work("echo new > notes")
+    refused = cli("files", "r", "--apply", "--yes")
+    assert (refused.code, "--folder" in refused.err, Path("notes").exists()) == (2, True, False)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_a_session_can_be_applied_after_any_of_its_turns(cli, seed):
     def script(messages):

@@ -286,3 +286,10 @@ def test_cost_and_a_models_request_are_shown(cli):
     exact = cli("show", "p", "--request", "1", "--json").json
     assert "\x1b[2J" in exact["messages"][0]["content"][0]["text"]
     assert_refused(cli("show", "p", "--request", "2"), "1 model request")
+
+
+@pytest.mark.parametrize("command", [["runs"], ["inbox"], ["jobs"], ["answer", "--approve"]])
+def test_an_empty_list_names_its_tenant(cli, command):
+    assert cli.run("refunds", "Go", "--tenant", "acme").code == 3
+    listed = cli(*command)
+    assert "in the tenant 'default'. Choose another with --tenant." in listed.out + listed.err

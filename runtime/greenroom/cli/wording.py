@@ -101,6 +101,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def none_in(tenant: str, nothing: str) -> str:
+    """An empty list names its tenant, since a server's runs belong to the tenants of its keys."""
+    return f"{nothing} in the tenant {tenant!r}. Choose another with --tenant."
+
+
 def spending(usage: Usage) -> str:
     counts = {"model call": usage.model_calls, "tool call": usage.tool_calls, "token": usage.tokens}
     cost = [] if usage.cost is None else [dollars(usage.cost)]

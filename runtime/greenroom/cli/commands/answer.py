@@ -10,7 +10,7 @@ from greenroom.cli.interrupts import card
 from greenroom.cli.parsing import value_for
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
-from greenroom.cli.wording import counted, harmless
+from greenroom.cli.wording import counted, harmless, none_in
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.schema.errors import Conflict, InvalidAnswer, RunNotFound
 from greenroom.schema.interrupts import Approve, Interrupt, InterruptKind, Reject, Retry
@@ -73,9 +73,10 @@ async def answer(
     if as_json:
         screen.write_json({"answered": answered, "refused": refused})
     else:
-        screen.write(f"Answered {counted(answered, 'interrupt')}." if chosen else "Nothing that matches is waiting.")
+        nothing = none_in(tenant, "Nothing that matches is waiting")
+        screen.write(f"Answered {counted(answered, 'interrupt')}." if chosen else nothing)
         if answered:
-            screen.note("A job at work takes these up. Otherwise run its command again, or resume each run.")
+            screen.note("A worker or a running job goes on with these. With neither, resume each run or rerun the job.")
     return ExitCode.FAILED if refused else ExitCode.COMPLETED
 
 

@@ -22,7 +22,9 @@ async def files(
     out: Annotated[Path | None, Option(metavar="FOLDER", help="Save the files here. Nothing is overwritten.")] = None,
     diff: Annotated[bool, Option("--diff", help="Show what --apply would change.")] = False,
     apply: Annotated[bool, Option("--apply", help="Show the changes, ask, and make them in the folder.")] = False,
-    folder: Annotated[Path, Option("--folder", metavar="FOLDER", help="For --diff and --apply.")] = Path(),
+    folder: Annotated[
+        Path | None, Option("--folder", metavar="FOLDER", help="The sandbox's folder, for --diff and --apply.")
+    ] = None,
     yes: Annotated[bool, Option("--yes", help="Apply without asking.")] = False,
     as_json: options.Json = False,
     store: options.Store = None,
@@ -33,6 +35,9 @@ async def files(
     if diff or apply:
         if path is not None or out is not None or as_json:
             raise InvalidInput("--diff and --apply cover all of a run's files. Leave out PATH, --out and --json.")
+        # The store does not say where the folder is, and new files would fit in any wrong one.
+        if folder is None:
+            raise InvalidInput("Name the folder that the sandbox started from, as in --folder project or --folder .")
         async with existing_store(store) as operations:
             changes = await operations.changes(run_id, tenant=tenant)
             earlier = await _earlier_versions(operations, run_id, tenant)

@@ -9,7 +9,7 @@ from greenroom.cli.parsing import time_from
 from greenroom.cli.program import Program
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
-from greenroom.cli.wording import one_line
+from greenroom.cli.wording import none_in, one_line
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.runner.client.listing import Filters
 from greenroom.schema.interrupts import Interrupt
@@ -62,7 +62,7 @@ async def inbox(
                 _print_run(screen, program, (await operations.summary(run_id, tenant=tenant)).root, interrupts)
             if not found:
                 narrowed = any([tool, kind, text, after, *filters.values()])
-                screen.note("Nothing that matches is waiting." if narrowed else "Nothing is waiting.")
+                screen.note(none_in(tenant, "Nothing that matches is waiting" if narrowed else "Nothing is waiting"))
             elif not program:
                 screen.note("These are flags of `resume`. For whole commands, name the program: inbox app.py:agent")
     if len(found) > limit:

@@ -26,7 +26,7 @@ async def init(folder: Annotated[Path, Argument(metavar="FOLDER", help="It is ma
         written = [name for name in (*_CODE, *_SETTINGS) if _create(folder / name)]
     except OSError as error:
         raise InvalidInput(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    screen.write(one_line(f"Wrote {', '.join(written)} in {folder}."))
+    screen.write(one_line(f"Wrote {', '.join(written)} in {folder.resolve()}"))
     if ".env" not in written:
         screen.write("Kept your .env. Set MODEL there to use a real model.")
     if ".gitignore" not in written:

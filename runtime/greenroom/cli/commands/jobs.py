@@ -11,7 +11,7 @@ from greenroom.cli.jobs.progress import showing, standing, tally
 from greenroom.cli.jobs.report import show_report
 from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
-from greenroom.cli.wording import as_data, one_line
+from greenroom.cli.wording import as_data, none_in, one_line
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.jobs.writers import Layout
 from greenroom.runner.client.job import JobProgress
@@ -42,7 +42,7 @@ async def jobs(
         check_output(out)
     async with existing_store(store) as operations:
         if job_id is None:
-            _list(screen, await operations.jobs(tenant=tenant, limit=limit + 1), limit)
+            _list(screen, await operations.jobs(tenant=tenant, limit=limit + 1), limit, tenant)
             return code
         job = await (operations.cancel_job if cancel else operations.job)(job_id, tenant=tenant)
         if watch:
@@ -61,11 +61,11 @@ async def jobs(
     return code
 
 
-def _list(screen: Screen, found: list[JobSummary], limit: int) -> None:
+def _list(screen: Screen, found: list[JobSummary], limit: int, tenant: str) -> None:
     if screen.as_json:
         screen.write_json(found[:limit])
     elif not found:
-        screen.note("No jobs.")
+        screen.note(none_in(tenant, "No jobs"))
     else:
         for job in found[:limit]:
             screen.write(f"{one_line(job.job_id)}  {standing(job)}")

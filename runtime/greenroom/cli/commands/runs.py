@@ -9,7 +9,7 @@ from greenroom.cli import options
 from greenroom.cli.parsing import time_from
 from greenroom.cli.screen import STATUS_STYLES, Screen
 from greenroom.cli.stored import existing_store
-from greenroom.cli.wording import dollars, one_line, span
+from greenroom.cli.wording import dollars, none_in, one_line, span
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.runner.client.listing import Filters
 
@@ -49,7 +49,7 @@ async def runs(
     if as_json:
         screen.write_json(listed)
     elif not listed:
-        screen.note("No runs.")
+        screen.note(none_in(tenant, "No runs"))
     else:
         table = Table("RUN", "STATUS", "ROOT", "SESSION", "UPDATED", box=None, pad_edge=False, header_style="dim")
         table.add_column("TOKENS", justify="right")
