@@ -139,7 +139,7 @@ async def test_the_same_on_postgresql(postgres_url, tmp_path, chromium):
             await check_listing(site, page)
 
 
-async def test_by_keyboard_alone_a_failed_node_is_read_and_resumed_and_sent_a_signal(site, page, name):
+async def test_by_keyboard_alone_a_failed_node_is_read_and_resumed_and_sent_a_message(site, page, name):
     async def tab_to(target):
         await expect(target).to_be_visible()
         for _ in range(40):
@@ -166,7 +166,7 @@ async def test_by_keyboard_alone_a_failed_node_is_read_and_resumed_and_sent_a_si
     await tab_to(page.get_by_role("button", name="Resume"))
     await page.keyboard.press("Enter")
     await has_status(page, "waiting")
-    await expect(page.get_by_label("Waiting for")).to_contain_text("The signal payment")
+    await expect(page.get_by_label("Waiting for")).to_contain_text("The message payment")
     await tab_to(page.get_by_role("button", name="Send it"))
     await page.keyboard.press("Enter")
     await page.keyboard.type('{"amount": 14}')
@@ -195,7 +195,7 @@ async def test_a_child_has_a_row_in_its_parents_page_and_a_page_of_its_own(site,
     assert await output(site, name) == "paid 7 of 7"
 
 
-async def test_a_signal_or_a_fork_whose_reply_was_lost_is_made_once(site, page, name):
+async def test_a_message_or_a_fork_whose_reply_was_lost_is_made_once(site, page, name):
     site.effects.add(f"stocked {name}")
     await site.runner.run(name, root="shop", run_id=name, **TENANT).recorded()
     await go(page, f"runs/{name}")
@@ -208,7 +208,7 @@ async def test_a_signal_or_a_fork_whose_reply_was_lost_is_made_once(site, page, 
     await press(page, "Send")
     await expect(page.get_by_label("Waiting for")).to_contain_text("did not fit")
     await expect(page.get_by_role("dialog")).to_have_count(0)
-    await press(page, "Send a signal")
+    await press(page, "Send a message")
     await page.get_by_label("Name").fill("payment")
     await value.fill('{"amount": 3}')
     await page.route("**/messages", lose_the_reply, times=1)

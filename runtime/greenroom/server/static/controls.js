@@ -24,7 +24,7 @@ function steerDialog(session) {
   return dialog("Steer the agent", h("button.primary", {}, "Steer"), steer, about, field("Message", text));
 }
 
-function signalDialog(id) {
+function messageDialog(id) {
   const [name, value] = [h("input", { required: true }), h("textarea.code", { rows: 2, placeholder: 'Such as "text" or {"amount": 5}' })];
   const [schema, idFor] = [h("pre.muted"), retryId()];
   function read() {
@@ -40,7 +40,7 @@ function signalDialog(id) {
     idFor(null);
   }
   const about = h("p.muted", {}, "The run gets this from ctx.receive, now or when it next asks for that name.");
-  const element = dialog("Send a signal", h("button.primary", {}, "Send"), send, about, field("Name", name), field("Value, as JSON", value), schema);
+  const element = dialog("Send a message", h("button.primary", {}, "Send"), send, about, field("Name", name), field("Value, as JSON", value), schema);
   function open(wait) {
     name.value = wait?.name ?? name.value;
     schema.textContent = wait?.name && Object.keys(wait.schema ?? {}).length ? `It must fit ${JSON.stringify(wait.schema)}` : "";
@@ -75,12 +75,12 @@ function cancelDialog(id) {
 
 export function controls(id) {
   let run;
-  const [steer, signal, fork, cancel] = [steerDialog(() => run.session), signalDialog(id), forkDialog(id), cancelDialog(id)];
+  const [steer, message, fork, cancel] = [steerDialog(() => run.session), messageDialog(id), forkDialog(id), cancelDialog(id)];
   const button = (selector, label, onclick) => h(selector, { hidden: true, onclick }, label);
   const [resume, pause] = [button("button.primary", "Resume"), button("button", "Pause")];
   const buttons = {
     steer: button("button", "Steer", () => steer.showModal()),
-    signal: button("button", "Send a signal", () => signal.open(run.waits.find((wait) => wait.name))),
+    message: button("button", "Send a message", () => message.open(run.waits.find((wait) => wait.name))),
     cancel: button("button.danger", "Cancel run", () => cancel.showModal()),
   };
   const held = () => run.interrupts.filter(isHold);
@@ -100,10 +100,10 @@ export function controls(id) {
     resume.hidden = !(run.status === "failed" || (run.status === "paused" && (held().length || !run.interrupts.length)));
     pause.hidden = !["running", "waiting"].includes(run.status);
     buttons.steer.hidden = !run.steerable;
-    buttons.signal.hidden = buttons.cancel.hidden = !UNFINISHED.includes(run.status);
+    buttons.message.hidden = buttons.cancel.hidden = !UNFINISHED.includes(run.status);
   }
 
   const forms = [form("form.actions", carryOn, resume), form("form.actions", bringToRest, pause)];
-  const element = h("div.actions.controls", {}, forms, Object.values(buttons), steer, signal.element, fork.element, cancel);
-  return { element, update, fork: fork.open, signal: signal.open };
+  const element = h("div.actions.controls", {}, forms, Object.values(buttons), steer, message.element, fork.element, cancel);
+  return { element, update, fork: fork.open, message: message.open };
 }

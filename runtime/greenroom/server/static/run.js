@@ -42,7 +42,7 @@ function usageOf(usage) {
 function waitItem(wait, send) {
   const { name, until, address, setAside } = wait;
   const children = (wait.children ?? []).flatMap((id) => [", ", runLink(id)]).slice(1);
-  const what = name ? ["The signal ", h("b", {}, name)] : children.length ? ["The end of ", ...children] : ["A timer"];
+  const what = name ? ["The message ", h("b", {}, name)] : children.length ? ["The end of ", ...children] : ["A timer"];
   const refused = setAside && h("small.problem", {}, `The last one did not fit: ${setAside}`);
   const button = name && h("button", { onclick: () => send(wait) }, "Send it");
   return h("li", {}, h("div", {}, h("p", {}, what, until && `, until ${when(until)}`), h("small.id.muted", {}, address), refused), button);
@@ -82,7 +82,7 @@ export function runView({ id, query, signal }) {
     details.show();
     show(plan.list, (steps.plan?.todos ?? []).map((todo, at) => ({ ...todo, at })), todoItem);
     const open = (run?.waits ?? []).map((wait) => ({ ...wait, setAside: steps.all.get(wait.address)?.setAside }));
-    show(waits.list, open, (wait) => waitItem(wait, actions.signal));
+    show(waits.list, open, (wait) => waitItem(wait, actions.message));
   }
 
   function paintRun() {
