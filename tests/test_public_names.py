@@ -28,10 +28,10 @@ JobHalted JobItem JobReport JobSummary LimitReached Limits LoopAgent MCPServer M
 Misfit ModelError ModelProfile ModelRequest ModelUnavailable NeedsRunner NoticeLoops OffloadResults OpenAIChat
 OpenAIEmbedder OpenAIResponses Operations OutcomeLost ParallelAgent PlanExecuteAgent Price ProviderBlock Quirks
 RateLimit Reasoning RecordedRequest Redact Reject ReplyLost RequestFailed Result Retry RetryModel Run RunCancelled
-RunInfo RunNotFound RunPaused RunSummary Runnable Runner START Sandbox Schedule ScoreSummary SequentialAgent SessionBusy
+RunInfo RunNotFound RunPaused RunSummary Runnable Runner START Sandbox Schedule SequentialAgent SessionBusy
 SessionSummary Skills StepFailed StoreError StoredValue Stream StreamCopy Summarize Supervisor TenantModels Text Tool
 ToolBroker ToolCall ToolError ToolGrant ToolOptions ToolResult ToolSearch ToolSpec ToolUse ToolsNode Toolset
-UnstorableValue Usage VersionSummary WorkerSummary Workflow WrapUp break_loop chat_model exit_flow mermaid python_tool
+UnstorableValue Usage Workflow WrapUp break_loop exit_flow mermaid python_tool
 register_joiner register_merger shell_tool tool transfer_to_parent
 """
 TESTING_NAMES = """

@@ -32,7 +32,7 @@ from greenroom.agents.workflows import LoopAgent, ParallelAgent, SequentialAgent
 from greenroom.components.mcp.server import MCPServer
 from greenroom.components.mcp.target import MCPUnavailable
 from greenroom.components.models.anthropic.chat import AnthropicChat
-from greenroom.components.models.base import ChatModel, ChatRequest, chat_model
+from greenroom.components.models.base import ChatModel, ChatRequest
 from greenroom.components.models.gemini.chat import GeminiChat
 from greenroom.components.models.openai.chat import OpenAIChat
 from greenroom.components.models.openai.embedder import OpenAIEmbedder
@@ -59,7 +59,7 @@ from greenroom.core.signals import OutcomeLost
 from greenroom.core.steps.children import Child
 from greenroom.core.streams import Stream, register_joiner, register_merger
 from greenroom.jobs.compare import Comparison
-from greenroom.jobs.report import JobReport, ScoreSummary
+from greenroom.jobs.report import JobReport
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.runner.client.answers import Decision
 from greenroom.runner.client.job import Job
@@ -114,7 +114,7 @@ from greenroom.schema.messages import (
     ToolSpec,
 )
 from greenroom.schema.usage import Limits, Price, Usage
-from greenroom.stores.protocol import SessionSummary, VersionSummary, WorkerSummary
+from greenroom.stores.protocol import SessionSummary
 
 __all__ = [
     "END",
@@ -216,7 +216,6 @@ __all__ = [
     "Runner",
     "Sandbox",
     "Schedule",
-    "ScoreSummary",
     "SequentialAgent",
     "SessionBusy",
     "SessionSummary",
@@ -244,12 +243,9 @@ __all__ = [
     "Toolset",
     "UnstorableValue",
     "Usage",
-    "VersionSummary",
-    "WorkerSummary",
     "Workflow",
     "WrapUp",
     "break_loop",
-    "chat_model",
     "exit_flow",
     "mermaid",
     "python_tool",

@@ -17,7 +17,8 @@ import polars
 import pyarrow
 import pytest
 
-from greenroom import Agent, Chain, Conflict, Context, InvalidInput, JobHalted, Limits, Runner, ScoreSummary, tool
+from greenroom import Agent, Chain, Conflict, Context, InvalidInput, JobHalted, Limits, Runner, tool
+from greenroom.jobs.report import ScoreSummary
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report
 

@@ -18,7 +18,6 @@ from greenroom import (
     Reasoning,
     TenantModels,
     ToolCall,
-    chat_model,
     tool,
 )
 from greenroom.components.models.openai.providers import chat_dialect
@@ -80,7 +79,7 @@ def test_each_kind_of_azure_host_is_known(name):
 async def test_a_key_function_is_asked_before_each_attempt_and_its_keys_are_not_shown():
     tokens = iter(["first-token", "second-token"])
     with ScriptedServer(HttpError(500, "No: second-token", retry_after=0)) as server:
-        model = chat_model("openai:m", base_url=server.url, api_key=lambda: next(tokens), max_retries=1)
+        model = OpenAIResponses("m", base_url=server.url, api_key=lambda: next(tokens), max_retries=1)
         with pytest.raises(ModelError, match=r"No: \*\*\*"):
             await model.generate(HI)
     assert [each.headers["authorization"] for each in server.requests] == ["Bearer first-token", "Bearer second-token"]
