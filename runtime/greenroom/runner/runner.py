@@ -41,7 +41,8 @@ from greenroom.runner.client.job_submission import MapOptions, Submission
 from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.monitor import Monitor, Observer
 from greenroom.runner.client.notifier import OnInterrupt
-from greenroom.runner.client.operations import Operations, check_names, check_run_options
+from greenroom.runner.client.operations import Operations, check_run_options
+from greenroom.runner.client.reading import check_names
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.schedule import Schedule, Ticker
 from greenroom.runner.client.submit import (
@@ -60,8 +61,9 @@ from greenroom.runner.worker import Catalog
 from greenroom.schema.errors import Conflict, DefinitionError, GreenroomError, InvalidInput, Misfit
 from greenroom.schema.messages import Message
 from greenroom.schema.usage import Limits
+from greenroom.stores.entities import UNFINISHED, WORKING, Claimant, NewRun, RunFilter, RunRow
 from greenroom.stores.job_records import StoredJob
-from greenroom.stores.protocol import UNFINISHED, WORKING, Claimant, NewRun, RunFilter, RunRow, Store
+from greenroom.stores.protocol import Store
 
 In = TypeVar("In", default=Any)
 Out = TypeVar("Out", default=Any)
@@ -353,14 +355,19 @@ class Runner(Operations, Generic[In, Out]):
             )
             yield Scoring(scorer, self.store, runs)
 
-    async def steer(self, session: str, message: str | Message, *, tenant: str = DEFAULT_TENANT) -> Run[Out]:
-        """Add a user message to the session's unfinished run. The root agent reads it before its next model call."""
-        check_names(tenant=tenant, session=session)
+    async def steer(
+        self, session: str, message: str | Message, *, id: str | None = None, tenant: str = DEFAULT_TENANT
+    ) -> Run[Out]:
+        """Add a user message to the session's unfinished run. The root agent reads it before its next model call.
+
+        A run takes only one message with each `id`.
+        """
+        check_names(tenant=tenant, session=session, id=id)
         rows = await self.store.runs(RunFilter(tenant, ("running", "waiting", "paused"), session))
         root = self.roots[self._own(rows[0]).root] if rows else self.root
         if not root.steerable and (rows or len(self.roots) == 1):
             raise InvalidInput(f"Only an Agent can be steered, and {root.name!r} is a {type(root).__name__}.")
-        signal = new_steering(message, secrets.token_hex(16), root.redactor)
+        signal = new_steering(message, id or secrets.token_hex(16), root.redactor)
         if not rows:
             raise Conflict(f"Session {session!r} has no run in progress. Send the message with runner.run.")
         await self.store.signal(rows[0].key, signal, owner := self._owner_for(tenant, rows[0].run_id))

@@ -11,8 +11,7 @@ from greenroom.core.journal.records import Asked, Body, Done, Ended, Record, Sna
 from greenroom.schema.errors import Conflict, InvalidAnswer, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.interrupts import Approve, Reject
-from greenroom.stores.job_records import WORKERS, BudgetUse, Charge, SampleInfo, StoredJob
-from greenroom.stores.protocol import (
+from greenroom.stores.entities import (
     WORKING,
     Claimant,
     NewRun,
@@ -22,11 +21,12 @@ from greenroom.stores.protocol import (
     RunFilter,
     RunRow,
     Settlement,
-    Store,
     StoredSchedule,
     TakenAnswer,
     Write,
 )
+from greenroom.stores.job_records import WORKERS, BudgetUse, Charge, SampleInfo, StoredJob
+from greenroom.stores.protocol import Store
 
 Pair = tuple[Store, Store]
 _RACES = 10
@@ -318,6 +318,9 @@ class StoreContract:
         one, other = (Claimant(name, submissions=["first"]) for name in "ab")
         await asyncio.gather(a.renew("a"), b.renew("b"))
         rows = [row for name in samples.new if (row := await a.find("t", name[1].run_id))]
+        marks = [(each.run, each.number, each.status) for each in await b.sample_marks("t", "j")]
+        assert marks == [(row.key, number, "queued") for number, row in enumerate(rows, 1)]
+        assert [each.row for each in await b.samples_among([rows[2].key, rows[0].key])] == [rows[0], rows[2]]
         assert [row for lane in await b.job_lanes(other, 10) for row, _ in lane.ready] == rows[:3]
         taken = await asyncio.gather(a.take_rows(one, rows[:2]), b.take_rows(other, rows[2:]))
         assert sorted(map(len, taken)) == [0, 2]

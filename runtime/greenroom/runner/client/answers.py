@@ -1,7 +1,7 @@
 """Answers to interrupts: checking them, and reading back who decided what. Any process can do this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
@@ -15,9 +15,11 @@ from greenroom.core.journal.records import Asked, to_data
 from greenroom.core.options import violation
 from greenroom.core.placement import AnswerCheck
 from greenroom.redaction.redactor import Redactor
+from greenroom.runner.client.trees import as_parents
 from greenroom.schema.errors import GreenroomError, InvalidAnswer, UnstorableValue
 from greenroom.schema.interrupts import Approve, Completed, Interrupt, Reject, Retry
-from greenroom.stores.protocol import RunRow, Store
+from greenroom.stores.entities import RunRow
+from greenroom.stores.protocol import Store
 
 _EXPECTED = {
     "approval": "Approve() or Reject(reason)",
@@ -57,10 +59,12 @@ class AnswerChecker:
                 return Approve(None if arguments is None else self._fitted(asked, arguments), _name(by), always=always)
             case "approval" | "unknown_outcome", Reject(reason, by):
                 return Reject(str(reason) and self.redactor.text(str(reason)), _name(by))
-            case "unknown_outcome", Retry():
-                return Retry()
-            case "unknown_outcome", Completed(result):
-                return inbox.Confirmed(self._fitted(asked, result))
+            case "unknown_outcome", Retry(by):
+                return Retry(_name(by))
+            case "unknown_outcome", Completed(result, by):
+                return inbox.Confirmed(self._fitted(asked, result), _name(by))
+            case "question", inbox.Answered(value, by):
+                return inbox.Answered(self._fitted(asked, value), _name(by))
             case "question", _ if not isinstance(answer, Approve | Reject | Retry | Completed):
                 return inbox.Answered(self._fitted(asked, answer))
         given = f"the class {answer.__name__}: add ()" if isinstance(answer, type) else type(answer).__name__
@@ -131,6 +135,11 @@ class Decision:
 
 
 async def decisions_in(store: Store, row: RunRow) -> list[Decision]:
-    """In the order in which the interrupts were raised."""
+    """In the order in which the interrupts were raised, and then its children's, which it shows as its own."""
     raised = (await store.inbox(row.key)).interrupts
-    return [Decision.of(row.run_id, each) for each in raised if not (each.is_open or each.asked.wait)]
+    found = [Decision.of(row.run_id, each) for each in raised if not (each.is_open or each.asked.wait)]
+    for child in await store.children(row.key) if row.has_children else ():
+        if child.inbox_count and (below := await decisions_in(store, child)):
+            asked = await as_parents(store, row, child, [each.interrupt for each in below])
+            found += (replace(each, interrupt=interrupt) for each, interrupt in zip(below, asked, strict=True))
+    return found

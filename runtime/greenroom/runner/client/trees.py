@@ -9,7 +9,8 @@ from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.core.journal.records import Created, Ended
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.usage import Usage, add_counts
-from greenroom.stores.protocol import UNFINISHED, RunRow, Store
+from greenroom.stores.entities import UNFINISHED, RunRow
+from greenroom.stores.protocol import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +48,18 @@ async def interrupts_below(
                 if each.needs_person and wanted(child.run_id, each)
             )
             if asked := [*own, *await interrupts_below(store, child, wanted)]:
-                origin = (await store.records(child.key, limit=1))[0].read(Created).origin
-                assert origin is not None
-                found += (
-                    replace(e, run_id=row.run_id, address="/".join([origin.address, *e.address.split("/")[1:]]))
-                    for e in asked
-                )
+                found += await as_parents(store, row, child, asked)
     return found
+
+
+async def as_parents(store: Store, parent: RunRow, child: RunRow, asked: Sequence[Interrupt]) -> list[Interrupt]:
+    """A child's interrupts, as its parent shows them."""
+    origin = (await store.records(child.key, limit=1))[0].read(Created).origin
+    assert origin is not None
+    return [
+        replace(each, run_id=parent.run_id, address="/".join([origin.address, *each.address.split("/")[1:]]))
+        for each in asked
+    ]
 
 
 async def askers(store: Store, row: RunRow, wanted: set[str]) -> list[tuple[RunRow, list[InterruptRecord]]]:
