@@ -66,7 +66,7 @@ class Trial:
         """Submit the job, and give its report once its work has stopped."""
         flags = "--detach", "--job-id", "j", "--samples", str(SAMPLES), "--score", _SCORER, "--max-cost", str(budget)
         self.greenroom("job", _TARGET, str(self._folder / "tasks.jsonl"), *flags)
-        served, moved_at = 0, time.monotonic()
+        served, to_score, moved_at = 0, 0, time.monotonic()
         with tempfile.TemporaryFile() as report:
             watcher = subprocess.Popen(self._command("jobs", "j", "--watch", "--json", *more), stdout=report)
             try:
@@ -74,7 +74,9 @@ class Trial:
                     if (now := calls_served(self._server)) > served:
                         served, moved_at = now, time.monotonic()
                     elif time.monotonic() - moved_at > STALL_SECONDS:
-                        sys.exit(f"The job made no model call for {STALL_SECONDS} s. See {self._folder}.")
+                        if to_score == (to_score := self.greenroom("jobs", "j")["to_score"]):
+                            sys.exit(f"The job made no call or score for {STALL_SECONDS} s. See {self._folder}.")
+                        moved_at = time.monotonic()
                     if any(worker.poll() is not None for worker in self.workers):
                         sys.exit(f"A worker ended by itself. See {self._folder}.")
                     self._note_memory(min(3, 4 * served // self._calls))
