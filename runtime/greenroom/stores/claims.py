@@ -13,7 +13,7 @@ from greenroom.core import clock
 from greenroom.core.codec import pack
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
-from greenroom.stores.database import Batch, Row
+from greenroom.stores.database import OLDEST_FIRST, Batch, Row, oldest_with
 from greenroom.stores.entities import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
 from greenroom.stores.job_records import WORKERS
 from greenroom.stores.queries import IS_UNFINISHED, LINEAGE, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
@@ -75,26 +75,25 @@ _MAY_TAKE = f"""{IS_RESTED} AND {_FITS_VERSION} AND NOT {_IS_KEPT}
 _ITS_OWN = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
         SELECT id FROM runs WHERE keeper = ?1 AND {_IS_WAITING} AND {_HAS_TURN}
         UNION ALL SELECT id FROM runs WHERE {_IS_DUE} AND keeper = ?1)
-    AND {IS_RESTED} AND NOT {_IS_FOR_ITS_JOB} ORDER BY id LIMIT ?3"""
+    AND {IS_RESTED} AND NOT {_IS_FOR_ITS_JOB} {OLDEST_FIRST} LIMIT ?3"""
 _IS_DUE_OR_ORPHANED = f"""id IN (
         SELECT id FROM runs WHERE {_IS_DUE}
         UNION ALL SELECT id FROM runs WHERE owner > '' AND owner <> ?1 AND NOT {_OWNER_IS_ALIVE})
     AND root IN (SELECT value FROM {{each}}(?3)) AND {_HAS_WORK} AND {_MAY_TAKE}"""
-_DUE_OR_ORPHANED = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_DUE_OR_ORPHANED} ORDER BY id LIMIT ?5"
+_DUE_OR_ORPHANED = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_DUE_OR_ORPHANED} {OLDEST_FIRST} LIMIT ?5"
 _FIRST_OF_OTHER_TENANTS = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (SELECT MIN(id) FROM runs
     WHERE tenant NOT IN (SELECT value FROM {{each}}(?5)) AND {_IS_DUE_OR_ORPHANED} GROUP BY tenant)"""
 # A lane is one tenant's waiting runs of one root and priority. Hopping along the index finds each in one step.
 _NEXT_TENANT = f"""(SELECT tenant FROM runs WHERE {_IS_WAITING}
     AND runs.root = l.root AND runs.priority = l.priority AND runs.tenant > l.tenant ORDER BY tenant LIMIT 1)"""
-_LANE = f"""FROM runs WHERE {_IS_WAITING} AND runs.root = {{root}} AND runs.priority = {{priority}}
-    AND runs.tenant = {{tenant}} AND {_HAS_TURN}"""
+_LANE = f"""FROM runs WHERE {_IS_WAITING} AND runs.root = {{root}} AND runs.priority = {{priority}} AND {_HAS_TURN}"""
 _HEADS_OF_LANES = f"""WITH RECURSIVE lanes (root, priority, tenant) AS (
         SELECT value, p.priority, CAST('' AS TEXT) FROM {{each}}(?3), (SELECT 0 AS priority UNION ALL SELECT 1) p
         UNION ALL SELECT root, priority, {_NEXT_TENANT} FROM lanes l WHERE l.tenant IS NOT NULL)
-    SELECT root, priority, tenant, (SELECT id {_LANE.format(root="l.root", priority="l.priority", tenant="l.tenant")}
-        AND {_MAY_TAKE} ORDER BY runs.root, runs.priority, runs.tenant, id LIMIT 1) FROM lanes l WHERE l.tenant > ''"""
-_FRONT_OF_LANE = f"""SELECT {RUN_COLUMNS} {_LANE.format(root="?3", priority="?5", tenant="?6")}
-    AND {_MAY_TAKE} ORDER BY id LIMIT ?7"""
+    SELECT root, priority, tenant, (SELECT id {_LANE.format(root="l.root", priority="l.priority")}
+        AND {_MAY_TAKE} AND {oldest_with("runs.tenant", "l.tenant")} LIMIT 1) FROM lanes l WHERE l.tenant > ''"""
+_FRONT_OF_LANE = f"""SELECT {RUN_COLUMNS} {_LANE.format(root="?3", priority="?5")}
+    AND {_MAY_TAKE} AND {oldest_with("runs.tenant", "?6")} LIMIT ?7"""
 _KEYS = "SELECT CAST(value AS BIGINT) FROM {each}(?3)"
 # The turns that are queued ahead of a wanted one must run first, even if whoever queued them has gone.
 _WANTED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN ({_KEYS})

@@ -72,3 +72,13 @@ class Database(Protocol):
 
 def marks(count: int) -> str:
     return f"({', '.join('?' * count)})"
+
+
+# Given a plain `ORDER BY id LIMIT`, PostgreSQL may walk the primary key from its start, past every run that has ended.
+# A query for work uses one of these two instead. This one sorts the few rows that it has found.
+OLDEST_FIRST = "ORDER BY id + 0"
+
+
+def oldest_with(column: str, value: str) -> str:
+    """The last condition and the order of a query for the front of a long queue, whose index ends with (column, id)."""
+    return f"{column} BETWEEN {value} AND {value} ORDER BY {column}, id"

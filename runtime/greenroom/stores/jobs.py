@@ -19,7 +19,7 @@ from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import add_counts
 from greenroom.stores.claims import IS_ACTIVE, IS_RESTED, SqlClaims, claiming
-from greenroom.stores.database import Batch, Row
+from greenroom.stores.database import OLDEST_FIRST, Batch, Row, oldest_with
 from greenroom.stores.entities import LEASE_SECONDS, Claimant, JobLane, NewSamples, RunRow, ScoredRun, StoredSample
 from greenroom.stores.job_records import (
     BudgetUse,
@@ -85,12 +85,12 @@ _LANES = f"""SELECT tenant, job_id, concurrency, payer, {_AT_WORK},
         OR EXISTS (SELECT 1 FROM runs WHERE wake_at <= ?3 AND job_id || '' = j.job_id))"""
 _IN_LANE = "SELECT id FROM runs WHERE tenant = ?1 AND job_id = ?3"
 _FRONT = f"""SELECT {RUN_COLUMNS}, input_bytes FROM runs WHERE id IN (
-        SELECT id FROM ({_IN_LANE} AND status = 'queued' AND {IS_RESTED} ORDER BY id LIMIT ?4) queued
-        UNION ALL SELECT id FROM ({_IN_LANE} AND status = 'running' AND {IS_RESTED} AND NOT {_OWNER_IS_ALIVE}
-            ORDER BY id LIMIT ?4) unowned
+        SELECT id FROM ({_IN_LANE} AND {IS_RESTED} AND {oldest_with("status", "'queued'")} LIMIT ?4) queued
+        UNION ALL SELECT id FROM ({_IN_LANE} AND {IS_RESTED} AND NOT {_OWNER_IS_ALIVE}
+            AND {oldest_with("status", "'running'")} LIMIT ?4) unowned
         UNION ALL SELECT id FROM runs WHERE wake_at <= ?2 AND owner IS NULL AND {IS_RESTED}
             AND tenant || '' = ?1 AND job_id || '' = ?3)
-    ORDER BY id LIMIT ?4"""
+    {OLDEST_FIRST} LIMIT ?4"""
 _LOCK_IF_BOUNDED = f"SELECT 1 FROM jobs WHERE {_JOB} AND concurrency IS NOT NULL {{lock}}"
 _REQUIRE_ROOM = f"""SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM jobs j
     WHERE {_JOB} AND {IS_ACTIVE} AND (concurrency IS NULL OR {_AT_WORK} <= concurrency))"""
@@ -314,7 +314,8 @@ class SqlJobs(SqlClaims):
     async def take_unscored(self, owner: str, root: str, scorer: str, limit: int) -> list[StoredSample]:
         jobs = f"""SELECT tenant, job_id FROM jobs j WHERE j.root = ? AND j.scorer = ? AND {IS_ACTIVE}
             AND EXISTS (SELECT 1 FROM runs WHERE {_IN_JOB} AND {IS_UNSCORED})"""
-        due = f"SELECT id FROM runs WHERE {_JOB} AND {IS_UNSCORED} AND {_SCORER_IS_GONE} ORDER BY id LIMIT ?3"
+        due = f"""SELECT id FROM runs WHERE {_JOB} AND scored_by IS NOT NULL AND {_SCORER_IS_GONE}
+            AND {oldest_with("status", "'completed'")} LIMIT ?3"""
         queues = [await self._rows(due, *job, limit) for job in await self._rows(jobs, root, scorer)]
         if not (keys := [row[0] for turn in zip_longest(*queues) for row in turn if row][:limit]):
             return []

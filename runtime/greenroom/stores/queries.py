@@ -30,10 +30,11 @@ from greenroom.stores.rows import (
 )
 
 T = TypeVar("T")
+# The last is whether it has children. For a plain EXISTS, PostgreSQL may read the whole table once for each query.
 RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch, inbox_count, cursor,
     created_at, updated_at, wake_at, stuck, usage, version, readers,
     (SELECT p.run_id FROM runs p WHERE p.id = runs.parent),
-    CASE WHEN EXISTS (SELECT 1 FROM runs c WHERE c.parent = runs.id) THEN 1 ELSE 0 END"""
+    COALESCE((SELECT 1 FROM runs c WHERE c.parent BETWEEN runs.id AND runs.id ORDER BY c.parent LIMIT 1), 0)"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR {runs}.stuck = 1)"
 # The keys of the run `{run}` and of the runs above it.
