@@ -72,15 +72,6 @@ def _number(value: Any) -> float:
     return float(plain)
 
 
-def own_copy(value: Any) -> Any:
-    """Lists, dicts and sets are copied at every depth. Any other object may be a client, and is left as it is."""
-    if type(value) is dict:
-        return {name: own_copy(each) for name, each in value.items()}
-    if type(value) in (list, tuple, set):
-        return type(value)(map(own_copy, value))
-    return value
-
-
 def labels_of(fields: Mapping[str, Any], redactor: Redactor) -> dict[str, str]:
     """The columns that a report can group by: those with a single value."""
     single = {name: value for name, value in fields.items() if not isinstance(value, Mapping | list | tuple | bytes)}

@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from greenroom.core.journal.recorder import own_copy
 from greenroom.core.signals import cancel_and_wait
 from greenroom.jobs.report import sample_run_id
 from greenroom.jobs.reuse import reusing
-from greenroom.jobs.scoring import Scorer, Scores, own_copy, scores_job
+from greenroom.jobs.scoring import Scorer, Scores, scores_job
 from greenroom.runner.client.job_results import is_retried, result_of
 from greenroom.runner.client.run import Result, Run
 from greenroom.runner.client.submit import RunOptions, new_run

@@ -12,6 +12,7 @@ from greenroom.compose.runnable import Runnable
 from greenroom.core.addresses import digest
 from greenroom.core.codec import PLAIN, SHOWN, json_form
 from greenroom.core.journal.inbox import LimitsNote
+from greenroom.core.journal.recorder import own_copy
 from greenroom.core.journal.records import Created
 from greenroom.core.options import require_whole
 from greenroom.jobs.definition import definition_digest
@@ -19,7 +20,7 @@ from greenroom.jobs.inputs import Inputs, fields_of
 from greenroom.jobs.readers import Row
 from greenroom.jobs.report import sample_run_id
 from greenroom.jobs.reuse import require_reusable, reusing
-from greenroom.jobs.scoring import Scorer, labels_of, own_copy, scores_job
+from greenroom.jobs.scoring import Scorer, labels_of, scores_job
 from greenroom.jobs.sources import count_of, require_rows, rows_of
 from greenroom.limits.job_budget import charge_earlier_work
 from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, has_results, is_retried, result_of
