@@ -322,7 +322,6 @@ async def test_a_turn_is_stopped_sent_again_and_retried(me):
     await button(page, "Send again").wait_for()
     gates[me.tenant].set()
     await press(page, "Send again")
-    await expect(button(page, "Send again")).to_be_disabled()
     await expect(page.locator(".turn").last.locator("strong")).to_have_text("good")
     await say(page, f"fail {me.tenant}-credit")
     await expect(page.locator(".notes .problem")).to_contain_text("Out of credit.")

@@ -262,7 +262,7 @@ async def test_a_run_is_paused_and_resumed_and_another_is_steered(site, page, na
     paused = await site.runner.run("Fix", root="writer", session=name, files={"notes.md": "teh"}, **TENANT)
     await go(page, f"runs/{paused.run_id}")
     await press(page, "Steer")
-    await page.get_by_label("Message").fill("Mind the commas")
+    await page.get_by_role("textbox", name="Message").fill("Mind the commas")
     await press(page.get_by_role("dialog"), "Steer")
     await expect(page.get_by_role("dialog")).to_have_count(0)
     await site.runner.resume(paused.run_id, {paused.interrupts[0].id: Reject("Not yet", by="Ann")}, **TENANT)
@@ -279,7 +279,7 @@ async def test_a_second_tab_sees_a_cancel_and_what_it_could_not_stop(site, page,
             for tab in page, other:
                 await go(tab, f"runs/{name}")
             await press(other, "Steer")
-            await other.get_by_label("Message").fill("Go deeper")
+            await other.get_by_role("textbox", name="Message").fill("Go deeper")
             await press(page, "Cancel run")
             await press(page, "Back")
             assert (await site.runner.summary(name, **TENANT)).status == "running"
@@ -291,7 +291,7 @@ async def test_a_second_tab_sees_a_cancel_and_what_it_could_not_stop(site, page,
             await expect(step(page, "blast")).to_contain_text("Could not be stopped")
             await press(other.get_by_role("dialog"), "Steer")
             await expect(other.get_by_role("dialog")).to_contain_text("no run in progress")
-            await expect(other.get_by_label("Message")).to_have_value("Go deeper")
+            await expect(other.get_by_role("textbox", name="Message")).to_have_value("Go deeper")
     finally:
         site.effects.add("bang")
     assert (await site.runner.attach(name, **TENANT)).error.message == "Too loud"
