@@ -268,6 +268,49 @@ print(Runner(agent, host="local", store={store!r}).run_sync("Go", run_id="r").in
     await until(lambda: not any(map(is_alive, below)))
 
 
+def on_node(node, folder):
+    """What a command sees of the folder, in a new process that has `node` for its temporary files."""
+    program = f"""
+import asyncio
+from greenroom import Agent, Sandbox
+from greenroom.testing import ScriptedModel, call
+look = call("shell", command="cat a d/b d/e/c")
+model = ScriptedModel(lambda said: said[-1].tool_results[0].text if said[-1].tool_results else look)
+print(asyncio.run(Agent("coder", model, tools=Sandbox({str(folder)!r}).tools).invoke("Go")))
+"""
+    env = os.environ | {"TMPDIR": str(node)}
+    return subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+
+
+@pytest.fixture
+def node_and_folder(tmp_path):
+    for path, text in {"a": "one ", "d/b": "two ", "d/e/c": "three"}.items():
+        (file := tmp_path / "folder" / path).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    (tmp_path / "node").mkdir()
+    return tmp_path / "node", tmp_path / "folder"
+
+
+def test_a_copy_that_has_lost_files_is_made_again(node_and_folder):
+    node, folder = node_and_folder
+    for lost in "c", "a", "lock":
+        assert "one two three" in on_node(node, folder).stdout
+        for path in list(node.rglob(lost)):
+            path.unlink()
+    assert "one two three" in on_node(node, folder).stdout
+    assert len(list(node.rglob("b"))) == 3
+
+
+def test_boxes_are_kept_only_where_no_other_user_could_have_written(node_and_folder):
+    node, folder = node_and_folder
+    (boxes := node / f"greenroom-sandbox-{os.getuid()}").mkdir()
+    boxes.chmod(0o775)
+    assert "is not a private folder" in on_node(node, folder).stderr
+    boxes.chmod(0o755)
+    assert "one two three" in on_node(node, folder).stdout
+    assert boxes.stat().st_mode & 0o777 == 0o700
+
+
 def is_alive(process):
     with suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE

@@ -175,24 +175,29 @@ def _python() -> list[str]:
 
 
 def _unpacked(archive: Archive, held: ExitStack) -> Path:
-    """All boxes on a node share one copy."""
+    """All boxes on a node share one copy. It is checked first, as systems clear old files out of temporary folders."""
     import fcntl
 
     home = _claim(archive.digest, held)
     with (home / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (home / "files").exists():
-            draft = Path(tempfile.mkdtemp(dir=home))
-            for path, mode, data in archive.files():
-                if stat.S_ISDIR(mode):
-                    (draft / path).mkdir()
-                elif stat.S_ISLNK(mode):
-                    os.symlink(data, draft / path)
-                else:
-                    (draft / path).write_bytes(data)
-                    (draft / path).chmod(stat.S_IMODE(mode))
-            draft.rename(home / "files")
-    return home / "files"
+        for copy in home.glob("*.*"):
+            if copy.suffix == f".{_count_entries(copy)}":
+                return copy
+        draft = Path(tempfile.mkdtemp(dir=home))
+        for path, mode, data in archive.files():
+            if stat.S_ISDIR(mode):
+                (draft / path).mkdir()
+            elif stat.S_ISLNK(mode):
+                os.symlink(data, draft / path)
+            else:
+                (draft / path).write_bytes(data)
+                (draft / path).chmod(stat.S_IMODE(mode))
+        return draft.rename(draft.with_suffix(f".{_count_entries(draft)}"))
+
+
+def _count_entries(folder: Path) -> int:
+    return sum(len(folders) + len(files) for _, folders, files in os.walk(folder))
 
 
 def _claim(name: str, held: ExitStack) -> Path:
@@ -212,8 +217,10 @@ def _node_folder() -> Path:
     import fcntl
 
     (top := Path(tempfile.gettempdir(), f"greenroom-sandbox-{os.getuid()}")).mkdir(0o700, exist_ok=True)
-    if (top.lstat().st_uid, top.lstat().st_mode) != (os.getuid(), stat.S_IFDIR | 0o700):
+    found = top.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise BoxLost(f"{top} is not a private folder of this user. Remove it, or set TMPDIR.")
+    top.chmod(0o700)
     for folder in top.iterdir():
         with suppress(OSError), ExitStack() as held:
             if folder.stat().st_mtime < time.time() - _UNUSED_SECONDS:
