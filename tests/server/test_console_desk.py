@@ -307,6 +307,7 @@ async def test_start_pressed_twice_starts_one_run_until_the_form_is_edited(me):
     )
     assert not await button(page, "Start").evaluate(second_click)
     await press(page, "Start")
+    await expect(page.locator(".turn")).to_have_count(2)
     await expect(button(page, "Start")).to_be_disabled()
     assert await me.runner.count(tenant=me.tenant) == 2
     await city.fill("Tromsø")
