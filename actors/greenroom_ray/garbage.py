@@ -2,10 +2,13 @@
 
 import gc
 
-YOUNG_OBJECTS = 10_000
+# A worker's busy runs hold tens of thousands of objects at once, which a lower threshold would walk again and again.
+WORKER_THRESHOLD = 50_000
+# A finished run's workspace stays in the Runner actor until the next collection.
+RUNNER_THRESHOLD = 10_000
 
 
-def collect_less_often() -> None:
+def collect_less_often(threshold: int) -> None:
     """Runs make many short-lived objects and few cycles, and what start-up made is there to stay."""
     gc.freeze()
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(threshold)

@@ -10,7 +10,7 @@ from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.wire import LoopThread, Mailbox, Settings
 from greenroom.schema.errors import Failure, GreenroomError
 from greenroom.stores import open_store
-from greenroom_ray.garbage import collect_less_often
+from greenroom_ray.garbage import RUNNER_THRESHOLD, collect_less_often
 from greenroom_ray.sockets import ListenAddress, Listener
 
 
@@ -20,7 +20,7 @@ class RunnerActor:
     def __init__(self) -> None:
         self._thread = LoopThread("greenroom")
         self._listener = Listener()
-        collect_less_often()
+        collect_less_often(RUNNER_THRESHOLD)
 
     def listen(self) -> ListenAddress | Failure:
         """Return the address for the caller."""

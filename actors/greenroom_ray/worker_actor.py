@@ -10,7 +10,7 @@ from greenroom.core.reaper import Reaper, descendants
 from greenroom.runner.wire import LoopThread, Mailbox
 from greenroom.runner.worker import Worker, make_deps
 from greenroom.schema.errors import Failure, GreenroomError, HostError
-from greenroom_ray.garbage import collect_less_often
+from greenroom_ray.garbage import WORKER_THRESHOLD, collect_less_often
 from greenroom_ray.load import LoadMeter
 from greenroom_ray.shipping import ProgramBundle
 from greenroom_ray.sockets import ListenAddress
@@ -40,7 +40,7 @@ class WorkerActor:
             self._worker = self._thread.submit(build()).result()
         except GreenroomError as error:
             return Failure.of(error)
-        collect_less_often()
+        collect_less_often(WORKER_THRESHOLD)
         return None
 
     def connect(self, address: ListenAddress) -> None:

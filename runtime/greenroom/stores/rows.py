@@ -41,6 +41,7 @@ def check_checksum(column: object) -> bytes:
 NO_USAGE = add_checksum(pack({}))
 LARGE_BYTES = 512
 _REFERENCE = 2
+_STRINGS, _COLLECTIONS = (str, bytes), (list, tuple, set, frozenset)
 _HASHES_PER_QUERY = 500
 RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
 # Whether the long string `v` belongs to the run `runs` or to its session.
@@ -72,15 +73,17 @@ class RowWriter:
         return pack(self._refer(run, unpack(body)), limit=None), True
 
     def _refer(self, run: int, data: Any) -> Any:
-        if isinstance(data, dict):
-            dict.update(data, {key: self._refer(run, value) for key, value in data.items()})
-        if isinstance(data, list | tuple | set | frozenset):
-            return type(data)(self._refer(run, item) for item in data)
-        if isinstance(data, str | bytes) and len(data) >= LARGE_BYTES:
+        if isinstance(data, _STRINGS):
+            if len(data) < LARGE_BYTES:
+                return data
             packed = pack(data, limit=None)
             key = blake2b(packed, digest_size=16).digest()
             self._large[run, key] = packed
             return msgpack.ExtType(_REFERENCE, key)
+        if isinstance(data, dict):
+            dict.update(data, {key: self._refer(run, value) for key, value in data.items()})
+        elif isinstance(data, _COLLECTIONS):
+            return type(data)([self._refer(run, item) for item in data])
         return data
 
     def blobs(self) -> list[Row]:
