@@ -8,7 +8,17 @@ import pytest
 from benchmarks.postgres import Postgres, binaries
 from greenroom import Runner
 from greenroom_ray.cluster import ray_cluster
+from greenroom_ray.garbage import RUNNER_THRESHOLD, collect_less_often
 from support import Effects
+
+
+def pytest_collection():
+    """The tests import several large SDKs, whose objects the collector would otherwise walk again and again."""
+    collect_less_often(RUNNER_THRESHOLD)
+
+
+def pytest_collection_finish():
+    collect_less_often(RUNNER_THRESHOLD)
 
 
 @pytest.hookimpl(tryfirst=True)
