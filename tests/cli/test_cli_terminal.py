@@ -3,6 +3,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from functools import partial
 from random import Random
 
@@ -122,8 +123,15 @@ async def frames_of(agent, store, keep=lambda event: True):
 
 
 async def test_the_tree_streams_text_and_drops_what_is_retracted(store):
-    with ScriptedServer(Attempts(["first try", Wait(0.1), Drop()], "second try")) as server:
-        frames = await frames_of(Agent("lead", OpenAIChat("any", base_url=server.url)), store)
+    heard = threading.Event()
+
+    def listen(event):
+        if event.type == "text" and "try" in event.text:
+            heard.set()
+        return True
+
+    with ScriptedServer(Attempts(["first try", Wait(heard), Drop()], "second try")) as server:
+        frames = await frames_of(Agent("lead", OpenAIChat("any", base_url=server.url)), store, listen)
     assert any("first try" in frame for frame in frames) and any("second try" in frame for frame in frames)
     assert not any("first" in frame and "second" in frame for frame in frames)
 

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import threading
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -103,11 +104,15 @@ async def test_a_restarted_model_stream_leaves_no_void_text(runner_for, branched
         await anext(chunks)
         return "text"
 
-    with ScriptedServer(Attempts(["void words", Wait(0.05), Drop()], "true words")) as server:
+    async def listen(chunks: AsyncIterator[Chunk]) -> AsyncIterator[str]:
+        async for text in text_of(chunks):
+            yield text
+            if text:
+                heard.set()
+
+    with ScriptedServer(Attempts(["void words", Wait(heard := threading.Event()), Drop()], "true words")) as server:
         model, again = OpenAIChat("any", base_url=server.url, api_key="k"), {"idempotent": True}
-        graph = wired(
-            {"model": model, "text": (text_of, again), "loud": (shout, again)}, "START model", "text loud END"
-        )
+        graph = wired({"model": model, "text": (listen, again), "loud": (shout, again)}, "START model", "text loud END")
         graph.add_branch("model", peek, ["text"]) if branched else graph.add_edge("model", "text")
         async with runner_for(graph.compile()) as runner:
             assert (await runner.run("go")).output == "TRUE WORDS"
@@ -117,12 +122,14 @@ async def test_a_restarted_model_stream_leaves_no_void_text(runner_for, branched
 @local_only
 async def test_a_pick_made_on_void_chunks_never_starts_an_effect(runner_for, effects):
     async def first_word(chunks: AsyncIterator[Chunk]) -> str:
-        return await anext(text.split()[0] async for text in text_of(chunks) if text)
+        word = await anext(text.split()[0] async for text in text_of(chunks) if text)
+        heard.set()
+        return word
 
     def act(reply: Message, ctx: Context) -> None:
         effects.add(ctx.address)
 
-    with ScriptedServer(Attempts(["pay now", Wait(0.05), Drop()], "refuse it")) as server:
+    with ScriptedServer(Attempts(["pay now", Wait(heard := threading.Event()), Drop()], "refuse it")) as server:
         nodes = {"model": OpenAIChat("any", base_url=server.url, api_key="k"), "pay": act, "refuse": act}
         graph = wired(nodes, "START model", "pay END", "refuse END").add_branch("model", first_word, ["pay", "refuse"])
         async with runner_for(graph.compile()) as runner:
@@ -207,9 +214,13 @@ async def test_types_that_cannot_be_imported_join_and_hold_state_in_actors(runne
 async def test_without_a_runner_a_restarted_stream_repeats_no_effect(effects, nested):
     async def post(chunks: AsyncIterator[Chunk]) -> str:
         effects.add("posting")
-        return "".join([text async for text in text_of(chunks)])
+        posted = ""
+        async for text in text_of(chunks):
+            if posted := posted + text:
+                heard.set()
+        return posted
 
-    with ScriptedServer(Attempts(["void words", Wait(0.05), Drop()], "true words")) as server:
+    with ScriptedServer(Attempts(["void words", Wait(heard := threading.Event()), Drop()], "true words")) as server:
         model = OpenAIChat("any", base_url=server.url, api_key="k")
         with pytest.raises(ModelError, match="idempotent=True"):
             await line(model=model, post=line(post=post).compile() if nested else post).compile().invoke("go")

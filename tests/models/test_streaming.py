@@ -58,8 +58,12 @@ async def test_many_replies_that_trickle_in_at_once_are_each_whole(hangs_up):
 
 
 async def test_a_dropped_attempt_is_voided_and_counted():
-    with ScriptedServer(Attempts(["one two three four five", Drop()], "other words")) as server:
-        chunks = [chunk async for chunk in OpenAIChat("m", base_url=server.url).stream(HI)]
+    heard, chunks = threading.Event(), []
+    with ScriptedServer(Attempts(["one two three four five", Wait(heard), Drop()], "other words")) as server:
+        async for chunk in OpenAIChat("m", base_url=server.url).stream(HI):
+            chunks.append(chunk)
+            if chunk.parts:
+                heard.set()
     reply = join_chunks(chunks)
     assert sum(chunk.restart for chunk in chunks) == 1
     assert (reply.text, reply.usage.model_calls) == ("other words", 2)

@@ -3,6 +3,7 @@ import gc
 import json
 import os
 import shutil
+import threading
 from contextlib import asynccontextmanager
 from pathlib import Path
 from subprocess import PIPE
@@ -40,13 +41,19 @@ def client():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("Needs node, and `npm install --prefix tests/server/agui_client`")
 
-    async def run(url, messages, resume=None):
+    async def run(url, messages, resume=None, on_line=lambda line: None):
         request = {"url": url, "key": "acme-key-0123456789", "thread": "t", "messages": messages, "resume": resume}
-        node = await asyncio.create_subprocess_exec("node", CLIENT / "client.js", stdin=PIPE, stdout=PIPE, stderr=PIPE)
-        output, errors = await node.communicate(json.dumps(request).encode())
-        assert node.returncode == 0, errors.decode()
-        seen = json.loads(output)
-        return seen["events"], seen["messages"]
+        pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "limit": 2**26}
+        node = await asyncio.create_subprocess_exec("node", CLIENT / "client.js", **pipes)
+        node.stdin.write(json.dumps(request).encode())
+        node.stdin.close()
+        lines = []
+        async for line in node.stdout:
+            on_line(line.decode())
+            lines.append(json.loads(line))
+        errors = await node.stderr.read()
+        assert await node.wait() == 0, errors.decode()
+        return lines[:-1], lines[-1]
 
     return run
 
@@ -127,10 +134,10 @@ async def test_the_protocols_client_follows_nested_parallel_approvals(serve, cli
 
 
 async def test_the_client_drops_retracted_text(serve, client):
-    lost = [Reasoning("Hmm."), "These words are lost", Wait(0.2), Drop()]
+    lost = [Reasoning("Hmm."), "These words are lost", Wait(heard := threading.Event()), Drop()]
     with ScriptedServer(Attempts(lost, "Kept.")) as model:
         async with serve(Agent("lead", OpenAIChat("any", base_url=model.url, api_key="k"))) as (_, url):
-            events, messages = await client(url, [user("Hi")])
+            events, messages = await client(url, [user("Hi")], on_line=lambda line: "lost" in line and heard.set())
     assert of_type(events, "MESSAGES_SNAPSHOT")
     assert [each["content"] for each in messages if each["content"]] == ["Hi", "Kept."]
 
