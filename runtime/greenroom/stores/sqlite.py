@@ -5,6 +5,7 @@ So a write is one trip to aiosqlite's thread, and the write lock is never held w
 """
 
 import asyncio
+import atexit
 import os
 import re
 import sqlite3
@@ -13,8 +14,9 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from threading import Thread
+from threading import Thread, current_thread
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import aiosqlite
 
@@ -53,9 +55,12 @@ class _Connection:
     def __init__(self, path: Path | str, patience: float) -> None:
         """A `path` that is text is a URI."""
 
+        def connect() -> sqlite3.Connection:
+            _THREADS[self] = current_thread()
+            return sqlite3.connect(path, timeout=min(1, patience), isolation_level=None, uri=isinstance(path, str))
+
         def make() -> None:
-            uri = isinstance(path, str)
-            self.sqlite = aiosqlite.connect(path, timeout=min(1, patience), isolation_level=None, uri=uri)
+            self.sqlite = aiosqlite.Connection(connect, iter_chunk_size=64)
 
         # aiosqlite's thread is a daemon only if a daemon makes it. Otherwise an unclosed store would block the exit.
         maker = Thread(target=make, daemon=True)
@@ -79,6 +84,18 @@ class _Connection:
             # A statement still runs if its caller is cancelled, and BEGIN is one too.
             await self.sqlite.rollback()
             raise
+
+
+_THREADS: WeakKeyDictionary[_Connection, Thread] = WeakKeyDictionary()
+
+
+@atexit.register
+def _end_threads() -> None:
+    """Statements call back into Python, so one that outlived the interpreter would crash the process."""
+    for connection, thread in list(_THREADS.items()):
+        if thread.is_alive():
+            connection.sqlite.stop()
+            thread.join()
 
 
 class _View:
