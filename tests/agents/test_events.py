@@ -1,10 +1,13 @@
 """What readers see, whenever they come and however slowly they read."""
 
 import threading
+from datetime import timedelta
+from random import Random
 
+import pytest
 from scenes import answer_each, caller, events_of, first, local_only, namesakes, shown
 
-from greenroom import Agent, Approve, Context, OpenAIChat, Operations
+from greenroom import Agent, Approve, Context, OpenAIChat, Operations, RunNotFound
 from greenroom.testing import ScriptedModel, ScriptedServer, Wait, call
 
 
@@ -63,6 +66,37 @@ async def test_a_reader_who_comes_in_mid_reply_gets_the_text_so_far(runner_for):
             if shown(events) == {"writer/model#1": "one two"}:
                 heard.set()
     assert shown(events) == {"writer/model#1": "one two three"}
+
+
+@local_only
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_reader_gets_the_text_so_far_however_much_it_has_to_catch_up(runner_for, seed):
+    heard, emitted = threading.Event(), Random(seed).randrange(2500)
+
+    async def count(ctx: Context) -> None:
+        for number in range(emitted):
+            ctx.emit(number)
+
+    model = ScriptedModel(call("count"), ["one two", Wait(heard), " three"])
+    async with runner_for(Agent("writer", model, tools=[count])) as runner:
+        run = runner.run("go")
+        await first(run, "text")
+        events = []
+        async for batch in runner.attach(run.id).event_batches():
+            events += batch
+            if shown(events) == {"writer/model#2": "one two"}:
+                heard.set()
+    assert shown(events) == {"writer/model#2": "one two three"}
+
+
+@local_only
+async def test_a_reader_is_told_when_its_run_is_pruned_under_it(runner_for):
+    async with runner_for(Agent("writer", ScriptedModel("one two"))) as runner:
+        run = runner.run("go")
+        await run
+        await runner.prune(timedelta())
+        with pytest.raises(RunNotFound, match="pruned"):
+            await events_of(run)
 
 
 async def test_a_stalled_reader_holds_nobody_back_and_misses_nothing(runner_for):

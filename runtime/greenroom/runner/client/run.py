@@ -262,19 +262,21 @@ class Run(Generic[Out]):
             first = feed.items[0] if feed.items else None
             behind = not (begun.row.epoch == 1 and isinstance(first, Record) and first.seq == 1)
             while not (self.task.done() and reader.cursor >= self.task.result().cursor):
-                items = feed.take()
-                if self._owned_elsewhere and not self.task.done():
+                items, has_ended = feed.take(), self.task.done()
+                if self._owned_elsewhere and not has_ended:
                     # Text first, so that the records which are read next include all that it follows.
                     items, behind = [*items, *await feed.saved_text(self._client.store, begun.row.key)], True
-                if behind or (not items and self.task.done()):
+                if behind or (not items and has_ended):
                     stored = await self._client.store.records(begun.row.key, reader.cursor, RECORDS_PER_READ)
-                    behind = len(stored) == RECORDS_PER_READ
-                    items = [*stored, *([] if behind else items)]
+                    if has_ended and not stored:
+                        raise RunNotFound(f"Run {self.id} has been pruned.")
+                    items, behind = [*stored, *items], len(stored) == RECORDS_PER_READ
                 ready: list[Event] = []
-                for item in items:
+                for index, item in enumerate(items):
                     position = item.cursor if isinstance(item, Delta) else item.seq - 1
                     if position > reader.cursor:
-                        behind = True
+                        # The store fills the gap. The rest must wait for that, as text is sent only once.
+                        feed.items[:0], behind = items[index:], True
                         break
                     if isinstance(item, Delta) or position == reader.cursor:
                         ready += reader.hear(item) if isinstance(item, Delta) else reader.read(item)
