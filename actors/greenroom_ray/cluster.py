@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import signal
 import socket
 import sys
 import threading
@@ -125,7 +124,6 @@ def _initialised(address: str, options: dict[str, Any], complaint: str) -> Itera
     with warnings_on_stderr():
         try:
             with init_patches(joining=address != "local"):
-                on_terminate = signal.getsignal(signal.SIGTERM)
                 on_main_thread = threading.current_thread() is threading.main_thread()
                 init = partial(ray.init, address, logging_level=logging.ERROR, **options)
                 try:
@@ -135,9 +133,6 @@ def _initialised(address: str, options: dict[str, Any], complaint: str) -> Itera
                         versions = " ".join(str(error).split())
                         raise HostError(f"{versions}. Install the same Python and Ray on every node.") from error
                     raise HostError(complaint.format(str(error).strip().partition("\n")[0])) from error
-                # Ray replaces the program's own handler, such as the one by which a server shuts down in good order.
-                if callable(on_terminate) and on_main_thread:
-                    signal.signal(signal.SIGTERM, on_terminate)
             yield
         finally:
             ray.shutdown(wait_for_processes=True)

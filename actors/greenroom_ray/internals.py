@@ -36,13 +36,19 @@ def warnings_on_stderr() -> Iterator[None]:
 @contextmanager
 def init_patches(*, joining: bool) -> Iterator[None]:
     """What `ray.init` has no options for."""
-    from ray._private import ray_constants
+    from ray._private import ray_constants, utils
     from ray._private.node import Node
 
     # Ray reads these two when it is imported, which the program may already have done.
     constants: dict[str, Any] = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False, "ENABLE_RAY_CLUSTER": joining}
-    # The API server probes cloud metadata addresses even when the dashboard and statistics are off.
-    with mock.patch.object(Node, "start_api_server"), mock.patch.multiple(ray_constants, **constants):
+    with (
+        mock.patch.multiple(ray_constants, **constants),
+        # The API server probes cloud metadata addresses even when the dashboard and statistics are off.
+        mock.patch.object(Node, "start_api_server"),
+        # SIGTERM belongs to the program, which drains on it. Ray would take it, both in Python and in C++.
+        mock.patch.object(utils, "set_sigterm_handler"),
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
         yield
 
 

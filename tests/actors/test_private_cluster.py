@@ -81,6 +81,11 @@ def test_threads_share_a_private_ray_that_outlives_the_one_that_started_it(tmp_p
     play("two_threads.py", tmp_path)
 
 
+@pytest.mark.slow
+def test_sigterm_stays_the_programs_own_while_ray_starts_runs_and_stops(tmp_path):
+    play("signalled.py", tmp_path)
+
+
 def test_importing_greenroom_loads_neither_ray_nor_openai():
     check = "import sys, greenroom; print(sorted({'ray', 'openai'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"

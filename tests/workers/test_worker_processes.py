@@ -33,7 +33,7 @@ greeter = Agent("greeter", ScriptedModel("Hello."))
 async def main():
     for module in "greenroom.stores.sql", "greenroom.runner.coordinator.service":
         sys.modules[module].LEASE_SECONDS = 3
-    async with Runner(holder, store="runs.db", host="local") as runner:
+    async with Runner(holder, store="runs.db", host=sys.argv[1]) as runner:
         await runner.run("held", run_id="r")
 
 if __name__ == "__main__":
@@ -92,7 +92,11 @@ async def test_the_commands_queue_serve_and_list(start, store):
             assert await asyncio.to_thread(worker.wait) == 130
 
 
-@pytest.mark.parametrize(("arguments", "code"), [(WORKER, 0), ("app.py", -signal.SIGTERM)], ids=["worker", "script"])
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [(WORKER, 0), ("app.py local", -signal.SIGTERM), ("app.py ray", -signal.SIGTERM)],
+    ids=["worker", "script", "script on Ray"],
+)
 @pytest.mark.slow
 async def test_sigterm_lets_a_tool_finish(start, store, effects, arguments, code):
     async with Runner(holder(), store=store, host="local") as runner:
@@ -111,7 +115,7 @@ async def test_sigterm_lets_a_tool_finish(start, store, effects, arguments, code
 @pytest.mark.slow
 async def test_a_dead_owners_run_is_taken_up_once_its_lease_is_over(start, store, effects, way):
     async with Runner(holder(), store=store, host="local") as runner:
-        with start("app.py"):
+        with start("app.py local"):
             await effects.wait_for("began")
             await asyncio.wait([task := asyncio.create_task(way(runner))], timeout=0.2)
         assert [each.kind for each in (await runner.attach("r")).interrupts] == ["unknown_outcome"]

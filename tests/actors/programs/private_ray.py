@@ -1,7 +1,6 @@
 """Starts a private Ray, says when a tool is running, and waits to be interrupted."""
 
 import asyncio
-import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,9 +18,7 @@ async def linger(marker: str) -> str:
 
 async def main():
     agent = Agent("lead", ScriptedModel(call("linger", marker=sys.argv[1])), tools=[linger])
-    signal.signal(signal.SIGTERM, own_handler := lambda *_: sys.exit(1))
     async with Runner(agent, drain=1) as runner:
-        assert signal.getsignal(signal.SIGTERM) is own_handler
         await runner.run("Go", run_id="interrupted")
 
 
