@@ -333,6 +333,7 @@ CREATE INDEX ready_runs ON runs (root, priority, tenant, id) WHERE owner IS NULL
 CREATE INDEX kept_runs ON runs (keeper) WHERE owner IS NULL AND status IN ('queued', 'running');
 CREATE INDEX queued_turns ON runs (tenant, session, id) WHERE session IS NOT NULL AND status = 'queued';
 CREATE INDEX due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX tenant_timers ON runs (tenant, wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX job_runs ON runs (tenant, job_id, status, id) WHERE job_id IS NOT NULL;
 CREATE INDEX unscored_runs ON runs (tenant, job_id, status, id) WHERE scored_by IS NOT NULL;
 CREATE INDEX kept_jobs ON jobs (root) WHERE keeper IS NOT NULL;

@@ -72,17 +72,26 @@ _FITS_VERSION = f"""(runs.version IS NULL OR runs.version = ?4 OR NOT EXISTS (SE
     WHERE w.root = runs.root AND w.version = runs.version AND w.state = 'working'))"""
 _MAY_TAKE = f"""{IS_RESTED} AND {_FITS_VERSION} AND NOT {_IS_KEPT}
     AND NOT {_IS_FOR_ITS_JOB} AND NOT {_IS_FOR_OTHER_PROGRAM}"""
+_MAY_KEEP = f"keeper = ?1 AND {IS_RESTED} AND NOT {_IS_FOR_ITS_JOB}"
+_MAY_SERVE = f"root IN (SELECT value FROM {{each}}(?3)) AND {_MAY_TAKE}"
+_ORPHANS = f"FROM runs WHERE owner > '' AND owner <> ?1 AND NOT {_OWNER_IS_ALIVE} AND {_HAS_WORK} AND {_MAY_SERVE}"
+# Due runs are read in their index's order, so that a claim's cost does not grow with their number.
 _ITS_OWN = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
-        SELECT id FROM runs WHERE keeper = ?1 AND {_IS_WAITING} AND {_HAS_TURN}
-        UNION ALL SELECT id FROM runs WHERE {_IS_DUE} AND keeper = ?1)
-    AND {IS_RESTED} AND NOT {_IS_FOR_ITS_JOB} {OLDEST_FIRST} LIMIT ?3"""
-_IS_DUE_OR_ORPHANED = f"""id IN (
-        SELECT id FROM runs WHERE {_IS_DUE}
-        UNION ALL SELECT id FROM runs WHERE owner > '' AND owner <> ?1 AND NOT {_OWNER_IS_ALIVE})
-    AND root IN (SELECT value FROM {{each}}(?3)) AND {_HAS_WORK} AND {_MAY_TAKE}"""
-_DUE_OR_ORPHANED = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_DUE_OR_ORPHANED} {OLDEST_FIRST} LIMIT ?5"
-_FIRST_OF_OTHER_TENANTS = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (SELECT MIN(id) FROM runs
-    WHERE tenant NOT IN (SELECT value FROM {{each}}(?5)) AND {_IS_DUE_OR_ORPHANED} GROUP BY tenant)"""
+        SELECT id FROM runs WHERE {_IS_WAITING} AND {_HAS_TURN} AND {_MAY_KEEP}
+        UNION ALL SELECT id FROM (SELECT id FROM runs WHERE {_IS_DUE} AND {_MAY_KEEP} ORDER BY wake_at LIMIT ?3) due)
+    {OLDEST_FIRST} LIMIT ?3"""
+_ORPHANED_OR_DUE = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
+        SELECT id FROM (SELECT id {_ORPHANS} {OLDEST_FIRST} LIMIT ?5) orphans
+        UNION ALL SELECT id FROM (SELECT id FROM runs
+            WHERE {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT ?5) due)"""
+# Grouping by the bare column would have SQLite walk an index of all runs.
+_FIRST_OF_EACH_TENANT = f"""WITH RECURSIVE tenants (tenant) AS (SELECT CAST('' AS TEXT) UNION ALL
+        SELECT (SELECT tenant FROM runs WHERE wake_at IS NOT NULL AND runs.tenant > t.tenant ORDER BY tenant LIMIT 1)
+        FROM tenants t WHERE t.tenant IS NOT NULL)
+    SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
+        SELECT MIN(id) {_ORPHANS} GROUP BY tenant || ''
+        UNION ALL SELECT (SELECT id FROM runs
+            WHERE runs.tenant = t.tenant AND {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT 1) FROM tenants t)"""
 # A lane is one tenant's waiting runs of one root and priority. Hopping along the index finds each in one step.
 _NEXT_TENANT = f"""(SELECT tenant FROM runs WHERE {_IS_WAITING}
     AND runs.root = l.root AND runs.priority = l.priority AND runs.tenant > l.tenant ORDER BY tenant LIMIT 1)"""
@@ -136,10 +145,9 @@ class SqlClaims(SqlQueries):
         if claimant.state != "working":
             return [run_row(row) for row in await self._rows(_ITS_OWN, *asker, limit)]
         worker = *asker, json.dumps(list(claimant.roots)), claimant.version
-        rows = await self._rows(_DUE_OR_ORPHANED, *worker, limit)
-        if len(rows) == limit:
-            tenants = list({run_row(row).tenant for row in rows})
-            rows += await self._rows(_FIRST_OF_OTHER_TENANTS, *worker, json.dumps(tenants))
+        rows = await self._rows(_ORPHANED_OR_DUE, *worker, limit)
+        if len(rows) >= limit:
+            rows += await self._rows(_FIRST_OF_EACH_TENANT, *worker)
         lanes = [lane for lane in await self._rows(_HEADS_OF_LANES, *worker) if lane[-1] is not None]
         if len(lanes) >= limit:
             statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_WAITING} AND id IN ({_KEYS.replace('?3', '?')})"

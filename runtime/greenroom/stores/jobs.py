@@ -88,8 +88,8 @@ _FRONT = f"""SELECT {RUN_COLUMNS}, input_bytes FROM runs WHERE id IN (
         SELECT id FROM ({_IN_LANE} AND {IS_RESTED} AND {oldest_with("status", "'queued'")} LIMIT ?4) queued
         UNION ALL SELECT id FROM ({_IN_LANE} AND {IS_RESTED} AND NOT {_OWNER_IS_ALIVE}
             AND {oldest_with("status", "'running'")} LIMIT ?4) unowned
-        UNION ALL SELECT id FROM runs WHERE wake_at <= ?2 AND owner IS NULL AND {IS_RESTED}
-            AND tenant || '' = ?1 AND job_id || '' = ?3)
+        UNION ALL SELECT id FROM (SELECT id FROM runs WHERE wake_at <= ?2 AND owner IS NULL AND {IS_RESTED}
+            AND tenant || '' = ?1 AND job_id || '' = ?3 ORDER BY wake_at LIMIT ?4) due)
     {OLDEST_FIRST} LIMIT ?4"""
 _LOCK_IF_BOUNDED = f"SELECT 1 FROM jobs WHERE {_JOB} AND concurrency IS NOT NULL {{lock}}"
 _REQUIRE_ROOM = f"""SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM jobs j

@@ -102,6 +102,7 @@ INDEXES = (
             "kept_runs ON runs (keeper) WHERE owner IS NULL AND status IN ('queued', 'running')",
             "queued_turns ON runs (tenant, session, id) WHERE session IS NOT NULL AND status = 'queued'",
             "due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
+            "tenant_timers ON runs (tenant, wake_at) WHERE wake_at IS NOT NULL",
             "job_runs ON runs (tenant, job_id, status, id) WHERE job_id IS NOT NULL",
             "unscored_runs ON runs (tenant, job_id, status, id) WHERE scored_by IS NOT NULL",
             "kept_jobs ON jobs (root) WHERE keeper IS NOT NULL",
