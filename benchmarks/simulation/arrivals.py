@@ -32,17 +32,23 @@ async def until_tick_is_past(store: Path, number: int) -> None:
 
 
 async def bring_what_is_awaited(runner: Runner, world: World, clock: Clock) -> None:
-    """Like a webhook, it sends each message twice, and again to each new Runner. Some come once the run is put away."""
+    """Like a webhook, it sends each message twice, and again to each new Runner. Some come once the run is put away.
+
+    A run that has ended refuses them. If it is resumed and waits, they are sent again.
+    """
+    tried: set[tuple[str, str]] = set()
     sent: set[tuple[str, str]] = set()
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         waiting = {each.run_id for each in await runner.runs(status="waiting")} if world.awaited else set()
         for (run_id, name), letters in list(world.awaited.items()):
-            if (run_id, name) not in sent and (run_id in waiting or int(digest(name), 16) % 2):
-                sent.add((run_id, name))
+            comes_early = (run_id, name) not in tried and int(digest(name), 16) % 2
+            if (run_id, name) not in sent and (run_id in waiting or comes_early):
+                tried.add((run_id, name))
                 with suppress(Conflict):
                     for letter in letters:
                         await asyncio.gather(*(runner.send(run_id, name, letter, id=letter) for _ in range(2)))
+                    sent.add((run_id, name))
         for run_id in waiting:
             if (row := await runner.store.find("default", run_id)) and row.status == "waiting" and row.wake_at:
                 move_to(clock, row.wake_at)
