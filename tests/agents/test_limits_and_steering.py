@@ -153,6 +153,27 @@ async def test_steering_sent_to_a_paused_run_follows_its_tool_results_once(runne
         assert [each.role for each in await runner.history("s")][:4] == ["user", "assistant", "tool", "user"]
 
 
+@local_only
+async def test_steering_that_was_read_leaves_the_mailbox_and_shows_as_no_wait(runner_for):
+    @tool(approval=True)
+    def book() -> str:
+        return "Booked."
+
+    def reply(messages):
+        return heard(messages) if sum(each.role == "tool" for each in messages) == 2 else call("book")
+
+    notes = [f"Note {number}" for number in range(1001)]
+    async with runner_for(Agent("lead", ScriptedModel(reply), tools=[book])) as runner:
+        result = await runner.run("Book", session="s")
+        for batch in notes[:1000], notes[1000:]:
+            for note in batch:
+                await runner.steer("s", note)
+            result = await runner.resume(result.run_id, {result.interrupts[0].id: Approve()})
+
+        assert result.output == " / ".join(["Book", *notes])
+        assert "waiting" not in {event.type async for event in runner.attach(result.run_id)}
+
+
 async def test_steering_that_a_superseded_run_never_read_reaches_the_next_turn(runner_for):
     @tool(approval=True)
     def book() -> str:

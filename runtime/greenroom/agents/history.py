@@ -155,8 +155,8 @@ def _left_out(message: Message) -> Message:
 def history_of(past: Past, before: Sequence[Message] = ()) -> list[Message]:
     """`before` is the history up to the first of these turns, if there is no snapshot of it."""
     messages = MESSAGES.load(unpack(past.session_snapshot)) if past.session_snapshot else list(before)
-    for records in past.turns:
-        messages = _Turn(messages).read(records)
+    for records, steering in zip(past.turns, past.steering, strict=True):
+        messages = _Turn(messages).read(records, steering)
     return messages
 
 
@@ -172,7 +172,7 @@ class _Turn:
         self._steered, self._spoke_last = 0, False
         self._unsettled, self._model_failed = has_unanswered(messages), False
 
-    def read(self, records: Sequence[Record]) -> list[Message]:
+    def read(self, records: Sequence[Record], steering: Sequence[bytes]) -> list[Message]:
         created = records[0].read(Created)
         if created.kind != "agent":
             return self._messages
@@ -189,7 +189,7 @@ class _Turn:
         if self._partial:
             self._messages.append(Message("assistant", (Text(self._partial), Text(_CUT)), finish_reason="cut"))
         if records[-1].phase == "ended":
-            self._read_ending(records[-1].read(Ended))
+            self._read_ending(records[-1].read(Ended), steering)
         return self._messages
 
     def _read(self, intent: Started, record: Record) -> None:
@@ -222,12 +222,13 @@ class _Turn:
                 break
             self._messages[position] = _marked(self._messages[position], _UNANSWERED)
 
-    def _read_ending(self, ending: Ended) -> None:
+    def _read_ending(self, ending: Ended, steering: Sequence[bytes]) -> None:
         if ending.status == "completed" and (ending.fallback or not self._spoke_last):
             output = json_form(ending.value)
             self._messages.append(Message.assistant(output if isinstance(output, str) else to_json(output).decode()))
-        # However the run ended, what it was sent and did not read is left for the next turn.
-        self._messages += MESSAGES.load((ending.steering or [])[self._steered :])
+        if ending.status not in ("paused", "waiting"):
+            # However the run ended, what it was sent and did not read is left for the next turn.
+            self._messages += [MESSAGE.load(unpack(each)["value"]) for each in steering[self._steered :]]
 
     def _close_calls(self) -> None:
         if self._calls:

@@ -36,9 +36,11 @@ from greenroom.context import Context
 from greenroom.core.addresses import is_within, segment
 from greenroom.core.codec import MESSAGES, PLAIN, Codec, explain
 from greenroom.core.frame import Frame
-from greenroom.core.journal.inbox import SafePoint, steering_in
+from greenroom.core.journal.inbox import STEERING, SafePoint
+from greenroom.core.journal.protocol import HasUnread
 from greenroom.core.journal.records import Action, Role, Started, requests_in
 from greenroom.core.steps.step import Step
+from greenroom.core.steps.waits import receive_unread
 from greenroom.core.streams import Pipe
 from greenroom.schema.errors import ContextOverflow, LimitReached
 from greenroom.schema.messages import Message, ToolSpec
@@ -72,14 +74,14 @@ class _Phase(Node):
     """A node of the loop."""
 
     work: Callable[[Frame], Awaitable[None]]
-    following: Callable[[], str]
+    following: Callable[[], Awaitable[str]]
     safe_point: SafePoint | None = None
 
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> None:
         await self.work(frame)
 
     async def route(self, output: Any, frame: Frame) -> Mapping[str, Any]:
-        return {self.following(): None}
+        return {await self.following(): None}
 
 
 class AgentLoop:
@@ -101,7 +103,7 @@ class AgentLoop:
     async def run(self) -> Any:
         nodes = {
             # START only routes, so its work is never called.
-            START: _Phase(self._ask_model, lambda: "model"),
+            START: _Phase(self._ask_model, _first),
             "model": _Phase(self._ask_model, self._following, "after_tools"),
             "tools": _Phase(self._run_tools, self._following, "after_model"),
             "transfer": _Phase(self._transfer, self._following, "after_tools"),
@@ -117,8 +119,9 @@ class AgentLoop:
         bound = model.bind_tools(tools)
         return bound.bind_output(OutputTool.name) if self._agent.output_tool else bound
 
-    def _following(self) -> str:
-        if self._output and self._is_steered(self._frame.at(segment("model", self.conversation.iterations + 1))):
+    async def _following(self) -> str:
+        next_call = self.conversation.iterations + 1
+        if self._output and await self._is_steered(self._frame.at(segment("model", next_call))):
             self._output = self._action = None
         if self._output:
             return END
@@ -128,8 +131,6 @@ class AgentLoop:
 
     async def _result(self, _: Arrivals) -> Any:
         assert self._output is not None
-        if self._frame.is_root and (self._frame.env.run.session or self._frame.env.run.parent):
-            self._frame.scope.outcome.done.steered = self.conversation.steered
         Report(outputs=self.conversation.outputs, action=self._action).file(self._frame)
         return self._output[0]
 
@@ -140,8 +141,8 @@ class AgentLoop:
         if conversation.iterations >= MAX_MISSES:
             require_progress(self._agent.name, conversation.messages, self._setup.tools)
         messages, steered = conversation.messages, conversation.steered
-        if self._is_steered(frame):
-            before, messages = len(messages), await _edit(frame.at(_STEERING), messages, self._add_steering, "steering")
+        if await self._is_steered(frame):
+            before, messages = len(messages), await _edit(frame.at(_STEERING), messages, _add_steering, "steering")
             steered += len(messages) - before
         if (heard := conversation.heard) is not None:
             messages, heard = await self._with_news(frame, messages, heard)
@@ -282,23 +283,18 @@ class AgentLoop:
             self._output = (output_tool.parse(text) if output_tool else text,)
         return self._output is not None
 
-    def _is_steered(self, node: Frame) -> bool:
-        """Messages sent to the session are taken in by the root, at a model node that has not yet begun."""
-        journal = node.env.journal
+    async def _is_steered(self, node: Frame) -> bool:
+        """Messages sent to a session or a child are taken in by its root, at a model node that has not yet begun."""
+        run = node.env.run
         if not self._frame.is_root:
             return False
         # A fork has this record, though nothing was sent to it.
         if node.at(_STEERING).latest:
             return True
-        if len(journal.steering) <= self.conversation.steered:
+        if not (run.session or run.parent) or any(is_within(each, node.address) for each in node.scope.records.latest):
             return False
-        begun = any(is_within(address, node.address) for address in node.scope.records.latest)
         # A provider acts on an approval only while that ends the history.
-        return not (begun or calls_set_off(self.conversation.messages))
-
-    async def _add_steering(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
-        sent = frame.env.journal.steering[self.conversation.steered :]
-        return [*messages, *MESSAGES.load(steering_in(sent))]
+        return not calls_set_off(self.conversation.messages) and await node.env.journal.request(HasUnread(STEERING))
 
     async def _before_model(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
         for middleware in self._editors:
@@ -344,6 +340,14 @@ class AgentLoop:
                 *([f"Its last results: {results[:1000]}"] if results else []),
             ]
         )
+
+
+async def _first() -> str:
+    return "model"
+
+
+async def _add_steering(messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
+    return [*messages, *MESSAGES.load(await receive_unread(frame, STEERING))]
 
 
 async def _add_reminder(fault: str, messages: Sequence[Message], _: Frame) -> Sequence[Message]:

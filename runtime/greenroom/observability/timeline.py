@@ -83,7 +83,7 @@ class Timeline:
                 yield from self._end(lost, record.at)
             root.finish(record)
             yield root
-        elif record.phase == "interrupt" and (wait := record.read(Asked).wait):
+        elif record.phase == "interrupt" and (wait := record.read(Asked).wait) and not wait.is_instant:
             while address and address not in self._running:
                 address = address.rpartition("/")[0]
             self._running.get(address, root).waits.append((record.at, wait))

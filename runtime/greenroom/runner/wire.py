@@ -21,7 +21,7 @@ import uvloop
 
 from greenroom.components.models.reuse import FindReply
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
-from greenroom.core.journal.protocol import Channel, HoldWait, Request, Reservation, RunIdentity, SendSignal
+from greenroom.core.journal.protocol import Channel, HasUnread, HoldWait, Request, Reservation, RunIdentity, SendSignal
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending, Wait
 from greenroom.core.placement import Call, Placement
 from greenroom.core.steps import children
@@ -76,7 +76,6 @@ class TaskUpdate:
     subscription: int
     pausing: bool
     limited: bool
-    steering: Sequence[bytes]
     # With a cancel_mode of "now": how long effects that have begun get to finish.
     grace: float = 0
     deadline: float | None = None
@@ -128,7 +127,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, FindReply, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
-    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal, HoldWait, Wait),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal, HasUnread, HoldWait, Wait),
     *(children.ChildState, *children.REQUESTS),
 )
 

@@ -261,7 +261,7 @@ class _TaskJournal(Journal):
     def _apply(self, update: TaskUpdate) -> None:
         self.cancel_mode = "now" if self.timed_out else update.cancel_mode
         self.subscription, self.pausing = update.subscription, update.pausing
-        self.limited, self.deadline, self.steering = update.limited, update.deadline, update.steering
+        self.limited, self.deadline = update.limited, update.deadline
         for text in self.speaking:
             text.show()
         if update.interrupts:

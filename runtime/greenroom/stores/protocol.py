@@ -280,6 +280,9 @@ class Store(JobStore, Protocol):
         If the session has a run with the id `since`, this starts there instead, unless a later run has a snapshot.
         """
 
+    async def turn(self, run: int) -> Past:
+        """The root's scope in this run alone."""
+
     async def memory(self, tenant: str, scope: str) -> StoredNotes: ...
 
     async def write_note(self, run: RunRow, write: NoteWrite) -> bool:

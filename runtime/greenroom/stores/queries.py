@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
-from greenroom.core.journal.inbox import UNTAKEN, InterruptRecord, Signal, unpack_note
+from greenroom.core.journal.inbox import STEERING, UNTAKEN, InterruptRecord, Signal, unpack_note
 from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
@@ -304,8 +304,7 @@ class SqlQueries:
             JOIN snapshots s ON s.run = r.id AND s.scope = {SESSION_SNAPSHOT_SCOPES[scope]:d}
             WHERE r.tenant = ? AND r.session = ? AND r.turn <= {until} AND r.turn > ? ORDER BY r.turn DESC LIMIT 1"""
         turn_of = "SELECT COALESCE(turn, 0) FROM runs WHERE tenant = ? AND run_id = ? AND session = ?"
-        records = f"""SELECT {RECORD_COLUMNS} FROM runs r JOIN journal j ON j.run = r.id AND j.scope = {scope:d}
-            WHERE r.tenant = ? AND r.session = ? AND r.turn < {until} AND r.turn >= ? ORDER BY r.turn, j.seq"""
+        chosen = f"r.tenant = ? AND r.session = ? AND r.turn < {until} AND r.turn >= ?"
 
         async def work(reader: Reader) -> Past:
             known = await reader.rows(turn_of, tenant, since, session) if since else ()
@@ -313,12 +312,13 @@ class SqlQueries:
             if found := await reader.rows(latest_snapshot, tenant, session, before, first):
                 ((run, first, body),) = found
                 (session_snapshot,) = await expand(reader, [(run, check_checksum(body))])
-            rows = await reader.rows(records, tenant, session, before, first)
-            paired = zip(rows, await read_records(reader, rows), strict=True)
-            turns = [[record for _, record in turn] for _, turn in groupby(paired, lambda pair: pair[0][0])]
-            return Past(scope, session_snapshot, turns)
+            turns = await _turns(reader, scope, chosen, tenant, session, before, first)
+            return replace(turns, session_snapshot=session_snapshot)
 
         return await self._read(work)
+
+    async def turn(self, run: int) -> Past:
+        return await self._read(lambda reader: _turns(reader, ROOT_SCOPE, "r.id = ?", run))
 
     async def _read(self, work: Callable[[Reader], Awaitable[T]]) -> T:
         """A read takes no locks, so a run that is pruned between two of its statements looks damaged, once."""
@@ -332,6 +332,21 @@ class SqlQueries:
 
     async def _rows(self, statement: str, *parameters: Any) -> list[Row]:
         return list(await self._read(lambda reader: reader.rows(statement, *parameters)))
+
+
+async def _turns(reader: Reader, scope: int, chosen: str, *parameters: Any) -> Past:
+    records = f"""SELECT {RECORD_COLUMNS}, r.inbox_count FROM runs r
+        JOIN journal j ON j.run = r.id AND j.scope = {scope:d} WHERE {chosen} ORDER BY r.turn, j.seq"""
+    signals = f"""SELECT s.run, s.body FROM runs r
+        JOIN signals s ON s.run = r.id AND s.name = ? WHERE {chosen} ORDER BY s.inbox_count"""
+    rows = await reader.rows(records, *parameters)
+    paired = zip(rows, await read_records(reader, rows), strict=True)
+    turns = {run: [record for _, record in turn] for run, turn in groupby(paired, lambda pair: pair[0][0])}
+    steering: dict[int, list[bytes]] = {}
+    if scope == ROOT_SCOPE and any(inbox_count for *_, inbox_count in rows):
+        for run, body in await reader.rows(signals, STEERING, *parameters):
+            steering.setdefault(run, []).append(check_checksum(body))
+    return Past(scope, None, list(turns.values()), [steering.get(run, ()) for run in turns])
 
 
 async def _interrupts(reader: Reader, rest: str, *parameters: Any) -> list[tuple[str, InterruptRecord]]:

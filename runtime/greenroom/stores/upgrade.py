@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain, islice, repeat
 from typing import Any
 
 from greenroom.core.addresses import is_within, name_of, scope_key, segment
@@ -94,7 +94,8 @@ class RunData:
     """All that one run has stored, decoded.
 
     `snapshots` has a round and a body for each scope. `answers` is by interrupt id, and `notes` by note id.
-    `new_ids` is by old id, for the interrupts that have moved. `signals` is by the id of the note that each was.
+    `new_ids` is by old id, for the interrupts that have moved. `signals` is by the id of the note that each was,
+    with the seq of the record that received it.
     """
 
     version: str | None
@@ -104,7 +105,7 @@ class RunData:
     answers: dict[str, Any]
     notes: dict[str, Any]
     new_ids: dict[str, str] = field(default_factory=dict)
-    signals: dict[str, bytes] = field(default_factory=dict)
+    signals: dict[str, tuple[bytes, int | None]] = field(default_factory=dict)
 
 
 def convert(run: RunData) -> RunData:
@@ -115,16 +116,27 @@ def convert(run: RunData) -> RunData:
     for call in _calls_in_review(run.records):
         _move_review(run, call)
     shape = _Shape(run.records)
+    _make_signals(run, shape)
     for record, body in [(record, shape.body_of(record)) for record in run.records]:
         record.round = shape.round_of(record)
         record.phase, record.body = body.phase, to_data(body)
         # Otherwise a body of the wrong shape would be found only by a reader, when there is no way back.
         from_data(type(body), record.body)
     run.answers = {name: unpack(pack_entry(_answer(each))) for name, each in run.answers.items()}
-    for name in [name for name, each in run.notes.items() if each["kind"] == "steer"]:
-        run.signals[name] = pack_entry(Answered(run.notes.pop(name)["message"]))
     run.notes = {name: unpack(pack_entry(unpack_note(pack(each)))) for name, each in run.notes.items()}
     return run
+
+
+def _make_signals(run: RunData, shape: "_Shape") -> None:
+    """Steering was kept as notes. One that came after the run's end was stored too, though its sender was refused."""
+    edits = [each for each in run.records if each.phase == "done" and shape.role_of(each) == "steering"]
+    read_by = [each.seq for each in edits for item in each.body["value"] if not isinstance(item, list)]
+    notes = {name: run.notes.pop(name) for name, each in list(run.notes.items()) if each["kind"] == "steer"}
+    last = run.records[-1].body if run.records[-1].kind == "run" else {}
+    has_ended = last.get("status", "paused") != "paused"
+    taken = max(len(read_by), len(last.get("steering") or ())) if has_ended else len(notes)
+    for (name, note), seq in zip(islice(notes.items(), taken), chain(read_by, repeat(None)), strict=False):
+        run.signals[name] = pack_entry(Answered(note["message"])), seq
 
 
 def _calls_in_review(records: list[RecordData]) -> list[str]:
@@ -179,7 +191,7 @@ class _Shape:
             if record.kind in ("agent", "graph"):
                 self._calls_ended.add((record.scope, record.phase))
             # A graph's model node speaks under the node's own name.
-            if record.phase == "started" and self._role_of(record) and record.body.get("agent") != "model":
+            if record.phase == "started" and self.role_of(record) and record.body.get("agent") != "model":
                 self._loops.add(record.scope)
 
     def round_of(self, record: RecordData) -> int:
@@ -190,7 +202,7 @@ class _Shape:
         inside = record.address.removeprefix(f"{self._scopes.get(record.scope)}/")
         return name_of(inside.partition("/")[0]) if record.round else None
 
-    def _role_of(self, record: RecordData) -> Role | None:
+    def role_of(self, record: RecordData) -> Role | None:
         node = self._node_of(record)
         if record.kind == "decision" and node in _LOOP_NODES and name_of(record.address) == "history":
             return "steering" if node == "model" and record.address.endswith("#1") else "edit"
@@ -244,7 +256,7 @@ class _Shape:
             return Started(tool=from_data(ToolRequest, old | {"position": position, "approval": approval}))
         return Started(
             self._calls.get(record.address),
-            role=self._role_of(record),
+            role=self.role_of(record),
             speaker=old.get("agent"),
             model=old.get("model"),
             model_type=old.get("type"),
@@ -387,11 +399,12 @@ async def _write(transaction: Transaction, key: int, job_row: str | None, run: R
             [(add_checksum(pack(value, limit=None)), key, name) for name, value in values.items()],
         )
     await transaction.each(
-        """INSERT INTO signals (run, id, name, inbox_count, body)
-        SELECT run, id, ?, inbox_count, ? FROM notes WHERE run = ? AND id = ?""",
-        [(STEERING, add_checksum(answer), key, name) for name, answer in run.signals.items()],
+        """INSERT INTO signals (run, id, name, inbox_count, body, consumed_by)
+        SELECT run, id, ?, inbox_count, ?, CAST(? AS BIGINT) FROM notes WHERE run = ? AND id = ?""",
+        [(STEERING, add_checksum(answer), seq, key, name) for name, (answer, seq) in run.signals.items()],
     )
-    await transaction.each("DELETE FROM notes WHERE run = ? AND id = ?", [(key, name) for name in run.signals])
+    notes = await transaction.rows("SELECT run, id FROM notes WHERE run = ?", key)
+    await transaction.each("DELETE FROM notes WHERE run = ? AND id = ?", [n for n in notes if n[1] not in run.notes])
     await transaction.each(
         "UPDATE interrupts SET id = ? WHERE run = ? AND id = ?", [(new, key, old) for old, new in run.new_ids.items()]
     )

@@ -1,6 +1,6 @@
 """What reaches a run from outside: answers to its interrupts, and notes for its owner."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -176,11 +176,6 @@ class Interrupts(dict[str, InterruptRecord]):
 def _places_of(record: Record) -> Iterator[str | int]:
     yield record.scope
     yield from accumulate(record.address.split("/"), "{}/{}".format)
-
-
-def steering_in(answers: Iterable[bytes]) -> list[Any]:
-    """The messages that steering signals carry, as data."""
-    return [unpack(each)["value"] for each in answers]
 
 
 def unsigned(answer: Answer) -> Answer:

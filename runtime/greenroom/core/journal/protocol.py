@@ -93,6 +93,14 @@ class HoldWait(Request[None]):
 
 
 @dataclass(slots=True)
+class HasUnread(Request[bool]):
+    """A look in the run's mailbox. If it finds no message of this name, the run does not complete with one unread."""
+
+    service = "waits"
+    name: str
+
+
+@dataclass(slots=True)
 class KeptSnapshot(Snapshot):
     """A snapshot that stays on its worker, with the parts that are costly to rebuild as objects in `parts`."""
 
@@ -114,8 +122,6 @@ class Journal:
     pausing: bool = False
     limited: bool = False
     deadline: float | None = None
-    # For the root: every message that has been sent to the run while it works, packed.
-    steering: Sequence[bytes] = ()
     # 0 while nobody reads events. It changes when a reader joins, who needs the text so far.
     subscription: int = 0
     # For the root: its session's history, to which the records of its model requests can refer.

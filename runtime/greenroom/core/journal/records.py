@@ -117,6 +117,11 @@ class Wait:
     signal: str | None = None
     children: list[str] | None = None
 
+    @property
+    def is_instant(self) -> bool:
+        """Whether it only takes a message that is there already."""
+        return self.until == 0
+
 
 @dataclass(slots=True)
 class Origin:
@@ -204,8 +209,7 @@ class Done:
     state: StateEdit | None = None
     chunks: list[Any] | None = None
     handoff: Handoff | None = None
-    # How many steering messages a root agent had read, and whether `on_error` gave its output.
-    steered: int | None = None
+    # Whether `on_error` gave an agent's output.
     fallback: bool = False
     # For a tool's result that is held while a hook pauses: the calls made so far, which a restart will skip.
     calls: list[str] | None = None
@@ -256,14 +260,13 @@ class Stopped:
 
 @dataclass(slots=True)
 class Ended:
-    """The end of one stretch of work on a run. `steering` holds every message that was sent to it."""
+    """The end of one stretch of work on a run."""
 
     phase: ClassVar[Phase] = "ended"
     status: Literal["completed", "paused", "waiting", "failed", "cancelled"]
     value: Any = None
     error: Failure | None = None
     fallback: bool = False
-    steering: list[Any] | None = None
     unstopped: list[str] | None = None
     # For a parent: the part of its usage that was its children's, and the ids of those that its end cancelled.
     children_usage: dict[str, list[int]] | None = None
@@ -422,6 +425,8 @@ class Past:
     scope: int
     session_snapshot: bytes | None = None
     turns: Sequence[Sequence[Record]] = ()
+    # For each of those runs, the steering signals that it was sent, read or not.
+    steering: Sequence[Sequence[bytes]] = ()
 
     @property
     def size(self) -> int:

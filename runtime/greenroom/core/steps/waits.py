@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from math import isfinite
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from greenroom.core import clock
-from greenroom.core.codec import MESSAGE, Codec, plain_data
+from greenroom.core.codec import MESSAGE, PLAIN, Codec, plain_data
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import STEERING, Answer, Answered, InterruptRecord, Signal, pack_entry
 from greenroom.core.journal.protocol import HoldWait
@@ -75,6 +76,15 @@ async def receive(frame: Frame, name: str, codec: Codec[T], until: float | None,
         return load_answer(frame, codec, answer.value, same_schema=raised.asked.schema == codec.schema)
 
     return await _wait(frame, Wait(until, name), codec.schema, key, accept)
+
+
+async def receive_unread(frame: Frame, name: str) -> list[Any]:
+    """The messages of this name that have come so far, as data."""
+    received = []
+    with suppress(Expired):
+        while True:
+            received.append(await receive(frame, name, PLAIN, 0, None))
+    return received
 
 
 async def _wait(

@@ -57,6 +57,8 @@ class EventReader:
         self.cursor = record.seq
         place, kind = (record.address, record.seq, record.at), record.kind
         match body:
+            case records.Asked(wait=wait) if wait and wait.is_instant:
+                pass
             case records.Asked(wait=wait, info=info) if wait:
                 children = tuple(child_id(self._run_id, tag) for tag in wait.children or ())
                 yield events.Waiting(*place, wait.signal, wait.until, info and info["refused"], children)

@@ -278,7 +278,6 @@ class Operations(StoreReader):
     async def _cancel_failed(self, row: RunRow, reason: str) -> None:
         """Add an ending without claiming the run, whose session may have moved on. A run that has changed is left."""
         (failed,) = await self.store.records(row.key, after=row.cursor - 1, limit=1)
-        # The rest of the body stays, since the session's history reads unheard steering from the last ending.
         body = replace(failed.read(Ended), status="cancelled", error=Failure.cancelled(reason), with_parent=False)
         ending = replace(failed, payload=body, usage=None, seq=row.cursor + 1, at=time.time())
         withdrawn = [raised.id for raised in (await self.store.inbox(row.key, "untaken")).interrupts]

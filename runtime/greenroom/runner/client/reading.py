@@ -232,9 +232,7 @@ class StoreReader(ABC):
     async def messages(self, run_id: str, *, tenant: str = DEFAULT_TENANT) -> list[Message]:
         """The root agent's messages as far as this run got, after those of its session's earlier runs."""
         row = await self._find(tenant, run_id)
-        past = await past_of(self.store, row, ROOT_SCOPE)
-        own = [each for each in await self.store.records(row.key) if each.scope == ROOT_SCOPE]
-        return history_of(replace(past, turns=[*past.turns, own]))
+        return history_of(await self.store.turn(row.key), history_of(await past_of(self.store, row, ROOT_SCOPE)))
 
     async def requests(
         self, run_id: str, *, address: str | None = None, tenant: str = DEFAULT_TENANT

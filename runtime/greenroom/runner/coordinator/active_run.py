@@ -18,7 +18,6 @@ from greenroom.core.journal.inbox import (
     LimitsNote,
     PauseNote,
     TimedOut,
-    steering_in,
 )
 from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
@@ -84,7 +83,7 @@ class ActiveRun:
         await self.keep_time()
         if self.ledger.row.status == "queued" and not self._cancel:
             return None
-        inbox_count, answers, waits = self.inbox_count, self.ledger.latest_answer, self.tasks.waits
+        inbox_count, answers = self.inbox_count, self.ledger.latest_answer
         outcome = await self._run_root()
         while True:
             await self.tasks.drained()
@@ -113,13 +112,15 @@ class ActiveRun:
                     inbox_count, answers = self.inbox_count, self.ledger.latest_answer
                     outcome = await self._run_root()
                     continue
+            else:
+                inbox_count = self.inbox_count
+                # A fallback stands for a failure, and the root would get no further a second time.
+                if ended.status == "completed" and not ended.fallback and await self.tasks.waits.has_missed():
+                    answers = self.ledger.latest_answer
+                    outcome = await self._run_root()
+                    continue
             if ended.status in ("completed", "cancelled"):
                 self.ledger.withdraw(self._address)
-            # An agent that ended by itself has counted what it read, and makes one more call if more has come.
-            read = body.steered if isinstance(body, Done) and not body.fallback else None
-            if not is_paused and read is None:
-                # The session keeps what it was sent, whether or not the agent got to read it.
-                inbox_count, ended.steering = self.inbox_count, steering_in(waits.steering) or None
             if self.children:
                 # A child may have woken since the run was judged.
                 if self.children.at_work or (is_paused and self.children.halt and isinstance(body, records.Suspended)):
@@ -135,8 +136,7 @@ class ActiveRun:
             await self.read_inbox()
             if is_paused:
                 await self.keep_time()
-            inbox_count, answers = self.inbox_count, self.ledger.latest_answer
-            if is_paused or (read is not None and read < len(waits.steering)):
+                inbox_count, answers = self.inbox_count, self.ledger.latest_answer
                 outcome = await self._run_root()
 
     async def _run_root(self) -> Record | None:
@@ -280,8 +280,6 @@ class ActiveRun:
     async def _read_inbox(self, first: bool) -> None:
         inbox = await self._store.inbox(self.ledger.row.key, "live" if first else "untaken")
         self.tasks.waits.alert()
-        if self._created.kind == "agent" and inbox.inbox_count > self.inbox_count:
-            await self.tasks.waits.read_steering()
         known, answered = self.ledger.interrupts, []
         for each in inbox.interrupts:
             # After the first reading, the open interrupts are better known here than in the store.

@@ -13,7 +13,7 @@ from greenroom.core import clock
 from greenroom.core.addresses import CHILDREN_SCOPE, ROOT_SCOPE, child_id, name_of, segment, tag_of
 from greenroom.core.codec import MESSAGES, pack, unpack
 from greenroom.core.journal.inbox import STEERING, Answered, CancelMode, CancelNote, pack_entry
-from greenroom.core.journal.records import ChildNews, Created, Emitted, Ended, Origin, Past, Record
+from greenroom.core.journal.records import ChildNews, Created, Emitted, Ended, Origin, Record
 from greenroom.core.steps import children as requests
 from greenroom.core.steps.children import ENDED, ChildState
 from greenroom.runner.coordinator.ledger import Superseded
@@ -232,8 +232,7 @@ class Children:
         await self._ledger.durable()
         match request:
             case requests.ReadConversation():
-                own = [each for each in await self._store.records(key) if each.scope == ROOT_SCOPE]
-                return pack(MESSAGES.dump(history_of(Past(ROOT_SCOPE, None, [own]))), limit=None)
+                return pack(MESSAGES.dump(history_of(await self._store.turn(key))), limit=None)
             case requests.SendToChild(_, signal):
                 await self._read([child])
                 if signal.name == STEERING and not child.origin.steerable:

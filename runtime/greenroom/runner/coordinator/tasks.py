@@ -278,9 +278,8 @@ class Tasks:
 
     def _update(self, task: Task, interrupts: list[InterruptRecord]) -> TaskUpdate:
         cancel_mode = "now" if task.stopping else self.cancel_mode
-        limited, steering = self.ledger.top.budget is not None, () if task.parent else self.waits.steering
-        timing = task.grace, (self.top or self).deadline
-        return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, steering, *timing)
+        limited, deadline = self.ledger.top.budget is not None, (self.top or self).deadline
+        return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, task.grace, deadline)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
         return Reply(outcome, self.ledger.interrupts_within(intent.address))

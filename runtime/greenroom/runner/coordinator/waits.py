@@ -2,16 +2,15 @@
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 
 from greenroom.core import clock
-from greenroom.core.journal.inbox import STEERING, InterruptRecord, Signal, TimedOut, pack_entry
-from greenroom.core.journal.protocol import HoldWait
+from greenroom.core.journal.inbox import InterruptRecord, Signal, TimedOut, pack_entry
+from greenroom.core.journal.protocol import HasUnread, HoldWait
 from greenroom.runner.coordinator.ledger import Ledger
-from greenroom.stores.entities import MAX_UNREAD_SIGNALS
 from greenroom.stores.protocol import Store
 
 # How long a function stays in memory for a time that is near, or for the next of a series of messages.
@@ -43,15 +42,36 @@ class Waits:
         is_stopping: Callable[[], bool],
     ) -> None:
         self._store, self._ledger, self._pass_on, self._is_stopping = store, ledger, pass_on, is_stopping
-        self.steering: list[bytes] = []
         self.closing = self._is_busy = False
         self._queues: defaultdict[str, _Queue] = defaultdict(_Queue)
-        self._alerts = 0
+        # A run that has been sent nothing starts as if each of its queues had been found empty.
+        self._alerts = 0 if ledger.row.inbox_count else _Queue().emptied_at
+        # The names that the run last looked for in vain.
+        self._expected: set[str] = set()
         # The waits whose functions are in memory, each with what rouses it.
         self._held: dict[str, asyncio.Event] = {}
         self._reading = asyncio.Lock()
 
-    async def serve(self, request: HoldWait) -> None:
+    def serve(self, request: HasUnread | HoldWait) -> Awaitable[bool | None]:
+        return self._hold(request) if isinstance(request, HoldWait) else self._look(request.name)
+
+    async def has_missed(self) -> bool:
+        """Whether a message has come since the run looked for it in vain. It is told once, and must then look again."""
+        missed = {name for name in list(self._expected) if await self._has_unread(name)}
+        self._expected -= missed
+        return bool(missed)
+
+    async def _look(self, name: str) -> bool:
+        if not (found := await self._has_unread(name)):
+            self._expected.add(name)
+        return found
+
+    async def _has_unread(self, name: str) -> bool:
+        async with self._reading:
+            await self._read(name, 1)
+            return bool(self._queues[name].signals)
+
+    async def _hold(self, request: HoldWait) -> None:
         """Return once the wait has ended, or is not worth keeping its function for."""
         time, wait = asyncio.get_running_loop().time, request.wait
         give_up_at, interval = time() + HOLD_SECONDS, _FIRST_POLL_SECONDS
@@ -83,24 +103,18 @@ class Waits:
             now, ended = clock.now(), []
             if any(wait.until is not None and wait.until <= now for _, wait in waits):
                 self.alert()
-            for name, count in Counter(wait.signal for _, wait in waits if wait.signal).items():
+            for name, count in Counter(wait.signal for _, wait in waits if wait.signal is not None).items():
                 await self._read(name, count)
             for raised, wait in waits:
                 if raised.id not in self._ledger.interrupts.open:
                     continue
-                if wait.signal and (signals := self._queues[wait.signal].signals):
+                if wait.signal is not None and (signals := self._queues[wait.signal].signals):
                     self._is_busy, signal = True, signals.popleft()
                     ended.append(self._end(raised, signal.answer, signal.id))
                 elif wait.until is not None and wait.until <= now:
                     ended.append(self._end(raised, _TIMED_OUT, None))
             if ended:
                 self._pass_on(ended)
-
-    async def read_steering(self) -> None:
-        """Steering is never used up: the agent counts what it has read, and the session keeps the rest."""
-        async with self._reading:
-            await self._read(STEERING, MAX_UNREAD_SIGNALS)
-            self.steering = [each.answer for each in self._queues[STEERING].signals]
 
     def _end(self, raised: InterruptRecord, answer: bytes, signal: str | None) -> InterruptRecord:
         if roused := self._held.get(raised.id):
