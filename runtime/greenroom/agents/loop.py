@@ -146,7 +146,7 @@ class AgentLoop:
             steered += len(messages) - before
         if (heard := conversation.heard) is not None:
             messages, heard = await self._with_news(frame, messages, heard)
-        if self._editors:
+        if self._editors and self._may_edit(frame, messages):
             messages = await _edit(frame.at(_MIDDLEWARE), messages, self._before_model)
         messages = await self._with_reply(frame, messages)
         reply = messages[-1]
@@ -295,6 +295,12 @@ class AgentLoop:
             return False
         # A provider acts on an approval only while that ends the history.
         return not calls_set_off(self.conversation.messages) and await node.env.journal.request(HasUnread(STEERING))
+
+    def _may_edit(self, node: Frame, messages: Sequence[Message]) -> bool:
+        """A replay does as the first entry did, whatever the middleware would say now."""
+        if node.at(_MIDDLEWARE).latest:
+            return True
+        return not node.latest and any(each.would_edit_history(messages) for each in self._editors)
 
     async def _before_model(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
         for middleware in self._editors:

@@ -48,6 +48,9 @@ class Middleware(ToolHooks):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if "would_edit_history" not in next(vars(each) for each in cls.__mro__ if vars(each).keys() & _EDITING):
+            # It comes from further up than `before_model` does, and knows nothing of this class's edits.
+            cls.would_edit_history = Middleware.would_edit_history  # type: ignore[method-assign]
         for name in dir(cls):
             if not name.startswith("_") and callable(method := getattr(cls, name, None)):
                 _check_method(cls.__name__, name, method)
@@ -68,6 +71,10 @@ class Middleware(ToolHooks):
 
     async def before_agent(self, setup: AgentSetup, ctx: Context) -> None:
         """Edit the setup. This runs again on every resume."""
+
+    def would_edit_history(self, messages: Sequence[Message]) -> bool:
+        """False if `before_model` would do nothing. When every middleware says so, no step is taken for the hook."""
+        return True
 
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
         """Return the history to keep from now on. The edit is recorded; messages that stay are the same objects."""
@@ -116,7 +123,8 @@ def tools_of(middleware: Sequence[Middleware], agent: str) -> list[ToolLike]:
 
 
 _HOOKS = [name for name, _ in inspect.getmembers(Middleware, inspect.iscoroutinefunction)]
-_PLAIN_HOOKS = ("check", "for_invocation", "screen")
+_PLAIN_HOOKS = ("check", "for_invocation", "would_edit_history", "screen")
+_EDITING = {"before_model", "would_edit_history"}
 
 
 def _check_method(owner: str, name: str, method: Callable[..., Any]) -> None:

@@ -46,8 +46,11 @@ class ClearResults(Middleware):
         own._room = max(window - (setup.model.max_tokens or 0), window // 4)
         return own
 
+    def would_edit_history(self, messages: Sequence[Message]) -> bool:
+        return request_tokens([self._system, *messages]) > self._room * _TRIGGER
+
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
-        if request_tokens([self._system, *messages]) <= self._room * _TRIGGER:
+        if not ClearResults.would_edit_history(self, messages):
             return None
         # The model has yet to read whatever follows its last reply.
         last_reply = max((at for at, each in enumerate(messages) if each.role == "assistant"), default=0)

@@ -27,9 +27,12 @@ class OffloadResults(Middleware):
     def check(self, middleware: Sequence[Middleware], tools: Collection[str]) -> None:
         require_readable(self, middleware, tools)
 
+    def would_edit_history(self, messages: Sequence[Message]) -> bool:
+        return max(map(_result_bytes, messages), default=0) > min(self._each, self._total)
+
     # Not wrap_tool: only here are siblings seen together, and a result that is the agent's output stays whole.
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
-        if max(map(_result_bytes, messages), default=0) <= min(self._each, self._total):
+        if not OffloadResults.would_edit_history(self, messages):
             return None
         fitted = [await self._fit(each, ctx) if each.role == "tool" else each for each in messages]
         return fitted if any(new is not old for new, old in zip(fitted, messages, strict=True)) else None

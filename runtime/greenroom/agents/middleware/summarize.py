@@ -53,10 +53,11 @@ class Summarize(Middleware):
         own._reader, own._room = setup.model, own._room_for(setup.model)
         return own
 
+    def would_edit_history(self, messages: Sequence[Message]) -> bool:
+        return request_tokens([*self._system, *messages]) > self._share(_TRIGGER)
+
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
-        if request_tokens([*self._system, *messages]) <= self._share(_TRIGGER):
-            return None
-        return await self._shortened(messages, ctx)
+        return await self._shortened(messages, ctx) if Summarize.would_edit_history(self, messages) else None
 
     async def on_overflow(
         self, messages: Sequence[Message], error: ContextOverflow, ctx: Context
