@@ -40,6 +40,9 @@ _DIALECT = {
 }
 # On macOS only fullfsync makes the drive empty its cache.
 _DURABLE = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON"
+# A commit writes a page of each table and index that it touches, and most records are a few hundred bytes.
+# Only a new store takes the size. The log keeps its usual 4 MB.
+_SMALL_PAGES = "PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000"
 # SQLite takes 32,766 parameters in a statement, and a row here has fewer than 32.
 _ROWS_PER_INSERT = 1024
 
@@ -172,6 +175,7 @@ class Sqlite:
         # The reader too: the last connection to close makes a checkpoint.
         for connection in self._connections:
             await connection.sqlite.executescript(_DURABLE)
+        await writer.sqlite.executescript(_SMALL_PAGES)
         # Also for a store that exists: one restored from a dump has lost the setting.
         await writer.rows("PRAGMA journal_mode = WAL")
         if not exists:

@@ -13,7 +13,7 @@ from greenroom.components.models.requests import Recorded, RequestWriter, reques
 from greenroom.components.models.reuse import EarlierReply
 from greenroom.core.addresses import segment
 from greenroom.core.callbacks.handlers import StepInfo
-from greenroom.core.codec import MESSAGE, Coder
+from greenroom.core.codec import MESSAGE, Coder, OwnCodec
 from greenroom.core.frame import Environment, Frame, current_frame
 from greenroom.core.journal.protocol import LiveText
 from greenroom.core.journal.records import Done, Retracted, Spending, Started
@@ -36,6 +36,7 @@ Ask = Callable[[Streamer, Sequence[Message]], Awaitable[Message]]
 # Produces a step's reply, by asking any model any number of times.
 Around = Callable[[Ask, Frame], Awaitable[Message]]
 
+_NOTHING_SPENT = Usage().counts()
 # Set while a model streams, since its step hides the frame.
 _calling_run: ContextVar[Environment | None] = ContextVar("greenroom_calling_run", default=None)
 
@@ -66,7 +67,7 @@ def model_step(
     return Step(
         frame,
         "model",
-        MESSAGE,
+        _REPLY,
         work,
         "once" if hosted else "none",
         replace(intent, speaker=speaker, model=name, model_type=kind, hosted_calls=hosted or None),
@@ -99,13 +100,25 @@ class _LostReply(Recovery):
 _LOST_REPLY = _LostReply()
 
 
+class _ReplyCodec(OwnCodec[Message]):
+    """For a model's reply, whose usage is mostly zeros that are not worth storing."""
+
+    def dump(self, value: Message) -> Any:
+        if usage := (data := super().dump(value)).get("usage"):
+            data["usage"] = {name: count for name, count in usage.items() if count or name == "cost"}
+        return data
+
+
+_REPLY = _ReplyCodec(Message)
+
+
 class _ModelCall:
     """The requests of one step. Readers are left with the text of the reply that the step returns."""
 
     def __init__(self, outside: Frame, frame: Frame, live: LiveText) -> None:
         self._outside, self._frame, self._live, self._draft = outside, frame, live, frame.scope.outcome
         self._chunks: list[Chunk] = []
-        self._spent = list(Usage().counts())
+        self._spent = list(_NOTHING_SPENT)
         self._shown: Message | None = None
         self._requests, self._asked = RequestWriter(outside, frame), 0
 
