@@ -193,6 +193,17 @@ class Own(ChatModel):
             yield await step() if callable(step) else step
 
 
+async def test_only_one_wait_for_the_server_counts_towards_the_idle_timeout():
+    word = Chunk(((0, Text("word ")),))
+    model = Own([*[lambda: asyncio.sleep(0.02, word)] * 30, STOP])
+    model.idle_timeout, model.max_retries, heard = 0.4, 0, []
+    async for chunk in model.stream(HI):
+        heard.append(chunk.text)
+        if len(heard) == 1:
+            await asyncio.sleep(0.9)
+    assert "".join(heard) == "word " * 30 + "ok"
+
+
 async def test_a_model_of_ones_own_is_retried_after_a_failure_a_silence_and_a_cut():
     half = Chunk(((0, Text("half")),))
     model = Own([RequestFailed("is busy", retryable=True)], [half, asyncio.Event().wait], [half], [STOP])

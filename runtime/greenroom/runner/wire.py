@@ -43,6 +43,8 @@ logger = logging.getLogger("greenroom")
 SATURATED = 0.8
 # Past this much unsent data the link is congested, and senders hold back what can be caught up on.
 BUFFER_BYTES = 4 << 20
+# A busy loop's turn is long. The far side starts on this many messages without waiting for its end.
+MESSAGES_PER_WRITE = 32
 _SURROGATES = "surrogatepass"
 _REPLY, _ERROR, _CANCEL = "=", "!", "x"
 
@@ -268,6 +270,8 @@ class Mailbox(asyncio.Protocol):
         # A packer or an unpacker keeps a buffer of about twice its largest message.
         if len(message) > BUFFER_BYTES:
             self._packer = _new_packer()
+        if len(self._outgoing) >= MESSAGES_PER_WRITE:
+            self._flush()
 
     def _flush(self) -> None:
         batch, self._outgoing = self._outgoing, []

@@ -1,10 +1,11 @@
 """What model and tool calls consume, and what that costs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from decimal import Decimal
 from itertools import zip_longest
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from greenroom.schema.errors import DefinitionError, InvalidInput
 
@@ -69,15 +70,18 @@ class Usage:
     @classmethod
     def highest(cls, reports: Iterable["Usage"]) -> "Usage":
         """What one call used. Servers report running totals, so a sum would count tokens twice."""
-        reports = list(reports)
-        counts = Counts(*map(max, zip_longest(*(report.counts() for report in reports), fillvalue=0)))
-        return cls(*counts[:7], max((report.cost for report in reports if report.cost is not None), default=None))
+        *counts, costs = zip(*map(_FIELDS, reports), strict=True)
+        most: list[Any] = [*map(max, counts), max([cost for cost in costs if cost is not None], default=None)]
+        return cls(*most)
 
     def __add__(self, other: "Usage") -> "Usage":
         costs = [part.cost for part in (self, other) if part.cost is not None or part.model_calls or part.tokens]
         known = [cost for cost in costs if cost is not None]
         counts = Counts(*add_counts(self.counts(), other.counts()))
         return Usage(*counts[:7], sum(known, Decimal()) if 0 < len(known) == len(costs) else None)
+
+
+_FIELDS = attrgetter(*(each.name for each in fields(Usage)))
 
 
 def in_dollars(picodollars: int) -> Decimal:

@@ -122,13 +122,13 @@ class ChatModel:
         """
         return None
 
-    async def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
+    def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
         """Yield the reply as it is produced, through as many attempts as it takes. Raises ModelError."""
         route = Route(self, messages)
 
         async def attempt(endpoint: Endpoint) -> AsyncGenerator[Chunk, None]:
             quirks = self.quirks_at(endpoint)
-            offered, output_schema = self._offer(ChatRequest(endpoint, messages, self.tools))
+            offered, output_schema = self._offer(endpoint, messages)
             tools = adapt_tools(offered, quirks)
             asked = [*messages, Message.user(route.correction)] if route.correction else messages
             host = f"{endpoint.host}/{self.name}" if quirks.private_to_model else endpoint.host
@@ -145,15 +145,13 @@ class ChatModel:
                         chunk = replace(chunk, parts=tuple((at, _named(block, names)) for at, block in chunk.parts))
                     yield chunk
 
-        async with aclosing(route.stream(attempt)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        return route.stream(attempt)
 
-    def _offer(self, request: ChatRequest) -> tuple[Sequence[ToolSpec], Schema | None]:
+    def _offer(self, endpoint: Endpoint, messages: Sequence[Message]) -> tuple[Sequence[ToolSpec], Schema | None]:
         """The tools to offer, and the schema that stands in for the output tool if the provider can enforce it."""
         if output := self.output_tool and next((tool for tool in self.tools if tool.name == self.output_tool), None):
             others = [tool for tool in self.tools if tool is not output]
-            if schema := self.native_schema(output.parameters, replace(request, tools=others)):
+            if schema := self.native_schema(output.parameters, ChatRequest(endpoint, messages, others)):
                 return others, schema
         return self.tools, None
 

@@ -44,6 +44,8 @@ def closing_chunk(model: Metered, messages: Sequence[Message], chunks: Sequence[
     """
     if not (attempt := last_attempt(chunks)):
         return None
+    if ended and (last := attempt[-1].usage) and last.tokens and not price_of(model, last.input_tokens):
+        return None
     usage = reported = attempt_usage(attempt)
     # A reply that was cut off may have reported only its prompt.
     if not usage.tokens or not (ended or any(chunk.finish_reason for chunk in reversed(attempt))):

@@ -13,7 +13,7 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.genai import errors, types
 
 from greenroom.components.models.gemini.reply import ReplyReader
-from greenroom.components.models.transport.connections import NETWORK_ERRORS, http_client, loop_client, read_events
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, EventStream, http_client, loop_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import (
     CHECK_URL,
@@ -95,7 +95,8 @@ class _Events(httpx2.AsyncByteStream):
         self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for events in read_events(self._response):
+        stream = EventStream(self._response)
+        while events := await stream.read():
             yield b"".join(b"data: %s\n\n" % b" ".join(event.splitlines()) for event in events)
 
     async def aclose(self) -> None:

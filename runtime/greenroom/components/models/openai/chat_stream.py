@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from pydantic_core import from_json
@@ -307,6 +308,7 @@ class DeltaReader:
         return ToolCall(call.id, call.name, text, (self.ended and call.provider) or None)
 
 
+@lru_cache(maxsize=64)
 def _neutral(reason: str) -> str:
     """A reason that is not known here stays as it is, and so does not count as a whole reply."""
     return next((neutral for neutral, pattern in _REASONS.items() if re.fullmatch(pattern, reason.lower())), reason)

@@ -11,12 +11,13 @@ import httpx2
 import openai
 from cachetools import LRUCache, cached
 
-from greenroom.components.models.transport.connections import NETWORK_ERRORS, NEVER_CONNECTED, http_client, read_events
+from greenroom.components.models.transport.connections import NETWORK_ERRORS, NEVER_CONNECTED, EventStream, http_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, disconnected, refused, unreachable
 from greenroom.schema.chunks import Chunk
 
 _DRAIN_SECONDS = 0.1
+_ACCEPTED = Chunk()
 
 
 class _Client(openai.AsyncOpenAI):
@@ -96,25 +97,26 @@ async def stream_reply(
 ) -> AsyncGenerator[Chunk, None]:
     """One attempt's chunks."""
     response = await post(endpoint, path, body)
-    async with aclosing(response), aclosing(read_events(response)) as reads:
-        yield Chunk()
+    async with aclosing(response):
+        stream = EventStream(response)
+        yield _ACCEPTED
         try:
-            async for events in reads:
+            while not reader.complete and (events := await stream.read()):
                 if chunk := reader.read(events):
                     yield chunk
-                if reader.complete:
-                    break
         except NETWORK_ERRORS:
             raise disconnected() from None
         if not reader.complete and not accept_unterminated:
             mend = "If this server never marks the end of a reply, pass accept_unterminated=True."
             raise RequestFailed("sent a truncated reply", mend, retryable=True)
+        if reader.ended and stream.body.is_used_up:
+            return
         # The reply is whole, so a server that now hangs or hangs up costs at most its usage.
         rest: list[Chunk | None] = []
         with suppress(*NETWORK_ERRORS):
             async with asyncio.timeout(_DRAIN_SECONDS if reader.ended else idle_timeout / 2) as deadline:
                 # Only a response that was read to its end leaves a connection that can be reused.
-                async for events in reads:
+                while events := await stream.read():
                     if not reader.ended:
                         rest.append(reader.read(events))
                         if reader.ended:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import suppress
 from functools import lru_cache, partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.request import getproxies, proxy_bypass
 from weakref import WeakSet
 
@@ -102,16 +102,25 @@ class _Body(httpx2.AsyncByteStream):
     """The body of an aiohttp response, which is among its pool's `open_bodies` until it is closed."""
 
     def __init__(self, response: aiohttp.ClientResponse, open_bodies: "WeakSet[_Body]") -> None:
-        self._response, self._open_bodies = response, open_bodies
+        self._response, self._open_bodies, self._has_begun = response, open_bodies, False
         open_bodies.add(self)
         self.is_event_stream = "event-stream" in response.headers.get("content-type", "")
 
+    @property
+    def is_used_up(self) -> bool:
+        return self._response.content.at_eof()
+
+    async def read(self) -> bytes:
+        """Whatever comes next, which is nothing only at the end."""
+        if self._has_begun and len(self._open_bodies) > _FEW_REPLIES:
+            await self._gather()
+        self._has_begun = True
+        return await self._response.content.readany()
+
     async def __aiter__(self) -> AsyncIterator[bytes]:
         if self._response.status < 300:
-            while received := await self._response.content.readany():
+            while received := await self.read():
                 yield received
-                if len(self._open_bodies) > _FEW_REPLIES:
-                    await self._gather()
             return
         # The SDK reads an error's body whole. One that is cut or endless must not hide its status.
         with suppress(*NETWORK_ERRORS):
@@ -155,14 +164,17 @@ class _Pool(httpx2.AsyncBaseTransport):
         response = await self._session.post(
             str(url),
             headers=[(name.decode(), value.decode()) for name, value in request.headers.raw],
-            data=await request.aread(),
+            data=aiohttp.BytesPayload(b"".join(cast(httpx2.ByteStream, request.stream))),
             allow_redirects=False,
             proxy=self._proxy_for(url.scheme, url.host),
         )
         # aiohttp decompresses the body.
         headers = [header for header in response.raw_headers if header[0].lower() != b"content-encoding"]
         body = _Body(response, self._open_bodies)
-        return httpx2.Response(response.status, headers=headers, stream=body, request=request)
+        reply = httpx2.Response(response.status, headers=headers, stream=body, request=request)
+        # Otherwise httpx2 tries each encoding on every header.
+        reply.headers.encoding = "latin-1"
+        return reply
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -215,22 +227,28 @@ class EventSplitter:
         return self.feed(b"\n\n\n")
 
 
-async def read_events(response: httpx2.Response) -> AsyncGenerator[list[bytes], None]:
-    """The events of each network read. A body that is not labelled as a stream may be one, or one JSON object."""
-    assert isinstance(response.stream, _Body)
-    splitter, pending = EventSplitter(), 0
-    unframed = None if response.stream.is_event_stream else bytearray()
-    async for received in response.stream:
-        if events := splitter.feed(received):
-            unframed, pending = None, 0
-            yield events
-        elif (pending := pending + len(received)) > LONGEST_EVENT:
-            raise too_large()
-        elif unframed is not None:
-            unframed += received
-    if events := splitter.finish():
-        yield events
-    elif unframed is not None:
+class EventStream:
+    """The events of a response, by network read. A body not labelled as a stream may be one, or one JSON object."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        assert isinstance(response.stream, _Body)
+        self.body, self._splitter = response.stream, EventSplitter()
+        self._unframed = None if self.body.is_event_stream else bytearray()
+
+    async def read(self) -> list[bytes]:
+        """The next events, of which there are none only at the end."""
+        pending = 0
+        while received := await self.body.read():
+            if events := self._splitter.feed(received):
+                self._unframed = None
+                return events
+            if (pending := pending + len(received)) > LONGEST_EVENT:
+                raise too_large()
+            if self._unframed is not None:
+                self._unframed += received
+        unframed, self._unframed = self._unframed, None
+        if (events := self._splitter.finish()) or unframed is None:
+            return events
         if not unframed.lstrip().startswith(b"{"):
             raise RequestFailed("answered with something other than a reply", CHECK_URL, unavailable=True)
-        yield [bytes(unframed)]
+        return [bytes(unframed)]

@@ -65,6 +65,35 @@ class Spending:
     tokens: int | None = None
 
 
+class _IdleTimeout:
+    """A timeout for each of a series of waits. They share one timer, as `asyncio.timeout` costs more than a chunk."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._loop = seconds, asyncio.get_running_loop()
+        self._timer = self._loop.call_later(seconds, self._check)
+        self._waiter: asyncio.Task[object] | None = None
+        self._since, self._cancels, self._expired = 0.0, 0, False
+
+    def __enter__(self) -> None:
+        self._waiter = waiter = asyncio.current_task(self._loop)
+        assert waiter is not None
+        self._since, self._cancels = self._loop.time(), waiter.cancelling()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        waiter, self._waiter, expired, self._expired = self._waiter, None, self._expired, False
+        if expired and waiter and waiter.uncancel() <= self._cancels and kind is asyncio.CancelledError:
+            raise TimeoutError
+
+    def _check(self) -> None:
+        left = self._since + self._seconds - self._loop.time() if self._waiter else self._seconds
+        if self._waiter and left <= 0 and not self._expired:
+            self._expired = self._waiter.cancel()
+        self._timer = self._loop.call_later(left if left > 0 else self._seconds, self._check)
+
+    async def aclose(self) -> None:
+        self._timer.cancel()
+
+
 class Route:
     """One model call's progress through its attempts. `endpoint` is where the next attempt goes."""
 
@@ -116,11 +145,11 @@ class Route:
     async def _bounded(self, attempt: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
         """The attempt's chunks. It fails if it falls idle, outgrows the store, or does not end as a whole reply."""
         seconds, size, reason, answered = self._model.idle_timeout, 0, None, False
-        async with aclosing(attempt):
+        async with aclosing(attempt), aclosing(_IdleTimeout(seconds)) as timeout:
             while True:
                 try:
                     # Only the wait for the server is timed, so a slow reader is not taken for a silent server.
-                    async with asyncio.timeout(seconds):
+                    with timeout:
                         chunk = await anext(attempt, None)
                 except TimeoutError:
                     mend = "Raise idle_timeout if the model needs longer."
@@ -135,7 +164,7 @@ class Route:
                 if size > MAX_VALUE_BYTES:
                     raise too_large()
                 reason = chunk.finish_reason or reason
-                if chunk != _NOTHING:
+                if chunk.parts or chunk != _NOTHING:
                     yield chunk
         if reason is None:
             raise RequestFailed("sent a truncated reply", retryable=True)
