@@ -17,7 +17,7 @@ from greenroom.components.models.openai.responses_stream import EventReader
 from greenroom.components.models.transport.connections import EventSplitter
 from greenroom.components.models.transport.failures import RequestFailed, refused
 from greenroom.core.codec import MESSAGE, pack, unpack
-from greenroom.schema.chunks import join_chunks
+from greenroom.schema.messages import join_chunks
 from greenroom.stores import open_store
 from greenroom.stores.rows import add_checksum
 

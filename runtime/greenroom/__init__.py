@@ -69,7 +69,6 @@ from greenroom.runner.client.run import Result, Run, RunSummary
 from greenroom.runner.client.schedule import Schedule
 from greenroom.runner.runner import Runner
 from greenroom.sandbox.sandbox import Sandbox
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.documents import Document
 from greenroom.schema.errors import (
     Conflict,
@@ -103,6 +102,7 @@ from greenroom.schema.events import Event
 from greenroom.schema.interrupts import Approve, Completed, CompositeInterrupt, Interrupt, Reject, Retry
 from greenroom.schema.messages import (
     Audio,
+    Chunk,
     File,
     Image,
     Message,

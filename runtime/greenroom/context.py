@@ -20,7 +20,7 @@ from greenroom.core.functions import Undefined, call_anywhere, hints_of, result_
 from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord
 from greenroom.core.journal.protocol import SendSignal
 from greenroom.core.journal.records import Asked, Emitted
-from greenroom.core.options import require_seconds
+from greenroom.core.options import require_name, require_seconds
 from greenroom.core.placement import Definition
 from greenroom.core.signals import Paused
 from greenroom.core.steps import children, waits
@@ -228,7 +228,7 @@ class Context(Generic[Deps, State]):
         self, name: str, kind: TypeForm[T], *, timeout: waits.When | None = None, key: str | int | None = None
     ) -> Coroutine[Any, Any, T]:
         """The next message of this name that fits the type. Raises Expired at the timeout. The function restarts."""
-        waits.require_name("A message's name", name)
+        require_name("A message's name", name)
         here, until = self._here, None if timeout is None else waits.time_of(timeout)
         work = partial(waits.receive, here, name, codec_for(kind), until, key)
         return Pending("receive", partial(here.scope.tracker.track, work), here.scope.tracker.unawaited)
@@ -245,7 +245,7 @@ class Context(Generic[Deps, State]):
 
     def child(self, id: str, output: TypeForm[T]) -> Child[T]:
         """A handle on a child that any step of this run has spawned, given the type of its output."""
-        waits.require_name("A child's id", id)
+        require_name("A child's id", id)
         return Child(self, tag_of(id), codec_for(output))
 
     def spawn_sync(self, definition: Spawnable[In, T], input: In, *, key: Any = None) -> Child[T]:
@@ -291,7 +291,7 @@ async def _send(ctx: Context, run_id: str, name: str, value: Any, id: str | None
     env = ctx.frame.env
     if not env.journal.durable:
         raise NeedsRunner("ctx.send needs a store with runs in it. Run this with Runner(...).")
-    waits.require_name("run_id", run_id)
+    require_name("run_id", run_id)
     signal = waits.new_signal(name, value, ctx.idempotency_key if id is None else id, env.recorder.redactor)
     if refusal := await env.journal.request(SendSignal(run_id, signal)):
         raise refusal.exception()

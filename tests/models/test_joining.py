@@ -1,8 +1,7 @@
 import pytest
 
-from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import ModelError
-from greenroom.schema.messages import Audio, Block, Reasoning, Text, ToolCall
+from greenroom.schema.messages import Audio, Block, Chunk, Reasoning, Text, ToolCall, join_chunks
 from greenroom.schema.usage import Usage
 
 

@@ -11,9 +11,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from greenroom import OpenAIChat
-from greenroom.schema.chunks import join_chunks
 from greenroom.schema.errors import ModelError, ModelUnavailable
-from greenroom.schema.messages import Message, Reasoning
+from greenroom.schema.messages import Message, Reasoning, join_chunks
 from greenroom.testing import Attempts, Drop, HttpError, KeepAlive, Raw, ScriptedServer, Truncate, Wait, call
 
 HI = [Message.user("hi")]

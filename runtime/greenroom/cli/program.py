@@ -11,7 +11,7 @@ from typing import Literal
 from greenroom.cli.screen import Screen
 from greenroom.cli.targets import load_runner
 from greenroom.core.journal.protocol import DEFAULT_TENANT
-from greenroom.runner.client.reading import check_names
+from greenroom.core.options import check_names
 from greenroom.schema.errors import InvalidInput
 from greenroom.stores.urls import without_password
 

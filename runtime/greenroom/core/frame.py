@@ -1,6 +1,7 @@
 """Where execution stands: the engine's side of a Context, and what belongs to one entry into a step."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -358,3 +359,11 @@ class Frame(NamedTuple):
 Work = Callable[[Frame], Awaitable[T]]
 
 current_frame: ContextVar[Frame | None] = ContextVar("greenroom_frame", default=None)
+
+
+def current_traceparent() -> str | None:
+    """The span that the calling code is in, in the W3C's form."""
+    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+        return None
+    span = trace.get_current_span().get_span_context()
+    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}" if span.is_valid else None

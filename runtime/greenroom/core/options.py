@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from math import isfinite
 from typing import Any
 
-from greenroom.schema.errors import DefinitionError, GreenroomError
+from greenroom.schema.errors import DefinitionError, GreenroomError, InvalidInput
 
 Refusal = type[GreenroomError]
+MAX_NAME_LENGTH = 256
 # The most that a store can count.
 _MAX_WHOLE = (1 << 63) - 1
 
@@ -27,6 +28,18 @@ def require_seconds(what: str, seconds: object, error: Refusal = DefinitionError
     """None stands for no bound."""
     if seconds is not None and not (isinstance(seconds, int | float) and isfinite(seconds) and seconds >= 0):
         raise error(f"{what} is a number of seconds, or None for no bound.")
+
+
+def require_name(what: str, name: object) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise InvalidInput(f"{what} must be text of 1 to {MAX_NAME_LENGTH} printable characters.")
+
+
+def check_names(*, tenant: str, **optional: str | None) -> None:
+    require_name("tenant", tenant)
+    for label, name in optional.items():
+        if name is not None:
+            require_name(label, name)
 
 
 def violation(schema: Mapping[str, Any], data: Any) -> str | None:

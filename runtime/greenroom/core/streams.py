@@ -10,9 +10,8 @@ from operator import itemgetter
 from typing import Any, Generic, Self, TypeVar
 
 from greenroom.core.signals import cancel_and_wait, error_of
-from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError, LimitReached, ModelError
-from greenroom.schema.messages import Message
+from greenroom.schema.messages import Chunk, Message, join_chunks
 
 T = TypeVar("T")
 Combiner = Callable[[Sequence[Any]], Any]

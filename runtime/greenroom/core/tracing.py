@@ -72,11 +72,3 @@ class RunTrace:
             yield
         finally:
             context.detach(token)
-
-
-def current_traceparent() -> str | None:
-    """The span that the calling code is in, in the W3C's form."""
-    if (trace := sys.modules.get("opentelemetry.trace")) is None:
-        return None
-    span = trace.get_current_span().get_span_context()
-    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}" if span.is_valid else None

@@ -15,10 +15,10 @@ from uuid import UUID
 
 from pydantic_core import to_jsonable_python
 
-from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.messages import (
     Block,
+    Chunk,
     File,
     Media,
     Message,
@@ -28,6 +28,7 @@ from greenroom.schema.messages import (
     ToolResult,
     ToolSpec,
     cached_by_identity,
+    join_chunks,
 )
 
 T = TypeVar("T")

@@ -26,7 +26,7 @@ from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, Note
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
-from greenroom.core.options import require_known, require_whole
+from greenroom.core.options import check_names, require_known, require_whole
 from greenroom.core.placement import share_pools
 from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.core.steps.waits import new_steering
@@ -42,7 +42,6 @@ from greenroom.runner.client.link import Link, on_all, shard_count
 from greenroom.runner.client.monitor import Monitor, Observer
 from greenroom.runner.client.notifier import OnInterrupt
 from greenroom.runner.client.operations import Operations, check_run_options
-from greenroom.runner.client.reading import check_names
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.schedule import Schedule, Ticker
 from greenroom.runner.client.submit import (
@@ -433,7 +432,7 @@ class Runner(Operations, Generic[In, Out]):
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""
-        if registered := register(callbacks):
+        if registered := () if callbacks is None else register(callbacks):
             self._require_open()[1][0].pickled(registered)
         return registered
 

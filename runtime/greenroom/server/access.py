@@ -15,7 +15,7 @@ from limits import RateLimitItemPerMinute
 from limits.storage import MemoryStorage
 from limits.strategies import FixedWindowRateLimiter
 
-from greenroom.runner.client.reading import check_names
+from greenroom.core.options import check_names
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import InvalidInput
 from greenroom.server.errors import Refusal

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request
 from sse_starlette import EventSourceResponse
 
 from greenroom.core.codec import json_text
-from greenroom.runner.client.reading import check_names
+from greenroom.core.options import check_names
 from greenroom.runner.client.run import Run, RunSummary
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import Conflict, GreenroomError, InvalidAnswer, RunNotFound

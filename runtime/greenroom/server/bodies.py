@@ -20,8 +20,8 @@ from pydantic_core import PydanticCustomError
 
 from greenroom.compose.build.drawing import Outline
 from greenroom.core.journal.inbox import Answered, CancelMode
+from greenroom.core.options import MAX_NAME_LENGTH
 from greenroom.runner.client.answers import Decision
-from greenroom.runner.client.reading import MAX_NAME_LENGTH
 from greenroom.runner.client.run import RunSummary
 from greenroom.runner.client.submit import OnBusy
 from greenroom.runner.client.trees import Awaited

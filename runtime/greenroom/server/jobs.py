@@ -10,11 +10,11 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 
 from greenroom.core import clock
 from greenroom.core.journal.records import Ended
+from greenroom.core.options import check_names
 from greenroom.jobs.compare import critical_t
 from greenroom.jobs.report import JobReport, ScoreSummary, row_key
 from greenroom.jobs.scoring import Scores
 from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, JobSummary, required_job, summary_of
-from greenroom.runner.client.reading import check_names
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
 from greenroom.server.access import OpenRunner, Tenant

@@ -7,9 +7,9 @@ from urllib.parse import urlencode
 from fastapi import Depends, Query, Request
 from pydantic import AwareDatetime
 
+from greenroom.core.options import check_names
 from greenroom.runner.client.listing import Filters
 from greenroom.runner.client.operations import Operations
-from greenroom.runner.client.reading import check_names
 from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.schema.events import RunStatus
 from greenroom.server.access import Tenant

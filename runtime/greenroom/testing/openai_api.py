@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import ModelError
-from greenroom.schema.messages import Block, ProviderBlock, Reasoning, Text, ToolCall
+from greenroom.schema.messages import Block, Chunk, ProviderBlock, Reasoning, Text, ToolCall, join_chunks
 from greenroom.testing.openai_rules import SEAL
 from greenroom.testing.replies import HttpError
 from greenroom.testing.requests import ReceivedRequest

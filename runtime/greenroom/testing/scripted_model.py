@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 
 from greenroom.components.models.base import ChatModel
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import ModelError
-from greenroom.schema.messages import Block, Message
+from greenroom.schema.messages import Block, Chunk, Message
 from greenroom.schema.usage import Price
 from greenroom.testing.api_rules import check_pairing, check_tool_names
 from greenroom.testing.replies import Reply, Wait

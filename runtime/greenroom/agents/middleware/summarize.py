@@ -12,9 +12,8 @@ from greenroom.agents.middleware.sizes import BYTES_PER_TOKEN, head_and_tail, re
 from greenroom.components.models.base import ChatModel, ModelSource, model_from, model_source
 from greenroom.context import Context
 from greenroom.core.options import require_whole
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import ContextOverflow, ModelError
-from greenroom.schema.messages import Media, Message, Text, ToolCall, ToolResult
+from greenroom.schema.messages import Chunk, Media, Message, Text, ToolCall, ToolResult
 
 _LEAST_ROOM = 250
 # Shares of the room that the window leaves for a prompt.

@@ -6,7 +6,7 @@ from greenroom.cli import options
 from greenroom.cli.screen import Screen
 from greenroom.cli.stopping import stop_requests
 from greenroom.core.journal.protocol import DEFAULT_TENANT
-from greenroom.runner.client.reading import check_names
+from greenroom.core.options import check_names
 
 
 async def dev(

@@ -12,10 +12,10 @@ from greenroom.cli.screen import Screen
 from greenroom.cli.stored import existing_store
 from greenroom.cli.wording import counted
 from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.core.options import check_names
 from greenroom.jobs.atif import atif_of, trajectories_in
 from greenroom.jobs.export import Transcript, chosen_runs
 from greenroom.jobs.parquet_export import ConversationTable
-from greenroom.runner.client.reading import check_names
 from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.stores.entities import ScoredRun
 

@@ -27,6 +27,7 @@ from greenroom.cli.targets import load_function
 from greenroom.cli.wording import harmless, one_line
 from greenroom.core.addresses import digest
 from greenroom.core.journal.protocol import DEFAULT_TENANT
+from greenroom.core.options import check_names
 from greenroom.jobs.inputs import Inputs
 from greenroom.jobs.readers import Row
 from greenroom.jobs.sources import InputFiles, would_read
@@ -34,7 +35,6 @@ from greenroom.jobs.writers import Layout, Record
 from greenroom.runner.client.job import Job, JobProgress
 from greenroom.runner.client.job_results import JobSummary
 from greenroom.runner.client.job_submission import MapOptions
-from greenroom.runner.client.reading import check_names
 from greenroom.schema.errors import Conflict, InvalidInput, JobHalted
 from greenroom.stores import locate
 

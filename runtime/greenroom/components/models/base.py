@@ -22,9 +22,8 @@ from greenroom.core.functions import call_anywhere
 from greenroom.core.journal.records import CallId
 from greenroom.core.steps.calls import DurableCall
 from greenroom.limits.rate_limit import RateLimit
-from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError
-from greenroom.schema.messages import Block, Message, ToolCall, ToolSpec
+from greenroom.schema.messages import Block, Chunk, Message, ToolCall, ToolSpec, join_chunks
 from greenroom.schema.usage import Price
 
 # By the prefix of a model string: the module in this package, its class, and the class's settings.

@@ -8,8 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Protocol
 
 from greenroom.components.models.transport.endpoint import Endpoint
-from greenroom.schema.chunks import Chunk, attempt_usage, last_attempt
-from greenroom.schema.messages import Message, ToolSpec, estimate_tokens
+from greenroom.schema.messages import Chunk, Message, ToolSpec, attempt_usage, estimate_tokens, last_attempt
 from greenroom.schema.usage import Price, Usage
 
 if TYPE_CHECKING:

@@ -24,9 +24,8 @@ from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.core.frame import Frame, LastRequest
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Done, Record, StoredRequest, error_in, requests_in
 from greenroom.redaction.secret_names import SECRET_NAME
-from greenroom.schema.chunks import ReplyDetails
 from greenroom.schema.errors import Failure
-from greenroom.schema.messages import Message, ToolSpec, cached_by_identity
+from greenroom.schema.messages import Message, ReplyDetails, ToolSpec, cached_by_identity
 
 _HASH_BYTES = 16
 # A message of this size gets a blob to itself. Smaller items share one, about four at a time.

@@ -10,8 +10,7 @@ from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.protocol import Request
 from greenroom.core.journal.records import Done, StoredRequest, requests_in
-from greenroom.schema.chunks import Chunk, ReplyDetails
-from greenroom.schema.messages import Message
+from greenroom.schema.messages import Chunk, Message, ReplyDetails
 from greenroom.stores.entities import RunRow
 from greenroom.stores.protocol import Store
 

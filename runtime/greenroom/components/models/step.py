@@ -20,9 +20,8 @@ from greenroom.core.journal.records import Done, Retracted, Spending, Started
 from greenroom.core.signals import OutcomeLost, Paused
 from greenroom.core.steps.step import Recovery, Step
 from greenroom.core.streams import Pipe
-from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import ContextOverflow, LimitReached, ModelError, ReplyLost
-from greenroom.schema.messages import Block, Media, Message, Reasoning, Text, ToolCall
+from greenroom.schema.messages import Block, Chunk, Media, Message, Reasoning, Text, ToolCall, join_chunks
 from greenroom.schema.usage import Usage, add_counts
 
 
@@ -181,7 +180,7 @@ class _ModelCall:
     async def _listen(self, model: Streamer, messages: Sequence[Message], earlier: EarlierReply | None) -> None:
         env, streams = self._frame.env, self._frame.scope.streams
         redactor = env.recorder.redactor
-        sent = redactor.messages(messages)
+        sent = redactor.messages(messages) if redactor.rules else messages
         request = self._requests.write(model, sent) if env.journal.durable else None
         if request and earlier:
             request.reused = earlier.cursor

@@ -15,8 +15,8 @@ from typing_extensions import is_typeddict
 from greenroom.compose.run.scheduler import Arrivals
 from greenroom.core.codec import Codec, explain
 from greenroom.core.streams import Pipe, Stream, StreamRestarted, as_chunk, merge, value_of
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Chunk
 
 Path = tuple[str, ...]
 _MISSING = object()

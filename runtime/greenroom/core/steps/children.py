@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 
 from greenroom.core.addresses import child_id, digest
 from greenroom.core.codec import PLAIN, Codec, pack, unpack
-from greenroom.core.frame import Frame, Pending, Work
+from greenroom.core.frame import Frame, Pending, Work, current_traceparent
 from greenroom.core.journal.inbox import Signal
 from greenroom.core.journal.protocol import Request
 from greenroom.core.journal.records import CALLEE, Asked, CallId, Wait
@@ -16,7 +16,6 @@ from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.interrupts import answer_to, raise_interrupt
 from greenroom.core.steps.step import Step
 from greenroom.core.steps.waits import new_signal, new_steering
-from greenroom.core.tracing import current_traceparent
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import DefinitionError, Failure, NeedsRunner
 from greenroom.schema.events import RunStatus, StepKind

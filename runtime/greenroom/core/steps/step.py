@@ -21,11 +21,10 @@ from greenroom.core.placement import Call
 from greenroom.core.signals import Halt, OutcomeLost, Paused, most_urgent
 from greenroom.core.steps.interrupts import ask, asked, load_answer, require_right_round
 from greenroom.core.streams import Pipe, StreamRestarted, join
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import Failure, HostError, InvalidAnswer, LimitReached, Misfit, StepFailed, UnstorableValue
 from greenroom.schema.events import StepKind
 from greenroom.schema.interrupts import Reject
-from greenroom.schema.messages import Text, ToolResult
+from greenroom.schema.messages import Chunk, Text, ToolResult
 
 T = TypeVar("T")
 # "none": built-in work that only reads, or only holds other steps. "once": must not silently repeat.

@@ -15,6 +15,7 @@ from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import STEERING, Answer, Answered, InterruptRecord, Signal, pack_entry
 from greenroom.core.journal.protocol import HoldWait
 from greenroom.core.journal.records import Asked, Wait
+from greenroom.core.options import require_name
 from greenroom.core.signals import Paused
 from greenroom.core.steps.interrupts import ask, asked, load_answer
 from greenroom.redaction.redactor import Redactor
@@ -25,7 +26,6 @@ T = TypeVar("T")
 # Seconds or a span from now, or a moment.
 When = float | timedelta | datetime
 MAX_MESSAGE_BYTES = 256 << 10
-_MAX_NAME_LENGTH = 256
 
 
 def time_of(when: When) -> float:
@@ -36,11 +36,6 @@ def time_of(when: When) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not isfinite(seconds):
         raise InvalidInput("A time to wait is a number of seconds, a timedelta, or a datetime with a time zone.")
     return clock.now() + seconds
-
-
-def require_name(label: str, name: object) -> None:
-    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
-        raise InvalidInput(f"{label} must be text of 1 to {_MAX_NAME_LENGTH} printable characters.")
 
 
 def new_signal(name: str, value: Any, id: str, redactor: Redactor) -> Signal:

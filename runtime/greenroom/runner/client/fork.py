@@ -10,9 +10,9 @@ from greenroom.agents.history import history_of
 from greenroom.components.models.requests import blobs_of
 from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE, child_id, scope_key, tag_of
 from greenroom.core.codec import MESSAGES
+from greenroom.core.frame import current_traceparent
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Asked, Created, Done, Ended, Record, Spending, Started, Stopped
-from greenroom.core.tracing import current_traceparent
 from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Usage
 from greenroom.stores.entities import NewRun, RunRow

@@ -14,7 +14,7 @@ from greenroom.core.codec import PLAIN, SHOWN, json_form
 from greenroom.core.journal.inbox import LimitsNote
 from greenroom.core.journal.recorder import own_copy
 from greenroom.core.journal.records import Created
-from greenroom.core.options import require_whole
+from greenroom.core.options import check_names, require_whole
 from greenroom.jobs.definition import definition_digest
 from greenroom.jobs.inputs import Inputs, fields_of
 from greenroom.jobs.readers import Row
@@ -24,7 +24,6 @@ from greenroom.jobs.scoring import Scorer, labels_of, scores_job
 from greenroom.jobs.sources import count_of, require_rows, rows_of
 from greenroom.limits.job_budget import charge_earlier_work
 from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, has_results, is_retried, result_of
-from greenroom.runner.client.reading import check_names
 from greenroom.runner.client.run import Result
 from greenroom.runner.client.submit import RunOptions, checked_limits, deadline_at, new_run
 from greenroom.runner.coordinator.jobs import BYTES_AT_WORK

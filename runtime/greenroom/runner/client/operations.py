@@ -18,7 +18,7 @@ from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
-from greenroom.core.options import require_known, require_seconds
+from greenroom.core.options import check_names, require_known, require_seconds
 from greenroom.core.signals import cancel_and_wait
 from greenroom.core.steps.waits import new_signal
 from greenroom.jobs.scoring import scores_job
@@ -27,7 +27,7 @@ from greenroom.runner.client import trees
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.job_results import JobItem, JobSummary, cancel_rows, items_of, summary_of
 from greenroom.runner.client.link import Link
-from greenroom.runner.client.reading import StoreReader, check_names
+from greenroom.runner.client.reading import StoreReader
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run, require_same
 from greenroom.runner.coordinator.service import Coordinator

@@ -9,7 +9,7 @@ from greenroom.components.models.requests import RecordedRequest
 from greenroom.core.addresses import ROOT_SCOPE, is_within
 from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal.protocol import DEFAULT_TENANT
-from greenroom.core.options import require_whole
+from greenroom.core.options import check_names, require_whole
 from greenroom.jobs.atif import atif_of
 from greenroom.jobs.compare import Comparison, comparison_of
 from greenroom.jobs.export import Conversation, Transcript
@@ -43,8 +43,6 @@ from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of
 from greenroom.workspace.files import stored_files
 from greenroom.workspace.table import OFFLOADED, Entry, is_file_path
-
-MAX_NAME_LENGTH = 256
 
 
 class StoreReader(ABC):
@@ -279,11 +277,3 @@ def _chosen(tenant: str, filters: Filters, text: str | None = None, limit: int =
     check_names(tenant=tenant, root=where.root, session=where.session, job=where.job, text=text)
     require_whole("limit", limit, 0, InvalidInput)
     return replace(where, limit=min(limit, 1 << 62))
-
-
-def check_names(*, tenant: str, **optional: str | None) -> None:
-    for label, name in {"tenant": tenant, **optional}.items():
-        if name is None and label != "tenant":
-            continue
-        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
-            raise InvalidInput(f"{label} must be text of 1 to {MAX_NAME_LENGTH} printable characters.")

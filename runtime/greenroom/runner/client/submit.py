@@ -14,11 +14,11 @@ from greenroom.core import clock
 from greenroom.core.addresses import ROOT_SCOPE, digest, segment
 from greenroom.core.callbacks.handlers import Callback
 from greenroom.core.codec import PLAIN, Codec, Coder, IllTyped, explain, json_form, pack, plain_data
+from greenroom.core.frame import current_traceparent
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Recorder
 from greenroom.core.journal.records import Created, Record, to_data
 from greenroom.core.options import violation
-from greenroom.core.tracing import current_traceparent
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput
 from greenroom.schema.usage import Limits

@@ -115,7 +115,8 @@ class ActiveRun:
             else:
                 inbox_count = self.inbox_count
                 # A fallback stands for a failure, and the root would get no further a second time.
-                if ended.status == "completed" and not ended.fallback and await self.tasks.waits.has_missed():
+                is_final = ended.status != "completed" or ended.fallback
+                if inbox_count and not is_final and await self.tasks.waits.has_missed():
                     answers = self.ledger.latest_answer
                     outcome = await self._run_root()
                     continue

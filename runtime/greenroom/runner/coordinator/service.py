@@ -330,9 +330,8 @@ class Coordinator:
         run = ActiveRun(tasks, self._store, self._settings, about, last, callbacks, self._begin_child)
         self._leaving.pop(name, None)
         self._active[name] = run, (driving := asyncio.create_task(self._drive(name, run)))
-        # An error is logged there, since nobody need be waiting for the run.
-        driving.add_done_callback(error_of)
-        self._followers.settle(row.key)
+        if self._listening:
+            self._followers.settle(row.key)
         self._reporter.follow(ledger, driving)
         # A fork begins with a copy of a start that is older than itself.
         if last and last.phase == "started" and last.at >= created.at:
@@ -362,6 +361,8 @@ class Coordinator:
             return ending
         except Exception as error:
             run.ledger.fail(error)
+            # It is logged below, since nobody need be waiting for the run.
+            self._active[name][1].add_done_callback(error_of)
             if run.children:
                 run.children.abandon()
                 await run.children.idle()

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from greenroom.components.models.reuse import ReplyService
@@ -76,7 +76,6 @@ class Tasks:
         self.cancel_mode: CancelMode | None = None
         self.subscription, self.pausing = 0, False
         self.deadline: float | None = None
-        self.waits = Waits(store, ledger, self.send_updates, lambda: self.pausing or self.cancel_mode is not None)
         # The top of a child's tree, and what serves this run's own children while it is at work.
         self.top: Tasks | None = None
         self.children: Callable[[], Service] | None = None
@@ -92,6 +91,11 @@ class Tasks:
         self._idle = asyncio.Event()
         self.left, self.paused = asyncio.Event(), False
         self._loop = asyncio.get_running_loop()
+
+    @cached_property
+    def waits(self) -> Waits:
+        """Most runs never wait, and are sent nothing."""
+        return Waits(self._store, self.ledger, self.send_updates, lambda: self.pausing or self.cancel_mode is not None)
 
     async def service(self, name: ServiceName) -> Service:
         if name == "children":

@@ -15,8 +15,8 @@ from greenroom.components.models.transport.endpoint import ApiKey, Service, show
 from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.core.extras import needing_extra
 from greenroom.limits.rate_limit import RateLimit
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Chunk
 from greenroom.schema.usage import Price
 
 _RESERVED_OPTIONS = {

@@ -8,8 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from greenroom.components.models.transport.failures import MISSHAPEN, RequestFailed, malformed
-from greenroom.schema.chunks import Chunk, ReplyDetails
-from greenroom.schema.messages import Block, ProviderBlock, Reasoning, Text, ToolCall
+from greenroom.schema.messages import Block, Chunk, ProviderBlock, Reasoning, ReplyDetails, Text, ToolCall
 from greenroom.schema.usage import Usage
 
 ANTHROPIC = "anthropic"

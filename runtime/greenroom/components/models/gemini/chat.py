@@ -15,8 +15,8 @@ from greenroom.components.models.request_json import Schema, check_no_hosted_mcp
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, Service, show_urls
 from greenroom.core.extras import needing_extra
 from greenroom.limits.rate_limit import RateLimit
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Chunk
 from greenroom.schema.usage import Price
 
 _SERVICE = Service("https://generativelanguage.googleapis.com", "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL")

@@ -25,8 +25,8 @@ from greenroom.components.models.transport.failures import (
     unreachable,
 )
 from greenroom.core.functions import call_anywhere
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
+from greenroom.schema.messages import Chunk
 
 _Factory = Callable[[], object]
 

@@ -7,8 +7,18 @@ from typing import Any
 from google.genai import types
 
 from greenroom.components.models.transport.failures import RequestFailed
-from greenroom.schema.chunks import Chunk, ReplyDetails
-from greenroom.schema.messages import Audio, Block, File, Image, ProviderBlock, Reasoning, Text, ToolCall
+from greenroom.schema.messages import (
+    Audio,
+    Block,
+    Chunk,
+    File,
+    Image,
+    ProviderBlock,
+    Reasoning,
+    ReplyDetails,
+    Text,
+    ToolCall,
+)
 from greenroom.schema.usage import Usage
 
 _FILTERS = {

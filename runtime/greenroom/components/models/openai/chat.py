@@ -23,11 +23,11 @@ from greenroom.components.models.request_json import (
 )
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, show_urls
 from greenroom.limits.rate_limit import RateLimit
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import (
     Audio,
     Block,
+    Chunk,
     Content,
     File,
     Image,

@@ -11,8 +11,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from greenroom.components.models.transport.failures import MISSHAPEN, malformed, reported
-from greenroom.schema.chunks import Chunk, ReplyDetails
-from greenroom.schema.messages import Block, Reasoning, Text, ToolCall
+from greenroom.schema.messages import Block, Chunk, Reasoning, ReplyDetails, Text, ToolCall
 from greenroom.schema.usage import Usage, as_dollars
 
 _OPEN, _CLOSE = "<think>", "</think>"

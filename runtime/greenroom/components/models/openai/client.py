@@ -14,7 +14,7 @@ from cachetools import LRUCache, cached
 from greenroom.components.models.transport.connections import NETWORK_ERRORS, NEVER_CONNECTED, EventStream, http_client
 from greenroom.components.models.transport.endpoint import Endpoint
 from greenroom.components.models.transport.failures import CHECK_URL, RequestFailed, disconnected, refused, unreachable
-from greenroom.schema.chunks import Chunk
+from greenroom.schema.messages import Chunk
 
 _DRAIN_SECONDS = 0.1
 _ACCEPTED = Chunk()

@@ -18,10 +18,10 @@ from greenroom.components.models.request_json import Schema, check_options, dump
 from greenroom.components.models.step import calls_set_off
 from greenroom.components.models.transport.endpoint import ApiKey, Endpoint, secrets_in_url, show_urls
 from greenroom.limits.rate_limit import RateLimit
-from greenroom.schema.chunks import Chunk
 from greenroom.schema.errors import DefinitionError
 from greenroom.schema.messages import (
     Block,
+    Chunk,
     File,
     Image,
     Message,

@@ -10,8 +10,7 @@ from pydantic_core import from_json
 
 from greenroom.components.models.openai.responses_items import RESPONSES
 from greenroom.components.models.transport.failures import MISSHAPEN, RequestFailed, malformed, reported
-from greenroom.schema.chunks import Chunk, ReplyDetails
-from greenroom.schema.messages import Block, Image, ProviderBlock, Reasoning, Text, ToolCall
+from greenroom.schema.messages import Block, Chunk, Image, ProviderBlock, Reasoning, ReplyDetails, Text, ToolCall
 from greenroom.schema.usage import Usage
 
 _DELTAS: dict[str, type[Text | Reasoning]] = {

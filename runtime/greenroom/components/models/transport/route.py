@@ -18,9 +18,18 @@ from greenroom.core.frame import Environment
 from greenroom.limits.limiter import loop_limiter
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled, worker_permits
 from greenroom.limits.rate_limit import RateLimit
-from greenroom.schema.chunks import Chunk, join_chunks
 from greenroom.schema.errors import DefinitionError, ReplyLost
-from greenroom.schema.messages import Block, Media, Message, Reasoning, Text, ToolCall, estimate_tokens
+from greenroom.schema.messages import (
+    Block,
+    Chunk,
+    Media,
+    Message,
+    Reasoning,
+    Text,
+    ToolCall,
+    estimate_tokens,
+    join_chunks,
+)
 from greenroom.schema.usage import Usage
 
 MAX_THROTTLES = 20
