@@ -204,8 +204,7 @@ async def measure(options: argparse.Namespace, sqlite: str) -> bool:
             for put_away in False, True:
                 costs = await message_costs(runner, root, messages, timer, put_away=put_away)
                 ratio = growth(f"A message to a {root}, {'put away' if put_away else 'in memory'}", costs, 10)
-                # A function that is put away has to replay all its messages.
-                met &= ratio <= MESSAGE_TARGET or (root == "function" and put_away)
+                met &= ratio <= MESSAGE_TARGET
         for root, label in {"gated": "a graph", "clerk": "an agent", "lead": "a sub-agent"}.items():
             if "approvals" in options.parts:
                 costs = await approval_costs(runner, root, approvals, timer)

@@ -1,13 +1,14 @@
 """A run's later messages and approvals cost what its first ones do."""
 
 import asyncio
+from contextlib import suppress
 from random import Random
 
 import pytest
 
-from greenroom import END, START, Agent, Approve, Chain, Context, Graph, Operations, Runner, tool
+from greenroom import END, START, Agent, Approve, Chain, Context, Expired, Graph, Operations, Runner, tool
 from greenroom.core.addresses import ROOT_SCOPE
-from greenroom.testing import Clock, ScriptedModel, call
+from greenroom.testing import Clock, ScriptedModel, call, check_crashes
 from support import until
 
 
@@ -105,6 +106,55 @@ async def test_a_loop_keeps_only_its_latest_wait_at_hand(store):
         assert (await at_hand(runner, run.id))[0] == 1
         await runner.send(run.id, "n", 1)
         assert (await run).output == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_function_that_is_put_away_again_and_again_gets_each_message_once(store, seed):
+    random, clock, broken = Random(seed), Clock(), [True]
+    sent = [random.choice(["", "", "." * 600]) + str(number) for number in range(90)]
+
+    async def gather(count: int, ctx: Context) -> list[str]:
+        received = []
+        for _ in range(count):
+            received += await asyncio.gather(ctx.receive("a", str), ctx.receive("b", str))
+            with suppress(Expired):
+                received.append(await ctx.receive("never", str, timeout=0))
+        await ctx.receive("end", str)
+        if broken and broken.pop():
+            raise RuntimeError("Not yet.")
+        return await ctx.step("copy", list, received)
+
+    graph = Chain(name="r").then(gather, idempotent=True).compile()
+    async with Runner(graph, store=store, host="local") as one, Runner(graph, store=store, host="local") as other:
+        await (run := one.run(len(sent) // 2, run_id="r")).recorded()
+        for number, text in enumerate(sent):
+            runner = random.choice([one, other])
+            if random.random() < 0.1:
+                await runner.send("r", "ab"[number % 2], ["not text"])
+            await runner.send("r", "ab"[number % 2], text)
+            if random.random() < 0.06:
+                await clock.until_waiting(runner, "r")
+        await clock.until_waiting(one, "r")
+        waits_at_hand, _ = await at_hand(one, "r")
+        await one.send("r", "end", "")
+        assert (await run).status == "failed"
+        result = await other.resume("r")
+        assert result.output == (await one.fork("r", at=result.cursor - 2)).output == sent
+    assert waits_at_hand < 80
+
+
+async def test_folded_waits_survive_a_crash_at_any_write(monkeypatch):
+    monkeypatch.setattr("greenroom.core.steps.waits.FOLD_AFTER", 1)
+
+    async def gather(count: int, ctx: Context) -> list[int]:
+        received = []
+        for _ in range(count):
+            received.append(await ctx.receive("n", int))
+            await ctx.sleep(60)
+        return received
+
+    report = await check_crashes(root(gather), 3, messages=[("n", number) for number in range(3)])
+    assert report.ok and report.crashes and report.undisturbed.output == [0, 1, 2], report
 
 
 def clerk(effects, calls, padding=""):

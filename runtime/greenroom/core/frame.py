@@ -12,10 +12,11 @@ from pydantic import ValidationError
 
 from greenroom.core.addresses import scope_key
 from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered
-from greenroom.core.codec import Coder, explain
+from greenroom.core.codec import Coder, explain, unpack
 from greenroom.core.journal.protocol import Journal, RunIdentity
 from greenroom.core.journal.recorder import Recorder, StoredValue
 from greenroom.core.journal.records import (
+    Asked,
     Body,
     CallId,
     Done,
@@ -207,6 +208,15 @@ class CallTracker:
         await self.settled()
 
 
+@dataclass(slots=True)
+class PassedWaits:
+    """The packed answers of a function's ended waits, by interrupt. Those `unfolded` are in no snapshot yet."""
+
+    scope: int
+    answers: dict[str, bytes] = field(default_factory=dict)
+    unfolded: list[str] = field(default_factory=list)
+
+
 class Scope:
     """One entry into a step.
 
@@ -224,7 +234,7 @@ class Scope:
         self.outcome, self.streams = OutcomeDraft(Done()), StreamEnds(outlet)
         self.tracker = CallTracker(self.streams)
 
-    # Most steps hold no others, and so need none of these three.
+    # Most steps hold no others, and so need none of these.
     @cached_property
     def key(self) -> int:
         return scope_key(self.address)
@@ -237,6 +247,11 @@ class Scope:
     def calls(self) -> CallMatcher:
         return CallMatcher()
 
+    @cached_property
+    def waits(self) -> PassedWaits:
+        # No step has this address, since a "#" in a name is escaped.
+        return PassedWaits(scope_key(f"{self.address}/#waits"))
+
     async def load(self, journal: Journal) -> None:
         """Read what earlier entries recorded."""
         self.records.snapshot, records = await journal.load(self.key)
@@ -246,6 +261,10 @@ class Scope:
             if record.phase not in ("interrupt", "retracted"):
                 self.records.note(record)
         self.calls = CallMatcher(steps, journal.interrupts)
+        # The wait at which the others were last folded is still among the records.
+        has_waited = any(record.phase == "interrupt" and record.read(Asked).wait for record in reversed(steps))
+        if has_waited and (folded := (await journal.load(self.waits.scope))[0]):
+            self.waits.answers = unpack(folded.body)
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,16 @@ import uvloop
 
 from greenroom.components.models.reuse import FindReply
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
-from greenroom.core.journal.protocol import Channel, HasUnread, HoldWait, Request, Reservation, RunIdentity, SendSignal
+from greenroom.core.journal.protocol import (
+    Channel,
+    FoldWaits,
+    HasUnread,
+    HoldWait,
+    Request,
+    Reservation,
+    RunIdentity,
+    SendSignal,
+)
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending, Wait
 from greenroom.core.placement import Call, Placement
 from greenroom.core.steps import children
@@ -129,7 +138,7 @@ WIRE_TYPES: tuple[type, ...] = (
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
     *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, FindReply, Acquire, Release, Throttled, Demand),
     *(RunTrace, *get_args(Report)),
-    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal, HasUnread, HoldWait, Wait),
+    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal, HasUnread, HoldWait, FoldWaits, Wait),
     *(children.ChildState, *children.REQUESTS),
 )
 

@@ -101,6 +101,15 @@ class HasUnread(Request[bool]):
 
 
 @dataclass(slots=True)
+class FoldWaits(Request[None]):
+    """A snapshot that has the answers of these ended waits, whose own records no replay then needs."""
+
+    service = "waits"
+    snapshot: Snapshot
+    interrupts: Sequence[str]
+
+
+@dataclass(slots=True)
 class KeptSnapshot(Snapshot):
     """A snapshot that stays on its worker, with the parts that are costly to rebuild as objects in `parts`."""
 

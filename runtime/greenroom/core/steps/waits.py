@@ -1,7 +1,6 @@
 """Waiting for a time or a message. A wait is an interrupt that nobody is shown, and that the run's owner answers."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from math import isfinite
@@ -10,11 +9,11 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from greenroom.core import clock
-from greenroom.core.codec import MESSAGE, PLAIN, Codec, plain_data
+from greenroom.core.codec import MESSAGE, PLAIN, Codec, pack, plain_data
 from greenroom.core.frame import Frame
-from greenroom.core.journal.inbox import STEERING, Answer, Answered, InterruptRecord, Signal, pack_entry
-from greenroom.core.journal.protocol import HoldWait
-from greenroom.core.journal.records import Asked, Wait
+from greenroom.core.journal.inbox import STEERING, Answer, Answered, InterruptRecord, Signal, pack_entry, unpack_answer
+from greenroom.core.journal.protocol import FoldWaits, HoldWait
+from greenroom.core.journal.records import Asked, Snapshot, Wait
 from greenroom.core.options import require_name
 from greenroom.core.signals import Paused
 from greenroom.core.steps.interrupts import ask, asked, load_answer
@@ -26,6 +25,8 @@ T = TypeVar("T")
 # Seconds or a span from now, or a moment.
 When = float | timedelta | datetime
 MAX_MESSAGE_BYTES = 256 << 10
+# A function that is put away folds its ended waits once it has this many new ones. Long answers are not copied.
+FOLD_AFTER, _LONGEST_FOLDED = 16, 500
 
 
 def time_of(when: When) -> float:
@@ -61,16 +62,13 @@ def new_steering(message: str | Message, id: str, redactor: Redactor) -> Signal:
 
 
 async def sleep(frame: Frame, until: float, key: object) -> None:
-    await _wait(frame, Wait(until), {}, key, lambda answer, raised: None)
+    await _wait(frame, Wait(until), None, key)
 
 
 async def receive(frame: Frame, name: str, codec: Codec[T], until: float | None, key: object) -> T:
-    def accept(answer: Answer, raised: InterruptRecord) -> T:
-        if not isinstance(answer, Answered):
-            raise Expired(f"No message {name!r} came in time.")
-        return load_answer(frame, codec, answer.value, same_schema=raised.asked.schema == codec.schema)
-
-    return await _wait(frame, Wait(until, name), codec.schema, key, accept)
+    if (received := await _wait(frame, Wait(until, name), codec, key)) is None:
+        raise Expired(f"No message {name!r} came in time.")
+    return received[0]
 
 
 async def receive_unread(frame: Frame, name: str) -> list[Any]:
@@ -82,16 +80,32 @@ async def receive_unread(frame: Frame, name: str) -> list[Any]:
     return received
 
 
-async def _wait(
-    frame: Frame, wait: Wait, schema: dict[str, Any], key: object, accept: Callable[[Answer, InterruptRecord], T]
-) -> T:
+async def _wait(frame: Frame, wait: Wait, codec: Codec[T] | None, key: object) -> tuple[T] | None:
+    """The message that ends the wait, or None if its time does."""
+    name, passed, draft = _name(frame, wait, key), frame.scope.waits, frame.scope.outcome
+    id, draft.waited = frame.env.run.interrupt_id(frame.address, name), True
+    if (answer := passed.answers.get(id)) is not None:
+        draft.cannot_restart = False
+        return _message(frame, codec, unpack_answer(answer), same_schema=False)
+    raised, message = await _hold(frame, wait, codec, name)
+    # A wait that set a message aside has several interrupts, and keeps them.
+    if raised.id == id and raised.packed_answer and len(raised.packed_answer) <= _LONGEST_FOLDED:
+        passed.answers[id] = raised.packed_answer
+        passed.unfolded.append(id)
+    return message
+
+
+async def _hold(frame: Frame, wait: Wait, codec: Codec[T] | None, name: str) -> tuple[InterruptRecord, tuple[T] | None]:
     """Like `ask`, but the function stays in memory if the answer comes soon."""
-    journal, name = frame.env.journal, _name(frame, wait, key)
+    journal, schema = frame.env.journal, codec.schema if codec else {}
     if first := asked(frame, name):
         # A message that is set aside does not put off the timeout.
         wait = Wait(first.asked.expires_at, wait.signal)
     question = Asked(name, "question", None, schema, expires_at=wait.until, wait=wait)
-    frame.scope.outcome.waited = True
+
+    def accept(answer: Answer, raised: InterruptRecord) -> tuple[InterruptRecord, tuple[T] | None]:
+        return raised, _message(frame, codec, answer, same_schema=raised.asked.schema == schema)
+
     while True:
         try:
             return ask(frame, question, accept)
@@ -99,6 +113,8 @@ async def _wait(
             pause, (waiting,) = paused, paused.composite.interrupts
         try:
             await journal.request(HoldWait(waiting.id, wait))
+            if journal.interrupts[waiting.id].is_open:
+                await _fold(frame)
         except asyncio.CancelledError:
             # The wait is on record and will take a message, so the function cannot walk away from it.
             frame.scope.tracker.pauses.append(pause)
@@ -106,6 +122,21 @@ async def _wait(
         if journal.interrupts[waiting.id].is_open:
             raise pause
         await journal.keep_pace()
+
+
+def _message(frame: Frame, codec: Codec[T] | None, answer: Answer, *, same_schema: bool) -> tuple[T] | None:
+    if codec and isinstance(answer, Answered):
+        return (load_answer(frame, codec, answer.value, same_schema=same_schema),)
+    return None
+
+
+async def _fold(frame: Frame) -> None:
+    """Put the answers so far in one snapshot, which a restart reads much faster than it does their records."""
+    # A restart finds the snapshot through the record of the open wait, which it is sure to read only outside rounds.
+    if len((passed := frame.scope.waits).unfolded) >= FOLD_AFTER and not frame.round:
+        interrupts, passed.unfolded = passed.unfolded, []
+        snapshot = Snapshot(passed.scope, 0, pack(passed.answers, limit=None))
+        await frame.env.journal.request(FoldWaits(snapshot, interrupts))
 
 
 def _name(frame: Frame, wait: Wait, key: object) -> str:

@@ -214,6 +214,13 @@ class Ledger:
             raised = self.interrupts.within(snapshot.scope)
             self._spend(each for each in raised if 0 < each.record.round < snapshot.round)
 
+    def fold(self, snapshot: Snapshot, interrupts: Iterable[str]) -> None:
+        """Store a snapshot in the place of these answered interrupts."""
+        if not self.broken.done():
+            self.save(snapshot)
+            self._spend(folded := [self.interrupts[each] for each in interrupts if each in self.interrupts])
+            self.pass_over(each.record for each in folded)
+
     def pass_over(self, records: Iterable[Record]) -> None:
         """Have later loads of their scope leave these records out."""
         if (seqs := [record.seq for record in records]) and not self.broken.done():

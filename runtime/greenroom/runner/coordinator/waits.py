@@ -9,8 +9,9 @@ from math import inf
 
 from greenroom.core import clock
 from greenroom.core.journal.inbox import InterruptRecord, Signal, TimedOut, pack_entry
-from greenroom.core.journal.protocol import HasUnread, HoldWait
+from greenroom.core.journal.protocol import FoldWaits, HasUnread, HoldWait
 from greenroom.runner.coordinator.ledger import Ledger
+from greenroom.runner.wire import resolved
 from greenroom.stores.protocol import Store
 
 # How long a function stays in memory for a time that is near, or for the next of a series of messages.
@@ -52,8 +53,15 @@ class Waits:
         self._held: dict[str, asyncio.Event] = {}
         self._reading = asyncio.Lock()
 
-    def serve(self, request: HasUnread | HoldWait) -> Awaitable[bool | None]:
-        return self._hold(request) if isinstance(request, HoldWait) else self._look(request.name)
+    def serve(self, request: HasUnread | HoldWait | FoldWaits) -> Awaitable[bool | None]:
+        match request:
+            case HasUnread(name):
+                return self._look(name)
+            case HoldWait():
+                return self._hold(request)
+            case FoldWaits(snapshot, interrupts):
+                self._ledger.fold(snapshot, interrupts)
+                return resolved(None)
 
     async def has_missed(self) -> bool:
         """Whether a message has come since the run looked for it in vain. It is told once, and must then look again."""
