@@ -21,7 +21,7 @@ from greenroom import (
     tool,
 )
 from greenroom.testing import ScriptedModel, ScriptedServer, call
-from support import call_then_report
+from support import call_then_report, until
 
 
 async def test_parallel_children_share_one_budget_and_a_higher_one_finishes_the_work(runner_for, effects):
@@ -172,6 +172,29 @@ async def test_steering_that_was_read_leaves_the_mailbox_and_shows_as_no_wait(ru
 
         assert result.output == " / ".join(["Book", *notes])
         assert "waiting" not in {event.type async for event in runner.attach(result.run_id)}
+
+
+@local_only
+async def test_unread_steering_does_not_bring_a_cancel_forward(runner_for, effects):
+    async def work() -> str:
+        effects.add("began")
+        await effects.wait_for("cancelled")
+        return "Worked."
+
+    async with runner_for(Agent("lead", ScriptedModel(call("work"), "Summary."), tools=[work])) as runner:
+        run = runner.run("Go", session="s")
+        await effects.wait_for("began")
+        await runner.steer("s", "Wrap up")
+        cancelling = asyncio.ensure_future(run.cancel("after_model"))
+        key = (await runner.store.find("default", run.id)).key
+
+        async def is_told():
+            return (await runner.store.inbox(key)).notes
+
+        await until(is_told)
+        effects.add("cancelled")
+        await cancelling
+        assert [each.text for each in await runner.history("s")][-2:] == ["Wrap up", "Summary."]
 
 
 async def test_steering_that_a_superseded_run_never_read_reaches_the_next_turn(runner_for):

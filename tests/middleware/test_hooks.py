@@ -67,6 +67,14 @@ async def test_before_model_is_skipped_only_on_the_word_of_the_class_that_define
         assert (await runner.run("go")).output == expected
 
 
+async def test_a_hook_that_is_added_after_a_failed_model_call_edits_the_next_try(runner_for):
+    model = ScriptedModel(lambda messages: "Heard." if shouts(messages) == "1" else ModelError("Speak up."))
+    async with runner_for(Agent("clerk", model)) as runner:
+        assert (await runner.run("go", run_id="r")).status == "failed"
+    async with runner_for(Agent("clerk", model, middleware=[Shout(lambda: True)])) as runner:
+        assert (await runner.resume("r")).output == "Heard."
+
+
 @pytest.mark.parametrize("at_first", [True, False])
 async def test_a_resume_keeps_the_first_choice_of_whether_to_edit(runner_for, at_first):
     is_due = at_first

@@ -9,10 +9,11 @@ import pytest
 from stored_formats import load
 from stored_states import FIXTURE, PROGRAMS, READINGS, effects, readings
 
-from greenroom import Approve, Completed, Retry, Runner, StoreError
+from greenroom import Agent, Approve, Completed, Redact, Retry, Runner, StoreError, tool
 from greenroom.core.codec import pack, unpack
 from greenroom.stores import open_store
 from greenroom.stores.rows import add_checksum, read_checked
+from greenroom.testing import ScriptedModel
 
 YES = "yes"
 EDITED = 'paid 9\n\nA person changed the arguments to {"amount": 9}.'
@@ -104,3 +105,18 @@ async def test_an_odd_record_is_either_read_or_its_run_is_named(tmp_path, seed):
         assert await store.records((await store.find("default", run_id)).key)
     finally:
         await store.close()
+
+
+async def test_steering_stays_unread_though_redaction_rewrote_the_history_around_it(location):
+    """In the fixture, Redact came after a first turn. The second has read one message, and not yet the next."""
+
+    @tool(approval=True)
+    def book() -> str:
+        return "Booked."
+
+    model = ScriptedModel(lambda messages: " / ".join(each.text for each in messages if each.role == "user"))
+    await load(FIXTURE.with_name("steered_1.sql"), location)
+    agent = Agent("a", model, tools=[book], middleware=[Redact(r"\d{16}")])
+    async with Runner(agent, store=location, host="local") as runner:
+        result = await runner.resume("r", {each.id: Approve() for each in await runner.interrupts("r")})
+    assert result.output == "Card [redacted] / Book two / Window seats / NOT on Friday"

@@ -51,7 +51,7 @@ _REPORT = segment("history", 1)
 # Calls are numbered from 1, so that of a tool with the same name is never at this address.
 _ASK_AGAIN = segment("history", 0)
 _NEWS, _BULLETIN, _OWED = (segment("history", number) for number in (-1, -2, -3))
-_MAX_OVERFLOWS = 4
+_FIRST_OVERFLOW, _MAX_OVERFLOWS = segment("overflow", 1), 4
 
 
 class LoopSettings(Protocol):
@@ -297,10 +297,11 @@ class AgentLoop:
         return not calls_set_off(self.conversation.messages) and await node.env.journal.request(HasUnread(STEERING))
 
     def _may_edit(self, node: Frame, messages: Sequence[Message]) -> bool:
-        """A replay does as the first entry did, whatever the middleware would say now."""
+        """Once a reply or a shortening rests on the history, it is too late to ask the middleware."""
         if node.at(_MIDDLEWARE).latest:
             return True
-        return not node.latest and any(each.would_edit_history(messages) for each in self._editors)
+        is_settled = (last := node.latest) and (last.phase in ("done", "paused") or node.at(_FIRST_OVERFLOW).latest)
+        return not is_settled and any(each.would_edit_history(messages) for each in self._editors)
 
     async def _before_model(self, messages: Sequence[Message], frame: Frame) -> Sequence[Message]:
         for middleware in self._editors:

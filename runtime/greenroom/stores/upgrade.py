@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, islice, repeat
+from itertools import accumulate, chain, islice, repeat, takewhile
 from typing import Any
 
 from greenroom.core.addresses import is_within, name_of, scope_key, segment
@@ -129,14 +129,22 @@ def convert(run: RunData) -> RunData:
 
 def _make_signals(run: RunData, shape: "_Shape") -> None:
     """Steering was kept as notes. One that came after the run's end was stored too, though its sender was refused."""
-    edits = [each for each in run.records if each.phase == "done" and shape.role_of(each) == "steering"]
-    read_by = [each.seq for each in edits for item in each.body["value"] if not isinstance(item, list)]
     notes = {name: run.notes.pop(name) for name, each in list(run.notes.items()) if each["kind"] == "steer"}
+    sent, read_by = [note["message"] for note in notes.values()], list[int]()
+    for record in run.records:
+        if record.phase == "done" and shape.role_of(record) == "steering":
+            read_by += [record.seq] * _count_read(record.body["value"], sent[len(read_by) :])
     last = run.records[-1].body if run.records[-1].kind == "run" else {}
     has_ended = last.get("status", "paused") != "paused"
     taken = max(len(read_by), len(last.get("steering") or ())) if has_ended else len(notes)
     for (name, note), seq in zip(islice(notes.items(), taken), chain(read_by, repeat(None)), strict=False):
         run.signals[name] = pack_entry(Answered(note["message"])), seq
+
+
+def _count_read(edit: list[Any], unread: list[Any]) -> int:
+    """How many of these an edit added at its end. A new rule of redaction may have rewritten any of its messages."""
+    added = [*takewhile(lambda item: isinstance(item, dict) and item["role"] == "user", reversed(edit))]
+    return next((n for n in range(len(added), 0, -1) if edit[-n:] == unread[:n]), len(added))
 
 
 def _calls_in_review(records: list[RecordData]) -> list[str]:

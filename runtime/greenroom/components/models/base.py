@@ -121,7 +121,7 @@ class ChatModel:
         """
         return None
 
-    def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
+    async def stream(self, messages: Sequence[Message]) -> AsyncGenerator[Chunk, None]:
         """Yield the reply as it is produced, through as many attempts as it takes. Raises ModelError."""
         route = Route(self, messages)
 
@@ -144,7 +144,9 @@ class ChatModel:
                         chunk = replace(chunk, parts=tuple((at, _named(block, names)) for at, block in chunk.parts))
                     yield chunk
 
-        return route.stream(attempt)
+        async with aclosing(route.stream(attempt)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     def _offer(self, endpoint: Endpoint, messages: Sequence[Message]) -> tuple[Sequence[ToolSpec], Schema | None]:
         """The tools to offer, and the schema that stands in for the output tool if the provider can enforce it."""

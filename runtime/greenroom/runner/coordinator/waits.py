@@ -85,7 +85,8 @@ class Waits:
         give_up_at, interval = time() + HOLD_SECONDS, _FIRST_POLL_SECONDS
         roused = self._held[request.interrupt] = asyncio.Event()
         try:
-            while not (self.closing or self._is_stopping()):
+            # A wait that takes no time holds up no stop, and must not bring one forward.
+            while wait.is_instant or not (self.closing or self._is_stopping()):
                 await self.end_due()
                 left, due_in = give_up_at - time(), inf if wait.until is None else wait.until - clock.now()
                 is_near = due_in <= left or (wait.signal and self._is_busy)
