@@ -28,6 +28,7 @@ from greenroom import (
     Operations,
     Result,
     Runner,
+    ToolCall,
     tool,
 )
 from greenroom.server import create_app, serving
@@ -64,7 +65,7 @@ async def echo(text: str) -> str:
     return text
 
 
-def _answer(messages: Sequence[Message]) -> object:
+def _answer(messages: Sequence[Message]) -> str | ToolCall:
     return prose(80) if messages[-1].role == "tool" else call("echo", text=messages[-1].text)
 
 

@@ -17,7 +17,7 @@ from collections.abc import (
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
-from types import GenericAlias, SimpleNamespace
+from types import AsyncGeneratorType, GeneratorType, GenericAlias, SimpleNamespace
 from typing import Any, get_args, get_origin, get_type_hints
 
 from greenroom.core.frame import current_frame
@@ -130,7 +130,7 @@ def is_generator_function(function: Callable[..., Any]) -> bool:
 async def call_anywhere(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function without holding up other runs. A generator is run to its end, and gives a list."""
     result = await start(partial(function, *args, **kwargs))
-    if not (inspect.isgenerator(result) or inspect.isasyncgen(result)):
+    if not isinstance(result, (GeneratorType, AsyncGeneratorType)):
         return result
     async with aclosing(pieces_of(result)) as pieces:
         return [piece async for piece in pieces]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import filterfalse
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
@@ -158,19 +159,18 @@ def _fitter(quirks: Quirks, host: str) -> Callable[[Message], _Fitted]:
 
 def _fit(message: Message, quirks: Quirks, host: str) -> _Fitted:
     own = _origin(message, quirks).get("host") == host
+    ids = answered = tuple[str, ...]()
     if message.role == "assistant":
-        turns = [_assistant(message, own, quirks)]
+        turns, ids = [_assistant(message, own, quirks)], tuple([call.id for call in message.tool_calls])
     elif message.role == "tool":
-        turns = _results(message, quirks)
+        turns, answered = _results(message, quirks), tuple([result.call_id for result in message.tool_results])
     else:
         accepted = quirks.media if message.role == "user" else ""
         # Without the user's turn, the model would be asked to go on with its own.
         blank = (Text("(no text)"),) if message.role == "user" else ()
         turns = [replace(message, content=_content(message.content, accepted, quirks) or blank)]
-    kept = tuple(turn for turn in turns if _says_something(turn))
-    ids = tuple(call.id for call in message.tool_calls if message.role == "assistant")
-    answered = tuple(result.call_id for result in message.tool_results if message.role == "tool")
-    illegal_ids = () if own else tuple(given for given in ids if not re.fullmatch(quirks.call_ids, given))
+    kept = tuple(filter(_says_something, turns))
+    illegal_ids = () if own or not ids else tuple(filterfalse(re.compile(quirks.call_ids).fullmatch, ids))
     return _Fitted(None if kept == (message,) else kept, ids, illegal_ids, answered)
 
 
@@ -180,7 +180,10 @@ def _origin(message: Message, quirks: Quirks) -> dict[str, Any]:
 
 
 def _says_something(message: Message) -> bool:
-    return any(not isinstance(b, Reasoning) and (not isinstance(b, Text) or b.text.strip()) for b in message.content)
+    for block in message.content:
+        if block.text.strip() if isinstance(block, Text) else not isinstance(block, Reasoning):
+            return True
+    return False
 
 
 def _assistant(message: Message, own: bool, quirks: Quirks) -> Message:
@@ -232,9 +235,13 @@ def _results(message: Message, quirks: Quirks) -> list[Message]:
 
 
 def _content(blocks: Iterable[Block], accepted: str, quirks: Quirks) -> tuple[Content, ...]:
-    given = [block for block in blocks if isinstance(block, Content)]
-    fitted = (block if isinstance(block, Text) else _media(block, accepted, quirks) for block in given)
-    return tuple(block for block in fitted if not isinstance(block, Text) or block.text.strip())
+    fitted: list[Content] = []
+    for block in blocks:
+        if isinstance(block, Text):
+            fitted += [block] if block.text.strip() else []
+        elif isinstance(block, Image | Audio | File):
+            fitted.append(_media(block, accepted, quirks))
+    return tuple(fitted)
 
 
 def _media(block: Image | Audio | File, accepted: str, quirks: Quirks) -> Content:

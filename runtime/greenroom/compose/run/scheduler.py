@@ -201,7 +201,8 @@ class Schedule:
             if joins and ready is not frontier:
                 joins.hold(frontier, self._held, ready)
             frontier = await self._spread(dict(zip(names, outputs, strict=True)))
-            self._visits.update(names)
+            for name in names:
+                self._visits[name] += 1
             self._round += 1
 
     def _ran_in_this_round(self, name: str) -> bool:
@@ -294,10 +295,13 @@ class Schedule:
     def _snapshot(self, frontier: Mapping[str, Arrivals]) -> None:
         journal, scope = self._frame.env.journal, self._frame.scope
         self._pipes[:] = [pipe for pipe in self._pipes if not pipe.task.done() or error_of(pipe.task)]
+        if not journal.durable:
+            self._note_snapshot(self._round, 0)
+            return
         held = [(name, source, sent) for name, by in self._held.items() for source, sent in by.items()]
         groups = [*(arrivals.values() for arrivals in frontier.values()), *(sent for _, _, sent in held)]
         flowing = self._pipes or any(isinstance(value, Pipe) for values in groups for value in values)
-        if not journal.durable or self._round == 1 or flowing or (state := self._state.dump()) is None:
+        if self._round == 1 or flowing or (state := self._state.dump()) is None:
             return
         joining = [[name, by, [*map(self._plan.nodes[by].output_codec.dump, sent)]] for name, by, sent in held]
         waiting = {
