@@ -53,7 +53,7 @@ SATURATED = 0.8
 # Past this much unsent data the link is congested, and senders hold back what can be caught up on.
 BUFFER_BYTES = 4 << 20
 # A busy loop's turn is long. The far side starts on this many messages without waiting for its end.
-MESSAGES_PER_WRITE = 32
+MESSAGES_PER_WRITE = 48
 _SURROGATES = "surrogatepass"
 _REPLY, _ERROR, _CANCEL = "=", "!", "x"
 

@@ -9,6 +9,7 @@ from typing import Any
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from greenroom.core.codec import json_text
+from greenroom.runner.client.run import Run
 from greenroom.runner.runner import Runner
 from greenroom.schema.errors import GreenroomError
 from greenroom.schema.events import Ended, Event, Finished, ToolReturned
@@ -17,8 +18,10 @@ from greenroom.server.errors import refusal_for
 
 KEEP_ALIVE_SECONDS = 15
 SEND_TIMEOUT_SECONDS = 60
-# A write costs more than an event does, so the next waits this long for company, unless the run ends.
-GATHER_SECONDS = 0.04
+# A write costs more than an event does, so the next waits for company, unless the run ends: this long for every open
+# stream, within these bounds.
+_GATHER_SECONDS, _SHORTEST_GATHER, _LONGEST_GATHER = 0.002, 0.02, 0.1
+_streamed: set[Run[Any]] = set()
 
 
 def _frame(event: Event, tracebacks: bool) -> str:
@@ -33,14 +36,17 @@ def event_stream(
     async def frames() -> AsyncIterator[ServerSentEvent | bytes]:
         # A handle of its own, which only watches: dropping it leaves the run alone.
         run = runner.attach(run_id, after=after, tenant=tenant)
+        _streamed.add(run)
         try:
             async with aclosing(run.event_batches()) as batches:
                 async for batch in batches:
                     yield "".join([_frame(event, tracebacks) for event in batch]).encode()
-                    await asyncio.wait([run.task], timeout=GATHER_SECONDS)
+                    gather = min(max(len(_streamed) * _GATHER_SECONDS, _SHORTEST_GATHER), _LONGEST_GATHER)
+                    await asyncio.wait([run.task], timeout=gather)
         except GreenroomError as error:
             yield ServerSentEvent(bytes(refusal_for(error).response().body).decode(), event="error", sep="\n")
         finally:
+            _streamed.remove(run)
             run.task.cancel()
 
     return EventSourceResponse(frames(), ping=KEEP_ALIVE_SECONDS, send_timeout=SEND_TIMEOUT_SECONDS, sep="\n")
