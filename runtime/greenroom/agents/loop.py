@@ -324,7 +324,9 @@ class AgentLoop:
                 return reply
             same = request.instruction == setup.instruction
             system = self._system if same else [Message.system(request.instruction)] if request.instruction else []
-            return await ask(self._bound(request.model, request.tools), [*system, *request.messages])
+            is_bound = request.model is setup.model and request.tools is self._model.tools
+            model = self._model if is_bound else self._bound(request.model, request.tools)
+            return await ask(model, [*system, *request.messages])
 
         left = self._agent.max_iterations - self.conversation.iterations
         request = ModelRequest(setup.model, setup.instruction, tuple(messages), self._model.tools, left)

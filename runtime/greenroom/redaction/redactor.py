@@ -20,6 +20,7 @@ from greenroom.schema.messages import (
     Block,
     Chunk,
     File,
+    IdentityCache,
     Media,
     Message,
     Reasoning,
@@ -27,7 +28,6 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
     ToolSpec,
-    cached_by_identity,
     join_chunks,
 )
 
@@ -54,7 +54,7 @@ class Redactor:
 
     rules: tuple[Rule, ...] = ()
     # A memo of `_changed`.
-    _known: Callable[[Message], Message | None] | None = field(default=None, compare=False)
+    _known: IdentityCache[Message, Message | None] | None = field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.rules)
@@ -65,7 +65,7 @@ class Redactor:
     def for_invocation(self, rules: Sequence[Rule]) -> "Redactor":
         """One with an agent's own rules too. It reads each message once, however often the model is sent that."""
         every = self.plus(rules)
-        return Redactor(every.rules, cached_by_identity(every._changed))
+        return Redactor(every.rules, IdentityCache(every._changed))
 
     def text(self, text: str) -> str:
         # JSON's escapes would hide a match.
@@ -132,7 +132,10 @@ class Redactor:
         return value if (redacted := self.data(dumped)) == dumped else codec.load(redacted)
 
     def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return [self.message(each) for each in messages] if self.rules else messages
+        if not self.rules:
+            return messages
+        changes = self._known.map(messages) if self._known else map(self._changed, messages)
+        return [changed or message for message, changed in zip(messages, changes, strict=True)]
 
     def message(self, message: Message) -> Message:
         return (self._known or self._changed)(message) or message
@@ -202,11 +205,13 @@ class Redactor:
         return None if (redacted := self.data(data)) == data else json.dumps(redacted, ensure_ascii=False)
 
     def _provider(self, data: Any) -> Any:
+        if data is None:
+            return None
         if isinstance(data, dict):
             return {key: value if key in _OPAQUE else self._provider(value) for key, value in data.items()}
         if type(data) in (list, tuple):
             return type(data)(map(self._provider, data))
-        return data if data is None or isinstance(data, int | float) else self.data(data)
+        return data if isinstance(data, int | float) else self.data(data)
 
 
 def _with(old: Part, **changes: Any) -> Part:

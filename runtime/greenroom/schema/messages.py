@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Annotated, Any, Literal, Self, TypeVar, cast
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar, cast
 
 from pydantic import BaseModel, Discriminator
 
@@ -157,17 +157,23 @@ Argument = TypeVar("Argument", Message, ToolSpec)
 Value = TypeVar("Value")
 
 
-def cached_by_identity(function: Callable[[Argument], Value]) -> Callable[[Argument], Value]:
-    """Do the work once for each message or tool, which is slow to hash. A value must not refer to its argument."""
-    entries: dict[int, tuple[Value, weakref.ref[Argument]]] = {}
+class IdentityCache(Generic[Argument, Value]):
+    """A function that works once for each message or tool, which is slow to hash. No value may refer to its key."""
 
-    def lookup(argument: Argument) -> Value:
-        key = id(argument)
+    def __init__(self, function: Callable[[Argument], Value]) -> None:
+        self._function: Callable[[Argument], Value] = function
+        self._entries: dict[int, tuple[Value, weakref.ref[Argument]]] = {}
+
+    def __call__(self, argument: Argument) -> Value:
+        entries, key = self._entries, id(argument)
         if (entry := entries.get(key)) is None:
-            entry = entries[key] = function(argument), weakref.ref(argument, lambda _: entries.pop(key, None))
+            entry = entries[key] = self._function(argument), weakref.ref(argument, lambda _: entries.pop(key, None))
         return entry[0]
 
-    return lookup
+    def map(self, arguments: Iterable[Argument]) -> list[Value]:
+        """For a history, nearly all of which is known, at less than a call each."""
+        find = self._entries.get
+        return [entry[0] if (entry := find(id(each))) else self(each) for each in arguments]
 
 
 def as_messages(input: object) -> list[Message]:

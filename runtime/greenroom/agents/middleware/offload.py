@@ -10,7 +10,7 @@ from greenroom.context import Context
 from greenroom.core.addresses import digest
 from greenroom.core.options import require_whole
 from greenroom.schema.errors import DefinitionError, FileError
-from greenroom.schema.messages import Message, Text, ToolResult, cached_by_identity
+from greenroom.schema.messages import IdentityCache, Message, Text, ToolResult
 
 _PREVIEW_BYTES = 2000
 _SMALLEST_PREVIEW = 200
@@ -28,7 +28,7 @@ class OffloadResults(Middleware):
         require_readable(self, middleware, tools)
 
     def would_edit_history(self, messages: Sequence[Message]) -> bool:
-        return max(map(_result_bytes, messages), default=0) > min(self._each, self._total)
+        return max(_result_bytes.map(messages), default=0) > min(self._each, self._total)
 
     # Not wrap_tool: only here are siblings seen together, and a result that is the agent's output stays whole.
     async def before_model(self, messages: Sequence[Message], ctx: Context) -> Sequence[Message] | None:
@@ -52,7 +52,7 @@ class OffloadResults(Middleware):
         return replace(message, content=tuple(fitted))
 
 
-@cached_by_identity
+@IdentityCache
 def _result_bytes(message: Message) -> int:
     return sum(bytes_in(result.text) for result in message.tool_results)
 

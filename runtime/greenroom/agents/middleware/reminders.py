@@ -16,7 +16,7 @@ from greenroom.context import Context
 from greenroom.core import clock
 from greenroom.core.options import require_whole
 from greenroom.limits.budget import CallsLeft
-from greenroom.schema.messages import Message, cached_by_identity
+from greenroom.schema.messages import IdentityCache, Message
 
 _Round = tuple[list[tuple[str, str]], list[object]]
 _LONGEST_CYCLE = 3
@@ -97,12 +97,12 @@ def _latest_rounds(messages: Sequence[Message], most: int) -> list[_Round]:
     return rounds
 
 
-@cached_by_identity
+@IdentityCache
 def _calls(reply: Message) -> list[tuple[str, str]]:
     return [(call.name, call.arguments) for call in reply.tool_calls]
 
 
-@cached_by_identity
+@IdentityCache
 def _results(message: Message) -> list[object]:
     return [result.content for result in message.tool_results]
 

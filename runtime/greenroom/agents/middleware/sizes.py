@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from greenroom.schema.messages import (
     Block,
+    IdentityCache,
     Media,
     Message,
     ProviderBlock,
@@ -11,7 +12,6 @@ from greenroom.schema.messages import (
     Text,
     ToolCall,
     ToolResult,
-    cached_by_identity,
 )
 
 BYTES_PER_TOKEN = 4
@@ -24,10 +24,10 @@ def bytes_in(text: str) -> int:
 
 
 def tokens_in(messages: Iterable[Message]) -> int:
-    return sum(map(_message_tokens, messages))
+    return sum(_message_tokens.map(messages))
 
 
-@cached_by_identity
+@IdentityCache
 def _message_tokens(message: Message) -> int:
     return _FRAMING + sum(map(_block_tokens, message.content))
 

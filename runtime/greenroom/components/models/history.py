@@ -5,7 +5,7 @@ import hashlib
 import json
 import mimetypes
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -23,6 +23,7 @@ from greenroom.schema.messages import (
     Block,
     Content,
     File,
+    IdentityCache,
     Image,
     Media,
     Message,
@@ -31,7 +32,6 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
     ToolSpec,
-    cached_by_identity,
 )
 
 # Turns that only keep the roles in a legal order.
@@ -72,10 +72,10 @@ def adapt_history(messages: Sequence[Message], tools: Sequence[ToolSpec], quirks
     fit, taken = _fitter(quirks, host), set[str]()
     fitted: list[Message] = []
     renamed: dict[str, str] = {}
-    fits = list(map(fit, messages))
+    fits = fit.map(messages)
     if not _is_paired(fits):
         messages = _paired(messages)
-        fits = list(map(fit, messages))
+        fits = fit.map(messages)
     for message, (turns, ids, illegal_ids, _) in zip(messages, fits, strict=True):
         if message.role == "assistant":
             renamed = {}
@@ -153,8 +153,8 @@ def _paired(messages: Sequence[Message]) -> list[Message]:
 
 
 @lru_cache(maxsize=64)
-def _fitter(quirks: Quirks, host: str) -> Callable[[Message], _Fitted]:
-    return cached_by_identity(partial(_fit, quirks=quirks, host=host))
+def _fitter(quirks: Quirks, host: str) -> IdentityCache[Message, _Fitted]:
+    return IdentityCache(partial(_fit, quirks=quirks, host=host))
 
 
 def _fit(message: Message, quirks: Quirks, host: str) -> _Fitted:
@@ -323,18 +323,18 @@ def _without_stale_reasoning(
     return kept, prefix.hexdigest()
 
 
-@cached_by_identity
+@IdentityCache
 def _without_reasoning(message: Message) -> Message | None:
     content = tuple(block for block in message.content if not isinstance(block, Reasoning))
     return replace(message, content=content) if len(content) < len(message.content) else None
 
 
-@cached_by_identity
+@IdentityCache
 def _message_digest(message: Message) -> bytes:
     bare = Message(message.role, message.content)
     return digest(MESSAGES.adapter.dump_python([bare], exclude_none=True), size=8)
 
 
-@cached_by_identity
+@IdentityCache
 def _tool_digest(tool: ToolSpec) -> bytes:
     return digest(tool.name, tool.description, repr(tool.parameters), size=8)

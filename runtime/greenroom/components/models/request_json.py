@@ -10,7 +10,7 @@ from greenroom.components.models.history import legal_name
 from greenroom.components.models.quirks import Quirks
 from greenroom.components.models.transport.failures import RequestFailed
 from greenroom.schema.errors import DefinitionError, ModelError
-from greenroom.schema.messages import Media, ToolSpec, cached_by_identity
+from greenroom.schema.messages import IdentityCache, Media, ToolSpec
 
 Schema = dict[str, Any]
 
@@ -72,7 +72,7 @@ def adapt_tools(tools: Sequence[ToolSpec], quirks: Quirks) -> list[ToolSpec]:
     if quirks.max_tools and len(tools) > quirks.max_tools:
         mend = "Give the agent fewer, or add the ToolSearch middleware."
         raise RequestFailed(f"takes at most {quirks.max_tools} tools, not {len(tools)}", mend, unavailable=True)
-    repaired = [_repaired(tool) or tool for tool in tools]
+    repaired = [fixed or tool for tool, fixed in zip(tools, _repaired.map(tools), strict=True)]
     if quirks.names_start_with_letter:
         return [
             tool if tool.name[:1].isalpha() else replace(tool, name=legal_name(tool.name, quirks)) for tool in repaired
@@ -100,7 +100,7 @@ def strict_schema(schema: Schema) -> Schema | None:
     return closed if expressible else None
 
 
-@cached_by_identity
+@IdentityCache
 def _repaired(tool: ToolSpec) -> ToolSpec | None:
     parameters = _rewrite(_one_object(tool.parameters), _complete)
     return None if parameters == tool.parameters else replace(tool, parameters=parameters)

@@ -25,7 +25,7 @@ from greenroom.core.frame import Frame, LastRequest
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Done, Record, StoredRequest, error_in, requests_in
 from greenroom.redaction.secret_names import SECRET_NAME
 from greenroom.schema.errors import Failure
-from greenroom.schema.messages import Message, ReplyDetails, ToolSpec, cached_by_identity
+from greenroom.schema.messages import IdentityCache, Message, ReplyDetails, ToolSpec
 
 _HASH_BYTES = 16
 # A message of this size gets a blob to itself. Smaller items share one, about four at a time.
@@ -120,7 +120,7 @@ class RequestWriter:
                 self._written.prompt_token_ids = ids
 
     def _whole(self, messages: Sequence[Message]) -> tuple[list[Any], list[bytes]]:
-        old = [_measured(message)[0] for message in self._session]
+        old = [digest for digest, _ in _measured.map(self._session)]
         known = dict(zip(map(id, self._session), old, strict=True))
         # Of equal messages the first is taken, as that stays the same from turn to turn.
         positions = dict(zip(reversed(old), reversed(range(len(old))), strict=True))
@@ -216,7 +216,7 @@ def _hash(data: bytes) -> bytes:
     return blake2b(data, digest_size=_HASH_BYTES).digest()
 
 
-@cached_by_identity
+@IdentityCache
 def _measured(message: Message) -> tuple[bytes, int]:
     """A message's digest and size."""
     return _hash(packed := pack([_data(message)], limit=None)), len(packed)

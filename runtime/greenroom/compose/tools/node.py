@@ -35,6 +35,7 @@ from greenroom.schema.usage import Usage
 
 logger = logging.getLogger("greenroom")
 _ONE_CALL = Usage(tool_calls=1).counts()
+_HOOKS = ToolHooks.before_tool, ToolHooks.wrap_tool, ToolHooks.after_tool
 _Listed = Tool | str | MCPUnavailable
 _Given = tuple[Mapping[str, Tool], Mapping[str, Toolset]]
 ToolSource = Sequence[ToolLike] | Callable[[Context], Sequence[ToolLike] | Awaitable[Sequence[ToolLike]]]
@@ -100,7 +101,9 @@ class ToolsNode(Definition):
         """Another node, with more tools, and with hooks around every call."""
         every = [*self.fixed.values(), *self.toolsets.values(), *tools]
         node = ToolsNode(every, name=self.name, max_parallel=self.max_parallel, replicas=self.placement.replicas)
-        node.source, node._hooks = self.source, (*hooks, *self._hooks)
+        # Most middleware has no hook for tools, and then costs a call nothing.
+        active = [each for each in hooks if any(overriding([each], hook) for hook in _HOOKS)]
+        node.source, node._hooks = self.source, (*active, *self._hooks)
         return node
 
     def parts(self) -> Iterable[Definition]:

@@ -11,6 +11,7 @@ from greenroom.components.models.base import ChatRequest
 from greenroom.schema.messages import (
     Block,
     File,
+    IdentityCache,
     Image,
     Media,
     Message,
@@ -19,7 +20,6 @@ from greenroom.schema.messages import (
     Text,
     ToolCall,
     ToolResult,
-    cached_by_identity,
 )
 
 _THINKING = ("thinking", "redacted_thinking")
@@ -115,7 +115,7 @@ def _unpaired(said: Sequence[Message]) -> set[str]:
     return (calls ^ results) - {block.get("id") for block in _content(last)}
 
 
-@cached_by_identity
+@IdentityCache
 def _content(message: Message) -> list[Json]:
     return list(_blocks(message.content))
 

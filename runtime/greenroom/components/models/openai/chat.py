@@ -4,7 +4,7 @@ import base64
 import importlib
 import json
 import re
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, get_args
 
@@ -30,13 +30,13 @@ from greenroom.schema.messages import (
     Chunk,
     Content,
     File,
+    IdentityCache,
     Image,
     Message,
     Reasoning,
     Text,
     ToolCall,
     ToolSpec,
-    cached_by_identity,
 )
 from greenroom.schema.usage import Price
 
@@ -52,8 +52,7 @@ class _Encoded(NamedTuple):
 
 
 def _history(request: ChatRequest, dialect: Dialect, echo: EchoReasoning) -> list[bytes]:
-    encode = _encoder(dialect, echo != "never")
-    encoded = [encode(message) for message in request.messages]
+    encoded = _encoder(dialect, echo != "never").map(request.messages)
     if request.tools and (echo == "always" or any(item.has_reasoning_content for item in encoded)):
         # DeepSeek wants the field on every assistant turn, even one that had no reasoning.
         return [
@@ -66,8 +65,8 @@ def _history(request: ChatRequest, dialect: Dialect, echo: EchoReasoning) -> lis
 
 
 @lru_cache(maxsize=64)
-def _encoder(dialect: Dialect, reasoning: bool) -> Callable[[Message], _Encoded]:
-    return cached_by_identity(partial(_message, dialect=dialect, reasoning=reasoning))
+def _encoder(dialect: Dialect, reasoning: bool) -> IdentityCache[Message, _Encoded]:
+    return IdentityCache(partial(_message, dialect=dialect, reasoning=reasoning))
 
 
 def _message(message: Message, dialect: Dialect, reasoning: bool) -> _Encoded:
@@ -138,7 +137,7 @@ def _part(block: Content, dialect: Dialect) -> dict[str, Any]:
     return {"type": kind, kind: value | fields}
 
 
-@cached_by_identity
+@IdentityCache
 def _tool(spec: ToolSpec) -> bytes:
     function = {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
     return dump({"type": "function", "function": function})
@@ -257,4 +256,4 @@ class OpenAIChat(ChatModel):
             options["response_format"] = {"type": "json_schema", "json_schema": schema}
         echo = dialect.echo_reasoning if self._echo_reasoning == "auto" else self._echo_reasoning
         history = _history(request, dialect, echo)
-        return request_body(options | self._options, b"messages", history, [*map(_tool, request.tools)])
+        return request_body(options | self._options, b"messages", history, _tool.map(request.tools))

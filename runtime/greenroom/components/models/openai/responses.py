@@ -23,6 +23,7 @@ from greenroom.schema.messages import (
     Block,
     Chunk,
     File,
+    IdentityCache,
     Image,
     Message,
     ProviderBlock,
@@ -31,7 +32,6 @@ from greenroom.schema.messages import (
     ToolCall,
     ToolResult,
     ToolSpec,
-    cached_by_identity,
 )
 from greenroom.schema.usage import Price
 
@@ -73,7 +73,7 @@ def _encode(message: Message, requests: set[str], hosted: set[str]) -> bytes:
     return b",".join(map(dump, items))
 
 
-_plain = cached_by_identity(partial(_encode, requests=set(), hosted=set()))
+_plain = IdentityCache(partial(_encode, requests=set(), hosted=set()))
 
 
 def _assistant(message: Message, requests: set[str]) -> list[Item]:
@@ -143,7 +143,7 @@ def _part(block: Text | Image | File) -> Item:
     return {"type": "input_file", "filename": block.name or "file", "file_data": media_url(block)}
 
 
-@cached_by_identity
+@IdentityCache
 def _tool(spec: ToolSpec) -> bytes:
     # Left unset, `strict` makes every optional parameter required.
     function = {"name": spec.name, "description": spec.description, "parameters": spec.parameters, "strict": False}
