@@ -6,7 +6,6 @@ A reminder ends one request and is not kept, so the history stays what was reall
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from dataclasses import replace
-from itertools import islice
 from typing import Self
 
 from greenroom.agents.middleware.base import AgentSetup, Middleware, ModelRequest
@@ -16,9 +15,8 @@ from greenroom.context import Context
 from greenroom.core import clock
 from greenroom.core.options import require_whole
 from greenroom.limits.budget import CallsLeft
-from greenroom.schema.messages import IdentityCache, Message
+from greenroom.schema.messages import Message
 
-_Round = tuple[list[tuple[str, str]], list[object]]
 _LONGEST_CYCLE = 3
 _LOOPING = (
     "[You have made the same calls to {tools} {times} times in a row, with the same results. Unless you are waiting "
@@ -40,10 +38,10 @@ class NoticeLoops(Middleware):
     async def wrap_model(
         self, request: ModelRequest, call_next: Callable[[ModelRequest], Awaitable[Message]], ctx: Context
     ) -> Message:
-        rounds = _latest_rounds(request.messages, self._repeats * _LONGEST_CYCLE)
-        for length in range(1, min(len(rounds) // self._repeats, _LONGEST_CYCLE) + 1):
-            if rounds[: length * self._repeats] == rounds[:length] * self._repeats:
-                tools = ", ".join(sorted({name for calls, _ in rounds[:length] for name, _ in calls}))
+        for length in range(1, _LONGEST_CYCLE + 1):
+            if _ends_in_cycles(request.messages, length, self._repeats):
+                calls = (call for message in request.messages[-2 * length :] for call in message.tool_calls)
+                tools = ", ".join(sorted({call.name for call in calls}))
                 return await call_next(_reminded(request, _LOOPING.format(tools=tools, times=self._repeats)))
         return await call_next(request)
 
@@ -87,24 +85,22 @@ async def _calls_left(request: ModelRequest, ctx: Context) -> int:
     return await journal.request(CallsLeft(most.counts(), latest.counts(), request.iterations_left))
 
 
-def _latest_rounds(messages: Sequence[Message], most: int) -> list[_Round]:
-    """Newest first, the name, arguments and result of each call, back to the last thing that anyone else said."""
-    rounds: list[_Round] = []
-    for results, reply in islice(zip(messages[::-2], messages[-2::-2], strict=False), most):
-        if results.role != "tool":
-            break
-        rounds.append((_calls(reply), _results(results)))
-    return rounds
+def _ends_in_cycles(messages: Sequence[Message], length: int, times: int) -> bool:
+    """Whether the history ends in so many like cycles of `length` rounds. A round is a reply and its results."""
+    cycle = 2 * length
+    if len(messages) < cycle * times:
+        return False
+    return all(
+        messages[at].role == ("tool" if at % 2 else "assistant") and _gist(messages[at]) == _gist(messages[at - cycle])
+        for at in range(-1, -1 - cycle * (times - 1), -1)
+    )
 
 
-@IdentityCache
-def _calls(reply: Message) -> list[tuple[str, str]]:
-    return [(call.name, call.arguments) for call in reply.tool_calls]
-
-
-@IdentityCache
-def _results(message: Message) -> list[object]:
-    return [result.content for result in message.tool_results]
+def _gist(message: Message) -> list[object]:
+    """What was called, or what came of it, without the ids that differ each time."""
+    if message.role == "tool":
+        return [result.content for result in message.tool_results]
+    return [(call.name, call.arguments) for call in message.tool_calls]
 
 
 def _reminded(request: ModelRequest, text: str) -> ModelRequest:
