@@ -41,7 +41,7 @@ _DIALECT = {
 # On macOS only fullfsync makes the drive empty its cache.
 _DURABLE = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON"
 # A commit writes a page of each table and index that it touches, and most records are a few hundred bytes.
-# Only a new store takes the size. The log keeps its usual 4 MB.
+# Only a new store takes the size, and its log then holds 4 MB. That of a store with 4 KB pages holds 16 MB.
 _SMALL_PAGES = "PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000"
 # SQLite takes 32,766 parameters in a statement, and a row here has fewer than 32.
 _ROWS_PER_INSERT = 1024
