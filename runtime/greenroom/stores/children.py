@@ -6,14 +6,10 @@ A child has no owner and no keeper. Whoever owns the top of its tree works on it
 from collections.abc import Sequence
 
 from greenroom.core.journal.records import Ended
-from greenroom.stores.database import Batch
+from greenroom.stores.database import Batch, among
 from greenroom.stores.entities import NewRun, RunRow
-from greenroom.stores.queries import LINEAGE, RUN_COLUMNS, SqlQueries, run_row
+from greenroom.stores.queries import RUN_COLUMNS, SqlQueries, in_lineage, run_row
 
-# The keys of the runs that are below any for which `{top}` holds.
-DESCENDANTS = """(WITH RECURSIVE down (run) AS (
-    SELECT c.id FROM runs c WHERE c.parent IN (SELECT id FROM runs WHERE {top})
-    UNION ALL SELECT c.id FROM down JOIN runs c ON c.parent = down.run) SELECT run FROM down)"""
 _REQUIRE_PARENT = """SELECT {refuse}
     WHERE NOT EXISTS (SELECT 1 FROM runs WHERE tenant = ? AND run_id = ? AND epoch = ? {lock})"""
 _ADOPT = """UPDATE runs SET parent = (SELECT p.id FROM runs p WHERE p.tenant = ?1 AND p.run_id = ?3),
@@ -22,6 +18,13 @@ _TAKE = """UPDATE runs SET epoch = epoch + 1, status = 'running', stuck = 0, wak
     WHERE id = ? AND epoch = ? AND cursor = ?"""
 _REPORT_TAKEN = f"""SELECT {{result}}({RUN_COLUMNS}) FROM runs
     WHERE id = ?1 AND epoch = CAST(?2 AS BIGINT) + 1 AND cursor = ?3"""
+
+
+def is_below(top: str) -> str:
+    """The condition for the runs that are below any for which `top` holds."""
+    return "id " + among(f"""WITH RECURSIVE down (run) AS (
+        SELECT c.id FROM runs c WHERE c.parent {among(f"SELECT id FROM runs WHERE {top}")}
+        UNION ALL SELECT c.id FROM down JOIN runs c ON c.parent = down.run) SELECT run FROM down""")
 
 
 def adoption(runs: Sequence[NewRun]) -> Batch:
@@ -45,11 +48,11 @@ class SqlChildren(SqlQueries):
         return [run_row(row) for row in rows]
 
     async def descendants(self, run: int) -> list[RunRow]:
-        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE id IN {DESCENDANTS.format(top='id = ?')} ORDER BY id"
+        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {is_below('id = ?')} ORDER BY id"
         return [run_row(row) for row in await self._rows(statement, run)]
 
     async def lineage(self, run: int) -> list[RunRow]:
-        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE id IN {LINEAGE.format(run='?')} ORDER BY id"
+        statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {in_lineage('?')} ORDER BY id"
         return [run_row(row) for row in await self._rows(statement, run)]
 
     async def take_children(self, parent: RunRow, children: Sequence[RunRow]) -> list[RunRow] | None:

@@ -13,10 +13,10 @@ from greenroom.core import clock
 from greenroom.core.codec import pack
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
-from greenroom.stores.database import OLDEST_FIRST, Batch, Row, oldest_with
+from greenroom.stores.database import OLDEST_FIRST, Batch, Row, among, among_keys, oldest_with
 from greenroom.stores.entities import Claimant, RootInfo, RunRow, VersionSummary, WorkerSummary
 from greenroom.stores.job_records import WORKERS
-from greenroom.stores.queries import IS_UNFINISHED, LINEAGE, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, run_row
+from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, in_lineage, run_row
 from greenroom.stores.rows import add_checksum, read_checked
 
 NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
@@ -24,7 +24,7 @@ NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {te
 HOLDER = """SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session}
     AND s.session IS NOT NULL AND (s.status IN ('running', 'paused', 'waiting') OR s.stuck = 1)"""
 QUEUED = "SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session} AND s.status = 'queued'"
-LOCK_RUN = f"SELECT id FROM runs WHERE id IN {LINEAGE.format(run='?')} ORDER BY id {{lock}}"
+LOCK_RUN = f"SELECT id FROM runs WHERE {in_lineage('?')} ORDER BY id {{lock}}"
 _NEXT_TURN, _HOLDER, _QUEUED = (
     each.format(tenant="runs.tenant", session="runs.session") for each in (NEXT_TURN, HOLDER, QUEUED)
 )
@@ -76,22 +76,18 @@ _MAY_KEEP = f"keeper = ?1 AND {IS_RESTED} AND NOT {_IS_FOR_ITS_JOB}"
 _MAY_SERVE = f"root IN (SELECT value FROM {{each}}(?3)) AND {_MAY_TAKE}"
 _ORPHANS = f"FROM runs WHERE owner > '' AND owner <> ?1 AND NOT {_OWNER_IS_ALIVE} AND {_HAS_WORK} AND {_MAY_SERVE}"
 # Due runs are read in their index's order, so that a claim's cost does not grow with their number.
-_ITS_OWN = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
-        SELECT id FROM runs WHERE {_IS_WAITING} AND {_HAS_TURN} AND {_MAY_KEEP}
-        UNION ALL SELECT id FROM (SELECT id FROM runs WHERE {_IS_DUE} AND {_MAY_KEEP} ORDER BY wake_at LIMIT ?3) due)
+_ITS_OWN = f"""SELECT id FROM (SELECT id FROM runs WHERE {_IS_WAITING} AND {_HAS_TURN} AND {_MAY_KEEP}
+        UNION SELECT id FROM (SELECT id FROM runs WHERE {_IS_DUE} AND {_MAY_KEEP} ORDER BY wake_at LIMIT ?3) due) own
     {OLDEST_FIRST} LIMIT ?3"""
-_ORPHANED_OR_DUE = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
-        SELECT id FROM (SELECT id {_ORPHANS} {OLDEST_FIRST} LIMIT ?5) orphans
-        UNION ALL SELECT id FROM (SELECT id FROM runs
-            WHERE {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT ?5) due)"""
+_ORPHANED_OR_DUE = f"""SELECT id FROM (SELECT id {_ORPHANS} {OLDEST_FIRST} LIMIT ?5) orphans
+    UNION ALL SELECT id FROM (SELECT id FROM runs WHERE {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT ?5) due"""
 # Grouping by the bare column would have SQLite walk an index of all runs.
 _FIRST_OF_EACH_TENANT = f"""WITH RECURSIVE tenants (tenant) AS (SELECT CAST('' AS TEXT) UNION ALL
         SELECT (SELECT tenant FROM runs WHERE wake_at IS NOT NULL AND runs.tenant > t.tenant ORDER BY tenant LIMIT 1)
         FROM tenants t WHERE t.tenant IS NOT NULL)
-    SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
-        SELECT MIN(id) {_ORPHANS} GROUP BY tenant || ''
-        UNION ALL SELECT (SELECT id FROM runs
-            WHERE runs.tenant = t.tenant AND {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT 1) FROM tenants t)"""
+    SELECT MIN(id) {_ORPHANS} GROUP BY tenant || ''
+    UNION ALL SELECT (SELECT id FROM runs
+        WHERE runs.tenant = t.tenant AND {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT 1) FROM tenants t"""
 # A lane is one tenant's waiting runs of one root and priority. Hopping along the index finds each in one step.
 _NEXT_TENANT = f"""(SELECT tenant FROM runs WHERE {_IS_WAITING}
     AND runs.root = l.root AND runs.priority = l.priority AND runs.tenant > l.tenant ORDER BY tenant LIMIT 1)"""
@@ -103,13 +99,12 @@ _HEADS_OF_LANES = f"""WITH RECURSIVE lanes (root, priority, tenant) AS (
         AND {_MAY_TAKE} AND {oldest_with("runs.tenant", "l.tenant")} LIMIT 1) FROM lanes l WHERE l.tenant > ''"""
 _FRONT_OF_LANE = f"""SELECT {RUN_COLUMNS} {_LANE.format(root="?3", priority="?5")}
     AND {_MAY_TAKE} AND {oldest_with("runs.tenant", "?6")} LIMIT ?7"""
-_KEYS = "SELECT CAST(value AS BIGINT) FROM {each}(?3)"
 # The turns that are queued ahead of a wanted one must run first, even if whoever queued them has gone.
-_WANTED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id IN ({_KEYS})
+_FIRST_TURNS = f"""SELECT (SELECT MIN(s.id) FROM runs s WHERE s.tenant = r.tenant AND s.session = r.session
+    AND s.status = 'queued') FROM runs r WHERE r.id {among_keys("?3")} AND r.status = 'queued'"""
+_WANTED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id {among_keys("?3")}
         AND {_HAS_WORK} AND {IS_RESTED} AND (owner = ?1 OR NOT {_OWNER_IS_ALIVE})
-    UNION SELECT {RUN_COLUMNS} FROM runs WHERE id IN (
-            SELECT (SELECT MIN(s.id) FROM runs s WHERE s.tenant = r.tenant AND s.session = r.session
-                AND s.status = 'queued') FROM runs r WHERE r.id IN ({_KEYS}) AND r.status = 'queued')
+    UNION SELECT {RUN_COLUMNS} FROM runs WHERE id {among(_FIRST_TURNS)}
         AND {_HAS_TURN} AND {_MAY_TAKE} AND NOT {_OWNER_IS_ALIVE}"""
 _REGISTER = """INSERT INTO workers VALUES (?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (owner, root) DO UPDATE SET state = excluded.state, definition = excluded.definition"""
@@ -143,20 +138,23 @@ class SqlClaims(SqlQueries):
     async def ready(self, claimant: Claimant, limit: int) -> list[RunRow]:
         asker = claimant.owner, clock.now()
         if claimant.state != "working":
-            return [run_row(row) for row in await self._rows(_ITS_OWN, *asker, limit)]
+            return [run_row(row) for row in await self._runs_among(_ITS_OWN, *asker, limit)]
         worker = *asker, json.dumps(list(claimant.roots)), claimant.version
-        rows = await self._rows(_ORPHANED_OR_DUE, *worker, limit)
+        rows = await self._runs_among(_ORPHANED_OR_DUE, *worker, limit)
         if len(rows) >= limit:
-            rows += await self._rows(_FIRST_OF_EACH_TENANT, *worker)
+            rows += await self._runs_among(_FIRST_OF_EACH_TENANT, *worker)
         lanes = [lane for lane in await self._rows(_HEADS_OF_LANES, *worker) if lane[-1] is not None]
         if len(lanes) >= limit:
-            statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_WAITING} AND id IN ({_KEYS.replace('?3', '?')})"
+            statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_WAITING} AND id {among_keys()}"
             rows += await self._rows(statement, json.dumps([lane[-1] for lane in lanes]))
         else:
             for root, priority, tenant, _ in lanes:
                 share = -(-limit // len(lanes))
                 rows += await self._rows(_FRONT_OF_LANE, *asker, root, claimant.version, priority, tenant, share)
         return list({row[0]: run_row(row) for row in rows}.values())
+
+    async def _runs_among(self, keys: str, *parameters: Any) -> list[Row]:
+        return await self._rows(f"SELECT {RUN_COLUMNS} FROM runs WHERE id {among(keys)} {OLDEST_FIRST}", *parameters)
 
     async def ready_among(self, claimant: Claimant, runs: Collection[int]) -> list[RunRow]:
         rows = await self._rows(_WANTED, claimant.owner, clock.now(), json.dumps(list(runs)), claimant.version)
@@ -170,11 +168,10 @@ class SqlClaims(SqlQueries):
             statement = "UPDATE runs SET keeper = ?1 WHERE id = ?2 AND status IN ('paused', 'waiting')"
             await self._write([(statement, [(owner, run)])])
             return
-        statement = f"""UPDATE runs SET keeper = ?1 WHERE id IN (SELECT id FROM runs
-            WHERE status IN ('paused', 'waiting') AND job_id IS NULL
+        unkept = f"""SELECT id FROM runs WHERE status IN ('paused', 'waiting') AND job_id IS NULL
             AND root IN (SELECT root FROM workers WHERE owner = ?1) AND NOT {_IS_KEPT} AND NOT EXISTS (SELECT 1
-                FROM {_ALIVE} WHERE w.root = runs.root AND w.state = 'working') {{lock_or_skip}})"""
-        await self._write([(statement, [(owner,)])])
+                FROM {_ALIVE} WHERE w.root = runs.root AND w.state = 'working') {{lock_or_skip}}"""
+        await self._write([(f"UPDATE runs SET keeper = ?1 WHERE id {among(unkept)}", [(owner,)])])
 
     async def release(self, owner: str, runs: Sequence[int] | None = None, retry_at: float | None = None) -> None:
         let_go = "UPDATE runs SET owner = NULL, epoch = epoch + 1, retry_at = ? WHERE owner = ?"

@@ -5,6 +5,7 @@ A statement takes parameters as ? or as ?1, ?2, and may use these words, which e
     {now}          the database's Unix time
     {lock}         at the end of a SELECT, keeps other writers from its rows
     {lock_or_skip} the same, but leaves out rows that another writer has locked
+    {among}        see `among`
     {each}(...)    a table of a JSON array's items, in the column `value`
     {lock_blob_uses}  as a statement, waits for the other writers of that table and keeps them from it
     {result}(...)  selected in a batch, hands those values to the caller
@@ -72,6 +73,19 @@ class Database(Protocol):
 
 def marks(count: int) -> str:
     return f"({', '.join('?' * count)})"
+
+
+def among(query: str) -> str:
+    """The rest of a condition that a column has one of a query's values, each of which is looked up in its index.
+
+    Given a plain IN or a join, PostgreSQL may expect so many values that it reads the whole table instead.
+    """
+    return f"{{among}} ({query}))"
+
+
+def among_keys(parameter: str = "?") -> str:
+    """The same for the integers of a JSON array."""
+    return among(f"SELECT CAST(value AS BIGINT) FROM {{each}}({parameter})")
 
 
 # Given a plain `ORDER BY id LIMIT`, PostgreSQL may walk the primary key from its start, past every run that has ended.

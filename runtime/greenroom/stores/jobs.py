@@ -1,7 +1,7 @@
 """The part of the SQL store that holds jobs: their queues of rows, their scores and their budgets.
 
-A batch that fills or empties a job's queue locks the job's row first. `job_id || ''` keeps a statement off the index
-of a job's runs, where it has a far narrower one.
+A batch that fills or empties a job's queue locks the job's row first. `COALESCE(job_id, '')` keeps a statement off
+the index of a job's runs, where it has a far narrower one.
 """
 
 import json
@@ -19,7 +19,7 @@ from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import add_counts
 from greenroom.stores.claims import IS_ACTIVE, IS_RESTED, SqlClaims, claiming
-from greenroom.stores.database import OLDEST_FIRST, Batch, Row, oldest_with
+from greenroom.stores.database import OLDEST_FIRST, Batch, Row, among, among_keys, oldest_with
 from greenroom.stores.entities import LEASE_SECONDS, Claimant, JobLane, NewSamples, RunRow, ScoredRun, StoredSample
 from greenroom.stores.job_records import (
     BudgetUse,
@@ -32,7 +32,7 @@ from greenroom.stores.job_records import (
     SampleMark,
     StoredJob,
 )
-from greenroom.stores.queries import OWNER_IS_ALIVE, RUN_COLUMNS, run_row
+from greenroom.stores.queries import IS_NAMED, OWNER_IS_ALIVE, RUN_COLUMNS, run_row
 from greenroom.stores.rows import NO_USAGE, RowWriter, add_checksum, read_checked
 from greenroom.stores.tables import RUN_TABLES
 
@@ -48,7 +48,7 @@ _DESCRIPTION = "submission", "keeper", "root", "definition", "scorer", "concurre
 _DESCRIBE = f"""INSERT INTO jobs (tenant, job_id, {", ".join(_DESCRIPTION)}, settings, updated_at)
     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, job_id) DO UPDATE SET halt = NULL,
     {", ".join(f"{name} = excluded.{name}" for name in (*_DESCRIPTION, "settings", "updated_at"))}"""
-_OF_OTHER_SCORER = f"""run IN (SELECT id FROM runs WHERE {_JOB})
+_OF_OTHER_SCORER = f"""run {among(f"SELECT id FROM runs WHERE {_JOB}")}
     AND NOT EXISTS (SELECT 1 FROM jobs WHERE {_JOB} AND scorer = ?3)"""
 # A row that has not begun leaves no trace. One that was to be tried again goes back to being failed.
 _WITHDRAW = (
@@ -61,7 +61,7 @@ _WITHDRAW = (
 _PRUNED_PER_BATCH = 200
 
 # These take a run's id as ?3. Priority 2 is in no lane but the job's own.
-_RUN = "FROM runs WHERE tenant = ?1 AND run_id = ?3 AND job_id || '' = ?2"
+_RUN = "FROM runs WHERE tenant = ?1 AND run_id = ?3 AND COALESCE(job_id, '') = ?2"
 _QUEUE = """INSERT INTO runs (tenant, job_id, run_id, root, version, created_at, updated_at, usage, job_row,
         job_position, sample, scored_by, input_bytes, status, priority, epoch, inbox_count, cursor, stuck)
     VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8, ?9, ?10, ?11, ?12, 'queued', 2, 1, 0, 0, 0) ON CONFLICT DO NOTHING"""
@@ -78,19 +78,18 @@ _HAS_PROGRAM = "workers w WHERE w.root = j.root AND w.definition = j.definition 
 _IN_JOB = "runs.tenant = j.tenant AND runs.job_id = j.job_id"
 # It takes a claimant as ?1, the submissions that its own Runner is following as ?2, and the time as ?3.
 _LANES = f"""SELECT tenant, job_id, concurrency, payer, {_AT_WORK},
-        (SELECT COUNT(*) FROM runs WHERE owner = ?1 AND tenant || '' = j.tenant AND job_id || '' = j.job_id)
+        (SELECT COUNT(*) FROM runs WHERE owner = ?1 AND tenant || '' = j.tenant AND COALESCE(job_id, '') = j.job_id)
     FROM jobs j WHERE j.root IS NOT NULL AND {IS_ACTIVE}
     AND (j.submission IN (SELECT value FROM {{each}}(?2)) OR EXISTS (SELECT 1 FROM {_HAS_PROGRAM} AND w.owner = ?1))
     AND (EXISTS (SELECT 1 FROM runs WHERE {_IN_JOB} AND status IN ('queued', 'running'))
-        OR EXISTS (SELECT 1 FROM runs WHERE wake_at <= ?3 AND job_id || '' = j.job_id))"""
+        OR EXISTS (SELECT 1 FROM runs WHERE wake_at <= ?3 AND COALESCE(job_id, '') = j.job_id))"""
 _IN_LANE = "SELECT id FROM runs WHERE tenant = ?1 AND job_id = ?3"
-_FRONT = f"""SELECT {RUN_COLUMNS}, input_bytes FROM runs WHERE id IN (
-        SELECT id FROM ({_IN_LANE} AND {IS_RESTED} AND {oldest_with("status", "'queued'")} LIMIT ?4) queued
-        UNION ALL SELECT id FROM ({_IN_LANE} AND {IS_RESTED} AND NOT {_OWNER_IS_ALIVE}
-            AND {oldest_with("status", "'running'")} LIMIT ?4) unowned
-        UNION ALL SELECT id FROM (SELECT id FROM runs WHERE wake_at <= ?2 AND owner IS NULL AND {IS_RESTED}
-            AND tenant || '' = ?1 AND job_id || '' = ?3 ORDER BY wake_at LIMIT ?4) due)
-    {OLDEST_FIRST} LIMIT ?4"""
+_READY = f"""SELECT id FROM ({_IN_LANE} AND {IS_RESTED} AND {oldest_with("status", "'queued'")} LIMIT ?4) queued
+    UNION ALL SELECT id FROM ({_IN_LANE} AND {IS_RESTED} AND NOT {_OWNER_IS_ALIVE}
+        AND {oldest_with("status", "'running'")} LIMIT ?4) unowned
+    UNION ALL SELECT id FROM (SELECT id FROM runs WHERE wake_at <= ?2 AND owner IS NULL AND {IS_RESTED}
+        AND tenant || '' = ?1 AND COALESCE(job_id, '') = ?3 ORDER BY wake_at LIMIT ?4) due"""
+_FRONT = f"SELECT {RUN_COLUMNS}, input_bytes FROM runs WHERE id {among(_READY)} {OLDEST_FIRST} LIMIT ?4"
 _LOCK_IF_BOUNDED = f"SELECT 1 FROM jobs WHERE {_JOB} AND concurrency IS NOT NULL {{lock}}"
 _REQUIRE_ROOM = f"""SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 FROM jobs j
     WHERE {_JOB} AND {IS_ACTIVE} AND (concurrency IS NULL OR {_AT_WORK} <= concurrency))"""
@@ -101,7 +100,6 @@ _SCORER_IS_GONE = f"NOT {_IS_ALIVE.format('runs.scored_by')}"
 _SAMPLES = f"""SELECT {RUN_COLUMNS}, input_bytes, job_row, job_position, sample,
     (SELECT d.body FROM job_rows d WHERE d.run = runs.id), (SELECT l.error FROM labels l WHERE l.run = runs.id)
     FROM runs"""
-_KEYS = "(SELECT CAST(value AS BIGINT) FROM {each}(?))"
 _SUMS = ", ".join(f"CAST(COALESCE(SUM({name}), 0) AS BIGINT)" for name in Charge._fields)
 _OTHERS = f"FROM job_spending WHERE {_JOB} AND holder <> ?3"
 _REQUIRE_BUDGET = f"""SELECT {{refuse}} FROM (
@@ -237,9 +235,9 @@ class SqlJobs(SqlClaims):
         return [run_row(row) for row in await self._write(batch) or ()]
 
     async def statuses(self, tenant: str, job: str, run_ids: Collection[str]) -> dict[str, RunStatus]:
-        statement = """SELECT run_id, CASE WHEN wake_at <= ?4 THEN 'running' ELSE status END
-            FROM {each}(?3) CROSS JOIN runs WHERE tenant = ?1 AND run_id = value AND job_id || '' = ?2"""
-        return dict(map(tuple, await self._rows(statement, tenant, job, json.dumps(list(run_ids)), clock.now())))
+        statement = f"""SELECT run_id, CASE WHEN wake_at <= ?4 THEN 'running' ELSE status END
+            FROM runs WHERE {IS_NAMED} AND COALESCE(job_id, '') = ?3"""
+        return dict(map(tuple, await self._rows(statement, tenant, json.dumps(list(run_ids)), job, clock.now())))
 
     async def job_activity(self, tenant: str, job: str) -> JobActivity:
         # The keeper comes first: a job whose keeper has gone gets no more rows, so the counts are then whole.
@@ -278,12 +276,12 @@ class SqlJobs(SqlClaims):
 
     async def samples_among(self, runs: Collection[int]) -> list[StoredSample]:
         return await self._graded(
-            await self._rows(f"{_SAMPLES} WHERE id IN {_KEYS} ORDER BY id", json.dumps(list(runs)))
+            await self._rows(f"{_SAMPLES} WHERE id {among_keys()} ORDER BY id", json.dumps(list(runs)))
         )
 
     async def _graded(self, rows: Sequence[Row]) -> list[StoredSample]:
         samples = {row[0]: _sample(row) for row in rows}
-        statement = f"SELECT run, name, value FROM scores WHERE run IN {_KEYS}"
+        statement = f"SELECT run, name, value FROM scores WHERE run {among_keys()}"
         for run, name, value in await self._rows(statement, json.dumps(list(samples))):
             samples[run].grade.scores[name] = value
         return list(samples.values())
@@ -323,7 +321,7 @@ class SqlJobs(SqlClaims):
         wanted = [(key, owner) for key in sorted(keys)]
         take = f"UPDATE runs SET scored_by = ?2 WHERE id = (SELECT id FROM runs WHERE {is_free} {{lock_or_skip}})"
         await self._write([(take, wanted)])
-        statement = f"{_SAMPLES} WHERE id IN {_KEYS} AND scored_by = ?"
+        statement = f"{_SAMPLES} WHERE id {among_keys()} AND scored_by = ?"
         return [_sample(row) for row in await self._rows(statement, json.dumps(keys), owner)]
 
     async def release_unscored(self, owner: str, runs: Collection[int]) -> None:
@@ -337,9 +335,9 @@ class SqlJobs(SqlClaims):
             (_REQUIRE_SCORER, [(job.tenant, job.job_id, job.scorer)]),
             (claimed, [] if epoch is None else [(*name, epoch)]),
             ("UPDATE runs SET scored_by = NULL WHERE tenant = ? AND run_id = ?", [] if epoch is None else [name]),
-            (f"DELETE FROM scores WHERE run IN (SELECT id {run})", [name]),
+            (f"DELETE FROM scores WHERE run = (SELECT id {run})", [name]),
             (f"INSERT INTO scores SELECT id, ?3, ?4 {run}", [(*name, *score) for score in grade.scores.items()]),
-            (f"UPDATE labels SET error = ?3 WHERE run IN (SELECT id {run})", [(*name, _of(grade.error))]),
+            (f"UPDATE labels SET error = ?3 WHERE run = (SELECT id {run})", [(*name, _of(grade.error))]),
         ]
         await self._write(batch)
 

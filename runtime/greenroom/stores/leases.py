@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.stores.database import Batch, Reader, marks
 from greenroom.stores.entities import LEASE_SECONDS, Lease, LimitUse, Notice
-from greenroom.stores.queries import IS_UNFINISHED, LINEAGE, SqlQueries
+from greenroom.stores.queries import IS_UNFINISHED, SqlQueries, in_lineage
 from greenroom.stores.rows import RECORD_COLUMNS, read_records
 
 # A charge may come at the very end of its second, so that second counts for 61.
@@ -29,7 +29,7 @@ _FORGET_HOLDERS = "DELETE FROM permits WHERE tenant = '' AND name = ? AND (owner
 _HOLD = f"INSERT INTO permits VALUES ('', ?, ?, ?, ?, {{now}} + {LEASE_SECONDS})"
 
 _IS_UNCLAIMED = "notified >= 0 AND notified < {now}"
-_TOP_ROOT = f"(SELECT t.root FROM runs t WHERE t.parent IS NULL AND t.id IN {LINEAGE.format(run='runs.id')})"
+_TOP_ROOT = f"(SELECT t.root FROM runs t WHERE t.parent IS NULL AND t.{in_lineage('runs.id')})"
 _DUE_NOTICES = f"""SELECT {RECORD_COLUMNS}, i.id, runs.tenant, runs.run_id
     FROM interrupts i CROSS JOIN runs CROSS JOIN journal j
     WHERE runs.id = i.run AND j.run = i.run AND j.seq = i.seq AND i.answer IS NULL AND {_IS_UNCLAIMED}

@@ -25,6 +25,7 @@ _DIALECT = {
     "now": "date_part('epoch', clock_timestamp())",
     "lock": "FOR UPDATE",
     "lock_or_skip": "FOR UPDATE SKIP LOCKED",
+    "among": "= ANY(ARRAY",
     "each": "json_array_elements_text",
     "lock_blob_uses": "LOCK TABLE blob_uses IN SHARE ROW EXCLUSIVE MODE",
     "result": "ROW",
@@ -42,9 +43,12 @@ _LOCK_FAMILY = crc32(b"greenroom") >> 1
 # Sessions share a few advisory locks, because the server has room for only some thousands.
 _SESSION_LOCKS = 64
 _SETUP_LOCK = -1
+# Statements are written for their indexes. Statistics would lead the planner off them, as a queue's are always stale
+# and a plan outlasts the size that it was made for. Unlike a bitmap scan, a plain one marks dead entries for skipping.
+_PLANS = ("jit", "enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin")
 # These are set after connecting, because a pooler refuses or drops settings that come with the login.
-_SETTINGS = """SET search_path = greenroom; SET jit = off;
-    SET lock_timeout = {lock:.0f}; SET idle_in_transaction_session_timeout = {frozen:.0f};
+_SETTINGS = f"""SET search_path = greenroom; {" ".join(f"SET {each} = off;" for each in _PLANS)}
+    SET lock_timeout = {{lock:.0f}}; SET idle_in_transaction_session_timeout = {{frozen:.0f}};
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
 # An upgrade takes as long as it takes, under a name that _EVICT_FROZEN spares. Its tables go to the store's owner.
 _UPGRADE_SETTINGS = """SET LOCAL application_name = 'greenroom upgrade';

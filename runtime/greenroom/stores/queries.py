@@ -13,7 +13,7 @@ from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
-from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, marks
+from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, among, among_keys, marks
 from greenroom.stores.entities import UNDER_WAY, Inbox, Listing, Reach, RunFilter, RunRow, SessionSummary, StoredRun
 from greenroom.stores.protocol import Store
 from greenroom.stores.rows import (
@@ -37,9 +37,8 @@ RUN_COLUMNS = """id, tenant, run_id, root, session, job_id, status, owner, epoch
     COALESCE((SELECT 1 FROM runs c WHERE c.parent BETWEEN runs.id AND runs.id ORDER BY c.parent LIMIT 1), 0)"""
 OWNER_IS_ALIVE = "EXISTS (SELECT 1 FROM owners o WHERE o.owner = {runs}.owner AND o.expires_at > {{now}})"
 IS_UNFINISHED = "({runs}.status IN ('queued', 'running', 'paused', 'waiting') OR {runs}.stuck = 1)"
-# The keys of the run `{run}` and of the runs above it.
-LINEAGE = """(WITH RECURSIVE up (run) AS (SELECT CAST({run} AS BIGINT)
-    UNION ALL SELECT r.parent FROM up JOIN runs r ON r.id = up.run WHERE r.parent IS NOT NULL) SELECT run FROM up)"""
+# The runs of the tenant ?1 whose ids are in the JSON array ?2.
+IS_NAMED = "id " + among("SELECT (SELECT id FROM runs WHERE tenant = ?1 AND run_id = value) FROM {each}(?2)")
 # The `notified` of an interrupt that is a wait.
 HIDDEN = -2
 _NEEDS_ANSWER = f"i.answer IS NULL AND i.notified <> {HIDDEN}"
@@ -68,6 +67,13 @@ _USAGE_ROWS = 2000
 # The records whose usage is not yet in their run's row.
 _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused', 'waiting')
     AND status = 'running' AND j.run = runs.id AND j.seq > runs.cursor"""
+
+
+def in_lineage(run: str) -> str:
+    """The condition for the run whose key is `run`, and for the runs above it."""
+    above = "SELECT (SELECT r.parent FROM runs r WHERE r.id = up.run) FROM up WHERE up.run IS NOT NULL"
+    keys = f"WITH RECURSIVE up (run) AS (SELECT CAST({run} AS BIGINT) UNION ALL {above}) SELECT run FROM up"
+    return f"id {among(keys)}"
 
 
 def run_row(row: Row) -> RunRow:
@@ -106,8 +112,8 @@ class SqlQueries:
 
     async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
         async def work(reader: Reader) -> dict[str, StoredRun]:
-            statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE tenant = ? AND run_id IN {marks(len(run_ids))}"
-            rows = [run_row(row) for row in await reader.rows(statement, tenant, *run_ids)]
+            statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {IS_NAMED}"
+            rows = [run_row(row) for row in await reader.rows(statement, tenant, json.dumps(list(run_ids)))]
             wanted = [(row.key, 1) for row in rows] + [
                 (row.key, row.cursor) for row in rows if row.status not in UNDER_WAY
             ]
@@ -127,8 +133,8 @@ class SqlQueries:
                 row.run_id: StoredRun(row, records[row.key, 1], records.get((row.key, row.cursor)), []) for row in rows
             }
             if waiting := [row.key for row in rows if row.status in ("paused", "failed")]:
-                rest = f"i.run IN {marks(len(waiting))} AND i.answer IS NULL ORDER BY i.seq"
-                for run_id, raised in await _interrupts(reader, rest, *waiting):
+                rest = f"i.run {among_keys()} AND i.answer IS NULL ORDER BY i.seq"
+                for run_id, raised in await _interrupts(reader, rest, json.dumps(waiting)):
                     stored[run_id].open_interrupts.append(raised)
             return stored
 
@@ -267,8 +273,9 @@ class SqlQueries:
 
     async def latest_records(self, runs: Sequence[RunRow]) -> dict[int, list[Record]]:
         async def work(reader: Reader) -> dict[int, list[Record]]:
-            statement = f"""SELECT {RECORD_COLUMNS} FROM {{each}}(?) CROSS JOIN runs CROSS JOIN journal j
-                WHERE runs.id = CAST(value AS BIGINT) AND j.run = runs.id AND j.seq >= runs.cursor"""
+            statement = f"""SELECT {RECORD_COLUMNS} FROM runs CROSS JOIN journal j
+                WHERE runs.id {among_keys("?1")} AND j.run {among_keys("?1")}
+                AND j.run = runs.id AND j.seq >= runs.cursor"""
             rows = sorted(await reader.rows(statement, json.dumps([row.key for row in runs])), key=lambda row: row[1])
             found: dict[int, list[Record]] = {}
             for row, record in zip(rows, await read_records(reader, rows), strict=True):
@@ -391,7 +398,7 @@ def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:
 def _asked_in(where: RunFilter) -> tuple[str, list[Any]]:
     """The condition for the interrupts `i` of the chosen runs, and of the unfinished runs below those."""
     condition, parameters = _condition(where)
-    above = f"SELECT 1 FROM runs WHERE runs.id IN {LINEAGE.format(run='i.run')} AND {condition}"
+    above = f"SELECT 1 FROM runs WHERE runs.{in_lineage('i.run')} AND {condition}"
     below = f"runs.parent IS NOT NULL AND {IS_UNFINISHED.format(runs='runs')} AND EXISTS ({above})"
     return f"({condition} OR {below})", parameters * 2
 

@@ -1,5 +1,6 @@
 """The Store, on any SQL database. Every write is one batch, which checks for itself whatever it relies on."""
 
+import json
 from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
@@ -8,9 +9,9 @@ from greenroom.core.journal.inbox import SPENT, Answer, DeadlineNote, Note, Sign
 from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
-from greenroom.stores.children import DESCENDANTS, SqlChildren, adoption
+from greenroom.stores.children import SqlChildren, adoption, is_below
 from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED
-from greenroom.stores.database import Batch, Row, marks
+from greenroom.stores.database import Batch, Row, among, among_keys
 from greenroom.stores.entities import (
     LEASE_SECONDS,
     MAX_UNREAD_SIGNALS,
@@ -26,7 +27,7 @@ from greenroom.stores.entities import (
 )
 from greenroom.stores.jobs import IS_UNSCORED, SqlJobs
 from greenroom.stores.leases import SqlLeases
-from greenroom.stores.queries import HIDDEN, IS_UNFINISHED, LINEAGE
+from greenroom.stores.queries import HIDDEN, IS_UNFINISHED, in_lineage
 from greenroom.stores.rows import (
     IS_OWN_VALUE,
     NO_USAGE,
@@ -64,7 +65,7 @@ _SETTLE = """UPDATE runs SET status = ?, owner = NULL, cursor = ?, updated_at = 
 _DELIVER = f"""UPDATE runs SET inbox_count = inbox_count + 1, retry_at = NULL,
     owner = CASE WHEN status IN ('paused', 'waiting') AND parent IS NULL THEN ?1 ELSE owner END,
     status = CASE WHEN status IN ('paused', 'waiting') THEN 'running' ELSE status END
-    WHERE id IN (SELECT id FROM runs WHERE id IN {LINEAGE.format(run="?2")} ORDER BY id {{lock}})"""
+    WHERE id {among(f"SELECT id FROM runs WHERE {in_lineage('?2')} ORDER BY id {{lock}}")}"""
 _REQUIRE_OPEN = """SELECT {refuse}
     WHERE NOT EXISTS (SELECT 1 FROM interrupts WHERE run = ? AND id = ? AND answer IS NULL)"""
 _SAME_SIGNAL = "SELECT 1 FROM signals WHERE run = ?1 AND id = ?2"
@@ -117,8 +118,8 @@ class SqlStore(SqlJobs, SqlChildren, SqlLeases):
         # Nearly every write is accepted, so the rows are read only after a batch that assumed so has refused.
         verdicts: list[Verdict | None] = ["written"] * len(writes)
         while await self._write(_changes(writes, verdicts)) is None:
-            statement = f"SELECT id, epoch, inbox_count, cursor FROM runs WHERE id IN {marks(len(writes))}"
-            found = {run: rest for run, *rest in await self._rows(statement, *(write.run for write in writes))}
+            statement = f"SELECT id, epoch, inbox_count, cursor FROM runs WHERE id {among_keys()}"
+            found = {run: rest for run, *rest in await self._rows(statement, json.dumps([each.run for each in writes]))}
             verdicts = [_verdict(write, *found.get(write.run, (None, None, None))) for write in writes]
         return [verdict or "written" for verdict in verdicts]
 
@@ -395,7 +396,7 @@ def _removal(members: str, groups: Sequence[Row]) -> Batch:
     chosen = f"{members} AND EXISTS (SELECT 1 FROM pruned WHERE run = runs.id)"
     choose = f"""INSERT INTO pruned SELECT id FROM runs
         WHERE {members} AND (SELECT COUNT(*) FROM runs WHERE {members} AND {_IS_KEPT}) = 0"""
-    below = f"id IN {DESCENDANTS.format(top=chosen)}"
+    below = is_below(chosen)
     return [
         (f"SELECT id FROM runs WHERE {members} ORDER BY id {{lock}}", names),
         (choose, groups),

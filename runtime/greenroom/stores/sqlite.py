@@ -30,6 +30,7 @@ _DIALECT = {
     "now": "((julianday('now') - 2440587.5) * 86400)",
     "lock": "",
     "lock_or_skip": "",
+    "among": "IN (SELECT * FROM",
     "each": "json_each",
     "lock_blob_uses": "SELECT 1",
     "result": "result",

@@ -1,0 +1,111 @@
+"""Whatever PostgreSQL believes about the tables, working on runs never reads those that ended long ago."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+import asyncpg
+import pytest
+
+from greenroom import Agent, Approve, Context, Operations, Runner, tool
+from greenroom.testing import ScriptedModel, call
+from support import call_then_report, until
+
+ENDED = 50_000
+AT_ONCE = 8
+ADD_ENDED_RUNS = f"""
+    WITH added AS (
+        INSERT INTO runs (tenant, run_id, root, session, job_id, status, epoch, inbox_count, cursor, created_at,
+            updated_at, usage, turn, stuck, keeper)
+        SELECT tenant, 'old' || n, root, CASE WHEN n % 2 = 0 THEN 'old' || n END, CASE WHEN n % 2 = 1 THEN 'old' END,
+            'completed', 1, 0, 1, 0, 0, usage, 1, 0, keeper
+        FROM (SELECT * FROM runs LIMIT 1) model, generate_series(1, {ENDED}) n RETURNING id)
+    INSERT INTO journal SELECT id, 1, 0, 0, '' FROM added"""
+ROWS_READ = """
+    SELECT relname, seq_tup_read FROM pg_stat_user_tables
+    UNION ALL SELECT indexrelname, idx_tup_read FROM pg_stat_user_indexes"""
+OTHERS = """SELECT COUNT(*) FROM pg_stat_activity
+    WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+
+
+@tool(approval=True)
+async def refund() -> str:
+    return "paid"
+
+
+async def nap(ctx: Context) -> str:
+    await ctx.sleep(timedelta(milliseconds=1))
+    return await (await ctx.spawn(clerk, "hello")).result()
+
+
+def length(row, result):
+    return len(result.output)
+
+
+clerk = Agent("clerk", ScriptedModel(lambda _: "Hello. " * 100))
+cashier = Agent("cashier", ScriptedModel(call_then_report(call("refund"))), tools=[refund])
+sleeper = Agent("sleeper", ScriptedModel(call_then_report(call("nap"))), tools=[nap], subagents=[clerk])
+
+
+async def work(runner, name):
+    """Each way in which runs get done, often enough for the server to settle on a plan for each statement."""
+
+    async def approved(_):
+        paused = await runner.run("go", root="cashier")
+        return await runner.resume(paused.run_id, {paused.interrupts[0].id: Approve()})
+
+    async def finished():
+        return (await runner.job(f"{name}-detached")).state == "finished"
+
+    rows = [f"row {number}" for number in range(AT_ONCE)]
+    results = [item.result async for item in runner.map(rows, job_id=name, score=length, concurrency=1)]
+    results += await asyncio.gather(*(runner.run(row, session=name, on_busy="queue") for row in rows))
+    results += await asyncio.gather(*map(approved, rows), *(runner.run(row, root="sleeper") for row in rows))
+    async with runner.working(scorers=[length]), Operations(runner.location) as client:
+        results += [await client.submit("clerk", row) for row in rows]
+        await runner.map(rows, job_id=f"{name}-detached", score=length, concurrency=1).detach()
+        await until(finished)
+    assert {result.status for result in results} == {"completed"}
+    assert (await runner.report(f"{name}-detached")).scored == AT_ONCE
+
+
+@asynccontextmanager
+async def connected(url):
+    connection = await asyncpg.connect(url, server_settings={"search_path": "greenroom"})
+    try:
+        yield connection
+    finally:
+        await connection.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("analysed", ["never", "when empty", "when small", "during a backlog", "when large"])
+async def test_no_statement_reads_the_runs_that_have_ended(postgres_url, analysed):
+    async with connected(postgres_url) as server:
+
+        async def analyse_if(moment):
+            if moment == analysed:
+                await server.execute("VACUUM ANALYZE")
+
+        async with Runner([clerk, cashier, sleeper], store=postgres_url, host="local") as runner:
+            await analyse_if("when empty")
+            async with runner.working():
+                pass
+            async with Operations(postgres_url) as client:
+                await asyncio.gather(*(client.submit("clerk", "waiting").recorded() for _ in range(AT_ONCE)))
+            await analyse_if("during a backlog")
+            await work(runner, "first")
+            await analyse_if("when small")
+            await work(runner, "second")
+            await server.execute(ADD_ENDED_RUNS)
+            await analyse_if("when large")
+            await work(runner, "third")
+
+        async def alone():
+            return not await server.fetchval(OTHERS)
+
+        # A connection has reported its counts by the time that it is gone.
+        await until(alone)
+        read = dict(map(tuple, await server.fetch(ROWS_READ)))
+    assert read["runs_pkey"] > 0
+    assert {name: rows for name, rows in read.items() if rows >= ENDED // 2} == {}
