@@ -14,7 +14,7 @@ from greenroom.cli.environment import DOTENV, real_environment
 from greenroom.cli.screen import Screen
 from greenroom.cli.targets import folder_of
 from greenroom.core.extras import needing_extra
-from greenroom.core.signals import cancel_and_wait
+from greenroom.core.futures import cancel_and_wait
 from greenroom.schema.errors import InvalidInput
 from greenroom.server.app import error_app
 from greenroom.server.serving import serving_on

@@ -21,7 +21,7 @@ from types import AsyncGeneratorType, GeneratorType, GenericAlias, SimpleNamespa
 from typing import Any, get_args, get_origin, get_type_hints
 
 from greenroom.core.frame import current_frame
-from greenroom.core.signals import call_in_thread
+from greenroom.core.futures import call_in_thread
 from greenroom.schema.errors import DefinitionError
 
 MAX_BLOCKING_CALLS = 1024

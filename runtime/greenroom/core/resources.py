@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar, cast
 
-from greenroom.core.signals import error_of
+from greenroom.core.futures import error_of
 
 IDLE_SECONDS = 300.0
 

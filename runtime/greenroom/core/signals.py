@@ -1,16 +1,12 @@
-"""Control flow that unwinds through user code, and ending tasks cleanly.
+"""Control flow that unwinds through user code.
 
 No signal is an Exception, so `except Exception` lets it by.
 """
 
-import asyncio
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable
 
 from greenroom.schema.errors import Failure, ReplyLost
 from greenroom.schema.interrupts import CompositeInterrupt, Interrupt
-
-T = TypeVar("T")
 
 
 class Paused(BaseException):
@@ -43,22 +39,3 @@ def most_urgent(address: str, raised: Iterable[BaseException]) -> BaseException:
         return min(others, key=lambda each: isinstance(each, Exception))
     pauses = [each for each in raised if isinstance(each, Paused)]
     return Paused(address, (interrupt for pause in pauses for interrupt in pause.composite.interrupts))
-
-
-def error_of(task: "asyncio.Future[T]") -> BaseException | None:
-    return asyncio.CancelledError() if task.cancelled() else task.exception()
-
-
-async def cancel_and_wait(tasks: "Sequence[asyncio.Future[T]]") -> None:
-    """Leave no task behind: each gets to record how far it came."""
-    if unfinished := [task for task in tasks if task.cancel()]:
-        await asyncio.gather(*unfinished, return_exceptions=True)
-
-
-def call_in_thread(call: Callable[[], T]) -> T:
-    """What an executor runs."""
-    try:
-        return call()
-    except StopIteration as error:
-        # A future cannot carry this one, and would never finish.
-        raise RuntimeError("the function raised StopIteration") from error

@@ -9,7 +9,7 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any, Generic, Self, TypeVar
 
-from greenroom.core.signals import cancel_and_wait, error_of
+from greenroom.core.futures import cancel_and_wait, error_of
 from greenroom.schema.errors import DefinitionError, LimitReached, ModelError
 from greenroom.schema.messages import Chunk, Message, join_chunks
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from operator import add, sub
 
+from greenroom.core.futures import cancel_and_wait
 from greenroom.core.journal.records import OUTCOMES, Record
-from greenroom.core.signals import cancel_and_wait
 from greenroom.schema.errors import BudgetSpent, Failure, LimitReached, StoreError
 from greenroom.schema.usage import PICODOLLARS, Counts, Limits
 from greenroom.stores.entities import LEASE_SECONDS

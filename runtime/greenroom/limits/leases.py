@@ -9,7 +9,7 @@ from time import monotonic
 from uuid import uuid4
 
 from greenroom.core.addresses import digest
-from greenroom.core.signals import cancel_and_wait
+from greenroom.core.futures import cancel_and_wait
 from greenroom.limits.permits import Acquire, Demand, Release, Throttled
 from greenroom.schema.errors import StoreError
 from greenroom.stores.entities import LEASE_SECONDS, Lease, LimitUse

@@ -23,12 +23,12 @@ from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Callback, Registered, register
 from greenroom.core.codec import PLAIN, Coder
+from greenroom.core.futures import cancel_and_wait, error_of
 from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, Note
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Migration
 from greenroom.core.options import check_names, require_known, require_whole
 from greenroom.core.placement import share_pools
-from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.core.steps.waits import new_steering
 from greenroom.jobs.definition import definition_digest
 from greenroom.jobs.scoring import Scorer

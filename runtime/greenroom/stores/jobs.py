@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import get_args
+from typing import NamedTuple, get_args
 from uuid import uuid4
 
 from greenroom.core import clock
@@ -18,8 +18,9 @@ from greenroom.core.journal.records import from_data, to_data
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import add_counts
+from greenroom.stores.batching import Batcher
 from greenroom.stores.claims import IS_ACTIVE, IS_RESTED, SqlClaims, claiming
-from greenroom.stores.database import OLDEST_FIRST, Batch, Row, among, among_keys, oldest_with
+from greenroom.stores.database import OLDEST_FIRST, Batch, Database, Row, among, among_keys, oldest_with
 from greenroom.stores.entities import LEASE_SECONDS, Claimant, JobLane, NewSamples, RunRow, ScoredRun, StoredSample
 from greenroom.stores.job_records import (
     BudgetUse,
@@ -109,10 +110,34 @@ _SPEND = f"""INSERT INTO job_spending VALUES (?, ?, ?, ?, ?, ?, ?, {{now}} + ?) 
     DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in (*Charge._fields, "busy_until"))}"""
 
 
+class _Graded(NamedTuple):
+    """A grade to save. A worker's has the `epoch` in which it claimed the sample."""
+
+    job: StoredJob
+    run_id: str
+    grade: Grade
+    epoch: int | None
+
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.job.tenant, self.run_id
+
+
 class SqlJobs(SqlClaims):
     """The methods of a Store that concern jobs."""
 
+    def __init__(self, database: Database, patience: float) -> None:
+        super().__init__(database, patience)
+        self._jobs, self._grades = Batcher(self._read_jobs), Batcher(self._save_grades)
+
     async def job(self, tenant: str, job: str) -> StoredJob | None:
+        return await self._jobs((tenant, job))
+
+    async def _read_jobs(self, names: Sequence[tuple[str, str]]) -> list[StoredJob | None]:
+        found = {name: await self._read_job(*name) for name in set(names)}
+        return [found[name] for name in names]
+
+    async def _read_job(self, tenant: str, job: str) -> StoredJob | None:
         statement = f"""SELECT {", ".join(_DESCRIPTION)}, settings, halt,
             (SELECT COUNT(*) FROM refused_rows WHERE {_JOB}) FROM jobs WHERE {_JOB}"""
         for *description, settings, halt, refused in await self._rows(statement, tenant, job):
@@ -329,17 +354,15 @@ class SqlJobs(SqlClaims):
         await self._write([(statement, [(run, owner) for run in sorted(runs)])])
 
     async def save_grade(self, job: StoredJob, run_id: str, grade: Grade, epoch: int | None = None) -> None:
-        run, name = "FROM runs WHERE tenant = ?1 AND run_id = ?2", (job.tenant, run_id)
-        claimed = f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 {run} AND epoch = ?3 AND {IS_UNSCORED} {{lock}})"
-        batch: Batch = [
-            (_REQUIRE_SCORER, [(job.tenant, job.job_id, job.scorer)]),
-            (claimed, [] if epoch is None else [(*name, epoch)]),
-            ("UPDATE runs SET scored_by = NULL WHERE tenant = ? AND run_id = ?", [] if epoch is None else [name]),
-            (f"DELETE FROM scores WHERE run = (SELECT id {run})", [name]),
-            (f"INSERT INTO scores SELECT id, ?3, ?4 {run}", [(*name, *score) for score in grade.scores.items()]),
-            (f"UPDATE labels SET error = ?3 WHERE run = (SELECT id {run})", [(*name, _of(grade.error))]),
-        ]
-        await self._write(batch)
+        await self._grades(_Graded(job, run_id, grade, epoch))
+
+    async def _save_grades(self, graded: Sequence[_Graded]) -> list[None]:
+        are_distinct = len({each.name for each in graded}) == len(graded)
+        if (not are_distinct or await self._write(_grading(graded)) is None) and len(graded) > 1:
+            # One that is refused must not keep the others out.
+            for each in graded:
+                await self._write(_grading([each]))
+        return [None] * len(graded)
 
     async def budget_use(self, tenant: str, job: str, holder: str) -> BudgetUse:
         statement = f"""SELECT (SELECT settings FROM jobs WHERE {_JOB}), own.*, others.* FROM
@@ -355,6 +378,21 @@ class SqlJobs(SqlClaims):
         ]
         # No tenant has a line break in its name, so this lock is the budget's and not a session's.
         return await self._write(batch, [(f"{tenant}\n", job)]) is not None
+
+
+def _grading(graded: Sequence[_Graded]) -> Batch:
+    run = "FROM runs WHERE tenant = ?1 AND run_id = ?2"
+    claims = sorted((*each.name, each.epoch) for each in graded if each.epoch is not None)
+    scores = [(*each.name, *score) for each in graded for score in each.grade.scores.items()]
+    errors = [(*each.name, _of(each.grade.error)) for each in graded]
+    return [
+        (_REQUIRE_SCORER, list({(each.job.tenant, each.job.job_id, each.job.scorer) for each in graded})),
+        (f"SELECT {{refuse}} WHERE NOT EXISTS (SELECT 1 {run} AND epoch = ?3 AND {IS_UNSCORED} {{lock}})", claims),
+        ("UPDATE runs SET scored_by = NULL WHERE tenant = ? AND run_id = ?", [claim[:2] for claim in claims]),
+        (f"DELETE FROM scores WHERE run = (SELECT id {run})", [each.name for each in graded]),
+        (f"INSERT INTO scores SELECT id, ?3, ?4 {run}", scores),
+        (f"UPDATE labels SET error = ?3 WHERE run = (SELECT id {run})", errors),
+    ]
 
 
 def _packed(data: object) -> bytes:

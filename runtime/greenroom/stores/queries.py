@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
+from greenroom.stores.batching import Batcher
 from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, among, among_keys, marks
 from greenroom.stores.entities import UNDER_WAY, Inbox, Listing, Reach, RunFilter, RunRow, SessionSummary, StoredRun
 from greenroom.stores.protocol import Store
@@ -63,7 +65,7 @@ _MAY_HOLD_TEXT = f"""({{position}}(run_id, CAST(? AS TEXT)) > 0 OR {{position}}(
         OR EXISTS (SELECT 1 FROM large_values v WHERE v.run = j.run
             AND CASE WHEN {{position}}(j.record, v.hash) > 0
                 THEN {{position}}(v.body, CAST(? AS {{bytes}})) END > 0))))"""
-_USAGE_ROWS = 2000
+_USAGE_ROWS, _RUNS_PER_LOOKUP = 2000, 500
 # The records whose usage is not yet in their run's row.
 _SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused', 'waiting')
     AND status = 'running' AND j.run = runs.id AND j.seq > runs.cursor"""
@@ -105,40 +107,22 @@ class SqlQueries:
 
     def __init__(self, database: Database, patience: float) -> None:
         self._database, self._patience = database, patience
+        self._lookups = Batcher(self._look_up)
 
     async def find(self, tenant: str, run_id: str) -> RunRow | None:
         rows = await self._rows(f"SELECT {RUN_COLUMNS} FROM runs WHERE tenant = ? AND run_id = ?", tenant, run_id)
         return run_row(rows[0]) if rows else None
 
     async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
-        async def work(reader: Reader) -> dict[str, StoredRun]:
-            statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {IS_NAMED}"
-            rows = [run_row(row) for row in await reader.rows(statement, tenant, json.dumps(list(run_ids)))]
-            wanted = [(row.key, 1) for row in rows] + [
-                (row.key, row.cursor) for row in rows if row.status not in UNDER_WAY
-            ]
-            if not wanted:
-                return {}
-            pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS BIGINT))"] * len(wanted))
-            found = await reader.rows(
-                f"""WITH wanted (run, seq) AS (VALUES {pairs})
-                SELECT {RECORD_COLUMNS} FROM wanted w CROSS JOIN journal j WHERE j.run = w.run AND j.seq = w.seq""",
-                *(part for pair in wanted for part in pair),
-            )
-            if len(found) < len(wanted):
-                raise damaged("a record is missing")
-            read = zip(found, await read_records(reader, found), strict=True)
-            records = {(row[0], record.seq): record for row, record in read}
-            stored = {
-                row.run_id: StoredRun(row, records[row.key, 1], records.get((row.key, row.cursor)), []) for row in rows
-            }
-            if waiting := [row.key for row in rows if row.status in ("paused", "failed")]:
-                rest = f"i.run {among_keys()} AND i.answer IS NULL ORDER BY i.seq"
-                for run_id, raised in await _interrupts(reader, rest, json.dumps(waiting)):
-                    stored[run_id].open_interrupts.append(raised)
-            return stored
+        return await self._lookups((tenant, run_ids)) if run_ids else {}
 
-        return await self._read(work) if run_ids else {}
+    async def _look_up(self, asked: Sequence[tuple[str, Sequence[str]]]) -> list[dict[str, StoredRun]]:
+        found: dict[str, dict[str, StoredRun]] = {tenant: {} for tenant, _ in asked}
+        for tenant in found:
+            wanted = list({run_id for owner, run_ids in asked if owner == tenant for run_id in run_ids})
+            for start in range(0, len(wanted), _RUNS_PER_LOOKUP):
+                found[tenant] |= await self._read(partial(_stored, tenant, wanted[start : start + _RUNS_PER_LOOKUP]))
+        return [{each: found[tenant][each] for each in ids if each in found[tenant]} for tenant, ids in asked]
 
     async def jobs(self, where: RunFilter, before: str | None = None) -> list[str]:
         condition, parameters = _groups("job_id", where)
@@ -339,6 +323,30 @@ class SqlQueries:
 
     async def _rows(self, statement: str, *parameters: Any) -> list[Row]:
         return list(await self._read(lambda reader: reader.rows(statement, *parameters)))
+
+
+async def _stored(tenant: str, run_ids: list[str], reader: Reader) -> dict[str, StoredRun]:
+    statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {IS_NAMED}"
+    rows = [run_row(row) for row in await reader.rows(statement, tenant, json.dumps(run_ids))]
+    wanted = [(row.key, 1) for row in rows] + [(row.key, row.cursor) for row in rows if row.status not in UNDER_WAY]
+    if not wanted:
+        return {}
+    pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS BIGINT))"] * len(wanted))
+    found = await reader.rows(
+        f"""WITH wanted (run, seq) AS (VALUES {pairs})
+        SELECT {RECORD_COLUMNS} FROM wanted w CROSS JOIN journal j WHERE j.run = w.run AND j.seq = w.seq""",
+        *(part for pair in wanted for part in pair),
+    )
+    if len(found) < len(wanted):
+        raise damaged("a record is missing")
+    read = zip(found, await read_records(reader, found), strict=True)
+    records = {(row[0], record.seq): record for row, record in read}
+    stored = {row.run_id: StoredRun(row, records[row.key, 1], records.get((row.key, row.cursor)), []) for row in rows}
+    if waiting := [row.key for row in rows if row.status in ("paused", "failed")]:
+        rest = f"i.run {among_keys()} AND i.answer IS NULL ORDER BY i.seq"
+        for run_id, raised in await _interrupts(reader, rest, json.dumps(waiting)):
+            stored[run_id].open_interrupts.append(raised)
+    return stored
 
 
 async def _turns(reader: Reader, scope: int, chosen: str, *parameters: Any) -> Past:

@@ -10,7 +10,7 @@ from greenroom.components.retrieval.protocols import Retriever
 from greenroom.core.addresses import digest
 from greenroom.core.codec import Codec
 from greenroom.core.frame import Frame, current_frame
-from greenroom.core.signals import cancel_and_wait
+from greenroom.core.futures import cancel_and_wait
 from greenroom.core.steps.parallel import together
 from greenroom.core.steps.step import Step
 from greenroom.schema.documents import Document

@@ -12,10 +12,11 @@ from greenroom.compose.run.joins import Held, Joins
 from greenroom.core.addresses import name_of, segment
 from greenroom.core.codec import PLAIN, Coder, pack, unpack
 from greenroom.core.frame import Frame
+from greenroom.core.futures import cancel_and_wait, error_of
 from greenroom.core.journal.inbox import SafePoint
 from greenroom.core.journal.protocol import KeptSnapshot
 from greenroom.core.journal.records import Snapshot
-from greenroom.core.signals import Halt, Paused, cancel_and_wait, error_of, most_urgent
+from greenroom.core.signals import Halt, Paused, most_urgent
 from greenroom.core.steps.parallel import Siblings, together
 from greenroom.core.streams import Pipe
 from greenroom.schema.errors import DefinitionError, Failure, LimitReached

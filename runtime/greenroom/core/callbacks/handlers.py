@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
-from greenroom.core.signals import call_in_thread
+from greenroom.core.futures import call_in_thread
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.interrupts import Interrupt

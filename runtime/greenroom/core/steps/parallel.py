@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from greenroom.core.frame import Frame
-from greenroom.core.signals import Paused, cancel_and_wait, error_of, most_urgent
+from greenroom.core.futures import cancel_and_wait, error_of
+from greenroom.core.signals import Paused, most_urgent
 
 T = TypeVar("T")
 

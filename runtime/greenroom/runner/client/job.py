@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, Generic
 
 from greenroom.core.codec import Coder
-from greenroom.core.signals import cancel_and_wait, error_of
+from greenroom.core.futures import cancel_and_wait, error_of
 from greenroom.jobs.scoring import Scorer
 from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, JobItem, JobSummary, item_of, summary_of, whole_result
 from greenroom.runner.client.job_scoring import Scoring

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from greenroom.core.futures import cancel_and_wait
 from greenroom.core.journal.recorder import own_copy
-from greenroom.core.signals import cancel_and_wait
 from greenroom.jobs.report import sample_run_id
 from greenroom.jobs.reuse import reusing
 from greenroom.jobs.scoring import Scorer, Scores, scores_job

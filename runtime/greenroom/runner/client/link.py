@@ -11,9 +11,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from uuid import uuid4
 
 from greenroom.core.callbacks.handlers import PickledCallbacks, Registered
+from greenroom.core.futures import error_of
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Placement
-from greenroom.core.signals import error_of
 from greenroom.runner.client.monitor import Monitor
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import Host

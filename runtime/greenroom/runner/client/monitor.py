@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from greenroom.core.futures import cancel_and_wait
 from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.core.journal.records import Asked, Record
-from greenroom.core.signals import cancel_and_wait
 from greenroom.runner.client.notifier import Notifier, OnInterrupt
 from greenroom.runner.reports import Crashed, Progressed, Raised, Report, Settled, TakenOver
 from greenroom.schema.errors import StoreError

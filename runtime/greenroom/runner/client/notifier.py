@@ -10,7 +10,7 @@ from contextlib import suppress
 from time import monotonic
 
 from greenroom.core.functions import call_anywhere
-from greenroom.core.signals import cancel_and_wait
+from greenroom.core.futures import cancel_and_wait
 from greenroom.schema.errors import StoreError
 from greenroom.stores.entities import LEASE_SECONDS, Notice
 from greenroom.stores.protocol import Store

@@ -15,11 +15,11 @@ from zlib import crc32
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Registered
+from greenroom.core.futures import cancel_and_wait
 from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.records import Created, Ended
 from greenroom.core.options import check_names, require_known, require_seconds
-from greenroom.core.signals import cancel_and_wait
 from greenroom.core.steps.waits import new_signal
 from greenroom.jobs.scoring import scores_job
 from greenroom.redaction.redactor import Redactor

@@ -12,9 +12,9 @@ from typing_extensions import TypeVar
 
 from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import PLAIN, Coder, explain
+from greenroom.core.futures import error_of
 from greenroom.core.journal.inbox import CancelMode
 from greenroom.core.journal.records import Ended, Record
-from greenroom.core.signals import error_of
 from greenroom.runner.client.events import EventReader
 from greenroom.runner.client.link import Link
 from greenroom.runner.client.trees import interrupts_below

@@ -12,13 +12,13 @@ from typing import Any, Self
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack
+from greenroom.core.futures import cancel_and_wait, error_of
 from greenroom.core.journal.inbox import (
     LateOutcome,
 )
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Placement
-from greenroom.core.signals import cancel_and_wait, error_of
 from greenroom.core.steps.step import unknown_outcome_key
 from greenroom.limits.leases import Leases
 from greenroom.limits.limiter import Limiter
