@@ -4,7 +4,7 @@ import gc
 
 # A worker's busy runs hold tens of thousands of objects at once, which a lower threshold would walk again and again.
 WORKER_THRESHOLD = 50_000
-# A finished run's workspace stays in the Runner actor until the next collection.
+# A finished tree of runs stays in the Runner actor, with its workspace, until the next collection.
 RUNNER_THRESHOLD = 10_000
 
 

@@ -65,6 +65,17 @@ def text_of(events):
     return "".join(each["text"] for each in events if each["type"] == "text")
 
 
+@pytest.mark.parametrize("text", ["plain", "é😀\u2028\n", "half \udc80"])
+async def test_any_text_reaches_a_client_as_a_key_and_as_a_value(served, text):
+    async def report(ctx: Context) -> str:
+        ctx.emit({text: [text, float("nan"), b"\xff"], 1: None})
+        return "ok"
+
+    async with served(Agent("clerk", ScriptedModel(call_then_report(call("report"))), tools=[report])) as url:
+        events = await Client(url).turn("Go")
+    assert [each["data"] for each in events if each["type"] == "custom"] == [{text: [text, "NaN", "_w=="], "1": None}]
+
+
 @pytest.mark.parametrize("name", ["r1", "a/events?%2F é#"])
 async def test_a_turn_pauses_is_answered_and_completes(served, name):
     async with served(clerk()) as url:

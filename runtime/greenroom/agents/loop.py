@@ -52,6 +52,7 @@ _REPORT = segment("history", 1)
 _ASK_AGAIN = segment("history", 0)
 _NEWS, _BULLETIN, _OWED = (segment("history", number) for number in (-1, -2, -3))
 _FIRST_OVERFLOW, _MAX_OVERFLOWS = segment("overflow", 1), 4
+_CallModel = Callable[[ModelRequest], Awaitable[Message]]
 
 
 class LoopSettings(Protocol):
@@ -315,27 +316,23 @@ class AgentLoop:
 
     async def _around(self, messages: Sequence[Message], ask: Ask, frame: Frame) -> Message:
         ctx, setup = Context(frame), self._setup
-
-        async def call_from(position: int, request: ModelRequest) -> Message:
-            if position < len(self._wrappers):
-                wrapper = self._wrappers[position]
-                reply = await wrapper.wrap_model(request, partial(call_from, position + 1), ctx)
-                require_returned(wrapper, "wrap_model", reply, Message, "the reply, a Message")
-                return reply
-            same = request.instruction == setup.instruction
-            system = self._system if same else [Message.system(request.instruction)] if request.instruction else []
-            is_bound = request.model is setup.model and request.tools is self._model.tools
-            model = self._model if is_bound else self._bound(request.model, request.tools)
-            return await ask(model, [*system, *request.messages])
-
+        call: _CallModel = partial(self._send, ask)
+        for wrapper in reversed(self._wrappers):
+            call = partial(_wrapped, wrapper, call, ctx)
         left = self._agent.max_iterations - self.conversation.iterations
-        request = ModelRequest(setup.model, setup.instruction, tuple(messages), self._model.tools, left)
-        reply = await call_from(0, request)
+        reply = await call(ModelRequest(setup.model, setup.instruction, tuple(messages), self._model.tools, left))
         for middleware in self._reviewers:
             changed = await middleware.after_model(reply, ctx)
             require_returned(middleware, "after_model", changed, Message | None, "a Message or None")
             reply = changed or reply
         return reply
+
+    async def _send(self, ask: Ask, request: ModelRequest) -> Message:
+        same = request.instruction == self._setup.instruction
+        system = self._system if same else [Message.system(request.instruction)] if request.instruction else []
+        is_bound = request.model is self._setup.model and request.tools is self._model.tools
+        model = self._model if is_bound else self._bound(request.model, request.tools)
+        return await ask(model, [*system, *request.messages])
 
     def _out_of_iterations(self) -> str:
         messages = self.conversation.messages
@@ -349,6 +346,12 @@ class AgentLoop:
                 *([f"Its last results: {results[:1000]}"] if results else []),
             ]
         )
+
+
+async def _wrapped(wrapper: Middleware, call_next: _CallModel, ctx: Context, request: ModelRequest) -> Message:
+    reply = await wrapper.wrap_model(request, call_next, ctx)
+    require_returned(wrapper, "wrap_model", reply, Message, "the reply, a Message")
+    return reply
 
 
 async def _first() -> str:

@@ -37,5 +37,6 @@ def most_urgent(address: str, raised: Iterable[BaseException]) -> BaseException:
     raised = list(raised)
     if others := [each for each in raised if not isinstance(each, Paused)]:
         return min(others, key=lambda each: isinstance(each, Exception))
-    pauses = [each for each in raised if isinstance(each, Paused)]
+    # A traceback would keep the frames that hold its pause, and so a whole conversation, until a collection.
+    pauses = [each.with_traceback(None) for each in raised if isinstance(each, Paused)]
     return Paused(address, (interrupt for pause in pauses for interrupt in pause.composite.interrupts))

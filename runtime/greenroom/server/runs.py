@@ -1,6 +1,7 @@
 """The routes that start, read and direct runs."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import partial
 from typing import Annotated, Any
@@ -37,7 +38,7 @@ from greenroom.server.inputs import input_for, user_messages
 from greenroom.server.intake import PathName
 from greenroom.server.previews import with_previews
 from greenroom.server.queries import Filtered, Limit, Wait, page, page_headers, require_known_query, stored_run
-from greenroom.server.streams import event_stream
+from greenroom.server.streams import event_stream, watching
 from greenroom.server.upkeep import log_failure
 from greenroom.stores.entities import StoredRun
 from greenroom.workspace.table import as_bytes
@@ -66,7 +67,7 @@ async def start_run(
     run = await _recorded(runner.run(request, tenant=tenant, **options))
     if "text/event-stream" not in accept:
         return await _reply(runner, run, Accepted(run.id), wait, tracebacks)
-    stream = event_stream(runner, tenant, run.id, 0, tracebacks)
+    stream = event_stream(nullcontext(run), tracebacks)
     stream.headers["Greenroom-Run-Id"] = quote(run.id, safe="")
     return stream
 
@@ -95,11 +96,8 @@ async def read_run(
     run_id: PathName, tenant: Tenant, runner: OpenRunner, tracebacks: Tracebacks, wait: Wait = 0
 ) -> Response:
     if wait:
-        watched = runner.attach(run_id, tenant=tenant)
-        try:
+        with watching(runner, tenant, run_id) as watched:
             await _stops(watched, wait)
-        finally:
-            watched.task.cancel()
     return await _detail(runner, tenant, run_id, tracebacks)
 
 
@@ -114,7 +112,7 @@ async def read_events(
 ) -> Response:
     """`Last-Event-ID` wins over `after`, since a client that rejoins repeats its first URL."""
     await runner.summary(run_id, tenant=tenant)
-    return event_stream(runner, tenant, run_id, after if last_event_id is None else last_event_id, tracebacks)
+    return event_stream(watching(runner, tenant, run_id, after if last_event_id is None else last_event_id), tracebacks)
 
 
 @router.get("/runs/{run_id}/files", response_model=list[FileSummary])

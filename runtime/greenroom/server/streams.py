@@ -1,8 +1,8 @@
 """A run's events as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, aclosing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -30,23 +30,29 @@ def _frame(event: Event, tracebacks: bool) -> str:
     return f"id: {event.cursor}\nevent: {event.type}\ndata: {json_text(event)}\n\n"
 
 
-def event_stream(
-    runner: Runner[Any, Any], tenant: str, run_id: str, after: int, tracebacks: bool
-) -> EventSourceResponse:
+@contextmanager
+def watching(runner: Runner[Any, Any], tenant: str, run_id: str, after: int = 0) -> Iterator[Run[Any]]:
+    """A handle that only watches: dropping it leaves the run alone."""
+    run = runner.attach(run_id, after=after, tenant=tenant)
+    try:
+        yield run
+    finally:
+        run.task.cancel()
+
+
+def event_stream(handle: AbstractContextManager[Run[Any]], tracebacks: bool) -> EventSourceResponse:
     async def frames() -> AsyncIterator[ServerSentEvent | bytes]:
-        # A handle of its own, which only watches: dropping it leaves the run alone.
-        run = runner.attach(run_id, after=after, tenant=tenant)
-        _streamed.add(run)
-        try:
-            async with aclosing(run.event_batches()) as batches:
-                async for batch in batches:
-                    yield "".join([_frame(event, tracebacks) for event in batch]).encode()
-                    gather = min(max(len(_streamed) * _GATHER_SECONDS, _SHORTEST_GATHER), _LONGEST_GATHER)
-                    await asyncio.wait([run.task], timeout=gather)
-        except GreenroomError as error:
-            yield ServerSentEvent(bytes(refusal_for(error).response().body).decode(), event="error", sep="\n")
-        finally:
-            _streamed.remove(run)
-            run.task.cancel()
+        with handle as run:
+            _streamed.add(run)
+            try:
+                async with aclosing(run.event_batches()) as batches:
+                    async for batch in batches:
+                        yield "".join([_frame(event, tracebacks) for event in batch]).encode()
+                        gather = min(max(len(_streamed) * _GATHER_SECONDS, _SHORTEST_GATHER), _LONGEST_GATHER)
+                        await asyncio.wait([run.task], timeout=gather)
+            except GreenroomError as error:
+                yield ServerSentEvent(bytes(refusal_for(error).response().body).decode(), event="error", sep="\n")
+            finally:
+                _streamed.remove(run)
 
     return EventSourceResponse(frames(), ping=KEEP_ALIVE_SECONDS, send_timeout=SEND_TIMEOUT_SECONDS, sep="\n")

@@ -41,7 +41,7 @@ def check_checksum(column: object) -> bytes:
 NO_USAGE = add_checksum(pack({}))
 LARGE_BYTES = 512
 _REFERENCE = 2
-_STRINGS, _COLLECTIONS = (str, bytes), (list, tuple, set, frozenset)
+_UNCHANGEABLE = tuple, set, frozenset
 _HASHES_PER_QUERY = 500
 RECORD_COLUMNS = "j.run, j.seq, j.scope, j.round, j.record"
 # Whether the long string `v` belongs to the run `runs` or to its session.
@@ -73,17 +73,20 @@ class RowWriter:
         return pack(self._refer(run, unpack(body)), limit=None), True
 
     def _refer(self, run: int, data: Any) -> Any:
-        if isinstance(data, _STRINGS):
+        if (kind := type(data)) is str or kind is bytes:
             if len(data) < LARGE_BYTES:
                 return data
             packed = pack(data, limit=None)
             key = blake2b(packed, digest_size=16).digest()
             self._large[run, key] = packed
             return msgpack.ExtType(_REFERENCE, key)
-        if isinstance(data, dict):
-            dict.update(data, {key: self._refer(run, value) for key, value in data.items()})
-        elif isinstance(data, _COLLECTIONS):
-            return type(data)([self._refer(run, item) for item in data])
+        if kind is list or isinstance(data, dict):
+            for place, item in enumerate(data) if kind is list else data.items():
+                # Most items are numbers and short strings, which are not worth a call.
+                if (kind := type(item)) is not int and (kind is not str or len(item) >= LARGE_BYTES):
+                    data[place] = self._refer(run, item)
+        elif kind in _UNCHANGEABLE:
+            return kind([self._refer(run, item) for item in data])
         return data
 
     def blobs(self) -> list[Row]:

@@ -165,6 +165,7 @@ class Schedule:
         finally:
             for pipe in self._pipes:
                 await pipe.close()
+            self._pipes.clear()
 
     async def _rounds(self, value: Any) -> Arrivals:
         """Pregel: each round fires every node that something arrived at in the last, unless `joins` holds it back."""

@@ -21,6 +21,7 @@ class StepCallbacks:
 
     def __init__(self, frame: Frame, describe: Callable[[], StepInfo]) -> None:
         self._frame, self._describe, self._dispatcher = frame, describe, frame.env.dispatcher
+        self._outlet = frame.scope.streams.outlet
         self._started: dict[int, Any] = {}
         self._ended = asyncio.Event()
 
@@ -35,11 +36,12 @@ class StepCallbacks:
         if streamed:
             self.share("on_stream_in", step.input)
         # A graph that is given an outlet does extra work to fill it, and watching must change nothing.
-        if self._wanting("on_stream_out") and (frame.scope.streams.outlet or step.kind in ("model", "node")):
-            frame.scope.streams.outlet = _Tee(self, frame.scope.streams.outlet, self._ended)
+        if self._wanting("on_stream_out") and (self._outlet or step.kind in ("model", "node")):
+            frame.scope.streams.outlet = _Tee(self, self._outlet, self._ended)
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         self._ended.set()
+        self._frame.scope.streams.outlet = self._outlet
         if error is None:
             self._tell("on_end", self.output)
         elif isinstance(error, Paused):

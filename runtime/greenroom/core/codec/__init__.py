@@ -11,7 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast, get_args, get_origin
 
 from msgpack import ExtType, Packer
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json, to_jsonable_python
 
 from greenroom.core.codec.conversion import classes_in, data_of, has_fields, has_keys_of, restore
 from greenroom.core.codec.conversion import difference as difference
@@ -72,16 +72,20 @@ def unpack(packed: bytes, others: Mapping[int, Callable[[bytes], Any]] | None = 
         return unpack_extended(packed, others or {})
 
 
-_compact_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-
-
 def json_text(value: Any) -> str:
     """One line of ASCII, whatever the value holds. JSON has no NaN or Infinity, so they become text."""
-    data = to_jsonable_python(json_form(value), bytes_mode="base64")
+    data = json_form(value)
     try:
-        return _compact_json(data)
+        return to_json(data, bytes_mode="base64", inf_nan_mode="strings", ensure_ascii=True).decode()
     except ValueError:
-        return json.dumps(json.loads(json.dumps(data), parse_constant=str), separators=(",", ":"))
+        # pydantic refuses half of a surrogate pair, so the value is written in parts.
+        if isinstance(data, dict):
+            return f"{{{','.join(f'{_json_key(key)}:{json_text(each)}' for key, each in data.items())}}}"
+        return f"[{','.join(map(json_text, data))}]" if isinstance(data, list) else json.dumps(data)
+
+
+def _json_key(key: Any) -> str:
+    return json.dumps(key if isinstance(key, str) else next(iter(to_jsonable_python({key: 0}, bytes_mode="base64"))))
 
 
 def explain(error: ValidationError) -> str:

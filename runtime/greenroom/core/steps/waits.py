@@ -110,7 +110,7 @@ async def _hold(frame: Frame, wait: Wait, codec: Codec[T] | None, name: str) -> 
         try:
             return ask(frame, question, accept)
         except Paused as paused:
-            pause, (waiting,) = paused, paused.composite.interrupts
+            pause, (waiting,) = paused.with_traceback(None), paused.composite.interrupts
         try:
             await journal.request(HoldWait(waiting.id, wait))
             if journal.interrupts[waiting.id].is_open:

@@ -2,18 +2,17 @@
 
 import time
 from collections.abc import Generator, Iterator
-from typing import get_args
 
 from greenroom.core.addresses import child_id
 from greenroom.core.codec import MESSAGE, TOOL_RESULT
 from greenroom.core.journal import records
 from greenroom.core.journal.inbox import InterruptRecord
 from greenroom.core.journal.protocol import Channel
-from greenroom.core.journal.records import Done, Failed, Record, Stopped, Suspended
+from greenroom.core.journal.records import Done, Record, Stopped
 from greenroom.runner.wire import Delta
 from greenroom.schema import events
 from greenroom.schema.events import Event
-from greenroom.schema.messages import Reasoning, Text
+from greenroom.schema.messages import Message, Reasoning, Text
 
 _DELTAS: dict[Channel, type[events.TextDelta | events.ReasoningDelta]] = {
     "reasoning": events.ReasoningDelta,
@@ -26,7 +25,7 @@ class _LiveReply:
 
     def __init__(self, agent: str, since: int) -> None:
         self.agent, self.since = agent, since
-        self.given: dict[Channel, int] = dict.fromkeys(get_args(Channel), 0)
+        self.given: dict[Channel, int] = dict.fromkeys(_DELTAS, 0)
 
 
 class EventReader:
@@ -51,12 +50,15 @@ class EventReader:
             self.cursor = record.seq
             return
         body = record.body
+        message = MESSAGE.load(body.value) if record.kind == "model" and isinstance(body, Done) else None
         # Text comes under the cursor before its record, so that rejoining there loses neither.
-        if isinstance(body, Done | Failed | Suspended | Stopped):
-            yield from self._rest_of_reply(record, body)
+        if record.phase in records.OUTCOMES:
+            yield from self._rest_of_reply(record, body, message)
         self.cursor = record.seq
         place, kind = (record.address, record.seq, record.at), record.kind
         match body:
+            case _ if message:
+                yield events.Replied(*place, _speaker(record, body), message)
             case records.Asked(wait=wait) if wait and wait.is_instant:
                 pass
             case records.Asked(wait=wait, info=info) if wait:
@@ -78,8 +80,6 @@ class EventReader:
                 yield events.ToolCalled(*place, tool.call_id, tool.name, tool.arguments, record.attempt)
             case Done(value, error) if kind == "tool":
                 yield events.ToolReturned(*place, TOOL_RESULT.load(value), error)
-            case Done(value) if kind == "model":
-                yield events.Replied(*place, _speaker(record, body), MESSAGE.load(value))
             case records.Retracted(speaker):
                 self._replies[record.address] = _LiveReply(speaker, record.seq)
                 yield events.Retracted(*place)
@@ -92,17 +92,17 @@ class EventReader:
             case _ if record.phase in ("done", "paused", "failed", "stopped"):
                 yield events.Finished(*place, kind, record.phase, records.error_in(body))
 
-    def _rest_of_reply(self, record: Record, body: Done | Failed | Suspended | Stopped) -> Iterator[Event]:
+    def _rest_of_reply(self, record: Record, body: records.Body, message: Message | None) -> Iterator[Event]:
         has_speaker = isinstance(body, Done | Stopped) and body.speaker is not None
         if not (record.kind == "model" or has_speaker or record.address in self._replies):
             return
         said: dict[Channel, str] = {"reasoning": "", "text": body.partial if isinstance(body, Stopped) else ""}
-        if isinstance(body, Done) and record.kind != "model":
-            said["text"] = body.value
-        elif isinstance(body, Done):
-            for block in MESSAGE.load(body.value).content:
+        if message:
+            for block in message.content:
                 if isinstance(block, Text | Reasoning):
                     said[block.type] += block.text
+        elif isinstance(body, Done):
+            said["text"] = body.value
         reply = self._replies.get(record.address)
         if reply is None:
             reply = yield from self._rejoin(record.address, _speaker(record, body), record.at)

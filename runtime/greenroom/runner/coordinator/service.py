@@ -326,7 +326,6 @@ class Coordinator:
             self._claims.shares.add(row)
         self._subscribe(tasks)
         tasks.deliver = self.deliver
-        ledger.broken.add_done_callback(lambda _: tasks.fence())
         run = ActiveRun(tasks, self._store, self._settings, about, last, callbacks, self._begin_child)
         self._leaving.pop(name, None)
         self._active[name] = run, (driving := asyncio.create_task(self._drive(name, run)))
@@ -377,9 +376,7 @@ class Coordinator:
             return None
         finally:
             del self._active[name]
-            run.tasks.left.set()
-            run.tasks.children = None
-            self._pools.forget_strays(run.tasks.run)
+            run.tasks.leave()
             self._claims.left(row)
             # A worker's run that was not begun here may well be awaited in another process.
             if row.readers or (row.epoch > 1 and self._claimant.state == "working"):

@@ -92,6 +92,7 @@ class Tasks:
         self._idle = asyncio.Event()
         self.left, self.paused = asyncio.Event(), False
         self._loop = asyncio.get_running_loop()
+        ledger.broken.add_done_callback(self._fence)
 
     @cached_property
     def waits(self) -> Waits:
@@ -211,7 +212,15 @@ class Tasks:
             else:
                 self._stop(task, effect_grace)
 
-    def fence(self) -> None:
+    def leave(self) -> None:
+        """The run is no longer driven here. With these cycles cut, its memory is freed at once."""
+        self.left.set()
+        self._pools.forget_strays(self.run)
+        self.ledger.broken.remove_done_callback(self._fence)
+        self.children = None
+        vars(self).pop("waits", None)
+
+    def _fence(self, _: object) -> None:
         """The run is no longer ours. Effects run on, since their outcomes can still settle it."""
         for task in list(self._tasks.values()):
             if not (task.call.is_effect and task.worker):
