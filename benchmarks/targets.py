@@ -70,6 +70,8 @@ FURTHER_TARGETS = [
     Target("stream-nested", 10, 20, "langgraph"),
     Target("graph", 8, 20, "langgraph", system="greenroom-local"),
     Target("graph-stored", 2, 5, "langgraph", system="greenroom-local"),
+    # The bare commits alone. Where they miss the chain's target, nothing that makes them can meet it.
+    Target("graph-idempotent", 6, 15, "langgraph", system="bare"),
     Target("storage", 12, None, "storage-short", at_most=True),
     Target("slow-model", 1.3, 1.05, SLOW.delay * SLOW.model_calls, at_most=True),
     Target("job-memory", 1.2, 1.0, "job-memory-short", at_most=True),

@@ -116,7 +116,7 @@ WORKLOADS = {
     # With no store there is no Runner, and so no Ray.
     "graph": Workload(None, "nodes/s", ("greenroom-local", "langgraph"), stored=False),
     "graph-stored": Workload(None, "nodes/s", _DURABLE),
-    "graph-idempotent": Workload(None, "nodes/s", _DURABLE, variant="idempotent"),
+    "graph-idempotent": Workload(None, "nodes/s", (*_DURABLE, "bare"), variant="idempotent"),
     "storage": Workload(_CLERK, "KB", ("greenroom", "langgraph"), 200, once=True),
     "storage-short": Workload(_CLERK, "KB", size=20, once=True),
     "slow-model": Workload(SLOW, "s", size=1000, once=True),

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import aiosqlite
 
 from benchmarks.systems import Ask, Outcome
-from benchmarks.workloads import AgentPlan, fetch
+from benchmarks.workloads import CHAIN_NODES, AgentPlan, fetch
 
 Json = dict[str, Any]
 
@@ -82,3 +83,19 @@ async def open_agent(plan: AgentPlan, server: str, folder: Path) -> AsyncIterato
     sessions: dict[str, list[Json]] = defaultdict(list)
     async with open_session() as http:
         yield ask
+
+
+@asynccontextmanager
+async def open_chain(folder: Path) -> AsyncIterator[Callable[[], Awaitable[int]]]:
+    """The least that a chain can do if each node's input is durable before the node starts: one commit of one row."""
+
+    async def count() -> int:
+        total = 0
+        for _ in range(CHAIN_NODES):
+            await database.execute_fetchall("INSERT INTO outputs VALUES (?)", [total := total + 1])
+        return total
+
+    async with aiosqlite.connect(folder / "runs.db", isolation_level=None) as database:
+        await database.executescript("PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+        await database.execute_fetchall("CREATE TABLE outputs (value)")
+        yield count

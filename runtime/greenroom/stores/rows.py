@@ -56,6 +56,7 @@ class RowWriter:
         self.journal: list[Row] = []
         self._blobs: dict[tuple[bytes, int], bytes] = {}
         self._large: dict[tuple[int, bytes], bytes] = {}
+        self._references = 0
 
     def add(self, run: int, record: Record) -> None:
         body, refers = self.shrink(run, record.packed)
@@ -67,10 +68,11 @@ class RowWriter:
         self.journal.append((run, record.seq, record.scope, record.round, add_checksum(pack(fields, limit=None))))
 
     def shrink(self, run: int, body: bytes) -> tuple[bytes, bool]:
-        """The body to store, and whether it may refer to long strings."""
+        """The body to store, and whether it refers to long strings."""
         if len(body) < LARGE_BYTES:
             return body, False
-        return pack(self._refer(run, unpack(body)), limit=None), True
+        before, data = self._references, self._refer(run, unpack(body))
+        return (body, False) if self._references == before else (pack(data, limit=None), True)
 
     def _refer(self, run: int, data: Any) -> Any:
         if (kind := type(data)) is str or kind is bytes:
@@ -79,6 +81,7 @@ class RowWriter:
             packed = pack(data, limit=None)
             key = blake2b(packed, digest_size=16).digest()
             self._large[run, key] = packed
+            self._references += 1
             return msgpack.ExtType(_REFERENCE, key)
         if kind is list or isinstance(data, dict):
             for place, item in enumerate(data) if kind is list else data.items():

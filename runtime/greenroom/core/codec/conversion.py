@@ -158,7 +158,7 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
 
     NaN equals NaN. `allowed` says whether a pair of different types may pass.
     """
-    if one is other or holds_same(one, other):
+    if one is other:
         return None
     # Page(...) is how a Page[Item] is usually made.
     if (kind := type(one)) is not type(other) and kind is not _generic_origin(other):
@@ -167,8 +167,10 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
         if allowed and allowed(one, other):
             return None
         return f" would come back as {type(other).__name__}, not {kind.__name__}. {_fix_for_type(one, other)}."
-    if kind in (str, int, bytes):
+    if kind is str or kind is int or kind is bytes:
         return None if one == other else _CHANGED
+    if kind in _NATIVE_CONTAINERS and holds_same(one, other):
+        return None
     if kind is float or kind in SCALARS:
         zoned = getattr(one, "tzinfo", None)
         return None if repr(one) == repr(other) else _CHANGED if zoned is None else _REZONED
@@ -197,6 +199,8 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
         for name in ours | theirs:
             if found := difference(ours.get(name), theirs.get(name), allowed, room - 1):
                 return f".{name}{found}"
+        if isinstance(one, BaseModel) and one.__pydantic_fields_set__ != other.__pydantic_fields_set__:
+            return f".model_fields_set{_CHANGED}"
         return None
     if not (isinstance(one, Enum) or callable(one) or any("__eq__" in vars(base) for base in kind.__mro__[:-1])):
         return difference(one.__getstate__(), other.__getstate__(), None, room - 1) and _CHANGED
@@ -232,15 +236,16 @@ def _fix_for_type(value: Any, loaded: Any) -> str:
 
 def _attributes(value: Any) -> dict[str, Any]:
     """All that an instance holds, but for what it has cached."""
-    kind = type(value)
-    held = {name: getattr(value, name, None) for name in getattr(kind, "__dataclass_fields__", ())}
-    for name, part in getattr(value, "__dict__", {}).items():
-        if not (name.startswith("__") or isinstance(vars(kind).get(name), cached_property)):
-            held[name] = part
-    if isinstance(value, BaseModel):
-        held |= (value.model_extra or {}) | (value.__pydantic_private__ or {})
-        held["model_fields_set"] = sorted(value.model_fields_set)
-    return held
+    kind, own = type(value), getattr(value, "__dict__", {})
+    if is_model := isinstance(value, BaseModel):
+        declared, held = value.__pydantic_fields__, dict(own)
+    else:
+        declared = value.__dataclass_fields__
+        held = {name: getattr(value, name, None) for name in declared} | own
+    for name in own.keys() - declared.keys():
+        if name.startswith("__") or isinstance(vars(kind).get(name), cached_property):
+            del held[name]
+    return held | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {}) if is_model else held
 
 
 def _generic_origin(value: Any) -> type | None:
