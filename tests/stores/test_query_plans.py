@@ -1,4 +1,4 @@
-"""Whatever PostgreSQL believes about the tables, working on runs never reads those that ended long ago."""
+"""Whatever PostgreSQL believes about the tables, working on runs never reads the many that have nothing to do."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -11,15 +11,18 @@ from greenroom import Agent, Approve, Context, Operations, Runner, tool
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report, until
 
-ENDED = 50_000
+IDLE = 30_000
 AT_ONCE = 8
-ADD_ENDED_RUNS = f"""
+# So many of each kind: ended, asleep until a far day, paused, and queued for a root that nobody here serves.
+ADD_IDLE_RUNS = f"""
     WITH added AS (
-        INSERT INTO runs (tenant, run_id, root, session, job_id, status, epoch, inbox_count, cursor, created_at,
-            updated_at, usage, turn, stuck, keeper)
-        SELECT tenant, 'old' || n, root, CASE WHEN n % 2 = 0 THEN 'old' || n END, CASE WHEN n % 2 = 1 THEN 'old' END,
-            'completed', 1, 0, 1, 0, 0, usage, 1, 0, keeper
-        FROM (SELECT * FROM runs LIMIT 1) model, generate_series(1, {ENDED}) n RETURNING id)
+        INSERT INTO runs (tenant, run_id, root, session, job_id, status, wake_at, epoch, inbox_count, cursor,
+            created_at, updated_at, usage, turn, stuck, keeper)
+        SELECT tenant, kind || n, CASE WHEN kind = 'queued' THEN 'other' ELSE root END,
+            CASE WHEN n % 2 = 0 THEN kind || n END, CASE WHEN n % 2 = 1 THEN 'old' END,
+            kind, CASE WHEN kind = 'waiting' THEN 1e10 END, 1, 0, 1, 0, 0, usage, 1, 0, 'gone'
+        FROM (SELECT * FROM runs LIMIT 1) model, generate_series(1, {IDLE}) n,
+            unnest(ARRAY['completed', 'waiting', 'paused', 'queued']) kind RETURNING id)
     INSERT INTO journal SELECT id, 1, 0, 0, '' FROM added"""
 ROWS_READ = """
     SELECT relname, seq_tup_read FROM pg_stat_user_tables
@@ -80,7 +83,7 @@ async def connected(url):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("analysed", ["never", "when empty", "when small", "during a backlog", "when large"])
-async def test_no_statement_reads_the_runs_that_have_ended(postgres_url, analysed):
+async def test_no_statement_reads_the_idle_runs(postgres_url, analysed):
     async with connected(postgres_url) as server:
 
         async def analyse_if(moment):
@@ -97,7 +100,7 @@ async def test_no_statement_reads_the_runs_that_have_ended(postgres_url, analyse
             await work(runner, "first")
             await analyse_if("when small")
             await work(runner, "second")
-            await server.execute(ADD_ENDED_RUNS)
+            await server.execute(ADD_IDLE_RUNS)
             await analyse_if("when large")
             await work(runner, "third")
 
@@ -108,4 +111,4 @@ async def test_no_statement_reads_the_runs_that_have_ended(postgres_url, analyse
         await until(alone)
         read = dict(map(tuple, await server.fetch(ROWS_READ)))
     assert read["runs_pkey"] > 0
-    assert {name: rows for name, rows in read.items() if rows >= ENDED // 2} == {}
+    assert {name: rows for name, rows in read.items() if rows >= IDLE // 2} == {}

@@ -18,20 +18,23 @@ from greenroom.stores.entities import Claimant, RootInfo, RunRow, VersionSummary
 from greenroom.stores.job_records import WORKERS
 from greenroom.stores.queries import IS_UNFINISHED, OWNER_IS_ALIVE, RUN_COLUMNS, SqlQueries, in_lineage, run_row
 from greenroom.stores.rows import add_checksum, read_checked
+from greenroom.stores.tables import IN_READY_RUNS, IN_TENANT_TIMERS, IN_UNFINISHED_RUNS
 
 NEXT_TURN = "(SELECT COALESCE(MAX(turn), 0) + 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session})"
-# Each of these is worded as its index is, so that its cost does not grow with the session.
-HOLDER = """SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session}
-    AND s.session IS NOT NULL AND (s.status IN ('running', 'paused', 'waiting') OR s.stuck = 1)"""
-QUEUED = "SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session} AND s.status = 'queued'"
+# Each of these is worded as its index is, so that its cost does not grow with the session. For an EXISTS, PostgreSQL
+# may read every session's runs into a hash table.
+IS_HELD = """(SELECT 1 FROM runs s WHERE s.tenant = {tenant} AND s.session = {session} AND s.session IS NOT NULL
+    AND (s.status IN ('running', 'paused', 'waiting') OR s.stuck = 1) LIMIT 1) IS NOT NULL"""
+FIRST_QUEUED = f"""(SELECT s.id FROM runs s WHERE s.tenant = {{tenant}} AND s.session IS NOT NULL
+    AND s.status = 'queued' AND {oldest_with("s.session", "{session}")} LIMIT 1)"""
 LOCK_RUN = f"SELECT id FROM runs WHERE {in_lineage('?')} ORDER BY id {{lock}}"
-_NEXT_TURN, _HOLDER, _QUEUED = (
-    each.format(tenant="runs.tenant", session="runs.session") for each in (NEXT_TURN, HOLDER, QUEUED)
+_NEXT_TURN, _IS_HELD, _FIRST_QUEUED = (
+    each.format(tenant="runs.tenant", session="runs.session") for each in (NEXT_TURN, IS_HELD, FIRST_QUEUED)
 )
 _HAS_TURN = f"""(runs.status <> 'queued' OR runs.session IS NULL
-    OR NOT (EXISTS ({_HOLDER}) OR EXISTS ({_QUEUED} AND s.id < runs.id)))"""
+    OR (NOT {_IS_HELD} AND {_FIRST_QUEUED} = runs.id))"""
 # A stuck run has kept its session. Any other failed run has given it up to whatever came next.
-_SESSION_MOVED_ON = f"""(runs.stuck = 0 AND (EXISTS ({_HOLDER}) OR EXISTS ({_QUEUED})
+_SESSION_MOVED_ON = f"""(runs.stuck = 0 AND ({_IS_HELD} OR {_FIRST_QUEUED} IS NOT NULL
     OR EXISTS (SELECT 1 FROM runs s
         WHERE s.tenant = runs.tenant AND s.session = runs.session AND s.turn > runs.turn)))"""
 _OWNER_IS_ALIVE = OWNER_IS_ALIVE.format(runs="runs")
@@ -83,15 +86,15 @@ _ORPHANED_OR_DUE = f"""SELECT id FROM (SELECT id {_ORPHANS} {OLDEST_FIRST} LIMIT
     UNION ALL SELECT id FROM (SELECT id FROM runs WHERE {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT ?5) due"""
 # Grouping by the bare column would have SQLite walk an index of all runs.
 _FIRST_OF_EACH_TENANT = f"""WITH RECURSIVE tenants (tenant) AS (SELECT CAST('' AS TEXT) UNION ALL
-        SELECT (SELECT tenant FROM runs WHERE wake_at IS NOT NULL AND runs.tenant > t.tenant ORDER BY tenant LIMIT 1)
+        SELECT (SELECT tenant FROM runs WHERE {IN_TENANT_TIMERS} AND runs.tenant > t.tenant ORDER BY tenant LIMIT 1)
         FROM tenants t WHERE t.tenant IS NOT NULL)
     SELECT MIN(id) {_ORPHANS} GROUP BY tenant || ''
-    UNION ALL SELECT (SELECT id FROM runs
-        WHERE runs.tenant = t.tenant AND {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT 1) FROM tenants t"""
+    UNION ALL SELECT (SELECT id FROM runs WHERE {IN_TENANT_TIMERS}
+        AND runs.tenant = t.tenant AND {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT 1) FROM tenants t"""
 # A lane is one tenant's waiting runs of one root and priority. Hopping along the index finds each in one step.
-_NEXT_TENANT = f"""(SELECT tenant FROM runs WHERE {_IS_WAITING}
+_NEXT_TENANT = f"""(SELECT tenant FROM runs WHERE {IN_READY_RUNS}
     AND runs.root = l.root AND runs.priority = l.priority AND runs.tenant > l.tenant ORDER BY tenant LIMIT 1)"""
-_LANE = f"""FROM runs WHERE {_IS_WAITING} AND runs.root = {{root}} AND runs.priority = {{priority}} AND {_HAS_TURN}"""
+_LANE = f"""FROM runs WHERE {IN_READY_RUNS} AND runs.root = {{root}} AND runs.priority = {{priority}} AND {_HAS_TURN}"""
 _HEADS_OF_LANES = f"""WITH RECURSIVE lanes (root, priority, tenant) AS (
         SELECT value, p.priority, CAST('' AS TEXT) FROM {{each}}(?3), (SELECT 0 AS priority UNION ALL SELECT 1) p
         UNION ALL SELECT root, priority, {_NEXT_TENANT} FROM lanes l WHERE l.tenant IS NOT NULL)
@@ -100,8 +103,7 @@ _HEADS_OF_LANES = f"""WITH RECURSIVE lanes (root, priority, tenant) AS (
 _FRONT_OF_LANE = f"""SELECT {RUN_COLUMNS} {_LANE.format(root="?3", priority="?5")}
     AND {_MAY_TAKE} AND {oldest_with("runs.tenant", "?6")} LIMIT ?7"""
 # The turns that are queued ahead of a wanted one must run first, even if whoever queued them has gone.
-_FIRST_TURNS = f"""SELECT (SELECT MIN(s.id) FROM runs s WHERE s.tenant = r.tenant AND s.session = r.session
-    AND s.status = 'queued') FROM runs r WHERE r.id {among_keys("?3")} AND r.status = 'queued'"""
+_FIRST_TURNS = f"SELECT {_FIRST_QUEUED} FROM runs WHERE id {among_keys('?3')} AND status = 'queued'"
 _WANTED = f"""SELECT {RUN_COLUMNS} FROM runs WHERE id {among_keys("?3")}
         AND {_HAS_WORK} AND {IS_RESTED} AND (owner = ?1 OR NOT {_OWNER_IS_ALIVE})
     UNION SELECT {RUN_COLUMNS} FROM runs WHERE id {among(_FIRST_TURNS)}
@@ -168,9 +170,9 @@ class SqlClaims(SqlQueries):
             statement = "UPDATE runs SET keeper = ?1 WHERE id = ?2 AND status IN ('paused', 'waiting')"
             await self._write([(statement, [(owner, run)])])
             return
-        unkept = f"""SELECT id FROM runs WHERE status IN ('paused', 'waiting') AND job_id IS NULL
-            AND root IN (SELECT root FROM workers WHERE owner = ?1) AND NOT {_IS_KEPT} AND NOT EXISTS (SELECT 1
-                FROM {_ALIVE} WHERE w.root = runs.root AND w.state = 'working') {{lock_or_skip}}"""
+        unkept = f"""SELECT id FROM runs WHERE {IN_UNFINISHED_RUNS} AND status IN ('paused', 'waiting')
+            AND job_id IS NULL AND root IN (SELECT root FROM workers WHERE owner = ?1) AND NOT {_IS_KEPT}
+            AND NOT EXISTS (SELECT 1 FROM {_ALIVE} WHERE w.root = runs.root AND w.state = 'working') {{lock_or_skip}}"""
         await self._write([(f"UPDATE runs SET keeper = ?1 WHERE id {among(unkept)}", [(owner,)])])
 
     async def release(self, owner: str, runs: Sequence[int] | None = None, retry_at: float | None = None) -> None:

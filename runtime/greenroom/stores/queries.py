@@ -16,7 +16,17 @@ from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
 from greenroom.stores.batching import Batcher
 from greenroom.stores.database import Batch, Database, Reader, Row, Unavailable, among, among_keys, marks
-from greenroom.stores.entities import UNDER_WAY, Inbox, Listing, Reach, RunFilter, RunRow, SessionSummary, StoredRun
+from greenroom.stores.entities import (
+    UNDER_WAY,
+    UNFINISHED,
+    Inbox,
+    Listing,
+    Reach,
+    RunFilter,
+    RunRow,
+    SessionSummary,
+    StoredRun,
+)
 from greenroom.stores.protocol import Store
 from greenroom.stores.rows import (
     RECORD_COLUMNS,
@@ -30,6 +40,7 @@ from greenroom.stores.rows import (
     usage_in,
     well_formed,
 )
+from greenroom.stores.tables import IN_UNFINISHED_RUNS
 
 T = TypeVar("T")
 # The last is whether it has children. For a plain EXISTS, PostgreSQL may read the whole table once for each query.
@@ -67,7 +78,7 @@ _MAY_HOLD_TEXT = f"""({{position}}(run_id, CAST(? AS TEXT)) > 0 OR {{position}}(
                 THEN {{position}}(v.body, CAST(? AS {{bytes}})) END > 0))))"""
 _USAGE_ROWS, _RUNS_PER_LOOKUP = 2000, 500
 # The records whose usage is not yet in their run's row.
-_SINCE_ENDING = """FROM runs CROSS JOIN journal j WHERE status IN ('queued', 'running', 'paused', 'waiting')
+_SINCE_ENDING = f"""FROM runs CROSS JOIN journal j WHERE {IN_UNFINISHED_RUNS}
     AND status = 'running' AND j.run = runs.id AND j.seq > runs.cursor"""
 
 
@@ -135,8 +146,7 @@ class SqlQueries:
     async def count_unfinished(self) -> dict[RunStatus, int]:
         statement = f"""SELECT CASE WHEN status = 'running' AND parent IS NULL
             AND NOT {OWNER_IS_ALIVE.format(runs="runs")}
-            THEN 'queued' ELSE status END, COUNT(*) FROM runs
-            WHERE status IN ('queued', 'running', 'paused', 'waiting') GROUP BY 1"""
+            THEN 'queued' ELSE status END, COUNT(*) FROM runs WHERE {IN_UNFINISHED_RUNS} GROUP BY 1"""
         return dict(map(tuple, await self._rows(statement)))
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
@@ -425,6 +435,8 @@ def _condition(where: RunFilter) -> tuple[str, list[Any]]:
     parameters = [value for value in tests.values() if value is not None]
     if where.status:
         clauses.append(f"status IN {marks(len(where.status))}")
+    if where.status and set(where.status) <= set(UNFINISHED) and where.session is None and where.job is None:
+        clauses.append(IN_UNFINISHED_RUNS)
     if where.unfinished:
         clauses.append(IS_UNFINISHED.format(runs="runs"))
     if where.unowned:

@@ -10,7 +10,7 @@ from greenroom.core.journal.records import SHARED_STRING_BYTES, Asked
 from greenroom.schema.errors import Conflict, InvalidAnswer
 from greenroom.schema.events import RunStatus
 from greenroom.stores.children import SqlChildren, adoption, is_below
-from greenroom.stores.claims import HOLDER, LOCK_RUN, NEXT_TURN, QUEUED
+from greenroom.stores.claims import FIRST_QUEUED, IS_HELD, LOCK_RUN, NEXT_TURN
 from greenroom.stores.database import Batch, Row, among, among_keys
 from greenroom.stores.entities import (
     LEASE_SECONDS,
@@ -39,7 +39,9 @@ from greenroom.stores.rows import (
 )
 from greenroom.stores.tables import JOB_TABLES
 
-_NEXT_TURN, _HOLDER, _QUEUED = (each.format(tenant="?1", session="?4") for each in (NEXT_TURN, HOLDER, QUEUED))
+_NEXT_TURN, _IS_HELD, _FIRST_QUEUED = (
+    each.format(tenant="?1", session="?4") for each in (NEXT_TURN, IS_HELD, FIRST_QUEUED)
+)
 _SESSION_ROOT = "(SELECT root FROM runs s WHERE s.tenant = ?1 AND s.session = ?4 ORDER BY turn DESC LIMIT 1)"
 # Epoch 0 marks a row as this batch's own, and not an earlier run with the same id, until the batch's last statement.
 _INSERT_RUN = f"""INSERT INTO runs (tenant, run_id, root, session, job_id, status, owner, keeper, created_at,
@@ -48,7 +50,7 @@ _INSERT_RUN = f"""INSERT INTO runs (tenant, run_id, root, session, job_id, statu
         ?8, ?8, ?9, 0, 0, 0, 0, CASE WHEN NOT waits THEN {_NEXT_TURN} END,
         CASE WHEN waits THEN CAST(?11 AS DOUBLE PRECISION) END, ?12, ?13
     FROM (SELECT busy, busy OR ?6 = 1 AS waits FROM (
-        SELECT CAST(?4 AS TEXT) IS NOT NULL AND (EXISTS ({_HOLDER}) OR EXISTS ({_QUEUED})) AS busy) b) w
+        SELECT CAST(?4 AS TEXT) IS NOT NULL AND ({_IS_HELD} OR {_FIRST_QUEUED} IS NOT NULL) AS busy) b) w
     WHERE (?10 = 1 OR NOT busy) AND COALESCE({_SESSION_ROOT}, ?3) = ?3 ON CONFLICT DO NOTHING"""
 _IS_NEW = "tenant = ? AND run_id = ? AND epoch = 0"
 _REPORT_NEW = f"SELECT {{result}}(tenant, run_id, id, status) FROM runs WHERE {_IS_NEW}"

@@ -88,6 +88,11 @@ RUN_TABLES = (
 JOB_TABLES = ("refused_rows", "job_spending", "jobs")
 _TENANT_TABLES = (*JOB_TABLES, "schedules", "rate_limits", "permits", "memory_files", "blobs")
 
+# A query for one of these indexes repeats its condition. The last term is always true, and keeps other queries off it:
+# a planner that believes a partial index to be empty would walk the whole of it.
+IN_READY_RUNS = "owner IS NULL AND status IN ('queued', 'running') AND priority >= 0"
+IN_UNFINISHED_RUNS = "status IN ('queued', 'running', 'paused', 'waiting') AND stuck >= 0"
+IN_TENANT_TIMERS = "wake_at IS NOT NULL AND stuck >= 0"
 INDEXES = (
     """CREATE UNIQUE INDEX IF NOT EXISTS session_holder ON runs (tenant, session)
         WHERE session IS NOT NULL AND (status IN ('running', 'paused', 'waiting') OR stuck = 1)""",
@@ -98,11 +103,11 @@ INDEXES = (
             # For queries that ask for it, by `id > 0`. SQLite would otherwise take it for any that sorts by id.
             "tenant_runs ON runs (tenant, id) WHERE id > 0",
             "owned_runs ON runs (owner) WHERE owner IS NOT NULL",
-            "ready_runs ON runs (root, priority, tenant, id) WHERE owner IS NULL AND status IN ('queued', 'running')",
-            "kept_runs ON runs (keeper) WHERE owner IS NULL AND status IN ('queued', 'running')",
+            f"ready_runs ON runs (root, priority, tenant, id) WHERE {IN_READY_RUNS}",
+            "kept_runs ON runs (keeper) WHERE owner IS NULL AND status IN ('queued', 'running') AND keeper IS NOT NULL",
             "queued_turns ON runs (tenant, session, id) WHERE session IS NOT NULL AND status = 'queued'",
             "due_runs ON runs (wake_at) WHERE wake_at IS NOT NULL",
-            "tenant_timers ON runs (tenant, wake_at) WHERE wake_at IS NOT NULL",
+            f"tenant_timers ON runs (tenant, wake_at) WHERE {IN_TENANT_TIMERS}",
             "job_runs ON runs (tenant, job_id, status, id) WHERE job_id IS NOT NULL",
             "unscored_runs ON runs (tenant, job_id, status, id) WHERE scored_by IS NOT NULL",
             "kept_jobs ON jobs (root) WHERE keeper IS NOT NULL",
@@ -112,7 +117,7 @@ INDEXES = (
             "open_interrupts ON interrupts (run, seq) WHERE answer IS NULL",
             "live_interrupts ON interrupts (run, number)",
             "due_notices ON interrupts (run) WHERE answer IS NULL AND notified >= 0",
-            "unfinished_runs ON runs (status) WHERE status IN ('queued', 'running', 'paused', 'waiting')",
+            f"unfinished_runs ON runs (status) WHERE {IN_UNFINISHED_RUNS}",
             "unread_signals ON signals (run, name, inbox_count) WHERE consumed_by IS NULL",
             "blob_users ON blob_uses (hash)",
         )
