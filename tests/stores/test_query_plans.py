@@ -1,4 +1,4 @@
-"""Whatever PostgreSQL believes about the tables, working on runs never reads the many that have nothing to do."""
+"""Whatever PostgreSQL believes about the tables, work reads no idle run, and a listing reads each run only so often."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -8,6 +8,7 @@ import asyncpg
 import pytest
 
 from greenroom import Agent, Approve, Context, Operations, Runner, tool
+from greenroom.stores.entities import RunFilter
 from greenroom.testing import ScriptedModel, call
 from support import call_then_report, until
 
@@ -24,6 +25,12 @@ ADD_IDLE_RUNS = f"""
         FROM (SELECT * FROM runs LIMIT 1) model, generate_series(1, {IDLE}) n,
             unnest(ARRAY['completed', 'waiting', 'paused', 'queued']) kind RETURNING id)
     INSERT INTO journal SELECT id, 1, 0, 0, '' FROM added"""
+CHILDREN = 500
+ADD_PAUSED_CHILDREN = f"""
+    WITH children AS (
+        UPDATE runs SET parent = id - 1 WHERE id IN (SELECT id FROM runs WHERE status = 'paused' LIMIT {CHILDREN})
+        RETURNING id)
+    INSERT INTO interrupts (run, id, seq) SELECT id, 'asked', 1 FROM children"""
 ROWS_READ = """
     SELECT relname, seq_tup_read FROM pg_stat_user_tables
     UNION ALL SELECT indexrelname, idx_tup_read FROM pg_stat_user_indexes"""
@@ -81,6 +88,16 @@ async def connected(url):
         await connection.close()
 
 
+async def rows_read(server):
+    """By table and index. A connection has reported its counts by the time that it is gone."""
+
+    async def alone():
+        return not await server.fetchval(OTHERS)
+
+    await until(alone)
+    return dict(map(tuple, await server.fetch(ROWS_READ)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("analysed", ["never", "when empty", "when small", "during a backlog", "when large"])
 async def test_no_statement_reads_the_idle_runs(postgres_url, analysed):
@@ -103,12 +120,26 @@ async def test_no_statement_reads_the_idle_runs(postgres_url, analysed):
             await server.execute(ADD_IDLE_RUNS)
             await analyse_if("when large")
             await work(runner, "third")
-
-        async def alone():
-            return not await server.fetchval(OTHERS)
-
-        # A connection has reported its counts by the time that it is gone.
-        await until(alone)
-        read = dict(map(tuple, await server.fetch(ROWS_READ)))
+        read = await rows_read(server)
     assert read["runs_pkey"] > 0
     assert {name: rows for name, rows in read.items() if rows >= IDLE // 2} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_analysed", [False, True])
+async def test_a_filtered_listing_reads_each_run_a_few_times_at_most(postgres_url, is_analysed):
+    filters = {"root": "none"}, {"status": ("failed",)}, {"created_since": 1e11}, {"text": "none"}
+    # From the sixth time on, the server may use one plan for any parameters.
+    wheres = [RunFilter("default", **each) for each in filters] * 6
+    async with connected(postgres_url) as server:
+        async with Runner([clerk, cashier, sleeper], store=postgres_url, host="local") as runner:
+            await work(runner, "first")
+            if is_analysed:
+                await server.execute("VACUUM ANALYZE")
+            await server.execute(ADD_IDLE_RUNS)
+            await server.execute(ADD_PAUSED_CHILDREN)
+            for where in wheres:
+                assert await runner.store.jobs(where) == await runner.store.sessions(where) == []
+                assert await runner.store.count("interrupts", where) == (0 if where.text is None else CHILDREN)
+        read = await rows_read(server)
+    assert sum(read.values()) < 3 * len(wheres) * 4 * IDLE

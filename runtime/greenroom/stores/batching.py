@@ -13,26 +13,27 @@ Outcome = TypeVar("Outcome")
 class Batcher(Generic[Item, Outcome]):
     """A function of many items, for callers that have one each.
 
-    An item that comes while the function is at work waits for the next call, so nobody gets an answer from before they
-    asked. After an error each is tried alone, so that it fails nobody else.
+    The items that come in one turn of the event loop share a call. After an error each is tried alone, so that it fails
+    nobody else.
     """
 
     def __init__(self, work: Callable[[Sequence[Item]], Awaitable[Sequence[Outcome]]]) -> None:
         self._work = work
         self._waiting: list[tuple[Item, asyncio.Future[Outcome]]] = []
-        self._serving: asyncio.Task[None] | None = None
+        self._serving: set[asyncio.Task[None]] = set()
 
     async def __call__(self, item: Item) -> Outcome:
-        self._waiting.append((item, outcome := asyncio.get_running_loop().create_future()))
-        if self._serving is None or self._serving.done():
-            self._serving = asyncio.create_task(self._serve_all())
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._begin)
+        self._waiting.append((item, outcome := loop.create_future()))
         result: Outcome = await outcome
         return result
 
-    async def _serve_all(self) -> None:
-        while waiting := [(item, outcome) for item, outcome in self._waiting if not outcome.cancelled()]:
-            self._waiting = []
-            await self._serve(waiting)
+    def _begin(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        self._serving.add(task := asyncio.create_task(self._serve(waiting)))
+        task.add_done_callback(self._serving.discard)
 
     async def _serve(self, waiting: Sequence[tuple[Item, "asyncio.Future[Outcome]"]]) -> None:
         try:

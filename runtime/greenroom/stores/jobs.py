@@ -7,6 +7,7 @@ the index of a job's runs, where it has a far narrower one.
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple, get_args
 from uuid import uuid4
@@ -20,7 +21,7 @@ from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import add_counts
 from greenroom.stores.batching import Batcher
 from greenroom.stores.claims import IS_ACTIVE, IS_RESTED, SqlClaims, claiming
-from greenroom.stores.database import OLDEST_FIRST, Batch, Database, Row, among, among_keys, oldest_with
+from greenroom.stores.database import OLDEST_FIRST, Batch, Database, Reader, Row, among, among_keys, oldest_with
 from greenroom.stores.entities import LEASE_SECONDS, Claimant, JobLane, NewSamples, RunRow, ScoredRun, StoredSample
 from greenroom.stores.job_records import (
     BudgetUse,
@@ -33,7 +34,7 @@ from greenroom.stores.job_records import (
     SampleMark,
     StoredJob,
 )
-from greenroom.stores.queries import IS_NAMED, OWNER_IS_ALIVE, RUN_COLUMNS, run_row
+from greenroom.stores.queries import IS_NAMED, OWNER_IS_ALIVE, RUN_COLUMNS, run_row, with_retries
 from greenroom.stores.rows import NO_USAGE, RowWriter, add_checksum, read_checked
 from greenroom.stores.tables import RUN_TABLES
 
@@ -131,19 +132,11 @@ class SqlJobs(SqlClaims):
         self._jobs, self._grades = Batcher(self._read_jobs), Batcher(self._save_grades)
 
     async def job(self, tenant: str, job: str) -> StoredJob | None:
-        return await self._jobs((tenant, job))
+        return await self._retried(partial(self._jobs, (tenant, job)))
 
     async def _read_jobs(self, names: Sequence[tuple[str, str]]) -> list[StoredJob | None]:
-        found = {name: await self._read_job(*name) for name in set(names)}
+        found = {name: await self._database.read(partial(_read_job, *name)) for name in set(names)}
         return [found[name] for name in names]
-
-    async def _read_job(self, tenant: str, job: str) -> StoredJob | None:
-        statement = f"""SELECT {", ".join(_DESCRIPTION)}, settings, halt,
-            (SELECT COUNT(*) FROM refused_rows WHERE {_JOB}) FROM jobs WHERE {_JOB}"""
-        for *description, settings, halt, refused in await self._rows(statement, tenant, job):
-            found = StoredJob(tenant, job, *description)
-            return replace(found, settings=_settings(settings), halt=_failure(halt), refused=refused)
-        return None
 
     async def open_job(self, job: StoredJob, at: float, limit: int | None = None) -> None:
         name = job.tenant, job.job_id
@@ -354,14 +347,14 @@ class SqlJobs(SqlClaims):
         await self._write([(statement, [(run, owner) for run in sorted(runs)])])
 
     async def save_grade(self, job: StoredJob, run_id: str, grade: Grade, epoch: int | None = None) -> None:
-        await self._grades(_Graded(job, run_id, grade, epoch))
+        await with_retries(partial(self._grades, _Graded(job, run_id, grade, epoch)), self._patience)
 
     async def _save_grades(self, graded: Sequence[_Graded]) -> list[None]:
         are_distinct = len({each.name for each in graded}) == len(graded)
-        if (not are_distinct or await self._write(_grading(graded)) is None) and len(graded) > 1:
+        if (not are_distinct or await self._database.write(_grading(graded)) is None) and len(graded) > 1:
             # One that is refused must not keep the others out.
             for each in graded:
-                await self._write(_grading([each]))
+                await self._database.write(_grading([each]))
         return [None] * len(graded)
 
     async def budget_use(self, tenant: str, job: str, holder: str) -> BudgetUse:
@@ -378,6 +371,15 @@ class SqlJobs(SqlClaims):
         ]
         # No tenant has a line break in its name, so this lock is the budget's and not a session's.
         return await self._write(batch, [(f"{tenant}\n", job)]) is not None
+
+
+async def _read_job(tenant: str, job: str, reader: Reader) -> StoredJob | None:
+    statement = f"""SELECT {", ".join(_DESCRIPTION)}, settings, halt,
+        (SELECT COUNT(*) FROM refused_rows WHERE {_JOB}) FROM jobs WHERE {_JOB}"""
+    for *description, settings, halt, refused in await reader.rows(statement, tenant, job):
+        found = StoredJob(tenant, job, *description)
+        return replace(found, settings=_settings(settings), halt=_failure(halt), refused=refused)
+    return None
 
 
 def _grading(graded: Sequence[_Graded]) -> Batch:

@@ -125,23 +125,28 @@ class SqlQueries:
         return run_row(rows[0]) if rows else None
 
     async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
-        return await self._lookups((tenant, run_ids)) if run_ids else {}
+        return await self._retried(partial(self._lookups, (tenant, run_ids))) if run_ids else {}
 
     async def _look_up(self, asked: Sequence[tuple[str, Sequence[str]]]) -> list[dict[str, StoredRun]]:
         found: dict[str, dict[str, StoredRun]] = {tenant: {} for tenant, _ in asked}
         for tenant in found:
             wanted = list({run_id for owner, run_ids in asked if owner == tenant for run_id in run_ids})
             for start in range(0, len(wanted), _RUNS_PER_LOOKUP):
-                found[tenant] |= await self._read(partial(_stored, tenant, wanted[start : start + _RUNS_PER_LOOKUP]))
+                page = wanted[start : start + _RUNS_PER_LOOKUP]
+                found[tenant] |= await self._database.read(partial(_stored, tenant, page))
         return [{each: found[tenant][each] for each in ids if each in found[tenant]} for tenant, ids in asked]
 
     async def jobs(self, where: RunFilter, before: str | None = None) -> list[str]:
-        condition, parameters = _groups("job_id", where)
-        # A job's place is that of its first run, so it does not move while the job works.
-        older = "" if before is None else "HAVING MIN(id) < (SELECT MIN(id) FROM runs WHERE tenant = ? AND job_id = ?)"
-        statement = f"SELECT job_id FROM runs WHERE {condition} GROUP BY job_id {older} ORDER BY MIN(id) DESC LIMIT ?"
-        parameters += () if before is None else (where.tenant, before)
-        return [job for (job,) in await self._rows(statement, *parameters, where.limit)]
+        groups, parameters = _groups("job_id", where)
+        if where.text is not None:
+            groups += " AND {position}(job_id, CAST(? AS TEXT)) > 0"
+            parameters.append(where.text)
+        if before is not None:
+            # A job's place is that of its first run, so it does not move while the job works.
+            groups += " AND MIN(id) < (SELECT MIN(id + 0) FROM runs WHERE tenant = ? AND job_id = ?)"
+            parameters += where.tenant, before
+        rows = await self._rows(f"SELECT job_id {groups} ORDER BY MIN(id) DESC LIMIT ?", *parameters, where.limit)
+        return [job for (job,) in rows]
 
     async def count_unfinished(self) -> dict[RunStatus, int]:
         statement = f"""SELECT CASE WHEN status = 'running' AND parent IS NULL
@@ -150,15 +155,14 @@ class SqlQueries:
         return dict(map(tuple, await self._rows(statement)))
 
     async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
-        condition, parameters = _groups("session", replace(where, text=None))
+        groups, parameters = _groups("session", where)
         if where.text is not None:
-            holders = f"SELECT session FROM runs WHERE tenant = ? AND session IS NOT NULL AND {_MAY_HOLD_TEXT}"
-            condition += f" AND session IN ({holders})"
-            parameters += [where.tenant, *_text_parameters(where.text)]
-        older = "" if before is None else "HAVING MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?)"
+            groups += f" AND {_for_any(_MAY_HOLD_TEXT)}"
+            parameters += _text_parameters(where.text)
+        older = "" if before is None else "AND (MAX(updated_at) < ? OR (MAX(updated_at) = ? AND session > ?))"
         statement = f"""WITH latest AS (
-                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated, MIN(id) AS began FROM runs
-                WHERE {condition} GROUP BY session {older} ORDER BY updated DESC, session LIMIT ?)
+                SELECT session, COUNT(*) AS turns, MAX(updated_at) AS updated, MIN(id) AS began
+                {groups} {older} ORDER BY updated DESC, session LIMIT ?)
             SELECT l.session, l.turns, l.updated, f.root, f.run_id, r.usage
             FROM latest l CROSS JOIN runs f CROSS JOIN runs r
             WHERE f.id = l.began AND r.tenant = ? AND r.session = l.session ORDER BY l.updated DESC, l.session"""
@@ -266,17 +270,12 @@ class SqlQueries:
         return await self._read(work)
 
     async def latest_records(self, runs: Sequence[RunRow]) -> dict[int, list[Record]]:
-        async def work(reader: Reader) -> dict[int, list[Record]]:
-            statement = f"""SELECT {RECORD_COLUMNS} FROM runs CROSS JOIN journal j
-                WHERE runs.id {among_keys("?1")} AND j.run {among_keys("?1")}
-                AND j.run = runs.id AND j.seq >= runs.cursor"""
-            rows = sorted(await reader.rows(statement, json.dumps([row.key for row in runs])), key=lambda row: row[1])
-            found: dict[int, list[Record]] = {}
-            for row, record in zip(rows, await read_records(reader, rows), strict=True):
-                found.setdefault(row[0], []).append(record)
-            return found
-
-        return await self._read(work) if runs else {}
+        found: dict[int, list[Record]] = {}
+        for start in range(0, len(runs), _RUNS_PER_LOOKUP):
+            places = [(row.key, row.cursor) for row in runs[start : start + _RUNS_PER_LOOKUP]]
+            for (run, _), record in sorted((await self._read(partial(_records_at, ">=", places))).items()):
+                found.setdefault(run, []).append(record)
+        return found
 
     async def blobs(self, tenant: str, run: int, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         return await self._read(lambda reader: read_blobs(reader, tenant, run, hashes))
@@ -322,11 +321,14 @@ class SqlQueries:
         return await self._read(lambda reader: _turns(reader, ROOT_SCOPE, "r.id = ?", run))
 
     async def _read(self, work: Callable[[Reader], Awaitable[T]]) -> T:
+        return await self._retried(partial(self._database.read, work))
+
+    async def _retried(self, read: Callable[[], Awaitable[T]]) -> T:
         """A read takes no locks, so a run that is pruned between two of its statements looks damaged, once."""
         try:
-            return await with_retries(lambda: self._database.read(work), self._patience)
+            return await with_retries(read, self._patience)
         except Damaged:
-            return await with_retries(lambda: self._database.read(work), self._patience)
+            return await with_retries(read, self._patience)
 
     async def _write(self, batch: Batch, sessions: Sequence[tuple[str, str | None]] = ()) -> list[Row] | None:
         return await with_retries(lambda: self._database.write(batch, sessions), self._patience)
@@ -339,24 +341,25 @@ async def _stored(tenant: str, run_ids: list[str], reader: Reader) -> dict[str, 
     statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {IS_NAMED}"
     rows = [run_row(row) for row in await reader.rows(statement, tenant, json.dumps(run_ids))]
     wanted = [(row.key, 1) for row in rows] + [(row.key, row.cursor) for row in rows if row.status not in UNDER_WAY]
-    if not wanted:
-        return {}
-    pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS BIGINT))"] * len(wanted))
-    found = await reader.rows(
-        f"""WITH wanted (run, seq) AS (VALUES {pairs})
-        SELECT {RECORD_COLUMNS} FROM wanted w CROSS JOIN journal j WHERE j.run = w.run AND j.seq = w.seq""",
-        *(part for pair in wanted for part in pair),
-    )
-    if len(found) < len(wanted):
+    if len(records := await _records_at("=", wanted, reader)) < len(set(wanted)):
         raise damaged("a record is missing")
-    read = zip(found, await read_records(reader, found), strict=True)
-    records = {(row[0], record.seq): record for row, record in read}
     stored = {row.run_id: StoredRun(row, records[row.key, 1], records.get((row.key, row.cursor)), []) for row in rows}
     if waiting := [row.key for row in rows if row.status in ("paused", "failed")]:
         rest = f"i.run {among_keys()} AND i.answer IS NULL ORDER BY i.seq"
         for run_id, raised in await _interrupts(reader, rest, json.dumps(waiting)):
             stored[run_id].open_interrupts.append(raised)
     return stored
+
+
+async def _records_at(relation: str, places: list[tuple[int, int]], reader: Reader) -> dict[tuple[int, int], Record]:
+    """By run and seq, the records whose seq has this relation to that of one of these places in their run."""
+    if not places:
+        return {}
+    pairs = ", ".join(["(CAST(? AS BIGINT), CAST(? AS BIGINT))"] * len(places))
+    statement = f"""WITH wanted (run, seq) AS (VALUES {pairs})
+        SELECT {RECORD_COLUMNS} FROM wanted w CROSS JOIN journal j WHERE j.run = w.run AND j.seq {relation} w.seq"""
+    rows = await reader.rows(statement, *(part for place in places for part in place))
+    return {(row[0], row[1]): record for row, record in zip(rows, await read_records(reader, rows), strict=True)}
 
 
 async def _turns(reader: Reader, scope: int, chosen: str, *parameters: Any) -> Past:
@@ -400,24 +403,23 @@ def _spent_in_records(rows: Iterable[Row]) -> Usage:
     return sum((Usage.of(counts) for row in rows if (counts := usage_in(row[-1]))), Usage())
 
 
+def _for_any(condition: str) -> str:
+    """Whether a condition holds for any of some rows. Unlike a subquery, this leaves a planner nothing to get wrong."""
+    return f"COUNT(CASE WHEN {condition} THEN 1 END) > 0"
+
+
 def _groups(column: str, where: RunFilter) -> tuple[str, list[Any]]:
-    """The condition for all runs of the sessions or jobs that have a chosen run."""
-    clauses, parameters = [f"tenant = ? AND {column} IS NOT NULL"], [where.tenant]
-    if where.text is not None:
-        clauses.append(f"{{position}}({column}, CAST(? AS TEXT)) > 0")
-        parameters.append(where.text)
-    if replace(where, text=None) != RunFilter(where.tenant, limit=where.limit):
-        condition, chosen = _condition(where)
-        clauses.append(f"{column} IN (SELECT {column} FROM runs WHERE {column} IS NOT NULL AND {condition})")
-        parameters += chosen
-    return " AND ".join(clauses), parameters
+    """A query from its FROM to its HAVING, for the sessions or jobs that have a chosen run."""
+    condition, parameters = _condition(replace(where, tenant=None))
+    groups = f"FROM runs WHERE tenant = ? AND {column} IS NOT NULL GROUP BY {column} HAVING {_for_any(condition)}"
+    return groups, [where.tenant, *parameters]
 
 
 def _asked_in(where: RunFilter) -> tuple[str, list[Any]]:
     """The condition for the interrupts `i` of the chosen runs, and of the unfinished runs below those."""
     condition, parameters = _condition(where)
-    above = f"SELECT 1 FROM runs WHERE runs.{in_lineage('i.run')} AND {condition}"
-    below = f"runs.parent IS NOT NULL AND {IS_UNFINISHED.format(runs='runs')} AND EXISTS ({above})"
+    above = f"SELECT {_for_any(condition)} FROM runs WHERE {in_lineage('i.run')}"
+    below = f"runs.parent IS NOT NULL AND {IS_UNFINISHED.format(runs='runs')} AND ({above})"
     return f"({condition} OR {below})", parameters * 2
 
 
