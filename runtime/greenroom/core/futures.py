@@ -1,23 +1,10 @@
-"""Settling asyncio's futures and tasks, and reading how they ended."""
+"""Ending tasks cleanly, and reading how they ended."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-
-
-def resolve(future: "asyncio.Future[T]", outcome: T | Exception) -> None:
-    """Give a result or an error to whoever still waits for it."""
-    if not future.done():
-        future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
-
-
-def resolved(reply: T | Exception) -> "asyncio.Future[T]":
-    """For a handler that must act before the next message is read, as a coroutine would not, and then reply."""
-    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    resolve(future, reply)
-    return future
 
 
 def error_of(task: "asyncio.Future[T]") -> BaseException | None:

@@ -20,7 +20,6 @@ import msgpack
 import uvloop
 
 from greenroom.components.models.reuse import FindReply
-from greenroom.core.futures import resolve
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
 from greenroom.core.journal.protocol import (
     Channel,
@@ -194,6 +193,19 @@ class ToWorker(Protocol):
 
 class Disconnected(HostError):
     """The other side is gone. It may or may not have acted on the request."""
+
+
+def resolve(future: "asyncio.Future[R]", outcome: R | Exception) -> None:
+    """Give a result or an error to whoever still waits for it."""
+    if not future.done():
+        future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+
+
+def resolved(reply: R | Exception) -> "asyncio.Future[R]":
+    """For a handler that must act before the next message is read, as a coroutine would not, and then reply."""
+    future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+    resolve(future, reply)
+    return future
 
 
 def _encode(value: object) -> dict[int, Any]:

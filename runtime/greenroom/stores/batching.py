@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-from greenroom.core.futures import resolve
-
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -39,10 +37,11 @@ class Batcher(Generic[Item, Outcome]):
         try:
             outcomes = await self._work([item for item, _ in waiting])
         except Exception as error:
-            if len(waiting) == 1:
-                resolve(waiting[0][1], error)
-            else:
+            if len(waiting) > 1:
                 await asyncio.gather(*(self._serve([each]) for each in waiting))
+            elif not (future := waiting[0][1]).cancelled():
+                future.set_exception(error)
         else:
             for (_, future), outcome in zip(waiting, outcomes, strict=True):
-                resolve(future, outcome)
+                if not future.cancelled():
+                    future.set_result(outcome)

@@ -79,18 +79,22 @@ _MAY_KEEP = f"keeper = ?1 AND {IS_RESTED} AND NOT {_IS_FOR_ITS_JOB}"
 _MAY_SERVE = f"root IN (SELECT value FROM {{each}}(?3)) AND {_MAY_TAKE}"
 _ORPHANS = f"FROM runs WHERE owner > '' AND owner <> ?1 AND NOT {_OWNER_IS_ALIVE} AND {_HAS_WORK} AND {_MAY_SERVE}"
 # Due runs are read in their index's order, so that a claim's cost does not grow with their number.
-_ITS_OWN = f"""SELECT id FROM (SELECT id FROM runs WHERE {_IS_WAITING} AND {_HAS_TURN} AND {_MAY_KEEP}
+_OWN_KEYS = f"""SELECT id FROM (SELECT id FROM runs WHERE {_IS_WAITING} AND {_HAS_TURN} AND {_MAY_KEEP}
         UNION SELECT id FROM (SELECT id FROM runs WHERE {_IS_DUE} AND {_MAY_KEEP} ORDER BY wake_at LIMIT ?3) due) own
     {OLDEST_FIRST} LIMIT ?3"""
-_ORPHANED_OR_DUE = f"""SELECT id FROM (SELECT id {_ORPHANS} {OLDEST_FIRST} LIMIT ?5) orphans
+_ORPHANED_OR_DUE_KEYS = f"""SELECT id FROM (SELECT id {_ORPHANS} {OLDEST_FIRST} LIMIT ?5) orphans
     UNION ALL SELECT id FROM (SELECT id FROM runs WHERE {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT ?5) due"""
 # Grouping by the bare column would have SQLite walk an index of all runs.
-_FIRST_OF_EACH_TENANT = f"""WITH RECURSIVE tenants (tenant) AS (SELECT CAST('' AS TEXT) UNION ALL
+_FIRST_KEYS = f"""WITH RECURSIVE tenants (tenant) AS (SELECT CAST('' AS TEXT) UNION ALL
         SELECT (SELECT tenant FROM runs WHERE {IN_TENANT_TIMERS} AND runs.tenant > t.tenant ORDER BY tenant LIMIT 1)
         FROM tenants t WHERE t.tenant IS NOT NULL)
     SELECT MIN(id) {_ORPHANS} GROUP BY tenant || ''
     UNION ALL SELECT (SELECT id FROM runs WHERE {IN_TENANT_TIMERS}
         AND runs.tenant = t.tenant AND {_IS_DUE} AND {_MAY_SERVE} ORDER BY wake_at LIMIT 1) FROM tenants t"""
+_ITS_OWN, _ORPHANED_OR_DUE, _FIRST_OF_EACH_TENANT = (
+    f"SELECT {RUN_COLUMNS} FROM runs WHERE id {among(keys)} {OLDEST_FIRST}"
+    for keys in (_OWN_KEYS, _ORPHANED_OR_DUE_KEYS, _FIRST_KEYS)
+)
 # A lane is one tenant's waiting runs of one root and priority. Hopping along the index finds each in one step.
 _NEXT_TENANT = f"""(SELECT tenant FROM runs WHERE {IN_READY_RUNS}
     AND runs.root = l.root AND runs.priority = l.priority AND runs.tenant > l.tenant ORDER BY tenant LIMIT 1)"""
@@ -140,11 +144,11 @@ class SqlClaims(SqlQueries):
     async def ready(self, claimant: Claimant, limit: int) -> list[RunRow]:
         asker = claimant.owner, clock.now()
         if claimant.state != "working":
-            return [run_row(row) for row in await self._runs_among(_ITS_OWN, *asker, limit)]
+            return [run_row(row) for row in await self._rows(_ITS_OWN, *asker, limit)]
         worker = *asker, json.dumps(list(claimant.roots)), claimant.version
-        rows = await self._runs_among(_ORPHANED_OR_DUE, *worker, limit)
+        rows = await self._rows(_ORPHANED_OR_DUE, *worker, limit)
         if len(rows) >= limit:
-            rows += await self._runs_among(_FIRST_OF_EACH_TENANT, *worker)
+            rows += await self._rows(_FIRST_OF_EACH_TENANT, *worker)
         lanes = [lane for lane in await self._rows(_HEADS_OF_LANES, *worker) if lane[-1] is not None]
         if len(lanes) >= limit:
             statement = f"SELECT {RUN_COLUMNS} FROM runs WHERE {_IS_WAITING} AND id {among_keys()}"
@@ -154,9 +158,6 @@ class SqlClaims(SqlQueries):
                 share = -(-limit // len(lanes))
                 rows += await self._rows(_FRONT_OF_LANE, *asker, root, claimant.version, priority, tenant, share)
         return list({row[0]: run_row(row) for row in rows}.values())
-
-    async def _runs_among(self, keys: str, *parameters: Any) -> list[Row]:
-        return await self._rows(f"SELECT {RUN_COLUMNS} FROM runs WHERE id {among(keys)} {OLDEST_FIRST}", *parameters)
 
     async def ready_among(self, claimant: Claimant, runs: Collection[int]) -> list[RunRow]:
         rows = await self._rows(_WANTED, claimant.owner, clock.now(), json.dumps(list(runs)), claimant.version)

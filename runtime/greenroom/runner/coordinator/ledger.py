@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 from greenroom.core.addresses import scope_key
-from greenroom.core.futures import resolve, resolved
 from greenroom.core.journal.inbox import HANDED, SPENT, InterruptRecord, Interrupts
 from greenroom.core.journal.records import Asked, Ended, Record, Snapshot
 from greenroom.limits.budget import Budget
-from greenroom.runner.wire import Delta, Mailbox, ToCaller
+from greenroom.runner.wire import Delta, Mailbox, ToCaller, resolve, resolved
 from greenroom.schema.errors import Conflict, Misfit
 from greenroom.schema.usage import Limits, add_counts
 from greenroom.stores.entities import NewRun, RunRow, Settlement, TakenAnswer, UsageByAgent, Verdict, Write

@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import astuple
 
 from greenroom.core.codec import pack
-from greenroom.core.futures import resolve
 from greenroom.core.journal.records import Record
 from greenroom.runner.coordinator.claims import POLL_SECONDS
 from greenroom.runner.coordinator.ledger import RunName
-from greenroom.runner.wire import Delta
+from greenroom.runner.wire import Delta, resolve
 from greenroom.schema.errors import StoreError
 from greenroom.stores.entities import RunRow
 from greenroom.stores.protocol import Store

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from greenroom.components.models.reuse import ReplyService
 from greenroom.core.addresses import ROOT_SCOPE, is_within
-from greenroom.core.futures import resolved
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord
 from greenroom.core.journal.protocol import Request, Reservation, RunIdentity, SendSignal, Service, ServiceName
 from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped, superseded
@@ -18,7 +17,7 @@ from greenroom.limits.limiter import Limiter, PermitService
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import GRACE_SECONDS, Pools, Task, WorkerHandle
 from greenroom.runner.coordinator.waits import Waits
-from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker
+from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
 from greenroom.stores.entities import RunRow
 from greenroom.stores.protocol import Store

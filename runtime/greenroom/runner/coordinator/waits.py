@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from math import inf
 
 from greenroom.core import clock
-from greenroom.core.futures import resolved
 from greenroom.core.journal.inbox import InterruptRecord, Signal, TimedOut, pack_entry
 from greenroom.core.journal.protocol import FoldWaits, HasUnread, HoldWait
 from greenroom.runner.coordinator.ledger import Ledger
+from greenroom.runner.wire import resolved
 from greenroom.stores.protocol import Store
 
 # How long a function stays in memory for a time that is near, or for the next of a series of messages.
