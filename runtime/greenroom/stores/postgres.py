@@ -45,9 +45,9 @@ _SESSION_LOCKS = 64
 _SETUP_LOCK = -1
 # Statements are written for their indexes. Statistics would lead the planner off them, as a queue's are always stale
 # and a plan outlasts the size that it was made for. Unlike a bitmap scan, a plain one marks dead entries for skipping.
-_PLANS = ("jit", "enable_seqscan", "enable_bitmapscan")
+_TURNED_OFF = ("jit", "enable_seqscan", "enable_bitmapscan")
 # These are set after connecting, because a pooler refuses or drops settings that come with the login.
-_SETTINGS = f"""SET search_path = greenroom; {" ".join(f"SET {each} = off;" for each in _PLANS)}
+_SETTINGS = f"""SET search_path = greenroom; {" ".join(f"SET {each} = off;" for each in _TURNED_OFF)}
     SET lock_timeout = {{lock:.0f}}; SET idle_in_transaction_session_timeout = {{frozen:.0f}};
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
 # An upgrade takes as long as it takes, under a name that _EVICT_FROZEN spares. Its tables go to the store's owner.

@@ -143,6 +143,7 @@ class SqlQueries:
             parameters.append(where.text)
         if before is not None:
             # A job's place is that of its first run, so it does not move while the job works.
+            # Adding zero keeps the planner from walking the primary key in search of that run.
             groups += " AND MIN(id) < (SELECT MIN(id + 0) FROM runs WHERE tenant = ? AND job_id = ?)"
             parameters += where.tenant, before
         rows = await self._rows(f"SELECT job_id {groups} ORDER BY MIN(id) DESC LIMIT ?", *parameters, where.limit)

@@ -86,7 +86,7 @@ class RowWriter:
         if kind is list or isinstance(data, dict):
             for place, item in enumerate(data) if kind is list else data.items():
                 # Most items are numbers and short strings, which are not worth a call.
-                if (kind := type(item)) is not int and (kind is not str or len(item) >= LARGE_BYTES):
+                if (item_kind := type(item)) is not int and (item_kind is not str or len(item) >= LARGE_BYTES):
                     data[place] = self._refer(run, item)
         elif kind in _UNCHANGEABLE:
             return kind([self._refer(run, item) for item in data])
