@@ -18,7 +18,7 @@ from greenroom.core.codec.unions import require_distinct
 from greenroom.core.frame import Frame, Pending, current_frame, met_pause
 from greenroom.core.functions import Undefined, call_anywhere, hints_of, result_type
 from greenroom.core.journal.inbox import Answer, Answered, InterruptRecord
-from greenroom.core.journal.protocol import SendSignal
+from greenroom.core.journal.protocol import unless_refused
 from greenroom.core.journal.records import Asked, Emitted
 from greenroom.core.options import require_name, require_seconds
 from greenroom.core.placement import Definition
@@ -293,8 +293,7 @@ async def _send(ctx: Context, run_id: str, name: str, value: Any, id: str | None
         raise NeedsRunner("ctx.send needs a store with runs in it. Run this with Runner(...).")
     require_name("run_id", run_id)
     signal = waits.new_signal(name, value, ctx.idempotency_key if id is None else id, env.recorder.redactor)
-    if refusal := await env.journal.request(SendSignal(run_id, signal)):
-        raise refusal.exception()
+    unless_refused(await env.journal.request(waits.SignalService.send, run_id, signal))
 
 
 def _raised_at(frame: Frame) -> list[InterruptRecord]:

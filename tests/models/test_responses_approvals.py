@@ -5,16 +5,7 @@ import socket
 import pytest
 from responses_streams import event, reply, said
 
-from greenroom import (
-    Agent,
-    Approve,
-    Completed,
-    InvalidAnswer,
-    ModelUnavailable,
-    OpenAIResponses,
-    Reject,
-    Retry,
-)
+from greenroom import Agent, Approve, Completed, InvalidAnswer, ModelUnavailable, OpenAIResponses, Reject, Retry
 from greenroom.testing import Attempts, Drop, HttpError, KeepAlive, ScriptedServer
 from support import until
 

@@ -3,14 +3,7 @@
 import pytest
 from cast import says, times_heard
 
-from greenroom import (
-    Context,
-    LoopAgent,
-    ParallelAgent,
-    Supervisor,
-    break_loop,
-    tool,
-)
+from greenroom import Context, LoopAgent, ParallelAgent, Supervisor, break_loop, tool
 from greenroom.testing import ScriptedModel, call, check_crashes
 from support import call_then_report
 

@@ -37,10 +37,9 @@ from greenroom.core.addresses import is_within, segment
 from greenroom.core.codec import MESSAGES, PLAIN, Codec, explain
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import STEERING, SafePoint
-from greenroom.core.journal.protocol import HasUnread
 from greenroom.core.journal.records import Action, Role, Started, requests_in
 from greenroom.core.steps.step import Step
-from greenroom.core.steps.waits import receive_unread
+from greenroom.core.steps.waits import WaitService, receive_unread
 from greenroom.core.streams import Pipe
 from greenroom.schema.errors import ContextOverflow, LimitReached
 from greenroom.schema.messages import Message, ToolSpec
@@ -295,7 +294,9 @@ class AgentLoop:
         if not (run.session or run.parent) or any(is_within(each, node.address) for each in node.scope.records.latest):
             return False
         # A provider acts on an approval only while that ends the history.
-        return not calls_set_off(self.conversation.messages) and await node.env.journal.request(HasUnread(STEERING))
+        if calls_set_off(self.conversation.messages):
+            return False
+        return await node.env.journal.request(WaitService.has_unread, STEERING)
 
     def _may_edit(self, node: Frame, messages: Sequence[Message]) -> bool:
         """Once a reply or a shortening rests on the history, it is too late to ask the middleware."""

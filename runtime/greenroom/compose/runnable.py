@@ -38,7 +38,7 @@ from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import StepKind
 from greenroom.workspace.facts import FactService
-from greenroom.workspace.files import WorkspaceService
+from greenroom.workspace.files import ChangeLog, WorkspaceService
 
 
 class AsToolOptions(TypedDict, total=False):
@@ -233,7 +233,7 @@ class Runnable(Definition, ABC, Generic[In, Out]):
             return await perform(await input.request(self), outlet)
 
     async def _run_alone(self, input: Any, options: CallOptions, callbacks: Registered, outlet: Pipe | None) -> Out:
-        run_id, journal = uuid4().hex, MemoryJournal({"workspace": WorkspaceService(), "facts": FactService()})
+        run_id, journal = uuid4().hex, MemoryJournal(WorkspaceService(ChangeLog()), FactService(ChangeLog()))
         values, program = dict(options.get("values") or {}), Program(self, options.get("deps"))
         shared = MemoryRecorder(self.redactor), program, CallbackDispatcher(), Resources()
         env = Environment(RunIdentity(run_id, run_id), values, journal, *shared)

@@ -1,26 +1,11 @@
 """One budget for a run's whole tree."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from greenroom.core.journal.protocol import Request, Reservation
 from greenroom.core.journal.records import OUTCOMES, Record
 from greenroom.limits.job_budget import JobBudget, require_price
 from greenroom.schema.errors import LimitReached
 from greenroom.schema.usage import Counts, Limits, Usage, add_counts, in_dollars
-
-
-@dataclass(slots=True)
-class CallsLeft(Request[int]):
-    """A request for how many more model calls the budget allows, up to `most`.
-
-    Each `reserves` room for its longest reply, but leaves only what it `uses` to the next.
-    """
-
-    service = "budget"
-    reserves: Sequence[int]
-    uses: Sequence[int]
-    most: int
 
 
 class Budget:
@@ -34,17 +19,13 @@ class Budget:
         self._reserved: dict[str, Counts] = {}
         self.job: JobBudget | None = None
 
-    async def serve(self, request: Reservation | CallsLeft) -> int | None:
-        if isinstance(request, CallsLeft):
-            return self._calls_left(request)
-        self._reserve(request)
-        if self.job:
-            await self.job.reserve(self, request.address, request.counts)
-        return None
+    async def calls_left(self, reserves: Sequence[int], uses: Sequence[int], most: int) -> int:
+        """How many more model calls the budget allows, up to `most`.
 
-    def _calls_left(self, request: CallsLeft) -> int:
-        used = Counts(*add_counts(request.reserves, *self._spent.values(), *self._reserved.values()))
-        each, limits, left = Counts(*request.uses), self.limits, [request.most]
+        Each `reserves` room for its longest reply, but leaves only what it `uses` to the next.
+        """
+        used = Counts(*add_counts(reserves, *self._spent.values(), *self._reserved.values()))
+        each, limits, left = Counts(*uses), self.limits, [most]
         for limit, taken, by_each in (
             (limits.model_calls, used.model_calls, 1),
             (limits.tokens, Usage.of(used).tokens, Usage.of(each).tokens),
@@ -57,20 +38,22 @@ class Budget:
             left.append(self.limits.tool_calls - used.tool_calls + 1)
         return min(left)
 
-    def _reserve(self, request: Reservation) -> None:
+    async def reserve(self, address: str, counts: Sequence[int]) -> None:
         """This replaces the step's earlier reservation, which an attempt that died may have left."""
-        self._reserved.pop(request.address, None)
-        wanted = Counts(*request.counts)
+        self._reserved.pop(address, None)
+        wanted = Counts(*counts)
         total = Counts(*add_counts(wanted, *self._spent.values(), *self._reserved.values()))
         for name in "model_calls", "tool_calls", "tokens":
             limit = getattr(self.limits, name)
             if limit is not None and getattr(Usage.of(wanted), name) and getattr(Usage.of(total), name) > limit:
                 raise _reached(name, f"{limit} {name.replace('_', ' ')}")
         if self.limits.cost is not None and wanted.model_calls:
-            require_price("run", request.address, wanted)
+            require_price("run", address, wanted)
             if in_dollars(total.picodollars) > self.limits.cost:
                 raise _reached("cost", f"${self.limits.cost:f}")
-        self._reserved[request.address] = wanted
+        self._reserved[address] = wanted
+        if self.job:
+            await self.job.reserve(self, address, counts)
 
     def settle(self, record: Record) -> None:
         """The record says what was really used."""

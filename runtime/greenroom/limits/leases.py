@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from greenroom.core.addresses import digest
 from greenroom.core.futures import cancel_and_wait
-from greenroom.limits.permits import Acquire, Demand, Release, Throttled
+from greenroom.limits.permits import Demand
 from greenroom.schema.errors import StoreError
 from greenroom.stores.entities import LEASE_SECONDS, Lease, LimitUse
 from greenroom.stores.protocol import Store
@@ -29,25 +29,26 @@ class Leases:
         self._shares: dict[str, _Share] = {}
         self._share_of: dict[str, _Share] = {}
 
-    def acquire(self, request: Acquire) -> "asyncio.Future[None]":
-        endpoint = request.demand.endpoint
+    def acquire(self, permit: str, demand: Demand) -> "asyncio.Future[None]":
+        endpoint = demand.endpoint
         if (share := self._shares.get(endpoint)) is None or share.task.done():
             self._shares = {name: each for name, each in self._shares.items() if not each.task.done()}
             share = self._shares[endpoint] = _Share(self._store, digest(endpoint, size=16).hex(), self._holder)
-        self._share_of[request.permit] = share
-        return share.join(request.permit, request.demand)
+        self._share_of[permit] = share
+        return share.join(permit, demand)
 
-    def report(self, request: Release | Throttled) -> None:
-        if isinstance(request, Release):
-            if share := self._share_of.pop(request.permit, None):
-                share.leave(request.permit, request.tokens)
-        elif share := self._shares.get(request.endpoint):
-            share.block(request.seconds)
+    def release(self, permit: str, tokens: int | None) -> None:
+        if share := self._share_of.pop(permit, None):
+            share.leave(permit, tokens)
+
+    def back_off(self, endpoint: str, seconds: float) -> None:
+        if share := self._shares.get(endpoint):
+            share.block(seconds)
 
     async def close(self) -> None:
         """Give everything back. If the store is out of reach, the leases run out by themselves."""
         while self._share_of:
-            self.report(Release(next(reversed(self._share_of)), None, False))
+            self.release(next(reversed(self._share_of)), None)
         if tasks := [share.task for share in self._shares.values()]:
             await asyncio.wait(tasks, timeout=CLOSE_SECONDS)
             await cancel_and_wait(tasks)

@@ -3,12 +3,11 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from greenroom.limits.endpoint_queue import EndpointQueue
 from greenroom.limits.leases import Leases
-from greenroom.limits.permits import Acquire, Permits, Release, Throttled
+from greenroom.limits.permits import Demand, Permits
 
 
 class Limiter(Permits):
@@ -21,30 +20,32 @@ class Limiter(Permits):
         self._queue_of: dict[str, EndpointQueue] = {}
         self._listeners: set[Callable[[str], None]] = set()
 
-    def acquire(self, request: Acquire) -> Awaitable[bool]:
-        queue = self._queue_of[request.permit] = self._queues[request.demand.endpoint]
-        return self._admit(request, queue.join(request.permit, request.demand))
+    def acquire(self, permit: str, demand: Demand) -> Awaitable[bool]:
+        queue = self._queue_of[permit] = self._queues[demand.endpoint]
+        return self._admit(permit, demand, queue.join(permit, demand))
 
-    async def _admit(self, request: Acquire, turn: Awaitable[bool]) -> bool:
-        demand = request.demand
+    async def _admit(self, permit: str, demand: Demand, turn: Awaitable[bool]) -> bool:
         if not (throttling := await turn):
             self.throttling.discard(demand.endpoint)
         is_limited = demand.concurrent or demand.requests_per_minute or demand.tokens_per_minute
         # The permit may have been given back since its turn came.
-        if self._leases and is_limited and request.permit in self._queue_of:
-            await self._leases.acquire(request)
+        if self._leases and is_limited and permit in self._queue_of:
+            await self._leases.acquire(permit, demand)
         return throttling
 
-    def report(self, request: Release | Throttled) -> None:
+    def release(self, permit: str, tokens: int | None, served: bool) -> None:
         if self._leases:
-            self._leases.report(request)
-        if isinstance(request, Release):
-            if queue := self._queue_of.pop(request.permit, None):
-                queue.leave(request.permit, request.tokens, request.served)
-        elif self._queues[request.endpoint].back_off(request.permit, request.seconds):
-            self.throttling.add(request.endpoint)
+            self._leases.release(permit, tokens)
+        if queue := self._queue_of.pop(permit, None):
+            queue.leave(permit, tokens, served)
+
+    def back_off(self, endpoint: str, permit: str | None, seconds: float) -> None:
+        if self._leases:
+            self._leases.back_off(endpoint, seconds)
+        if self._queues[endpoint].back_off(permit, seconds):
+            self.throttling.add(endpoint)
             for listener in self._listeners:
-                listener(request.endpoint)
+                listener(endpoint)
 
     def keep_informed(self, listener: Callable[[str], None], until: "asyncio.Future[None]") -> None:
         """Tell `listener` of each endpoint that is throttling, now or later."""
@@ -58,27 +59,27 @@ class Limiter(Permits):
             await self._leases.close()
 
 
-class PermitService:
+class LentPermits:
     """The permits of one connection. They are taken back when it closes."""
 
-    def __init__(self, source: Permits, closed: "asyncio.Future[None]") -> None:
-        self._source = source
+    def __init__(self, limiter: Limiter, closed: "asyncio.Future[None]") -> None:
+        self._limiter, self.back_off = limiter, limiter.back_off
         self._lent: dict[str, None] = {}
         closed.add_done_callback(self._take_back)
 
-    def serve(self, request: Acquire | Release | Throttled) -> Any:
-        """It acts at once, so that a release cannot overtake its acquisition."""
-        if isinstance(request, Acquire):
-            self._lent[request.permit] = None
-            return self._source.acquire(request)
-        if isinstance(request, Release):
-            self._lent.pop(request.permit, None)
-        return self._source.report(request)
+    def acquire(self, permit: str, demand: Demand) -> Awaitable[bool]:
+        """It acts at once, so that a release cannot overtake it."""
+        self._lent[permit] = None
+        return self._limiter.acquire(permit, demand)
+
+    def release(self, permit: str, tokens: int | None, served: bool) -> None:
+        self._lent.pop(permit, None)
+        self._limiter.release(permit, tokens, served)
 
     def _take_back(self, _: object) -> None:
         # Newest first, or a freed place would pass to a waiter that is also gone.
         while self._lent:
-            self._source.report(Release(self._lent.popitem()[0], None, False))
+            self._limiter.release(self._lent.popitem()[0], None, False)
 
 
 _limiters: WeakKeyDictionary[asyncio.AbstractEventLoop, Limiter] = WeakKeyDictionary()

@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from greenroom.core.journal.protocol import Request
 from greenroom.core.signals import Halt
 from greenroom.schema.errors import Failure, GreenroomError
 
@@ -23,44 +22,20 @@ class Demand:
     tokens_per_minute: int | None = None
 
 
-@dataclass(slots=True)
-class Acquire(Request[bool]):
-    """A wait for a turn. The reply is whether the endpoint is still being backed off from."""
-
-    service = "permits"
-    permit: str
-    demand: Demand
-
-
-@dataclass(slots=True)
-class Release(Request[None]):
-    """The return of a permit, or of a place in the queue. With `tokens` None, the estimate stands."""
-
-    service = "permits"
-    permit: str
-    tokens: int | None
-    served: bool
-
-
-@dataclass(slots=True)
-class Throttled(Request[None]):
-    """A report that the endpoint answered 429, and is to be left alone for this long."""
-
-    service = "permits"
-    endpoint: str
-    permit: str | None
-    seconds: float
-
-
 class Permits(Protocol):
     """A source of permits: the limiter itself, or a way to it."""
 
     # Endpoints that have lately answered 429. Calls to these need a permit even with no limit set.
     throttling: set[str]
 
-    def acquire(self, request: Acquire) -> Awaitable[bool]: ...
+    def acquire(self, permit: str, demand: Demand) -> Awaitable[bool]:
+        """Wait for a turn. The result is whether the endpoint is still being backed off from."""
 
-    def report(self, request: Release | Throttled) -> None: ...
+    def release(self, permit: str, tokens: int | None, served: bool) -> None:
+        """Give back a permit, or a place in the queue. With `tokens` None, the estimate stands."""
+
+    def back_off(self, endpoint: str, permit: str | None, seconds: float) -> None:
+        """The endpoint answered 429, and is to be left alone for this long."""
 
 
 class Upstream(Protocol):
@@ -68,9 +43,9 @@ class Upstream(Protocol):
 
     closed: "asyncio.Future[None]"
 
-    async def request(self, request: Request[Any]) -> Any: ...
+    async def ask(self, method: Any, *args: Any) -> Any: ...
 
-    def notify(self, request: Request[None]) -> None: ...
+    def tell(self, method: Any, *args: Any) -> None: ...
 
 
 class WorkerPermits(Permits):
@@ -85,24 +60,30 @@ class WorkerPermits(Permits):
         self._connected.set()
 
     # A tool's thread may stream from a model on a loop of its own, and a connection belongs to the worker's.
-    def acquire(self, request: Acquire) -> Awaitable[bool]:
+    def acquire(self, permit: str, demand: Demand) -> Awaitable[bool]:
         if asyncio.get_running_loop() is self._loop:
-            return self._acquire(request)
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._acquire(request), self._loop))
+            return self._acquire(permit, demand)
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._acquire(permit, demand), self._loop))
 
-    def report(self, request: Release | Throttled) -> None:
+    def release(self, permit: str, tokens: int | None, served: bool) -> None:
+        self._tell(Permits.release, permit, tokens, served)
+
+    def back_off(self, endpoint: str, permit: str | None, seconds: float) -> None:
+        self._tell(Permits.back_off, endpoint, permit, seconds)
+
+    def _tell(self, *message: Any) -> None:
         if asyncio.get_running_loop() is self._loop:
-            self._coordinator.notify(request)
+            self._coordinator.tell(*message)
         else:
             # Two hops, as an acquisition takes, so that this cannot overtake one.
-            self._loop.call_soon_threadsafe(self._loop.call_soon, self.report, request)
+            self._loop.call_soon_threadsafe(self._loop.call_soon, self._tell, *message)
 
-    async def _acquire(self, request: Acquire) -> bool:
+    async def _acquire(self, permit: str, demand: Demand) -> bool:
         while True:
             await self._connected.wait()
             coordinator = self._coordinator
             try:
-                return bool(await coordinator.request(request))
+                return bool(await coordinator.ask(Permits.acquire, permit, demand))
             except GreenroomError as error:
                 if not coordinator.closed.done():
                     raise Halt(Failure.of(error)) from None

@@ -19,31 +19,17 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_arg
 import msgpack
 import uvloop
 
-from greenroom.components.models.reuse import FindReply
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
-from greenroom.core.journal.protocol import (
-    Channel,
-    FoldWaits,
-    HasUnread,
-    HoldWait,
-    Request,
-    Reservation,
-    RunIdentity,
-    SendSignal,
-)
+from greenroom.core.journal.protocol import Channel, RunIdentity
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot, Spending, Wait
 from greenroom.core.placement import Call, Placement
-from greenroom.core.steps import children
+from greenroom.core.steps.children import ChildState
 from greenroom.core.tracing import RunTrace
-from greenroom.limits.budget import CallsLeft
-from greenroom.limits.permits import Acquire, Demand, Release, Throttled
+from greenroom.limits.permits import Demand
 from greenroom.runner.reports import Report
 from greenroom.schema.errors import Failure, HostError
 from greenroom.schema.usage import Limits
 from greenroom.stores.entities import Claimant, NewRun, RunRow, UsageByAgent
-from greenroom.workspace.facts import UseFact
-from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer
-from greenroom.workspace.memory import ChangeNote, ReadNotes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -136,10 +122,7 @@ class Ending:
 WIRE_TYPES: tuple[type, ...] = (
     *(Record, Delta, Reply, Call, Placement, Assignment, TaskUpdate, RunIdentity),
     *(InterruptRecord, Snapshot, NewRun, RunRow, Ending, Failure, Past, Spending),
-    *(Reservation, ReadFiles, ReadLayer, ChangeFile, FileChange, FindReply, Acquire, Release, Throttled, Demand),
-    *(RunTrace, *get_args(Report)),
-    *(UseFact, ReadNotes, ChangeNote, CallsLeft, SendSignal, Signal, HasUnread, HoldWait, FoldWaits, Wait),
-    *(children.ChildState, *children.REQUESTS),
+    *(FileChange, Demand, RunTrace, Signal, Wait, ChildState, *get_args(Report)),
 )
 
 
@@ -150,13 +133,6 @@ def _values_of(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
 
 
 _FIELDS = {kind: (code, _values_of(kind)) for code, kind in enumerate(WIRE_TYPES)}
-
-
-class Services(Protocol):
-    """The one way to the workspace, the budget and permits."""
-
-    def request(self, task: int | None, request: Request[R]) -> Awaitable[R]:
-        """Permits belong to a connection, so a request for one names no task."""
 
 
 class ToCaller(Protocol):
@@ -259,12 +235,6 @@ class Mailbox(asyncio.Protocol):
         finally:
             if self._asked.pop(ticket, None):
                 self._post(ticket, _CANCEL, None)
-
-    async def request(self, request: Request[R], task: int | None = None) -> R:
-        return cast(R, await self.ask(Services.request, task, request))
-
-    def notify(self, request: Request[None]) -> None:
-        self.tell(Services.request, None, request)
 
     def close(self) -> None:
         if self._transport:

@@ -1,11 +1,11 @@
 """What runs in an agent, ToolsNode or tool worker actor: it serves steps for the coordinator."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from cachetools import LRUCache
 
@@ -16,7 +16,7 @@ from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered, Se
 from greenroom.core.codec import Coder, unpack
 from greenroom.core.frame import Environment, Frame, Scope
 from greenroom.core.functions import call_here
-from greenroom.core.journal.protocol import Channel, Journal, KeptSnapshot, Request
+from greenroom.core.journal.protocol import Channel, Journal, KeptSnapshot, ServiceMethod
 from greenroom.core.journal.recorder import Migration, Recorder
 from greenroom.core.journal.records import Past, Record, Snapshot, Stopped
 from greenroom.core.placement import AnswerCheck, Call, Placement
@@ -25,12 +25,14 @@ from greenroom.core.signals import Halt
 from greenroom.core.steps.identity import Program
 from greenroom.core.steps.step import attempt
 from greenroom.core.streams import JOINERS, MERGERS
+from greenroom.limits.budget import Budget
 from greenroom.limits.permits import WorkerPermits, worker_permits
 from greenroom.runner.coordinator.tasks import WorkerConnection
 from greenroom.runner.definitions import Spawnables
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError, HostError, Misfit
 
+P = ParamSpec("P")
 T = TypeVar("T")
 MAX_UNCOMMITTED = 256
 # For each worker, the room for the snapshots of long conversations that have paused, counted as they are stored.
@@ -297,8 +299,13 @@ class _TaskJournal(Journal):
     async def earlier_turns(self, since: str | None) -> Past:
         return await _or_halt(self.mailbox.ask(WorkerConnection.earlier_turns, self._task, since))
 
-    async def request(self, request: Request[T]) -> T:
-        return await _or_halt(self.mailbox.request(request, self._task))
+    async def request(self, method: ServiceMethod[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        service, name = method.__qualname__.split(".")
+        return cast(T, await _or_halt(self.mailbox.ask(WorkerConnection.request, self._task, service, name, *args)))
+
+    async def reserve(self, address: str, counts: Sequence[int]) -> None:
+        if self.limited:
+            await self.request(Budget.reserve, self.assignment.run.in_tree(address), counts)
 
     def show(self, address: str, agent: str, channel: Channel, offset: int, text: str) -> bool:
         if not self.mailbox.congested:

@@ -17,7 +17,7 @@ from greenroom.core.journal.records import FileChange
 from greenroom.core.signals import Halt
 from greenroom.sandbox.protocol import Backend, Box, BoxLost, BoxSpec
 from greenroom.schema.errors import Conflict, Failure, FileError, HostError
-from greenroom.workspace.files import ChangeFile, ReadLayer
+from greenroom.workspace.files import WorkspaceService
 from greenroom.workspace.table import Entry, is_file_path
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Layer:
 
     async def change(self, frame: Frame, work: Callable[[Box], Awaitable[Outcome]], *, repeatable: bool) -> Outcome:
         """Do the work, unless it is on record. If it is `repeatable`, a clash with another agent does it again."""
-        address = f"{frame.address}/{frame.scope.calls.count(frame.address, 'sandbox')}/layer"
+        address = f"{frame.place}/{frame.scope.calls.count(frame.address, 'sandbox')}/layer"
 
         async def changing() -> Outcome:
             for tries_left in reversed(range(_MAX_TRIES if repeatable else 1)):
@@ -97,7 +97,7 @@ class Layer:
                 raise
 
     async def _update(self, frame: Frame, address: str) -> FileChange | None:
-        reply = await frame.env.journal.request(ReadLayer(self._cursor, address, self._folder))
+        reply = await frame.env.journal.request(WorkspaceService.read_layer, self._cursor, address, self._folder)
         if isinstance(reply, Failure):
             raise Halt(Failure(reply.code, reply.message, frame.address))
         cursor, is_whole, rows, recorded = reply
@@ -138,7 +138,7 @@ class Layer:
             rows = {path: [*each] for path, each in changed.items()}
             change = FileChange("layer", "", outcome.text, entries=rows, failed=outcome.failed)
             expected = {path: self._held.get(path, b"") for path in changed}
-            refusal = await frame.env.journal.request(ChangeFile(address, change, expected))
+            refusal = await frame.env.journal.request(WorkspaceService.change, address, change, expected)
         for path, entry in changed.items():
             self._hold(path, entry)
         if refusal:

@@ -10,10 +10,7 @@ from greenroom.core.journal.records import Record, Snapshot
 from greenroom.schema.errors import Failure
 from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.usage import Usage
-from greenroom.stores.job_records import (
-    Grade,
-    SampleInfo,
-)
+from greenroom.stores.job_records import Grade, SampleInfo
 
 LEASE_SECONDS = 12.0
 WORKING: tuple[RunStatus, ...] = ("queued", "running")

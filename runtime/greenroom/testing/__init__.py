@@ -2,18 +2,7 @@
 
 from greenroom.testing.clock import Clock
 from greenroom.testing.crash_check import CrashReport, check_crashes
-from greenroom.testing.replies import (
-    Attempts,
-    Drop,
-    Finish,
-    HttpError,
-    KeepAlive,
-    Raw,
-    Reply,
-    Truncate,
-    Wait,
-    call,
-)
+from greenroom.testing.replies import Attempts, Drop, Finish, HttpError, KeepAlive, Raw, Reply, Truncate, Wait, call
 from greenroom.testing.requests import ReceivedRequest
 from greenroom.testing.scripted_model import ScriptedModel
 from greenroom.testing.scripted_server import ScriptedServer

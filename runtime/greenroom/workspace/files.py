@@ -3,19 +3,19 @@
 Changes are made one at a time in the one live copy, and stored as records in the journals of the session's runs.
 """
 
-import asyncio
 import builtins
 import secrets
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, Protocol, Self
 
 from greenroom.core.addresses import FILES_SCOPE, digest
 from greenroom.core.codec import PLAIN, unpack
 from greenroom.core.frame import Frame
-from greenroom.core.journal.protocol import Request
+from greenroom.core.journal.protocol import unless_refused
 from greenroom.core.journal.records import FileChange, Past, Record, Snapshot
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.step import Step
@@ -66,155 +66,20 @@ class Workspace:
     async def _query(self, path: str, listing: bool) -> Any:
         frame, calls = self._here(), self._here().scope.calls
         # A function that skips ahead will not come to its earlier changes again.
-        made = None if calls.saved or frame.address in calls.caught_up else calls.made
-        found, is_live = await frame.env.journal.request(ReadFiles(path, listing, frame.address, made))
+        made = None if calls.saved or frame.address in calls.caught_up else [*map(frame.env.run.in_tree, calls.made)]
+        found, is_live = await frame.env.journal.request(WorkspaceService.read, path, listing, frame.place, made)
         if is_live:
             calls.caught_up.add(frame.address)
-        return _result(found)
+        return unless_refused(found)
 
     async def _change(self, change: FileChange, key: Any = None, **input: Any) -> None:
         async def work(frame: Frame) -> None:
-            _result(await frame.env.journal.request(ChangeFile(frame.address, change)))
+            unless_refused(await frame.env.journal.request(WorkspaceService.change, frame.place, change, {}))
 
         # The service knows a change by its address, so that has the content's digest in it.
         label = f"file:{digest(change.op, change.path, *input.values(), size=8).hex()}"
         call = DurableCall(self._here(), self._here().identify(f"{change.op} {change.path}", input, key), label)
         await call.perform(Step(call.frame, "decision", PLAIN, work, intent=call.intent))
-
-
-def _result(reply: Any) -> Any:
-    if isinstance(reply, Failure):
-        raise reply.exception()
-    return reply
-
-
-@dataclass(slots=True)
-class ReadFiles(Request[Found]):
-    """A request for a file's text, or for a listing. A `step` that may have restarted says what it has `made`."""
-
-    service = "workspace"
-    path: str
-    listing: bool
-    step: str
-    made: Sequence[str] | None
-
-
-@dataclass(slots=True)
-class ChangeFile(Request[Failure | None]):
-    """A request for the change at an address, which is made only once.
-
-    It is turned down, and not recorded, unless each `expected` path has that fingerprint.
-    """
-
-    service = "workspace"
-    address: str
-    change: FileChange
-    expected: Mapping[str, bytes] | None = None
-
-
-@dataclass(slots=True)
-class ReadLayer(Request[LayerNews | Failure]):
-    """A sandbox's request for what has changed since its `cursor`, before it does the work at `address`.
-
-    It is turned down if the changes are being laid over another `folder`.
-    """
-
-    service = "workspace"
-    cursor: str
-    address: str
-    folder: str
-
-
-class WorkspaceService:
-    """A workspace in memory, with the changes that led to it."""
-
-    def __init__(self) -> None:
-        self._table = FileTable()
-        # The workspace as this run found it, and this run's changes: in order, by address, and by who made them.
-        self._found: list[FileChange] = []
-        self._log: list[FileChange] = []
-        self._positions: dict[str, int] = {}
-        self._made_by: dict[str, list[str]] = defaultdict(list)
-        self._rewound: tuple[list[int], FileTable] | None = None
-        # A cursor into another service's log means nothing here.
-        self._id = secrets.token_hex(8)
-        self._folder = ""
-
-    async def serve(self, request: ReadFiles | ChangeFile | ReadLayer) -> Found | LayerNews | Failure | None:
-        if isinstance(request, ReadLayer):
-            return self._news(request)
-        if isinstance(request, ChangeFile):
-            return self._clash(request) or self._change(request.address, request.change)
-        table = self._view(request.step, request.made)
-        try:
-            return table.paths(request.path) if request.listing else table.read(request.path), table is self._table
-        except FileError as error:
-            return Failure.of(error), table is self._table
-
-    def _news(self, request: ReadLayer) -> LayerNews | Failure:
-        self._folder = self._folder or request.folder
-        if request.folder not in ("", self._folder):
-            return Failure(
-                DefinitionError.code,
-                f"A run has one set of files, so its sandboxes cannot start from both {self._folder} and "
-                f"{request.folder}. Give them a folder that holds both, or give one folder in mounts=.",
-            )
-        if request.address in self._positions:
-            return "", False, {}, self._log[self._positions[request.address]]
-        source, _, position = request.cursor.partition(":")
-        if is_whole := source != self._id:
-            paths = set(self._table.entries())
-        else:
-            paths = {path for change in self._log[int(position) :] for path in change.entries or [change.path]}
-        entries = {path: self._table.entry(path) for path in paths if path and not OFFLOADED.fullmatch(path)}
-        rows = {path: [*each] if each else None for path, each in entries.items()}
-        return f"{self._id}:{len(self._log)}", is_whole, rows, None
-
-    def _clash(self, request: ChangeFile) -> Failure | None:
-        if request.address not in self._positions:
-            for path, expected in (request.expected or {}).items():
-                # Two agents may well make the same folder.
-                wanted = Entry(*(request.change.entries or {})[path]).fingerprint
-                if (entry := self._table.entry(path)) and entry.fingerprint not in (expected, wanted):
-                    return Failure(Conflict.code, f"Another agent changed {path!r} meanwhile. Try again.")
-        return None
-
-    def _change(self, address: str, change: FileChange) -> Failure | None:
-        if address not in self._positions:
-            try:
-                self._table.apply(change)
-            except FileError as error:
-                if change.op == "layer":
-                    return Failure.of(error)
-                change = replace(change, text="", old="", refused=Failure.of(error))
-            self._note(address, change)
-            self._record(address, change)
-        return self._log[self._positions[address]].refused
-
-    def _record(self, address: str, change: FileChange) -> None:
-        """A workspace that is only in memory has nowhere to."""
-
-    def _note(self, address: str, change: FileChange) -> None:
-        self._positions[address] = len(self._log)
-        self._made_by[address.rpartition("/")[0]].append(address)
-        self._log.append(change)
-
-    def _view(self, step: str, made: Sequence[str] | None) -> FileTable:
-        """A step that has restarted sees the files without the changes that it has yet to come to again.
-
-        Otherwise, one that reads a file and writes it back longer would add its part twice.
-        """
-        own, repeated = () if made is None else self._made_by.get(step, ()), set(made or ())
-        first = next((self._positions[each] for each in own if each not in repeated), None)
-        if first is None:
-            return self._table
-        since = [position for each in own if each in repeated and (position := self._positions[each]) > first]
-        if self._rewound is None or self._rewound[0] != [first, *since]:
-            self._rewound = [first, *since], FileTable([*self._found, *self._log[:first]])
-            for position in since:
-                with suppress(FileError):
-                    self._rewound[1].replay(self._log[position])
-        return self._rewound[1]
 
 
 class RunLog(Protocol):
@@ -229,34 +94,145 @@ class RunLog(Protocol):
     def durable(self) -> Awaitable[None]: ...
 
 
-class StoredWorkspace(WorkspaceService):
-    """A workspace that is read from the journals of a session's runs, and whose changes go in this run's."""
+class ChangeLog:
+    """The record of a run's changes to what its session shares. With no Runner it starts empty, and keeps nothing.
 
-    def __init__(self, store: Store, log: RunLog) -> None:
-        super().__init__()
-        self._store, self._run, self._loading, self._loaded = store, log, asyncio.Lock(), False
+    `found` is what the session's earlier runs left, and `own` has this run's records so far.
+    """
 
-    async def load(self) -> None:
-        async with self._loading:
-            if self._loaded:
-                return
-            found = files_after(past := await past_of(self._store, self._run.row, FILES_SCOPE))
-            if snapshot := past.new_session_snapshot(lambda: found):
-                self._run.save(snapshot)
-            _, own = await self._store.scope(self._run.row.key, FILES_SCOPE)
-            self._found = _writes_of(found)
-            for record in own:
-                self._note(record.address, record.read(FileChange))
-            self._table, self._loaded = FileTable([*self._found, *self._log]), True
+    found: Saved = MappingProxyType({})
+    own: Sequence[Record] = ()
 
-    async def serve(self, request: ReadFiles | ChangeFile | ReadLayer) -> Found | LayerNews | Failure | None:
-        reply = await super().serve(request)
-        # A tool can outlive this coordinator, so it must hear of nothing that could still be lost.
+    def append(self, address: str, change: FileChange) -> None: ...
+
+    async def durable(self) -> None:
+        """A tool can outlive its coordinator, so it must hear of nothing that could still be lost."""
+
+
+class StoredChangeLog(ChangeLog):
+    """One scope in the journals of a session's runs."""
+
+    def __init__(self, run: RunLog, scope: int) -> None:
+        self._run, self._scope = run, scope
+
+    async def load(self, store: Store) -> Self:
+        self.found = files_after(past := await past_of(store, self._run.row, self._scope))
+        if snapshot := past.new_session_snapshot(lambda: self.found):
+            self._run.save(snapshot)
+        _, self.own = await store.scope(self._run.row.key, self._scope)
+        return self
+
+    def append(self, address: str, change: FileChange) -> None:
+        self._run.append(Record.of(self._scope, address, "decision", change))
+
+    async def durable(self) -> None:
         await self._run.durable()
-        return reply
 
-    def _record(self, address: str, change: FileChange) -> None:
-        self._run.append(Record.of(FILES_SCOPE, address, "decision", change))
+
+class WorkspaceService:
+    """The live copy of a workspace, with the changes that led to it. It knows a step by its place in the tree."""
+
+    def __init__(self, log: ChangeLog) -> None:
+        # The workspace as this run found it, and this run's changes: in order, by address, and by who made them.
+        self._log, self._found = log, _writes_of(log.found)
+        self._changes: list[FileChange] = []
+        self._positions: dict[str, int] = {}
+        self._made_by: dict[str, list[str]] = defaultdict(list)
+        for record in log.own:
+            self._note(record.address, record.read(FileChange))
+        self._table = FileTable([*self._found, *self._changes])
+        self._rewound: tuple[list[int], FileTable] | None = None
+        # A cursor into another service's changes means nothing here.
+        self._id = secrets.token_hex(8)
+        self._folder = ""
+
+    async def read(self, path: str, listing: bool, step: str, made: Sequence[str] | None) -> Found:
+        """A file's text, or a listing. A `step` that may have restarted says what it has `made`."""
+        table = self._view(step, made)
+        try:
+            found: Found = table.paths(path) if listing else table.read(path), table is self._table
+        except FileError as error:
+            found = Failure.of(error), table is self._table
+        await self._log.durable()
+        return found
+
+    async def change(self, address: str, change: FileChange, expected: Mapping[str, bytes]) -> Failure | None:
+        """Make the change at an address, only once.
+
+        It is turned down, and not recorded, unless each `expected` path has that fingerprint.
+        """
+        refusal = None if address in self._positions else self._clash(change, expected) or self._make(address, change)
+        await self._log.durable()
+        return refusal or self._changes[self._positions[address]].refused
+
+    async def read_layer(self, cursor: str, address: str, folder: str) -> LayerNews | Failure:
+        """What has changed since a sandbox's `cursor`, before it does the work at `address`.
+
+        It is turned down if the changes are being laid over another `folder`.
+        """
+        self._folder = self._folder or folder
+        if folder not in ("", self._folder):
+            return Failure(
+                DefinitionError.code,
+                f"A run has one set of files, so its sandboxes cannot start from both {self._folder} and "
+                f"{folder}. Give them a folder that holds both, or give one folder in mounts=.",
+            )
+        news = self._news(cursor, address)
+        await self._log.durable()
+        return news
+
+    def _news(self, cursor: str, address: str) -> LayerNews:
+        if address in self._positions:
+            return "", False, {}, self._changes[self._positions[address]]
+        source, _, position = cursor.partition(":")
+        if is_whole := source != self._id:
+            paths = set(self._table.entries())
+        else:
+            paths = {path for change in self._changes[int(position) :] for path in change.entries or [change.path]}
+        entries = {path: self._table.entry(path) for path in paths if path and not OFFLOADED.fullmatch(path)}
+        rows = {path: [*each] if each else None for path, each in entries.items()}
+        return f"{self._id}:{len(self._changes)}", is_whole, rows, None
+
+    def _clash(self, change: FileChange, expected: Mapping[str, bytes]) -> Failure | None:
+        for path, fingerprint in expected.items():
+            # Two agents may well make the same folder.
+            wanted = Entry(*(change.entries or {})[path]).fingerprint
+            if (entry := self._table.entry(path)) and entry.fingerprint not in (fingerprint, wanted):
+                return Failure(Conflict.code, f"Another agent changed {path!r} meanwhile. Try again.")
+        return None
+
+    def _make(self, address: str, change: FileChange) -> Failure | None:
+        try:
+            self._table.apply(change)
+        except FileError as error:
+            if change.op == "layer":
+                return Failure.of(error)
+            change = replace(change, text="", old="", refused=Failure.of(error))
+        self._note(address, change)
+        self._log.append(address, change)
+        return change.refused
+
+    def _note(self, address: str, change: FileChange) -> None:
+        self._positions[address] = len(self._changes)
+        self._made_by[address.rpartition("/")[0]].append(address)
+        self._changes.append(change)
+
+    def _view(self, step: str, made: Sequence[str] | None) -> FileTable:
+        """A step that has restarted sees the files without the changes that it has yet to come to again.
+
+        Otherwise, one that reads a file and writes it back longer would add its part twice.
+        """
+        own, repeated = () if made is None else self._made_by.get(step, ()), set(made or ())
+        first = next((self._positions[each] for each in own if each not in repeated), None)
+        if first is None:
+            return self._table
+        since = [position for each in own if each in repeated and (position := self._positions[each]) > first]
+        if self._rewound is None or self._rewound[0] != [first, *since]:
+            self._rewound = [first, *since], FileTable([*self._found, *self._changes[:first]])
+            for position in since:
+                with suppress(FileError):
+                    self._rewound[1].replay(self._changes[position])
+        return self._rewound[1]
 
 
 def checked_files(files: Mapping[str, str]) -> dict[str, str]:

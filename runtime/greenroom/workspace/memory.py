@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from greenroom.core.addresses import scope_key
-from greenroom.core.journal.protocol import Request
 from greenroom.schema.errors import Conflict, Failure, FileError, FileMissing
 from greenroom.stores.entities import NoteWrite, RunRow
 from greenroom.stores.protocol import Store
@@ -14,27 +13,6 @@ MAX_NOTES = 100
 MAX_NOTE_CHARS = 8_000
 
 
-@dataclass(slots=True)
-class ReadNotes(Request[dict[str, str]]):
-    """A request for the notes of a scope. If a `name` is given, the others come without their text."""
-
-    service = "memory"
-    scope: str
-    name: str | None
-
-
-@dataclass(slots=True)
-class ChangeNote(Request[Failure | None]):
-    """A request to replace `old` in a note, or with None to add to it. The step at `address` does so only once."""
-
-    service = "memory"
-    scope: str
-    address: str
-    name: str
-    old: str | None
-    new: str
-
-
 @dataclass
 class MemoryService:
     """The notes of a run's tenant, as the run's owner reads and changes them."""
@@ -42,24 +20,26 @@ class MemoryService:
     store: Store
     run: RunRow
 
-    async def serve(self, request: ReadNotes | ChangeNote) -> dict[str, str] | Failure | None:
-        if isinstance(request, ReadNotes):
-            notes = (await self.store.memory(self.run.tenant, request.scope)).notes
-            return {name: text if request.name in (name, None) else "" for name, text in notes.items()}
-        receipt, refused_at = scope_key(f"{request.address}/(memory)"), None
+    async def read(self, scope: str, wanted: str | None) -> dict[str, str]:
+        """The notes of a scope. If one is `wanted`, the others come without their text."""
+        notes = (await self.store.memory(self.run.tenant, scope)).notes
+        return {name: text if wanted in (name, None) else "" for name, text in notes.items()}
+
+    async def change(self, scope: str, address: str, name: str, old: str | None, new: str) -> Failure | None:
+        """Replace `old` in a note, or with None add to it. The step at `address` does so only once."""
+        receipt, refused_at = scope_key(f"{address}/(memory)"), None
         while True:
             # In this order, an earlier attempt that lands between the two reads is seen or moves the revision.
-            found = await self.store.memory(self.run.tenant, request.scope)
+            found = await self.store.memory(self.run.tenant, scope)
             if (await self.store.scope(self.run.key, receipt))[0]:
                 return None
             if found.revision == refused_at:
                 raise Conflict("Another Runner has taken this run over.")
             try:
-                text = _changed(found.notes, request)
+                text = _changed(found.notes, name, old, new)
             except FileError as error:
                 return Failure.of(error)
-            write = NoteWrite(request.scope, found.revision, request.name, text, receipt)
-            if await self.store.write_note(self.run, write):
+            if await self.store.write_note(self.run, NoteWrite(scope, found.revision, name, text, receipt)):
                 return None
             refused_at = found.revision
 
@@ -70,13 +50,13 @@ def note_in(notes: Mapping[str, str], name: str) -> str:
     return notes[name]
 
 
-def _changed(notes: Mapping[str, str], change: ChangeNote) -> str:
-    if change.old is None:
-        text = f"{notes.get(change.name, '')}\n{change.new}".strip()
+def _changed(notes: Mapping[str, str], name: str, old: str | None, new: str) -> str:
+    if old is None:
+        text = f"{notes.get(name, '')}\n{new}".strip()
     else:
-        text = edited(note_in(notes, change.name), change.old, change.new, False).strip()
+        text = edited(note_in(notes, name), old, new, False).strip()
     if len(text) > MAX_NOTE_CHARS:
         raise FileError(f"A note holds at most {MAX_NOTE_CHARS:,} characters. Shorten it, or start another.")
-    if change.name not in notes and len(notes) >= MAX_NOTES:
+    if name not in notes and len(notes) >= MAX_NOTES:
         raise FileError(f"There are {MAX_NOTES} notes, which is the most. Add to one of them, or empty one.")
     return text

@@ -10,8 +10,9 @@ from greenroom.components.tools.function import FunctionTool
 from greenroom.context import Context
 from greenroom.core.addresses import name_of
 from greenroom.core.functions import call_anywhere
+from greenroom.core.journal.protocol import unless_refused
 from greenroom.schema.errors import DefinitionError, NeedsRunner
-from greenroom.workspace.memory import MAX_NOTE_CHARS, ChangeNote, ReadNotes, note_in
+from greenroom.workspace.memory import MAX_NOTE_CHARS, MemoryService, note_in
 
 _SHOWN_CHARS = 16_000
 _MAX_SCOPE_CHARS = 256
@@ -63,9 +64,8 @@ class Memory(Middleware):
         return await self._change(ctx, name, old, new)
 
     async def _change(self, ctx: Context, name: str, old: str | None, new: str) -> str:
-        request = ChangeNote(await self._scope_for(ctx), ctx.address, name, old, new)
-        if refusal := await ctx.frame.env.journal.request(request):
-            raise refusal.exception()
+        journal, scope = ctx.frame.env.journal, await self._scope_for(ctx)
+        unless_refused(await journal.request(MemoryService.change, scope, ctx.address, name, old, new))
         return "Saved."
 
     async def _overview(self, ctx: Context) -> str:
@@ -76,7 +76,7 @@ class Memory(Middleware):
         return "\n\n".join(["these notes:", *sorted(rows)]) if rows else "no notes."
 
     async def _notes(self, ctx: Context, name: str | None = None) -> dict[str, str]:
-        return await ctx.frame.env.journal.request(ReadNotes(await self._scope_for(ctx), name))
+        return await ctx.frame.env.journal.request(MemoryService.read, await self._scope_for(ctx), name)
 
     async def _scope_for(self, ctx: Context) -> str:
         if callable(self._scope):

@@ -14,7 +14,7 @@ from greenroom.components.models.step import calls_set_off
 from greenroom.context import Context
 from greenroom.core import clock
 from greenroom.core.options import require_whole
-from greenroom.limits.budget import CallsLeft
+from greenroom.limits.budget import Budget
 from greenroom.schema.messages import Message
 
 _LONGEST_CYCLE = 3
@@ -82,7 +82,7 @@ async def _calls_left(request: ModelRequest, ctx: Context) -> int:
         return request.iterations_left
     most = expected_usage(request.model, [Message.system(request.instruction), *request.messages])
     latest = next((each.usage for each in reversed(request.messages) if each.usage), most)
-    return await journal.request(CallsLeft(most.counts(), latest.counts(), request.iterations_left))
+    return await journal.request(Budget.calls_left, most.counts(), latest.counts(), request.iterations_left)
 
 
 def _ends_in_cycles(messages: Sequence[Message], length: int, times: int) -> bool:

@@ -14,7 +14,7 @@ from greenroom.core.codec import MESSAGES, PLAIN, unpack
 from greenroom.core.frame import Frame
 from greenroom.core.placement import Definition
 from greenroom.core.steps import children
-from greenroom.core.steps.children import ENDED, CancelChild, ChildState, ReadConversation
+from greenroom.core.steps.children import ENDED, ChildService, ChildState
 from greenroom.core.steps.step import Step
 from greenroom.schema.errors import Conflict, DefinitionError
 from greenroom.schema.messages import Message, ToolCall
@@ -148,7 +148,7 @@ class _Continue(BackgroundTool):
         (task,) = (await _tasks(ctx.frame, name := arguments["task"])).values()
         if task.status not in ENDED:
             raise ToolError(f"Task {name} has not ended. Use task_message, or wait for it first.")
-        earlier = MESSAGES.load(unpack(await children.request(ctx.frame, ReadConversation(task.tag))))
+        earlier = MESSAGES.load(unpack(await children.request(ctx.frame, ChildService.conversation, task.tag)))
         return await _start(self._agents[task.name], [*earlier, Message.user(arguments["request"])], ctx.frame)
 
 
@@ -159,5 +159,5 @@ class _Cancel(InlineTool):
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> str:
         (task,) = (await _tasks(ctx.frame, name := arguments["task"])).values()
-        await children.request(ctx.frame, CancelChild(task.tag, "You cancelled it."))
+        await children.request(ctx.frame, ChildService.cancel, task.tag, "You cancelled it.")
         return f"Task {name} has ended."

@@ -1,29 +1,17 @@
 """Answering a model request with the reply that an earlier run got to the same request."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from greenroom.components.models.requests import answered_requests
 from greenroom.core.codec import MESSAGE, pack, unpack
 from greenroom.core.frame import Frame
-from greenroom.core.journal.protocol import Request
 from greenroom.core.journal.records import Done, StoredRequest, requests_in
 from greenroom.schema.messages import Chunk, Message, ReplyDetails
 from greenroom.stores.entities import RunRow
 from greenroom.stores.protocol import Store
-
-
-@dataclass(slots=True)
-class FindReply(Request[bytes | None]):
-    """A request for an earlier reply, packed. It comes from the step at `address`, as its `number`th of this try."""
-
-    service = "replies"
-    digest: bytes
-    address: str
-    generation: int
-    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +24,9 @@ class EarlierReply:
 
     @classmethod
     async def find(cls, frame: Frame, digest: bytes, number: int) -> "EarlierReply | None":
-        packed = await frame.env.journal.request(FindReply(digest, frame.address, frame.scope.generation, number))
+        packed = await frame.env.journal.request(
+            ReplyService.find, digest, frame.address, frame.scope.generation, number
+        )
         if packed is None:
             return None
         cursor, message, *details = unpack(packed)
@@ -55,40 +45,35 @@ class ReplyService:
     Each reply is given once, so a run that asks the same thing several times gets several answers, as before.
     """
 
-    def __init__(self, store: Store, row: RunRow, earlier: str) -> None:
-        self._store, self._row, self._earlier = store, row, earlier
-        self._lock, self._loaded = asyncio.Lock(), False
+    def __init__(self) -> None:
         self._unused: dict[bytes, dict[str, tuple[int, Done]]] = defaultdict(dict)
         self._requests: dict[str, StoredRequest] = {}
         # A worker that dies before it records a reply asks for that one again.
         self._given: dict[tuple[bytes, str, int, int], tuple[str, int, Done]] = {}
 
-    async def serve(self, request: FindReply) -> bytes | None:
-        async with self._lock:
-            if not self._loaded:
-                await self._load()
-        asker = request.digest, request.address, request.generation, request.number
-        if asker not in self._given:
-            if not (unused := self._unused.get(request.digest)):
+    async def find(self, digest: bytes, step: str, generation: int, number: int) -> bytes | None:
+        """An earlier reply, packed, for the `number`th request of this try at a step."""
+        if (asker := (digest, step, generation, number)) not in self._given:
+            if not (unused := self._unused.get(digest)):
                 return None
             # Parallel branches each get their own reply, whichever asks first.
-            address = request.address if request.address in unused else next(iter(unused))
+            address = step if step in unused else next(iter(unused))
             self._given[asker] = address, *unused.pop(address)
         address, cursor, done = self._given[asker]
         stored = self._requests[address]
         details = stored.served_model, stored.logprobs, stored.token_ids, self._prompt_token_ids(stored)
         return pack([cursor, done.value, *details], limit=None)
 
-    async def _load(self) -> None:
-        if earlier := await self._store.find(self._row.tenant, self._earlier):
-            own = await self._store.records(self._row.key)
+    async def load(self, store: Store, row: RunRow, run_id: str) -> Self:
+        if earlier := await store.find(row.tenant, run_id):
+            own = await store.records(row.key)
             ended = (each for each in own if each.kind == "model" and each.phase != "stopped")
             used = {request.reused for record in ended for request in requests_in(record.body)}
-            for record, request, done in answered_requests(await self._store.records(earlier.key)):
+            for record, request, done in answered_requests(await store.records(earlier.key)):
                 self._requests[record.address] = replace(request, history=[])
                 if not done.edited and record.seq not in used:
                     self._unused[request.digest][record.address] = record.seq, Done(done.value)
-        self._loaded = True
+        return self
 
     def _prompt_token_ids(self, request: StoredRequest) -> list[int] | None:
         """Each request stores only the ids that follow those it shares with its base."""

@@ -3,23 +3,24 @@
 import asyncio
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, digest, scope_key
-from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Interrupts, Signal
-from greenroom.core.journal.records import Asked, Past, Record, Snapshot, Wait
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Interrupts
+from greenroom.core.journal.records import Asked, Past, Record, Snapshot
 from greenroom.core.placement import Call
 from greenroom.core.signals import Halt
 from greenroom.core.tracing import RunTrace
 from greenroom.schema.errors import Failure, NeedsRunner
 from greenroom.schema.messages import Message
 
-T = TypeVar("T")
+P = ParamSpec("P")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
-ServiceName = Literal["workspace", "facts", "memory", "replies", "budget", "permits", "signals", "waits", "children"]
+# A method of a service, such as the workspace: something that a run's steps share, and so lives with the coordinator.
+ServiceMethod = Callable[Concatenate[Any, P], Awaitable[R]]
 DEFAULT_TENANT = "default"
 
 
@@ -51,62 +52,6 @@ class RunIdentity:
 
     def idempotency_key(self, address: str) -> str:
         return digest(self.salt, address, "idempotency", size=16).hex()
-
-
-class Request(Generic[R]):
-    """A message to one of the coordinator's services, whose reply is an `R`."""
-
-    service: ClassVar[ServiceName]
-
-
-class Service(Protocol):
-    """Something that a run's whole tree shares, and that therefore lives with the coordinator."""
-
-    def serve(self, request: Any) -> Awaitable[Any]: ...
-
-
-@dataclass(slots=True)
-class Reservation(Request[None]):
-    """A claim on the run's budget, for all the Usage that a step's attempt expects."""
-
-    service = "budget"
-    address: str
-    counts: Sequence[int]
-
-
-@dataclass(slots=True)
-class SendSignal(Request[Failure | None]):
-    """A message for another run of the same tenant. The reply is why it was refused, if it was."""
-
-    service = "signals"
-    run_id: str
-    signal: Signal
-
-
-@dataclass(slots=True)
-class HoldWait(Request[None]):
-    """A function's offer to stay in memory for a wait. By the reply it has the answer, or else must pause."""
-
-    service = "waits"
-    interrupt: str
-    wait: Wait
-
-
-@dataclass(slots=True)
-class HasUnread(Request[bool]):
-    """A look in the run's mailbox. If it finds no message of this name, the run does not complete with one unread."""
-
-    service = "waits"
-    name: str
-
-
-@dataclass(slots=True)
-class FoldWaits(Request[None]):
-    """A snapshot that has the answers of these ended waits, whose own records no replay then needs."""
-
-    service = "waits"
-    snapshot: Snapshot
-    interrupts: Sequence[str]
 
 
 @dataclass(slots=True)
@@ -160,11 +105,6 @@ class Journal:
         if not self._effects:
             stop()
 
-    async def reserve(self, address: str, counts: Sequence[int]) -> None:
-        """Raises Halt if the run's budget has no room."""
-        if self.limited:
-            await self.request(Reservation(address, counts))
-
     def open_within(self, address: str) -> list[InterruptRecord]:
         return [each for each in self.interrupts.within(address) if each.is_open]
 
@@ -183,10 +123,13 @@ class Journal:
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
 
     @abstractmethod
-    async def request(self, request: Request[R]) -> R:
-        """Ask a service. An error from it halts the run."""
+    async def request(self, method: ServiceMethod[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the service of the method's class. An error from it halts the run, so a refusal comes as a Failure."""
 
     # The rest does what is right when there is no store, no reader and no other worker.
+
+    async def reserve(self, address: str, counts: Sequence[int]) -> None:
+        """Claim all the Usage that a step's attempt expects. Raises Halt if the run's budget has no room."""
 
     async def commit(self) -> None:
         """Wait until everything appended so far is durable."""
@@ -219,6 +162,13 @@ class Journal:
     def workers_for(self, uid: str) -> "Workers | None":
         """The way to other workers, if they have this definition. One built during the run exists only here."""
         return None
+
+
+def unless_refused(reply: R | Failure) -> R:
+    """A service's refusal is an ordinary error, which user code may catch."""
+    if isinstance(reply, Failure):
+        raise reply.exception()
+    return reply
 
 
 class Workers(Protocol):
@@ -277,9 +227,9 @@ class MemoryJournal(Journal):
 
     durable = False
 
-    def __init__(self, services: Mapping[ServiceName, Service]) -> None:
+    def __init__(self, *services: object) -> None:
         super().__init__()
-        self._services = services
+        self._services = {type(each).__name__: each for each in services}
         self._scopes: dict[int, list[Record]] = defaultdict(list)
 
     def append(self, record: Record) -> None:
@@ -296,5 +246,5 @@ class MemoryJournal(Journal):
     async def load(self, scope: int) -> tuple[None, list[Record]]:
         return None, self._scopes.get(scope, [])
 
-    async def request(self, request: Request[T]) -> T:
-        return cast(T, await self._services[request.service].serve(request))
+    async def request(self, method: ServiceMethod[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        return await method(self._services[method.__qualname__.partition(".")[0]], *args, **kwargs)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast
 
 from greenroom.core.addresses import child_id, digest
 from greenroom.core.codec import PLAIN, Codec, pack, unpack
 from greenroom.core.frame import Frame, Pending, Work, current_traceparent
 from greenroom.core.journal.inbox import Signal
-from greenroom.core.journal.protocol import Request
+from greenroom.core.journal.protocol import ServiceMethod, unless_refused
 from greenroom.core.journal.records import CALLEE, Asked, CallId, Wait
 from greenroom.core.steps.calls import DurableCall
 from greenroom.core.steps.interrupts import answer_to, raise_interrupt
@@ -21,6 +21,7 @@ from greenroom.schema.errors import DefinitionError, Failure, NeedsRunner
 from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.messages import Message
 
+P = ParamSpec("P")
 T = TypeVar("T")
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -64,67 +65,33 @@ class ChildState:
     error: Failure | None
 
 
-class _ChildRequest(Request[T | Failure]):
-    """A request about a run's own children. Each is known by its tag, which is the same in a fork."""
+class ChildService(Protocol):
+    """A run's own children, which its coordinator keeps. Each is known by its tag, which is the same in a fork."""
 
-    service = "children"
+    async def start(
+        self, tag: str, address: str, path: str, kind: StepKind, steerable: bool, input: bytes, traceparent: str | None
+    ) -> Failure | None:
+        """Start the definition at `path`, unless the step at `address` has done so already."""
 
+    async def states(self, tags: Sequence[str] | None, wait: bool, retries: int) -> Sequence[ChildState] | Failure:
+        """Of some children, or of all. With `wait`, it lingers for one to end.
 
-@dataclass(slots=True)
-class StartChild(_ChildRequest[None]):
-    """A request to start the definition at `path`, unless the step at `address` has done so already."""
+        A child that has failed no more than `retries` times is tried again first.
+        """
 
-    tag: str
-    address: str
-    path: str
-    kind: StepKind
-    steerable: bool
-    input: bytes
-    traceparent: str | None
+    async def conversation(self, tag: str) -> bytes | Failure:
+        """A child agent's messages, packed."""
 
+    async def send(self, tag: str, signal: Signal) -> Failure | None: ...
 
-@dataclass(slots=True)
-class ReadChildren(_ChildRequest[Sequence[ChildState]]):
-    """A request for the state of some children, or of all. With `wait`, it lingers for one to end.
-
-    A child that has failed no more than `retries` times is tried again first.
-    """
-
-    tags: Sequence[str] | None = None
-    wait: bool = False
-    retries: int = 0
+    async def cancel(self, tag: str, reason: str) -> Failure | None:
+        """It returns once the child has ended."""
 
 
-@dataclass(slots=True)
-class ReadConversation(_ChildRequest[bytes]):
-    """A request for a child agent's messages, packed."""
-
-    tag: str
-
-
-@dataclass(slots=True)
-class SendToChild(_ChildRequest[None]):
-    tag: str
-    signal: Signal
-
-
-@dataclass(slots=True)
-class CancelChild(_ChildRequest[None]):
-    """A request that is answered once the child has ended."""
-
-    tag: str
-    reason: str
-
-
-REQUESTS = StartChild, ReadChildren, ReadConversation, SendToChild, CancelChild
-
-
-async def request(frame: Frame, wanted: _ChildRequest[T]) -> T:
+async def request(frame: Frame, method: ServiceMethod[P, T | Failure], *args: P.args, **kwargs: P.kwargs) -> T:
     if not frame.env.journal.durable:
         raise NeedsRunner("A child is a run of its own, which needs a store. Run this with Runner(...).")
-    if isinstance(reply := await frame.env.journal.request(wanted), Failure):
-        raise reply.exception()
-    return reply
+    return unless_refused(await frame.env.journal.request(method, *args, **kwargs))
 
 
 async def start(frame: Frame, definition: Spawnable[In, Any], input: In) -> str:
@@ -135,13 +102,13 @@ async def start(frame: Frame, definition: Spawnable[In, Any], input: In) -> str:
     stored = pack(env.recorder.dump(definition.request_codec, input), limit=None)
     tag = digest(frame.address, size=6).hex()
     what = path, definition.kind, definition.steerable
-    await request(frame, StartChild(tag, frame.address, *what, stored, current_traceparent()))
+    await request(frame, ChildService.start, tag, frame.address, *what, stored, current_traceparent())
     return tag
 
 
 async def wait_for_any(frame: Frame, tags: Sequence[str], retries: int = 0) -> Sequence[ChildState]:
     """These children's states, once one has ended. The step pauses unless that comes soon."""
-    states = await request(frame, ReadChildren(tags, True, retries))
+    states = await request(frame, ChildService.states, tags, True, retries)
     if not any(each.status in ENDED for each in states):
         name = f"children:{digest(*tags, size=6).hex()}"
         # An answer only wakes the step, and the child may have been taken up again since.
@@ -153,7 +120,7 @@ async def wait_for_any(frame: Frame, tags: Sequence[str], retries: int = 0) -> S
 
 async def steer(frame: Frame, tag: str, message: str | Message) -> None:
     signal = new_steering(message, frame.env.run.idempotency_key(frame.address), frame.env.recorder.redactor)
-    await request(frame, SendToChild(tag, signal))
+    await request(frame, ChildService.send, tag, signal)
 
 
 class Caller(Protocol):
@@ -190,7 +157,7 @@ class Child(Generic[Out]):
         """How the child stands. A function that restarts is given the same as before."""
 
         async def work(frame: Frame) -> RunStatus:
-            return (await request(frame, ReadChildren([self._tag])))[0].status
+            return (await request(frame, ChildService.states, [self._tag], False, 0))[0].status
 
         return self._step("status", cast(Codec[RunStatus], PLAIN), work)
 
@@ -200,7 +167,7 @@ class Child(Generic[Out]):
         async def work(frame: Frame) -> None:
             env = frame.env
             signal = new_signal(name, value, env.run.idempotency_key(frame.address), env.recorder.redactor)
-            await request(frame, SendToChild(self._tag, signal))
+            await request(frame, ChildService.send, self._tag, signal)
 
         return self._step("send", PLAIN, work, {"name": name, "value": value}, key)
 
@@ -213,7 +180,7 @@ class Child(Generic[Out]):
 
         async def work(frame: Frame) -> None:
             told = frame.env.recorder.redactor.text(reason) if reason else "The run was cancelled by its parent."
-            await request(frame, CancelChild(self._tag, told))
+            await request(frame, ChildService.cancel, self._tag, told)
 
         return self._step("cancel", PLAIN, work)
 

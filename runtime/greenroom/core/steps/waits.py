@@ -1,10 +1,11 @@
 """Waiting for a time or a message. A wait is an interrupt that nobody is shown, and that the run's owner answers."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from math import isfinite
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pydantic import BaseModel
 
@@ -12,13 +13,12 @@ from greenroom.core import clock
 from greenroom.core.codec import MESSAGE, PLAIN, Codec, pack, plain_data
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import STEERING, Answer, Answered, InterruptRecord, Signal, pack_entry, unpack_answer
-from greenroom.core.journal.protocol import FoldWaits, HoldWait
 from greenroom.core.journal.records import Asked, Snapshot, Wait
 from greenroom.core.options import require_name
 from greenroom.core.signals import Paused
 from greenroom.core.steps.interrupts import ask, asked, load_answer
 from greenroom.redaction.redactor import Redactor
-from greenroom.schema.errors import DefinitionError, Expired, InvalidInput, UnstorableValue
+from greenroom.schema.errors import DefinitionError, Expired, Failure, InvalidInput, UnstorableValue
 from greenroom.schema.messages import Message
 
 T = TypeVar("T")
@@ -27,6 +27,25 @@ When = float | timedelta | datetime
 MAX_MESSAGE_BYTES = 256 << 10
 # A function that is put away folds its ended waits once it has this many new ones. Long answers are not copied.
 FOLD_AFTER, _LONGEST_FOLDED = 16, 500
+
+
+class WaitService(Protocol):
+    """A run's mailbox and its waits, which its coordinator keeps."""
+
+    async def hold(self, interrupt: str, wait: Wait) -> None:
+        """Keep a function in memory for its wait. Afterwards it has the answer, or else must pause."""
+
+    async def has_unread(self, name: str) -> bool:
+        """If this finds no message of the name, the run does not complete with one unread."""
+
+    async def fold(self, snapshot: Snapshot, interrupts: Sequence[str]) -> None:
+        """Store a snapshot with the answers of these ended waits, whose own records no replay then needs."""
+
+
+class SignalService(Protocol):
+    """The way to the mailboxes of the tenant's other runs."""
+
+    async def send(self, run_id: str, signal: Signal) -> Failure | None: ...
 
 
 def time_of(when: When) -> float:
@@ -112,7 +131,7 @@ async def _hold(frame: Frame, wait: Wait, codec: Codec[T] | None, name: str) -> 
         except Paused as paused:
             pause, (waiting,) = paused.with_traceback(None), paused.composite.interrupts
         try:
-            await journal.request(HoldWait(waiting.id, wait))
+            await journal.request(WaitService.hold, waiting.id, wait)
             if journal.interrupts[waiting.id].is_open:
                 await _fold(frame)
         except asyncio.CancelledError:
@@ -136,7 +155,7 @@ async def _fold(frame: Frame) -> None:
     if len((passed := frame.scope.waits).unfolded) >= FOLD_AFTER and not frame.round:
         interrupts, passed.unfolded = passed.unfolded, []
         snapshot = Snapshot(passed.scope, 0, pack(passed.answers, limit=None))
-        await frame.env.journal.request(FoldWaits(snapshot, interrupts))
+        await frame.env.journal.request(WaitService.fold, snapshot, interrupts)
 
 
 def _name(frame: Frame, wait: Wait, key: object) -> str:

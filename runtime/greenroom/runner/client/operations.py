@@ -35,15 +35,7 @@ from greenroom.runner.host import LocalHost
 from greenroom.runner.wire import Settings
 from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, Misfit, SessionBusy
 from greenroom.stores import locate, open_store
-from greenroom.stores.entities import (
-    WORKING,
-    Claimant,
-    NewRun,
-    RunFilter,
-    RunRow,
-    Settlement,
-    Write,
-)
+from greenroom.stores.entities import WORKING, Claimant, NewRun, RunFilter, RunRow, Settlement, Write
 from greenroom.stores.protocol import Store
 
 _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")

@@ -30,14 +30,7 @@ from greenroom.schema.errors import InvalidInput, RunNotFound
 from greenroom.schema.interrupts import Interrupt, InterruptKind
 from greenroom.schema.messages import Message, Role
 from greenroom.schema.usage import Usage
-from greenroom.stores.entities import (
-    Listing,
-    RunFilter,
-    RunRow,
-    SessionSummary,
-    VersionSummary,
-    WorkerSummary,
-)
+from greenroom.stores.entities import Listing, RunFilter, RunRow, SessionSummary, VersionSummary, WorkerSummary
 from greenroom.stores.job_records import StoredJob
 from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of

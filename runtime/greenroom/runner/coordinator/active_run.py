@@ -10,28 +10,14 @@ from greenroom.core.addresses import ROOT_SCOPE, name_of, segment
 from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack
 from greenroom.core.journal import records
-from greenroom.core.journal.inbox import (
-    UNTAKEN,
-    CancelMode,
-    CancelNote,
-    DeadlineNote,
-    LimitsNote,
-    PauseNote,
-    TimedOut,
-)
+from greenroom.core.journal.inbox import UNTAKEN, CancelMode, CancelNote, DeadlineNote, LimitsNote, PauseNote, TimedOut
 from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Call, Placement
 from greenroom.core.steps.step import MAX_LOSSES
 from greenroom.runner.coordinator.children import Begin, Children, Working
 from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire import Ending, Settings
-from greenroom.schema.errors import (
-    Conflict,
-    DeadlinePassed,
-    Failure,
-    HostError,
-    InvalidAnswer,
-)
+from greenroom.schema.errors import Conflict, DeadlinePassed, Failure, HostError, InvalidAnswer
 from greenroom.stores.protocol import Store
 
 

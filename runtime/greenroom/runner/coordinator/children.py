@@ -3,26 +3,29 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from greenroom.agents.history import history_of
 from greenroom.core import clock
 from greenroom.core.addresses import CHILDREN_SCOPE, ROOT_SCOPE, child_id, name_of, segment, tag_of
 from greenroom.core.codec import MESSAGES, pack, unpack
-from greenroom.core.journal.inbox import STEERING, Answered, CancelMode, CancelNote, pack_entry
+from greenroom.core.journal.inbox import STEERING, Answered, CancelMode, CancelNote, Signal, pack_entry
+from greenroom.core.journal.protocol import ServiceMethod
 from greenroom.core.journal.records import ChildNews, Created, Emitted, Ended, Origin, Record
-from greenroom.core.steps import children as requests
-from greenroom.core.steps.children import ENDED, ChildState
+from greenroom.core.steps.children import ENDED, ChildService, ChildState
 from greenroom.runner.coordinator.ledger import Superseded
 from greenroom.runner.coordinator.tasks import Tasks
 from greenroom.runner.wire import Ending
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, LimitReached, RunNotFound
+from greenroom.schema.events import StepKind
 from greenroom.stores.entities import NewRun, RunRow, UsageByAgent
 from greenroom.stores.protocol import Store
 
+P = ParamSpec("P")
+T = TypeVar("T")
 MAX_CHILDREN = 10_000
 MAX_DEPTH = 8
 _RUNS_PER_READ = 500
@@ -85,7 +88,21 @@ class _Child:
         return self.has_ended and not self.halt
 
 
-class Children:
+def _served(method: ServiceMethod[P, T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T | Failure]]:
+    """A method as a step calls it. A step that is cancelled must not leave a child taken but not begun."""
+
+    async def serve(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T | Failure:
+        try:
+            return await asyncio.shield(method(self, *args, **kwargs))
+        except Superseded:
+            raise
+        except (Conflict, InvalidInput, LimitReached, RunNotFound) as refusal:
+            return Failure.of(refusal)
+
+    return serve
+
+
+class Children(ChildService):
     """One run's children: it starts them, takes up those that have work, and answers the run's requests about them.
 
     `direct` gives a child the orders that its parent is under. `changed` is called when one stops.
@@ -213,48 +230,45 @@ class Children:
             assert child.working is not None
             child.working.tasks.ledger.fail(self._ledger.broken.result())
 
-    async def serve(self, request: Any) -> Any:
-        try:
-            # A step that is cancelled must not leave a child taken but not begun.
-            return await asyncio.shield(self._serve(request))
-        except (Conflict, InvalidInput, LimitReached, RunNotFound) as refusal:
-            if isinstance(refusal, Superseded):
-                raise
-            return Failure.of(refusal)
+    @_served
+    async def conversation(self, tag: str) -> bytes:
+        child = await self._addressed(tag)
+        return pack(MESSAGES.dump(history_of(await self._store.turn(child.row.key))), limit=None)
 
-    async def _serve(self, request: Any) -> Any:
-        if isinstance(request, requests.StartChild):
-            return await self._start(request)
-        if isinstance(request, requests.ReadChildren):
-            return await self._states(request)
-        key = (child := self._child(request.tag)).row.key
-        # What is said to a child is known by the address of its step, which must therefore be on record.
-        await self._ledger.durable()
-        match request:
-            case requests.ReadConversation():
-                return pack(MESSAGES.dump(history_of(await self._store.turn(key))), limit=None)
-            case requests.SendToChild(_, signal):
-                await self._read([child])
-                if signal.name == STEERING and not child.origin.steerable:
-                    raise InvalidInput(f"Only an Agent can be steered, and {name_of(child.row.root)!r} is not one.")
-                await self._store.signal(key, signal)
-            case requests.CancelChild(_, reason) if not child.has_ended:
-                await self._store.send(key, CancelNote("now", reason))
+    @_served
+    async def send(self, tag: str, signal: Signal) -> None:
+        await self._read([child := await self._addressed(tag)])
+        if signal.name == STEERING and not child.origin.steerable:
+            raise InvalidInput(f"Only an Agent can be steered, and {name_of(child.row.root)!r} is not one.")
+        await self._store.signal(child.row.key, signal)
         await self.look(child)
-        if isinstance(request, requests.CancelChild):
-            await self._until_ended([child])
-        return None
+
+    @_served
+    async def cancel(self, tag: str, reason: str) -> None:
+        if not (child := await self._addressed(tag)).has_ended:
+            await self._store.send(child.row.key, CancelNote("now", reason))
+        await self.look(child)
+        await self._until_ended([child])
+
+    async def _addressed(self, tag: str) -> _Child:
+        """What is said to a child is known by the address of its step, which must therefore be on record."""
+        child = self._child(tag)
+        await self._ledger.durable()
+        return child
 
     def _child(self, tag: str) -> _Child:
         if tag not in self._all:
             raise RunNotFound(f"This run has no child {child_id(self._row.run_id, tag)!r}.")
         return self._all[tag]
 
-    async def _start(self, request: requests.StartChild) -> None:
+    @_served
+    async def start(
+        self, tag: str, address: str, path: str, kind: StepKind, steerable: bool, input: bytes, traceparent: str | None
+    ) -> None:
         # Once a child exists, a restart must find the step that made it.
         await self._ledger.durable()
         async with self._changing(self._spawns):
-            if request.tag in self._all or self.frozen:
+            if tag in self._all or self.frozen:
                 return
             run, parent = self._tasks.run, self._row
             depth = 1 + (self._created.origin.depth if self._created.origin else 0)
@@ -262,20 +276,18 @@ class Children:
                 raise LimitReached(f"Children go at most {MAX_DEPTH} levels deep. Spawn this one from higher up.")
             if len(self._all) >= MAX_CHILDREN:
                 raise LimitReached(f"A run has at most {MAX_CHILDREN:,} children. Let some of them spawn the rest.")
-            about = Created(request.kind, unpack(request.input), secrets.token_urlsafe(12), self._created.values)
+            about = Created(kind, unpack(input), secrets.token_urlsafe(12), self._created.values)
             about.version, about.redacted, about.sample = run.version, self._created.redacted, run.sample
-            about.origin = Origin(request.address, run.in_tree(request.address), depth, request.steerable)
-            about.traceparent, about.reuse = request.traceparent, run.reuse and child_id(run.reuse, request.tag)
-            created = replace(
-                Record.of(ROOT_SCOPE, segment(name_of(request.path)), "run", about), seq=1, at=time.time()
-            )
-            new = NewRun(parent.tenant, child_id(parent.run_id, request.tag), request.path, created)
+            about.origin = Origin(address, run.in_tree(address), depth, steerable)
+            about.traceparent, about.reuse = traceparent, run.reuse and child_id(run.reuse, tag)
+            created = replace(Record.of(ROOT_SCOPE, segment(name_of(path)), "run", about), seq=1, at=time.time())
+            new = NewRun(parent.tenant, child_id(parent.run_id, tag), path, created)
             new.version, new.parent, new.parent_epoch = parent.version, parent.run_id, parent.epoch
             (row,) = await self._store.create(None, [new])
             if not isinstance(row, RunRow):
                 row = await self._created_before(new.run_id)
             row.parent, parent.has_children = parent.run_id, True
-            self._all[request.tag] = child = _Child(row, created=created)
+            self._all[tag] = child = _Child(row, created=created)
             self._work_on(child, row, [])
 
     async def _created_before(self, run_id: str) -> RunRow:
@@ -286,14 +298,15 @@ class Children:
             raise self._superseded()
         return taken[0]
 
-    async def _states(self, request: requests.ReadChildren) -> list[ChildState]:
-        chosen = list(self._all.values() if request.tags is None else map(self._child, request.tags))
-        if request.retries:
+    @_served
+    async def states(self, tags: Sequence[str] | None, wait: bool, retries: int) -> list[ChildState]:
+        chosen = list(self._all.values() if tags is None else map(self._child, tags))
+        if retries:
             async with self._changing():
                 await self._read(failed := [each for each in chosen if each.row.status == "failed" and not each.halt])
-                await self._take([each for each in failed if each.ending and each.ending.failures <= request.retries])
+                await self._take([each for each in failed if each.ending and each.ending.failures <= retries])
         stops = None
-        while request.wait and stops != self._stops:
+        while wait and stops != self._stops:
             stops = self._stops
             with suppress(TimeoutError):
                 async with asyncio.timeout(LINGER_SECONDS):

@@ -13,9 +13,7 @@ from greenroom.core import clock
 from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack
 from greenroom.core.futures import cancel_and_wait, error_of
-from greenroom.core.journal.inbox import (
-    LateOutcome,
-)
+from greenroom.core.journal.inbox import LateOutcome
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Created, Done, Ended, Record
 from greenroom.core.placement import Placement
@@ -32,10 +30,7 @@ from greenroom.runner.coordinator.reporter import Reporter
 from greenroom.runner.coordinator.tasks import Tasks, WorkerConnection
 from greenroom.runner.reports import TakenOver
 from greenroom.runner.wire import Delta, Ending, Mailbox, Settings, ToCaller
-from greenroom.schema.errors import (
-    GreenroomError,
-    StoreError,
-)
+from greenroom.schema.errors import GreenroomError, StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.stores.entities import LEASE_SECONDS, WORKING, NewRun, RunRow
 from greenroom.stores.protocol import Store

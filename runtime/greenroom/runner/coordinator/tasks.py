@@ -3,67 +3,51 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from greenroom.components.models.reuse import ReplyService
-from greenroom.core.addresses import ROOT_SCOPE, is_within
-from greenroom.core.journal.inbox import CancelMode, InterruptRecord
-from greenroom.core.journal.protocol import Request, Reservation, RunIdentity, SendSignal, Service, ServiceName
+from greenroom.core.addresses import FACTS_SCOPE, FILES_SCOPE, ROOT_SCOPE, is_within
+from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
+from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped, superseded
 from greenroom.core.placement import Call, Placement
-from greenroom.limits.limiter import Limiter, PermitService
+from greenroom.core.steps.children import ChildService
+from greenroom.core.steps.waits import SignalService, WaitService
+from greenroom.limits.budget import Budget
+from greenroom.limits.limiter import LentPermits, Limiter
 from greenroom.runner.coordinator.ledger import Ledger
 from greenroom.runner.coordinator.pools import GRACE_SECONDS, Pools, Task, WorkerHandle
 from greenroom.runner.coordinator.waits import Waits
-from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, Services, TaskUpdate, ToWorker, resolved
+from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
 from greenroom.stores.entities import RunRow
 from greenroom.stores.protocol import Store
 from greenroom.stores.queries import past_of
-from greenroom.workspace.facts import StoredFacts
-from greenroom.workspace.files import ChangeFile, ReadFiles, ReadLayer, StoredWorkspace
+from greenroom.workspace.facts import FactService
+from greenroom.workspace.files import StoredChangeLog, WorkspaceService
 from greenroom.workspace.memory import MemoryService
 
-R = TypeVar("R")
 
-
-class SignalService:
+class Signals(SignalService):
     """The carrier of one run's messages to others, which it looks for only in that run's tenant."""
 
     def __init__(self, store: Store, sender: RunRow, deliver: Callable[[str, str], None]) -> None:
         self._store, self._sender, self._deliver = store, sender, deliver
 
-    async def serve(self, request: SendSignal) -> Failure | None:
-        if (row := await self._store.find(self._sender.tenant, request.run_id)) is None:
-            return Failure(RunNotFound.code, f"There is no run {request.run_id!r} in this tenant.")
+    async def send(self, run_id: str, signal: Signal) -> Failure | None:
+        if (row := await self._store.find(self._sender.tenant, run_id)) is None:
+            return Failure(RunNotFound.code, f"There is no run {run_id!r} in this tenant.")
         # The sender has applied its own root's rules, and does not have another's.
         is_foreign = row.top_root != self._sender.top_root
         if is_foreign and (await self._store.records(row.key, limit=1))[0].read(Created).redacted:
             return Failure(InvalidInput.code, f"{row.root!r} redacts its input. Send the message through its Runner.")
         try:
-            await self._store.signal(row.key, request.signal)
+            await self._store.signal(row.key, signal)
         except Conflict as refusal:
             return Failure.of(refusal)
         self._deliver(row.tenant, row.run_id)
         return None
-
-
-@dataclass(slots=True)
-class _Shared:
-    """A service of the top of a tree, as a child uses it. Children have like addresses, so each gets its own place."""
-
-    service: Service
-    in_tree: Callable[[str], str]
-
-    def serve(self, request: Any) -> Awaitable[Any]:
-        if isinstance(request, Reservation | ChangeFile | ReadLayer):
-            request = replace(request, address=self.in_tree(request.address))
-        elif isinstance(request, ReadFiles):
-            made = request.made and [*map(self.in_tree, request.made)]
-            request = replace(request, step=self.in_tree(request.step), made=made)
-        return self.service.serve(request)
 
 
 class Tasks:
@@ -78,13 +62,12 @@ class Tasks:
         self.deadline: float | None = None
         # The top of a child's tree, and what serves this run's own children while it is at work.
         self.top: Tasks | None = None
-        self.children: Callable[[], Service] | None = None
+        self.children: Callable[[], object] | None = None
         self._store = store
-        self._workspace: StoredWorkspace | None = None
-        self._facts: StoredFacts | None = None
+        self._loaded: dict[str, object] = {}
+        self._loading = asyncio.Lock()
         # Tells the coordinator that a run, by tenant and id, has been sent a message.
         self.deliver: Callable[[str, str], None] = lambda tenant, run_id: None
-        self._replies = ReplyService(store, ledger.row, run.reuse) if run.reuse else None
         self.unstopped: list[str] = []
         self._tasks: dict[str, Task] = {}
         self._working = 0
@@ -98,30 +81,33 @@ class Tasks:
         """Most runs never wait, and are sent nothing."""
         return Waits(self._store, self.ledger, self.send_updates, lambda: self.pausing or self.cancel_mode is not None)
 
-    async def service(self, name: ServiceName) -> Service:
-        if name == "children":
-            assert self.children is not None
-            return self.children()
-        if self.top and name in ("budget", "workspace", "facts"):
-            return _Shared(await self.top.service(name), self.run.in_tree)
-        if name == "budget":
-            assert self.ledger.budget is not None
-            return self.ledger.budget
-        if name == "replies" and self._replies:
-            return self._replies
-        if name == "memory":
-            return MemoryService(self._store, self.ledger.row)
-        if name == "signals":
-            return SignalService(self._store, self.ledger.row, self.deliver)
-        if name == "waits":
-            return self.waits
-        if name == "facts":
-            self._facts = self._facts or StoredFacts(self._store, self.ledger)
-            await self._facts.load()
-            return self._facts
-        self._workspace = self._workspace or StoredWorkspace(self._store, self.ledger)
-        await self._workspace.load()
-        return self._workspace
+    async def service(self, name: str) -> object:
+        """By the name of its class. A whole tree has one budget, one workspace and one set of facts."""
+        top = self.top or self
+        match name:
+            case Budget.__name__:
+                return top.ledger.budget
+            case WaitService.__name__:
+                return self.waits
+            case ChildService.__name__:
+                return self.children and self.children()
+            case SignalService.__name__:
+                return Signals(self._store, self.ledger.row, self.deliver)
+            case MemoryService.__name__:
+                return MemoryService(self._store, self.ledger.row)
+        owner = self if name == ReplyService.__name__ else top
+        async with owner._loading:
+            if name not in owner._loaded:
+                owner._loaded[name] = await owner._load(name)
+        return owner._loaded[name]
+
+    async def _load(self, name: str) -> object:
+        match name:
+            case ReplyService.__name__:
+                return await ReplyService().load(self._store, self.ledger.row, str(self.run.reuse))
+            case FactService.__name__:
+                return FactService(await StoredChangeLog(self.ledger, FACTS_SCOPE).load(self._store))
+        return WorkspaceService(await StoredChangeLog(self.ledger, FILES_SCOPE).load(self._store))
 
     def dispatch(self, parent: Task | None, intent: Record, call: Call) -> "asyncio.Future[Reply]":
         self._add(task := Task(secrets.randbits(63), self.run, intent, call))
@@ -298,20 +284,19 @@ class Tasks:
         return Reply(outcome, self.ledger.interrupts_within(intent.address))
 
 
-class WorkerConnection(Services):
+class WorkerConnection(LentPermits):
     """The handler of one worker's requests. A task that has been fenced can record nothing and start nothing."""
 
     _worker: WorkerHandle
 
     def __init__(self, mailbox: Mailbox, pools: Pools, store: Store, permits: Limiter) -> None:
+        super().__init__(permits, mailbox.closed)
         self._mailbox, self._pools, self._store = mailbox, pools, store
-        self._permits = permits
-        self._lent: Service = PermitService(permits, mailbox.closed)
 
     def hello(self, name: str, placement: Placement, held: Sequence[Assignment]) -> Awaitable[None]:
         """`held` are effects that the worker began for a coordinator that has since died."""
         mailbox = self._mailbox
-        self._permits.keep_informed(lambda endpoint: mailbox.tell(ToWorker.note_throttling, endpoint), mailbox.closed)
+        self._limiter.keep_informed(lambda endpoint: mailbox.tell(ToWorker.note_throttling, endpoint), mailbox.closed)
         self._worker = self._pools.welcome(name, placement, mailbox, held)
         return resolved(None)
 
@@ -327,14 +312,11 @@ class WorkerConnection(Services):
         if tasks := self._current(task):
             tasks.ledger.show(delta)
 
-    def request(self, task: int | None, request: Request[R]) -> Awaitable[R]:
-        return self._lent.serve(request) if task is None else self._serve(task, request)
-
-    async def _serve(self, task: int, request: Request[Any]) -> Any:
-        service = await self._required(task).service(request.service)
+    async def request(self, task: int, service: str, method: str, *args: Any) -> Any:
+        found = await self._required(task).service(service)
         # The task may have been fenced meanwhile.
         self._required(task)
-        return await service.serve(request)
+        return await getattr(found, method)(*args)
 
     def commit(self, task: int) -> Awaitable[None]:
         return self._required(task).ledger.durable()

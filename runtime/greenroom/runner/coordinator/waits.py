@@ -2,16 +2,16 @@
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 
 from greenroom.core import clock
 from greenroom.core.journal.inbox import InterruptRecord, Signal, TimedOut, pack_entry
-from greenroom.core.journal.protocol import FoldWaits, HasUnread, HoldWait
+from greenroom.core.journal.records import Snapshot, Wait
+from greenroom.core.steps.waits import WaitService
 from greenroom.runner.coordinator.ledger import Ledger
-from greenroom.runner.wire import resolved
 from greenroom.stores.protocol import Store
 
 # How long a function stays in memory for a time that is near, or for the next of a series of messages.
@@ -32,7 +32,7 @@ class _Queue:
     emptied_at: int = -1
 
 
-class Waits:
+class Waits(WaitService):
     """The answerer of one run's waits. It writes through the ledger, so a message is used up with its wait's record."""
 
     def __init__(
@@ -53,44 +53,37 @@ class Waits:
         self._held: dict[str, asyncio.Event] = {}
         self._reading = asyncio.Lock()
 
-    def serve(self, request: HasUnread | HoldWait | FoldWaits) -> Awaitable[bool | None]:
-        match request:
-            case HasUnread(name):
-                return self._look(name)
-            case HoldWait():
-                return self._hold(request)
-            case FoldWaits(snapshot, interrupts):
-                self._ledger.fold(snapshot, interrupts)
-                return resolved(None)
+    async def fold(self, snapshot: Snapshot, interrupts: Sequence[str]) -> None:
+        self._ledger.fold(snapshot, interrupts)
 
     async def has_missed(self) -> bool:
         """Whether a message has come since the run looked for it in vain. It is told once, and must then look again."""
-        missed = {name for name in list(self._expected) if await self._has_unread(name)}
+        missed = {name for name in list(self._expected) if await self._look(name)}
         self._expected -= missed
         return bool(missed)
 
-    async def _look(self, name: str) -> bool:
-        if not (found := await self._has_unread(name)):
+    async def has_unread(self, name: str) -> bool:
+        if not (found := await self._look(name)):
             self._expected.add(name)
         return found
 
-    async def _has_unread(self, name: str) -> bool:
+    async def _look(self, name: str) -> bool:
         async with self._reading:
             await self._read(name, 1)
             return bool(self._queues[name].signals)
 
-    async def _hold(self, request: HoldWait) -> None:
+    async def hold(self, interrupt: str, wait: Wait) -> None:
         """Return once the wait has ended, or is not worth keeping its function for."""
-        time, wait = asyncio.get_running_loop().time, request.wait
+        time = asyncio.get_running_loop().time
         give_up_at, interval = time() + HOLD_SECONDS, _FIRST_POLL_SECONDS
-        roused = self._held[request.interrupt] = asyncio.Event()
+        roused = self._held[interrupt] = asyncio.Event()
         try:
             # A wait that takes no time holds up no stop, and must not bring one forward.
             while wait.is_instant or not (self.closing or self._is_stopping()):
                 await self.end_due()
                 left, due_in = give_up_at - time(), inf if wait.until is None else wait.until - clock.now()
                 is_near = due_in <= left or (wait.signal and self._is_busy)
-                if request.interrupt not in self._ledger.interrupts.open or left <= 0 or not is_near:
+                if interrupt not in self._ledger.interrupts.open or left <= 0 or not is_near:
                     return
                 with suppress(TimeoutError):
                     async with asyncio.timeout(min(interval, left, due_in)):
@@ -99,7 +92,7 @@ class Waits:
                 self.alert()
                 interval *= 2
         finally:
-            self._held.pop(request.interrupt, None)
+            self._held.pop(interrupt, None)
 
     def alert(self) -> None:
         """The store may have new messages."""

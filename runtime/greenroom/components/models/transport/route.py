@@ -16,7 +16,7 @@ from greenroom.components.models.transport.failures import RequestFailed, too_la
 from greenroom.core.codec import MAX_VALUE_BYTES
 from greenroom.core.frame import Environment
 from greenroom.limits.limiter import loop_limiter
-from greenroom.limits.permits import Acquire, Demand, Release, Throttled, worker_permits
+from greenroom.limits.permits import Demand, worker_permits
 from greenroom.limits.rate_limit import RateLimit
 from greenroom.schema.errors import DefinitionError, ReplyLost
 from greenroom.schema.messages import (
@@ -196,7 +196,7 @@ class Route:
         demand = Demand(self._name, expected, self._throttles > 0, *astuple(limit))
         spending, served = Spending(0), False
         try:
-            if not await self._permits.acquire(Acquire(permit, demand)):
+            if not await self._permits.acquire(permit, demand):
                 self._permits.throttling.discard(demand.endpoint)
             spending.tokens = None
             yield spending
@@ -207,7 +207,7 @@ class Route:
                 spending.tokens = 0
             raise
         finally:
-            self._permits.report(Release(permit, spending.tokens, served))
+            self._permits.release(permit, spending.tokens, served)
 
     def answered(self) -> None:
         self._accepted = True
@@ -250,7 +250,7 @@ class Route:
         if not failure.reported:
             failure.reported = True
             self._permits.throttling.add(self._name)
-            self._permits.report(Throttled(self._name, permit, seconds))
+            self._permits.back_off(self._name, permit, seconds)
         return True
 
     async def _read_ahead(self, attempt: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
