@@ -1,10 +1,20 @@
 """Anything that can be run: by itself, inside another, as a tool, or by a Runner."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager
 from functools import cached_property, partial, reduce
-from typing import Any, Generic, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
 from uuid import uuid4
 
 from greenroom.components.tools.base import Approval, Tool, ToolOptions
@@ -33,7 +43,7 @@ from greenroom.core.steps.step import (
     recovery_for,
     run_watched,
 )
-from greenroom.core.streams import Pipe, Stream, join
+from greenroom.core.streams import Pipe, Stream, join, value_of
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import InvalidInput
 from greenroom.schema.events import StepKind
@@ -94,7 +104,6 @@ class RunnableTool(Tool):
 
 In = TypeVar("In")
 Out = TypeVar("Out")
-_Perform = Callable[[Any, Pipe | None], Awaitable[Out]]
 
 
 class CallOptions(TypedDict, total=False):
@@ -188,23 +197,29 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         callbacks = register(options.get("callbacks"))
         if (caller := current_frame.get()) is None:
             return partial(self._run_alone, input, options, callbacks)
-        work: Callable[[Pipe | None], Awaitable[Out]]
-        if not isinstance(input, _Incoming):
-            # The address is taken by the caller, and not by whichever task comes to await the result.
-            work = partial(self._call(caller, input, options, callbacks), input)
-        else:
-            work = partial(self._call_on_chunks, caller, input, options, callbacks)
+
+        def claim(value: Any) -> DurableCall:
+            known_by = {"input": value, CALLEE: self.outline}
+            return DurableCall(caller, caller.identify(self.name, known_by, options.get("key")))
+
+        # The address is taken by the caller, and not by whichever task comes to await the result.
+        claimed = None if isinstance(input, _Incoming) else claim(input)
+
+        async def work(outlet: Pipe | None) -> Out:
+            async with self._request(input) as request:
+                # A call is known by its input, so one on chunks starts once they have all come.
+                call = claimed or claim(await value_of(request))
+                return (await self.run_call(caller, call, request, outlet, callbacks)).value
+
         return lambda outlet: caller.scope.tracker.track(partial(work, outlet), outlet)
 
-    def _call(self, caller: Frame, input: Any, options: CallOptions, callbacks: Registered) -> _Perform[Out]:
-        call = DurableCall(
-            caller, caller.identify(self.name, {"input": input, CALLEE: self.outline}, options.get("key"))
-        )
-
-        async def perform(request: Any, outlet: Pipe | None) -> Out:
-            return (await self.run_call(caller, call, request, outlet, callbacks)).value
-
-        return perform
+    @asynccontextmanager
+    async def _request(self, input: Any) -> AsyncIterator[Any]:
+        if isinstance(input, _Incoming):
+            async with aclosing(Pipe(input.pump)) as pipe:
+                yield pipe if self.takes_stream else await pipe.value()
+        else:
+            yield input
 
     async def run_call(
         self, caller: Frame, call: DurableCall, request: Any, outlet: Pipe | None = None, callbacks: Registered = ()
@@ -224,14 +239,6 @@ class Runnable(Definition, ABC, Generic[In, Out]):
             draft.callee_failed = True
             raise
 
-    async def _call_on_chunks(
-        self, caller: Frame, input: "_Incoming", options: CallOptions, callbacks: Registered, outlet: Pipe | None
-    ) -> Out:
-        """A call is known by its input, so it starts once all the chunks have come."""
-        async with aclosing(input):
-            perform = self._call(caller, await input.pipe.value(), options, callbacks)
-            return await perform(await input.request(self), outlet)
-
     async def _run_alone(self, input: Any, options: CallOptions, callbacks: Registered, outlet: Pipe | None) -> Out:
         run_id, journal = uuid4().hex, MemoryJournal(WorkspaceService(ChangeLog()), FactService(ChangeLog()))
         values, program = dict(options.get("values") or {}), Program(self, options.get("deps"))
@@ -239,48 +246,31 @@ class Runnable(Definition, ABC, Generic[In, Out]):
         env = Environment(RunIdentity(run_id, run_id), values, journal, *shared)
         frame = Frame(env, Scope(""), segment(self.name), callbacks=callbacks)
         try:
-            request = await input.request(self) if isinstance(input, _Incoming) else input
-            return await self.step(frame, request, Started(), outlet).perform()
+            async with self._request(input) as request:
+                return await self.step(frame, request, Started(), outlet).perform()
         except Halt as halt:
             error = halt.failure.exception()
             raise error from error.__cause__
         finally:
-            if isinstance(input, _Incoming):
-                await input.aclose()
             await env.resources.close()
             await env.dispatcher.settle()
 
 
-class _Incoming:
+class _Incoming(NamedTuple):
     """The chunks that a caller gives as input."""
 
-    def __init__(self, chunks: AsyncIterable[Any]) -> None:
-        self._source = chunks
+    chunks: AsyncIterable[Any]
 
-    @cached_property
-    def pipe(self) -> Pipe:
-        return Pipe(self._pump)
-
-    async def request(self, runnable: Runnable[Any, Any]) -> Any:
-        return self.pipe if runnable.takes_stream else await self.pipe.value()
-
-    async def _pump(self, pipe: Pipe) -> Any:
+    async def pump(self, pipe: Pipe) -> Any:
         pipe.keep(seen := list[Any]())
-        async with Stream(self._source) as stream:
+        async with Stream(self.chunks) as stream:
             async for chunk in stream:
                 seen.append(chunk)
                 await pipe.send(chunk)
         return join(seen)
 
-    async def aclose(self) -> None:
-        await self.pipe.close()
-
 
 async def _chunks(produce: Callable[[Pipe], Awaitable[Any]]) -> AsyncGenerator[Any, None]:
-    pipe = Pipe(produce)
-    try:
-        async with aclosing(pipe.read()) as chunks:
-            async for chunk in chunks:
-                yield chunk
-    finally:
-        await pipe.close()
+    async with aclosing(Pipe(produce)) as pipe, aclosing(pipe.read()) as chunks:
+        async for chunk in chunks:
+            yield chunk

@@ -1,5 +1,6 @@
 """Addresses: the stable path of names and visit numbers that identifies a step within a run."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from urllib.parse import unquote
@@ -30,6 +31,12 @@ def name_of(address: str) -> str:
 
 def is_within(address: str, ancestor: str) -> bool:
     return address == ancestor or address.startswith(ancestor + "/")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The addresses or folders above this one, nearest first."""
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def scope_key(address: str) -> int:

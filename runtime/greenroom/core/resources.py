@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar, cast
 
-from greenroom.core.futures import error_of
+from greenroom.core.futures import Background, error_of
 
 IDLE_SECONDS = 300.0
 
@@ -35,7 +35,7 @@ class Resources:
     def __init__(self) -> None:
         self._offered: dict[Hashable, _Held] = {}
         self._open: set[_Held] = set()
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = Background()
 
     @contextmanager
     def borrow(
@@ -48,7 +48,7 @@ class Resources:
         held = self._offered.get(key)
         if held is None or not held.resource.usable:
             if held:
-                self._retire(held)
+                self._review(held)
             held = self._offered[key] = _Held(key, make())
             self._open.add(held)
         if until and not held.ending:
@@ -72,19 +72,16 @@ class Resources:
 
     def _ended(self, held: _Held, ending: "asyncio.Future[bool]") -> None:
         held.ending = None
-        if not error_of(ending) and ending.result():
-            self._review(held)
-        else:
-            self._retire(held)
+        self._review(held, wanted=not error_of(ending) and ending.result())
 
-    def _review(self, held: _Held) -> None:
-        if self._offered.get(held.key) is not held or not held.resource.usable:
-            self._retire(held)
-        elif not held.borrowers and not held.ending:
-            held.idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._retire, held)
-
-    def _retire(self, held: _Held) -> None:
-        if self._offered.get(held.key) is held:
+    def _review(self, held: _Held, wanted: bool = True) -> None:
+        """A resource that is no longer offered is closed once its last borrower has left."""
+        is_offered = self._offered.get(held.key) is held
+        if is_offered and wanted and held.resource.usable:
+            if not held.borrowers and not held.ending:
+                held.idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._review, held, False)
+            return
+        if is_offered:
             del self._offered[held.key]
         if not held.borrowers and held in self._open:
             self._close(held)
@@ -94,5 +91,4 @@ class Resources:
         for waiting in held.idle, held.ending:
             if waiting:
                 waiting.cancel()
-        self._closing.add(closing := asyncio.create_task(held.resource.close()))
-        closing.add_done_callback(self._closing.discard)
+        self._closing.start(held.resource.close())

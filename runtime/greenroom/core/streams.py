@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from enum import Enum
 from functools import partial
 from itertools import chain
@@ -118,8 +119,10 @@ class Stream(Generic[T]):
     @classmethod
     def merge(cls, *sources: AsyncIterable[T]) -> "Stream[T]":
         """Chunks as they come, with each source's in order."""
-        streams = [Stream(source) for source in sources]
-        return cls(_interleave(streams), lambda: _close_all(streams))
+        streams, opened = [Stream(source) for source in sources], AsyncExitStack()
+        for stream in streams:
+            opened.push_async_exit(stream)
+        return cls(_interleave(streams), opened.aclose)
 
     def copy(self, count: int = 2, buffer: int = COPY_BUFFER) -> list["Stream[T]"]:
         """Readers that each get every chunk, in place of this one.
@@ -160,11 +163,6 @@ class Stream(Generic[T]):
         await self.aclose()
 
 
-async def _close_all(streams: Sequence[Stream[T]]) -> None:
-    for stream in streams:
-        await stream.aclose()
-
-
 async def _interleave(streams: Sequence[Stream[T]]) -> AsyncGenerator[T, None]:
     reading = {asyncio.ensure_future(anext(stream)): stream for stream in streams}
     try:
@@ -176,7 +174,7 @@ async def _interleave(streams: Sequence[Stream[T]]) -> AsyncGenerator[T, None]:
                     yield read.result()
                     reading[asyncio.ensure_future(anext(stream))] = stream
     finally:
-        await cancel_and_wait(list(reading))
+        await cancel_and_wait(reading)
         await asyncio.gather(*reading, return_exceptions=True)
 
 
@@ -320,21 +318,21 @@ class Pipe:
         for chunk in () if position else await self.on_record():
             yield as_chunk(chunk, chunk_type)
 
-    async def overhear(self) -> AsyncGenerator[Any, None]:
-        """The chunks, for one who must not set the producer's pace. They just end if it fails."""
+    async def overhear(self, copy: Callable[[Any], Any]) -> AsyncGenerator[Any, None]:
+        """Copies of the chunks, for one who must not set the producer's pace. They just end if it fails."""
         position = 0
         while not self.is_void:
             if position < len(self._chunks):
                 position += 1
-                yield self._chunks[position - 1]
+                yield copy(self._chunks[position - 1])
             elif not self.task.done():
                 await self._changed.wait()
             else:
                 if not position and not error_of(self.task):
-                    yield self.task.result()
+                    yield copy(self.task.result())
                 return
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await cancel_and_wait([self.task])
         error_of(self.task)
 

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from operator import add, sub
 
-from greenroom.core.futures import cancel_and_wait
+from greenroom.core.futures import cancel_and_wait, wait_for_event
 from greenroom.core.journal.records import OUTCOMES, Record
 from greenroom.schema.errors import BudgetSpent, Failure, LimitReached, StoreError
 from greenroom.schema.usage import PICODOLLARS, Counts, Limits
@@ -83,9 +82,7 @@ class JobBudget:
 
     async def _keep_saving(self) -> None:
         while self._due.is_set() or self._waiting or self._reserved or any(self._unsaved):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(WAIT_SECONDS if self._waiting else LEASE_SECONDS / 4):
-                    await self._due.wait()
+            await wait_for_event(self._due, WAIT_SECONDS if self._waiting else LEASE_SECONDS / 4)
             self._due.clear()
             try:
                 await self._save()

@@ -4,12 +4,11 @@ import asyncio
 import math
 import random
 from collections import Counter
-from contextlib import suppress
 from time import monotonic
 from uuid import uuid4
 
 from greenroom.core.addresses import digest
-from greenroom.core.futures import cancel_and_wait
+from greenroom.core.futures import cancel_and_wait, wait_for_event
 from greenroom.limits.permits import Demand
 from greenroom.schema.errors import StoreError
 from greenroom.stores.entities import LEASE_SECONDS, Lease, LimitUse
@@ -103,9 +102,7 @@ class _Share:
                         turn.set_exception(error)
             if not (self._waiting or self._held or self._changed.is_set()):
                 return
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS * random.uniform(1, 2) if self._waiting else RENEW_SECONDS):
-                    await self._changed.wait()
+            await wait_for_event(self._changed, POLL_SECONDS * random.uniform(1, 2) if self._waiting else RENEW_SECONDS)
 
     async def _try_lease(self) -> bool:
         """Admit the requests that there is room for. False if another process took that room first."""

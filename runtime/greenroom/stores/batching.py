@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
+from greenroom.core.futures import Background
+
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -18,7 +20,7 @@ class Batcher(Generic[Item, Outcome]):
     def __init__(self, work: Callable[[Sequence[Item]], Awaitable[Sequence[Outcome]]]) -> None:
         self._work = work
         self._waiting: list[tuple[Item, asyncio.Future[Outcome]]] = []
-        self._serving: set[asyncio.Task[None]] = set()
+        self._serving = Background()
 
     async def __call__(self, item: Item) -> Outcome:
         loop = asyncio.get_running_loop()
@@ -30,8 +32,7 @@ class Batcher(Generic[Item, Outcome]):
 
     def _begin(self) -> None:
         waiting, self._waiting = self._waiting, []
-        self._serving.add(task := asyncio.create_task(self._serve(waiting)))
-        task.add_done_callback(self._serving.discard)
+        self._serving.start(self._serve(waiting))
 
     async def _serve(self, waiting: Sequence[tuple[Item, "asyncio.Future[Outcome]"]]) -> None:
         try:

@@ -4,11 +4,12 @@ import posixpath
 import re
 import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from typing import NamedTuple
 
+from greenroom.core.addresses import ancestors
 from greenroom.core.journal.records import FileChange
 from greenroom.schema.errors import FileError, FileMissing
 
@@ -179,7 +180,7 @@ class FileTable:
                 f"A workspace holds at most {MAX_FILES:,} files and {MAX_WORKSPACE_CHARS:,} characters. "
                 "Delete or shorten some files."
             )
-        if is_new and (clash := next((folder for folder in _folders_above(path) if folder in self.texts), None)):
+        if is_new and (clash := next((folder for folder in ancestors(path) if folder in self.texts), None)):
             raise FileError(f"{clash!r} is a file, so it cannot hold {path!r}. Choose another path.")
         if is_new and self._files_below[path]:
             raise FileError(f"{path!r} is a folder. Name a file in it.")
@@ -210,13 +211,8 @@ class FileTable:
             self._entries[path] = Entry(mode, b"", old.original)
             self._chars -= len(old.data)
         if gained := (text is not None) - (path in self.texts):
-            for folder in _folders_above(path):
+            for folder in ancestors(path):
                 self._files_below[folder] += gained
         self._chars += len(text or "") - len(self.texts.pop(path, ""))
         if text is not None:
             self.texts[path] = text
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

@@ -12,6 +12,7 @@ from subprocess import PIPE, STDOUT
 
 import psutil
 
+from greenroom.core.futures import wait_for_event
 from greenroom.core.reaper import descendants, family_markers, reap
 
 # Only a process that escaped the kill can hold the pipe open for this long.
@@ -70,7 +71,7 @@ async def run_command(
         pipe = transport.get_pipe_transport(0)
         pipe.write(stdin)  # type: ignore[union-attr]
         pipe.write_eof()  # type: ignore[union-attr]
-        await _within(seconds, capture.exited)
+        await wait_for_event(capture.exited, seconds)
         code = transport.get_returncode()
     finally:
         await asyncio.shield(_end(transport, capture, marker))
@@ -86,13 +87,7 @@ async def _end(transport: asyncio.SubprocessTransport, capture: _Capture, marker
     for process in below:
         with suppress(psutil.Error):
             process.kill()
-    await _within(_DRAIN_SECONDS, capture.exited)
+    await wait_for_event(capture.exited, _DRAIN_SECONDS)
     await asyncio.to_thread(reap, marker, leader)
-    await _within(_DRAIN_SECONDS, capture.drained)
+    await wait_for_event(capture.drained, _DRAIN_SECONDS)
     transport.close()
-
-
-async def _within(seconds: float, event: asyncio.Event) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

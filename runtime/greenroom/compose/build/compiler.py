@@ -8,7 +8,7 @@ from typing import Any, Generic, TypedDict, Unpack, get_args
 from typing_extensions import TypeForm, TypeVar
 
 from greenroom.compose.run.components import ONE_TRY, Each, Function, Handled, Handler, RetryOptions, as_runnable
-from greenroom.compose.run.edges import Edge, FieldMap, Fit, Inlet, Path, fit, type_at, type_name
+from greenroom.compose.run.edges import Edge, FieldMap, Fit, Inlet, Path, fit, type_at
 from greenroom.compose.run.graph import Branch, Breakpoints, CompiledGraph, GraphNode
 from greenroom.compose.run.joins import Joins
 from greenroom.compose.run.scheduler import END, START, Mode, Plan, reachable
@@ -179,7 +179,7 @@ class Builder(Generic[In, Out]):
     def _require_fit(self, source: str, given: Any, target: str, wanted: Any) -> Fit:
         if (result := fit(given, wanted)) is Fit.NEVER:
             raise DefinitionError(
-                f"{source!r} gives {type_name(given)}, but {target!r} takes {type_name(wanted)}. "
+                f"{source!r} gives {Codec(given).name}, but {target!r} takes {Codec(wanted).name}. "
                 "Change one of them, or put a node between that converts."
             )
         return result
@@ -203,7 +203,7 @@ def _field(node: str, kind: Any, path: Path) -> Any:
     try:
         return type_at(kind, path)
     except KeyError as missing:
-        raise DefinitionError(f"{type_name(kind)}, the type at {node!r}, has no field {missing}.") from None
+        raise DefinitionError(f"{Codec(kind).name}, the type at {node!r}, has no field {missing}.") from None
 
 
 def _sources(edges: Iterable[Edge]) -> Mapping[str, set[str]]:

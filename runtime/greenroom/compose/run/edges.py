@@ -122,8 +122,7 @@ class Inlet:
 
     def _checked(self, value: Any, source: str) -> Any:
         if self.checked and not fits_at_run_time(value, self.codec.annotation):
-            wanted = type_name(self.codec.annotation)
-            raise DefinitionError(f"{source!r} gave {type(value).__name__}, but {self.node!r} takes {wanted}.")
+            raise DefinitionError(f"{source!r} gave {type(value).__name__}, but {self.node!r} takes {self.codec.name}.")
         return value
 
 
@@ -223,10 +222,6 @@ def type_at(kind: Any, path: Iterable[str]) -> Any:
 def is_plain(kind: Any) -> bool:
     """Whether a dict will do for this type as it is."""
     return fits_at_run_time({}, kind)
-
-
-def type_name(kind: Any) -> str:
-    return kind.__name__ if isinstance(kind, type) and not get_args(kind) else str(kind).replace("typing.", "")
 
 
 def _over_all(fits: Iterable[Fit]) -> Fit:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from greenroom.compose.run.components import ONE_TRY, Function, RetryOptions
-from greenroom.compose.run.edges import Edge, Inlet, fits_at_run_time, pass_on, type_name
+from greenroom.compose.run.edges import Edge, Inlet, fits_at_run_time, pass_on
 from greenroom.compose.run.scheduler import START, Arrivals, Node, Plan, Schedule
 from greenroom.compose.run.state import GraphState, StateSchema
 from greenroom.compose.runnable import In, Out, Runnable
@@ -48,7 +48,8 @@ class GraphNode(Node):
     tries: RetryOptions = ONE_TRY
     # For a subgraph: whether it works on this state, when that is the one around it.
     shares: Callable[[StateSchema], bool] | None = None
-    # Whether a node or a branch takes its output as a stream.
+    # Whether it gives chunks that anything reads, and whether a node or a branch does.
+    streams: bool = False
     has_chunk_reader: bool = False
     targets: list[str] = field(default_factory=list)
     branches: list[Branch] = field(default_factory=list)
@@ -56,7 +57,7 @@ class GraphNode(Node):
 
     def streams_in(self, frame: Frame) -> bool:
         """A subgraph may be changing the state that it shares, and the nodes after it must see that."""
-        return not (self.shares and frame.state.schema and self.shares(frame.state.schema))
+        return self.streams and not (self.shares and frame.state.schema and self.shares(frame.state.schema))
 
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any:
         runnable, state = self.runnable, frame.state
@@ -85,7 +86,7 @@ class GraphNode(Node):
             output, done = await (self.tries.run(step) if inflow or self.tries is not ONE_TRY else step.run())
         finally:
             if inflow:
-                await inflow.close()
+                await inflow.aclose()
         state.stage(self.name, done.state, frame)
         if done.chunks and not outlet:
             # A subgraph that shares the state gives its chunks only now that it has ended.
@@ -131,14 +132,11 @@ class GraphNode(Node):
             return picks
 
         async def decide_and_pass_on(onward: Pipe) -> Any:
-            passing = Pipe(lambda _: _relay(output, onward))
-            try:
+            async with aclosing(Pipe(lambda _: _relay(output, onward))) as passing:
                 picks = await Step(frame, "decision", _PICKS, partial(decide, passing)).perform()
                 if not early.done():
                     early.set_result(picks)
                 return await passing.value()
-            finally:
-                await passing.close()
 
         frame.scope.streams.pipes.append(onward := Pipe(decide_and_pass_on))
         onward.kept = output.on_record
@@ -156,10 +154,8 @@ async def recorded_input(inlet: Inlet, arrivals: Arrivals) -> Sequence[Any]:
     }
     if (flow := inlet.stream(ended)) is None:
         return ()
-    try:
+    async with aclosing(flow):
         return [chunk async for chunk in flow.read()]
-    finally:
-        await flow.close()
 
 
 async def _relay(source: Pipe, onward: Pipe) -> Any:
@@ -229,7 +225,7 @@ class CompiledGraph(Runnable[In, Out]):
             return self.request_codec.adapter.validate_python(input)
         except (ValidationError, DefinitionError) as error:
             detail = f": {explain(error)}" if isinstance(error, ValidationError) else "."
-            wanted = type_name(self.request_codec.annotation)
+            wanted = self.request_codec.name
             raise InvalidInput(f"{self.name!r} takes {wanted}, not this {type(input).__name__}{detail}") from None
 
     def shares(self, outer: StateSchema) -> bool:
@@ -245,10 +241,8 @@ class CompiledGraph(Runnable[In, Out]):
 
     async def _finish(self, streams: StreamEnds, arrivals: Arrivals) -> Any:
         if (outlet := streams.outlet) and (outflow := self._end.stream(arrivals)):
-            try:
+            async with aclosing(outflow):
                 await pass_on(outflow.read(), outlet)
-            finally:
-                await outflow.close()
         if streams.keeps_chunks:
             streams.chunks = await recorded_input(self._end, arrivals)
         return await self._end.value(arrivals)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from graphlib import TopologicalSorter
 from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
 from greenroom.compose.run.joins import Held, Joins
@@ -59,12 +60,10 @@ class Node(ABC):
 
     output_codec: Coder[Any] = PLAIN
     safe_point: SafePoint | None = None
-    # Whether it can hand its output on as a Pipe, before it has finished.
-    streams = False
 
     def streams_in(self, frame: Frame) -> bool:
-        """Whether it does so here, given that it can."""
-        return True
+        """Whether it hands its output on as a Pipe, before it has finished."""
+        return False
 
     @abstractmethod
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any: ...
@@ -93,38 +92,31 @@ class Plan:
 class DagProgress:
     """Which of a DAG's nodes are ready, and which are skipped."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._awaited = {name: {*before, *plan.sources.get(name, ())} for name, before in plan.triggers.items()}
-        self._followers: dict[str, list[str]] = {}
-        for name, awaited in self._awaited.items():
-            for before in awaited:
-                self._followers.setdefault(before, []).append(name)
-        self._arrivals: dict[str, Arrivals] = {name: {} for name in self._awaited}
-        self._triggered: set[str] = set()
+    def __init__(self, plan: Plan, outputs: Mapping[str, Any]) -> None:
+        self._plan, self._outputs = plan, outputs
+        self._order = TopologicalSorter(plan.triggers)
+        for name, sources in plan.sources.items():
+            self._order.add(name, *sources)
+        self._order.prepare()
+        self._order.get_ready()
+        self._sent: dict[str, Arrivals] = {}
         self._picks: dict[str, set[str]] = {}
         self.at_end: Arrivals | None = None
 
-    def finish(self, name: str, output: Any, routed: Mapping[str, Any]) -> dict[str, Arrivals]:
+    def finish(self, name: str, routed: Mapping[str, Any]) -> dict[str, Arrivals]:
         """Take in a node's end, and return the nodes that it makes ready."""
-        for follower in self._followers.get(name, ()):
-            if follower in routed or name in self._plan.sources.get(follower, ()):
-                self._arrivals[follower][name] = routed.get(follower, output)
-        self._triggered.update(routed)
-        self._picks[name] = set(routed)
-        ready, settled = {}, [name]
-        for before in settled:
-            for follower in self._followers.get(before, ()):
-                self._awaited[follower].discard(before)
-                if self._awaited[follower]:
-                    continue
-                if follower not in self._triggered:
-                    settled.append(follower)
-                elif follower == END:
-                    self.at_end = self._arrivals[END]
-                else:
-                    ready[follower] = self._arrivals[follower]
+        self._picks[name], ready = set(routed), dict[str, Arrivals]()
+        for target, value in routed.items():
+            self._sent.setdefault(target, {})[name] = value
+        self._order.done(name)
+        while free := self._order.get_ready():
+            self._order.done(*(each for each in free if each not in self._sent))
+            ready |= {each: self._data_for(each) | self._sent[each] for each in free if each in self._sent}
+        self.at_end = ready.pop(END, self.at_end)
         return ready
+
+    def _data_for(self, name: str) -> Arrivals:
+        return {source: self._outputs[source] for source in self._plan.sources.get(name, ()) if source in self._outputs}
 
     def dead_ends(self) -> list[str]:
         """The nodes that had a way to END, and did not pick it."""
@@ -164,7 +156,7 @@ class Schedule:
             return result
         finally:
             for pipe in self._pipes:
-                await pipe.close()
+                await pipe.aclose()
             self._pipes.clear()
 
     async def _rounds(self, value: Any) -> Arrivals:
@@ -224,20 +216,19 @@ class Schedule:
 
     async def _flow(self, value: Any) -> Arrivals:
         """DAG: each node fires once, as soon as all before it have finished or been skipped."""
-        progress, siblings = DagProgress(self._plan), Siblings(self._frame)
-        self._round = 1
-        running: dict[asyncio.Task[tuple[Any, Mapping[str, Any]]], str] = {}
+        outputs, self._round = {START: value}, 1
+        progress, siblings = DagProgress(self._plan, outputs), Siblings(self._frame)
+        running: dict[asyncio.Task[Mapping[str, Any]], str] = {}
         raised: list[BaseException] = []
 
-        async def visit(name: str, arrivals: Arrivals) -> tuple[Any, Mapping[str, Any]]:
+        async def visit(name: str, arrivals: Arrivals) -> Mapping[str, Any]:
             if name not in outputs:
                 await self._admit({name: arrivals}, {name: arrivals})
                 outputs[name] = await self._fire(name, arrivals)
                 self._state.commit(name)
-            return outputs[name], await self._plan.nodes[name].route(outputs[name], self._at(name))
+            return await self._plan.nodes[name].route(outputs[name], self._at(name))
 
-        outputs = {START: value}
-        ready = progress.finish(START, *await visit(START, {}))
+        ready = progress.finish(START, await visit(START, {}))
         try:
             while ready or running:
                 if all(isinstance(each, Paused) for each in raised):
@@ -249,9 +240,9 @@ class Schedule:
                     if error := error_of(task):
                         raised.append(error)
                     else:
-                        ready |= progress.finish(name, *task.result())
+                        ready |= progress.finish(name, task.result())
         finally:
-            await cancel_and_wait(list(running))
+            await cancel_and_wait(running)
         if raised:
             raise most_urgent(self._frame.address, raised)
         if progress.at_end is None:
@@ -277,7 +268,7 @@ class Schedule:
 
     async def _fire(self, name: str, arrivals: Arrivals) -> Any:
         node, frame = self._plan.nodes[name], self._at(name)
-        if not (node.streams and node.streams_in(frame)):
+        if not node.streams_in(frame):
             return await node.run(arrivals, frame, None)
         self._pipes.append(pipe := Pipe(partial(node.run, arrivals, frame)))
         if not await pipe.flowing() and error_of(pipe.task):

@@ -6,7 +6,7 @@ import inspect
 import logging
 import pickle
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
-from greenroom.core.futures import call_in_thread
+from greenroom.core.futures import Background, call_in_thread
+from greenroom.core.streams import Stream
 from greenroom.schema.errors import DefinitionError, Failure
 from greenroom.schema.events import StepKind
 from greenroom.schema.interrupts import Interrupt
@@ -54,19 +55,12 @@ class StepInfo(NamedTuple):
     input: Any
 
 
-class StreamCopy:
+class StreamCopy(Stream[Any]):
     """One handler's chunks: `async for` in an async handler, `for` in any other."""
 
-    def __init__(self, chunks: AsyncGenerator[Any, None]) -> None:
-        self._chunks, self._loop, self._closed = chunks, asyncio.get_running_loop(), False
-
-    def __aiter__(self) -> AsyncIterator[Any]:
-        return self
-
-    async def __anext__(self) -> Any:
-        if self._closed:
-            raise StopAsyncIteration
-        return await anext(self._chunks)
+    def __init__(self, chunks: AsyncIterator[Any]) -> None:
+        super().__init__(chunks)
+        self._loop = asyncio.get_running_loop()
 
     def __iter__(self) -> Iterator[Any]:
         if asyncio._get_running_loop():
@@ -76,10 +70,9 @@ class StreamCopy:
                 yield asyncio.run_coroutine_threadsafe(self.__anext__(), self._loop).result()
 
     async def aclose(self) -> None:
-        self._closed = True
         # If a read is under way, that is the last.
         with suppress(RuntimeError):
-            await self._chunks.aclose()
+            await super().aclose()
 
 
 class Callback:
@@ -157,7 +150,7 @@ class CallbackDispatcher:
         self._lanes: dict[tuple[int, str, str], deque[Delivery]] = {}
         self._backlogs: Counter[type] = Counter()
         self._overrun: set[type] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
 
     def pack(self, registered: Registered) -> PickledCallbacks:
         pickled = {}
@@ -201,10 +194,7 @@ class CallbackDispatcher:
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         # With the step's context, a Runnable that a handler invokes would become a step of the run.
-        task = asyncio.create_task(work, context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return self._tasks.start(work, contextvars.Context())
 
     async def settle(self) -> None:
         """Give handlers a last while to finish, and leave no task behind."""

@@ -135,7 +135,8 @@ class Codec(Generic[T]):
 
     @property
     def name(self) -> str:
-        return self.annotation.__name__ if isinstance(self.annotation, type) else str(self.annotation)
+        kind = self.annotation
+        return kind.__name__ if isinstance(kind, type) and not get_args(kind) else str(kind).replace("typing.", "")
 
     @cached_property
     def schema(self) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """What reaches a run from outside: answers to its interrupts, and notes for its owner."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 from typing import Any, ClassVar, Literal, TypeVar, get_args
 
+from greenroom.core.addresses import ancestors
 from greenroom.core.codec import pack, unpack
 from greenroom.core.journal.records import Asked, Done, Record, from_data, to_data
 from greenroom.schema.interrupts import Approve, Interrupt, Reject, Retry
@@ -173,9 +173,8 @@ class Interrupts(dict[str, InterruptRecord]):
         return self._latest.get(address, UNTAKEN)
 
 
-def _places_of(record: Record) -> Iterator[str | int]:
-    yield record.scope
-    yield from accumulate(record.address.split("/"), "{}/{}".format)
+def _places_of(record: Record) -> list[str | int]:
+    return [record.scope, record.address, *ancestors(record.address)]
 
 
 def unsigned(answer: Answer) -> Answer:

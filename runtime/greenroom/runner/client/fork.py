@@ -8,7 +8,7 @@ from functools import partial
 
 from greenroom.agents.history import history_of
 from greenroom.components.models.requests import blobs_of
-from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE, child_id, scope_key, tag_of
+from greenroom.core.addresses import FILES_SCOPE, ROOT_SCOPE, ancestors, child_id, scope_key, tag_of
 from greenroom.core.codec import MESSAGES
 from greenroom.core.frame import current_traceparent
 from greenroom.core.journal.protocol import RunIdentity
@@ -112,7 +112,7 @@ class _Prefix:
             if record.phase == "started":
                 self._last_start[record.address] = record
             elif record.phase in _OUTCOMES and record.kind != "decision":
-                self._last_work |= dict.fromkeys(_ancestors(record.address), record.seq)
+                self._last_work |= dict.fromkeys(ancestors(record.address), record.seq)
         self._unfinished = {
             address: last
             for address, last in self._latest.items()
@@ -124,7 +124,7 @@ class _Prefix:
 
     def inherited(self) -> Iterator[Record]:
         for record in self._records:
-            if record.phase != "file" and not self._forgotten.isdisjoint([record.address, *_ancestors(record.address)]):
+            if record.phase != "file" and not self._forgotten.isdisjoint([record.address, *ancestors(record.address)]):
                 continue
             if record.kind == "run":
                 # The root's count of failures decides whether a failure inside it is tried again.
@@ -137,7 +137,7 @@ class _Prefix:
                 yield record
         # An attempt that was never entered is made again, rather than reported as an unknown outcome.
         for address, last in reversed(self._unfinished.items()):
-            if self._forgotten.isdisjoint([address, *_ancestors(address)]):
+            if self._forgotten.isdisjoint([address, *ancestors(address)]):
                 yield replace(last.then(Stopped()), at=last.at)
 
     def _was_acted_on(self, interrupt: Record) -> bool:
@@ -154,8 +154,3 @@ class _Prefix:
         # A wait can end with its function still in memory, and so with no restart to mark the moment.
         heard_at = interrupt.seq if interrupt.read(Asked).wait else next(restarts, last_work)
         return not finished and heard_at < last_work
-
-
-def _ancestors(address: str) -> Iterator[str]:
-    while address := address.rpartition("/")[0]:
-        yield address

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, Generic
 
 from greenroom.core.codec import Coder
-from greenroom.core.futures import cancel_and_wait, error_of
+from greenroom.core.futures import cancel_and_wait, error_of, wait_for_event
 from greenroom.jobs.scoring import Scorer
 from greenroom.runner.client.job_results import ROWS_PER_LOOKUP, JobItem, JobSummary, item_of, summary_of, whole_result
 from greenroom.runner.client.job_scoring import Scoring
@@ -83,7 +83,7 @@ class Job(Generic[Out]):
             await cleanup.enter_async_context(self._submission.opened(self._links[0].claimant.owner, detached=False))
             if scorer := self._submission.scorer:
                 self._scoring = await cleanup.enter_async_context(self._open_scorer(scorer))
-                cleanup.push_async_callback(lambda: cancel_and_wait(list(self._being_scored)))
+                cleanup.push_async_callback(lambda: cancel_and_wait(self._being_scored))
             cleanup.callback(self._ask_for_claims, False)
             self._coordinators = [link.stand_by() for link in self._links]
             while await self._advance():
@@ -119,9 +119,7 @@ class Job(Generic[Out]):
             elif room > concurrency // 2 and self._bytes < 2 * BYTES_AT_WORK and not self._submission.is_whole:
                 await self._add(room)
             elif self._under_way or self._being_scored:
-                timer = loop.call_later(self._look_at - loop.time(), self._moved.set)
-                await self._moved.wait()
-                timer.cancel()
+                await wait_for_event(self._moved, self._look_at - loop.time())
             elif self._paused:
                 await self._give_paused()
             else:

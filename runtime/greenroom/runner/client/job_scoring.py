@@ -95,7 +95,7 @@ class Scoring:
                 else:
                     await asyncio.sleep(POLL_SECONDS)
         finally:
-            await cancel_and_wait(list(at_work))
+            await cancel_and_wait(at_work)
             with suppress(GreenroomError):
                 await self._store.release_unscored(owner, [*at_work.values(), *unscored])
 

@@ -6,11 +6,10 @@ import inspect
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from time import monotonic
 
 from greenroom.core.functions import call_anywhere
-from greenroom.core.futures import cancel_and_wait
+from greenroom.core.futures import cancel_and_wait, wait_for_event
 from greenroom.schema.errors import StoreError
 from greenroom.stores.entities import LEASE_SECONDS, Notice
 from greenroom.stores.protocol import Store
@@ -59,9 +58,7 @@ class Notifier:
                 logger.warning("on_interrupt has to wait for the store. %s", error)
             if self._closing and not (self._calls or self._new):
                 return
-            with suppress(TimeoutError):
-                async with asyncio.timeout(SWEEP_SECONDS):
-                    await self._changed.wait()
+            await wait_for_event(self._changed, SWEEP_SECONDS)
 
     async def _sweep(self) -> None:
         if is_due := monotonic() - self._swept_at >= SWEEP_SECONDS:

@@ -59,7 +59,7 @@ class Operations(StoreReader):
         async with AsyncExitStack() as cleanup:
             store = await self._open_store()
             cleanup.push_async_callback(store.close)
-            cleanup.push_async_callback(lambda: cancel_and_wait(list(self._following)))
+            cleanup.push_async_callback(lambda: cancel_and_wait(self._following))
             self._opened = store, await self._open_links(store, cleanup)
             self._cleanup = cleanup.pop_all()
         return self

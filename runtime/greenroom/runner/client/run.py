@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 
 from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.codec import PLAIN, Coder, explain
-from greenroom.core.futures import error_of
+from greenroom.core.futures import error_of, wait_for_event
 from greenroom.core.journal.inbox import CancelMode
 from greenroom.core.journal.records import Ended, Record
 from greenroom.runner.client.events import EventReader
@@ -24,7 +24,7 @@ from greenroom.schema.errors import Conflict, Failure, HostError, Misfit, RunNot
 from greenroom.schema.events import Event, RunStatus
 from greenroom.schema.interrupts import CompositeInterrupt, Interrupt
 from greenroom.schema.usage import Usage
-from greenroom.stores.entities import UNDER_WAY, WORKING, RunRow, UsageByAgent
+from greenroom.stores.entities import UNDER_WAY, WORKING, RunRow
 from greenroom.stores.protocol import Store
 
 Out = TypeVar("Out", covariant=True, default=Any)
@@ -64,7 +64,7 @@ class Result(Generic[Out]):
         by_agent = {agent: Usage.of(counts) for agent, counts in ending.usage.items()}
         details = by_agent, tuple(body.unstopped or ()), record.seq, record.address, body.value, codec
         cancelled = tuple(body.cancelled_children or ())
-        return cls(run_id, body.status, interrupts, body.error, total(ending.usage), *details, cancelled)
+        return cls(run_id, body.status, interrupts, body.error, Usage.of(*ending.usage.values()), *details, cancelled)
 
     @classmethod
     def refused(cls, run_id: str, reason: Failure) -> Self:
@@ -105,12 +105,8 @@ class RunSummary:
 
     @classmethod
     def of(cls, row: RunRow) -> Self:
-        times = row.created_at, row.updated_at
-        return cls(row.run_id, row.root, row.status, row.session, *times, total(row.usage), parent=row.parent)
-
-
-def total(usage: UsageByAgent) -> Usage:
-    return Usage.of(*usage.values())
+        times, usage = (row.created_at, row.updated_at), Usage.of(*row.usage.values())
+        return cls(row.run_id, row.root, row.status, row.session, *times, usage, parent=row.parent)
 
 
 @dataclass(slots=True)
@@ -283,7 +279,8 @@ class Run(Generic[Out]):
                 if ready:
                     yield ready
                 if (self._owned_elsewhere or not items) and not (behind or self.task.done()):
-                    behind = not await feed.wait(SILENCE_SECONDS)
+                    await wait_for_event(feed.arrived, SILENCE_SECONDS)
+                    behind = not feed.items
         finally:
             self._feeds.remove(feed)
             self.task.remove_done_callback(feed.wake)
@@ -295,7 +292,7 @@ class _Feed:
 
     def __init__(self) -> None:
         self.items: list[Record | Delta] = []
-        self._arrived = asyncio.Event()
+        self.arrived = asyncio.Event()
         self._text_read: int | None = None
 
     async def saved_text(self, store: Store, run: int) -> list[Delta]:
@@ -314,16 +311,9 @@ class _Feed:
         self.wake()
 
     def wake(self, *_: object) -> None:
-        self._arrived.set()
+        self.arrived.set()
 
     def take(self) -> list[Record | Delta]:
         items, self.items = self.items, []
-        self._arrived.clear()
+        self.arrived.clear()
         return items
-
-    async def wait(self, seconds: float) -> bool:
-        """False if nothing came in time."""
-        timer = asyncio.get_running_loop().call_later(seconds, self.wake)
-        await self._arrived.wait()
-        timer.cancel()
-        return bool(self.items)

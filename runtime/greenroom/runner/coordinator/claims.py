@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from itertools import count
 from weakref import WeakValueDictionary
 
+from greenroom.core.futures import wait_for_event
 from greenroom.core.journal.records import Record
 from greenroom.runner.coordinator.jobs import JobRows
 from greenroom.runner.coordinator.ledger import RunName
@@ -130,9 +131,7 @@ class ClaimLoop:
 
     async def run(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await self._due.wait()
+            await wait_for_event(self._due, POLL_SECONDS)
             self._due.clear()
             try:
                 await self._claim()

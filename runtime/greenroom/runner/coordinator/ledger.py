@@ -184,8 +184,7 @@ class Ledger:
             self.latest_answer = max(self.latest_answer + 1, self.seq << 20)
         number = self.latest_answer if is_news else HANDED
         taken = self.interrupts[raised.id] = InterruptRecord(raised.id, raised.record, answer, number)
-        if not self.broken.done():
-            self._batch().write.taken.append(TakenAnswer(raised.id, number, answer, signal))
+        self._batch().write.taken.append(TakenAnswer(raised.id, number, answer, signal))
         return taken
 
     def _spend(self, passed: Iterable[InterruptRecord]) -> None:
@@ -197,33 +196,27 @@ class Ledger:
 
     def withdraw(self, address: str) -> None:
         """Nothing will come back for the open interrupts inside work that has ended."""
-        for raised in self.interrupts_within(address):
+        for raised in self.interrupts.within(address):
             if raised.is_open:
                 del self.interrupts[raised.id]
                 self._batch().write.withdrawn.append(raised.id)
-
-    def interrupts_within(self, address: str) -> list[InterruptRecord]:
-        return self.interrupts.within(address)
 
     def open_interrupts(self) -> list[InterruptRecord]:
         return list(self.interrupts.open.values())
 
     def save(self, snapshot: Snapshot) -> None:
-        if not self.broken.done():
-            self._batch().write.snapshots.append(snapshot)
-            raised = self.interrupts.within(snapshot.scope)
-            self._spend(each for each in raised if 0 < each.record.round < snapshot.round)
+        self._batch().write.snapshots.append(snapshot)
+        self._spend(each for each in self.interrupts.within(snapshot.scope) if 0 < each.record.round < snapshot.round)
 
     def fold(self, snapshot: Snapshot, interrupts: Iterable[str]) -> None:
         """Store a snapshot in the place of these answered interrupts."""
-        if not self.broken.done():
-            self.save(snapshot)
-            self._spend(folded := [self.interrupts[each] for each in interrupts if each in self.interrupts])
-            self.pass_over(each.record for each in folded)
+        self.save(snapshot)
+        self._spend(folded := [self.interrupts[each] for each in interrupts if each in self.interrupts])
+        self.pass_over(each.record for each in folded)
 
     def pass_over(self, records: Iterable[Record]) -> None:
         """Have later loads of their scope leave these records out."""
-        if (seqs := [record.seq for record in records]) and not self.broken.done():
+        if seqs := [record.seq for record in records]:
             self._batch().write.superseded += seqs
 
     def show(self, delta: Delta) -> None:
@@ -247,8 +240,6 @@ class Ledger:
 
     async def settle(self, ending: Record, inbox_count: int, wake_at: float | None) -> bool:
         """Let go of the run. False if its `inbox_count` has moved, in which case it is still ours."""
-        if self.broken.done():
-            raise self.broken.result()
         ending.seq, ending.at = self.seq + 1, time.time()
         body = ending.read(Ended)
         stuck = body.error is not None and body.error.code == Misfit.code
@@ -276,6 +267,9 @@ class Ledger:
                 self.above[-1].count_child({spent.agent: list(spent.counts)}, {})
 
     def _batch(self) -> Batch:
+        """Once a write has been refused, nothing more reaches the store."""
+        if self.broken.done():
+            return Batch(Write(self.row.key, self.row.epoch), self)
         if self._open is None:
             self._open = Batch(Write(self.row.key, self.row.epoch), self)
             self._writer.add(self._open)

@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Protocol
 from uuid import uuid4
 
 from greenroom.core.addresses import name_of
 from greenroom.core.callbacks.handlers import SETTLE_SECONDS
+from greenroom.core.futures import Background
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement
@@ -163,12 +164,13 @@ class WorkerHandle:
     draining: bool = False
     condemned: bool = False
     heard_at: float = field(default_factory=time.monotonic)
-    # While a ping is unanswered: whether it has been so for long enough that other workers should get the tasks.
-    ping: Literal["sent", "late"] | None = None
+    # An unanswered ping, and whether it has been so for long enough that other workers should get the tasks.
+    ping: "asyncio.Task[None] | None" = None
+    is_late: bool = False
 
     @property
     def takes_tasks(self) -> bool:
-        return self.mailbox is not None and not (self.stopping or self.condemned or self.ping == "late")
+        return self.mailbox is not None and not (self.stopping or self.condemned or self.is_late)
 
 
 @dataclass(slots=True, eq=False)
@@ -214,7 +216,7 @@ class Pools:
         self._pools: dict[Placement, _Pool] = {}
         self._strays: dict[tuple[str, str, int], Task] = {}
         self._isolation = CrashIsolation()
-        self._background: set[asyncio.Task[None]] = set()
+        self._background = Background()
 
     def submit(self, task: Task) -> None:
         task.call.placement = self._shared.get(task.call.placement, task.call.placement)
@@ -351,9 +353,7 @@ class Pools:
         while pool.queue and (worker := pool.free_worker()):
             # Sent to a frozen worker, an effect would never begin, and yet its outcome would be unknown.
             if pool.queue[0].call.is_effect and time.monotonic() - worker.heard_at > QUIET_SECONDS:
-                if not worker.ping:
-                    worker.ping = "sent"
-                    self._spawn(asyncio.create_task(self._ping(worker)))
+                worker.ping = worker.ping or asyncio.create_task(self._ping(worker))
                 break
             task = pool.queue.popleft()
             assert task.owner is not None
@@ -363,7 +363,7 @@ class Pools:
 
     async def _ping(self, worker: WorkerHandle) -> None:
         def give_way() -> None:
-            worker.ping = "late"
+            worker.is_late = True
             self._assign(worker.pool)
 
         assert worker.mailbox is not None
@@ -371,14 +371,14 @@ class Pools:
         with suppress(Disconnected):
             await worker.mailbox.ask(ToWorker.ping)
         timer.cancel()
-        worker.ping, worker.heard_at = None, time.monotonic()
+        worker.ping, worker.is_late, worker.heard_at = None, False, time.monotonic()
         if worker.pool.queue:
             self._assign(worker.pool)
 
     def _grow(self, pool: _Pool) -> None:
         while len(pool.workers) < pool.wanted() and not self._caller.closed.done():
             pool.workers.append(worker := WorkerHandle(uuid4().hex[:12], pool))
-            self._spawn(asyncio.create_task(self._start(worker)))
+            self._background.start(self._start(worker))
 
     async def _start(self, worker: WorkerHandle) -> None:
         pool = worker.pool
@@ -405,7 +405,7 @@ class Pools:
 
         if not worker.stopping:
             worker.stopping = True
-            self._spawn(asyncio.create_task(stop()))
+            self._background.start(stop())
 
     def dismiss(self, name: str) -> None:
         """The caller has seen this worker die or fall silent."""
@@ -432,7 +432,3 @@ class Pools:
             self.finish(worker, task, None)
         if worker.pool.queue:
             self._assign(worker.pool)
-
-    def _spawn(self, task: "asyncio.Task[None]") -> None:
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import astuple
 
 from greenroom.core.codec import pack
+from greenroom.core.futures import wait_for_event
 from greenroom.core.journal.records import Record
 from greenroom.runner.coordinator.claims import POLL_SECONDS
 from greenroom.runner.coordinator.ledger import RunName
@@ -54,9 +54,7 @@ class Followers:
     async def run(self) -> None:
         clock, poll_at = asyncio.get_running_loop().time, 0.0
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(poll_at):
-                    await self._due.wait()
+            await wait_for_event(self._due, poll_at - clock())
             self._due.clear()
             keys, self._announced = self._announced, set()
             if clock() >= poll_at:

@@ -12,7 +12,7 @@ from typing import Any, Self
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import PickledCallbacks
 from greenroom.core.codec import pack
-from greenroom.core.futures import cancel_and_wait, error_of
+from greenroom.core.futures import Background, cancel_and_wait, error_of
 from greenroom.core.journal.inbox import LateOutcome
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Created, Done, Ended, Record
@@ -62,7 +62,7 @@ class Coordinator:
         self._leaving: dict[RunName, tuple[int, bool]] = {}
         self._idle_since: dict[int, float] = {}
         self._registering = asyncio.Lock()
-        self._background: set[asyncio.Task[None]] = set()
+        self._background = Background()
         self._permits = Limiter(Leases(store))
         self._reporter = Reporter(caller)
         self._listening = False
@@ -221,7 +221,7 @@ class Coordinator:
         try:
             await self.drain()
         finally:
-            await cancel_and_wait(list(self._background))
+            await cancel_and_wait(self._background)
             await self._store.close()
 
     async def _register(self) -> None:
@@ -258,16 +258,13 @@ class Coordinator:
         if found.parent is not None:
             # A child is worked on by the owner of its tree.
             if (top := (await self._store.lineage(found.key))[0]).status in WORKING:
-                self._spawn(self._take_up(top))
+                self._spawn(self.drive(top.tenant, top.run_id, WORKING, {}))
             return
         # A queued run is the claim loop's to take in its turn, unless it has been sent something, such as a cancel.
         if found.status == "queued" and not found.inbox_count:
             return
         if row := await self._store.claim(found.key, self._owner, statuses, self._claimant.version):
             await self._load(row, callbacks=callbacks)
-
-    async def _take_up(self, top: RunRow) -> None:
-        await self.drive(top.tenant, top.run_id, WORKING, {})
 
     async def _load(
         self, row: RunRow, latest: Sequence[Record] = (), callbacks: PickledCallbacks | None = None
@@ -309,12 +306,8 @@ class Coordinator:
         ledger.recall(latest)
         tasks = Tasks(identity, ledger, self._store, self._pools, partial(self._settle_late, row))
         if parent and about.origin:
-            identity.root = parent.run.root
-            identity.parent, identity.session, identity.place = (
-                parent.run.run_id,
-                parent.run.session,
-                about.origin.place,
-            )
+            identity.root, identity.session = parent.run.root, parent.run.session
+            identity.parent, identity.place = parent.run.run_id, about.origin.place
             ledger.above, ledger.in_tree = (*parent.ledger.above, parent.ledger), identity.in_tree
             tasks.top = parent.top or parent
         else:
@@ -434,13 +427,10 @@ class Coordinator:
             except StoreError as error:
                 logger.warning("%s", error)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, object]) -> None:
         async def run() -> None:
             # These tasks only hasten or add to what the store holds, so one that is refused loses nothing.
             with suppress(GreenroomError):
                 await work
 
-        task = asyncio.create_task(run())
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
-        task.add_done_callback(lambda _: work.close())
+        self._background.start(run()).add_done_callback(lambda _: work.close())

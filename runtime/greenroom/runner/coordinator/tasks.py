@@ -189,11 +189,9 @@ class Tasks:
         So do the steps within an effect that cannot be repeated, since it cannot finish without them.
         """
         for task in [each for each in self._tasks.values() if is_within(each.intent.address, address)]:
-            if effect_grace and task.call.within_once and task.reply is None:
+            if effect_grace and task.reply is None and (task.call.within_once or (task.call.is_effect and task.worker)):
                 task.timers.append(self._loop.call_later(effect_grace, self._stop, task))
-            elif effect_grace and task.call.is_effect and task.worker and task.reply is None:
-                task.timers.append(self._loop.call_later(effect_grace, self._stop, task))
-                task.waiter = None
+                task.waiter = task.waiter if task.call.within_once else None
             else:
                 self._stop(task, effect_grace)
 
@@ -245,7 +243,7 @@ class Tasks:
             self._send(task)
 
     def _send(self, task: Task) -> None:
-        self._pools.send(task, self._update(task, self.ledger.interrupts_within(task.intent.address)))
+        self._pools.send(task, self._update(task, self.ledger.interrupts.within(task.intent.address)))
 
     def _wait(self, task: Task, parent: Task | None) -> "asyncio.Future[Reply]":
         task.parent, task.waiter = parent, self._loop.create_future()
@@ -281,7 +279,7 @@ class Tasks:
         return TaskUpdate(interrupts, cancel_mode, self.subscription, self.pausing, limited, task.grace, deadline)
 
     def _reply(self, intent: Record, outcome: Record | None) -> Reply:
-        return Reply(outcome, self.ledger.interrupts_within(intent.address))
+        return Reply(outcome, self.ledger.interrupts.within(intent.address))
 
 
 class WorkerConnection(LentPermits):

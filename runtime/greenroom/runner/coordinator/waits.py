@@ -3,11 +3,11 @@
 import asyncio
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 
 from greenroom.core import clock
+from greenroom.core.futures import wait_for_event
 from greenroom.core.journal.inbox import InterruptRecord, Signal, TimedOut, pack_entry
 from greenroom.core.journal.records import Snapshot, Wait
 from greenroom.core.steps.waits import WaitService
@@ -85,10 +85,8 @@ class Waits(WaitService):
                 is_near = due_in <= left or (wait.signal and self._is_busy)
                 if interrupt not in self._ledger.interrupts.open or left <= 0 or not is_near:
                     return
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(interval, left, due_in)):
-                        await roused.wait()
-                        return
+                if await wait_for_event(roused, min(interval, left, due_in)):
+                    return
                 self.alert()
                 interval *= 2
         finally:
