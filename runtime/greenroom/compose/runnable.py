@@ -89,14 +89,11 @@ class RunnableTool(Tool):
         self.arguments.parse(arguments)
         return arguments
 
-    def request(self, arguments: dict[str, Any]) -> Any:
-        return self.arguments.parse(arguments)
-
     async def needs_approval(self, arguments: dict[str, Any], ctx: Context) -> bool:
         return await super().needs_approval(self.arguments.by_name(arguments), ctx)
 
     async def run(self, arguments: dict[str, Any], ctx: Context) -> Any:
-        request = self.request(arguments)
+        request = self.arguments.parse(arguments)
         work, describe = partial(self.runnable.serve, request), partial(self.runnable.describe, request)
         # The call and the invocation are one step, and callbacks see both.
         return await run_watched(ctx.frame, work, describe)

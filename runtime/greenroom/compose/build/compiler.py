@@ -130,8 +130,6 @@ class Builder(Generic[In, Out]):
             runnable, options, tries = self._nodes[name]
             node = GraphNode(name, runnable, self._inlet(name, edges), runnable.reply_codec, tries)
             node.callbacks = register(options.get("callbacks"))
-            if isinstance(runnable, CompiledGraph):
-                node.shares = runnable.shares
             readers = [edge.target for edge in edges if edge.source == name and edge.carries]
             takers = [choose for choose, _ in branches] + [self._nodes[each][0] for each in readers if each != END]
             node.has_chunk_reader = any(each.takes_stream for each in takers)

@@ -90,6 +90,17 @@ class Inlet:
             return None
         return Pipe(partial(self._pump, arrivals))
 
+    async def recorded(self, arrivals: Arrivals) -> Sequence[Any]:
+        """The chunks that it makes of what is on record, or none if it takes only whole values."""
+        ended = {
+            source: Pipe.of(await each.on_record(), await each.value()) if isinstance(each, Pipe) else each
+            for source, each in arrivals.items()
+        }
+        if (flow := self.stream(ended)) is None:
+            return ()
+        async with aclosing(flow):
+            return [chunk async for chunk in flow.read()]
+
     async def _pump(self, arrivals: Arrivals, pipe: Pipe) -> Any:
         streams = [self._chunks(source, arrivals[source]) for source in self._carrying(arrivals)]
         for path, constant in self.constants.items():

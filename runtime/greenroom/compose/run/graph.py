@@ -1,7 +1,7 @@
 """A graph that is ready to run: its nodes, its branches and its breakpoints."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -46,8 +46,6 @@ class GraphNode(Node):
     inlet: Inlet
     output_codec: Coder[Any]
     tries: RetryOptions = ONE_TRY
-    # For a subgraph: whether it works on this state, when that is the one around it.
-    shares: Callable[[StateSchema], bool] | None = None
     # Whether it gives chunks that anything reads, and whether a node or a branch does.
     streams: bool = False
     has_chunk_reader: bool = False
@@ -57,7 +55,9 @@ class GraphNode(Node):
 
     def streams_in(self, frame: Frame) -> bool:
         """A subgraph may be changing the state that it shares, and the nodes after it must see that."""
-        return self.streams and not (self.shares and frame.state.schema and self.shares(frame.state.schema))
+        if self.streams and frame.state.schema and isinstance(self.runnable, CompiledGraph):
+            return not frame.state.schema.is_shared_with(self.runnable.state)
+        return self.streams
 
     async def run(self, arrivals: Arrivals, frame: Frame, outlet: Pipe | None) -> Any:
         runnable, state = self.runnable, frame.state
@@ -70,8 +70,8 @@ class GraphNode(Node):
         try:
             request = inflow or await self._input(arrivals)
             if inflow:
-                inflow.kept = partial(recorded_input, self.inlet, arrivals)
-            elif runnable.takes_stream and len(chunks := await recorded_input(self.inlet, arrivals)) > 1:
+                inflow.kept = partial(self.inlet.recorded, arrivals)
+            elif runnable.takes_stream and len(chunks := await self.inlet.recorded(arrivals)) > 1:
                 request = inflow = Pipe.of(chunks, request)
             step = runnable.step(frame, request, Started(sources=[*arrivals]), outlet)
             if self.streams and (self.has_chunk_reader or frame.scope.streams.keeps_chunks):
@@ -146,18 +146,6 @@ class GraphNode(Node):
         return early.result(), onward
 
 
-async def recorded_input(inlet: Inlet, arrivals: Arrivals) -> Sequence[Any]:
-    """The chunks that an inlet makes of what is on record, or none if it takes only whole values."""
-    ended = {
-        source: Pipe.of(await each.on_record(), await each.value()) if isinstance(each, Pipe) else each
-        for source, each in arrivals.items()
-    }
-    if (flow := inlet.stream(ended)) is None:
-        return ()
-    async with aclosing(flow):
-        return [chunk async for chunk in flow.read()]
-
-
 async def _relay(source: Pipe, onward: Pipe) -> Any:
     await pass_on(source.read(), onward)
     return await source.value()
@@ -228,9 +216,6 @@ class CompiledGraph(Runnable[In, Out]):
             wanted = self.request_codec.name
             raise InvalidInput(f"{self.name!r} takes {wanted}, not this {type(input).__name__}{detail}") from None
 
-    def shares(self, outer: StateSchema) -> bool:
-        return self.state is None or self.state.kind is outer.kind
-
     async def serve(self, request: In, frame: Frame) -> Out:
         state = GraphState.within(self.state, frame)
         if self.plan.mode == "dag":
@@ -244,7 +229,7 @@ class CompiledGraph(Runnable[In, Out]):
             async with aclosing(outflow):
                 await pass_on(outflow.read(), outlet)
         if streams.keeps_chunks:
-            streams.chunks = await recorded_input(self._end, arrivals)
+            streams.chunks = await self._end.recorded(arrivals)
         return await self._end.value(arrivals)
 
 

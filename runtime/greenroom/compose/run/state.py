@@ -85,6 +85,10 @@ class StateSchema:
         except (TypeError, ValueError):
             raise DefinitionError(f"Each field of the state {kind.__name__} needs a default.") from None
 
+    def is_shared_with(self, inner: "StateSchema | None") -> bool:
+        """Whether a subgraph with that state works on this one."""
+        return inner is None or inner.kind is self.kind
+
     def initial(self) -> dict[str, Any]:
         state = self.kind()
         return {name: getattr(state, name) for name in self.fields}
@@ -104,6 +108,9 @@ class StateSchema:
             except ValidationError as error:
                 raise InvalidAnswer(f"{name}: {explain(error)}") from None
         return values
+
+    def dump(self, values: Mapping[str, Any], frame: Frame) -> dict[str, Any]:
+        return {name: frame.env.recorder.dump(self.fields[name].codec, value) for name, value in values.items()}
 
     def load(self, data: Mapping[str, Any], frame: Frame) -> dict[str, Any]:
         if unknown := data.keys() - self.fields.keys():
@@ -209,7 +216,7 @@ class GraphState:
     @classmethod
     def within(cls, schema: StateSchema | None, frame: Frame) -> "GraphState":
         outer = frame.state
-        if isinstance(outer, StateView) and (schema is None or schema.kind is outer._schema.kind):
+        if isinstance(outer, StateView) and outer._schema.is_shared_with(schema):
             outer._assign_edits()
             return cls(outer._schema, {**outer._base, **outer._copies}, outer)
         return cls(schema, schema.initial() if schema else {})
@@ -238,7 +245,7 @@ class GraphState:
     def ask_for_edit(self, frame: Frame, key: str, before: list[str], after: list[str]) -> tuple[dict[str, Any], Asked]:
         """Pause at a breakpoint. Return the fields that a person gave, as data, and what that person was shown."""
         schema = self.schema
-        info = {"before": before, "after": after, "state": _recorded(schema, frame, self.values) if schema else {}}
+        info = {"before": before, "after": after, "state": schema.dump(self.values, frame) if schema else {}}
         fits, subject = (schema.edit_schema(), schema.kind.__name__) if schema else (_NO_EDITS, "")
 
         def accept(answer: Answer, raised: InterruptRecord) -> tuple[dict[str, Any], Asked]:
@@ -330,11 +337,7 @@ class _LostEdits(Recovery):
 def _edit_of(view: StateView, version: int, frame: Frame) -> StateEdit | None:
     """What a step's outcome records of its edits to the state as it was at `version`."""
     changes = view._changes()
-    return StateEdit(version, _converted(changes, partial(_recorded, view._schema, frame))) if changes else None
-
-
-def _recorded(schema: StateSchema, frame: Frame, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: frame.env.recorder.dump(schema.fields[name].codec, value) for name, value in values.items()}
+    return StateEdit(version, _converted(changes, partial(view._schema.dump, frame=frame))) if changes else None
 
 
 def _converted(changes: Changes, convert: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> Changes:
