@@ -13,21 +13,10 @@ from pydantic import ValidationError
 from greenroom.core.addresses import scope_key
 from greenroom.core.callbacks.handlers import CallbackDispatcher, Registered
 from greenroom.core.codec import Coder, explain, unpack
+from greenroom.core.journal import records
 from greenroom.core.journal.protocol import Journal, RunIdentity
 from greenroom.core.journal.recorder import Recorder, StoredValue
-from greenroom.core.journal.records import (
-    Asked,
-    Body,
-    CallId,
-    Done,
-    Failed,
-    Record,
-    Snapshot,
-    Spending,
-    Stopped,
-    StoredRequest,
-    Suspended,
-)
+from greenroom.core.journal.records import Asked, Done, Failed, Record, Snapshot, Stopped, Suspended
 from greenroom.core.resources import Resources
 from greenroom.core.signals import Halt, Paused
 from greenroom.core.steps.identity import Program
@@ -106,7 +95,7 @@ class OutcomeDraft:
     """What a step's outcome will record, as its work fills it in."""
 
     done: Done
-    usage: Spending | None = None
+    usage: records.Spending | None = None
     # The text of a reply that was cut off.
     partial: str = ""
     # Whether the user's function has returned, so that a failure from here on does not mean that it had no effect.
@@ -119,7 +108,7 @@ class OutcomeDraft:
     # An Agent's messages, as its loop left them.
     history: Sequence[Message] | None = None
     # A model step's requests, and the blobs that they refer to.
-    requests: list[StoredRequest] | None = None
+    requests: list[records.StoredRequest] | None = None
     blobs: dict[bytes, bytes] | None = None
 
     def record(self, intent: Record, body: Done | Failed | Suspended | Stopped) -> Record:
@@ -254,9 +243,9 @@ class Scope:
 
     async def load(self, journal: Journal) -> None:
         """Read what earlier entries recorded."""
-        self.records.snapshot, records = await journal.load(self.key)
+        self.records.snapshot, loaded = await journal.load(self.key)
         self.is_restart = True
-        steps = [record for record in records if record.kind != "run"]
+        steps = [record for record in loaded if record.kind != "run"]
         for record in steps:
             if record.phase not in ("interrupt", "retracted"):
                 self.records.note(record)
@@ -347,11 +336,11 @@ class Frame(NamedTuple):
         finally:
             current_frame.reset(outer)
 
-    def record(self, kind: StepKind, body: Body) -> Record:
+    def record(self, kind: StepKind, body: records.Body) -> Record:
         scope = self.scope
         return Record(scope.key, self.round, self.address, kind, body.phase, body, generation=scope.generation)
 
-    def identify(self, name: str, input: Mapping[str, Any], key: Any = None, function: Any = None) -> CallId:
+    def identify(self, name: str, input: Mapping[str, Any], key: Any = None, function: Any = None) -> records.CallId:
         return self.env.program.identify(name, input, self.env.recorder.redactor, key, function)
 
     def rebuild(self, codec: Coder[T], data: Any) -> T:

@@ -3,17 +3,8 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Generator,
-    Iterator,
-    Mapping,
-)
+from collections import abc
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
@@ -25,7 +16,7 @@ from greenroom.core.futures import call_in_thread
 from greenroom.schema.errors import DefinitionError
 
 MAX_BLOCKING_CALLS = 1024
-_GENERATOR_TYPES = Iterator, Generator, AsyncIterator, AsyncGenerator
+_GENERATOR_TYPES = abc.Iterator, abc.Generator, abc.AsyncIterator, abc.AsyncGenerator
 _threads = ThreadPoolExecutor(MAX_BLOCKING_CALLS, "greenroom")
 _ANY_ARGUMENTS = inspect.Signature([inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)])
 

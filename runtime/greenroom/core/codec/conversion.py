@@ -14,18 +14,11 @@ from typing import Any
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from greenroom.core.codec.extensions import (
-    ATOMS,
-    COLLECTIONS,
-    CONTAINERS,
-    MAX_VALUE_DEPTH,
-    SCALARS,
-    ModelData,
-    in_order,
-)
+from greenroom.core.codec.extensions import ATOMS, CONTAINERS, MAX_VALUE_DEPTH, SCALARS, ModelData, in_order
 from greenroom.schema.errors import UnstorableValue
 
 SEQUENCES = list, tuple, deque
+COLLECTIONS = dict, list, tuple, deque, set, frozenset
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 _NATIVE_CONTAINERS: tuple[type, ...] = list, dict
 
@@ -202,7 +195,7 @@ def difference(one: Any, other: Any, allowed: Callable[[Any, Any], bool] | None 
         if isinstance(one, BaseModel) and one.__pydantic_fields_set__ != other.__pydantic_fields_set__:
             return f".model_fields_set{_CHANGED}"
         return None
-    if not (isinstance(one, Enum) or callable(one) or any("__eq__" in vars(base) for base in kind.__mro__[:-1])):
+    if not (isinstance(one, Enum) or callable(one) or defines_equality(kind)):
         return difference(one.__getstate__(), other.__getstate__(), None, room - 1) and _CHANGED
     if hasattr(one, "tolist"):
         return difference(one.tolist(), other.tolist(), None, room - 1)
@@ -254,6 +247,10 @@ def _generic_origin(value: Any) -> type | None:
 
 def has_fields(value: Any) -> bool:
     return hasattr(type(value), "__dataclass_fields__") or isinstance(value, BaseModel)
+
+
+def defines_equality(kind: type) -> bool:
+    return any("__eq__" in vars(base) for base in kind.__mro__[:-1])
 
 
 def is_numpy_scalar(value: Any) -> bool:

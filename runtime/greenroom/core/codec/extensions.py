@@ -1,6 +1,6 @@
 """Plain data: what msgpack holds by itself, and the closed set of types that have an extension of ours."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta, timezone
@@ -52,7 +52,6 @@ def _read_clock(kind: type[datetime | time], text: str, fold: int, zone: Any) ->
 unpack_with = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
 _zone_keys = cache(available_timezones)
 ATOMS = frozenset({str, int, float, bool, bytes, NoneType})
-COLLECTIONS = dict, list, tuple, deque, set, frozenset
 # Extension codes are never reused. 2 is the store's reference to a long string.
 BIG_INT = 1
 # For each type its code, and how to take it apart and make it again. The payload is those parts, packed.

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from greenroom.core.addresses import digest
 from greenroom.core.codec import MAX_VALUE_DEPTH
-from greenroom.core.codec.conversion import has_fields
+from greenroom.core.codec.conversion import defines_equality, has_fields
 from greenroom.core.journal.records import CALLEE, CallId
 from greenroom.core.placement import Definition
 from greenroom.redaction.redactor import Redactor
@@ -120,7 +120,7 @@ class Program:
         if fields := _fields_of(value):
             return type(value).__name__, mark(fields)
         # What is left is a value that can be compared, such as a URL, or else a handle, such as a connection.
-        return repr(value) if any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1]) else None
+        return repr(value) if defines_equality(type(value)) else None
 
     @cached_property
     def _cells(self) -> dict[int, object]:
