@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, TypeVar
 from uuid import UUID
 
 from pydantic_core import to_jsonable_python
@@ -27,11 +27,9 @@ from greenroom.schema.messages import (
     Text,
     ToolCall,
     ToolResult,
-    ToolSpec,
     join_chunks,
 )
 
-T = TypeVar("T")
 Part = TypeVar("Part", bound=Message | Block)
 Rule = Callable[[str], str]
 # A provider refuses these unless they come back as it sent them.
@@ -40,12 +38,6 @@ _TEXT_MEDIA = re.compile(r"text/|application/([^;]*[-+])?(json|jsonl|ndjson|xml|
 # Text that could be the inside of a JSON string, and how many times over it may have been quoted.
 _QUOTED = re.compile(r'(?:[^"\\\n]+|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+')
 _MAX_QUOTING = 3
-
-
-class _Coder(Protocol[T]):
-    def dump(self, value: T) -> Any: ...
-
-    def load(self, data: Any) -> T: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +60,12 @@ class Redactor:
         return Redactor(every.rules, IdentityCache(every._changed))
 
     def text(self, text: str) -> str:
+        if not self.rules:
+            return text
         # JSON's escapes would hide a match.
-        if self.rules and "\\" in text:
+        if "\\" in text:
             text = self._inside_json(text) or text
-        return self._redacted(text, _MAX_QUOTING) if self.rules else text
+        return self._redacted(text, _MAX_QUOTING)
 
     def _redacted(self, text: str, quotings: int) -> str:
         for rule in self.rules:
@@ -115,22 +109,6 @@ class Redactor:
                 return type(data)(map(self.data, data))
         return data
 
-    def value(self, codec: _Coder[T], value: T) -> T:
-        if not self.rules:
-            return value
-        if isinstance(value, Message):
-            return cast(T, self.message(value))
-        if isinstance(value, ToolResult):
-            return cast(T, self._block(value))
-        dumped = codec.dump(value)
-        if isinstance(loaded := codec.load(dumped), list):
-            if all(isinstance(each, Message) for each in loaded):
-                return cast(T, self.messages(loaded))
-            if all(isinstance(each, ToolSpec) for each in loaded):
-                # A changed name or schema would no longer describe the tool.
-                return cast(T, [replace(each, description=self.text(each.description)) for each in loaded])
-        return value if (redacted := self.data(dumped)) == dumped else codec.load(redacted)
-
     def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
         if not self.rules:
             return messages
@@ -141,7 +119,7 @@ class Redactor:
         return (self._known or self._changed)(message) or message
 
     def _changed(self, message: Message) -> Message | None:
-        content, provider = tuple(map(self._block, message.content)), self._provider(message.provider)
+        content, provider = tuple(map(self.block, message.content)), self._provider(message.provider)
         changed = _with(message, content=content, name=message.name and self.text(message.name), provider=provider)
         return None if changed is message else changed
 
@@ -161,11 +139,11 @@ class Redactor:
         whole = self.message(join_chunks(held))
         yield Chunk(tuple(enumerate(whole.content)), provider=whole.provider)
 
-    def _block(self, block: Block) -> Block:
+    def block(self, block: Block) -> Block:
         changes: dict[str, Any]
         match block:
             case ToolResult():
-                return _with(block, content=tuple(map(self._block, block.content)))
+                return _with(block, content=tuple(map(self.block, block.content)))
             case Text() | Reasoning():
                 changes = {"text": self.text(block.text)}
             case ToolCall():

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from decimal import Decimal
 from typing import Any, TypeVar, cast
 
@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from greenroom.core.codec import Coder, pack, unpack
 from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import Failure, GreenroomError
-from greenroom.schema.messages import Message
+from greenroom.schema.messages import Message, ToolResult, ToolSpec
 
 T = TypeVar("T")
 IMMUTABLE = (str, int, float, bool, bytes, Decimal, Message, type(None))
@@ -39,7 +39,22 @@ class Recorder:
     migrate: Migration | None = None
 
     def dump(self, codec: Coder[T], value: T, *, redact: bool = True) -> Any:
-        return self.checked(codec.dump(self.redactor.value(codec, value) if redact and self.redactor.rules else value))
+        return self.checked(codec.dump(self._redacted(codec, value) if redact and self.redactor.rules else value))
+
+    def _redacted(self, codec: Coder[T], value: T) -> Any:
+        redactor = self.redactor
+        if isinstance(value, Message):
+            return redactor.message(value)
+        if isinstance(value, ToolResult):
+            return redactor.block(value)
+        dumped = codec.dump(value)
+        if isinstance(loaded := codec.load(dumped), list):
+            if all(isinstance(each, Message) for each in loaded):
+                return redactor.messages(loaded)
+            if all(isinstance(each, ToolSpec) for each in loaded):
+                # A changed name or schema would no longer describe the tool.
+                return [replace(each, description=redactor.text(each.description)) for each in loaded]
+        return value if (redacted := redactor.data(dumped)) == dumped else codec.load(redacted)
 
     def checked(self, data: T) -> T:
         """The data as a replay would read it. Raises UnstorableValue if it is too large."""
