@@ -69,9 +69,11 @@ class DurableCall:
             # The call has not been made, so this comes before its first attempt.
             scope.records.note(replace(frame.record(step.kind, step.intent), attempt=0))
         elif last and last.generation != scope.generation and not is_within(scope.failed_at, frame.address):
-            if scope.calls.went_on_from(frame.address) and frame.env.journal.durable:
+            if not scope.calls.went_on_from(frame.address):
+                return
+            if frame.env.journal.durable:
                 self._ask(step, last.attempt, {"reason": _WENT_ON})
-            elif scope.calls.went_on_from(frame.address):
+            else:
                 scope.records.note(replace(last, generation=scope.generation))
 
     def _ask_about(self, step: Step[Any], rivals: list[RecordedCall]) -> bool:

@@ -78,10 +78,10 @@ class CallMatcher:
         self.assumed: RecordedCall | None = None
         self._events = [record for record in records if record.phase == "event"]
         self._recorded: dict[str, RecordedCall] = {}
+        # The recorded calls that this entry has not made again, in each group by which they are looked up.
         self._groups: dict[tuple[object, ...], dict[str, RecordedCall]] = defaultdict(dict)
         for position, record in enumerate(records):
             self._read(position, record, interrupts)
-        self._unclaimed = dict(self._recorded)
         for recorded in self._recorded.values():
             for group in _groups_of(recorded):
                 self._groups[group][recorded.address] = recorded
@@ -119,7 +119,7 @@ class CallMatcher:
     def claim(self, parent: str, call: CallId, label: str) -> str:
         """The call's last segment."""
         with self._lock:
-            if self._unclaimed and (recorded := self._match(parent, call)):
+            if self._recorded and (recorded := self._match(parent, call)):
                 address = recorded.address
                 self._remove(address)
             else:
@@ -146,19 +146,22 @@ class CallMatcher:
         """The unclaimed records that a new call may repeat: those of its name, or of the same work under another."""
         with self._lock:
             found = {
-                address: each
-                for address, each in self._groups.get((parent, call.name), {}).items()
+                each.address: each
+                for each in self._unclaimed(parent, call.name)
                 if each.call.digest == call.digest
                 or not ((call.keyed and each.call.keyed) or self._is_skipped(each) or each.left_nothing)
             }
             if call.work and not self.saved:
-                found |= self._groups.get((parent, call.work), {})
+                found |= {each.address: each for each in self._unclaimed(parent, call.work)}
             return list(found.values())
 
     def was_confirmed(self, parent: str, call: CallId) -> bool:
         """Whether a person has given a result for a call like this one, which has changed again since."""
-        doubted = self._groups.get((parent, call.name, "doubted"), {}).values()
+        doubted = self._unclaimed(parent, call.name, "doubted")
         return any(each.doubt and isinstance(each.doubt.answer, Confirmed) and each.is_like(call) for each in doubted)
+
+    def _unclaimed(self, *group: object) -> Iterable[RecordedCall]:
+        return self._groups.get(group, {}).values()
 
     def _is_skipped(self, recorded: RecordedCall) -> bool:
         """A function that skips ahead loses count, so only the order of events says which round a call is of."""
@@ -166,24 +169,23 @@ class CallMatcher:
 
     def _match(self, parent: str, call: CallId) -> RecordedCall | None:
         for wanted in call.digest, None:
-            for each in self._groups.get((parent, call.name, wanted), {}).values():
+            for each in self._unclaimed(parent, call.name, wanted):
                 if not self._is_skipped(each):
                     if self.saved and each.seq < self.saved.record.seq and each.call.work and not each.call.keyed:
                         self.assumed = each
                     return each
-        doubted = self._groups.get((parent, call.name, "doubted"), {}).values()
-        found = next((each for each in doubted if each.stands_for(call)), None)
+        found = next((each for each in self._unclaimed(parent, call.name, "doubted") if each.stands_for(call)), None)
         if found and found.doubt and found.is_same_work:
             # The call takes the place of the one that it repeats.
             shown = [each["input"] for each in found.doubt.asked.info["recorded"] if each["name"] == call.name]
-            same = [each for each in self._groups[parent, call.name].values() if each.call.input in shown]
+            same = [each for each in self._unclaimed(parent, call.name) if each.call.input in shown]
             self._remove(same[0].address if len(same) == 1 else "")
         return found
 
     def _remove(self, address: str) -> None:
-        if recorded := self._unclaimed.pop(address, None):
+        if recorded := self._recorded.get(address):
             for group in _groups_of(recorded):
-                del self._groups[group][address]
+                self._groups[group].pop(address, None)
 
 
 def changed(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
