@@ -91,10 +91,13 @@ class Journal:
         if self.cancel_mode == "now":
             raise asyncio.CancelledError
 
-    def effect_began(self) -> None:
+    def effect_began(self, address: str, is_once: bool) -> None:
         self._effects += 1
+        if is_once:
+            self.once.add(address)
 
-    def effect_ended(self) -> None:
+    def effect_ended(self, address: str) -> None:
+        self.once.discard(address)
         self._effects -= 1
         if not self._effects and self._after_effects:
             self._after_effects()

@@ -347,16 +347,13 @@ class Step(NamedTuple, Generic[T]):
             journal.append(intent.then(Stopped()))
             raise
         if has_effect := self.effect != "none":
-            journal.effect_began()
-        if self.effect == "once":
-            journal.once.add(frame.address)
+            journal.effect_began(frame.address, is_once=self.effect == "once")
         try:
             inside = frame.enter(intent.failures, self.outlet)
             journal.append(outcome := await attempt(inside, intent, self.codec, self.work, self.describe))
         finally:
-            journal.once.discard(frame.address)
             if has_effect:
-                journal.effect_ended()
+                journal.effect_ended(frame.address)
         # A thread outlasts a cancel. Its outcome is recorded, but the code after it must not go on.
         journal.raise_if_cancelled()
         return outcome
