@@ -147,8 +147,7 @@ class Context(Generic[Deps, State]):
         `info` changes between restarts. `state` comes back from `saved`.
         """
         require_seconds("expires_in", expires_in)
-        tracker, work = self._here.scope.tracker, partial(self._ask, info, codec_for(answer), key, state, expires_in)
-        return Pending("ask", partial(tracker.track, work), tracker.unawaited)
+        return self._tracked("ask", partial(self._ask, info, codec_for(answer), key, state, expires_in))
 
     async def _ask(self, info: Any, codec: Codec[T], key: str | None, state: Any, expires_in: float | None) -> T:
         frame, calls = self._here, self._here.scope.calls
@@ -220,18 +219,15 @@ class Context(Generic[Deps, State]):
 
     def sleep(self, when: waits.When, *, key: str | int | None = None) -> Coroutine[Any, Any, None]:
         """Wait for so many seconds, for a timedelta or until a datetime. Then the function restarts, as after `ask`."""
-        here = self._here
-        work = partial(waits.sleep, here, waits.time_of(when), key)
-        return Pending("sleep", partial(here.scope.tracker.track, work), here.scope.tracker.unawaited)
+        return self._tracked("sleep", partial(waits.sleep, self._here, waits.time_of(when), key))
 
     def receive(
         self, name: str, kind: TypeForm[T], *, timeout: waits.When | None = None, key: str | int | None = None
     ) -> Coroutine[Any, Any, T]:
         """The next message of this name that fits the type. Raises Expired at the timeout. The function restarts."""
         require_name("A message's name", name)
-        here, until = self._here, None if timeout is None else waits.time_of(timeout)
-        work = partial(waits.receive, here, name, codec_for(kind), until, key)
-        return Pending("receive", partial(here.scope.tracker.track, work), here.scope.tracker.unawaited)
+        until = None if timeout is None else waits.time_of(timeout)
+        return self._tracked("receive", partial(waits.receive, self._here, name, codec_for(kind), until, key))
 
     def send(
         self, run_id: str, name: str, value: Any = None, *, id: str | None = None, key: Any = None
@@ -273,6 +269,10 @@ class Context(Generic[Deps, State]):
     ) -> T:
         """`step`, for a function that is not async."""
         return self._wait(lambda: self.step(name, function, *args, key=key, idempotent=idempotent))
+
+    def _tracked(self, method: str, work: Callable[[], Awaitable[T]]) -> Pending[T]:
+        tracker = self._here.scope.tracker
+        return Pending(method, partial(tracker.track, work), tracker.unawaited)
 
     def _wait(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if self._on_loop():
