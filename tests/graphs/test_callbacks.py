@@ -50,6 +50,9 @@ class Log(Callback):
     async def on_pause(self, info, interrupts, started):
         self.seen.append(("pause", info.kind, [each.kind for each in interrupts]))
 
+    async def on_suspend(self, info, started):
+        self.seen.append(("suspend", info.kind, started == info.address))
+
 
 async def test_each_start_is_closed_and_a_node_keeps_its_handlers_to_itself():
     everywhere, below = Log(), Log()
@@ -141,7 +144,7 @@ async def test_a_pause_is_no_error_and_a_replay_is_silent(runner_for):
         await runner.resume(paused.run_id, {paused.interrupts[0].id: Approve()}, callbacks=[second])
         await runner.run("go", callbacks=[unrelated])
     assert [each[:2] for each in first.seen[:3]] == [("start", "agent"), ("start", "model"), ("end", "model")]
-    assert first.seen[3:] == [("pause", "agent", ["approval"])]
+    assert first.seen[3:] == [("pause", "agent", ["approval"]), ("suspend", "agent", True)]
     assert sorted(each[1] for each in second.seen if each[0] == "start") == ["agent", "model", "tool"]
     assert ("start", "tool", "pay", {"amount": 3}) in second.seen
 

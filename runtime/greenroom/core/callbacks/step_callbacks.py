@@ -31,7 +31,8 @@ class StepCallbacks:
         distinct = {id(handler): handler for each in frame.callbacks for handler in each.handlers}
         self._handlers = [each for each in distinct.values() if self._dispatcher.has_room(each)]
         streamed = isinstance(step.input, Pipe)
-        self._tell("on_start", None if streamed else step.input)
+        for handler in self._wanting("on_start"):
+            self._post(handler, self._start, None if streamed else _copy(step.input))
         if streamed:
             self.share("on_stream_in", step.input)
         # A graph that is given an outlet does extra work to fill it, and watching must change nothing.
@@ -57,7 +58,7 @@ class StepCallbacks:
 
     def _tell(self, moment: str, *payload: Any) -> None:
         for handler in self._wanting(moment):
-            self._post(handler, self._call, moment, *map(_copy, payload))
+            self._post(handler, self._close, moment, *map(_copy, payload))
 
     def share(self, moment: str, pipe: Pipe) -> None:
         for handler in self._wanting(moment):
@@ -70,10 +71,11 @@ class StepCallbacks:
     def _post(self, handler: Callback, deliver: Callable[..., Any], *args: Any) -> None:
         self._dispatcher.post(handler, self._info.tenant, self._info.run_id, partial(deliver, handler, *args))
 
-    async def _call(self, handler: Callback, moment: str, *payload: Any) -> None:
-        """What `on_start` returns goes to the call that closes the step."""
-        payload += () if moment == "on_start" else (self._started.get(id(handler)),)
-        self._started[id(handler)] = await call_handler(handler, moment, handler.timeout, self._info, *payload)
+    async def _start(self, handler: Callback, input: Any) -> None:
+        self._started[id(handler)] = await call_handler(handler, "on_start", handler.timeout, self._info, input)
+
+    async def _close(self, handler: Callback, moment: str, *payload: Any) -> None:
+        await call_handler(handler, moment, handler.timeout, self._info, *payload, self._started.get(id(handler)))
 
     async def _open_stream(self, handler: Callback, moment: str, pipe: Pipe) -> None:
         """A stream is read in a task of its own, since the handler's later calls must not wait for its end."""
