@@ -69,16 +69,22 @@ class ActiveRun:
         await self.keep_time()
         if self.ledger.row.status == "queued" and not self._cancel:
             return None
-        inbox_count, answers = self.inbox_count, self.ledger.latest_answer
-        outcome = await self._run_root()
+        while True:
+            inbox_count, answers = self.inbox_count, self.ledger.latest_answer
+            ending = await self._conclude(await self._run_root(), inbox_count, answers)
+            if ending != "run_again":
+                return ending
+
+    async def _conclude(
+        self, outcome: Record | None, inbox_count: int, answers: int
+    ) -> Ending | Literal["run_again"] | None:
+        """Let go of the run, unless its root has something new to act on. The counts are from when the root began."""
+        body = outcome.body if outcome else None
         while True:
             await self.tasks.drained()
-            body = outcome.body if outcome else None
             if self.children and isinstance(body, records.Suspended):
                 if await self._can_go_on(self.children, answers):
-                    inbox_count, answers = self.inbox_count, self.ledger.latest_answer
-                    outcome = await self._run_root()
-                    continue
+                    return "run_again"
                 inbox_count = self.inbox_count
             ended = self._judge(body)
             if self.children:
@@ -90,22 +96,18 @@ class ActiveRun:
                     self.children.frozen = True
                 await self.ledger.durable()
                 return None
-            if ended.status == "paused" and self.tasks.pausing:
-                self._hold()
             if is_paused := ended.status == "paused":
+                if self.tasks.pausing:
+                    self._hold()
                 ended.status = await self._pause_status()
                 if answers < self.ledger.latest_answer:
-                    inbox_count, answers = self.inbox_count, self.ledger.latest_answer
-                    outcome = await self._run_root()
-                    continue
+                    return "run_again"
             else:
                 inbox_count = self.inbox_count
                 # A fallback stands for a failure, and the root would get no further a second time.
                 is_final = ended.status != "completed" or ended.fallback
                 if inbox_count and not is_final and await self.tasks.waits.has_missed():
-                    answers = self.ledger.latest_answer
-                    outcome = await self._run_root()
-                    continue
+                    return "run_again"
             if ended.status in ("completed", "cancelled"):
                 self.ledger.withdraw(self._address)
             if self.children:
@@ -123,8 +125,7 @@ class ActiveRun:
             await self.read_inbox()
             if is_paused:
                 await self.keep_time()
-                inbox_count, answers = self.inbox_count, self.ledger.latest_answer
-                outcome = await self._run_root()
+                return "run_again"
 
     async def _run_root(self) -> Record | None:
         """The root's outcome, trying again when its worker dies."""
@@ -262,36 +263,33 @@ class ActiveRun:
 
     async def read_inbox(self, *, first: bool = False) -> None:
         async with self._reading:
-            await self._read_inbox(first)
-
-    async def _read_inbox(self, first: bool) -> None:
-        inbox = await self._store.inbox(self.ledger.row.key, "live" if first else "untaken")
-        self.tasks.waits.alert()
-        known, answered = self.ledger.interrupts, []
-        for each in inbox.interrupts:
-            # After the first reading, the open interrupts are better known here than in the store.
-            if first:
-                known[each.id] = each
-            if each.packed_answer and each.number == UNTAKEN and known.get(each.id, each).number == UNTAKEN:
-                answered.append(self.ledger.take(each, each.packed_answer))
-        self.inbox_count = max(self.inbox_count, inbox.inbox_count)
-        # Notes are only ever added, so each is acted on once.
-        fresh, self._notes_read = inbox.notes[self._notes_read :], max(self._notes_read, len(inbox.notes))
-        for note in fresh:
-            match note:
-                case LimitsNote(limits):
-                    self.ledger.limit(limits)
-                case DeadlineNote(at):
-                    self.tasks.deadline = at
-                case CancelNote(mode, reason, escalate_at):
-                    self._with_parent = False
-                    self.cancel(Failure.cancelled(reason), mode, escalate_at)
-                case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
-                    self.tasks.pausing, self._pause_by = True, escalate_at
-        self.tasks.send_updates(answered)
-        if self.children:
-            self._direct_children()
-            await self.children.look()
+            inbox = await self._store.inbox(self.ledger.row.key, "live" if first else "untaken")
+            self.tasks.waits.alert()
+            known, answered = self.ledger.interrupts, []
+            for each in inbox.interrupts:
+                # After the first reading, the open interrupts are better known here than in the store.
+                if first:
+                    known[each.id] = each
+                if each.packed_answer and each.number == UNTAKEN and known.get(each.id, each).number == UNTAKEN:
+                    answered.append(self.ledger.take(each, each.packed_answer))
+            self.inbox_count = max(self.inbox_count, inbox.inbox_count)
+            # Notes are only ever added, so each is acted on once.
+            fresh, self._notes_read = inbox.notes[self._notes_read :], max(self._notes_read, len(inbox.notes))
+            for note in fresh:
+                match note:
+                    case LimitsNote(limits):
+                        self.ledger.limit(limits)
+                    case DeadlineNote(at):
+                        self.tasks.deadline = at
+                    case CancelNote(mode, reason, escalate_at):
+                        self._with_parent = False
+                        self.cancel(Failure.cancelled(reason), mode, escalate_at)
+                    case PauseNote(cursor, escalate_at) if cursor == self.ledger.row.cursor:
+                        self.tasks.pausing, self._pause_by = True, escalate_at
+            self.tasks.send_updates(answered)
+            if self.children:
+                self._direct_children()
+                await self.children.look()
 
     async def keep_time(self) -> None:
         """Act on a deadline, a cancel's timeout, an interrupt's expiry or an awaited message that has come."""

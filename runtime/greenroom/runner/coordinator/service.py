@@ -279,9 +279,8 @@ class Coordinator:
     def _begin_child(
         self, parent: Tasks, row: RunRow, created: Record, latest: Sequence[Record]
     ) -> tuple[ActiveRun, "asyncio.Task[Ending | None]"]:
-        self._activate(
-            row, created, latest or [created], self._active[row.tenant, parent.run.run_id][0].callbacks, parent
-        )
+        parent_run, _ = self._active[row.tenant, parent.run.run_id]
+        self._activate(row, created, latest or [created], parent_run.callbacks, parent)
         return self._active[row.tenant, row.run_id]
 
     def _activate(
