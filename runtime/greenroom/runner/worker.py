@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from cachetools import LRUCache
 
@@ -38,6 +38,7 @@ MAX_UNCOMMITTED = 256
 # For each worker, the room for the snapshots of long conversations that have paused, counted as they are stored.
 MAX_KEPT_SNAPSHOT_BYTES = 16 << 20
 _KeptSnapshots = LRUCache[tuple[str, int], KeptSnapshot]
+_TaskRequest = Callable[Concatenate[WorkerConnection, int, P], Awaitable[T]]
 _Serve = Callable[[Assignment, "_TaskJournal"], Coroutine[Any, Any, None]]
 
 
@@ -127,8 +128,6 @@ class Worker(ToWorker):
 
     def _sever(self, mailbox: Mailbox) -> None:
         """Effects run on, and the next coordinator gets their outcomes. All else will be replayed."""
-        if mailbox is self._mailbox:
-            self._connected.clear()
         for journal in self._tasks.values():
             if journal.mailbox is mailbox and not journal.assignment.call.is_effect:
                 journal.running.cancel()
@@ -275,7 +274,7 @@ class _TaskJournal(Journal):
 
     async def commit(self) -> None:
         self._uncommitted = 0
-        await _or_halt(self.mailbox.ask(WorkerConnection.commit, self._task))
+        await self._ask(WorkerConnection.commit)
 
     async def keep_pace(self) -> None:
         if self._uncommitted > MAX_UNCOMMITTED:
@@ -293,15 +292,15 @@ class _TaskJournal(Journal):
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]:
         kept = self._kept.pop((self.assignment.run.salt, scope), None)
         since = kept.round if kept else 0
-        stored, records = await _or_halt(self.mailbox.ask(WorkerConnection.load, self._task, scope, since))
+        stored, records = await self._ask(WorkerConnection.load, scope, since)
         return stored or kept, records
 
     async def earlier_turns(self, since: str | None) -> Past:
-        return await _or_halt(self.mailbox.ask(WorkerConnection.earlier_turns, self._task, since))
+        return await self._ask(WorkerConnection.earlier_turns, since)
 
     async def request(self, method: ServiceMethod[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         service, name = method.__qualname__.split(".")
-        return cast(T, await _or_halt(self.mailbox.ask(WorkerConnection.request, self._task, service, name, *args)))
+        return cast(T, await self._ask(WorkerConnection.request, service, name, *args))
 
     async def reserve(self, address: str, counts: Sequence[int]) -> None:
         if self.limited:
@@ -325,23 +324,22 @@ class _TaskJournal(Journal):
 
     async def dispatch(self, intent: Record, call: Call) -> Record | None:
         self._uncommitted = 0
-        return await self._outcome(self.mailbox.ask(WorkerConnection.dispatch, self._task, intent, call))
+        return self._outcome(await self._ask(WorkerConnection.dispatch, intent, call))
 
     async def join(self, intent: Record) -> Record | None:
-        return await self._outcome(self.mailbox.ask(WorkerConnection.join, self._task, intent))
+        return self._outcome(await self._ask(WorkerConnection.join, intent))
 
-    async def _outcome(self, request: Awaitable[Reply]) -> Record | None:
-        if (reply := await _or_halt(request)).interrupts:
+    def _outcome(self, reply: Reply) -> Record | None:
+        if reply.interrupts:
             self.learn(reply.interrupts)
         return reply.outcome
 
-
-async def _or_halt(request: Awaitable[T]) -> T:
-    """Losing the coordinator or the store is no error for user code to catch and carry on from."""
-    try:
-        return await request
-    except GreenroomError as error:
-        raise Halt(Failure.of(error)) from None
+    async def _ask(self, method: _TaskRequest[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Losing the coordinator or the store is no error for user code to catch and carry on from."""
+        try:
+            return await self.mailbox.ask(method, self._task, *args, **kwargs)
+        except GreenroomError as error:
+            raise Halt(Failure.of(error)) from None
 
 
 async def make_deps(factory: Callable[[], Any] | None) -> Any:
