@@ -11,6 +11,7 @@ from typing import Any
 from uuid import uuid4
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -108,9 +109,10 @@ def ship(catalog: Catalog, private: bool) -> object:
 
 
 class Supervisor:
-    """The actors of one shard."""
+    """The host that runs one shard's coordinator and workers as Ray actors."""
 
-    def __init__(self, bundle: object, nodes: Nodes, beside_caller: bool) -> None:
+    def __init__(self, bundle: object, nodes: Nodes, max_actors: int, beside_caller: bool) -> None:
+        self.max_actors = max_actors
         self._bundle, self._nodes, self._beside_caller = bundle, nodes, beside_caller
         self._reporting: asyncio.Task[None] | None = None
         self._runner: _Actor | None = None
@@ -123,7 +125,11 @@ class Supervisor:
         # Requests then go to a successor, which cannot start, and so each gets the reason. No run is failed for it.
         nodes.head.on_lost.append(lambda: self._mailbox.close())
 
-    def open(self, on_worker_lost: Callable[[str], None], on_load: OnLoad) -> None:
+    def serialise(self, value: object) -> bytes:
+        pickled: bytes = cloudpickle.dumps(value)
+        return pickled
+
+    async def open(self, on_worker_lost: Callable[[str], None], on_load: OnLoad) -> None:
         self._on_worker_lost = on_worker_lost
         self._reporting = asyncio.create_task(self._report(on_load))
 
@@ -168,7 +174,7 @@ class Supervisor:
         try:
             actor = await self._load_worker(name, placement)
         except BaseException:
-            self.stop_worker(name)
+            self._kill_worker(name)
             raise
         actor.watch(lambda: self._lost(name))
         address = await asyncio.shield(self._address)
@@ -181,7 +187,7 @@ class Supervisor:
         except HostError as error:
             # If it was the Runner actor that died, its successor takes this worker on.
             if not mailbox.closed.done():
-                self.stop_worker(name)
+                self._kill_worker(name)
                 raise HostError(
                     f"The actor for {placement.name!r} cannot reach the Runner actor at {address.host}:{address.port} "
                     f"({error}). Let every node reach that port, which GREENROOM_PORT can fix."
@@ -222,7 +228,10 @@ class Supervisor:
             await asyncio.sleep(PING_SECONDS)
             await self._require_open()
 
-    def stop_worker(self, name: str) -> None:
+    async def stop_worker(self, name: str) -> None:
+        self._kill_worker(name)
+
+    def _kill_worker(self, name: str) -> None:
         self._wanted.discard(name)
         self._ready.discard(name)
         if actor := self._workers.pop(name, None):
@@ -233,7 +242,7 @@ class Supervisor:
         if self._reporting:
             self._reporting.cancel()
         for name in list(self._wanted):
-            self.stop_worker(name)
+            self._kill_worker(name)
         if self._runner:
             self._runner.kill()
         await self._nodes.head.settle()
@@ -265,7 +274,7 @@ class Supervisor:
                 on_load(loads, self._nodes.spare_cores() if max(loads.values(), default=0) >= SATURATED else 0)
 
     def _lost(self, name: str) -> None:
-        self.stop_worker(name)
+        self._kill_worker(name)
         self._on_worker_lost(name)
 
 
