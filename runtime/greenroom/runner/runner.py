@@ -33,6 +33,7 @@ from greenroom.core.steps.waits import new_steering
 from greenroom.jobs.definition import definition_digest
 from greenroom.jobs.scoring import Scorer
 from greenroom.jobs.sources import Rows
+from greenroom.runner.client import submit
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.fork import record_fork
 from greenroom.runner.client.job import Job
@@ -44,15 +45,7 @@ from greenroom.runner.client.notifier import OnInterrupt
 from greenroom.runner.client.operations import Operations, check_run_options
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.schedule import Schedule, Ticker
-from greenroom.runner.client.submit import (
-    OnBusy,
-    RegisteredRoot,
-    RunOptions,
-    checked_limits,
-    deadline_at,
-    new_run,
-    root_info,
-)
+from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run
 from greenroom.runner.host import Host, LocalHost, cluster_address
 from greenroom.runner.sigterm import draining_on_sigterm
 from greenroom.runner.wire import Settings
@@ -116,7 +109,7 @@ class Runner(Operations, Generic[In, Out]):
         self._shards, self._max_actors, self._host, self._address = shards, max_actors, host, address
         self._catalog = Catalog(self.roots, deps, migrate, register(callbacks))
         self._runs_here = True
-        self._limits, self.monitor = checked_limits(limits), Monitor(on_interrupt=on_interrupt)
+        self._limits, self.monitor = submit.checked_limits(limits), Monitor(on_interrupt=on_interrupt)
         self.schedules = self._filled_in(schedules)
 
     def _filled_in(self, schedules: Sequence[Schedule]) -> list[Schedule]:
@@ -183,18 +176,14 @@ class Runner(Operations, Generic[In, Out]):
         else:
             hosts = [self._local_host()]
         name, share = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}", -(-self._max_runs // len(hosts))
-        placements = {each.name: each.placement for each in self.roots.values()}
+        roots = {each.name: each.placement for each in self.roots.values()}
+        children = self._catalog.child_placements()
         shared = share_pools(pools := self._catalog.placements(), self._max_actors or hosts[0].max_actors)
-        claimants = [
-            Claimant(uuid4().hex, name, list(self.roots), self._version, share, shards=len(hosts)) for _ in hosts
-        ]
-        common = placements, on_ray, self._drain, self._limits, self._catalog.child_placements()
-        links = [
-            Link(host, Settings(self.location, claimant, *common, shared))
-            for host, claimant in zip(hosts, claimants, strict=True)
-        ]
-        for link in links:
-            link.monitor = self.monitor
+        links = []
+        for host in hosts:
+            claimant = Claimant(uuid4().hex, name, list(self.roots), self._version, share, shards=len(hosts))
+            settings = Settings(self.location, claimant, roots, on_ray, self._drain, self._limits, children, shared)
+            links.append(Link(host, settings, self.monitor))
         cleanup.enter_context(draining_on_sigterm(lambda: on_all(link.drain() for link in links)))
         cleanup.callback(self._drained.set)
         cleanup.push_async_callback(lambda: on_all(link.close() for link in links))
@@ -252,7 +241,7 @@ class Runner(Operations, Generic[In, Out]):
         if not self._runs_here:
             yield
             return
-        await store.save_roots([root_info(each, self._version) for each in self.roots.values()])
+        await store.save_roots([submit.root_info(each, self._version) for each in self.roots.values()])
         definitions = {name: definition_digest(root, self._version) for name, root in self.roots.items()}
         chores = [asyncio.create_task(link.keep_standing_by()) for link in links]
         async with AsyncExitStack() as cleanup:
@@ -308,8 +297,8 @@ class Runner(Operations, Generic[In, Out]):
     ) -> Run[Out]:
         """Answer any of a run's interrupts and carry on. Without answers, continue a crashed or failed run."""
         registered = self._sendable(callbacks)
-        notes: list[Note] = [LimitsNote(limits)] if (limits := checked_limits(limits)) else []
-        if (ends_at := deadline_at(deadline, clock.now())) is not None:
+        notes: list[Note] = [LimitsNote(limits)] if (limits := submit.checked_limits(limits)) else []
+        if (ends_at := submit.deadline_at(deadline, clock.now())) is not None:
             notes.append(DeadlineNote(ends_at))
 
         async def begin() -> RunStart:

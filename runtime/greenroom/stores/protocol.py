@@ -5,46 +5,13 @@ from typing import Any, Protocol
 
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.journal.inbox import Answer, InterruptRecord, Note, Signal
-from greenroom.core.journal.records import Past, Record, Snapshot
+from greenroom.core.journal.records import Created, Past, Record, Snapshot
 from greenroom.schema.errors import Conflict, Failure
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
-from greenroom.stores.entities import (
-    Claimant,
-    Inbox,
-    JobLane,
-    Lease,
-    LimitUse,
-    Listing,
-    NewRun,
-    NewSamples,
-    NoteWrite,
-    Notice,
-    Reach,
-    RootInfo,
-    RunFilter,
-    RunRow,
-    ScoredRun,
-    SessionSummary,
-    StoredNotes,
-    StoredRun,
-    StoredSample,
-    StoredSchedule,
-    Verdict,
-    VersionSummary,
-    WorkerSummary,
-    Write,
-)
-from greenroom.stores.job_records import (
-    BudgetUse,
-    Charge,
-    Grade,
-    JobActivity,
-    Reached,
-    SampleInfo,
-    SampleMark,
-    StoredJob,
-)
+from greenroom.stores import entities, job_records
+from greenroom.stores.entities import Claimant, Notice, RunFilter, RunRow, StoredSample
+from greenroom.stores.job_records import Charge, SampleInfo, StoredJob
 
 
 class JobStore(Protocol):
@@ -58,10 +25,12 @@ class JobStore(Protocol):
         It empties the queue, lifts a halt, and drops another scorer's scores and the refusals up to row `limit`.
         """
 
-    async def add_samples(self, job: StoredJob, samples: NewSamples) -> bool:
+    async def add_samples(self, job: StoredJob, samples: entities.NewSamples) -> bool:
         """False, with nothing written, if the submission has been replaced or stopped."""
 
-    async def finish_submission(self, job: StoredJob, at: float, total: int | None, reached: Reached) -> None:
+    async def finish_submission(
+        self, job: StoredJob, at: float, total: int | None, reached: job_records.Reached
+    ) -> None:
         """Record that every sample is in the store, and give the job its `keeper`."""
 
     async def stop_job(self, job: StoredJob, halt: Failure | None = None) -> None:
@@ -70,7 +39,7 @@ class JobStore(Protocol):
     async def halt_job(self, tenant: str, job: str, halt: Failure, *, unless_any_completed: bool = False) -> None:
         """Let no more rows be claimed until the next submission. The first reason stands."""
 
-    async def job_lanes(self, claimant: Claimant, limit: int) -> list[JobLane]:
+    async def job_lanes(self, claimant: Claimant, limit: int) -> list[entities.JobLane]:
         """For each job that the claimant serves, up to `limit` new, answered, due or orphaned rows that have room."""
 
     async def take_rows(self, claimant: Claimant, runs: Sequence[RunRow]) -> list[RunRow]:
@@ -79,7 +48,7 @@ class JobStore(Protocol):
     async def statuses(self, tenant: str, job: str, run_ids: Collection[str]) -> dict[str, RunStatus]:
         """Of those of these runs that are in the job. One that is due to wake counts as running."""
 
-    async def job_activity(self, tenant: str, job: str) -> JobActivity: ...
+    async def job_activity(self, tenant: str, job: str) -> job_records.JobActivity: ...
 
     async def job_usage(self, tenant: str, job: str) -> list[int]:
         """The sum of its runs' counts, each as of its latest ending."""
@@ -87,7 +56,7 @@ class JobStore(Protocol):
     async def samples(self, tenant: str, job: str, status: RunStatus, after: int, limit: int) -> list[StoredSample]:
         """A page of a job's runs, in the order of their keys."""
 
-    async def sample_marks(self, tenant: str, job: str) -> list[SampleMark]:
+    async def sample_marks(self, tenant: str, job: str) -> list[job_records.SampleMark]:
         """All of a job's runs as of one moment, in the order of its input."""
 
     async def samples_among(self, runs: Collection[int]) -> list[StoredSample]:
@@ -98,7 +67,7 @@ class JobStore(Protocol):
     ) -> list[tuple[SampleInfo, Failure]]:
         """A page of the samples that could not become runs."""
 
-    async def scored_runs(self, tenant: str, job: str) -> list[ScoredRun]:
+    async def scored_runs(self, tenant: str, job: str) -> list[entities.ScoredRun]:
         """All of a job's runs, oldest first."""
 
     async def take_unscored(self, owner: str, root: str, scorer: str, limit: int) -> list[StoredSample]:
@@ -106,10 +75,10 @@ class JobStore(Protocol):
 
     async def release_unscored(self, owner: str, runs: Collection[int]) -> None: ...
 
-    async def save_grade(self, job: StoredJob, run_id: str, grade: Grade, epoch: int | None = None) -> None:
+    async def save_grade(self, job: StoredJob, run_id: str, grade: job_records.Grade, epoch: int | None = None) -> None:
         """Replace a run's grade, if the job's scorer is still the same and a claimed sample still in this `epoch`."""
 
-    async def budget_use(self, tenant: str, job: str, holder: str) -> BudgetUse: ...
+    async def budget_use(self, tenant: str, job: str, holder: str) -> job_records.BudgetUse: ...
 
     async def spend(self, tenant: str, job: str, holder: str, own: Charge, busy: bool, most: Charge | None) -> bool:
         """Replace a holder's total, which is `busy` for one lease. False if the others' has passed `most`."""
@@ -118,7 +87,7 @@ class JobStore(Protocol):
 class Store(JobStore, Protocol):
     """Where runs are kept. Every write is atomic, is safe to repeat, and raises StoreError if the store fails."""
 
-    async def create(self, owner: str | None, runs: Sequence[NewRun]) -> list[RunRow | Conflict | None]:
+    async def create(self, owner: str | None, runs: Sequence[entities.NewRun]) -> list[RunRow | Conflict | None]:
         """Record new runs.
 
         None stands for a run whose id is taken or whose session is busy, a Conflict for one in another root's session.
@@ -159,7 +128,7 @@ class Store(JobStore, Protocol):
     async def keep(self, owner: str, run: int | None = None) -> None:
         """Make a paused run this owner's to take up, or all those of its roots that nobody else would take."""
 
-    async def commit(self, writes: Sequence[Write]) -> list[Verdict]: ...
+    async def commit(self, writes: Sequence[entities.Write]) -> list[entities.Verdict]: ...
 
     async def renew(self, owner: str) -> None: ...
 
@@ -175,13 +144,13 @@ class Store(JobStore, Protocol):
     async def register(self, claimant: Claimant) -> None:
         """Record a claimant, or its new state. It counts while its lease is alive."""
 
-    async def workers(self) -> list[WorkerSummary]: ...
+    async def workers(self) -> list[entities.WorkerSummary]: ...
 
-    async def versions(self) -> list[VersionSummary]: ...
+    async def versions(self) -> list[entities.VersionSummary]: ...
 
-    async def save_roots(self, roots: Sequence[RootInfo]) -> None: ...
+    async def save_roots(self, roots: Sequence[entities.RootInfo]) -> None: ...
 
-    async def roots(self) -> dict[str, RootInfo]: ...
+    async def roots(self) -> dict[str, entities.RootInfo]: ...
 
     async def progress(self, runs: Collection[int]) -> dict[int, int | None]:
         """None for each of these runs that has paused or ended. Any other that has readers gives a number.
@@ -230,20 +199,22 @@ class Store(JobStore, Protocol):
     async def signals(self, run: int, name: str, after: int, limit: int) -> dict[int, Signal]:
         """The oldest unread messages of this name, in order, by the inbox count at which each came."""
 
-    async def inbox(self, run: int, reach: Reach = "all") -> Inbox: ...
+    async def inbox(self, run: int, reach: entities.Reach = "all") -> entities.Inbox: ...
 
     async def find(self, tenant: str, run_id: str) -> RunRow | None: ...
 
-    async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, StoredRun]:
+    async def stored(self, tenant: str, run_ids: Sequence[str]) -> dict[str, entities.StoredRun]:
         """Those of these runs that exist, by id."""
 
     async def jobs(self, where: RunFilter, before: str | None = None) -> list[str]:
         """The jobs with a chosen run, newest first."""
 
-    async def sessions(self, where: RunFilter, before: tuple[float, str] | None = None) -> list[SessionSummary]:
+    async def sessions(
+        self, where: RunFilter, before: tuple[float, str] | None = None
+    ) -> list[entities.SessionSummary]:
         """Those with a chosen run, the most recently updated first, without their titles."""
 
-    async def count(self, listing: Listing, where: RunFilter) -> int:
+    async def count(self, listing: entities.Listing, where: RunFilter) -> int:
         """How long a listing is, over all its pages."""
 
     async def usage(self, tenant: str, session: str | None) -> Usage:
@@ -283,9 +254,9 @@ class Store(JobStore, Protocol):
     async def turn(self, run: int) -> Past:
         """The root's scope in this run alone."""
 
-    async def memory(self, tenant: str, scope: str) -> StoredNotes: ...
+    async def memory(self, tenant: str, scope: str) -> entities.StoredNotes: ...
 
-    async def write_note(self, run: RunRow, write: NoteWrite) -> bool:
+    async def write_note(self, run: RunRow, write: entities.NoteWrite) -> bool:
         """False, with nothing written, if the scope's revision or the run's epoch has moved."""
 
     async def clear_memory(self, tenant: str, scope: str) -> None: ...
@@ -296,12 +267,12 @@ class Store(JobStore, Protocol):
         A job that has not reached the end of its rows stays, unless it is `job`: then only that one goes.
         """
 
-    async def next_tick(self, schedule: StoredSchedule, upcoming: float, passed: float | None = None) -> float:
+    async def next_tick(self, schedule: entities.StoredSchedule, upcoming: float, passed: float | None = None) -> float:
         """A schedule's next tick. It becomes `upcoming` if the schedule is new, or if it is still `passed`."""
 
-    async def limit_use(self, name: str, holder: str) -> LimitUse: ...
+    async def limit_use(self, name: str, holder: str) -> entities.LimitUse: ...
 
-    async def lease(self, lease: Lease) -> bool:
+    async def lease(self, lease: entities.Lease) -> bool:
         """False if it is refused. Its `held` and `wanted` replace the holder's earlier ones, and last for one lease."""
 
     async def due_notices(self, roots: Sequence[str], limit: int) -> list[Notice]:
@@ -320,3 +291,9 @@ class Store(JobStore, Protocol):
         """Over all tenants. A run with work to do that nobody owns counts as queued."""
 
     async def close(self) -> None: ...
+
+
+async def created_of(store: Store, row: RunRow) -> Created:
+    """A run's input and settings, which are its first record."""
+    (first,) = await store.records(row.key, limit=1)
+    return first.read(Created)

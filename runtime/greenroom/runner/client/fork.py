@@ -16,14 +16,14 @@ from greenroom.core.journal.records import Asked, Created, Done, Ended, Record, 
 from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Usage
 from greenroom.stores.entities import NewRun, RunRow
-from greenroom.stores.protocol import Store
+from greenroom.stores.protocol import Store, created_of
 from greenroom.stores.queries import past_of
 from greenroom.workspace.files import files_after, opening_records
 
 _OUTCOMES = ("done", "failed")
 
 
-async def record_fork(store: Store, original: RunRow, at: int, run_id: str, owner: str | None = None) -> RunRow:
+async def record_fork(store: Store, original: RunRow, at: int, run_id: str, owner: str | None) -> RunRow:
     """Store the fork, set aside for `owner` or left for a worker. Making the same fork again gives the same run.
 
     It holds copies, so the original can be pruned.
@@ -40,7 +40,7 @@ async def record_fork(store: Store, original: RunRow, at: int, run_id: str, owne
     new.submitted = owner is None
     made, *_ = await store.create(owner, [new, *await _children(store, original, new, stored[-1].at)])
     row = made if isinstance(made, RunRow) else await store.find(original.tenant, run_id)
-    if row is None or (await store.records(row.key, limit=1))[0].read(Created).forked_from != (original.run_id, at):
+    if row is None or (await created_of(store, row)).forked_from != (original.run_id, at):
         raise Conflict(f"Run {run_id} exists, and is not this fork. Choose a new fork_id.")
     return row
 

@@ -91,7 +91,7 @@ class Job(Generic[Out]):
                     self.progress.count(self._finished[0])
                     yield self._finished.popleft()
 
-    def hear(self, tenant: str, job: str, run_id: str, outcome: Ending | Failure) -> None:
+    def _hear(self, tenant: str, job: str, run_id: str, outcome: Ending | Failure) -> None:
         """This Runner's coordinators say how their rows end, which spares a look in the store."""
         sample = self._under_way.get(run_id) or self._paused.get(run_id)
         if sample is None or (tenant, job) != (self.tenant, self.id):
@@ -141,7 +141,7 @@ class Job(Generic[Out]):
 
     def _ask_for_claims(self, wanted: bool) -> None:
         for link in self._links:
-            link.follow_job(self._submission.id, self if wanted else None)
+            link.follow_job(self._submission.id, self._hear if wanted else None)
 
     async def _look(self) -> None:
         """Find the rows that other processes have finished, and whether the job may go on."""

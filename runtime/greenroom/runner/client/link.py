@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 from uuid import uuid4
 
@@ -29,16 +29,14 @@ _KEEPS_DYING = "The Runner actor keeps dying. See Ray's logs, then resume the ru
 MAX_SHARDS = 64
 # Someone who follows a run.
 Reader = Callable[[Sequence[Record | Delta]], None]
-
-
-class JobFollower(Protocol):
-    def hear(self, tenant: str, job: str, run_id: str, outcome: Ending | Failure) -> None: ...
+# Someone who follows a job, and is given the arguments of `row_left`.
+JobFollower = Callable[[str, str, str, Ending | Failure], None]
 
 
 class Link(ToCaller):
     """The caller's connection to one coordinator. When that dies, it starts another."""
 
-    def __init__(self, host: Host, settings: Settings) -> None:
+    def __init__(self, host: Host, settings: Settings, monitor: Monitor) -> None:
         self._host, self._settings, self.claimant = host, settings, settings.claimant
         self._mailbox = Mailbox()
         self._restarting = asyncio.Lock()
@@ -47,7 +45,7 @@ class Link(ToCaller):
         self._trouble = _KEEPS_DYING
         self._readers: dict[tuple[str, str], list[Reader]] = {}
         self._jobs: dict[str, JobFollower] = {}
-        self.monitor = Monitor()
+        self._monitor = monitor
         self._connected = self._closed = False
         self._standing_by: asyncio.Task[None] | None = None
 
@@ -100,8 +98,8 @@ class Link(ToCaller):
 
     def observe(self) -> None:
         """Let the coordinator know what the monitor's observers need."""
-        if self.monitor.observers:
-            self.tell(Coordinator.observe, any(each.makes_spans for each in self.monitor.observers))
+        if self._monitor.observers:
+            self.tell(Coordinator.observe, any(each.makes_spans for each in self._monitor.observers))
 
     def stand_by(self) -> "asyncio.Task[None]":
         """Replace a dead coordinator even while no caller waits on it. The task fails when that is given up."""
@@ -180,11 +178,11 @@ class Link(ToCaller):
             reader(items)
 
     def report(self, report: Report) -> None:
-        self.monitor.receive(report)
+        self._monitor.receive(report)
 
     def row_left(self, tenant: str, job: str, run_id: str, outcome: Ending | Failure) -> None:
         for follower in self._jobs.values():
-            follower.hear(tenant, job, run_id, outcome)
+            follower(tenant, job, run_id, outcome)
 
     async def start_worker(self, name: str, placement: Placement) -> None:
         await self._host.start_worker(name, placement)

@@ -94,15 +94,11 @@ class Monitor:
                 self._notifier.add(Notice(row.key, row.tenant, row.run_id, raised))
             case Settled(row, status, error, usage):
                 if run_log.isEnabledFor(level := logging.ERROR if status == "failed" else logging.INFO):
-                    spent = sum((Usage.of(counts) for counts in usage.values()), Usage())
                     fields = _named(row)
-                    fields |= (
-                        {"error": error.code, "address": error.address or None, "reason": error.message}
-                        if error
-                        else {}
-                    )
+                    if error:
+                        fields |= {"error": error.code, "address": error.address or None, "reason": error.message}
                     age = round(time.time() - row.created_at, 3)
-                    _log(level, f"run_{status}", **fields, seconds=age, tokens=spent.tokens)
+                    _log(level, f"run_{status}", **fields, seconds=age, tokens=Usage.of(*usage.values()).tokens)
             case TakenOver(row, cursor):
                 _log(logging.INFO, "run_taken_over", **_named(row), cursor=cursor)
             case Crashed(role, name, runs):

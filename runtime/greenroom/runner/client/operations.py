@@ -18,7 +18,7 @@ from greenroom.core.callbacks.handlers import Registered
 from greenroom.core.futures import cancel_and_wait
 from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
-from greenroom.core.journal.records import Created, Ended
+from greenroom.core.journal.records import Ended
 from greenroom.core.options import check_names, require_known, require_seconds
 from greenroom.core.steps.waits import new_signal
 from greenroom.jobs.scoring import scores_job
@@ -27,16 +27,17 @@ from greenroom.runner.client import trees
 from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.job_results import JobItem, JobSummary, cancel_rows, items_of, summary_of
 from greenroom.runner.client.link import Link
+from greenroom.runner.client.monitor import Monitor
 from greenroom.runner.client.reading import StoreReader
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run, require_same
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import LocalHost
 from greenroom.runner.wire import Settings
-from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, Misfit, SessionBusy
+from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, SessionBusy
 from greenroom.stores import locate, open_store
 from greenroom.stores.entities import WORKING, Claimant, NewRun, RunFilter, RunRow, Settlement, Write
-from greenroom.stores.protocol import Store
+from greenroom.stores.protocol import Store, created_of
 
 _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 
@@ -80,7 +81,7 @@ class Operations(StoreReader):
         return await open_store(self.location)
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
-        link = Link(LocalHost(None, self._open_store), Settings(self.location, Claimant(uuid4().hex)))
+        link = Link(LocalHost(None, self._open_store), Settings(self.location, Claimant(uuid4().hex)), Monitor())
         cleanup.push_async_callback(link.close)
         await link.open((), ())
         return [link]
@@ -234,8 +235,6 @@ class Operations(StoreReader):
         link = self.link(new.tenant, new.run_id)
         while not (row := await link.ask(Coordinator.start, new, link.pickled(callbacks))):
             if row := await self.store.find(new.tenant, new.run_id):
-                if row.root != new.root:
-                    raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, not {new.root!r}. Choose a new run_id.")
                 await require_same(self.store, new, row)
                 break
             holders = await self.store.runs(RunFilter(new.tenant, session=new.session, unfinished=True))
@@ -250,8 +249,8 @@ class Operations(StoreReader):
 
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
         """Without a run's code its text cannot be redacted, and so is refused."""
-        (created,) = await self.store.records(row.key, limit=1)
-        return AnswerChecker(Redactor((_refuse_text,) if created.read(Created).redacted else ()))
+        created = await created_of(self.store, row)
+        return AnswerChecker(Redactor((_refuse_text,) if created.redacted else ()))
 
     async def _answer(
         self, row: RunRow, answers: Mapping[str, Any], owner: str | None = None, notes: Sequence[Note] = ()
@@ -276,10 +275,10 @@ class Operations(StoreReader):
         settlement = Settlement("cancelled", ending, row.usage, row.inbox_count)
         await self.store.commit([Write(row.key, row.epoch, withdrawn=withdrawn, settlement=settlement)])
 
-    async def _send(self, row: RunRow, note: Note, owner: str | None = None) -> bool:
+    async def _send(self, row: RunRow, note: Note) -> bool:
         """False if the run had already ended."""
-        sent = await self.store.send(row.key, note, owner)
-        self._nudge(row, owner)
+        sent = await self.store.send(row.key, note)
+        self._nudge(row, None)
         return sent
 
     def _nudge(self, row: RunRow, owner: str | None) -> None:

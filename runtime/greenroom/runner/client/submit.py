@@ -20,10 +20,10 @@ from greenroom.core.journal.recorder import Recorder
 from greenroom.core.journal.records import Created, Record, to_data
 from greenroom.core.options import violation
 from greenroom.redaction.redactor import Redactor
-from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput
+from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput, Misfit
 from greenroom.schema.usage import Limits
 from greenroom.stores.entities import NewRun, RootInfo, RunRow
-from greenroom.stores.protocol import Store
+from greenroom.stores.protocol import Store, created_of
 from greenroom.workspace.files import checked_files, opening_records
 
 OnBusy = Literal["reject", "queue", "supersede"]
@@ -119,8 +119,9 @@ def deadline_at(deadline: object, now: float) -> float | None:
 
 
 async def require_same(store: Store, new: NewRun, row: RunRow) -> None:
-    (created,) = await store.records(row.key, limit=1)
-    stored, given = created.read(Created), new.created.read(Created)
+    if row.root != new.root:
+        raise Misfit(f"Run {row.run_id} belongs to {row.root!r}, not {new.root!r}. Choose a new run_id.")
+    stored, given = await created_of(store, row), new.created.read(Created)
     if json_form([stored.input, stored.values, row.session]) != json_form([given.input, given.values, new.session]):
         raise Conflict(f"Run {new.run_id} exists, with another input. Choose a new run_id.")
     if stored.files_digest != given.files_digest:

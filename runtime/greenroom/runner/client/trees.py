@@ -6,11 +6,11 @@ from typing import Any
 
 from greenroom.core.addresses import child_id
 from greenroom.core.journal.inbox import InterruptRecord
-from greenroom.core.journal.records import Created, Ended
+from greenroom.core.journal.records import Ended
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.usage import Usage, add_counts
 from greenroom.stores.entities import UNFINISHED, RunRow
-from greenroom.stores.protocol import Store
+from greenroom.stores.protocol import Store, created_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ async def interrupts_below(
 
 async def as_parents(store: Store, parent: RunRow, child: RunRow, asked: Sequence[Interrupt]) -> list[Interrupt]:
     """A child's interrupts, as its parent shows them."""
-    origin = (await store.records(child.key, limit=1))[0].read(Created).origin
+    origin = (await created_of(store, child)).origin
     assert origin is not None
     return [
         replace(each, run_id=parent.run_id, address="/".join([origin.address, *each.address.split("/")[1:]]))

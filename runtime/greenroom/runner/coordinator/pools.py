@@ -16,18 +16,9 @@ from greenroom.core.futures import Background
 from greenroom.core.journal.protocol import RunIdentity
 from greenroom.core.journal.records import Record
 from greenroom.core.placement import Call, Placement
+from greenroom.runner import wire
 from greenroom.runner.reports import Crashed
-from greenroom.runner.wire import (
-    SATURATED,
-    Assignment,
-    Disconnected,
-    Mailbox,
-    Reply,
-    Settings,
-    TaskUpdate,
-    ToCaller,
-    ToWorker,
-)
+from greenroom.runner.wire import Assignment, Disconnected, Mailbox, Reply, TaskUpdate, ToCaller, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError
 
 # Loads are reported once a second.
@@ -61,7 +52,7 @@ class Trend:
         size, total = len(loads), sum(min(load, 1) for load in loads)
         enough = int(total / COMFORTABLE) + 1
         # A task cannot be split, so more workers than tasks would help nobody.
-        self._high = self._high + 1 if total >= SATURATED * size and tasks > size else 0
+        self._high = self._high + 1 if total >= wire.SATURATED * size and tasks > size else 0
         self._low = self._low + 1 if enough < size else 0
         if self._high >= REPORTS_TO_GROW and spare_cores:
             self._high = 0
@@ -211,7 +202,7 @@ class _Pool:
 class Pools:
     """All of a coordinator's workers."""
 
-    def __init__(self, caller: Mailbox, settings: Settings) -> None:
+    def __init__(self, caller: Mailbox, settings: wire.Settings) -> None:
         self._caller, self.can_kill, self._shared = caller, settings.can_kill, settings.shared
         self._pools: dict[Placement, _Pool] = {}
         self._strays: dict[tuple[str, str, int], Task] = {}

@@ -10,7 +10,7 @@ from greenroom.components.models.reuse import ReplyService
 from greenroom.core.addresses import FACTS_SCOPE, FILES_SCOPE, ROOT_SCOPE, is_within
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Signal
 from greenroom.core.journal.protocol import RunIdentity
-from greenroom.core.journal.records import Created, Past, Record, Snapshot, Stopped, superseded
+from greenroom.core.journal.records import Past, Record, Snapshot, Stopped, superseded
 from greenroom.core.placement import Call, Placement
 from greenroom.core.steps.children import ChildService
 from greenroom.core.steps.waits import SignalService, WaitService
@@ -22,7 +22,7 @@ from greenroom.runner.coordinator.waits import Waits
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
 from greenroom.stores.entities import RunRow
-from greenroom.stores.protocol import Store
+from greenroom.stores.protocol import Store, created_of
 from greenroom.stores.queries import past_of
 from greenroom.workspace.facts import FactService
 from greenroom.workspace.files import StoredChangeLog, WorkspaceService
@@ -40,7 +40,7 @@ class Signals(SignalService):
             return Failure(RunNotFound.code, f"There is no run {run_id!r} in this tenant.")
         # The sender has applied its own root's rules, and does not have another's.
         is_foreign = row.top_root != self._sender.top_root
-        if is_foreign and (await self._store.records(row.key, limit=1))[0].read(Created).redacted:
+        if is_foreign and (await created_of(self._store, row)).redacted:
             return Failure(InvalidInput.code, f"{row.root!r} redacts its input. Send the message through its Runner.")
         try:
             await self._store.signal(row.key, signal)
