@@ -111,6 +111,25 @@ async def test_sigterm_lets_a_tool_finish(start, store, effects, arguments, code
     assert effects.count("began") == 1
 
 
+SIGNALLED_WHILE_OPENING = """
+import asyncio, signal
+from greenroom import Runner
+from app import greeter
+
+async def deps():
+    signal.raise_signal(signal.SIGTERM)
+    await asyncio.Event().wait()
+
+Runner(greeter, store="runs.db", host="local", deps=deps).run_sync("Hi")
+"""
+
+
+def test_sigterm_ends_a_program_whose_runner_is_still_opening(start):
+    Path("opening.py").write_text(SIGNALLED_WHILE_OPENING)
+    with start("opening.py") as process:
+        assert process.wait(timeout=30) == -signal.SIGTERM
+
+
 @pytest.mark.parametrize("way", [Runner.work, Runner.recover])
 @pytest.mark.slow
 async def test_a_dead_owners_run_is_taken_up_once_its_lease_is_over(start, store, effects, way):

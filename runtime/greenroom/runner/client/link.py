@@ -38,7 +38,9 @@ class Link(ToCaller):
 
     def __init__(self, host: Host, settings: Settings, monitor: Monitor) -> None:
         self._host, self._settings, self.claimant = host, settings, settings.claimant
+        # Closed until there is a coordinator, so that nothing waits for a reply from it.
         self._mailbox = Mailbox()
+        self._mailbox.close()
         self._restarting = asyncio.Lock()
         self._restarts: deque[float] = deque(maxlen=MAX_RESTARTS_A_MINUTE)
         # What callers are told once the restarts are used up.
@@ -46,7 +48,7 @@ class Link(ToCaller):
         self._readers: dict[tuple[str, str], list[Reader]] = {}
         self._jobs: dict[str, JobFollower] = {}
         self._monitor = monitor
-        self._connected = self._closed = False
+        self._closed = False
         self._standing_by: asyncio.Task[None] | None = None
 
     async def open(self, first: Sequence[Placement], later: Sequence[Placement]) -> None:
@@ -140,9 +142,8 @@ class Link(ToCaller):
         if self._standing_by:
             self._standing_by.cancel()
         try:
-            if self._connected:
-                with suppress(Disconnected):
-                    await self._mailbox.ask(Coordinator.close)
+            with suppress(Disconnected):
+                await self._mailbox.ask(Coordinator.close)
         finally:
             self._mailbox.close()
             await self._host.close()
@@ -151,7 +152,7 @@ class Link(ToCaller):
         mailbox = Mailbox()
         mailbox.handler = self
         await self._host.start_coordinator(self._settings, mailbox)
-        self._mailbox, self._connected = mailbox, True
+        self._mailbox = mailbox
         self.observe()
         for name in self._readers:
             self.tell(Coordinator.watch, *name, True)
