@@ -49,7 +49,7 @@ class LocalHost:
 
     serialise = max_actors = None
 
-    def __init__(self, catalog: Catalog | None, open_store: Callable[[], Awaitable[Store]]) -> None:
+    def __init__(self, catalog: Catalog, open_store: Callable[[], Awaitable[Store]]) -> None:
         self._catalog, self._open_store = catalog, open_store
         self._deps: Any = None
         self._thread = LoopThread("greenroom-coordinator")
@@ -58,7 +58,7 @@ class LocalHost:
         self._workers: dict[str, Worker] = {}
 
     async def open(self, on_worker_lost: Callable[[str], None], on_load: OnLoad) -> None:
-        self._deps = self._catalog and await make_deps(self._catalog.deps)
+        self._deps = await make_deps(self._catalog.deps)
 
     async def start_coordinator(self, settings: Settings, mailbox: Mailbox) -> None:
         far_end = await self._link(mailbox)
@@ -69,7 +69,6 @@ class LocalHost:
         self._coordinator.set_result(await asyncio.wrap_future(self._thread.submit(start())))
 
     async def start_worker(self, name: str, placement: Placement) -> None:
-        assert self._catalog is not None
         worker = self._workers[name] = Worker(name, placement, self._catalog, self._deps)
         coordinator = await asyncio.shield(self._coordinator)
         await self._link(mailbox := Mailbox(), coordinator.admit_worker)

@@ -22,7 +22,6 @@ from typing_extensions import TypeVar
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Callback, Registered, register
-from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.futures import cancel_and_wait, error_of
 from greenroom.core.journal.inbox import DeadlineNote, LimitsNote, Note
 from greenroom.core.journal.protocol import DEFAULT_TENANT
@@ -34,7 +33,6 @@ from greenroom.jobs.definition import definition_digest
 from greenroom.jobs.scoring import Scorer
 from greenroom.jobs.sources import Rows
 from greenroom.runner.client import submit
-from greenroom.runner.client.answers import AnswerChecker
 from greenroom.runner.client.fork import record_fork
 from greenroom.runner.client.job import Job
 from greenroom.runner.client.job_scoring import Scoring, ScoringRuns
@@ -45,7 +43,7 @@ from greenroom.runner.client.notifier import OnInterrupt
 from greenroom.runner.client.operations import Operations, check_run_options
 from greenroom.runner.client.run import Result, Run, RunStart
 from greenroom.runner.client.schedule import Schedule, Ticker
-from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, new_run
+from greenroom.runner.client.submit import OnBusy, RunOptions, new_run
 from greenroom.runner.host import Host, LocalHost, cluster_address
 from greenroom.runner.sigterm import draining_on_sigterm
 from greenroom.runner.wire import Settings
@@ -213,9 +211,6 @@ class Runner(Operations, Generic[In, Out]):
         if name is not None and not (isinstance(name, str) and name in self.roots):
             raise InvalidInput(f"There is no root {name!r} here. Name one of: {', '.join(self.roots)}.")
         return self.root if name is None else self.roots[name]
-
-    def output_codec(self, root: str) -> Coder[Any]:
-        return found.reply_codec if (found := self._catalog.definition(root)) else PLAIN
 
     async def work(self, *, scorers: Sequence[Callable[..., Any]] = ()) -> None:
         """Serve every run of these roots, in all tenants, until this is cancelled or the Runner stops.
@@ -410,14 +405,6 @@ class Runner(Operations, Generic[In, Out]):
             asyncio.get_running_loop()
             raise InvalidInput("An event loop is running here. Use `async with runner:` and `await runner.run(...)`.")
         return asyncio.run(once())
-
-    async def _receiver(self, root: str) -> Runnable[Any, Any] | RegisteredRoot:
-        return self.roots[root] if root in self.roots else await super()._receiver(root)
-
-    async def _checker_for(self, row: RunRow) -> AnswerChecker:
-        if row.top_root not in self.roots:
-            return await super()._checker_for(row)
-        return AnswerChecker(self.roots[row.top_root].redactor, self._catalog.answer_checks(row.root))
 
     def _sendable(self, callbacks: Sequence[Callback] | None) -> Registered:
         """Handlers that cannot reach an actor are refused before anything is recorded."""

@@ -14,7 +14,7 @@ from functools import partial
 from inspect import isawaitable
 from itertools import count
 from operator import attrgetter
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, get_args
+from typing import Any, Protocol, TypeVar, TypeVarTuple, cast, get_args
 
 import msgpack
 import uvloop
@@ -31,7 +31,7 @@ from greenroom.schema.errors import Failure, HostError
 from greenroom.schema.usage import Limits
 from greenroom.stores.entities import Claimant, NewRun, RunRow, UsageByAgent
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 R = TypeVar("R")
 logger = logging.getLogger("greenroom")
 # The share of a core at which a worker has no room for more work.
@@ -222,10 +222,10 @@ class Mailbox(asyncio.Protocol):
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._serving: dict[int, asyncio.Future[Any]] = {}
 
-    def tell(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
+    def tell(self, method: Callable[[Any, *Args], object], *args: *Args) -> None:
         self._post(0, method.__name__, args)
 
-    async def ask(self, method: Callable[Concatenate[Any, P], Awaitable[R]], *args: P.args, **kwargs: P.kwargs) -> R:
+    async def ask(self, method: Callable[[Any, *Args], Awaitable[R]], *args: *Args) -> R:
         if self.closed.done():
             raise Disconnected("The connection to an actor is closed.")
         ticket = next(self._tickets)

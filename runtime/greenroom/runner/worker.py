@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 from cachetools import LRUCache
 
@@ -32,13 +32,13 @@ from greenroom.runner.definitions import Spawnables
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker
 from greenroom.schema.errors import Failure, GreenroomError, HostError, Misfit
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 MAX_UNCOMMITTED = 256
 # For each worker, the room for the snapshots of long conversations that have paused, counted as they are stored.
 MAX_KEPT_SNAPSHOT_BYTES = 16 << 20
 _KeptSnapshots = LRUCache[tuple[str, int], KeptSnapshot]
-_TaskRequest = Callable[Concatenate[WorkerConnection, int, P], Awaitable[T]]
+_TaskRequest = Callable[[WorkerConnection, int, *Args], Awaitable[T]]
 _Serve = Callable[[Assignment, "_TaskJournal"], Coroutine[Any, Any, None]]
 
 
@@ -298,9 +298,9 @@ class _TaskJournal(Journal):
     async def earlier_turns(self, since: str | None) -> Past:
         return await self._ask(WorkerConnection.earlier_turns, since)
 
-    async def request(self, method: ServiceMethod[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def request(self, method: ServiceMethod[*Args, T], *args: *Args) -> T:
         service, name = method.__qualname__.split(".")
-        return cast(T, await self._ask(WorkerConnection.request, service, name, *args))
+        return cast(T, await self._ask(WorkerConnection.request, service, name, args))
 
     async def reserve(self, address: str, counts: Sequence[int]) -> None:
         if self.limited:
@@ -334,10 +334,10 @@ class _TaskJournal(Journal):
             self.learn(reply.interrupts)
         return reply.outcome
 
-    async def _ask(self, method: _TaskRequest[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def _ask(self, method: _TaskRequest[*Args, T], *args: *Args) -> T:
         """Losing the coordinator or the store is no error for user code to catch and carry on from."""
         try:
-            return await self.mailbox.ask(method, self._task, *args, **kwargs)
+            return await self.mailbox.ask(method, self._task, *args)
         except GreenroomError as error:
             raise Halt(Failure.of(error)) from None
 

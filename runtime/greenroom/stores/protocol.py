@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from greenroom.core.addresses import ROOT_SCOPE
 from greenroom.core.journal.inbox import Answer, InterruptRecord, Note, Signal
-from greenroom.core.journal.records import Created, Past, Record, Snapshot
+from greenroom.core.journal.records import Past, Record, Snapshot
 from greenroom.schema.errors import Conflict, Failure
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
@@ -291,9 +291,3 @@ class Store(JobStore, Protocol):
         """Over all tenants. A run with work to do that nobody owns counts as queued."""
 
     async def close(self) -> None: ...
-
-
-async def created_of(store: Store, row: RunRow) -> Created:
-    """A run's input and settings, which are its first record."""
-    (first,) = await store.records(row.key, limit=1)
-    return first.read(Created)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from greenroom.core.addresses import ROOT_SCOPE, SESSION_SNAPSHOT_SCOPES
 from greenroom.core.journal.inbox import STEERING, UNTAKEN, InterruptRecord, Signal, unpack_note
-from greenroom.core.journal.records import Past, Record, Snapshot
+from greenroom.core.journal.records import Created, Past, Record, Snapshot
 from greenroom.schema.errors import StoreError
 from greenroom.schema.events import RunStatus
 from greenroom.schema.usage import Usage
@@ -107,6 +107,12 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
                 raise StoreError(str(error)) from None
         await asyncio.sleep(delay)
         delay = min(delay * 2, 0.5)
+
+
+async def created_of(store: Store, row: RunRow) -> Created:
+    """A run's input and settings, which are its first record."""
+    (first,) = await store.records(row.key, limit=1)
+    return first.read(Created)
 
 
 async def past_of(store: Store, row: RunRow, scope: int, since: str | None = None) -> Past:

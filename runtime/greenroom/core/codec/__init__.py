@@ -10,7 +10,7 @@ from types import GenericAlias
 from typing import Any, Generic, Protocol, TypeVar, cast, get_args, get_origin
 
 from msgpack import ExtType, Packer
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_json, to_jsonable_python
 
 from greenroom.core.codec.conversion import classes_in, data_of, has_fields, has_keys_of, restore
@@ -241,6 +241,11 @@ class ShownCodec(Codec[Any]):
 
     def dump(self, value: Any) -> Any:
         return plain_data(value)
+
+
+def given_data(value: Any) -> Any:
+    """For a value that a type elsewhere will rebuild. A model's own type knows which aliases can be read back."""
+    return Codec[Any](type(value)).dump(value) if isinstance(value, BaseModel) else plain_data(value)
 
 
 def is_native(value: Any, room: int = MAX_VALUE_DEPTH) -> bool:

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, TypeVarTuple
 
 from greenroom.core.addresses import ROOT_SCOPE, digest, scope_key
 from greenroom.core.journal.inbox import CancelMode, InterruptRecord, Interrupts
@@ -16,11 +16,11 @@ from greenroom.core.tracing import RunTrace
 from greenroom.schema.errors import Failure, NeedsRunner
 from greenroom.schema.messages import Message
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
 # A method of a service, such as the workspace: something that a run's steps share, and so lives with the coordinator.
-ServiceMethod = Callable[Concatenate[Any, P], Awaitable[R]]
+ServiceMethod = Callable[[Any, *Args], Awaitable[R]]
 DEFAULT_TENANT = "default"
 
 
@@ -126,7 +126,7 @@ class Journal:
     async def load(self, scope: int) -> tuple[Snapshot | None, list[Record]]: ...
 
     @abstractmethod
-    async def request(self, method: ServiceMethod[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    async def request(self, method: ServiceMethod[*Args, R], *args: *Args) -> R:
         """Call the service of the method's class. An error from it halts the run, so a refusal comes as a Failure."""
 
     # The rest does what is right when there is no store, no reader and no other worker.
@@ -249,5 +249,5 @@ class MemoryJournal(Journal):
     async def load(self, scope: int) -> tuple[None, list[Record]]:
         return None, self._scopes.get(scope, [])
 
-    async def request(self, method: ServiceMethod[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        return await method(self._services[method.__qualname__.partition(".")[0]], *args, **kwargs)
+    async def request(self, method: ServiceMethod[*Args, R], *args: *Args) -> R:
+        return await method(self._services[method.__qualname__.partition(".")[0]], *args)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple, cast
 
 from greenroom.core.addresses import child_id, digest
 from greenroom.core.codec import PLAIN, Codec, pack, unpack
@@ -21,7 +21,7 @@ from greenroom.schema.errors import DefinitionError, Failure, NeedsRunner
 from greenroom.schema.events import RunStatus, StepKind
 from greenroom.schema.messages import Message
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -88,10 +88,10 @@ class ChildService(Protocol):
         """It returns once the child has ended."""
 
 
-async def request(frame: Frame, method: ServiceMethod[P, T | Failure], *args: P.args, **kwargs: P.kwargs) -> T:
+async def request(frame: Frame, method: ServiceMethod[*Args, T | Failure], *args: *Args) -> T:
     if not frame.env.journal.durable:
         raise NeedsRunner("A child is a run of its own, which needs a store. Run this with Runner(...).")
-    return unless_refused(await frame.env.journal.request(method, *args, **kwargs))
+    return unless_refused(await frame.env.journal.request(method, *args))
 
 
 async def start(frame: Frame, definition: Spawnable[In, Any], input: In) -> str:

@@ -7,10 +7,8 @@ from datetime import datetime, timedelta
 from math import isfinite
 from typing import Any, Protocol, TypeVar
 
-from pydantic import BaseModel
-
 from greenroom.core import clock
-from greenroom.core.codec import MESSAGE, PLAIN, Codec, pack, plain_data
+from greenroom.core.codec import MESSAGE, PLAIN, Codec, given_data, pack
 from greenroom.core.frame import Frame
 from greenroom.core.journal.inbox import STEERING, Answer, Answered, InterruptRecord, Signal, pack_entry, unpack_answer
 from greenroom.core.journal.records import Asked, Snapshot, Wait
@@ -63,8 +61,7 @@ def new_signal(name: str, value: Any, id: str, redactor: Redactor) -> Signal:
     require_name("A message's name", name)
     require_name("A message's id", id)
     try:
-        data = Codec[Any](type(value)).dump(value) if isinstance(value, BaseModel) else plain_data(value)
-        answer = pack_entry(Answered(redactor.data(data)))
+        answer = pack_entry(Answered(redactor.data(given_data(value))))
     except (UnstorableValue, TypeError, ValueError) as error:
         raise InvalidInput(f"The message {name!r} cannot be stored: {error}") from None
     if len(answer) > MAX_MESSAGE_BYTES:

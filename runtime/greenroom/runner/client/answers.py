@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from greenroom.core import clock
-from greenroom.core.codec import PLAIN, Codec, explain, json_form, pack, plain_data
+from greenroom.core.codec import PLAIN, explain, given_data, json_form, pack
 from greenroom.core.journal import inbox
 from greenroom.core.journal.inbox import Answer, AnswerKind, InterruptRecord
 from greenroom.core.journal.records import Asked, to_data
@@ -97,8 +97,8 @@ def _problem(check: AnswerCheck, data: Any) -> str | None:
 
 
 def _fit(interrupt: Asked, value: Any) -> Any:
-    # A model's own type knows which of its aliases can be read back. With a schema, a declared type rebuilds the rest.
-    dump = Codec(type(value)).dump if isinstance(value, BaseModel) else plain_data if interrupt.schema else PLAIN.dump
+    # With no schema, no declared type will rebuild it.
+    dump = given_data if interrupt.schema or isinstance(value, BaseModel) else PLAIN.dump
     try:
         pack(data := dump(value))
         as_json = to_jsonable_python(json_form(data))

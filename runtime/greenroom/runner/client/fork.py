@@ -16,8 +16,8 @@ from greenroom.core.journal.records import Asked, Created, Done, Ended, Record, 
 from greenroom.schema.errors import Conflict, InvalidInput
 from greenroom.schema.usage import Usage
 from greenroom.stores.entities import NewRun, RunRow
-from greenroom.stores.protocol import Store, created_of
-from greenroom.stores.queries import past_of
+from greenroom.stores.protocol import Store
+from greenroom.stores.queries import created_of, past_of
 from greenroom.workspace.files import files_after, opening_records
 
 _OUTCOMES = ("done", "failed")

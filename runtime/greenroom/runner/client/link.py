@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 from uuid import uuid4
 
@@ -22,7 +22,7 @@ from greenroom.runner.wire import Delta, Disconnected, Ending, Mailbox, Settings
 from greenroom.schema.errors import DefinitionError, Failure, HostError
 from greenroom.stores.urls import is_url
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 R = TypeVar("R")
 MAX_RESTARTS_A_MINUTE = 10
 _KEEPS_DYING = "The Runner actor keeps dying. See Ray's logs, then resume the run."
@@ -66,19 +66,19 @@ class Link(ToCaller):
             await asyncio.gather(*workers, return_exceptions=True)
         self.tell(Coordinator.warm, later)
 
-    async def ask(self, method: Callable[Concatenate[Any, P], Awaitable[R]], *args: P.args, **kwargs: P.kwargs) -> R:
+    async def ask(self, method: Callable[[Any, *Args], Awaitable[R]], *args: *Args) -> R:
         """Every request is safe to repeat, so one that a dying coordinator took is asked of the next."""
         while True:
             mailbox = self._mailbox
             with suppress(Disconnected):
-                return await mailbox.ask(method, *args, **kwargs)
+                return await mailbox.ask(method, *args)
             await self._restart(mailbox)
 
     def pickled(self, callbacks: Registered) -> PickledCallbacks:
         return {each.uid: each.pack(self._host.serialise) for each in callbacks}
 
-    def tell(self, method: Callable[Concatenate[Any, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
-        self._mailbox.tell(method, *args, **kwargs)
+    def tell(self, method: Callable[[Any, *Args], object], *args: *Args) -> None:
+        self._mailbox.tell(method, *args)
 
     def add_reader(self, tenant: str, run_id: str, reader: Reader) -> None:
         self._readers.setdefault((tenant, run_id), []).append(reader)

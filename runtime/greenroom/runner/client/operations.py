@@ -15,6 +15,7 @@ from zlib import crc32
 from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.callbacks.handlers import Registered
+from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.futures import cancel_and_wait
 from greenroom.core.journal.inbox import CancelMode, CancelNote, Note, PauseNote
 from greenroom.core.journal.protocol import DEFAULT_TENANT
@@ -34,10 +35,12 @@ from greenroom.runner.client.submit import OnBusy, RegisteredRoot, RunOptions, n
 from greenroom.runner.coordinator.service import Coordinator
 from greenroom.runner.host import LocalHost
 from greenroom.runner.wire import Settings
+from greenroom.runner.worker import Catalog
 from greenroom.schema.errors import Failure, GreenroomError, InvalidInput, SessionBusy
 from greenroom.stores import locate, open_store
 from greenroom.stores.entities import WORKING, Claimant, NewRun, RunFilter, RunRow, Settlement, Write
-from greenroom.stores.protocol import Store, created_of
+from greenroom.stores.protocol import Store
+from greenroom.stores.queries import created_of
 
 _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 
@@ -45,6 +48,8 @@ _CANCEL_MODES = ("now", "safe_point", "after_model", "after_tools")
 class Operations(StoreReader):
     """A client of a store, which submits, lists, reads, answers and cancels runs with no Ray. A Runner is one too."""
 
+    # The code that this process has, which lets it check and read more. A Runner has its own.
+    _catalog = Catalog({})
     _version: str | None = None
 
     def __init__(self, store: str | PathLike[str] | None = None) -> None:
@@ -81,7 +86,7 @@ class Operations(StoreReader):
         return await open_store(self.location)
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
-        link = Link(LocalHost(None, self._open_store), Settings(self.location, Claimant(uuid4().hex)), Monitor())
+        link = Link(LocalHost(Catalog({}), self._open_store), Settings(self.location, Claimant(uuid4().hex)), Monitor())
         cleanup.push_async_callback(link.close)
         await link.open((), ())
         return [link]
@@ -94,6 +99,10 @@ class Operations(StoreReader):
         """The turns of a session may land on different shards: the store keeps them in order."""
         links = self._require_open()[1]
         return links[crc32(ascii((tenant, run_id)).encode()) % len(links)] if len(links) > 1 else links[0]
+
+    def output_codec(self, root: str) -> Coder[Any]:
+        """Without a root's code, its output is plain data."""
+        return found.reply_codec if (found := self._catalog.definition(root)) else PLAIN
 
     def _require_open(self) -> tuple[Store, list[Link]]:
         if self._opened is None:
@@ -225,6 +234,8 @@ class Operations(StoreReader):
         return run
 
     async def _receiver(self, root: str) -> Runnable[Any, Any] | RegisteredRoot:
+        if root in self._catalog.roots:
+            return self._catalog.roots[root]
         if root in (roots := await self.store.roots()):
             return RegisteredRoot(roots[root])
         known = f"The roots in this store: {', '.join(roots)}." if roots else "Check the store."
@@ -249,6 +260,8 @@ class Operations(StoreReader):
 
     async def _checker_for(self, row: RunRow) -> AnswerChecker:
         """Without a run's code its text cannot be redacted, and so is refused."""
+        if root := self._catalog.roots.get(row.top_root):
+            return AnswerChecker(root.redactor, self._catalog.answer_checks(row.root))
         created = await created_of(self.store, row)
         return AnswerChecker(Redactor((_refuse_text,) if created.redacted else ()))
 

@@ -7,7 +7,6 @@ from typing import Any, Literal, Unpack, get_args, overload
 from greenroom.agents.history import history_of
 from greenroom.components.models.requests import RecordedRequest
 from greenroom.core.addresses import ROOT_SCOPE, is_within
-from greenroom.core.codec import PLAIN, Coder
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.options import check_names, require_whole
 from greenroom.jobs.atif import atif_of
@@ -44,10 +43,6 @@ class StoreReader(ABC):
     @property
     @abstractmethod
     def store(self) -> Store: ...
-
-    def output_codec(self, root: str) -> Coder[Any]:
-        """Without a root's code, its output is plain data."""
-        return PLAIN
 
     async def workers(self) -> list[WorkerSummary]:
         """The workers that are alive, for all tenants."""

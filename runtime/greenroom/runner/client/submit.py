@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict, get_args
 
-from pydantic import BaseModel, PydanticUserError, ValidationError
+from pydantic import PydanticUserError, ValidationError
 from pydantic_core import to_jsonable_python
 
 from greenroom.agents.base import BaseAgent
@@ -13,7 +13,7 @@ from greenroom.compose.runnable import Runnable
 from greenroom.core import clock
 from greenroom.core.addresses import ROOT_SCOPE, digest, segment
 from greenroom.core.callbacks.handlers import Callback
-from greenroom.core.codec import PLAIN, Codec, Coder, IllTyped, explain, json_form, pack, plain_data
+from greenroom.core.codec import PLAIN, Coder, IllTyped, explain, given_data, json_form, pack
 from greenroom.core.frame import current_traceparent
 from greenroom.core.journal.protocol import DEFAULT_TENANT
 from greenroom.core.journal.recorder import Recorder
@@ -23,7 +23,8 @@ from greenroom.redaction.redactor import Redactor
 from greenroom.schema.errors import Conflict, DefinitionError, InvalidInput, Misfit
 from greenroom.schema.usage import Limits
 from greenroom.stores.entities import NewRun, RootInfo, RunRow
-from greenroom.stores.protocol import Store, created_of
+from greenroom.stores.protocol import Store
+from greenroom.stores.queries import created_of
 from greenroom.workspace.files import checked_files, opening_records
 
 OnBusy = Literal["reject", "queue", "supersede"]
@@ -56,8 +57,7 @@ class RegisteredRoot:
         self.request_codec: Coder[Any] = BaseAgent.request_codec if info.kind == "agent" else self
 
     def dump(self, value: Any) -> Any:
-        # A model's own type knows which of its aliases can be read back.
-        data = Codec[Any](type(value)).dump(value) if isinstance(value, BaseModel) else plain_data(value)
+        data = given_data(value)
         if problem := violation(self._schema, to_jsonable_python(json_form(data))):
             raise IllTyped(problem)
         return data

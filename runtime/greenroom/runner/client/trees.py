@@ -10,7 +10,8 @@ from greenroom.core.journal.records import Ended
 from greenroom.schema.interrupts import Interrupt
 from greenroom.schema.usage import Usage, add_counts
 from greenroom.stores.entities import UNFINISHED, RunRow
-from greenroom.stores.protocol import Store, created_of
+from greenroom.stores.protocol import Store
+from greenroom.stores.queries import created_of
 
 
 @dataclass(frozen=True, slots=True)

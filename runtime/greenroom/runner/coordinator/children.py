@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from greenroom.agents.history import history_of
 from greenroom.core import clock
@@ -24,7 +24,7 @@ from greenroom.schema.events import StepKind
 from greenroom.stores.entities import NewRun, RunRow, UsageByAgent
 from greenroom.stores.protocol import Store
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 MAX_CHILDREN = 10_000
 MAX_DEPTH = 8
@@ -88,12 +88,12 @@ class _Child:
         return self.has_ended and not self.halt
 
 
-def _served(method: ServiceMethod[P, T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T | Failure]]:
+def _served(method: ServiceMethod[*Args, T]) -> Callable[[Any, *Args], Coroutine[Any, Any, T | Failure]]:
     """A method as a step calls it. A step that is cancelled must not leave a child taken but not begun."""
 
-    async def serve(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T | Failure:
+    async def serve(self: Any, /, *args: *Args) -> T | Failure:
         try:
-            return await asyncio.shield(method(self, *args, **kwargs))
+            return await asyncio.shield(method(self, *args))
         except Superseded:
             raise
         except (Conflict, InvalidInput, LimitReached, RunNotFound) as refusal:

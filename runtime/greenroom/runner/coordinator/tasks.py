@@ -22,8 +22,8 @@ from greenroom.runner.coordinator.waits import Waits
 from greenroom.runner.wire import Assignment, Delta, Mailbox, Reply, TaskUpdate, ToWorker, resolved
 from greenroom.schema.errors import Conflict, Failure, InvalidInput, RunCancelled, RunNotFound
 from greenroom.stores.entities import RunRow
-from greenroom.stores.protocol import Store, created_of
-from greenroom.stores.queries import past_of
+from greenroom.stores.protocol import Store
+from greenroom.stores.queries import created_of, past_of
 from greenroom.workspace.facts import FactService
 from greenroom.workspace.files import StoredChangeLog, WorkspaceService
 from greenroom.workspace.memory import MemoryService
@@ -310,7 +310,7 @@ class WorkerConnection(LentPermits):
         if tasks := self._current(task):
             tasks.ledger.show(delta)
 
-    async def request(self, task: int, service: str, method: str, *args: Any) -> Any:
+    async def request(self, task: int, service: str, method: str, args: Sequence[Any]) -> Any:
         found = await self._required(task).service(service)
         # The task may have been fenced meanwhile.
         self._required(task)
