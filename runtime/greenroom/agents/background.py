@@ -33,7 +33,7 @@ async def tasks_of(agent: str, frame: Frame) -> dict[str, ChildState]:
         return {}
     place = frame.env.run.in_tree(agent)
     # The step that spawns one is named for its agent, has no number, and is in a call of this agent's own.
-    states = await request(frame, ChildService.states, None, False, 0)
+    states = await request(frame, ChildService.states, None)
     own = (each for each in states if is_within(each.place, place) and each.place.count("/") == place.count("/") + 3)
     return {task_name(each.place): each for each in sorted(own, key=_order) if "#" not in each.place.rpartition("/")[2]}
 

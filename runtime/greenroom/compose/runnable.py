@@ -237,7 +237,8 @@ class Runnable(Definition, ABC, Generic[In, Out]):
             raise
 
     async def _run_alone(self, input: Any, options: CallOptions, callbacks: Registered, outlet: Pipe | None) -> Out:
-        run_id, journal = uuid4().hex, MemoryJournal(WorkspaceService(ChangeLog()), FactService(ChangeLog()))
+        run_id, log = uuid4().hex, ChangeLog()
+        journal = MemoryJournal(WorkspaceService(log, {}, ()), FactService(log, {}, ()))
         values, program = dict(options.get("values") or {}), Program(self, options.get("deps"))
         shared = MemoryRecorder(self.redactor), program, CallbackDispatcher(), Resources()
         env = Environment(RunIdentity(run_id, run_id), values, journal, *shared)

@@ -48,7 +48,7 @@ class Resources:
         held = self._offered.get(key)
         if held is None or not held.resource.usable:
             if held:
-                self._review(held)
+                self._review(held, wanted=False)
             held = self._offered[key] = _Held(key, make())
             self._open.add(held)
         if until and not held.ending:

@@ -120,7 +120,7 @@ class Stream(Generic[T]):
     def merge(cls, *sources: AsyncIterable[T]) -> "Stream[T]":
         """Chunks as they come, with each source's in order."""
         streams, opened = [Stream(source) for source in sources], AsyncExitStack()
-        for stream in streams:
+        for stream in reversed(streams):
             opened.push_async_exit(stream)
         return cls(_interleave(streams), opened.aclose)
 

@@ -59,11 +59,11 @@ class Limiter(Permits):
             await self._leases.close()
 
 
-class LentPermits:
+class LentPermits(Permits):
     """The permits of one connection. They are taken back when it closes."""
 
     def __init__(self, limiter: Limiter, closed: "asyncio.Future[None]") -> None:
-        self._limiter, self.back_off = limiter, limiter.back_off
+        self._limiter, self.throttling = limiter, limiter.throttling
         self._lent: dict[str, None] = {}
         closed.add_done_callback(self._take_back)
 
@@ -75,6 +75,9 @@ class LentPermits:
     def release(self, permit: str, tokens: int | None, served: bool) -> None:
         self._lent.pop(permit, None)
         self._limiter.release(permit, tokens, served)
+
+    def back_off(self, endpoint: str, permit: str | None, seconds: float) -> None:
+        self._limiter.back_off(endpoint, permit, seconds)
 
     def _take_back(self, _: object) -> None:
         # Newest first, or a freed place would pass to a waiter that is also gone.

@@ -1,13 +1,16 @@
 """Rate-limit permits for model requests."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from greenroom.core.signals import Halt
 from greenroom.schema.errors import Failure, GreenroomError
+
+Args = TypeVarTuple("Args")
+R = TypeVar("R")
 
 
 @dataclass(slots=True)
@@ -43,9 +46,9 @@ class Upstream(Protocol):
 
     closed: "asyncio.Future[None]"
 
-    async def ask(self, method: Any, *args: Any) -> Any: ...
+    async def ask(self, method: Callable[[Any, *Args], Awaitable[R]], *args: *Args) -> R: ...
 
-    def tell(self, method: Any, *args: Any) -> None: ...
+    def tell(self, method: Callable[[Any, *Args], object], *args: *Args) -> None: ...
 
 
 class WorkerPermits(Permits):
@@ -71,19 +74,19 @@ class WorkerPermits(Permits):
     def back_off(self, endpoint: str, permit: str | None, seconds: float) -> None:
         self._tell(Permits.back_off, endpoint, permit, seconds)
 
-    def _tell(self, *message: Any) -> None:
+    def _tell(self, method: Callable[[Permits, *Args], None], *args: *Args) -> None:
         if asyncio.get_running_loop() is self._loop:
-            self._coordinator.tell(*message)
+            self._coordinator.tell(method, *args)
         else:
             # Two hops, as an acquisition takes, so that this cannot overtake one.
-            self._loop.call_soon_threadsafe(self._loop.call_soon, self._tell, *message)
+            self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self._tell(method, *args))
 
     async def _acquire(self, permit: str, demand: Demand) -> bool:
         while True:
             await self._connected.wait()
             coordinator = self._coordinator
             try:
-                return bool(await coordinator.ask(Permits.acquire, permit, demand))
+                return await coordinator.ask(Permits.acquire, permit, demand)
             except GreenroomError as error:
                 if not coordinator.closed.done():
                     raise Halt(Failure.of(error)) from None

@@ -3,10 +3,13 @@
 Facts are stored as the workspace is, as writes in the journals of the session's runs, but in a scope of their own.
 """
 
+from collections.abc import Sequence
+
 from greenroom.core.addresses import digest
 from greenroom.core.frame import Frame
-from greenroom.core.journal.records import FileChange
+from greenroom.core.journal.records import FileChange, Record
 from greenroom.workspace.files import ChangeLog
+from greenroom.workspace.table import Saved
 
 
 class Fact:
@@ -25,10 +28,10 @@ class Fact:
 class FactService:
     """The live copy of a session's facts."""
 
-    def __init__(self, log: ChangeLog) -> None:
+    def __init__(self, log: ChangeLog, found: Saved, own: Sequence[Record]) -> None:
         self._log = log
-        self._values = {key: str(value) for key, value in log.found.items()}
-        self._values |= {change.path: change.text for change in (each.read(FileChange) for each in log.own)}
+        self._values = {key: str(value) for key, value in found.items()}
+        self._values |= {change.path: change.text for change in (each.read(FileChange) for each in own)}
 
     async def get(self, key: str) -> str | None:
         return self._values.get(key)

@@ -9,8 +9,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from types import MappingProxyType
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 from greenroom.core.addresses import FILES_SCOPE, digest
 from greenroom.core.codec import PLAIN, unpack
@@ -95,13 +94,7 @@ class RunLog(Protocol):
 
 
 class ChangeLog:
-    """The record of a run's changes to what its session shares. With no Runner it starts empty, and keeps nothing.
-
-    `found` is what the session's earlier runs left, and `own` has this run's records so far.
-    """
-
-    found: Saved = MappingProxyType({})
-    own: Sequence[Record] = ()
+    """The record of a run's changes to what its session shares. With no Runner it keeps nothing."""
 
     def append(self, address: str, change: FileChange) -> None: ...
 
@@ -115,12 +108,13 @@ class StoredChangeLog(ChangeLog):
     def __init__(self, run: RunLog, scope: int) -> None:
         self._run, self._scope = run, scope
 
-    async def load(self, store: Store) -> Self:
-        self.found = files_after(past := await past_of(store, self._run.row, self._scope))
-        if snapshot := past.new_session_snapshot(lambda: self.found):
+    async def load(self, store: Store) -> tuple[Saved, Sequence[Record]]:
+        """What the session's earlier runs left, and this run's own records."""
+        found = files_after(past := await past_of(store, self._run.row, self._scope))
+        if snapshot := past.new_session_snapshot(lambda: found):
             self._run.save(snapshot)
-        _, self.own = await store.scope(self._run.row.key, self._scope)
-        return self
+        _, own = await store.scope(self._run.row.key, self._scope)
+        return found, own
 
     def append(self, address: str, change: FileChange) -> None:
         self._run.append(Record.of(self._scope, address, "decision", change))
@@ -132,13 +126,13 @@ class StoredChangeLog(ChangeLog):
 class WorkspaceService:
     """The live copy of a workspace, with the changes that led to it. It knows a step by its place in the tree."""
 
-    def __init__(self, log: ChangeLog) -> None:
+    def __init__(self, log: ChangeLog, found: Saved, own: Sequence[Record]) -> None:
         # The workspace as this run found it, and this run's changes: in order, by address, and by who made them.
-        self._log, self._found = log, _writes_of(log.found)
+        self._log, self._found = log, _writes_of(found)
         self._changes: list[FileChange] = []
         self._positions: dict[str, int] = {}
         self._made_by: dict[str, list[str]] = defaultdict(list)
-        for record in log.own:
+        for record in own:
             self._note(record.address, record.read(FileChange))
         self._table = FileTable([*self._found, *self._changes])
         self._rewound: tuple[list[int], FileTable] | None = None
@@ -161,9 +155,12 @@ class WorkspaceService:
 
         It is turned down, and not recorded, unless each `expected` path has that fingerprint.
         """
-        refusal = None if address in self._positions else self._clash(change, expected) or self._make(address, change)
+        if address in self._positions:
+            refusal = self._changes[self._positions[address]].refused
+        else:
+            refusal = self._clash(change, expected) or self._make(address, change)
         await self._log.durable()
-        return refusal or self._changes[self._positions[address]].refused
+        return refusal
 
     async def read_layer(self, cursor: str, address: str, folder: str) -> LayerNews | Failure:
         """What has changed since a sandbox's `cursor`, before it does the work at `address`.

@@ -94,9 +94,9 @@ class DagProgress:
 
     def __init__(self, plan: Plan, outputs: Mapping[str, Any]) -> None:
         self._plan, self._outputs = plan, outputs
-        self._order = TopologicalSorter(plan.triggers)
-        for name, sources in plan.sources.items():
-            self._order.add(name, *sources)
+        self._order = TopologicalSorter[str]()
+        for name, triggers in plan.triggers.items():
+            self._order.add(name, *triggers, *plan.sources.get(name, ()))
         self._order.prepare()
         self._order.get_ready()
         self._sent: dict[str, Arrivals] = {}
@@ -116,7 +116,8 @@ class DagProgress:
         return ready
 
     def _data_for(self, name: str) -> Arrivals:
-        return {source: self._outputs[source] for source in self._plan.sources.get(name, ()) if source in self._outputs}
+        sources = sorted(self._plan.sources.get(name, ()))
+        return {source: self._outputs[source] for source in sources if source in self._outputs}
 
     def dead_ends(self) -> list[str]:
         """The nodes that had a way to END, and did not pick it."""

@@ -1,6 +1,7 @@
 """Values to plain data and msgpack, and back. A value comes back as it went in, or is refused."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -136,7 +137,7 @@ class Codec(Generic[T]):
     @property
     def name(self) -> str:
         kind = self.annotation
-        return kind.__name__ if isinstance(kind, type) and not get_args(kind) else str(kind).replace("typing.", "")
+        return kind.__name__ if isinstance(kind, type) and not get_args(kind) else re.sub(r"\btyping\.", "", str(kind))
 
     @cached_property
     def schema(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ Args = TypeVarTuple("Args")
 R = TypeVar("R")
 Channel = Literal["text", "reasoning"]
 # A method of a service, such as the workspace: something that a run's steps share, and so lives with the coordinator.
+# It is found by the name of its class, so take the method from the service's protocol if it has one.
 ServiceMethod = Callable[[Any, *Args], Awaitable[R]]
 DEFAULT_TENANT = "default"
 

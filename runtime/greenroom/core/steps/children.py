@@ -73,8 +73,11 @@ class ChildService(Protocol):
     ) -> Failure | None:
         """Start the definition at `path`, unless the step at `address` has done so already."""
 
-    async def states(self, tags: Sequence[str] | None, wait: bool, retries: int) -> Sequence[ChildState] | Failure:
-        """Of some children, or of all. With `wait`, it lingers for one to end.
+    async def states(self, tags: Sequence[str] | None) -> Sequence[ChildState] | Failure:
+        """Of some children, or of all."""
+
+    async def linger(self, tags: Sequence[str], retries: int) -> Sequence[ChildState] | Failure:
+        """The same, after waiting a little for one to end.
 
         A child that has failed no more than `retries` times is tried again first.
         """
@@ -108,7 +111,7 @@ async def start(frame: Frame, definition: Spawnable[In, Any], input: In) -> str:
 
 async def wait_for_any(frame: Frame, tags: Sequence[str], retries: int = 0) -> Sequence[ChildState]:
     """These children's states, once one has ended. The step pauses unless that comes soon."""
-    states = await request(frame, ChildService.states, tags, True, retries)
+    states = await request(frame, ChildService.linger, tags, retries)
     if not any(each.status in ENDED for each in states):
         name = f"children:{digest(*tags, size=6).hex()}"
         # An answer only wakes the step, and the child may have been taken up again since.
@@ -157,7 +160,7 @@ class Child(Generic[Out]):
         """How the child stands. A function that restarts is given the same as before."""
 
         async def work(frame: Frame) -> RunStatus:
-            return (await request(frame, ChildService.states, [self._tag], False, 0))[0].status
+            return (await request(frame, ChildService.states, [self._tag]))[0].status
 
         return self._step("status", cast(Codec[RunStatus], PLAIN), work)
 

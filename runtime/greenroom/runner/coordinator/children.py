@@ -299,19 +299,26 @@ class Children(ChildService):
         return taken[0]
 
     @_served
-    async def states(self, tags: Sequence[str] | None, wait: bool, retries: int) -> list[ChildState]:
-        chosen = list(self._all.values() if tags is None else map(self._child, tags))
+    async def states(self, tags: Sequence[str] | None) -> list[ChildState]:
+        return await self._states(list(self._all.values() if tags is None else map(self._child, tags)))
+
+    @_served
+    async def linger(self, tags: Sequence[str], retries: int) -> list[ChildState]:
+        chosen = list(map(self._child, tags))
         if retries:
             async with self._changing():
                 await self._read(failed := [each for each in chosen if each.row.status == "failed" and not each.halt])
                 await self._take([each for each in failed if each.ending and each.ending.failures <= retries])
         stops = None
-        while wait and stops != self._stops:
+        while stops != self._stops:
             stops = self._stops
             with suppress(TimeoutError):
                 async with asyncio.timeout(LINGER_SECONDS):
                     await self._until_ended(chosen)
                 break
+        return await self._states(chosen)
+
+    async def _states(self, chosen: Sequence[_Child]) -> list[ChildState]:
         await self._read(chosen)
         return [_state_of(child) for child in chosen]
 

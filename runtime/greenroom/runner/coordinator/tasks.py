@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -65,7 +66,7 @@ class Tasks:
         self.children: Callable[[], object] | None = None
         self._store = store
         self._loaded: dict[str, object] = {}
-        self._loading = asyncio.Lock()
+        self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # Tells the coordinator that a run, by tenant and id, has been sent a message.
         self.deliver: Callable[[str, str], None] = lambda tenant, run_id: None
         self.unstopped: list[str] = []
@@ -96,7 +97,7 @@ class Tasks:
             case MemoryService.__name__:
                 return MemoryService(self._store, self.ledger.row)
         owner = self if name == ReplyService.__name__ else top
-        async with owner._loading:
+        async with owner._loading[name]:
             if name not in owner._loaded:
                 owner._loaded[name] = await owner._load(name)
         return owner._loaded[name]
@@ -106,8 +107,12 @@ class Tasks:
             case ReplyService.__name__:
                 return await ReplyService().load(self._store, self.ledger.row, str(self.run.reuse))
             case FactService.__name__:
-                return FactService(await StoredChangeLog(self.ledger, FACTS_SCOPE).load(self._store))
-        return WorkspaceService(await StoredChangeLog(self.ledger, FILES_SCOPE).load(self._store))
+                log = StoredChangeLog(self.ledger, FACTS_SCOPE)
+                return FactService(log, *await log.load(self._store))
+            case WorkspaceService.__name__:
+                log = StoredChangeLog(self.ledger, FILES_SCOPE)
+                return WorkspaceService(log, *await log.load(self._store))
+        raise LookupError(f"There is no service {name}.")
 
     def dispatch(self, parent: Task | None, intent: Record, call: Call) -> "asyncio.Future[Reply]":
         self._add(task := Task(secrets.randbits(63), self.run, intent, call))
@@ -191,7 +196,8 @@ class Tasks:
         for task in [each for each in self._tasks.values() if is_within(each.intent.address, address)]:
             if effect_grace and task.reply is None and (task.call.within_once or (task.call.is_effect and task.worker)):
                 task.timers.append(self._loop.call_later(effect_grace, self._stop, task))
-                task.waiter = task.waiter if task.call.within_once else None
+                if not task.call.within_once:
+                    task.waiter = None
             else:
                 self._stop(task, effect_grace)
 
