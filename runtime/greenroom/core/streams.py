@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
 from enum import Enum
 from functools import partial
 from itertools import chain
@@ -119,10 +118,8 @@ class Stream(Generic[T]):
     @classmethod
     def merge(cls, *sources: AsyncIterable[T]) -> "Stream[T]":
         """Chunks as they come, with each source's in order."""
-        streams, opened = [Stream(source) for source in sources], AsyncExitStack()
-        for stream in reversed(streams):
-            opened.push_async_exit(stream)
-        return cls(_interleave(streams), opened.aclose)
+        streams = [Stream(source) for source in sources]
+        return cls(_interleave(streams), lambda: _close_all(streams))
 
     def copy(self, count: int = 2, buffer: int = COPY_BUFFER) -> list["Stream[T]"]:
         """Readers that each get every chunk, in place of this one.
@@ -161,6 +158,11 @@ class Stream(Generic[T]):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+
+async def _close_all(streams: Sequence[Stream[T]]) -> None:
+    for stream in streams:
+        await stream.aclose()
 
 
 async def _interleave(streams: Sequence[Stream[T]]) -> AsyncGenerator[T, None]:

@@ -196,15 +196,14 @@ def _decode(data: dict[Any, Any]) -> Any:
     return data
 
 
-_new_packer = partial(msgpack.Packer, default=_encode, unicode_errors=_SURROGATES)
-_new_unpacker = partial(
-    msgpack.Unpacker,
-    object_hook=_decode,
-    strict_map_key=False,
-    unicode_errors=_SURROGATES,
-    use_list=False,
-    max_buffer_size=0,
-)
+def _new_packer() -> msgpack.Packer:
+    return msgpack.Packer(default=_encode, unicode_errors=_SURROGATES)
+
+
+def _new_unpacker() -> msgpack.Unpacker:
+    return msgpack.Unpacker(
+        object_hook=_decode, strict_map_key=False, unicode_errors=_SURROGATES, use_list=False, max_buffer_size=0
+    )
 
 
 class Mailbox(asyncio.Protocol):

@@ -73,7 +73,7 @@ async def admit(
         else:
             verdict = await judge(frame)
     except Exception as error:
-        return ToolRequest(call.id, call.name, arguments, position, frame.env.recorder.failure(error).message)
+        return ToolRequest(call.id, call.name, arguments, position, _refusal(error, frame))
     arguments = arguments if verdict.arguments is None else verdict.arguments
     request = ToolRequest(call.id, call.name, arguments, position, verdict.refusal)
     gated = verdict.gated or (verdict.gated is None and tool.options.approval)
@@ -114,10 +114,14 @@ async def _judge(call: ToolUse, tool: Tool, rewriters: Sequence[ToolHooks], fram
             arguments = tool.check(arguments)
             verdict.gated = await tool.needs_approval(arguments, Context(frame))
     except Exception as error:
-        verdict.refusal = frame.env.recorder.failure(error).message
+        verdict.refusal = _refusal(error, frame)
     # As text, since True == 1.
     verdict.arguments = None if repr(arguments) == repr(call.arguments) else arguments
     return verdict
+
+
+def _refusal(error: Exception, frame: Frame) -> str:
+    return frame.env.recorder.failure(error).message
 
 
 def decision_on(frame: Frame) -> Answer | None:

@@ -86,6 +86,7 @@ class Operations(StoreReader):
         return await open_store(self.location)
 
     async def _open_links(self, store: Store, cleanup: AsyncExitStack) -> list[Link]:
+        # This link runs nothing, so it must not call a Runner's deps factory.
         link = Link(LocalHost(Catalog({}), self._open_store), Settings(self.location, Claimant(uuid4().hex)), Monitor())
         cleanup.push_async_callback(link.close)
         await link.open((), ())

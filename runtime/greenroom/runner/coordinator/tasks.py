@@ -87,11 +87,13 @@ class Tasks:
         top = self.top or self
         match name:
             case Budget.__name__:
+                assert top.ledger.budget is not None
                 return top.ledger.budget
             case WaitService.__name__:
                 return self.waits
             case ChildService.__name__:
-                return self.children and self.children()
+                assert self.children is not None
+                return self.children()
             case SignalService.__name__:
                 return Signals(self._store, self.ledger.row, self.deliver)
             case MemoryService.__name__:
